@@ -8,7 +8,8 @@ from typing import Any
 from llm_quant.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None}
-_PATH_KEYS = {"DATA", "TOKENIZER", "LOG_PATH", "INIT_FROM", "model.pretrained"}  # a folder may be called 2024
+# These stay text, because a folder may be called 2024.
+_PATH_KEYS = {"DATA", "VAL_DATA", "TOKENIZER", "LOG_PATH", "INIT_FROM", "model.pretrained"}
 
 
 @dataclass(frozen=True)

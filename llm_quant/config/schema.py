@@ -34,6 +34,8 @@ _SCALARS: dict[str, tuple[str, values.Check]] = {
     "DETERMINISTIC": ("deterministic", values.flag),
     "INIT_FROM": ("init_from", values.text),
     "DATA": ("data", values.text),
+    "VAL_DATA": ("val_data", values.text),
+    "DATA_RULES": ("data_rules", values.whole(1, below=3)),
     "TOKENIZER": ("tokenizer", values.text),
     "SPLIT": ("split", values.shares),
     "LOADER_WORKERS": ("loader_workers", values.whole(0)),
@@ -84,6 +86,8 @@ class RunConfig:
     deterministic: bool = False
     init_from: str | None = None
     data: str | None = None
+    val_data: str | None = None
+    data_rules: int | None = None
     tokenizer: str | None = None
     split: tuple[float, float, float] | None = None
     loader_workers: int = 0

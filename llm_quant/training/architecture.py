@@ -28,6 +28,7 @@ class Architecture:
     name: str
     spec: Spec
     is_titans: bool  # titans' own model, with its initialisation
+    frozen: tuple[str, ...] = ()  # the sorted names of the parameters that do not train
 
 
 def is_transformers(config: RunConfig) -> bool:
