@@ -19,6 +19,7 @@ from llm_quant.data.tokenizer import Tokenizer
 from llm_quant.data.tokens import Tokens
 from llm_quant.errors import InputError
 
+RULES = 2  # which files are read and which tokens validate. A stored run keeps the rules that it began with
 DEFAULT_SPLIT = (99, 1, 0)
 
 
@@ -38,6 +39,9 @@ def open_corpus(
     tokenizer: Tokenizer,
     split: tuple[float, float, float] | None = None,
     notify: Notify = silent,
+    *,
+    val_data: str | None = None,
+    rules: int = RULES,
 ) -> Corpus:
     """Open `data`, or the built-in corpus for None. `split` is shares of the tokens, as in (949, 50, 1)."""
     train_end, validation_end = _split_points(DEFAULT_SPLIT if split is None else split)
