@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from logging_hooks.record import RATES, Record
+from logging_hooks.rates import WorkOverTime
+from logging_hooks.record import Record
 
 
 class Interval:
@@ -14,29 +15,28 @@ class Interval:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self._averaged: dict[str, list[float]] = defaultdict(list)
+        self._rates = WorkOverTime()
         self._unwritten: Record = {}
 
     def add(self, record: Record) -> Record | None:
         """The row to write, if one is due."""
+        if self.steps == 1:
+            return record
         self._unwritten.update(record)
+        self._rates.add(record)
         for name, value in record.items():
-            if name in ("loss", "step_time_s", *RATES) or (name.startswith("time/") and name.endswith("_s")):
+            if name == "loss" or (name.startswith("time/") and name.endswith("_s")):
                 self._averaged[name].append(value)
         is_due = record["step"] % self.steps == 0
         row = self.flush() if is_due or "val_loss" in record else None
         if is_due:
             self._averaged.clear()
+            self._rates = WorkOverTime()
         return row
 
     def flush(self) -> Record | None:
         """The row for the steps that no row has stood for yet."""
         row, self._unwritten = self._unwritten, {}
-        for name, values in self._averaged.items():
-            if name in row and len(values) > 1:
-                row[name] = _mean_rate(values) if name in RATES else sum(values) / len(values)
+        means = {name: sum(values) / len(values) for name, values in self._averaged.items()}
+        row.update({name: value for name, value in (means | self._rates.result()).items() if name in row})
         return row or None
-
-
-def _mean_rate(rates: list[float]) -> float:
-    """Steps do equal work, so their times add up."""
-    return len(rates) / sum(1 / rate for rate in rates) if all(rates) else 0.0

@@ -7,9 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from logging_hooks import ranks
+from logging_hooks.rates import WARMUP_STEPS
 from logging_hooks.record import STEP_END, Record, run_summary, step_record, training_clock
 from logging_hooks.reduce import PerRankHook, require
-from logging_hooks.speed import WARMUP_STEPS, SpeedHook
+from logging_hooks.speed import SpeedHook
 from logging_hooks.timeline import WAITING, Timeline, backward_phase, phase, replacing, timing_waits
 
 PHASES = ("batch", "forward", "head", "backward", WAITING, "optimizer", "hooks", "trainer")

@@ -1,16 +1,14 @@
 """Step time, throughput and device utilisation."""
 
 import math
-from collections import Counter
-from statistics import median
 from typing import Any
 
 import torch
 from colossalai.legacy.trainer.hooks import BaseHook
 
 from logging_hooks import ranks
+from logging_hooks.rates import RateSummary
 from logging_hooks.record import (
-    RATES,
     STEP_END,
     Record,
     run_summary,
@@ -20,13 +18,9 @@ from logging_hooks.record import (
 )
 from logging_hooks.stock import scheduled_samples
 
-METRICS = ("step_time_s", *RATES)
-WARMUP_STEPS = 3  # of each start: they compile, allocate and fill caches
-_EXACT_STEPS = 1000  # later values are kept to four digits, so that a long run holds no more than a short one
-
 
 class SpeedHook(BaseHook):
-    """Records `step_time_s` and every rate that its arguments determine, and summarises them as medians.
+    """Records `step_time_s` and every rate that its arguments determine, and the same for the whole run.
 
     `samples_per_step` is for the whole job; by default, the schedule's batch on every data-parallel rank.
     `peak_tflops` is one device's.
@@ -54,11 +48,11 @@ class SpeedHook(BaseHook):
         self.tokens_per_sample = tokens_per_sample
         self.flops_per_token = flops_per_token
         self.peak_tflops = peak_tflops
-        self._medians = _Medians()
+        self._summary = RateSummary()
 
     def recall(self, row: Record) -> None:
-        """A row of an earlier start counts towards the summary's medians."""
-        self._medians.add(row)
+        """A row of an earlier start counts towards the summary's rates."""
+        self._summary.add(row)
 
     def before_train(self, trainer: Any) -> None:
         self._resumed_from = steps_before_start(trainer)
@@ -79,7 +73,7 @@ class SpeedHook(BaseHook):
         if began is not None and self._step_began > began:
             samples = self.samples_per_step or scheduled_samples(trainer)
             record.update(self._rates(self._step_began - began, samples))
-        self._medians.add(record)
+        self._summary.add(record)
 
     def before_test(self, trainer: Any) -> None:
         training_clock(trainer).pause("validation")
@@ -89,7 +83,7 @@ class SpeedHook(BaseHook):
         training_clock(trainer).resume()
 
     def after_train(self, trainer: Any) -> None:
-        run_summary(trainer).update(self._medians.result())
+        run_summary(trainer).update(self._summary.result())
 
     def on_error(self, trainer: Any, error: BaseException) -> None:
         self.after_train(trainer)
@@ -105,29 +99,6 @@ class SpeedHook(BaseHook):
             if self.peak_tflops:
                 rates["mfu"] = 100 * rates["tflops"] / self.peak_tflops
         return rates
-
-
-class _Medians:
-    """Medians without each start's warm-up steps, or without as many of them as a short run can spare."""
-
-    def __init__(self) -> None:
-        # Values by their step's position in its start. The last count takes all that follow the warm-up.
-        self._counts = {name: [Counter[float]() for _ in range(WARMUP_STEPS + 1)] for name in METRICS}
-        self._position = self._steps = 0
-
-    def add(self, row: Record) -> None:
-        if "resumed_from" in row:
-            self._position = 0
-        self._steps += 1
-        for name, counts in self._counts.items():
-            if name in row:
-                value = row[name] if self._steps <= _EXACT_STEPS else float(f"{row[name]:.4g}")
-                counts[self._position][value] += 1
-        self._position = min(self._position + 1, WARMUP_STEPS)
-
-    def result(self) -> Record:
-        latest = {name: next(filter(None, reversed(counts)), None) for name, counts in self._counts.items()}
-        return {name: median(count.elements()) for name, count in latest.items() if count}
 
 
 def _check_positive(**arguments: float | None) -> None:

@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import harmonic_mean
 from typing import Any
 
 from colossalai.legacy.trainer.hooks import BaseHook, SaveCheckpointHook, TensorboardHook
@@ -22,8 +21,7 @@ from llm_quant.training.run import Report, Run
 from llm_quant.training.setup import Setup
 from llm_quant.training.signals import StopSignals
 from logging_hooks import PhaseHook, Sink, TraceHook, read_metrics, strict_json
-from logging_hooks.record import RATES
-from logging_hooks.speed import WARMUP_STEPS
+from logging_hooks.rates import WARMUP_STEPS, RateSummary
 
 FORMAT = 1
 _WRITERS = (Sink, SaveCheckpointHook, TensorboardHook)  # they may point at a real run's files
@@ -115,12 +113,15 @@ class Profile(Run):
     def _describe(self, folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
         record = folder.read_config() or {}
         # Not the summary's rates and memory: tracing costs both.
-        timed = read_metrics(folder.metrics_file)[WARMUP_STEPS : self._last_timed]
+        timed = read_metrics(folder.metrics_file)[: self._last_timed]
+        rates = RateSummary()
+        for row in timed:
+            rates.add(row)
         return {
             "profile_format": FORMAT,
             "bottleneck": find_bottleneck(self._real, record, summary["phases"]),
             **{key: summary[key] for key in ("phases", "operators", *_FROM_SUMMARY) if key in summary},
-            **{key: harmonic_mean(row[key] for row in timed) for key in RATES if key in timed[-1]},
+            **rates.result(),
             **{key: timed[-1][key] for key in _MEMORY if key in timed[-1]},
             "run": {key: record[key] for key in (*_FROM_RECORD, "versions")},
         }

@@ -1,17 +1,16 @@
 """From a log's records to one row a step."""
 
 import math
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from logging_hooks.log_formats import DEEPSPEED, NANOGPT
+from logging_hooks.log_formats import DEEPSPEED, NANOGPT, TRANSFORMERS
 from logging_hooks.log_records import Entry
+from logging_hooks.rates import WARMUP_STEPS, RateSummary
 from logging_hooks.record import Record
 
 RATES = ("step_time_s", "samples_per_sec", "tokens_per_sec", "tflops", "mfu")
 MEMORY = "peak_memory_bytes"
-_WARMUP_ROWS = 3
 
 
 @dataclass
@@ -40,6 +39,16 @@ class Series:
 
     def column(self, metric: str) -> list[float]:
         return [row[metric] for _, row in sorted(self.rows.items()) if metric in row]
+
+    def rates(self) -> Record:
+        """Work over time. Each row is taken to stand for as many steps as any other."""
+        timed = [row for _, row in sorted(self.rows.items()) if row.keys() & RATES]
+        if self.tool == TRANSFORMERS:  # each of its rates is already a mean since the start
+            timed = timed[-1:]
+        summary = RateSummary(WARMUP_STEPS if self.is_by_step else 0)
+        for row in timed:
+            summary.add(row)
+        return summary.result()
 
     def rank(self) -> tuple[bool, bool, bool, int]:
         """DeepSpeed runs under other tools, and its pipeline may print losses more often than they do."""
@@ -84,15 +93,11 @@ def collect_steps(entries: Iterable[Entry], interval: int = 1) -> Steps | None:
 
 
 def _costs(by_rank: list[Series]) -> dict[str, tuple[float, str]]:
-    """Each rate's median in the first series that has it, and the highest memory peak in any."""
+    """Each rate in the first series that has it, and the highest memory peak in any."""
     costs: dict[str, tuple[float, str]] = {}
     for series in by_rank:
-        for metric in (*RATES, MEMORY):
-            if not (values := [value for value in series.column(metric) if 0 < value < math.inf]):
-                continue
-            if metric == MEMORY:
-                costs[metric] = max(costs.get(metric, (0, "")), (max(values), series.tool))
-            elif metric not in costs:
-                warmup = min(_WARMUP_ROWS * series.is_by_step, len(values) - 1)
-                costs[metric] = statistics.median(values[warmup:]), series.tool
+        for metric, value in series.rates().items():
+            costs.setdefault(metric, (value, series.tool))
+        if peaks := [value for value in series.column(MEMORY) if 0 < value < math.inf]:
+            costs[MEMORY] = max(costs.get(MEMORY, (0, "")), (max(peaks), series.tool))
     return costs

@@ -19,7 +19,7 @@ from llm_quant.errors import OUT_OF_MEMORY
 from llm_quant.experiments.plan.target import Target
 from llm_quant.experiments.sweep.launch import free_port, without_placement
 from llm_quant.experiments.tune import worker
-from logging_hooks.speed import WARMUP_STEPS
+from logging_hooks.rates import WARMUP_STEPS
 
 _LEAST_STEPS = 3
 _POLL_SECONDS = 0.1
@@ -29,7 +29,7 @@ _LONGEST_TMPDIR = 64  # the fork server's socket lies in it, and a socket's path
 
 @dataclass(frozen=True)
 class Outcome:
-    step_seconds: float | None = None  # the median
+    step_seconds: float | None = None  # the mean, so that settings which stall now and then pay for it
     peak_memory_bytes: int | None = None
     failure: str | None = None
     notice: str | None = None
@@ -83,7 +83,7 @@ class Trials:
                 return Outcome(failure=_OVER_THE_LIMIT)
             if time.monotonic() - heard_at > self.timeout:
                 return Outcome(failure=f"no step within TIMEOUT = {self.timeout:g} s")
-        return Outcome(statistics.median(timed), peak, notice=notice)
+        return Outcome(statistics.fmean(timed), peak, notice=notice)
 
 
 def _receive(connection: Connection, process: BaseProcess) -> worker.Step | worker.Notice | str:

@@ -1,0 +1,72 @@
+"""Rates over several steps. Each is their work over their time, so a stall counts for all that it took."""
+
+import math
+from collections import Counter
+from statistics import median
+
+from logging_hooks.record import RATES, Record
+
+WARMUP_STEPS = 3  # of each start: they compile, allocate and fill caches
+_EXACT_STEPS = 1000  # later times are kept to four digits, so that a long run holds no more than a short one
+
+
+class WorkOverTime:
+    """The rates of all the steps that it is given, and their mean `step_time_s`."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._seconds = 0.0
+        # Work is counted in samples. `_time` is how long they took, in each rate's own unit.
+        self._work = dict.fromkeys(RATES, 0.0)
+        self._time = dict.fromkeys(RATES, 0.0)
+
+    def add(self, row: Record) -> None:
+        seconds, per_second = _measured(row, "step_time_s"), _measured(row, "samples_per_sec")
+        if seconds:
+            self._steps += 1
+            self._seconds += seconds
+        samples = seconds * per_second if seconds and per_second else 1  # if unknown, steps count alike
+        for name in RATES:
+            if rate := _measured(row, name):
+                self._work[name] += samples
+                self._time[name] += samples / rate
+
+    def result(self) -> Record:
+        mean = {"step_time_s": self._seconds / self._steps} if self._steps else {}
+        return mean | {name: self._work[name] / time for name, time in self._time.items() if time}
+
+
+class RateSummary:
+    """A run's rates, `step_time_s` and `median_step_time_s`, from its rows in order.
+
+    Each start's warm-up steps are left out, or as many of them as a short run can spare.
+    """
+
+    def __init__(self, warmup_steps: int = WARMUP_STEPS) -> None:
+        # By a step's position in its start. The last entry takes all steps that follow the warm-up.
+        self._rates = [WorkOverTime() for _ in range(warmup_steps + 1)]
+        self._times = [Counter[float]() for _ in range(warmup_steps + 1)]
+        self._position = self._steps = 0
+
+    def add(self, row: Record) -> None:
+        if "resumed_from" in row:
+            self._position = 0
+        self._steps += 1
+        self._rates[self._position].add(row)
+        if seconds := _measured(row, "step_time_s"):
+            kept = seconds if self._steps <= _EXACT_STEPS else float(f"{seconds:.4g}")
+            self._times[self._position][kept] += 1
+        self._position = min(self._position + 1, len(self._rates) - 1)
+
+    def result(self) -> Record:
+        result: Record = {}
+        for rates, times in zip(self._rates, self._times, strict=True):  # later positions replace earlier
+            result |= rates.result()
+            if times:
+                result["median_step_time_s"] = median(times.elements())
+        return result
+
+
+def _measured(row: Record, name: str) -> float | None:
+    value = row.get(name)
+    return value if isinstance(value, int | float) and 0 < value < math.inf else None
