@@ -29,6 +29,7 @@ class Architecture:
     spec: Spec
     is_titans: bool  # titans' own model, with its initialisation
     frozen: tuple[str, ...] = ()  # the sorted names of the parameters that do not train
+    stands_in: bool = False  # ours, in place of titans' own, which takes no pipeline
 
 
 def is_transformers(config: RunConfig) -> bool:

@@ -1,0 +1,48 @@
+"""Parameters that are frozen after the model was distributed, by a config's function or by a hook.
+
+DDP, ZeRO, FSDP and a pipeline each wait for every gradient that they were set up with. So the backward pass
+still computes a frozen parameter's gradient, and it is dropped before the norm and the update.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from llm_quant.colossal.shards import Shard
+from llm_quant.errors import InputError
+
+
+class Freezing:
+    """Create it with the optimizer. A parameter that is frozen by then never gets a gradient."""
+
+    def __init__(self, shards: list[Shard]) -> None:
+        self._reduced = [shard for shard in shards if shard.param.requires_grad]
+        self._left_out = [shard for shard in shards if not shard.param.requires_grad]
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Around the forward and backward passes of a step."""
+        self._refuse_unreduced_gradients()
+        frozen = [shard.param for shard in self._reduced if not shard.param.requires_grad]
+        for param in frozen:
+            param.requires_grad_(True)
+        try:
+            yield
+        finally:
+            for param in frozen:
+                param.requires_grad_(False)
+
+    def drop_gradients(self) -> None:
+        """An optimizer passes over a tensor without a gradient, its weight decay and momentum included."""
+        for shard in self._reduced:
+            if not shard.param.requires_grad:
+                shard.values.grad = None
+
+    def _refuse_unreduced_gradients(self) -> None:
+        thawed = [shard.name for shard in self._left_out if shard.param.requires_grad]
+        if thawed and dist.is_initialized() and dist.get_world_size() > 1:
+            raise InputError(
+                f"{thawed[0]} was frozen when the model was boosted, so the ranks would not share its "
+                "gradient. To unfreeze it during the run, freeze it after boosting."
+            )
