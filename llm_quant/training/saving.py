@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,18 @@ _PARTIAL = "partial"
 
 
 def save_checkpoint(
-    folder: RunFolder, world: World, optimizer: QuantOptimizer, step: int, about: dict[str, Any], keep: int
+    folder: RunFolder,
+    world: World,
+    optimizer: QuantOptimizer,
+    step: int,
+    about: dict[str, Any],
+    keep: int,
+    spared: Collection[int] = (),
 ) -> None:
-    """The checkpoint appears by one rename, once it is on the disk. Only then do older ones go."""
+    """The checkpoint appears by one rename, once it is on the disk. Only then do older ones go.
+
+    Those of the `spared` steps stay, and do not count towards `keep`.
+    """
     # A name for each step: over NFS, another host may still take an old name for the folder it became.
     partial = folder.checkpoints / f"{_PARTIAL}-{step}"
     try:
@@ -42,7 +51,7 @@ def save_checkpoint(
             if isinstance(outcome, OSError):
                 raise outcome
         if world.rank == 0:
-            groups = [_plain_values(group) for group in optimizer.param_groups]
+            groups = [_group_values(group) for group in optimizer.param_groups]
             state = {"counters": optimizer.counters(), "param_groups": groups}
             _commit(folder, partial, step, {**about, "optimizer": state}, written)
     except OSError as error:
@@ -54,7 +63,9 @@ def save_checkpoint(
             "Make room, and run the same command again."
         ) from None
     if world.rank == 0:
-        for old in stored.list_checkpoints(folder.checkpoints)[keep:]:
+        names = {stored.folder_name(each) for each in spared}
+        others = [path for path in stored.list_checkpoints(folder.checkpoints) if path.name not in names]
+        for old in others[keep:]:
             shutil.rmtree(old.rename(partial))  # never half there under its own name
     gather(None)
 
@@ -75,6 +86,7 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
             "region": dataclasses.asdict(shard.region),
             "state": _plain_values(state),
             "state_tensors": keys,
+            "frozen": not shard.param.requires_grad,
         }
     files = {}
     for kind, content in tensors.items() if pieces else ():
@@ -89,6 +101,12 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
 def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
     """Some optimizers keep a running number beside their tensors. The rate is the schedule's to set."""
     return {key: each for key, each in values.items() if isinstance(each, int | float | None) and key != "lr"}
+
+
+def _group_values(group: dict[str, Any]) -> dict[str, Any]:
+    """With the betas, which a hook may have changed."""
+    betas = {"betas": [float(beta) for beta in group["betas"]]} if group.get("betas") else {}
+    return {**_plain_values(group), **betas}
 
 
 def _commit(
@@ -127,7 +145,10 @@ def restore_optimizer(checkpoint: Checkpoint, optimizer: QuantOptimizer) -> None
     saved = checkpoint.manifest["optimizer"]
     optimizer.load_counters(saved["counters"])
     for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        group.update(values)
+        group.update({key: tuple(each) if key == "betas" else each for key, each in values.items()})
     for shard in optimizer.partition.shards:
+        # A hook may have frozen it, or thawed it, at a step that does not come again.
+        if (frozen := checkpoint.manifest["parameters"][shard.name][0].get("frozen")) is not None:
+            shard.param.requires_grad_(not frozen)
         if shard.region.size and (state := checkpoint.optimizer_state(shard.name, shard.region)):
             optimizer.optim.import_state(shard.values, state)
