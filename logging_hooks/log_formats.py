@@ -14,6 +14,8 @@ Kind = Literal["step", "bar", "overall", "validation", "ignored"]
 COLOSSALAI, DEEPSPEED, NANOGPT, NEOX = "ColossalAI", "DeepSpeed", "nanoGPT", "GPT-NeoX"
 MEGATRON, MEGATRON_DEEPSPEED = "Megatron-LM", "Megatron-DeepSpeed"
 TORCHTITAN, TRANSFORMERS = "torchtitan", "transformers"
+# Their lines name no step, so they are kept apart from those of the tool that they run on.
+MEGATRON_BRIDGE, SCRIPT = "Megatron-Bridge", "a ColossalAI script"
 
 
 class Start(NamedTuple):
@@ -53,6 +55,8 @@ STARTS = (
     Start(COLOSSALAI, "overall", r"Median TFLOPS", weak=True),
     Start(COLOSSALAI, "overall", r"GPU: allocated", weak=True),
     Start(COLOSSALAI, "overall", r"[MmPp](?:ax|eak) (?:CUDA |device )?memory usage", weak=True),
+    Start(SCRIPT, "step", r"Step time(?<![,|]\sStep\stime): (?=\d)", weak=True),
+    Start(MEGATRON_BRIDGE, "step", r"Step Time : (?=\d)", weak=True),
     Start(NEOX, "step", r"samples/sec: [\w.]{1,32} \| iteration #/ ~ \|"),
     Start(MEGATRON_DEEPSPEED, "step", r"iteration #/ ~ \| consumed samples: ~ \| consumed tokens"),
     Start(MEGATRON, "step", r"iteration:? #/ ~ \|"),
@@ -84,7 +88,7 @@ STARTS = (
 # A message with none of these holds no record. Most of a log is passed over on this test alone.
 CUES = (
     *("oss", "iteration", "Epoch", "Train]", "hroughput", "per_sec", "PerSec"),
-    *("emory", "allocated", "skipped=", "train_runtime", "TFLOPS"),
+    *("emory", "allocated", "skipped=", "train_runtime", "TFLOPS", "Step "),
 )
 
 LABELS = {
@@ -108,7 +112,8 @@ LABELS = {
     "step_time_s": (
         r"elapsed time per iteration \(@\): #",
         r"iter time \(@\): #",
-        r"Step time [=:] # @",
+        r"Step [Tt]ime [=:] # @",
+        r"Step time: #$",  # with no unit, it is in seconds
         r"time(?: per iteration:)? # @",
     ),
     "samples_per_sec": (
@@ -133,6 +138,7 @@ LABELS = {
         rf"tflops={_IN_BAR}",
         r"Median TFLOPS is #",
         r"throughput per GPU \(TFLOP/s/GPU\): #",
+        r"# (?:MODEL_)?TFLOP/s/GPU",
         r"approx flops per GPU: #@",
     ),
     "mfu": (r"mfu:? #%", r"MFU: #%"),

@@ -10,6 +10,8 @@ from colossalai.accelerator import get_accelerator
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
 
+from logging_hooks.redaction import scrub
+
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -43,7 +45,7 @@ def on_gpu() -> bool:
 def notice(text: str) -> None:
     """Tell the user, once for the whole job."""
     if rank() == 0:
-        print(text, file=sys.stderr, flush=True)
+        print(scrub(text), file=sys.stderr, flush=True)
 
 
 def _cpu_group() -> Any:

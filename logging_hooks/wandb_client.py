@@ -2,15 +2,18 @@
 
 import os
 import shlex
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import wandb
+from wandb.sdk.lib.gitlib import GitRepo
 
 from logging_hooks.ranks import notice
 from logging_hooks.record import Record
+from logging_hooks.redaction import holds_secret, scrub
 
 # Each gives way to its WANDB_* variable.
 _SETTINGS: dict[str, Any] = {
@@ -21,13 +24,18 @@ _SETTINGS: dict[str, Any] = {
     "finish_timeout_raises": True,
     "x_transaction_log_flush_interval": 1.0,  # all that a kill can lose
 }
+# Offline there is no server to give up on, only a machine that may be busy.
+_OFFLINE_SETTINGS: dict[str, Any] = {"init_timeout": 90.0, "finish_timeout": 90.0}
 _GRACE_SECONDS = 3.0  # for W&B's service process, which may itself be dead
 
 
 def user_settings() -> wandb.Settings:
     """W&B's settings as the environment and W&B's own files give them, over our defaults."""
-    defaults = {name: value for name, value in _SETTINGS.items() if _variable(name) not in os.environ}
-    return wandb.setup(wandb.Settings(**defaults)).settings
+    return wandb.setup(wandb.Settings(**_unless_set(_SETTINGS))).settings
+
+
+def _unless_set(defaults: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in defaults.items() if _variable(name) not in os.environ}
 
 
 def _variable(setting: str) -> str:
@@ -39,7 +47,7 @@ class Client:
 
     def __init__(self, **options: Any) -> None:
         self._borrowed = wandb.run is not None
-        self.run, where = (wandb.run, "") if wandb.run is not None else _start(options)
+        self.run, where = (wandb.run, "") if wandb.run is not None else _start(_without_secrets(options))
         self._sync = f"wandb sync {shlex.quote(_short(Path(self.run.dir).parent))}"
         self._broken = False
         self.run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
@@ -86,10 +94,23 @@ def shut_down(exit_code: int = 0) -> None:
     wandb.run = None  # one that could not finish stays there, and would be taken for the script's own
 
 
+def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    """Besides the labels, W&B stores the command line and the git remote, whose user may be a token."""
+    user = user_settings()
+    private: dict[str, Any] = {"x_disable_meta": True} if holds_secret(sys.argv[1:], {}) else {}
+    if not user.disable_git and user.mode != "disabled":
+        remote = GitRepo(user.git_root, user.git_remote, remote_url=user.git_remote_url).remote_url
+        if remote and scrub(remote) != remote:
+            private["git_remote_url"] = scrub(remote)
+    labels = {name: scrub(options[name]) for name in ("name", "group", "notes") if options.get(name)}
+    return {**options, **labels, "settings": private}
+
+
 def _start(options: dict[str, Any]) -> tuple[wandb.Run, str]:
     """The run, and what to tell the user if it is offline."""
+    offline = {**options, "settings": options["settings"] | _unless_set(_OFFLINE_SETTINGS)}
     if user_settings().mode in ("offline", "dryrun", "disabled"):
-        return wandb.init(**options), "recording offline"
+        return wandb.init(**offline), "recording offline"
     try:
         if wandb.login(prompt=False, verify=False):
             return wandb.init(**options), ""
@@ -98,7 +119,7 @@ def _start(options: dict[str, Any]) -> tuple[wandb.Run, str]:
         reason = f"could not start online ({_reason(error)})"
         shut_down()  # the failed start still holds the run's id
         user_settings()
-    return wandb.init(**options, mode="offline"), f"{reason}, so recording offline"
+    return wandb.init(**offline, mode="offline"), f"{reason}, so recording offline"
 
 
 def _attempt(action: Callable[[], None], seconds: float | None) -> BaseException | None:

@@ -3,7 +3,6 @@
 import codecs
 import os
 import secrets
-import sys
 from collections.abc import Iterable, Mapping
 from importlib.util import decode_source
 from pathlib import Path
@@ -12,12 +11,12 @@ from typing import Any, ClassVar
 import wandb
 from colossalai.legacy.core import global_context as gpc
 
-from logging_hooks import wandb_client, wandb_labels
+from logging_hooks import wandb_client, wandb_labels, wandb_sweep
 from logging_hooks.base import Sink
 from logging_hooks.memory import PeakMemoryHook
 from logging_hooks.ranks import notice
 from logging_hooks.record import Record
-from logging_hooks.redaction import holds_secret, redact, redact_source
+from logging_hooks.redaction import redact, redact_source, remember_secrets
 from logging_hooks.reduce import require
 
 DEFAULT_PROJECT = "llm-quant"
@@ -69,8 +68,11 @@ class WandBHook(Sink):
     def open(self, trainer: Any) -> None:
         if WandBHook._open is not None:  # its `fit` raised, and the script went on
             WandBHook._open._end()
-        WandBHook._open = self
         config = self.config if self.config is not None else gpc.config or {}
+        remember_secrets(config)
+        if wandb.run is None and os.environ.get("WANDB_MODE") != "disabled":
+            wandb_sweep.check_applied(config)
+        WandBHook._open = self
         try:
             self._client = wandb_client.Client(**self._options(config))
             self.run_id = self._client.run.id
@@ -98,7 +100,7 @@ class WandBHook(Sink):
         if self.directory and user.mode != "disabled":
             memo = self.directory / "wandb" / f"group-{self.run_id}.txt"
         group = self.group or user.run_group or wandb_labels.launch_time(memo)
-        options: dict[str, Any] = {
+        return {
             "id": self.run_id,
             "resume": user.resume or "allow",
             "project": self.project or user.project or DEFAULT_PROJECT,
@@ -108,9 +110,6 @@ class WandBHook(Sink):
             "config": redact({**wandb_labels.job_facts(), **config}),
             "dir": self.directory,
         }
-        if holds_secret(sys.argv[1:], config):  # W&B stores the command line among its metadata
-            options["settings"] = wandb.Settings(x_disable_meta=True)
-        return options
 
     def _report_overridden_variables(self) -> None:
         arguments = {
@@ -121,7 +120,11 @@ class WandBHook(Sink):
             "WANDB_DIR": self.directory,
         }
         for variable, argument in arguments.items():
-            if argument and os.environ.get(variable, "") not in ("", str(argument)):
+            if not argument or os.environ.get(variable, "") in ("", str(argument)):
+                continue
+            if variable in ("WANDB_PROJECT", "WANDB_RUN_ID") and os.environ.get("WANDB_SWEEP_ID"):
+                notice(f"W&B: {argument} is not used, because the sweep sets {variable}.")
+            else:
                 notice(f"W&B: {variable} is not used, because this run sets it to {argument}.")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from logging_hooks import ranks
+from logging_hooks.redaction import scrub
 
 _LONGEST_TAG = 64  # W&B refuses longer ones
 
@@ -34,7 +35,7 @@ def run_tags(group: str, config: Mapping[str, Any], extra: Iterable[str]) -> lis
     for label, kind in (("TP", "tensor"), ("PP", "pipeline")):
         if (size := _parallel_size(config, kind)) > 1:
             tags.append(f"{label}={size}")
-    tags += filter(None, (tag.strip() for tag in extra))
+    tags += filter(None, (scrub(tag.strip()) for tag in extra))
     for tag in tags:
         if len(tag) > _LONGEST_TAG:
             ranks.notice(f"W&B: the tag {tag!r} is cut to {_LONGEST_TAG} characters.")

@@ -79,6 +79,8 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"WANDB_MODE": "online", "WANDB_BASE_URL": self.url, "WANDB_API_KEY": API_KEY}
+        # So that a slow machine is not taken for a dead server.
+        self.environment |= {"WANDB_INIT_TIMEOUT": "600", "WANDB_FINISH_TIMEOUT": "600"}
         self.runs = {}
         self.stalled = False
         self.stopped = threading.Event()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from llm_quant.errors import InputError
+from logging_hooks.redaction import scrub
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 5.0
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -20,7 +21,7 @@ def printable(text: str) -> str:
 
 
 def print_notice(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(scrub(text)), file=sys.stderr, flush=True)
 
 
 def print_error(text: str) -> None:

@@ -1,5 +1,6 @@
 """A W&B run for a result that is no training run."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import wandb
 
 from llm_quant.compat import import_colossalai_quietly
 from llm_quant.errors import RunError
+from logging_hooks import redact, wandb_sweep
 
 
 class Disabled(RunError):
@@ -27,15 +29,18 @@ def wandb_run(
         user = wandb_client.user_settings()
         if user.mode == "disabled":
             raise Disabled("W&B is disabled. Unset WANDB_MODE, or run `wandb enabled`.")
+        if os.environ.get(wandb_sweep.VARIABLE):
+            raise RunError("Under `wandb agent`, W&B would show it as a trial. Send it from another shell.")
         client = wandb_client.Client(
             project=user.project or DEFAULT_PROJECT,
             name=user.run_name or name,
             group=user.run_group or group,
             tags=[*tags, *(user.run_tags or ())],
+            config=redact(options.pop("config", {})),
             **options,
         )
         yield client.run
     except Exception:  # such as a malformed WANDB_* variable, or a full disk
         wandb_client.shut_down()
         raise
-    client.finish(summary, exit_code=0)
+    client.finish(redact(summary), exit_code=0)

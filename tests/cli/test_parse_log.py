@@ -90,15 +90,35 @@ def test_it_follows_a_live_log_and_ends_quietly_when_its_reader_leaves():
         assert (process.stderr.read(), process.wait()) == ("", 0)
 
 
-def test_an_import_has_the_main_tools_steps_and_medians_after_the_warm_up():
+def test_an_import_has_the_main_tools_steps_and_rates_after_the_warm_up():
     rows, summary = imported(MEGATRON_LOG)
     assert [(row["step"], row["loss"]) for row in rows] == [(10, 9), (20, 8), (30, 7), (40, 6), (50, 5)]
     about = summary.pop("imported")
     assert summary == dict(status="imported", steps=50, loss=5, val_loss=4.25, step_time_s=0.25) | dict(
-        tflops=9000, samples_per_sec=64, peak_memory_bytes=700 * MIB
+        median_step_time_s=0.25, tflops=9000, samples_per_sec=64, peak_memory_bytes=700 * MIB
     )
     assert (about["tool"], about["scope"]) == ("Megatron-LM", {"samples_per_sec": "whole job"})
     assert "Megatron-LM's own definition" in about["definitions"]["tflops"]
+
+
+def test_an_imports_rates_are_work_over_time():
+    milliseconds = [9000, 9000, 9000, 100, 100, 1000]
+    _, summary = imported([megatron(i, 5, ms, tflops=8000 / ms) for i, ms in enumerate(milliseconds, 1)])
+    assert (summary["step_time_s"], summary["tflops"]) == pytest.approx((0.4, 3 * 8 / 1.2))
+    assert summary["median_step_time_s"] == 0.1
+
+
+def test_the_last_of_transformers_running_means_is_the_runs_rate():
+    _, summary = imported(
+        [f"{{'loss': 2.5, 'train_tokens_per_second': {rate}}}" for rate in range(10, 70, 10)]
+    )
+    assert summary["tokens_per_sec"] == pytest.approx(60)
+
+
+def test_lines_that_name_no_step_add_no_rows_to_those_that_do():
+    bridge = "Step Time : 0.25s GPU utilization: 410.5MODEL_TFLOP/s/GPU"
+    rows, _ = imported([bridge, megatron(10, 7), bridge, megatron(20, 6)])
+    assert [row["step"] for row in rows] == [10, 20]
 
 
 def test_deepspeeds_losses_make_rows_only_if_they_are_alone():

@@ -2,7 +2,7 @@ import io
 import json
 import os
 import re
-import time
+import sys
 
 import pytest
 from rich.console import Console
@@ -13,17 +13,25 @@ from llm_quant.config import load_config
 from llm_quant.data import loaders
 from llm_quant.training.bottleneck import find_bottleneck
 from llm_quant.training.setup import check_run
+from logging_hooks import record, timeline
 from logging_hooks.phases import PHASES
+from tests.logging_hooks.tools import FakeTime, StallingTime
 from tests.ranks import Ranks
 from tests.runs import TINY, arguments, exit_with_main, train, with_hook, write_config
 
-SLEEP = 0.6  # a step takes a hundredth of that
-SLOW_RANK = f"""
+SLOW_RANK = """
+from pathlib import Path
+from tests.logging_hooks.tools import StallingTime
+clock = StallingTime(Path(__file__).with_name("stalls")).install()
 if rank == %d:
-    pause = lambda *_: time.sleep({SLEEP} * (trainer.cur_step >= 3))
     blocks = [block for block in trainer.engine.module.blocks if list(block.parameters())]
-    blocks[0].register_forward_pre_hook(pause)
+    blocks[0].register_forward_pre_hook(lambda *_: clock.stall() if trainer.cur_step == 3 else None)
 """
+
+
+@pytest.fixture
+def clock(tmp_path_factory, monkeypatch):
+    return StallingTime(tmp_path_factory.mktemp("clock") / "stalls").install(monkeypatch.setattr)
 
 
 def command(out, settings=None, config=TINY, steps=1, traced=0):
@@ -42,11 +50,11 @@ def assert_adds_up(phases):
     assert sum(phases["seconds"].values()) == pytest.approx(phases["step_time_s"], rel=0.05)
 
 
-def test_a_slow_loader_is_named(tmp_path, monkeypatch, capsys):
+def test_a_slow_loader_is_named(tmp_path, clock, monkeypatch, capsys):
     read_batch, calls = loaders._batch, []
 
     def slowly(*arguments):
-        calls.append(time.sleep(2 * SLEEP * (len(calls) == 3)))
+        calls.append(clock.stall() if len(calls) == 3 else None)
         return read_batch(*arguments)
 
     monkeypatch.setattr(loaders, "_batch", slowly)
@@ -58,6 +66,19 @@ def test_a_slow_loader_is_named(tmp_path, monkeypatch, capsys):
     assert profile["phases"]["seconds"].keys() == set(PHASES) - {"all_reduce"}
     assert_adds_up(profile["phases"])
     assert names(tmp_path) == ["profile.json", "trace-rank0.json"]
+
+
+@pytest.mark.slow
+def test_the_phases_cover_a_steps_work(tmp_path, monkeypatch):
+    calls = FakeTime()  # it counts function calls, which no other process can add to
+    for module in (timeline, record):
+        monkeypatch.setattr(module, "perf_counter", calls)
+    sys.setprofile(lambda *_: timeline.Timeline.active and calls.advance(1))
+    try:
+        assert main(command(tmp_path, steps=2)) == 0
+    finally:
+        sys.setprofile(None)
+    assert_adds_up(read(tmp_path)["phases"])
 
 
 def test_a_real_run_is_left_alone(tmp_path, monkeypatch, capsys):
@@ -88,8 +109,8 @@ def test_an_unusable_folder_is_bad_input(tmp_path, capsys, out):
 
 
 @pytest.mark.slow
-def test_any_run_can_time_its_phases_and_trains_the_same(tmp_path, capsys):
-    config = with_hook(tmp_path, f"time.sleep({2 * SLEEP} * (step == 4))")
+def test_any_run_can_time_its_phases_and_trains_the_same(tmp_path, clock, capsys):
+    config = with_hook(tmp_path, "if step in (4, 5): logging_hooks.record.perf_counter.stall()")
     config.write_text(f"{config.read_text()}hooks += [dict(type='TraceHook', skip=5, steps=1)]")
     run = train(tmp_path / "run", {"MAX_STEPS": 6, "SAVE_STEPS": 2}, config=config)
     assert run.results == train(tmp_path / "plain", {"MAX_STEPS": 6}).results
@@ -114,7 +135,7 @@ def test_any_run_can_time_its_phases_and_trains_the_same(tmp_path, capsys):
 )
 def test_the_rank_that_the_others_wait_for_is_named(tmp_path, settings, slow):
     config = with_hook(tmp_path, SLOW_RANK % slow, "before_train")
-    job = Ranks(exit_with_main, 2, command(tmp_path / "out", settings, config, steps=2, traced=1))
+    job = Ranks(exit_with_main, 2, command(tmp_path / "out", settings, config, steps=1, traced=1))
     assert job.wait() == [0, 0], job.output
     profile = read(tmp_path / "out")
     assert (profile["bottleneck"]["rank"], profile["bottleneck"]["phase"]) == (slow, "forward")
@@ -140,9 +161,9 @@ def test_the_advice_fits_the_times_and_the_config(overrides, ranks, times, expec
     seconds = {"forward": 1, **times}
     phases = dict(seconds=seconds, step_time_s=sum(seconds.values()), seconds_by_hook={})
     phases.update(checkpoint_s=10, validation_s=30)
-    record = dict(precision=[], devices=[{"type": "cpu"}], model={})
+    run = dict(precision=[], devices=[{"type": "cpu"}], model={})
     setup = check_run(load_config(TINY, overrides), ranks)
-    assert expected in find_bottleneck(setup, record, phases)["sentence"]
+    assert expected in find_bottleneck(setup, run, phases)["sentence"]
 
 
 @pytest.mark.parametrize(
@@ -157,9 +178,9 @@ def test_the_advice_fits_the_times_and_the_config(overrides, ranks, times, expec
 def test_compiling_is_advised_only_where_it_would_help(phase, overrides, stored, update, helps):
     phases = dict(seconds={phase: 1}, step_time_s=1, seconds_by_hook={})
     part = dict(component="decoder", stored=stored, computed=stored, update=update, native=True)
-    record = dict(precision=[part], devices=[{"type": "cuda"}], model={})
+    run = dict(precision=[part], devices=[{"type": "cuda"}], model={})
     setup = check_run(load_config(TINY, overrides), 1)
-    assert ("COMPILE" in find_bottleneck(setup, record, phases)["sentence"]) == helps
+    assert ("COMPILE" in find_bottleneck(setup, run, phases)["sentence"]) == helps
 
 
 def test_a_terminal_of_80_columns_cuts_no_number():

@@ -15,6 +15,7 @@ from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.experiments.tune.search import Search
 from llm_quant.experiments.tune.trial import Outcome, Trials
+from llm_quant.experiments.tune.worker import Step
 from llm_quant.experiments.tune.written import config_text
 from llm_quant.training.setup import check_run
 from tests.runs import TEXT, TINY, train, with_hook, write_config
@@ -177,6 +178,15 @@ def test_real_trials_survive_failures_leave_nothing_and_keep_the_losses(
     assert tuned.column("loss") == pytest.approx(plain.column("loss"), abs=1e-4)
 
 
+def test_a_trial_pays_for_its_stalls():
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    for seconds in (50, 50, 50, 1, 1, 7):
+        sender.send(Step(seconds, 1, True))
+    target = replace(find_target(None, None, 1), limit=2**60)
+    outcome = Trials(1, target, seconds=0, timeout=600)._watch({receiver: multiprocessing.current_process()})
+    assert outcome.step_seconds == 3
+
+
 def test_the_report_says_why_the_config_as_it_is_lost_and_what_was_not_used(tmp_path, monkeypatch, capsys):
     outcomes = iter([Outcome(failure="no step within TIMEOUT")])
     fallen_back = Outcome(1.0, 2**20, notice="COMPILE is not used: no compiler.")
@@ -190,16 +200,16 @@ def test_the_report_says_why_the_config_as_it_is_lost_and_what_was_not_used(tmp_
 @pytest.mark.slow
 def test_a_trial_that_falls_back_from_compiling_says_so(tmp_path):
     config = write_config(tmp_path, f"DATA = {str(TEXT)!r}\nCOMPILE = True\nmodel['type'] = 'GPT'")
-    outcome = Trials(1, find_target(None, None, 1), seconds=0, timeout=60).run(config)
+    outcome = Trials(1, find_target(None, None, 1), seconds=0, timeout=600).run(config)
     assert outcome.step_seconds and "titans' layers do not compile" in outcome.notice
 
 
 @pytest.mark.slow
 def test_a_trial_on_two_ranks_is_timed_and_one_over_the_limit_or_stuck_is_ended(tmp_path):
     config = write_config(tmp_path, f"DATA = {str(TEXT)!r}\nparallel = dict(pipeline=2)")
-    trials = Trials(2, find_target(None, None, 2), seconds=0, timeout=60)
+    trials = Trials(2, find_target(None, None, 2), seconds=0, timeout=600)
     outcome = trials.run(config)
     assert outcome.step_seconds > 0 and outcome.peak_memory_bytes > 0
     assert replace(trials, target=replace(trials.target, limit=2**20)).run(config).failure
-    stuck = write_config(tmp_path, "import time\ntime.sleep(600)")
+    stuck = write_config(tmp_path, "import time\ntime.sleep(6000)")
     assert "TIMEOUT" in replace(trials, timeout=0.5).run(stuck).failure

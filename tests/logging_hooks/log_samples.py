@@ -40,6 +40,8 @@ TITAN = dict(
 )
 
 RECORDS = [
+    ("INFO     colossalai - colossalai - INFO: Step time: 12.500", dict(step_time_s=12.5)),
+    ("Step Time : 2.50s GPU utilization: 410.5MODEL_TFLOP/s/GPU", dict(step_time_s=2.5, tflops=410.5)),
     (colossalai_bar(15, "1.25e+3"), dict(loss=1250, lr=7.5e-5, samples_per_sec=52.75, tflops=9.125)),
     (
         "[Train]:   5%| | 5/100 [00:01<00:19, 5it/s, loss=8, throughput=41.5]",

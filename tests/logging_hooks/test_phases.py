@@ -1,5 +1,4 @@
 import json
-import time
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from tests.logging_hooks.tools import (
     Collect,
     EachStep,
     FakeTime,
+    StallingTime,
     TinyGPT,
     batches,
     fail_at,
@@ -127,36 +127,41 @@ def test_a_short_run_traces_what_it_has(tmp_path, capsys, steps, is_traced):
     assert ("No step was traced" in capsys.readouterr().err) != is_traced
 
 
-def train_with_a_slow_rank():
+def train_with_a_slow_rank(file):
+    time = StallingTime(file).install()
     rank, wait = launch(), vars(dist.Work)["wait"]
     model = TinyGPT()
-    model.register_forward_hook(lambda *_: time.sleep(0.5 * rank))
+    model.register_forward_hook(lambda *_: time.stall() if rank else None)
     fit(PhaseHook(), sink := Collect(), trainer=make_trainer(DistributedDataParallel(model)), steps=2)
     assert vars(dist.Work)["wait"] is wait
     return None if rank else (sink.rows, sink.closed[0][0])
 
 
 @pytest.mark.slow
-def test_a_stock_trainer_names_the_rank_that_ddp_waits_for():
-    (rows, summary), _ = run_ranks(train_with_a_slow_rank, 2)
+def test_a_stock_trainer_names_the_rank_that_ddp_waits_for(tmp_path):
+    (rows, summary), _ = run_ranks(train_with_a_slow_rank, 2, tmp_path / "stalls")
     assert [row["time/slowest_rank"] for row in rows] == [1, 1]
     waiting, slow = summary["phases"]["seconds_by_rank"]
-    assert slow["forward"] >= 0.5 and max(waiting, key=waiting.get) == "all_reduce"
+    assert slow["forward"] >= StallingTime.STALL and max(waiting, key=waiting.get) == "all_reduce"
 
 
-def wait_as_compiled_code_does():
+def wait_as_compiled_code_does(file):
+    time = StallingTime(file).install()
     rank, operators = launch(), torch.ops._c10d_functional
     line = Timeline.active = Timeline(on_gpu=False)
     with timing_waits(line), phase("forward"):
-        time.sleep(rank)
+        if rank:
+            time.stall()
         total = operators.wait_tensor(operators.all_reduce(torch.ones(1), "sum", dist.group.WORLD.group_name))
     return total.item(), line.lap()
 
 
 @pytest.mark.slow
-def test_a_wait_inside_a_compiled_block_is_no_work():
-    (total, waiting), (_, slow) = run_ranks(wait_as_compiled_code_does, 2)
-    assert total == 2 and waiting["all_reduce"] > waiting["forward"] and slow["forward"] >= 1
+def test_a_wait_inside_a_compiled_block_is_no_work(tmp_path):
+    (total, waiting), (_, slow) = run_ranks(wait_as_compiled_code_does, 2, tmp_path / "stalls")
+    assert (
+        total == 2 and min(waiting["all_reduce"], slow["forward"]) >= StallingTime.STALL > waiting["forward"]
+    )
 
 
 @pytest.mark.parametrize("method", ["allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall_base"])

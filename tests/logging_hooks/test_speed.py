@@ -100,17 +100,36 @@ def test_hooks_count_but_opening_sinks_and_stock_evaluation_do_not(time):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "median"),
-    [((9,), 9), ((9, 8), 8), ((9, 8, 7), 7), ((9, 8, 7, 1), 1), ((9, 9, 9, 1, 2, 4), 2)],
+    ("seconds", "mean", "median"),
+    [((9,), 9, 9), ((9, 8), 8, 8), ((9, 8, 7), 7, 7), ((9, 8, 7, 1), 1, 1), ((9, 9, 9, 1, 2, 27), 10, 2)],
 )
-def test_medians_leave_out_the_warm_up(time, seconds, median):
+def test_rates_are_work_over_time_after_the_warm_up(time, seconds, mean, median):
     trainer = fit(time.steps_take(*seconds), SpeedHook(), steps=len(seconds))
-    assert run_summary(trainer) == {"step_time_s": median, "samples_per_sec": 4 / median}
+    assert run_summary(trainer) == pytest.approx(
+        {"samples_per_sec": 4 / mean, "step_time_s": mean, "median_step_time_s": median}
+    )
 
 
-def test_medians_leave_out_the_warm_up_of_every_start(time):
+def test_a_stall_lowers_every_rate_and_mfu(time):
+    seconds = [5, 5, 5, *[0.125] * 8, 19]
+    speed = SpeedHook(samples_per_step=10, tokens_per_sample=100, flops_per_token=2e9, peak_tflops=4)
+    summary = run_summary(fit(time.steps_take(*seconds), speed, steps=len(seconds)))
+    tokens_per_sec = 9 * 1000 / 20
+    assert summary["tokens_per_sec"] == pytest.approx(tokens_per_sec)
+    assert (summary["tflops"], summary["mfu"]) == pytest.approx((0.9, 22.5))
+
+
+def test_steps_of_unequal_work_count_by_their_work():
+    speed = SpeedHook()
+    for step, (samples, seconds) in enumerate([(8, 9)] * 3 + [(8, 1), (2, 4)], 1):
+        speed.recall({"step": step, "step_time_s": seconds, "samples_per_sec": samples / seconds})
+    speed.after_train(trainer := make_trainer())
+    assert run_summary(trainer)["samples_per_sec"] == pytest.approx(10 / 5)
+
+
+def test_rates_leave_out_the_warm_up_of_every_start(time):
     history = []
-    for seconds in ((9, 9, 9, 1), (9, 9), (9, 9, 9, 2), (9, 9, 9, 3)):
+    for seconds in ((9, 9, 9, 1), (9, 9), (9, 9, 9, 2), (9, 9, 9, 6)):
         hooks = time.steps_take(*seconds), (speed := SpeedHook()), (sink := Collect())
         for row in history:
             speed.recall(row)
@@ -118,10 +137,10 @@ def test_medians_leave_out_the_warm_up_of_every_start(time):
         history += sink.rows
     assert [row["step"] for row in history] == list(range(1, 15))
     assert [row["resumed_from"] for row in history if "resumed_from" in row] == [4, 6, 10]
-    assert run_summary(trainer)["step_time_s"] == 2
+    assert run_summary(trainer)["step_time_s"] == 3
 
 
-def test_the_medians_of_a_long_run_are_good_to_four_digits_and_take_no_more_room():
+def test_the_median_of_a_long_run_is_good_to_four_digits_and_takes_no_more_room():
     generator, speed, sizes = random.Random(0), SpeedHook(), []
     seconds = [generator.gauss(0.25, 0.01) for _ in range(100_000)]
     for step, value in enumerate(seconds, 1):
@@ -129,17 +148,22 @@ def test_the_medians_of_a_long_run_are_good_to_four_digits_and_take_no_more_room
         if step in (10_000, 100_000):
             sizes.append(len(pickle.dumps(speed)))
     speed.after_train(trainer := make_trainer())
-    assert run_summary(trainer)["step_time_s"] == pytest.approx(statistics.median(seconds[3:]), abs=1e-4)
+    assert run_summary(trainer)["step_time_s"] == pytest.approx(statistics.fmean(seconds[3:]))
+    assert run_summary(trainer)["median_step_time_s"] == pytest.approx(
+        statistics.median(seconds[3:]), abs=1e-4
+    )
     assert sizes[1] < 1.2 * sizes[0]
 
 
-def test_a_failed_run_has_its_medians_when_the_sinks_close(time):
+def test_a_failed_run_has_its_rates_when_the_sinks_close(time):
     trainer = make_trainer()
     with pytest.raises(RuntimeError):
         fit(sink := Collect(), time.steps_take(5, 2, 1), fail_at(3), SpeedHook(), trainer=trainer)
     report_error(trainer)
     report_error(trainer)
-    assert sink.closed == [({"status": "failed", "step_time_s": 2, "samples_per_sec": 2}, True)]
+    assert sink.closed == [
+        ({"status": "failed", "step_time_s": 2, "median_step_time_s": 2, "samples_per_sec": 2}, True)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A tiny model on ColossalAI's stock Trainer, and hooks that let a test watch or steer it."""
 
 import os
+from time import perf_counter
 
 import colossalai.legacy
 import torch
@@ -12,7 +13,7 @@ from colossalai.logging import get_dist_logger
 from colossalai.utils import MultiTimer
 from torch import nn
 
-from logging_hooks import Sink, step_record
+from logging_hooks import Sink, record, step_record, timeline
 
 BATCH_SIZE = 4
 
@@ -64,8 +65,8 @@ class Collect(Sink):
     def open(self, trainer):
         self.rows, self.closed = [], []
 
-    def write(self, record):
-        self.rows.append(record)
+    def write(self, row):
+        self.rows.append(row)
 
     def close(self, summary, failed):
         self.closed.append((summary, failed))
@@ -82,8 +83,8 @@ class EachStep(stock.BaseHook):
         self.action = action
 
     def after_train_iter(self, trainer, *outputs):
-        record = step_record(trainer)
-        record.update(self.action(trainer, record["step"]) or {})
+        row = step_record(trainer)
+        row.update(self.action(trainer, row["step"]) or {})
 
 
 def fail_at(failing_step):
@@ -115,3 +116,32 @@ class FakeTime:
         """A hook under which the steps take these times, in turn."""
         durations = iter(seconds)
         return EachStep(lambda trainer, step: self.advance(next(durations)))
+
+
+class StallingTime:
+    """The real clock, but for stalls that take no time and outweigh whatever a slow machine adds.
+
+    Ranks share `file`. Another rank's stall reaches this clock only while this rank waits for others.
+    """
+
+    STALL = 1e6
+
+    def __init__(self, file):
+        self.file, self.stalls = file, 0
+        file.touch()
+
+    def install(self, set_attribute=setattr):
+        for module in (timeline, record):
+            set_attribute(module, "perf_counter", self)
+        return self
+
+    def stall(self):
+        self.stalls += 1
+        with self.file.open("ab") as shared:
+            shared.write(b".")
+
+    def __call__(self):
+        line = timeline.Timeline.active
+        if line is not None and line._marks[-1][1] == timeline.WAITING:
+            self.stalls = self.file.stat().st_size
+        return perf_counter() + self.STALL * self.stalls

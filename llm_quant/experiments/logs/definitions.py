@@ -7,6 +7,7 @@ _RECOMPUTED = "per GPU and with recomputed activations counted"
 _FLOPS = {
     tools.COLOSSALAI: "from the script's count, often 8 × parameters × tokens, per GPU or per job",
     tools.MEGATRON: "per GPU",
+    tools.MEGATRON_BRIDGE: "per GPU",
     tools.MEGATRON_DEEPSPEED: _RECOMPUTED,
     tools.NEOX: _RECOMPUTED,
     tools.TORCHTITAN: "per device",

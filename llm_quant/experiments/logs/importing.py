@@ -11,6 +11,7 @@ from llm_quant.experiments.logs.steps import Steps, collect_steps
 from llm_quant.training.folder import RunFolder, write_json
 from logging_hooks.jsonl import format_row
 from logging_hooks.log_records import Entry
+from logging_hooks.redaction import scrub
 
 FORMAT = 1
 
@@ -19,7 +20,7 @@ def import_log(
     entries: Iterable[Entry], log: Path | None, out: Path, interval: int | None, notify: Callable[[str], None]
 ) -> RunFolder:
     """`log` is where the entries come from, or None for a pipe. Only the same file replaces an import."""
-    folder, source = RunFolder(out), str(log.resolve()) if log else None
+    folder, source = RunFolder(out), scrub(str(log.resolve())) if log else None
     _check_free(folder, source)
     steps = collect_steps(entries, interval or 1)
     if steps is None or not steps.main.rows:

@@ -164,8 +164,7 @@ def _lines(key: str, value: Any) -> tuple[str, ...]:
         raise values.refuse(key, value, "text, or a list of lines")
     lines = tuple(line for text in texts for line in text.strip().splitlines())
     for number, line in enumerate(lines, 1):
-        literal = re.sub(r"""\w+=["']?[$`]""", "", line)  # KEY=$(cat file) holds none
-        if holds_secret([f" {literal}"], {}) or re.search(r"""login (--\w+[ =])*["']?\w{20}""", line):
+        if holds_secret([line], {}):
             raise InputError(
                 f"{key}: line {number} holds a secret, which would end up in the scripts. "
                 "Export it before running `sweep`: jobs inherit the environment."

@@ -20,7 +20,7 @@ from llm_quant.config.places import find_places, placed
 from llm_quant.config.source import Source, run_source
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.dtypes import dtype_name
-from logging_hooks.redaction import holds_secret, is_secret
+from logging_hooks.redaction import holds_secret, is_secret, remember_secrets
 
 _NAMES = ("base", "settings", "axes", "exclude")
 _MOST_POINTS = 100_000
@@ -53,6 +53,7 @@ def read_grid(
     """Seed by seed, so that every variant has a result early, and a drift in speed falls on all alike."""
     compat.install()
     given = {each.key: each.value for each in map(Override.parse, overrides)}
+    remember_secrets(given)
     if ranks is not None:
         given["ranks"] = ranks
     found = []
@@ -104,7 +105,7 @@ def _read_sweep(
     for path in paths:
         if not path.is_file():
             raise InputError(f"base: there is no {path}. A relative path starts at the sweep file's folder.")
-    prefix = [label] * is_one_of_many
+    prefix = [label] if is_one_of_many else []
     bases = {
         path: "-".join(prefix + [own] * (len(paths) > 1))
         for path, own in zip(paths, _file_labels(paths), strict=True)
@@ -129,9 +130,11 @@ def _read_axis(key: str, axis: Any, defined: Settings) -> list[_Choice]:
     if key == "SEED":
         return [_Choice(seed, "", {key: values.whole(0)(key, seed)}) for seed in axis]
     if isinstance(axis, list):
-        if is_secret(key) or holds_secret([str(value) for value in axis], defined):
+        if is_secret(key) or holds_secret([f"{key}={value!r}" for value in axis], defined):
             raise InputError(f"axes[{key!r}] would put a secret in a folder's name. Give its values names.")
         return [_Choice(value, _label(key, _plain(key, value)), {key: value}) for value in axis]
+    if holds_secret([str(name) for name in axis], defined):
+        raise InputError(f"axes[{key!r}] would put a secret in a folder's name. Give its values other names.")
     # {"int8": {"quantization": "int8"}} sets keys of its own; {"short": 128} sets the axis's key.
     return [
         _Choice(name, str(name), values.options(f"axes[{key!r}][{name!r}]", value))

@@ -14,7 +14,7 @@ from typing import Any
 from llm_quant.config.overrides import Override
 from llm_quant.config.source import ORIGIN_MARK, run_source
 from llm_quant.errors import InputError
-from logging_hooks.redaction import redact_source, secret_literals
+from logging_hooks.redaction import redact_source
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,22 @@ class Snapshots:
                 partial.replace(path)
 
     def _copy(self, path: Path, values: Mapping[str, Any]) -> str:
-        text = _read(path)
-        lines = text.encode().splitlines(keepends=True)  # the parser counts columns in bytes
-        for node in reversed(secret_literals(ast.parse(text), values)):
-            lookup = f'__import__("os").environ["{self.variable(node.value)}"]'.encode()
-            first, last = node.lineno - 1, node.end_lineno - 1
-            lines[first : last + 1] = [
-                lines[first][: node.col_offset] + lookup + lines[last][node.end_col_offset :]
-            ]
-        text = b"".join(lines).decode()
-        clean = redact_source(text, values, keep_code=True)
+        clean = redact_source(_read(path), values, self._fetch)
         try:
-            is_same_code = ast.dump(ast.parse(clean)) == ast.dump(ast.parse(text))
-        except SyntaxError:
-            is_same_code = False
-        if not is_same_code:
+            ast.parse(clean)
+        except SyntaxError:  # only a literal may stand in some places, such as after `case`
             raise InputError(
                 f"{path} holds a secret that its snapshot cannot leave out. Read it from os.environ."
-            )
+            ) from None
         return f"{clean}\n{ORIGIN_MARK}{json.dumps(str(path))}\n"
+
+    def _fetch(self, secret: str | bytes | int) -> str:
+        """Code that gets the secret from the environment, which holds only text."""
+        text = secret.hex() if isinstance(secret, bytes) else str(secret)
+        lookup = f'__import__("os").environ["{self.variable(text)}"]'
+        if isinstance(secret, bytes):
+            return f"bytes.fromhex({lookup})"
+        return lookup if isinstance(secret, str) else f"int({lookup})"
 
 
 def _read(path: Path) -> str:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_quant.config import load_config
-from llm_quant.data import open_corpus
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.settings import Settings, variations
@@ -15,7 +14,7 @@ from llm_quant.experiments.plan.target import GIB, count_gpus, find_target
 from llm_quant.experiments.tune.search import Search, Verdict
 from llm_quant.experiments.tune.trial import Outcome, Trials
 from llm_quant.experiments.tune.written import config_text
-from llm_quant.training.run import build_loaders
+from llm_quant.training.run import build_loaders, open_data
 from llm_quant.training.setup import check_run
 
 _PLAN_ERROR = 1.15  # an estimate this far over the limit still gets its trial
@@ -60,7 +59,7 @@ class Tuning:
                 f"No settings fit {self.target.limit / GIB:.2f} GiB a rank: the smallest estimate is "
                 f"{min(peaks.values()) / GIB:.2f} GiB. `llm-quant plan` shows how many ranks it would take."
             )
-        corpus = open_corpus(config.data, self.setup.tokenizer, config.split, notify)  # once for all trials
+        corpus = open_data(self.setup, notify)  # once for all trials
         build_loaders(self.setup, corpus, 0)
 
     def _keeps(self, settings: Settings, kept: Collection[str]) -> bool:

@@ -17,8 +17,9 @@ import psutil
 
 from llm_quant.errors import OUT_OF_MEMORY
 from llm_quant.experiments.plan.target import Target
-from llm_quant.experiments.sweep.launch import free_port, without_placement
 from llm_quant.experiments.tune import worker
+from llm_quant.launcher.node import without_placement
+from llm_quant.launcher.ports import reserved_port
 from logging_hooks.rates import WARMUP_STEPS
 
 _LEAST_STEPS = 3
@@ -50,8 +51,9 @@ class Trials:
         with contextlib.ExitStack() as held:
             folder = Path(held.enter_context(tempfile.TemporaryDirectory(dir=config.parent)))
             environment = {**without_placement(os.environ), "WANDB_MODE": "disabled"}
+            port = held.enter_context(reserved_port())
             order = worker.Order(
-                config, folder, self.world_size, free_port(), self.target.reserved_limit, environment
+                config, folder, self.world_size, port, self.target.reserved_limit, environment
             )
             ranks = {}
             for rank in range(self.world_size):

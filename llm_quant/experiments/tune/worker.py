@@ -27,6 +27,7 @@ from llm_quant.training.setup import check_run
 from llm_quant.training.signals import StopSignals
 from logging_hooks import step_record
 from logging_hooks.record import SINK
+from logging_hooks.redaction import scrub
 
 _ENDLESS = 10**9
 
@@ -72,7 +73,7 @@ def run_rank(order: Order, rank: int, tuner: Connection) -> None:
         run.train(StopSignals())
     except Exception as error:
         kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
-        tuner.send(f"{kind}{error}")
+        tuner.send(scrub(f"{kind}{error}"))
 
 
 def _detach(order: Order, rank: int) -> None:
@@ -120,7 +121,10 @@ def _libraries_not_touched() -> int:
 
 class _Silent:
     def __init__(self, tuner: Connection) -> None:
-        self.console, self.error, self._tuner = Console(quiet=True), tuner.send, tuner
+        self.console, self._tuner = Console(quiet=True), tuner
+
+    def error(self, text: str) -> None:
+        self._tuner.send(scrub(text))
 
     def notify(self, text: str) -> None:
         if text.startswith("COMPILE is not used"):  # the trial is then not what it is called

@@ -1,0 +1,45 @@
+"""`train` under `wandb agent`: the sweep's values are overrides, and each trial has a folder of its own."""
+
+import argparse
+import os
+from pathlib import Path
+
+from llm_quant.errors import InputError
+from logging_hooks import wandb_sweep
+
+
+def take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:
+    """Adds them to `arguments.overrides`. Returns the `unknown` words that are not the agent's `${args}`."""
+    try:
+        values = wandb_sweep.sweep_values()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"The W&B sweep's values in {os.environ[wandb_sweep.VARIABLE]} cannot be read: "
+            f"{getattr(error, 'strerror', error)}. Every host must see that file. "
+            f"Outside `wandb agent`, unset {wandb_sweep.VARIABLE}."
+        ) from None
+    if not values:
+        return unknown
+    from llm_quant.config.overrides import Override
+
+    given = {each.key: each.value for each in map(Override.parse, arguments.overrides)}
+    swept = [f"{key}={value}" for key, value in wandb_sweep.flattened(values)]
+    for override in map(Override.parse, swept):
+        if given.get(override.key, override.value) != override.value:
+            raise InputError(f"{override.key} is set by both --set and the W&B sweep. Keep one.")
+    arguments.overrides = [*arguments.overrides, *swept]
+    wandb_sweep.mark_applied()
+    repeats = {f"--{key}={value}" for key, value in values.items()}
+    return [word for word in unknown if word not in repeats]
+
+
+def trial_folder(out: Path | None) -> Path | None:
+    """An agent gives every trial the same --out or LOG_PATH, and none may continue another."""
+    if out is None or not os.environ.get(wandb_sweep.VARIABLE):
+        return out
+    return out / os.environ.get("WANDB_RUN_ID", "")
+
+
+def refuse(command: str) -> None:
+    if os.environ.get(wandb_sweep.VARIABLE):
+        raise InputError(f"`{command}` cannot take a W&B sweep's values. Let `wandb agent` run `train`.")
