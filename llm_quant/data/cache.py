@@ -9,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from llm_quant.data.indexed import IndexedCorpus, scratch_name
+from llm_quant.data.indexed import IndexedCorpus, pair, scratch_name
+from llm_quant.data.text import read_text
 from llm_quant.data.tokenizer import Tokenizer
 from llm_quant.errors import InputError
 
@@ -26,7 +27,7 @@ def cache_folder() -> Path:
 def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object]) -> IndexedCorpus:
     """The tokens of `files`. If missing or damaged, one process calls `write(prefix)` and others wait."""
     folder = cache_folder()
-    key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_content_digest(files, folder)}"
+    key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_remembered(_hash, files)}"
     prefix = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
     with suppress(InputError):  # a hit takes no lock, so a read-only cache serves too
         return IndexedCorpus(prefix, tokenizer)
@@ -38,7 +39,12 @@ def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], obje
             # What a killed job left. Only this machine's: some cluster file systems lock each node apart.
             for leftover in folder.glob(f"{scratch_name(prefix)}*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-            write(prefix)
+            try:
+                write(prefix)
+            except FileExistsError:  # only now is it sure that these are damaged, and not another node's
+                for damaged in reversed(pair(prefix)):
+                    damaged.unlink(missing_ok=True)
+                write(prefix)
             return IndexedCorpus(prefix, tokenizer)
     except OSError as error:
         raise InputError(
@@ -47,25 +53,39 @@ def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], obje
         ) from None
 
 
-def _content_digest(files: list[Path], folder: Path) -> str:
+def text_digest(file: Path) -> str:
+    """The same for two files of the same text, however each is compressed."""
+    return _remembered(_hash_text, [file], ".text")
+
+
+def _remembered(hash_of: Callable[[list[Path]], str], files: list[Path], kind: str = "") -> str:
     """A large corpus's hash is remembered until a file is touched, so that a restart need not read it."""
+    folder = cache_folder()
     try:
         stats = [file.stat() for file in files]
         if sum(stat.st_size for stat in stats) <= REMEMBER_ABOVE_BYTES:
-            return _hash(files)
+            return hash_of(files)
         state = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         identity = repr(([file.resolve() for file in files], state))
-        note = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.sha256"
+        note = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}{kind}.sha256"
         with suppress(OSError):
             if len(digest := note.read_text(errors="replace")) == 64:  # else it is being written just now
                 return digest
-        digest = _hash(files)
+        digest = hash_of(files)
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         note.write_text(digest)
     return digest
+
+
+def _hash_text(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        for chunk in read_text(path):
+            digest.update(chunk.encode())
+    return digest.hexdigest()
 
 
 def _hash(files: list[Path]) -> str:

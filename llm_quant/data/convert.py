@@ -2,19 +2,18 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from llm_quant.data.documents import is_plain_text
 from llm_quant.data.encode import encode_files
-from llm_quant.data.files import describe, find
+from llm_quant.data.files import Notify, describe, find, one_kind, silent
 from llm_quant.data.indexed import Run, pair, write_indexed
 from llm_quant.data.rows import Rows, has_ids
+from llm_quant.data.splits import locate
 from llm_quant.data.tokenizer import Tokenizer
 from llm_quant.errors import InputError
-
-Notify = Callable[[str], None]
 
 PROGRESS_SECONDS = 60.0
 
@@ -31,10 +30,6 @@ class Prepared:
     idx_path: Path
 
 
-def silent(message: str) -> None:
-    pass
-
-
 def prepare(
     data: str | Sequence[str],
     tokenizer: Tokenizer,
@@ -44,27 +39,27 @@ def prepare(
     skip_bad_records: bool = False,
     text_field: str | None = None,
 ) -> Prepared:
-    """Tokenize `data` into PREFIX.bin and PREFIX.idx, which appear only when both are complete."""
+    """Tokenize `data` into PREFIX.bin and PREFIX.idx, which appear only once complete and replace nothing."""
     names = [data] if isinstance(data, str) else data
-    splits, data = find(*names), describe(*names)
-    if isinstance(splits, Path):
-        raise InputError(f"{data} is tokenized already. Give it as DATA, or give `prepare` the text.")
-    if len(splits) > 1:
-        raise InputError(
-            f"{data} has the splits {', '.join(splits)}, and an indexed corpus holds one. "
-            "Give it as DATA, or give `prepare` the folder or a glob of one split."
-        )
-    (files,) = splits.values()
-    if text_field is not None and all(map(is_plain_text, files)):
-        raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields. {_CONVERT}")
     prefix = Path(prefix)
     if prefix.is_dir():
         raise InputError(f"--out {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}.")
     if prefix.suffix in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
+    splits, data = find(*names, notify=notify, ignored=pair(prefix)), describe(*names)
+    if len(splits) > 1:
+        raise InputError(
+            f"{data} has the splits {', '.join(splits)}, and an indexed corpus holds one. Give it as DATA, "
+            f"or prepare each split apart, for DATA and VAL_DATA: {locate(splits)}."
+        )
+    files = one_kind(next(iter(splits.values())), data)
+    if isinstance(files, Path):
+        raise InputError(f"{data} is tokenized already. Give it as DATA, or give `prepare` the text.")
+    if text_field is not None and all(map(is_plain_text, files)):
+        raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields. {_CONVERT}")
     try:
         for output in filter(Path.exists, pair(prefix)):
-            if output.is_dir() or any(output.samefile(file) for file in files):
+            if not output.is_file() or any(output.samefile(file) for file in files):
                 raise InputError(
                     f"--out {prefix} would overwrite {output}, an input or a folder. Choose another."
                 )
@@ -73,6 +68,11 @@ def prepare(
         if skip_bad_records:
             notify("--skip-bad-records is not used: it is for text, and these rows are tokenized already.")
         return copy_rows(survey(files, data, tokenizer, notify), data, prefix, notify)
+    except FileExistsError as error:
+        raise InputError(
+            f"--out {prefix} would overwrite {error.filename}, which holds something else. "
+            f"Choose another, or first remove {' and '.join(map(str, filter(Path.exists, pair(prefix))))}."
+        ) from None
     except OSError as error:
         raise InputError(f"--out {prefix} cannot be written: {error.strerror}. Choose another.") from None
 

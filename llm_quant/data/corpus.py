@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,9 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from llm_quant.data.cache import cached
-from llm_quant.data.convert import Notify, copy_rows, silent, survey, tokenize
-from llm_quant.data.files import find, standard_library
-from llm_quant.data.indexed import IndexedCorpus
+from llm_quant.data.convert import copy_rows, survey, tokenize
+from llm_quant.data.files import Notify, find, one_kind, silent, standard_library
+from llm_quant.data.first_rules import find_by_first_rules
+from llm_quant.data.holdout import between, spread
+from llm_quant.data.indexed import IndexedCorpus, pair
+from llm_quant.data.kinds import INDEXED_SUFFIXES, name_some, unpacked
 from llm_quant.data.rows import has_ids
 from llm_quant.data.splits import Splits, training_split, validation_split
 from llm_quant.data.tokenizer import Tokenizer
@@ -20,7 +24,8 @@ from llm_quant.data.tokens import Tokens
 from llm_quant.errors import InputError
 
 RULES = 2  # which files are read and which tokens validate. A stored run keeps the rules that it began with
-DEFAULT_SPLIT = (99, 1, 0)
+_LAST_HUNDREDTH = (99, 1, 0)
+_GIVE_OTHER_TEXT = "Give it text that is not trained on, or leave it out to hold out a part of DATA."
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,40 +48,72 @@ def open_corpus(
     val_data: str | None = None,
     rules: int = RULES,
 ) -> Corpus:
-    """Open `data`, or the built-in corpus for None. `split` is shares of the tokens, as in (949, 50, 1)."""
-    train_end, validation_end = _split_points(DEFAULT_SPLIT if split is None else split)
+    """Open `data`, or the built-in corpus for None. `split` is shares of the tokens, as in (949, 50, 1).
+
+    What validates is `val_data`, else a share of `split`, else the corpus's own split, else some 1% of it.
+    """
+    shares = None if split is None else _split_points(split)
+    _check_settings(split, val_data, rules)
+    val_data = None if val_data is None else str(val_data)
+    val_files = (
+        [] if val_data is None else _files_to_score(val_data, "VAL_DATA", notify, str(data) == val_data)
+    )
+    own_validation = None
     if data is None:
         source = "the Python standard library"
         train_files, validation_files = standard_library()
         indexed, block = _open(train_files + validation_files, source, tokenizer, notify)
-        if split is None:  # each file is one sequence
-            train_end = Fraction(indexed.sequence_start(len(train_files)), len(indexed.tokens))
-    elif isinstance(found := find(source := str(data)), Path):
-        indexed, block = _open(found, source, tokenizer, notify)
-    elif split is None and (held_out := validation_split(found)):
-        return _open_own_splits(found, held_out, source, tokenizer, notify)
+        if shares is None:  # each file is one sequence
+            shares = Fraction(indexed.sequence_start(len(train_files)), len(indexed.tokens)), Fraction(1)
     else:
-        name = training_split(found, source)
-        if len(found) > 1:
-            notify(f"SPLIT divides the {name} split of {source}.{_unread(found, name)}")
-        indexed, block = _open(found[name], source, tokenizer, notify)
-    tokens = indexed.tokens
-    first, second = (_cut(share, len(tokens), block) for share in (train_end, validation_end))
-    parts = tokens.part(0, first), tokens.part(first, second), tokens.part(second)
-    return Corpus(*parts, _fingerprint(indexed.digest, first, second), source)
+        source = str(data)
+        if rules == 1:
+            splits, held_out = find_by_first_rules(source, notify)
+        else:
+            held_out = validation_split(splits := find(source, notify=notify))
+        name = training_split(splits, source)
+        files = _apart_from(val_files, splits[name], source, notify)
+        if held_out and split is None and val_data is None:
+            which = f"the {held_out} split of {source}: {name_some(splits[held_out], 2)}"
+            notify(f"Validating on {which}.{_unread(splits, name, held_out)}")
+            own_validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer, notify)
+        elif len(splits) > 1:
+            action = "Training on" if split is None else "SPLIT divides"
+            others = {key: each for key, each in splits.items() if each != val_files}
+            notify(f"{action} the {name} split of {source}.{_unread(others, name)}")
+        indexed, block = _open(files, source, tokenizer, notify)
+
+    if val_data is not None:
+        end = _cut(shares[0] if shares else Fraction(1), len(indexed.tokens), block)
+        return _with_validation(
+            indexed, end, _open_val_data(val_files, val_data, indexed, tokenizer, notify), source
+        )
+    if own_validation:
+        if own_validation.digest == indexed.digest:
+            notify(f"Warning: the {held_out} split of {source} is a copy of its training split.")
+        return _with_validation(indexed, len(indexed.tokens), own_validation, source)
+    if shares is None and rules > 1 and (stretches := spread(len(indexed.tokens), block)):
+        return _with_stretches_held_out(indexed, stretches, source)
+    return _cut_in_order(indexed, shares or _split_points(_LAST_HUNDREDTH), block, source)
 
 
 def read_tokens(data: str, tokenizer: Tokenizer, notify: Notify = silent) -> np.ndarray:
     """All the ids of `data` but a final end-of-document id, which is no part of the text to score."""
-    if isinstance(found := find(data), Path):
-        indexed, block = _open(found, data, tokenizer, notify)
-    else:
-        name = validation_split(found) or training_split(found, data)
-        if len(found) > 1:
-            notify(f"Reading the {name} split of {data}.{_unread(found, name)}")
-        indexed, block = _open(found[name], data, tokenizer, notify)
+    indexed, block = _open(_files_to_score(data, "DATA", notify), data, tokenizer, notify)
     tokens = np.memmap(indexed.bin_path, indexed.tokens.dtype, mode="r")
     return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and block == 1 else tokens
+
+
+def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: int) -> None:
+    if rules not in (1, RULES):
+        raise InputError(f"DATA_RULES is {rules}. Give 1 or {RULES}, or leave it out.")
+    if val_data is not None and rules == 1:
+        raise InputError("VAL_DATA cannot be used with DATA_RULES = 1. Start a new run without DATA_RULES.")
+    if val_data is not None and split is not None and split[1]:
+        raise InputError(
+            f"VAL_DATA and SPLIT = {split} both say what to validate on. Leave one out, "
+            "or give SPLIT a validation share of 0."
+        )
 
 
 def _split_points(split: Sequence[float]) -> tuple[Fraction, Fraction]:
@@ -103,20 +140,68 @@ def _unread(splits: Splits, *read: str) -> str:
     return f" Splits that are not read: {', '.join(unread)}." if unread else ""
 
 
-def _open_own_splits(
-    splits: Splits, held_out: str, source: str, tokenizer: Tokenizer, notify: Notify
-) -> Corpus:
-    names = training_split(splits, source), held_out
-    notify(f"Validating on the {held_out} split of {source}.{_unread(splits, *names)}")
-    train, validation = (_open(splits[name], f"{source} ({name})", tokenizer, notify)[0] for name in names)
-    fingerprint = _fingerprint(train.digest, validation.digest)
-    return Corpus(train.tokens, validation.tokens, validation.tokens.part(0, 0), fingerprint, source)
+def _files_to_score(data: str, key: str, notify: Notify, is_data_too: bool = False) -> list[Path]:
+    """Those of the validation split, if there are several splits."""
+    splits = find(data, key=key, notify=silent if is_data_too else notify)
+    name = validation_split(splits) or training_split(splits, data, key)
+    if len(splits) > 1 and not is_data_too:
+        notify(f"Reading the {name} split of {data}.{_unread(splits, name)}")
+    return splits[name]
 
 
-def _open(
-    found: Path | list[Path], source: str, tokenizer: Tokenizer, notify: Notify
-) -> tuple[IndexedCorpus, int]:
+def _apart_from(val_files: list[Path], files: list[Path], source: str, notify: Notify) -> list[Path]:
+    """The training files without VAL_DATA's, nor their links and compressed copies."""
+    if not val_files:
+        return files
+
+    def identities(file: Path) -> set[Path]:
+        names = pair(file.with_suffix("")) if file.suffix in INDEXED_SUFFIXES else (file, unpacked(file))
+        return {Path(os.path.realpath(name)) for name in names}
+
+    held_out = {name for file in val_files for name in identities(file)}
+    inside = dict.fromkeys(file for file in files if identities(file) & held_out)
+    if len(inside) == len(files):
+        raise InputError(f"VAL_DATA holds all the training files of DATA {source}. {_GIVE_OTHER_TEXT}")
+    if inside:
+        notify(f"Left out of {source}, as part of VAL_DATA: {name_some(list(inside))}.")
+    return [file for file in files if file not in inside]
+
+
+def _open_val_data(
+    files: list[Path], val_data: str, train: IndexedCorpus, tokenizer: Tokenizer, notify: Notify
+) -> IndexedCorpus:
+    one_kind(files, val_data, "VAL_DATA")
+    try:
+        validation, _ = _open(files, val_data, tokenizer, notify)
+    except InputError as error:
+        raise InputError(f"VAL_DATA: {error}") from None
+    if validation.digest == train.digest:
+        raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")
+    return validation
+
+
+def _with_validation(train: IndexedCorpus, end: int, validation: IndexedCorpus, source: str) -> Corpus:
+    cut = [] if end == len(train.tokens) else [end]
+    fingerprint = _fingerprint(train.digest, validation.digest, *cut)
+    return Corpus(train.tokens.part(0, end), validation.tokens, train.tokens.part(end), fingerprint, source)
+
+
+def _with_stretches_held_out(indexed: IndexedCorpus, stretches: list[range], source: str) -> Corpus:
+    tokens = indexed.tokens
+    parts = tokens.joined(between(stretches, len(tokens))), tokens.joined(stretches), tokens.part(0, 0)
+    return Corpus(*parts, _fingerprint(indexed.digest, *stretches), source)
+
+
+def _cut_in_order(indexed: IndexedCorpus, shares: Sequence[Fraction], block: int, source: str) -> Corpus:
+    tokens = indexed.tokens
+    first, second = (_cut(share, len(tokens), block) for share in shares)
+    parts = tokens.part(0, first), tokens.part(first, second), tokens.part(second)
+    return Corpus(*parts, _fingerprint(indexed.digest, first, second), source)
+
+
+def _open(files: list[Path], source: str, tokenizer: Tokenizer, notify: Notify) -> tuple[IndexedCorpus, int]:
     """The ids, and the length of the blocks that they come in: 1 if they may be cut anywhere."""
+    found = one_kind(files, source)
     if isinstance(found, Path):
         indexed = IndexedCorpus(found, tokenizer)
         # The format does not name its tokenizer, and this is the one sign of a smaller one.

@@ -4,14 +4,16 @@ import glob
 import os
 import sysconfig
 import zlib
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from llm_quant.data.splits import Splits, named_splits, saved_splits
+from llm_quant.data.clutter import without_clutter, without_copies
+from llm_quant.data.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, name_some
+from llm_quant.data.splits import Splits, by_usual_names, named_splits, saved_splits
 from llm_quant.errors import InputError, did_you_mean
 
-_INDEXED_SUFFIXES = (".bin", ".idx")
-_FOLDER_CLUTTER = {"README.md", "Thumbs.db", "desktop.ini"}
-_TABLE_SUFFIXES = (".arrow", ".parquet", ".feather")
+Notify = Callable[[str], None]
+
 _TABLE_CLUTTER = ("_", "LICENSE", "dataset_info")  # how the names start of what writers put beside tables
 
 _STDLIB_PACKAGES = ("collections", "concurrent/futures", "http", "json", "logging", "urllib")
@@ -26,72 +28,101 @@ _STDLIB_NOT_WRITTEN = (
 )
 
 
+def silent(message: str) -> None:
+    pass
+
+
 def describe(*names: str) -> str:
-    return names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
+    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
-def find(*names: str) -> Path | Splits:
-    """The prefix of an indexed corpus, or else the files of each split, in order. Text has one split."""
-    if not names or not all(names):
-        raise InputError("DATA is empty. Give a file, a folder, a glob or the prefix of an indexed corpus.")
-    data = describe(*names)
-    paths = [Path(os.path.expanduser(name)) for name in names]  # noqa: PTH111 (Path's raises for an unknown ~user)
+def expand(name: str, key: str = "DATA") -> Path:
+    if not name:
+        raise InputError(f"{key} is empty. Give a file, a folder, a glob or the prefix of an indexed corpus.")
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown ~user)
+
+
+def find(*names: str, key: str = "DATA", notify: Notify = silent, ignored: Collection[Path] = ()) -> Splits:
+    """The files of each split, in order. A file that is named outright is never taken for clutter."""
+    paths = [expand(name, key) for name in names or [""]]
+    data, ignored = describe(*names), {file.resolve() for file in ignored}
+    files: list[Path] = []
+    named: set[Path] = set()
+    left_out: list[Path] = []
     try:
         for path in paths:
-            if splits := saved_splits(path):
+            if saved := saved_splits(path):
                 if len(paths) > 1:
-                    raise InputError(f"DATA {path} is a saved dataset. Give it alone.")
-                return splits
-        files = list(dict.fromkeys(file for path in paths for file in _matches(path)))
+                    raise InputError(f"{key} {path} is a saved dataset. Give it alone.")
+                return by_usual_names(saved)
+            found, root = matches(path, key)
+            if root is None:
+                named.update(found)
+            else:
+                found = [file for file in found if not ignored or file.resolve() not in ignored]
+                found, clutter = without_clutter(found, root, root != path and bool(path.name.strip("*")))
+                left_out += clutter
+            files += found
     except OSError as error:
-        raise InputError(f"DATA {data} cannot be read: {error.strerror}.") from None
+        raise InputError(f"{key} {data} cannot be read: {error.strerror}.") from None
+    if not files:
+        but = f" but {name_some(left_out)}. To read one of those, name it" if left_out else ""
+        raise InputError(f"{key} {data} has no files to read{but}.")
+    if left_out := [path for path in left_out if path not in named]:
+        notify(f"Left out of {data}, as no part of a corpus: {name_some(left_out)}.")
 
-    indexed = [file for file in files if file.suffix in _INDEXED_SUFFIXES]
-    if not indexed:
-        return _by_split(files, data)
-    prefix = indexed[0].with_suffix("")
-    if len(indexed) < len(files) or any(file.with_suffix("") != prefix for file in indexed):
-        raise InputError(
-            f"DATA {data} holds the tokenized {indexed[0]} among other files. "
-            f"Give the prefix of one indexed corpus, as in {prefix}, or a glob that matches only text."
-        )
-    return prefix
+    splits = named_splits(list(dict.fromkeys(files)), notify)
+    kept = named.union(
+        *(without_copies([file for file in each if file not in named]) for each in splits.values())
+    )
+    if copies := sorted(set(files) - kept):
+        notify(f"Left out of {data}, as copies of files that are read: {name_some(copies)}.")
+    return {name: [file for file in each if file in kept] for name, each in splits.items()}
 
 
-def _by_split(files: list[Path], data: str) -> Splits:
-    tables = [file for file in files if file.suffix in _TABLE_SUFFIXES]
-    if not tables:
-        return {"train": files}
-    for file in files:
-        if file.suffix not in _TABLE_SUFFIXES and not file.name.startswith(_TABLE_CLUTTER):
+def one_kind(files: list[Path], data: str, key: str = "DATA") -> Path | list[Path]:
+    """The prefix of the indexed corpus that `files` are, or else their tables, or else their text files."""
+    if indexed := [file for file in files if file.suffix in INDEXED_SUFFIXES]:
+        prefix = indexed[0].with_suffix("")
+        if len(indexed) < len(files) or any(file.with_suffix("") != prefix for file in indexed):
             raise InputError(
-                f"DATA {data} holds both tables, such as {tables[0]}, and {file}. Give the folder that "
+                f"{key} {data} holds the tokenized {indexed[0]} among other files. "
+                f"Give the prefix of one indexed corpus, as in {prefix}, or a glob that matches only text."
+            )
+        return prefix
+    tables = [file for file in files if file.suffix in TABLE_SUFFIXES]
+    for file in files:
+        if tables and file.suffix not in TABLE_SUFFIXES and not file.name.startswith(_TABLE_CLUTTER):
+            raise InputError(
+                f"{key} {data} holds both tables, such as {tables[0]}, and {file}. Give the folder that "
                 f"`save_to_disk` wrote, or a glob of one kind of file, such as *{tables[0].suffix}."
             )
-    return named_splits(tables)
+    return tables or files
 
 
-def _matches(path: Path) -> list[Path]:
+def matches(path: Path, key: str = "DATA") -> tuple[list[Path], Path | None]:
+    """Every file that `path` stands for, and the folder that was searched for them, if one was."""
     if path.is_file():
-        return [path]
-    pair = [file for suffix in _INDEXED_SUFFIXES if (file := Path(f"{path}{suffix}")).is_file()]
+        return [path], None
+    pair = [file for suffix in INDEXED_SUFFIXES if (file := Path(f"{path}{suffix}")).is_file()]
     # A Megatron run keeps its shuffles in PREFIX/cache, beside the PREFIX.bin that it read.
     if path.is_dir() and not (pair and [each.name for each in path.iterdir()] == ["cache"]):
-        files = [file for file in _glob(f"{glob.escape(str(path))}/**") if file.name not in _FOLDER_CLUTTER]
-        if not files:
-            raise InputError(f"DATA {path} is a folder with no files to read.")
-        return files
+        return _glob(f"{glob.escape(str(path))}/**"), path
     if path.exists() and not path.is_dir():
-        raise InputError(f"DATA {path} is a pipe or a device, and a corpus is read twice. Save it to a file.")
+        raise InputError(
+            f"{key} {path} is a pipe or a device, and a corpus is read twice. Save it to a file."
+        )
+    if pair:
+        return pair, None
     # A folder that exists is no pattern, whatever brackets its name has.
     root = next((folder for folder in path.parents if folder.is_dir()), Path())
-    if files := pair or _glob(str(Path(glob.escape(str(root)), path.relative_to(root)))):
-        return files
+    if files := _glob(str(Path(glob.escape(str(root)), path.relative_to(root)))):
+        return files, root
     nearby = [each.name.removesuffix(".idx") for each in path.parent.glob("*") if each.suffix != ".bin"]
     # Megatron's tools append _text_document or _text_sentence to the prefix that they are given.
     appended = sorted(name for name in nearby if name.startswith(f"{path.name}_text_"))
     hint = f" Did you mean {appended[0]}?" if appended else did_you_mean(path.name, nearby)
-    raise InputError(f"DATA {path} matches no file, folder or indexed corpus.{hint}")
+    raise InputError(f"{key} {path} matches no file, folder or indexed corpus.{hint}")
 
 
 def _glob(pattern: str) -> list[Path]:

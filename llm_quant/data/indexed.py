@@ -6,12 +6,14 @@ Older tools' "lazy" and "cached" index is read too. After its header come int64 
 shape starts and where its ids start (both with a last entry for the end), the shapes, and the documents.
 """
 
+import filecmp
 import hashlib
 import os
 import shutil
 import socket
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import BinaryIO
@@ -45,25 +47,41 @@ def scratch_name(prefix: Path) -> str:
 
 
 def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None) -> tuple[int, int]:
-    """Write the runs, and any `end_id` after each document. Returns the counts of documents and tokens."""
+    """Write the runs, and any `end_id` after each document. Returns the counts of documents and tokens.
+
+    Nothing is overwritten: a file that is there with other content raises `FileExistsError`.
+    """
     bin_path, idx_path = pair(prefix)
-    prefix.parent.mkdir(parents=True, exist_ok=True)
+    if idx_path.exists() and not bin_path.exists():  # never ours, since the index comes last
+        raise FileExistsError(None, None, idx_path)
+    with suppress(FileExistsError):  # a file in the folder's place is reported by the next line
+        prefix.parent.mkdir(parents=True)
     with TemporaryDirectory(dir=prefix.parent, prefix=scratch_name(prefix)) as scratch:
         new_bin, new_idx = pair(Path(scratch, "new"))
-        with new_bin.open("wb") as bin_file, new_idx.open("wb") as idx_file:
-            counts = _write(bin_file, idx_file, scratch, runs, vocab_size, end_id)
+        with new_bin.open("wb") as bin_file, new_idx.open("wb") as idx_file, ExitStack() as stack:
+            earlier = stack.enter_context(bin_path.open("rb")) if bin_path.exists() else None
+
+            def write_ids(ids: bytes) -> None:
+                if earlier and earlier.read(len(ids)) != ids:  # at once, and not after hours of tokenizing
+                    raise FileExistsError(None, None, bin_path)
+                bin_file.write(ids)
+
+            counts = _write(write_ids, idx_file, scratch, runs, vocab_size, end_id)
             for file in (bin_file, idx_file):
                 file.flush()
                 os.fsync(file.fileno())
-        # The index goes first and comes last, so that it never stands beside another corpus's ids.
-        idx_path.unlink(missing_ok=True)
-        new_bin.replace(bin_path)
-        new_idx.replace(idx_path)
+        places = {new_bin: bin_path, new_idx: idx_path}
+        for new, path in places.items():
+            if path.exists() and not filecmp.cmp(new, path, shallow=False):
+                raise FileExistsError(None, None, path)
+        for new, path in places.items():
+            if not path.exists():
+                new.replace(path)
     return counts
 
 
 def _write(
-    bin_file: BinaryIO,
+    write_ids: Callable[[bytes], None],
     idx_file: BinaryIO,
     scratch: str,
     runs: Iterable[Run],
@@ -89,12 +107,12 @@ def _write(
         for ids, is_last in runs:
             if length and len(ids) and length + len(ids) >= MAX_SEQUENCE_TOKENS:
                 end_sequence()
-            bin_file.write(np.asarray(ids, dtype).tobytes())
+            write_ids(np.asarray(ids, dtype).tobytes())
             length += len(ids)
             if not is_last:
                 continue
             if length:
-                bin_file.write(end_of_document)
+                write_ids(end_of_document)
                 length += end_id is not None
                 end_sequence()
                 documents += 1

@@ -68,7 +68,8 @@ class TrainLoader:
     def _read(self, epoch: int, index: int) -> tuple[Tensor, Tensor]:
         start, key = (index * self.world_size + self.rank) * self.batch_size, f"{self.seed} {epoch}"
         windows = [permute(start + row, self.windows, key) for row in range(self.batch_size)]
-        return _batch(self.tokens, windows, self.batch_size, self.seq_length, self.vocab_size)
+        starts = [window * self.seq_length for window in windows]
+        return _batch(self.tokens, starts, self.batch_size, self.seq_length, self.vocab_size)
 
 
 class ValidationLoader:
@@ -88,8 +89,12 @@ class ValidationLoader:
     ) -> None:
         self.tokens, self.batch_size, self.vocab_size = tokens, batch_size, vocab_size
         self.rank, self.world_size, self.workers = rank, world_size, workers
-        self.seq_length = min(seq_length, len(tokens))
-        self._available = len(tokens) // self.seq_length if len(tokens) >= 2 else 0
+        # Stretches from all over a corpus are of one length. No window joins two, which are unrelated text.
+        stretches = len(tokens.stretches) if isinstance(tokens, Tokens) and len(tokens) else 1
+        self._stretch = len(tokens) // stretches
+        self.seq_length = min(seq_length, self._stretch)
+        self._in_stretch = self._stretch // self.seq_length if len(tokens) >= 2 else 0
+        self._available = stretches * self._in_stretch
         self.windows = self._available if max_windows is None else min(self._available, max_windows)
 
     def __len__(self) -> int:
@@ -101,8 +106,9 @@ class ValidationLoader:
     def _read(self, index: int) -> tuple[Tensor, Tensor]:
         start = (index * self.world_size + self.rank) * self.batch_size
         rows = range(start, min(start + self.batch_size, self.windows))
-        windows = [row * self._available // self.windows for row in rows]
-        return _batch(self.tokens, windows, self.batch_size, self.seq_length, self.vocab_size)
+        places = [divmod(row * self._available // self.windows, self._in_stretch) for row in rows]
+        starts = [stretch * self._stretch + window * self.seq_length for stretch, window in places]
+        return _batch(self.tokens, starts, self.batch_size, self.seq_length, self.vocab_size)
 
 
 def permute(index: int, size: int, key: str) -> int:
@@ -124,13 +130,13 @@ def permute(index: int, size: int, key: str) -> int:
 
 
 def _batch(
-    tokens: Tokens | np.ndarray, windows: Sequence[int], rows: int, length: int, vocab_size: int
+    tokens: Tokens | np.ndarray, starts: Sequence[int], rows: int, length: int, vocab_size: int
 ) -> tuple[Tensor, Tensor]:
     import torch  # here, so that preparing a corpus does not wait for it
 
     ids = np.zeros((rows, length), np.int64)
-    for row, window in enumerate(windows):
-        ids[row] = tokens[window * length : (window + 1) * length]
+    for row, start in enumerate(starts):
+        ids[row] = tokens[start : start + length]
     # A large corpus was only sampled on opening, and on a GPU a bad id is an assertion that names nothing.
     if (at := first_outside(ids, vocab_size)) is not None:
         raise InputError(
@@ -138,5 +144,5 @@ def _batch(
             f"vocabulary of {vocab_size:,} ids. Set TOKENIZER to the one that made it."
         )
     labels = ids.copy()
-    labels[len(windows) :] = IGNORE_INDEX
+    labels[len(starts) :] = IGNORE_INDEX
     return torch.from_numpy(ids), torch.from_numpy(labels)

@@ -1,16 +1,126 @@
-"""Which tables make up each split of a dataset, as `save_to_disk` and the Hugging Face hub lay them out."""
+"""Which files make up each split of a corpus, by the names that published corpora give them.
+
+A word such as "test" is a split's name in test.jsonl and in wiki.test.raw beside wiki.train.raw, and no
+such thing in test_cricket.txt among a thousand articles. So a name is judged with the names around it.
+"""
 
 import json
 import os
 import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+from llm_quant.data.kinds import is_code, is_markup, name_some
 from llm_quant.errors import InputError
 
 Splits = dict[str, list[Path]]
 
-_VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval", "test")  # best first
-_SPLIT_NAME = re.compile(rf"(?<![a-z])(train(?=ing|[^a-z])|(?:{'|'.join(_VALIDATION_NAMES)})(?![a-z]))")
+_HELD_OUT = ("validation", "valid", "val", "dev", "heldout", "holdout", "eval", "test")  # best first
+_UNMISTAKABLE = ("validation", "heldout", "holdout")
+_EVERYDAY = {"testing": "test", "evaluation": "eval"}  # names of splits only beside a training split
+_SPELLINGS = {"train": "train", "training": "train", **{name: name for name in _HELD_OUT}, **_EVERYDAY}
+_SPLIT_WORD = re.compile(rf"({'|'.join(_SPELLINGS)})(?:set|data|split)?")
+_FILLER = re.compile(
+    "of|part|shard|chunk|split|set|data|dataset|text|document|raw|tokens|txt|jsonl?|ndjson|csv|tsv"
+)
+_FEW_NAMES = 8  # a folder with more, shards aside, is a collection of titled documents
+
+
+class _Name(NamedTuple):
+    """The name of a file or a folder that has a split's word in it."""
+
+    word: str
+    rest: tuple[str, ...]  # its other words, without numbers, filler and extensions
+    is_last: bool
+    is_title: bool
+
+    @property
+    def split(self) -> str:
+        return _SPELLINGS[self.word]
+
+
+def named_splits(files: list[Path], notify: Callable[[str], None]) -> Splits:
+    """Files without a split's name are for training. The folders above all of them do not count."""
+    names = _names(files)
+    every_name = {name for found in names.values() for name in found}
+    splits_of: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for name in every_name:
+        splits_of[name.rest].add(name.split)
+
+    def is_certain(name: _Name) -> bool:
+        """The word stands alone, or the same name comes with another split's word."""
+        return (not name.rest and name.word not in _EVERYDAY) or len(splits_of[name.rest]) > 1
+
+    training = [name for name in every_name if name.split == "train"]
+    has_training = any(map(is_certain, training)) or bool(training and all(names.values()))
+    unnamed = {_words(file.name, is_file=True) for file, found in names.items() if not found}
+    are_few = len(unnamed) <= max(_FEW_NAMES, len(every_name))
+
+    def is_likely(name: _Name) -> bool:
+        is_clear = name.word in _UNMISTAKABLE or (name.is_last and name.word not in _EVERYDAY)
+        return are_few and not name.is_title and (has_training or is_clear)
+
+    splits: Splits = {}
+    doubtful = []
+    for file, found in names.items():
+        is_for_training = bool(found) and found[0].split == "train"
+        held_out = [name for name in found if name.split != "train"]
+        taken = [name for name in held_out if is_certain(name) or (is_likely(name) and not is_for_training)]
+        # The outermost decides: SlimPajama has test/chunk1/example_holdout_0.jsonl.zst.
+        splits.setdefault(taken[0].split if taken else "train", []).append(file)
+        if not taken and not is_for_training and any(not name.is_title for name in held_out):
+            doubtful.append(file)
+    if doubtful and len(doubtful) < len(files):
+        notify(
+            f"Not taken for a held-out split, since the name may mean something else: {name_some(doubtful)}. "
+            "To hold a file out, give it as VAL_DATA, or move it to a folder named validation or test."
+        )
+    return splits
+
+
+def says_train(file: Path) -> bool:
+    name = _parse(file.name, is_file=True)
+    return name is not None and name.split == "train"
+
+
+def _names(files: list[Path]) -> dict[Path, list[_Name]]:
+    """Those along each file's path, outermost first."""
+    depth = len(Path(os.path.commonpath([file.absolute().parent for file in files])).parts)
+    parse_folder = cache(_parse)
+    names = {}
+    for file in files:
+        found = [parse_folder(folder) for folder in file.absolute().parts[depth:-1]]
+        found.append(None if is_code(file) else _parse(file.name, is_file=True))
+        names[file] = [name for name in found if name]
+    if all(names.values()):
+        return names
+    # A project's test/ and its manual's dev/ are parts of it, unless all of it is in such folders.
+    is_project = 2 * sum(map(is_code, files)) > len(files)
+    for file in files:
+        if is_code(file) or is_markup(file) or (is_project and len(file.absolute().parts) > depth + 1):
+            names[file] = []
+    return names
+
+
+def _words(name: str, is_file: bool) -> tuple[str, ...]:
+    name = re.sub(r"\.(gz|zstd?|bz2|xz)$|\b(?=[a-f]*\d)[0-9a-f]{8,}\b", "", name.lower())  # or a hash
+    stem, dot, extension = name.rpartition(".")
+    if is_file and dot and not _SPLIT_WORD.match(extension):
+        name = stem
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[-_ ]out", r"\1out", name))
+    return tuple(word for word in words if not _FILLER.fullmatch(word))
+
+
+def _parse(name: str, is_file: bool = False) -> _Name | None:
+    words = _words(name, is_file)
+    found = {at: match[1] for at, word in enumerate(words) if (match := _SPLIT_WORD.fullmatch(word))}
+    if not found or (not is_file and len({_SPELLINGS[word] for word in found.values()}) > 1):
+        return None  # a folder such as train_test_split holds both
+    at = max(found)
+    return _Name(found[at], words[:at] + words[at + 1 :], at == len(words) - 1, " " in name)
 
 
 def saved_splits(folder: Path) -> Splits | None:
@@ -22,27 +132,31 @@ def saved_splits(folder: Path) -> Splits | None:
     return None
 
 
-def named_splits(tables: list[Path]) -> Splits:
-    """Tables such as train-00000.parquet and validation/0.parquet, by name. Others are all for training."""
-    root = os.path.commonpath(tables)
+def by_usual_names(saved: Splits) -> Splits:
+    """With train_sft as train, and so on, unless a split has that very name."""
     splits: Splits = {}
-    for table in tables:
-        names = _SPLIT_NAME.findall(os.path.relpath(table, root).lower())
-        splits.setdefault(names[-1] if names else "train", []).append(table)
-    return splits if "train" in splits else {"train": tables}
+    for key, files in saved.items():
+        name = _parse(key)
+        splits.setdefault(name.split if name and name.split not in saved else key, []).extend(files)
+    return splits
 
 
-def training_split(splits: Splits, source: str) -> str:
+def training_split(splits: Splits, source: str, key: str = "DATA") -> str:
     if "train" not in splits and len(splits) > 1:
         raise InputError(
-            f"DATA {source} has the splits {', '.join(splits)}, and none named train. "
-            f"Give the folder of one, as in {Path(source, next(iter(splits)))}."
+            f"{key} {source} has the splits {', '.join(splits)}, and none named train. "
+            f"Give the folder, the file or a glob of one: {locate(splits)}."
         )
     return "train" if "train" in splits else next(iter(splits))
 
 
 def validation_split(splits: Splits) -> str | None:
-    return next((name for name in _VALIDATION_NAMES if name in splits and len(splits) > 1), None)
+    return next((name for name in _HELD_OUT if name in splits and len(splits) > 1), None)
+
+
+def locate(splits: Splits) -> str:
+    """Where each split is, for a message."""
+    return "; ".join(f"{name} is {name_some(files, 1)}" for name, files in splits.items())
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -1,8 +1,11 @@
-"""A stretch of the ids in a file, read on demand."""
+"""Some of the ids in a file, read on demand."""
 
 import copy
 import os
 import weakref
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,32 +23,49 @@ class Tokens:
 
     def __init__(self, path: Path, dtype: np.dtype, count: int) -> None:
         self.path, self.dtype = path, dtype
-        self._span = range(count)
+        self.stretches = [range(count)]  # of the file, which are read as if they followed one another
+        self._starts = [0, count]  # of each stretch among these tokens, and the end of the last
         self._file = path.open("rb", buffering=0)  # held, so that replacing the file does not disturb a run
         self._whole: Tokens | None = None  # a part keeps its whole, and so the file, alive
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
-        return len(self._span)
+        return self._starts[-1]
 
     def part(self, start: int, stop: int | None = None) -> "Tokens":
         """Like a slice, but nothing is read."""
+        return self.joined([range(len(self))[start:stop]])
+
+    def joined(self, spans: list[range]) -> "Tokens":
+        """These spans, one after another."""
         part = copy.copy(self)
-        part._span, part._whole = self._span[start:stop], self
+        part.stretches = [stretch for span in spans for stretch in self._in_file(span)]
+        part._starts, part._whole = [0, *accumulate(map(len, part.stretches))], self
         return part
 
     def __getitem__(self, where: slice) -> np.ndarray:
-        span = self._span[where]
+        span = range(len(self))[where]
         if span.step != 1:
             raise ValueError("Tokens are read in unbroken stretches.")
         ids = np.empty(len(span), self.dtype)
-        missing, offset = ids.view(np.uint8).data, span.start * self.dtype.itemsize
-        while missing:
-            count = os.preadv(self._file.fileno(), [missing], offset)
-            if not count:
-                raise InputError(f"{self.path} was truncated while in use. Restore it, and run this again.")
-            missing, offset = missing[count:], offset + count
+        missing, width = ids.view(np.uint8).data, self.dtype.itemsize
+        for stretch in self._in_file(span):
+            offset, end = stretch.start * width, stretch.stop * width
+            while offset < end:
+                count = os.preadv(self._file.fileno(), [missing[: end - offset]], offset)
+                if not count:
+                    raise InputError(
+                        f"{self.path} was truncated while in use. Restore it, and run this again."
+                    )
+                missing, offset = missing[count:], offset + count
         return ids
+
+    def _in_file(self, span: range) -> Iterator[range]:
+        while span:
+            index = bisect_right(self._starts, span.start) - 1
+            stretch = self.stretches[index][span.start - self._starts[index] :][: len(span)]
+            yield stretch
+            span = span[len(stretch) :]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)

@@ -1,10 +1,16 @@
+import gzip
+import json
+import lzma
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tokenizers
+import zstandard
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from llm_quant.data import load_tokenizer
+from llm_quant.data import load_tokenizer, open_corpus
 
 _WORDS = ["the", "then", "it's", "we'll", "naïve", "漢字", "🙂", "12345", "x=1;", "...", "<|endoftext|>", "Ā"]
 _GAPS = [" ", " ", " ", "", "  ", "\n", "\n\n", " \n ", "\t", "\n    "]
@@ -35,6 +41,32 @@ def train_tokenizer(family):
 def load_trained(family, folder):
     train_tokenizer(family).save(str(folder / "tokenizer.json"))
     return load_tokenizer(str(folder))
+
+
+def lay_out(folder, names):
+    """Files in the formats that their names say. Each is one document: its name, uncompressed."""
+    for name in names:
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        compress = {".gz": gzip.compress, ".zst": zstandard.compress, ".xz": lzma.compress}.get(path.suffix)
+        text = name.removesuffix(path.suffix) if compress else name
+        if path.suffix == ".parquet":
+            pq.write_table(pa.table({"text": [text]}), path)
+        else:
+            content = json.dumps({"text": text}) if ".json" in name else text
+            path.write_bytes((compress or bytes)(content.encode()))
+    return str(folder)
+
+
+def documents(tokens):
+    return bytes(tokens[:].tolist()).decode().removesuffix("\0").split("\0") if len(tokens) else []
+
+
+def read(data, split=None, **options):
+    """The documents that train and those that validate, and the notices."""
+    notices = []
+    corpus = open_corpus(str(data), load_tokenizer("bytes"), split, notices.append, **options)
+    return documents(corpus.train), documents(corpus.validation), "\n".join(notices)
 
 
 @pytest.fixture(autouse=True)

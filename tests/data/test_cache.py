@@ -90,5 +90,5 @@ def test_processes_that_start_together_tokenize_once(write, tmp_path):
             outputs.append(rank.stdout.read())
     assert "".join(outputs).count("Tokenizing") == 1
     (result,) = {output.splitlines()[-1] for output in outputs}
-    assert result.endswith(" 99000 False")
+    assert result.endswith(" 95008 False")
     assert list(tmp_path.iterdir()) == [Path(data)]

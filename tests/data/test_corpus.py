@@ -146,6 +146,39 @@ def test_prepare_never_overwrites_its_input(as_bytes, write, tmp_path):
     assert Path(data).read_text() == "precious"
 
 
+@pytest.mark.parametrize(
+    "there",
+    [
+        {"train.bin": b"\x01\x02" * 100},  # as nanoGPT writes it
+        {"train.bin": b"t\0e\0x\0t\0\0\0and more"},
+        {"train.bin": b""},
+        {"train.idx": b"a book's index"},
+        {"train.bin": b"t\0e\0x\0t\0\0\0", "train.idx": b"another index"},
+    ],
+)
+@pytest.mark.parametrize("out", ["train", "train.bin"])
+def test_prepare_overwrites_no_file_of_anothers(there, out, write, tmp_path, capsys):
+    for name, content in there.items():
+        write(content, f"out/{name}")
+    assert main(["prepare", write("text"), "--tokenizer=bytes", f"--out={tmp_path}/out/{out}"]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()} == there
+
+
+def test_prepare_repeats_itself_but_replaces_no_other_corpus(as_bytes, write, tmp_path):
+    write("first", "data/a.txt")
+    data, prefix = str(tmp_path / "data"), tmp_path / "data/tokens"
+    done = prepare(data, as_bytes, prefix)
+    assert prepare(data, as_bytes, prefix) == done
+    done.idx_path.unlink()  # as a kill between the two renames leaves it
+    assert prepare(data, as_bytes, prefix) == done
+    # Refused at the first difference, before the bad record far behind it is reached.
+    other = write('{"text": "second"}\n' * 20_000 + "{bad", "other.jsonl")
+    with pytest.raises(InputError, match=r"first remove .*tokens\.bin and .*tokens\.idx"):
+        prepare(other, as_bytes, prefix)
+    assert as_bytes.decode(read_tokens(str(prefix), as_bytes)) == "first"
+
+
 def test_prepare_names_an_output_it_cannot_write(as_bytes, write):
     data = write("text")
     with pytest.raises(InputError, match=r"--out .* cannot be written"):

@@ -106,6 +106,8 @@ def test_a_corpus_may_be_replaced_under_a_run_but_not_cut(as_bytes, write, tmp_p
     prefix = tmp_path / "out"
     prepare(write("first"), as_bytes, prefix)
     first = open_corpus(str(prefix), as_bytes).train
+    for file in indexed.pair(prefix):
+        file.unlink()
     done = prepare(write("second"), as_bytes, prefix)
     second = open_corpus(str(prefix), as_bytes).train
     done.bin_path.write_bytes(b"s\0")
@@ -120,8 +122,10 @@ def test_ten_billion_tokens_are_sampled_to_the_last_and_not_read(as_bytes, write
     path = Path(write(b"", "c.bin"))
     with path.open("r+b") as file:
         file.truncate(2 * 10**10)  # sparse
-    train = open_corpus(str(path), as_bytes).train
-    assert len(train) == 99 * 10**8
+    corpus = open_corpus(str(path), as_bytes)
+    train = corpus.train
+    assert len(train) + len(corpus.validation) == 10**10
+    assert len(corpus.validation) == pytest.approx(10**8, rel=1e-3) and len(train.stretches) < 2000
     shape = dict(seq_length=8, batch_size=2, accumulation=1, rank=0, world_size=1)
     loader = TrainLoader(train, **shape, seed=0, vocab_size=256)
     loader.seek(10**9)
