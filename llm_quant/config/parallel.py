@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_quant.config import values
+from llm_quant.config.limits import MOST_RANKS, MOST_SEQUENCES
 from llm_quant.errors import InputError
 
 _OLD_ZERO = ("model_config", "optimizer_config")
 # Hints on how tensors travel between stages. ColossalAI's current schedule works these out itself.
 _SCHEDULE_HINTS = ("tensor_shape", "scatter_gather_tensors")
+_ranks = values.at_most(MOST_RANKS, values.whole(1))
 
 
 @dataclass(frozen=True)
@@ -36,27 +38,29 @@ def read_parallel(given: dict[str, Any], notices: list[str]) -> Parallel:
     pipeline = _sized("parallel.pipeline", parallel.get("pipeline"), ())["size"]
     tensor = _sized("parallel.tensor", parallel.get("tensor"), ("mode", "depth"))
     mode = values.one_of("1d", "2d", "2.5d", "3d")("parallel.tensor.mode", tensor.get("mode") or "1d")
-    depth = values.whole(1)("parallel.tensor.depth", tensor.get("depth", 1))
+    depth = _ranks("parallel.tensor.depth", tensor.get("depth", 1))
     if depth > 1 and mode != "2.5d":
         raise InputError('parallel.tensor.depth is for mode "2.5d" only. Remove it.')
+    if mode != "1d" and tensor["size"] == 1:
+        notices.append(f'parallel.tensor.mode = "{mode}" is not used: parallel.tensor.size is 1.')
     return Parallel(
         tensor=tensor["size"],
         mode=mode if tensor["size"] > 1 else None,
         depth=depth,
         pipeline=pipeline,
-        micro_batches=_micro_batches(given, notices) or pipeline,
+        micro_batches=_micro_batches(given, pipeline, notices) or pipeline,
         zero=_zero_stage(given.get("zero", {}), tensor["size"] * pipeline > 1, notices),
     )
 
 
 def _sized(key: str, setting: Any, others: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(setting, dict):
-        return {"size": values.whole(1)(key, 1 if setting is None else setting)}
+        return {"size": _ranks(key, 1 if setting is None else setting)}
     given = values.options(key, setting, ("size", *others))
-    return {**given, "size": values.whole(1)(f"{key}.size", given.get("size", 1))}
+    return {**given, "size": _ranks(f"{key}.size", given.get("size", 1))}
 
 
-def _micro_batches(given: dict[str, Any], notices: list[str]) -> int | None:
+def _micro_batches(given: dict[str, Any], stages: int, notices: list[str]) -> int | None:
     known = ("type", "num_microbatches", "num_model_chunks", *_SCHEDULE_HINTS)
     schedule = values.options("schedule", given.get("schedule", {}), known)
     kind = getattr(schedule.get("type"), "__name__", schedule.get("type"))
@@ -64,8 +68,12 @@ def _micro_batches(given: dict[str, Any], notices: list[str]) -> int | None:
         raise values.refuse("schedule.type", kind, "PipelineSchedule")
     if kind == "InterleavedPipelineSchedule" or schedule.get("num_model_chunks", 1) != 1:
         notices.append("The interleaved schedule runs as 1F1B, which gives the same losses.")
+    if kind == "NonPipelineSchedule" and stages > 1:
+        notices.append("schedule.type is not used: parallel.pipeline needs the 1F1B schedule.")
+    if hints := [key for key in _SCHEDULE_HINTS if key in schedule]:
+        notices.append(f"Not used, of schedule: {', '.join(hints)}. The stages work out what they send.")
     counts = {
-        values.whole(1)(key, count)
+        values.at_most(MOST_SEQUENCES, values.whole(1))(key, count)
         for key, count in (
             ("NUM_MICRO_BATCHES", given.get("NUM_MICRO_BATCHES")),
             ("schedule.num_microbatches", schedule.get("num_microbatches")),

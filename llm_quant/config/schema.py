@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_quant.config import values
+from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SEQUENCES, MOST_WORKERS
 from llm_quant.config.optimizer import OptimizerConfig, read_fp16, read_optimizer
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
@@ -14,14 +15,14 @@ from llm_quant.precision.optimizers import UPDATES
 
 # A key that holds one value: its field of RunConfig, and its check.
 _SCALARS: dict[str, tuple[str, values.Check]] = {
-    "BATCH_SIZE": ("batch_size", values.whole(1)),
-    "SEQ_LENGTH": ("seq_length", values.whole(2)),
-    "SEQ_LEN": ("seq_length", values.whole(2)),
-    "gradient_accumulation": ("accumulation", values.whole(1)),
+    "BATCH_SIZE": ("batch_size", values.at_most(MOST_SEQUENCES, values.whole(1))),
+    "SEQ_LENGTH": ("seq_length", values.at_most(MOST_LENGTH, values.whole(2))),
+    "SEQ_LEN": ("seq_length", values.at_most(MOST_LENGTH, values.whole(2))),
+    "gradient_accumulation": ("accumulation", values.at_most(MOST_SEQUENCES, values.whole(1))),
     "clip_grad_norm": ("clip_grad_norm", values.non_negative),
-    "NUM_EPOCHS": ("epochs", values.positive),
+    "NUM_EPOCHS": ("epochs", values.at_most(MOST_EPOCHS, values.positive)),
     "MAX_STEPS": ("max_steps", values.whole(1)),
-    "WARMUP_EPOCHS": ("warmup_epochs", values.non_negative),
+    "WARMUP_EPOCHS": ("warmup_epochs", values.at_most(MOST_EPOCHS, values.non_negative)),
     "WARMUP_STEPS": ("warmup_steps", values.whole(0)),
     "WARMUP_RATIO": ("warmup_ratio", values.fraction),
     "LR_DECAY": ("lr_decay", values.one_of("cosine", "linear", "constant")),
@@ -38,7 +39,7 @@ _SCALARS: dict[str, tuple[str, values.Check]] = {
     "DATA_RULES": ("data_rules", values.whole(1, below=3)),
     "TOKENIZER": ("tokenizer", values.text),
     "SPLIT": ("split", values.shares),
-    "LOADER_WORKERS": ("loader_workers", values.whole(0)),
+    "LOADER_WORKERS": ("loader_workers", values.at_most(MOST_WORKERS, values.whole(0))),
     "EVAL_STEPS": ("eval_steps", values.whole(0)),
     "EVAL_BATCHES": ("eval_batches", values.whole(1)),
     "SAVE_STEPS": ("save_steps", values.whole(0)),

@@ -15,6 +15,7 @@ from typing import Any
 
 from llm_quant.config.overrides import Override
 from llm_quant.errors import InputError
+from logging_hooks.redaction import remember_secrets
 
 ORIGIN_MARK = "# llm-quant snapshot of "  # the last line of a sweep's copy, before the original's path
 _OTHER_FORMATS = (".json", ".yaml", ".yml")  # Python would run many such files, and define nothing
@@ -74,6 +75,9 @@ def run_source(path: Path, overrides: Sequence[Override]) -> Source:
         where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else path
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         raise InputError(f"{where}: {kind}{error}") from None
+    finally:  # also the `_private` ones, which other values and messages may repeat
+        for values in (*source.files.values(), *({each.key: each.value} for each in overrides)):
+            remember_secrets(values)
     # Once more at the end, since the file may have changed a dict after assigning it.
     source.values = {
         name: source.overridden(name, value)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ def refuse(key: str, value: Any, expected: str) -> InputError:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real and abs(value) <= sys.float_info.max  # not NaN, nor too large for a float
 
 
 def whole(least: int, below: int = 2**62) -> Check:
@@ -26,6 +28,15 @@ def whole(least: int, below: int = 2**62) -> Check:
         if value >= below:
             raise refuse(key, value, f"below {below:,}")
         return int(value)
+
+    return check
+
+
+def at_most(most: int, inner: Check) -> Check:
+    def check(key: str, value: Any) -> Any:
+        if _is_number(value) and value > most:
+            raise refuse(key, value, f"at most {most:,}")
+        return inner(key, value)
 
     return check
 

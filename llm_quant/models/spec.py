@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from llm_quant.errors import InputError, did_you_mean
+from llm_quant.models import limits
 from llm_quant.precision.dtypes import dtype_name, parse_dtype
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -87,6 +88,7 @@ class GPTSpec:
             self._require(key, lambda value: _is_number(value) and 0 <= value < 1, "at least 0 and below 1")
         for key in ("mlp_ratio", "layernorm_epsilon", "rotary_base", "init_std", *MUP_MULTIPLIERS):
             self._require(key, lambda value: _is_number(value) and 0 < value < math.inf, "a positive number")
+        self._check_limits()
         self._require("mlp_ratio", lambda _: self.mlp_size > 0, "at least 1 / model.hidden_size")
         for field in fields(self):
             if field.type is bool:
@@ -113,6 +115,15 @@ class GPTSpec:
                 "model.activation_offload moves checkpointed activations: set model.checkpoint too."
             )
         self._check_extensions()
+
+    def _check_limits(self) -> None:
+        limits.check_size("depth", self.depth, limits.MOST_LAYERS)
+        limits.check_size("hidden_size", self.hidden_size, limits.MOST_WIDTH)
+        limits.check_size("num_heads", self.num_heads, limits.MOST_WIDTH)
+        limits.check_size("mlp_ratio", self.mlp_ratio, limits.MOST_MLP_WIDTH // self.hidden_size)
+        limits.check_size("vocab_size", self.vocab_size, limits.MOST_TOKEN_IDS)
+        if not self.rotary_pct:  # or there is no table of them
+            limits.check_size("max_position_embeddings", self.max_position_embeddings, limits.MOST_POSITIONS)
 
     def _check_extensions(self) -> None:
         self._require("rotary_pct", lambda value: _is_number(value) and 0 <= value <= 1, "from 0 to 1")

@@ -3,10 +3,12 @@
 import inspect
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llm_quant.errors import InputError, did_you_mean
+from llm_quant.models import limits
 from llm_quant.models.transformers_files import find_config, read_config
 
 Settings = dict[str, Any]
@@ -17,6 +19,16 @@ _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size
 _OF_EVERY_MODEL = ("tie_word_embeddings", "is_decoder", "pad_token_id", "bos_token_id", "eos_token_id")
 # How a folder was saved, or is to be run. They say nothing about the model.
 _INCIDENTAL = ("transformers_version", "architectures", "auto_map", "torch_dtype", "use_cache")
+_LAYERS = "(n|num|num_hidden|decoder|encoder)_layers?"
+_EXPERTS = "(n|num|moe_num)_(local_|routed_)?experts"
+# By the names that the families give to each size.
+_LIMITS = {
+    _LAYERS: limits.MOST_LAYERS,
+    "hidden_size|d_model|n_embd|head_dim|word_embed_proj_dim|.*_heads?": limits.MOST_WIDTH,
+    ".*intermediate_size|.*ffn_dim|ffn_hidden_size|n_inner": limits.MOST_MLP_WIDTH,
+    "vocab_size": limits.MOST_TOKEN_IDS,
+    "max_position_embeddings|n_positions|max_seq_len": limits.MOST_POSITIONS,
+}
 
 
 def read_settings(config: Any, overrides: Settings) -> Settings:
@@ -28,12 +40,14 @@ def read_settings(config: Any, overrides: Settings) -> Settings:
     overrides = _checked(kind, overrides, "model", [])
     given = {kind.attribute_map.get(key, key): value for key, value in given.items()}
     _check_numbers(kind, {**given, **overrides})
+    _check_limits({**given, **overrides})
     try:
         if overrides:
             given = {key: value for key, value in given.items() if not _is_derived(kind, given, key)}
         settings = json.loads(kind(**{**given, **overrides}).to_json_string())
     except Exception as error:
         raise InputError(f"transformers refuses these settings: {one_line(error)}") from None
+    _check_limits(settings)  # now with the family's defaults
     return {
         key: value
         for key, value in settings.items()
@@ -120,6 +134,19 @@ def _check_numbers(kind: Any, settings: Settings) -> None:
             raise InputError(f"model.{key} = {value!r}: it must be a positive whole number.")
         if isinstance(parameter.default, int | float) and isinstance(value, str):
             raise InputError(f"model.{key} = {value!r}: it must be a value such as {parameter.default}.")
+
+
+def _check_limits(settings: Settings, outer: str = "") -> None:
+    """Before transformers sees them, since it builds every layer and every expert one by one."""
+    sizes = {key: value for key, value in settings.items() if isinstance(value, int)}
+    layers = max((value for key, value in sizes.items() if re.fullmatch(_LAYERS, str(key))), default=1)
+    for names, most in {**_LIMITS, _EXPERTS: limits.MOST_EXPERTS // max(layers, 1)}.items():
+        for key, value in sizes.items():
+            if re.fullmatch(names, str(key)):
+                limits.check_size(f"{outer}{key}", value, most)
+    for key, value in settings.items():
+        if isinstance(value, dict):  # such as text_config
+            _check_limits(value, f"{outer}{key}.")
 
 
 def _is_derived(kind: Any, settings: Settings, key: str) -> bool:

@@ -1,10 +1,12 @@
 """How a config's work is divided among a number of ranks, or why it cannot be."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from llm_quant.colossal.optimizer import ELEMENTWISE
 from llm_quant.config import RunConfig
+from llm_quant.config.limits import MOST_RANKS, MOST_SEQUENCES
 from llm_quant.config.parallel import Parallel
 from llm_quant.errors import InputError
 from llm_quant.models.skeleton import Spec
@@ -51,6 +53,8 @@ class Layout:
 
 def choose_layout(config: RunConfig, model: Architecture, world_size: int, notices: list[str]) -> Layout:
     parallel = config.parallel
+    if world_size > MOST_RANKS:
+        raise InputError(f"The world size is {world_size:,}: it must be at most {MOST_RANKS:,} ranks.")
     if parallel.zero and world_size == parallel.ranks_per_replica:
         notices.append("zero is not used: it shards over data-parallel ranks, and there is only one.")
         parallel = replace(parallel, zero=0)
@@ -66,6 +70,11 @@ def choose_layout(config: RunConfig, model: Architecture, world_size: int, notic
     data = world_size // parallel.ranks_per_replica
     titans_layers = model.is_titans or parallel.mode in _GRIDS
     layout = Layout(data, parallel, batch_size, config.accumulation * splits, titans_layers)
+    if layout.global_batch > MOST_SEQUENCES:
+        raise InputError(
+            f"BATCH_SIZE × gradient_accumulation × data-parallel ranks is {layout.global_batch:,}: "
+            f"a step may take at most {MOST_SEQUENCES:,} sequences."
+        )
     factory = config.optimizer.factory
     if layout.is_cut and factory is not None and factory not in ELEMENTWISE:
         raise InputError(
@@ -77,7 +86,7 @@ def choose_layout(config: RunConfig, model: Architecture, world_size: int, notic
 
 def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
     asked, stages = parallel.micro_batches, parallel.pipeline
-    counts = [count for count in range(stages, batch_size + 1) if batch_size % count == 0]
+    counts = [count for count in _divisors(batch_size) if count >= stages]
     if not counts:
         return f"BATCH_SIZE = {batch_size} cannot fill {stages} pipeline stages. Use at least {stages}."
     if asked < stages:
@@ -159,14 +168,14 @@ def misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) -> 
 def _alternatives(
     asked: Parallel, config: RunConfig, model: Architecture, batch_size: int, world_size: int
 ) -> str:
-    sizes = [size for size in range(1, world_size + 1) if world_size % size == 0]
+    sizes = _divisors(world_size)
     candidates = (
         replace(
             asked, tensor=tensor, pipeline=pipeline, mode=mode, depth=asked.depth if mode == "2.5d" else 1
         )
         for mode in dict.fromkeys([asked.mode or "1d", "1d"])
         for tensor in sizes[mode != "1d" :]
-        for pipeline in (sizes if mode == "1d" else [1])
+        for pipeline in (_divisors(world_size // tensor) if mode == "1d" else [1])
     )
     fitting = sorted(
         (
@@ -181,6 +190,11 @@ def _alternatives(
         f"tensor {each.tensor} ({each.mode}) × pipeline {each.pipeline}" for each in fitting[:3]
     )
     return f"The nearest that fit {world_size} rank{'s' * (world_size > 1)}: {listed}."
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def _nearest(values: Iterable[int], target: int) -> str:
