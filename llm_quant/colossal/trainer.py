@@ -12,11 +12,14 @@ from colossalai.legacy.trainer.hooks import BaseHook
 from colossalai.utils import MultiTimer
 
 from llm_quant.colossal.engine import Engine
+from llm_quant.colossal.rates import Rates, check_schedulers
+from llm_quant.colossal.skips import SkippedSteps
 from llm_quant.colossal.world import gather, reseed, sum_over_ranks
-from llm_quant.errors import Diverged
+from llm_quant.errors import Diverged, InputError
 from llm_quant.models.head import Head
 from llm_quant.precision.tracing import first_non_finite, uncompiled
 from logging_hooks import paused, run_summary, step_record
+from logging_hooks.ranks import notice
 from logging_hooks.timeline import Timeline, labelled, phase
 
 PATIENCE = 10  # steps in a row that are not finite
@@ -24,10 +27,11 @@ LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")  # wha
 
 
 class Trainer(trainer.Trainer):
-    """Steps count from 1, and `lr_factor(step)` multiplies the optimizer's rates.
+    """Steps count from 1, and `lr_factor(step)` multiplies the optimizer's rates until a hook sets them.
 
     `save(trainer)` is called on every rank: every `save_steps` steps, at the last, and on stopping.
     With a `seed`, each step's random streams follow from it and the step, so there are none to save.
+    `notify` is told of what the user should know before the run ends.
     """
 
     _timer: MultiTimer | None
@@ -44,17 +48,27 @@ class Trainer(trainer.Trainer):
         save_steps: int = 0,
         seed: int | None = None,
         start_step: int = 0,
+        notify: Callable[[str], None] = notice,
     ) -> None:
+        if save_steps and save is None:
+            raise InputError("save_steps has no effect without `save`, the function that writes the state.")
         super().__init__(engine, timer, logger)
-        self._lr_factor, self._eval_steps = lr_factor, eval_steps
+        self._rates = None if lr_factor is None else Rates(engine.optimizer, lr_factor, notify)
+        self._eval_steps = eval_steps
         self._save, self._save_steps = save, save_steps
         self._seed, self._cur_step = seed, start_step
-        self._base_rates = [group["lr"] for group in engine.optimizer.param_groups]
+        self._is_save_owed = False
+        self._skips = SkippedSteps(notify)
         self.nan_steps = 0  # whose loss was not finite
         self._bad_steps = 0
         self._stop_asked = self._stopping = False
         self._open_hooks: list[BaseHook] = []
         self._closing = threading.Lock()
+
+    @property
+    def scheduled_rates(self) -> list[float] | None:
+        """Each group's rate for this step by `lr_factor`, whatever a hook has made of it."""
+        return None if self._rates is None else self._rates.scheduled
 
     def ask_to_stop(self) -> None:
         """On any rank, at any moment: all ranks save and stop after the same step."""
@@ -69,6 +83,11 @@ class Trainer(trainer.Trainer):
         hooks: list[BaseHook] | None = None,
     ) -> None:
         """Train for `max_steps` optimizer steps, or else `epochs`. The loader yields (inputs, labels)."""
+        for name, count in (("epochs", epochs), ("max_steps", max_steps)):
+            if count is not None and count < 1:
+                raise InputError(f"{name} = {count}: it must be at least 1.")
+        if self._eval_steps and test_dataloader is None:
+            raise InputError("eval_steps has no effect without a test_dataloader.")
         self._steps_per_epoch = len(train_dataloader) // self.engine.schedule.accumulation
         if not self._steps_per_epoch:
             raise ValueError("The loader holds fewer batches than one step accumulates.")
@@ -84,6 +103,9 @@ class Trainer(trainer.Trainer):
             for hook in self.hooks:
                 self._open_hooks.append(hook)
                 hook.before_train(self)
+            check_schedulers(self.hooks, self.engine.optimizer)
+            if self._rates is not None:
+                self._rates.start(self.hooks)
             while self._cur_step < self._max_steps and not self._stopping:
                 self._run_epoch(train_dataloader, test_dataloader)
             run_summary(self)["status"] = "stopped" if self._cur_step < self._max_steps else "finished"
@@ -122,17 +144,29 @@ class Trainer(trainer.Trainer):
         self._cur_epoch = self._cur_step // self._steps_per_epoch
         end = min((self._cur_epoch + 1) * self._steps_per_epoch, self._max_steps)
         self._call_hooks("before_train_epoch")
+        if self._rates is not None and not self._is_between_epochs:
+            self._rates.restore()
         self._call_timer("start", "Train-epoch")
         while self._cur_step < end and not self._stopping:
             with labelled(f"step {self._cur_step + 1}"):
                 self._run_step(batches, validation)
+                if not self._is_between_epochs:
+                    self._save_if_due()
         self._call_timer("stop", "Train-epoch", keep_in_history=True)
         self._call_hooks("after_train_epoch")
         self._call_timer("reset", "Train-epoch")
+        if self._is_between_epochs:  # only now, since a resume would not repeat the epoch's last hooks
+            self._save_if_due()
+
+    @property
+    def _is_between_epochs(self) -> bool:
+        return self._cur_step % self._steps_per_epoch == 0
 
     def _run_step(self, batches: Iterator, validation: Any) -> None:
         step = self._cur_step + 1
         is_last = step == self._max_steps
+        if self._rates is not None:
+            self._rates.advance(step)
         self._call_hooks("before_train_iter")
         self._call_timer("start", "Train-step")
         labels, loss = self._update(step, batches)
@@ -149,10 +183,18 @@ class Trainer(trainer.Trainer):
         self._cur_step = step
         if diverged:
             raise Diverged(f"The run diverged at step {step}: {self._what_diverged()}")
-        # After the hooks, so that no checkpoint is ever ahead of the metrics.
-        if self._save and (
-            is_last or self._stopping or (_is_due(step, self._save_steps) and not self._bad_steps)
-        ):
+
+    def _save_if_due(self) -> None:
+        """After the hooks, so that no checkpoint is ever ahead of the metrics.
+
+        One that falls on a bad step is made up for at the next good one.
+        """
+        is_ending = self._stopping or self._cur_step == self._max_steps
+        self._is_save_owed |= _is_due(self._cur_step, self._save_steps)
+        if self._save and (is_ending or (self._is_save_owed and not self._bad_steps)):
+            self._is_save_owed = False
+            if self._rates is not None:
+                self._rates.note_for_resume()
             with paused(self, "checkpoint"), labelled("checkpoint"):
                 self._save(self)
 
@@ -169,9 +211,8 @@ class Trainer(trainer.Trainer):
 
     @phase("trainer")
     def _prepare(self, step: int) -> None:
-        if self._lr_factor is not None:
-            for group, rate in zip(self.engine.optimizer.param_groups, self._base_rates, strict=True):
-                group["lr"] = rate * self._lr_factor(step)
+        if self._rates is not None:
+            self._rates.announce_takeover(step)
         if self._seed is not None:
             reseed(self._seed, step)
 
@@ -188,7 +229,7 @@ class Trainer(trainer.Trainer):
         optimizer = self.engine.optimizer
         scaler = optimizer.scaler
         record = step_record(self)
-        record.update(loss=loss, lr=optimizer.param_groups[0]["lr"], grad_norm=optimizer.grad_norm)
+        record.update(loss=loss, lr=float(optimizer.param_groups[0]["lr"]), grad_norm=optimizer.grad_norm)
         if scaler is not None:
             record["loss_scale"] = loss_scale
         self.nan_steps += not math.isfinite(loss)
@@ -197,6 +238,8 @@ class Trainer(trainer.Trainer):
         can_recover = scaler is not None and loss_scale > scaler.min_scale
         is_bad = not math.isfinite(loss) or (optimizer.skipped and not can_recover)
         self._bad_steps = self._bad_steps + 1 if is_bad else 0
+        floor = loss_scale if scaler is not None and not can_recover else None
+        self._skips.see(self._cur_step + 1, optimizer.skipped, is_bad, floor)
 
     def validate(self, loader: Any) -> float:
         """The mean loss per predicted token, over all ranks' batches."""
