@@ -1,5 +1,6 @@
 """titans' GPT, whose layers are the way to 2D, 2.5D and 3D tensor parallelism."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from colossalai.legacy import nn as col_nn
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
+from colossalai.nn import init
 from titans.model.gpt import GPT
 from torch import nn
 
@@ -45,11 +47,50 @@ _STORED_TRANSPOSED = ("Linear2D", "Linear2p5D", "Linear3D")
 
 
 def build_titans_gpt(spec: GPTSpec) -> nn.Module:
-    """titans' real model, with its own initialisation, cut as the launch's tensor mode says."""
+    """titans' real model, cut as the launch's tensor mode says."""
     arguments = {key: value for key, value in vars(spec).items() if key not in COMPONENT_DTYPES + EXTENSIONS}
     if isinstance(spec.activation, str):
         arguments["activation"] = ACTIVATIONS[spec.activation]
+    arguments["fuse_scale_mask_softmax"] = False  # ColossalAI no longer ships that kernel
     return GPT(**arguments, dtype=spec.decoder_dtype)
+
+
+class TitansWeights:
+    """The weights that titans' GPT draws in fp32 on one CPU, as a `WeightSource` for any dtype and layout.
+
+    Its layers would draw in their own dtype, and each rank only its part, so every run would start elsewhere.
+    `shapes` are those of the whole parameters, in the order that the model creates them.
+    """
+
+    def __init__(self, shapes: dict[str, torch.Size], seed: int) -> None:
+        self._shapes = shapes
+        self._names = list(shapes)
+        # The generator's state before each parameter, as far as they have been drawn.
+        self._states = [torch.Generator().manual_seed(seed).get_state()]
+
+    def __call__(self, name: str, shape: torch.Size) -> torch.Tensor:
+        index = self._names.index(name)
+        for earlier in range(len(self._states) - 1, index):
+            self._draw(earlier)
+        return self._draw(index)
+
+    def _draw(self, index: int) -> torch.Tensor:
+        name = self._names[index]
+        value = torch.empty(self._shapes[name], dtype=torch.float32, device="cpu")
+        fan_in = self._shapes[f"{name.rpartition('.')[0]}.weight"][-1]
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self._states[index])
+            if "norm" in name:
+                value.fill_(name.endswith("weight"))
+            elif name.startswith("embed."):
+                value.normal_().normal_()  # by torch's layer, and again by ColossalAI's around it
+            elif name.endswith("weight"):
+                init.kaiming_uniform_(a=math.sqrt(5))(value, fan_in=fan_in)
+            else:
+                init.xavier_uniform_(a=1, scale=1)(value, fan_in=fan_in)
+            if index + 1 == len(self._states):
+                self._states.append(torch.get_rng_state())
+        return value
 
 
 def locate_titans_shards(model: nn.Module, shards: dict[nn.Parameter, Shard]) -> None:

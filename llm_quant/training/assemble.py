@@ -13,7 +13,8 @@ from torch import nn
 
 from llm_quant.colossal import Engine, QuantPlugin, World, inner_plugins
 from llm_quant.colossal.shards import WeightSource, whole_shards
-from llm_quant.colossal.titans_gpt import TitansLoss, build_titans_gpt
+from llm_quant.colossal.titans_gpt import TitansLoss, TitansWeights, build_titans_gpt
+from llm_quant.colossal.world import reseed
 from llm_quant.models import GPTSpec
 from llm_quant.models.mup import parameter_groups
 from llm_quant.models.skeleton import Model, skeleton
@@ -42,7 +43,7 @@ def build_engine(
     config, layout, spec = setup.config, setup.layout, setup.spec
     ours = skeleton(spec)
     model: Any = build_titans_gpt(spec) if isinstance(spec, GPTSpec) and layout.titans_layers else ours
-    weights = _weight_source(setup, ours, checkpoint)
+    weights: WeightSource | None = _weight_source(setup, ours, checkpoint)
     if not layout.titans_layers and not layout.is_cut and weights is not None:
         for shard in whole_shards(model).values():  # some optimizers make their state at once
             shard.fill(weights, world.device)
@@ -60,6 +61,10 @@ def build_engine(
     )
     booster = Booster(plugin=plugin)
     boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))
+    frozen = set(setup.model.frozen)
+    for shard in optimizer.partition.shards:  # only now: see `Freezing`
+        if shard.name in frozen:
+            shard.param.requires_grad_(False)
     if checkpoint is not None:
         restore_optimizer(checkpoint, optimizer)
     criterion = build_loss(config) or (TitansLoss() if layout.titans_layers else None)
@@ -73,12 +78,15 @@ def build_engine(
     )
 
 
-def _weight_source(setup: Setup, ours: Model, checkpoint: Checkpoint | None) -> WeightSource | None:
+def _weight_source(setup: Setup, ours: Model, checkpoint: Checkpoint | None) -> WeightSource:
     if checkpoint is not None:
         return checkpoint.weight
     if setup.start is not None:
         return setup.start.weight
-    return None if setup.model.is_titans else functools.partial(ours.initial_value, seed=setup.config.seed)
+    if not setup.model.is_titans:
+        return functools.partial(ours.initial_value, seed=setup.config.seed)
+    reseed(setup.config.seed)  # to the stream that a model is built from, which all ranks share
+    return TitansWeights({name: param.shape for name, param in ours.named_parameters()}, torch.initial_seed())
 
 
 def _optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:

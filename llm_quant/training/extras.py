@@ -19,9 +19,29 @@ Deferred = tuple[Any, dict[str, Any]]  # a class and its arguments
 def check_extras(config: RunConfig) -> None:
     """Builds only our hooks: ColossalAI's, and its losses, read the process groups when they are created."""
     _read_loss(config.loss)
+    merged: dict[tuple[type, str], Any] = {}
     for index, hook in enumerate(read_hooks(config)):
-        if isinstance(hook, tuple) and hook[0].__module__.startswith("logging_hooks."):
+        kind = hook[0] if isinstance(hook, tuple) else type(hook)
+        if not kind.__module__.startswith("logging_hooks."):
+            continue
+        if isinstance(hook, tuple):
             build(f"hooks[{index}]", hook)
+        if kind is logging_hooks.JsonlHook:  # there may be several
+            continue
+        for key, value in (hook[1] if isinstance(hook, tuple) else arguments_of(hook)).items():
+            if key != "config" and merged.setdefault((kind, key), value) != value:
+                raise InputError(
+                    f"hooks[{index}]: a run has one {kind.__name__}, and an earlier entry gives it "
+                    f"another `{key}`. Keep one."
+                )
+
+
+def arguments_of(hook: BaseHook) -> dict[str, Any]:
+    """One of our hooks keeps what it was given under public names, and an empty value for what it was not."""
+    given = {key: value for key, value in vars(hook).items() if value and not key.startswith("_")}
+    if isinstance(hook, logging_hooks.WandBHook) and not vars(hook).get("_is_id_given"):
+        del given["run_id"]  # a random one, where the run folder's must go
+    return {key: value for key, value in given.items() if key != "priority"}
 
 
 def has_own_loss(config: RunConfig) -> bool:
@@ -47,7 +67,12 @@ def _read_loss(setting: Any) -> Deferred | Callable | None:
         setting = {"type": setting}
     kind: Any = setting.get("type") if isinstance(setting, Mapping) else type(setting)
     is_titans = getattr(kind, "__module__", "").startswith("titans.") and kind.__name__ == _DEFAULT_LOSS
-    if setting is None or is_titans or setting == {"type": _DEFAULT_LOSS}:
+    if setting is None or is_titans or kind == _DEFAULT_LOSS:
+        if isinstance(setting, Mapping) and (given := [key for key in setting if key != "type"]):
+            raise InputError(
+                f"loss.{given[0]} is not an argument of {_DEFAULT_LOSS}, which takes none. "
+                "Remove it, or write a loss of your own."
+            )
         return None
     if isinstance(setting, Mapping):
         return _deferred("loss", setting, {})

@@ -13,7 +13,7 @@ from llm_quant.colossal.hooks import DiagnosticsHook, ShardedWeightNormHook, Sta
 from llm_quant.colossal.trainer import LATEST
 from llm_quant.training.allocator import keep_freed_memory
 from llm_quant.training.bottleneck import find_bottleneck
-from llm_quant.training.extras import build, read_hooks
+from llm_quant.training.extras import arguments_of, build, read_hooks
 from llm_quant.training.folder import RunFolder, write_json
 from llm_quant.training.setup import Setup
 from logging_hooks import (
@@ -129,18 +129,21 @@ def build_hooks(
     }
     if config.tensorboard:
         defaults[TensorBoardHook] = optional[TensorBoardHook]
-    own = []
+    own: list[BaseHook] = []
+    priorities: dict[type, int] = {}
     for index, hook in enumerate(read_hooks(config)):
         kind, arguments = hook if isinstance(hook, tuple) else (type(hook), None)
         if kind in optional:
             defaults[kind] = optional[kind]
         if kind in defaults:
-            _merge(defaults[kind], _arguments_of(hook) if arguments is None else arguments)
-            continue
-        built: Any = hook if arguments is None else build(f"hooks[{index}]", (kind, arguments))
-        if issubclass(kind, WandBHook) and WandBHook in defaults:  # a job has one W&B run
-            vars(built).update(_merge(defaults.pop(WandBHook), _arguments_of(built)))
-        own.append(built)
+            _merge(defaults[kind], arguments_of(hook) if arguments is None else arguments)
+            if isinstance(hook, BaseHook):
+                priorities[kind] = hook.priority
+        else:
+            own.append(hook if arguments is None else build(f"hooks[{index}]", (kind, arguments)))
+    for built in own:
+        if isinstance(built, WandBHook) and WandBHook in defaults:  # a job has one W&B run
+            vars(built).update(_merge(defaults.pop(WandBHook), arguments_of(built)))
 
     hooks = [
         OutcomeHook(setup, record),
@@ -153,7 +156,10 @@ def build_hooks(
         hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
     if config.diagnostics_steps:
         hooks.append(DiagnosticsHook(config.diagnostics_steps, notify))
-    hooks += [*(build("hooks", each) for each in defaults.items()), *own]
+    for kind, arguments in defaults.items():
+        hooks.append(built := build("hooks", (kind, arguments)))
+        built.priority = priorities.get(kind, built.priority)
+    hooks += own
     recalling = [hook for hook in hooks if isinstance(hook, Sink | OutcomeHook | SpeedHook | PeakMemoryHook)]
     for row in history:
         for hook in recalling:
@@ -166,9 +172,3 @@ def _merge(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         defaults[key] = {**defaults[key], **(value or {})} if key == "config" else value
     return defaults
-
-
-def _arguments_of(hook: Any) -> dict[str, Any]:
-    """An instance keeps what it was given under public names. A W&B id must be the run folder's."""
-    given = {key: value for key, value in vars(hook).items() if value and not key.startswith("_")}
-    return {key: value for key, value in given.items() if key not in ("priority", "run_id")}

@@ -81,6 +81,8 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
             f"TOTAL_BATCH_SIZE = {config.values['TOTAL_BATCH_SIZE']} is not read. The global batch is "
             f"{layout.global_batch}: BATCH_SIZE × gradient_accumulation × data-parallel ranks."
         )
+    if layout.titans_layers and isinstance(spec, GPTSpec) and spec.fuse_scale_mask_softmax:
+        notices.append("model.fuse_scale_mask_softmax is not used: ColossalAI no longer ships that kernel.")
     if model.is_titans and start is None:
         notices.append(
             f"{model.name} is titans' own model. Its embeddings start as N(0, 1), so the first loss is "

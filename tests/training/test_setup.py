@@ -65,7 +65,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(tmp_path, capsys, setting
         (["parallel.tensor=2", "zero.stage=3"], 4, "Use stage 1"),
         (["parallel.pipeline=2", "zero.stage=2"], 4, "Use stage 1"),
         (["parallel.pipeline=2", "NUM_MICRO_BATCHES=1"], 2, "Use at least 2"),
-        (["parallel.pipeline=2", "model.type=gpt2_small"], 2, "Use model.type = quant_gpt2_small"),
+        (["zero.stage=3", "model.type=gpt2_small"], 2, "Use model.type = quant_gpt2_small"),
         (["parallel.pipeline=2", "BATCH_SIZE=1"], 2, "BATCH_SIZE = 1 cannot fill 2 pipeline stages"),
         (["parallel.tensor=dict(size=2, mode='2.5d', depth=2)"], 2, "a square above 1"),
         (["parallel.tensor=3", "zero.stage=2"], 2, "tensor 2 (1d) × pipeline 1; tensor 1 (1d) × pipeline 1."),
@@ -97,3 +97,56 @@ def test_titans_sharded_layers_refuse_a_loss_that_would_see_a_slice(tmp_path):
 def test_the_old_form_of_zero_takes_the_most_that_the_model_can(kind, ranks, stage):
     config = load_config(TINY, [f"model.type={kind}", "zero=dict(model_config=dict())"])
     assert check_run(config, ranks).layout.parallel.zero == stage
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "from titans.loss.lm_loss import GPTLMLoss\nloss = dict(type=GPTLMLoss, smoothing=0.1)",
+            "takes none",
+        ),
+        ("hooks = [dict(type='TensorBoardHook', directory=name) for name in 'ab']", "another `directory`"),
+    ],
+)
+def test_an_argument_that_would_be_dropped_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        check_run(load_config(write_config(tmp_path, text)), 1)
+
+
+MISTRAL = (
+    "model=dict(type='TransformersLM', depth=1, config=dict(model_type='mistral', torch_dtype='bfloat16'))"
+)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "world_size", "notice"),
+    [
+        (["parallel.tensor.mode=2d"], 1, 'parallel.tensor.mode = "2d" is not used'),
+        (["schedule.scatter_gather_tensors=True"], 1, "Not used, of schedule: scatter_gather_tensors"),
+        (["schedule.type=NonPipelineSchedule", "parallel.pipeline=2"], 2, "schedule.type is not used"),
+        (["model.type=GPT", "model.fuse_scale_mask_softmax=True"], 1, "fuse_scale_mask_softmax is not used"),
+        pytest.param([MISTRAL], 1, "torch_dtype = bfloat16 is not used", marks=pytest.mark.slow),
+        pytest.param([MISTRAL, "model.sliding_window=None"], 1, "so it stays 4096", marks=pytest.mark.slow),
+    ],
+)
+def test_a_setting_without_effect_gets_a_notice(overrides, world_size, notice):
+    assert notice in " ".join(check_run(load_config(TINY, overrides), world_size).notices)
+
+
+LISTED = """
+from colossalai.legacy.trainer.hooks import BaseHook
+from logging_hooks import WandBHook
+
+class Look(BaseHook):
+    def before_train(self, trainer):
+        print([(each.run_id, each.priority) for each in trainer.hooks if isinstance(each, WandBHook)])
+
+hooks = [WandBHook(run_id="mine"), Look(priority=0)]
+hooks[0].priority = 150
+"""
+
+
+def test_an_instance_of_our_hooks_keeps_its_id_and_priority(tmp_path, capsys):
+    train(tmp_path / "run", {"MAX_STEPS": 1}, config=write_config(tmp_path, LISTED))
+    assert "[('mine', 150)]" in capsys.readouterr().out
