@@ -19,6 +19,7 @@ from logging_hooks.redaction import holds_secret, scrub
 _SETTINGS: dict[str, Any] = {
     "silent": True,
     "console": "off",  # capturing it would upload every redraw of the progress display
+    "save_code": False,  # the script and the git diff would go up with their secrets
     "init_timeout": 8.0,
     "finish_timeout": 8.0,
     "finish_timeout_raises": True,

@@ -1,7 +1,8 @@
 """What a name says about its value. Names are compared as upper-case words joined by `_`."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _LONGEST_NAME = 200  # more is text, and only its end can name something
@@ -29,7 +30,7 @@ _NUMBERING = re.compile(r"_?(?<!\d)\d+(?=_|$)")
 _QUALIFIERS = re.compile(r"(_([A-Z]|OLD|NEW|PROD|DEV|TEST|BACKUP|READ|WRITE|RO|RW|STR|STRING|HEADER|BASE))+$")
 _PLAIN = re.compile(
     r"[\d.,_%+-]{0,12}[A-Za-z]?"  # 2022, 10B
-    r"|[a-z][a-z\d]{0,6}([_./][a-z\d]{1,10}){0,8}|[A-Z][a-z]{1,7}|VALUE"  # text, input_ids, int8
+    r"|[a-z][a-z\d]{0,6}|[a-z]{1,12}([_./][a-z\d]{1,10}){1,8}|[A-Z][a-z]{1,7}|VALUE"  # int8, input_ids
     r"|[.~]{0,2}/[\w.-]{1,64}/[\w./-]{0,256}|<[\w|/]{1,32}>|\[\w{1,16}\]"  # a path, <|endoftext|>, [PAD]
 )
 _REVISION = re.compile(
@@ -40,9 +41,12 @@ _USER = re.compile(r"admin|root|user(name)?|me|[\w.+-]{1,64}@[\w.-]{1,64}")
 
 
 def _words(name: Any) -> str:
+    if "/" in str(name):  # a path or a URL, as among a dict's keys
+        return ""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", str(name)[-_LONGEST_NAME:]).upper()
 
 
+@functools.lru_cache(maxsize=1024)
 def is_secret(name: Any) -> bool:
     """True for HF_TOKEN, api_key_2 and dbPass; false for TOKENIZER, MAX_TOKENS and EOS_TOKEN."""
     words = _words(name)
@@ -50,10 +54,15 @@ def is_secret(name: Any) -> bool:
     return any(_SECRET.search(each) and not _ORDINARY.search(each) for each in (words, stem))
 
 
+@functools.lru_cache(maxsize=1024)
 def may_be_secret(name: Any) -> bool:
     """True for KEY and TOKENS, whose text is a secret unless it `is_plain`."""
     words = _NUMBERING.sub("", _words(name))
     return bool(_DOUBTFUL.search(words)) and not (_ORDINARY.search(words) or _ABOUT_ONE.search(words))
+
+
+def is_ordinary(name: Any) -> bool:
+    return bool(_ORDINARY.search(_words(name)))
 
 
 def is_plain(text: str) -> bool:
@@ -64,6 +73,12 @@ def is_plain(text: str) -> bool:
 def names_revision(text: str) -> bool:
     """A git revision looks just like a W&B key, so only its name tells them apart."""
     return bool(_REVISION.search(text))
+
+
+def entry_names(entries: Mapping[Any, Any]) -> list[Any]:
+    """What each value of a dict is known as: its key, but for the value of `dict(name=..., value=...)`."""
+    label = entries.get("name") or entries.get("key")
+    return [label if key == "value" and isinstance(label, str) else key for key in entries]
 
 
 def item_names(items: Sequence[Any], name: Any) -> list[Any]:

@@ -8,12 +8,12 @@ import tokenize
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from logging_hooks.redaction.names import is_plain, is_secret, item_names, may_be_secret
+from logging_hooks.redaction.names import entry_names, is_plain, is_secret, item_names, may_be_secret
 from logging_hooks.redaction.text import REDACTED, hide
 from logging_hooks.redaction.values import known_secrets
 
 _SHORTEST_PIECE = 4  # of a secret that the file puts together
-_ASSIGNED = re.compile(r"""(?<![\w-])([\w-]+)["'\]]{0,2}[ \t]{0,16}[=:][ \t]*""")
+_ASSIGNED = re.compile(r"""(?<![\w-])([\w-]+)["'\]]{0,2}[ \t]{0,16}([=:])[ \t]*""")
 
 
 def redact_source(source: str, config: Mapping[str, Any], fetch: Callable[[Any], str] | None = None) -> str:
@@ -84,8 +84,6 @@ def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
         given = {node.value: max(names, key=_suspicion)}
     elif isinstance(node, ast.AnnAssign | ast.AugAssign | ast.NamedExpr):
         given = {node.value: _name(node.target)}
-    elif isinstance(node, ast.keyword):
-        given = {node.value: node.arg}
     elif isinstance(node, ast.arguments):
         positional = [*node.posonlyargs, *node.args][::-1]
         pairs = [*zip(node.defaults[::-1], positional, strict=False)]
@@ -94,7 +92,7 @@ def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
     elif isinstance(node, ast.FunctionDef):
         given = {each: node.name for each in node.body if isinstance(each, ast.Return)}
     elif isinstance(node, ast.Dict):
-        given, lookups = dict(zip(node.values, map(_name, node.keys), strict=True)), node.keys
+        given, lookups = _entries([*map(_name, node.keys)], node.values), node.keys
     elif isinstance(node, ast.List | ast.Tuple):
         given = dict(zip(node.elts, item_names([*map(_text, node.elts)], name), strict=True))
     elif isinstance(node, ast.Subscript):
@@ -105,10 +103,19 @@ def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
             given = dict.fromkeys(node.args, "password")
         elif len(node.args) == 2:  # os.environ.setdefault("HF_TOKEN", "...")
             given = {node.args[1]: _text(node.args[0])}
+        given |= _entries([each.arg for each in node.keywords], node.keywords)
         lookups = node.args[:1] if function in ("get", "getenv", "setdefault", "pop") else []
     looked_up = set(lookups)
     for child in ast.iter_child_nodes(node):
         yield "" if child in looked_up else max(given.get(child) or name, name, key=_suspicion), child
+
+
+def _entries(keys: list[Any], nodes: list[Any]) -> dict[Any, Any]:
+    texts = {
+        key: _text(n.value if isinstance(n, ast.keyword) else n) for key, n in zip(keys, nodes, strict=True)
+    }
+    names = dict(zip(texts, entry_names(texts), strict=True))
+    return {node: names[key] for key, node in zip(keys, nodes, strict=True)}
 
 
 def _suspicion(name: Any) -> tuple[bool, bool]:
@@ -166,8 +173,11 @@ def _redact_comments(source: str, known: set[str]) -> str:
     for token in tokenize.generate_tokens(io.StringIO(source).readline):
         if token.type == tokenize.COMMENT:
             comment, (row, start) = token.string[1:], token.start
-            if named := next((each for each in _ASSIGNED.finditer(comment) if is_secret(each[1])), None):
-                comment = comment[: named.end()] + REDACTED
+            for named in _ASSIGNED.finditer(comment):
+                is_prose = named[2] == ":" and is_plain(named[1])  # "first pass: warm up"
+                if is_secret(named[1]) and not is_prose:
+                    comment = comment[: named.end()] + REDACTED
+                    break
             lines[row - 1] = (
                 f"{lines[row - 1][:start]}#{hide(comment, known)}{lines[row - 1][token.end[1] :]}"
             )

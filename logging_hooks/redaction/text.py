@@ -7,7 +7,7 @@ does, or takes all that it has scanned.
 import re
 from collections.abc import Iterable, Iterator
 
-from logging_hooks.redaction.names import is_plain, is_secret, may_be_secret, names_revision
+from logging_hooks.redaction.names import is_ordinary, is_plain, is_secret, may_be_secret, names_revision
 
 REDACTED = "<redacted>"
 
@@ -17,7 +17,8 @@ Span = tuple[int, int]
 _BY_PLACE = (
     r"(?s)-----BEGIN [A-Z ]{0,32}PRIVATE KEY[A-Z ]{0,8}-----(.*?)(?:-----END|\Z)",
     # A URL's password, which may hold any character and is no port; and a token in the user's place.
-    r"""\w://?(?!\[)[^\s/:]{0,256}:(?!\d{1,5}[/?#\s'",)])((?:(?!://?\w{1,64}:|://)\S)+|[^\n/@:]{1,64})@""",
+    r"""\w://?(?!\[)[^\s/:]{0,256}:(?!\d{1,5}[/?#\s'",)])"""
+    r"((?:(?!://|:/[^\s/:]{0,256}:)\S)+|[^\n/@:]{1,64})@",
     r"(?i)(?:https?|wss?)://?([^\s/:@?#]+)(?::(?:x|x-oauth-basic)?)?@",
     r"\w://?([^\s/:@?#]{20,})[:@](?=[^\s/]{0,256}@|(?<=@))",
     # user:password@host, with no scheme
@@ -68,7 +69,7 @@ _VALUE = re.compile(
     r"""|(?P<listed>[\[({][^\])}\n]*[\])}]?)"""
     r"""|(?P<bare>(?:(?![;&][\w ]{1,32}=)[^\s'"])+)"""
 )
-_PROSE = re.compile(r"[A-Z]?[a-z]{1,16},? [a-z\d]|[\d.,]{1,12}(?!\S)|-")
+_PROSE = re.compile(r"[A-Z]?[a-z]{1,16},? [a-z\d$<]|[\d.,]{1,12}(?!\S)|-")
 # What stands for a secret: $TOKEN, $(cat file), {token}, %s, None.
 _STAND_IN = re.compile(
     r"\$[({]|`|(?:\$[A-Z_][A-Z_\d]{0,64}|\{\w{0,64}\}|%s|\.\.\.|None|True|False|<redacted>)[:,.;)\]}]{0,4}(?![^\s'\"@&])"
@@ -119,8 +120,8 @@ def _in_urls(text: str) -> Iterator[Span]:
         query = re.search(r"\?(?=\w)|#", url[0])
         for field in _QUERY_FIELD.finditer(text, start + query.start(), end) if query else ():
             name, value = field[1] or "", field[2]
-            is_ordinary = _ORDINARY_FIELD.fullmatch(name) or all(map(is_plain, value.split("-", 3)))
-            if is_secret(name) or _SECRET_FIELD.fullmatch(name) or not is_ordinary:
+            is_harmless = _ORDINARY_FIELD.fullmatch(name) or all(map(is_plain, value.split("-", 3)))
+            if is_secret(name) or _SECRET_FIELD.fullmatch(name) or not is_harmless:
                 yield field.span(2)
 
 
@@ -134,7 +135,10 @@ def _after_names(text: str) -> Iterator[Span]:
         is_sure = is_secret(name)
         if not (is_sure or may_be_secret(name)):
             continue
-        if (named["space"] or named["sign"] == ":") and _PROSE.match(text, position):
+        in_phrase = text[max(0, named.start() - 16) : named.end("name")]  # "per token", "forward pass"
+        if (named["space"] or named["sign"] == ":") and (
+            _PROSE.match(text, position) or is_ordinary(in_phrase)
+        ):
             continue
         if value := _VALUE.match(text, position):
             kind, position = value.lastgroup or "", value.end()

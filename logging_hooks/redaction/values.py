@@ -4,12 +4,13 @@ import dataclasses
 import enum
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
 from logging_hooks.jsonl import strict_json
-from logging_hooks.redaction.names import is_plain, is_secret, item_names, may_be_secret
+from logging_hooks.redaction.names import entry_names, is_plain, is_secret, item_names, may_be_secret
 from logging_hooks.redaction.text import REDACTED, find_secrets, hide
 
 SHORTEST_COPY = 8  # a shorter secret is hidden in its own place only: elsewhere it would match by chance
@@ -67,7 +68,8 @@ def _search(value: Any, name: Any = "", depth: int = 0) -> Iterator[str]:
 
 def _in_text(text: str, name: Any, called: Any) -> Iterator[str]:
     is_named = is_secret(name) or (may_be_secret(name) and not is_plain(text))
-    if is_named and not (os.path.isabs(text) and os.path.exists(text)):  # noqa: PTH110, PTH117 - as in $PWD
+    is_path = text.startswith("/") and (is_plain(text) or os.path.exists(text))  # noqa: PTH110 - as in $PWD
+    if is_named and not is_path:
         yield text
     yield from (text[start:end] for start, end in find_secrets(text, called))
 
@@ -87,11 +89,15 @@ def _as_container(value: Any) -> Any:
 def _named_items(value: Any, name: Any) -> list[tuple[Any, Any]]:
     """A dict's or a list's items, each with the name that it goes by."""
     if isinstance(value, Mapping):
-        label = value.get("name", value.get("key", "value"))  # dict(name="HF_TOKEN", value=...)
-        return [(label if key == "value" and isinstance(label, str) else key, value[key]) for key in value]
+        return list(zip(entry_names(value), value.values(), strict=True))
     if isinstance(value, list | tuple):
         return list(zip(getattr(value, "_fields", None) or item_names(value, name), value, strict=True))
     return []
+
+
+def _hide_in_key(key: Any, known: set[str]) -> str:
+    """A setting's name stays, even if someone has it for a password."""
+    return hide(str(key), () if re.fullmatch(r"[a-z_.]+|[A-Z_]+", str(key)) else known)
 
 
 def _convert(value: Any, name: Any, is_doubtful: bool, known: set[str]) -> Any:
@@ -102,9 +108,10 @@ def _convert(value: Any, name: Any, is_doubtful: bool, known: set[str]) -> Any:
     is_doubtful = is_doubtful or may_be_secret(name)
     value = _as_container(value.tolist() if hasattr(value, "tolist") else value)
     if isinstance(value, Mapping | list | tuple):
-        items = [_convert(item, inner, is_doubtful, known) for inner, item in _named_items(value, name)]
+        named = _named_items(value, name)
+        items = [_convert(item, _hide_in_key(inner, known), is_doubtful, known) for inner, item in named]
         if isinstance(value, Mapping):
-            return {hide(str(key), known): item for key, item in zip(value, items, strict=True)}
+            return {_hide_in_key(key, known): item for key, item in zip(value, items, strict=True)}
         return items
     if isinstance(value, enum.Enum) or type(value).__name__ in ("dtype", "device"):
         return str(value)

@@ -49,7 +49,7 @@ def test_no_form_is_kept_in_a_message_or_a_command_line():
 
 
 def test_forty_hex_digits_are_a_key_unless_they_are_called_a_revision():
-    assert redact({"WB": HEX_KEY, "REVISION": HEX_KEY}) == {"WB": "<redacted>", "REVISION": HEX_KEY}
+    assert redact({"WB": HEX_KEY[::-1], "REVISION": HEX_KEY}) == {"WB": "<redacted>", "REVISION": HEX_KEY}
 
 
 def test_a_copy_of_a_variables_secret_is_hidden_under_any_name(monkeypatch):
@@ -73,6 +73,7 @@ def test_ordinary_settings_stay():
         'expected KEY=VALUE, as in {"KEY": {"first": 1}}',
         "export HF_TOKEN=$(cat ~/token) WANDB_API_KEY=${KEY}",
         'curl -H "Authorization: Bearer $HF_TOKEN"',
+        "Loss is in nats per token: mean ± deviation. It loses most in the forward pass: try",
         "--signal=B:USR1@120",
         "W&B: no API key, so recording offline. See http://127.0.0.1:8080/team/llm-quant/runs/0a1b2c3d4e5f",
     ],
@@ -94,7 +95,7 @@ def test_redacting_again_changes_nothing(pieces):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "unit", ["a", "a://b:", "a:/", "key=", "token: ", "?a=", "eyJ", "sk-", "a:b ", "Aa1/", "'"]
+    "unit", ["a", "a://b:", "a:/x?", "key=", "token: ", "?a=", "eyJ", "sk-", "a:b ", "Aa1/", "'"]
 )
 def test_a_long_text_takes_no_quadratic_time(unit):
     """At this length, quadratic time would be hours."""

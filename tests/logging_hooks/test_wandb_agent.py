@@ -1,4 +1,4 @@
-"""Under `wandb agent`, a run takes the sweep's values or is refused. The hand-over is the agent's own code."""
+"""Under `wandb agent`, a run takes the sweep's values or is refused. W&B's own code hands them over."""
 
 import json
 
