@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llm_quant.experiments.compare import compare
-from llm_quant.experiments.compare.results import SAME
+from llm_quant.experiments.compare.results import SAME, UNDECIDED
 
 CONFIG = Path(__file__).parents[1] / "configs/sweeps/precision_base.py"
 TINY = ["--set=BATCH_SIZE=1", "--set=SEQ_LENGTH=16", "--set=model.hidden_size=24"]
@@ -57,7 +57,7 @@ def coverage(model: Path, trials: int) -> None:
         "skewed": lambda: draw.gauss(0, NOISE) + draw.expovariate(1 / GAP),
     }
     print(
-        "| seeds | equal: no measurable difference | worse: interval holds the gap | worse: called worse "
+        "| seeds | equal: not called better or worse | worse: interval holds the gap | worse: called worse "
         "| skewed: interval holds the gap |\n|--:|--:|--:|--:|--:|"
     )
     for seeds in (2, 3, 5):
@@ -75,7 +75,7 @@ def coverage(model: Path, trials: int) -> None:
             found = compare(out, baseline="fp32")
             worse, skewed = found["worse"], found["skewed"]
             outcomes = [
-                found["equal"].verdict == SAME,
+                found["equal"].verdict in (SAME, UNDECIDED),
                 worse.gap.low <= GAP <= worse.gap.high,
                 worse.verdict.startswith("worse"),
                 skewed.gap.low <= GAP <= skewed.gap.high,

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.data import read_tokens
     from llm_quant.precision.apply import parse_quantization_flags
     from llm_quant.training.allocator import keep_freed_memory
-    from llm_quant.training.inference import evaluate, load_model, window_starts
+    from llm_quant.training.inference import describe_rounding, evaluate, load_model, window_starts
     from llm_quant.training.pretrained import open_pretrained
     from logging_hooks import strict_json
 
@@ -70,12 +70,21 @@ def run(arguments: argparse.Namespace) -> int:
         task = progress.add_task("Scoring", total=len(starts))
         score = evaluate(model, tokens, starts, window, lambda done: progress.advance(task, done))
     precision = _precision(model)
+    if rounding := describe_rounding(source):
+        precision = f"{precision}, with {rounding}"
     if arguments.json:
-        print(json.dumps(strict_json({**dataclasses.asdict(score), "precision": precision})))
+        about = {"precision": precision, "step": source.step, "run_status": source.run_state}
+        known = {key: value for key, value in about.items() if value is not None}
+        print(json.dumps(strict_json({**dataclasses.asdict(score), **known})))
     else:
         print(f"loss {score.loss:.5f}   perplexity {score.perplexity:,.2f}")
         print(f"{score.tokens:,} tokens predicted in {score.windows:,} windows of {window}, stride {stride}")
         print(printable(f"computed in: {precision}"))
+        if source.step is not None:
+            print(
+                f"weights of step {source.step:,}"
+                + (f" (run {source.run_state})" if source.run_state else "")
+            )
     return 0
 
 

@@ -18,9 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from llm_quant.training.export import export
+    from llm_quant.training.inference import describe_rounding
     from llm_quant.training.pretrained import open_pretrained
 
     source = open_pretrained(arguments.run, "RUN", print_notice)
     weights = export(source, arguments.folder, arguments.packed)
-    print(printable(f"Wrote {arguments.folder}, with {size(weights.stat().st_size)} of weights."))
+    what = describe_rounding(source) or "weights"
+    when = "" if source.step is None else f", from step {source.step:,}"
+    print(printable(f"Wrote {arguments.folder}, with {size(weights.stat().st_size)} of {what}{when}."))
     return 0

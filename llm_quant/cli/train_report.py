@@ -15,6 +15,7 @@ from llm_quant.cli.profile_report import show_profile
 from llm_quant.training.folder import RunFolder
 from llm_quant.training.inference import generate, load_model
 from llm_quant.training.pretrained import open_pretrained
+from logging_hooks.redaction import scrub
 
 _UPDATES = {None: "exact", "master": "fp32 master", "stochastic": "stochastic", "nearest": "nearest"}
 _DEMO_PROMPT = "def "
@@ -34,7 +35,7 @@ class TrainReport:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 
     def notify(self, text: str) -> None:
-        self.say(text, "yellow")
+        self.say(scrub(text), "yellow")
 
     def error(self, text: str) -> None:
         print_error(text)
@@ -47,6 +48,7 @@ class TrainReport:
             "model": f"{model['type']}: {record['params']:,} parameters, {model['depth']} layers, "
             f"{model['hidden_size']} wide, {record['flops_per_token']:,} FLOPs per token",
             "data": f"{data['source']}: {data['train_tokens']:,} training tokens ({data['tokenizer']})",
+            "valid.": _validation(record),
             "steps": f"{steps:,} ({steps / record['steps_per_epoch']:.3g} epochs), "
             f"at a global batch of {batch:,} × {record['seq_length']:,} tokens",
             "layout": f"{record['layout']['summary']} on {device['name']}{threads}",
@@ -100,6 +102,17 @@ class ProfileReport(TrainReport):
         pass
 
 
+def _validation(record: dict[str, Any]) -> str:
+    data, windows, length = record["data"], *(record["validation"][key] for key in ("windows", "length"))
+    if not windows:
+        return "no validation tokens"
+    source = f"{data['validation_source']}: " if data["validation_source"] else ""
+    scored = f"each validation scores {windows * (length - 1):,}"
+    if length < record["seq_length"]:
+        scored += f", in windows of only {length:,}"
+    return f"{source}{data['validation_tokens']:,} validation tokens, of which {scored}"
+
+
 def precision_table(parts: list[dict[str, Any]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for column in ("component", "parameters", "stored as", "updates", "recipe", "computed in", ""):
@@ -122,11 +135,13 @@ def summary_table(record: dict[str, Any], summary: dict[str, Any]) -> Table:
     is_emulated = not all(part["native"] for part in record["precision"])
     speed = " (emulated)" * is_emulated
     peak = ", of the measured peak" * (summary.get("peak_source") == "measured")
+    val_step = summary.get("val_step", summary.get("steps"))
+    when = "" if val_step == summary.get("steps") else f" at step {val_step:,}"
     rows: dict[str, tuple[str, Any]] = {
         "status": ("status", str),
         "steps": ("steps", "{:,}".format),
         "loss": ("loss", "{:.4f}".format),
-        "val_loss": ("validation loss", "{:.4f}".format),
+        "val_loss": (f"validation loss{when}", "{:.4f}".format),
         "loss_scale": ("loss scale", "{:,.10g}".format),
         "skipped_steps": ("skipped steps", "{:,}".format),
         "nan_steps": ("NaN steps", "{:,}".format),

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from transformers import GenerationConfig
 
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import Diverged, InputError, RunError
 from llm_quant.models import GPTSpec, convert
 from llm_quant.models.skeleton import head_names, skeleton
 from llm_quant.models.transformers_lm import TransformersLM
@@ -28,6 +29,8 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
         raise InputError(f"{folder} exists, and is not an empty folder. Remove it, or choose another.")
     tokenizer = source.tokenizer()
     config, tensors = _packed(source) if packed else _for_transformers(source, tokenizer.eos_id)
+    if not all(value.isfinite().all() for value in map(source.read, shapes(source.spec))):
+        raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
     file_name = PACKED_FILE if packed else "model.safetensors"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -37,6 +40,10 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
     try:
         tokenizer.save(scratch / "model")
         write_json(scratch / "model" / "config.json", config)
+        if not packed:
+            _generation_config(config, range(tokenizer.vocab_size, source.spec.vocab_size)).save_pretrained(
+                scratch / "model"
+            )
         save_file(tensors, scratch / "model" / file_name, metadata={"format": "pt"})
         # safetensors ignores the umask, which would keep colleagues from reading the file.
         shutil.copymode(scratch / "model" / "config.json", scratch / "model" / file_name)
@@ -63,6 +70,12 @@ def _for_transformers(source: Pretrained, eos_id: int) -> Contents:
         config.update(bos_token_id=eos_id, eos_token_id=eos_id)
     config.update(tie_word_embeddings=is_tied, torch_dtype="float32", trained_seq_length=source.window)
     return config, tensors
+
+
+def _generation_config(config: dict[str, Any], padding: range) -> GenerationConfig:
+    """Ids that only pad the vocabulary stay in the model, whose loss counts them, but are never sampled."""
+    special = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return GenerationConfig(**special, suppress_tokens=list(padding) or None)
 
 
 def _converted(spec: GPTSpec, weights: dict[str, torch.Tensor]) -> Contents:

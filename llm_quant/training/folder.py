@@ -15,7 +15,7 @@ from typing import Any
 from llm_quant.errors import InputError, RunError
 from logging_hooks import strict_json
 
-FORMAT = 1
+FORMAT = 2
 _LOCK_WAIT_SECONDS = 2.0  # a job that was just killed, or someone asking `is_running`, holds it that briefly
 
 

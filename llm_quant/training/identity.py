@@ -1,6 +1,5 @@
 """What defines a run. A folder continues only the run that it holds."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -8,9 +7,12 @@ from llm_quant.errors import InputError
 from llm_quant.precision.storage import quantization_to_json
 from llm_quant.training.folder import RunFolder
 from llm_quant.training.setup import Setup
+from llm_quant.training.stages import STARTING_WEIGHTS
+from llm_quant.training.upgrade import upgraded_config
 from logging_hooks import redact
 
 _MEMORY_ONLY = ("checkpoint", "activation_offload", "fuse_scale_mask_softmax", "attn_implementation")
+_NEEDED = {"wandb_id", "schedule", "settings", "model", "layout", "devices", "data", "earlier_stages"}
 
 
 def identity(setup: Setup) -> dict[str, Any]:
@@ -36,12 +38,20 @@ def identity(setup: Setup) -> dict[str, Any]:
         "the global batch": setup.layout.global_batch,
         "TOKENIZER": setup.tokenizer.fingerprint,
     }
-    return json.loads(json.dumps(redact(defining)))
+    if model.frozen:
+        defining["the frozen parameters"] = model.frozen
+    defining = json.loads(json.dumps(redact(defining)))
+    if setup.start is not None and setup.start.name == config.init_from:  # else they are gone
+        defining[STARTING_WEIGHTS] = setup.start.digest()
+    return defining
 
 
 def check_continues(folder: RunFolder, defining: dict[str, Any]) -> dict[str, Any] | None:
     """The folder's config.json, if it holds steps. They must be steps of the same run."""
     record = folder.read_config()
+    for path in (folder.tokenizer, folder.summary_file):
+        if record is None and path.exists():
+            raise InputError(f"{path} is not a run's, and a run would overwrite it. Choose another --out.")
     has_metrics = folder.metrics_file.exists() and folder.metrics_file.stat().st_size > 0
     if not has_metrics and not any(folder.checkpoints.glob("*")):
         return None
@@ -51,13 +61,19 @@ def check_continues(folder: RunFolder, defining: dict[str, Any]) -> dict[str, An
         raise InputError(
             f"{folder.path} holds an imported log, which cannot be continued. Use another --out."
         )
+    record = upgraded_config(folder, record)
     before = record.get("identity")
-    if not isinstance(before, dict) or not {"wandb_id", "schedule"} <= record.keys():
+    if not isinstance(before, dict) or not record.keys() >= _NEEDED:
         raise InputError(f"{folder.config_file} is damaged. Restore a copy, or set INIT_FROM to that folder.")
+    # A run with a checkpoint no longer needs its starting weights, which may have moved or changed since.
+    ignored = {STARTING_WEIGHTS} if "DATA" in defining else {STARTING_WEIGHTS, "DATA"}
+    if STARTING_WEIGHTS in before and before[STARTING_WEIGHTS] == defining.get(STARTING_WEIGHTS):
+        ignored.add("INIT_FROM")
+    before, now = redact(before), redact(defining)  # it may hold what was not known for a secret then
     changes = [
-        _change(key, before.get(key), defining.get(key))
-        for key in {**before, **defining}
-        if before.get(key) != defining.get(key) and (key in defining or key != "DATA")
+        _change(key, before.get(key), now.get(key))
+        for key in {**before, **now}
+        if before.get(key) != now.get(key) and key not in ignored
     ]
     if changes:
         raise InputError(
@@ -79,16 +95,9 @@ def check_ranks_agree(by_rank: list[dict[str, Any]]) -> None:
 
 def _change(key: str, before: Any, now: Any) -> str:
     if key == "DATA":
-        return "DATA or SPLIT gives other tokens"
+        return "VAL_DATA, DATA or SPLIT gives other tokens"
+    if key == "the frozen parameters":
+        return f"{key} differ"
     if key == "TOKENIZER" or isinstance(before, dict) or isinstance(now, dict):
         return f"{key} differs"
     return f"{key} was {before}, and is now {now}"
-
-
-def schedule_change(before: dict[str, Any], now: Any) -> str | None:
-    changes = [
-        f"{key} {before[key]} → {value}"
-        for key, value in dataclasses.asdict(now).items()
-        if before[key] != value
-    ]
-    return f"The schedule changes from here on: {', '.join(changes)}." if changes else None

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from llm_quant.data import Tokenizer
-from llm_quant.errors import InputError
+from llm_quant.errors import Diverged, InputError
 from llm_quant.models.head import Head
 from llm_quant.models.skeleton import Model, head_names, skeleton
 from llm_quant.models.spec import COMPONENT_DTYPES
@@ -71,6 +71,17 @@ def final_weights(source: Pretrained, model: Model | None = None) -> dict[str, t
         name: value if rounding is None or rounding == own.get(name) else rounding.round(value)
         for name, value, rounding in stored_weights(source, every_recipe=False)
     }
+
+
+def describe_rounding(source: Pretrained) -> str | None:
+    """How the weights that `eval` scores and `export` writes were rounded; None if they were not."""
+    if source.is_rounded:
+        return "weights rounded as they were packed"
+    model = skeleton(source.spec)
+    apply_quantization(model, source.quantization)
+    layers = [name.removesuffix(".weight") for name in _roundings(model, every_recipe=False)]
+    recipes = dict.fromkeys(model.get_submodule(name).recipe.name for name in layers)
+    return f"weights rounded by {' and '.join(recipes)}, as in training" if recipes else None
 
 
 def _device() -> torch.device:
@@ -163,6 +174,11 @@ def generate(
         with model.head.register_forward_pre_hook(lambda _, args: args[0][:, -1:]):  # the last position only
             logits = model(torch.tensor([ids[-window:]], device=model.head.weight.device))
         logits = logits[0, -1, : tokenizer.vocab_size].float().cpu()  # the rest only pad
+        if not logits.isfinite().all():
+            raise Diverged(
+                "The model's predictions are not finite, so there is nothing to sample. "
+                "If its run diverged, give an earlier checkpoint."
+            )
         best = logits.topk(min(top_k, len(logits)) if temperature else 1)
         weights = ((best.values.double() - best.values[0]) / (temperature or 1)).exp()
         choice = torch.multinomial(weights, 1, generator=generator)

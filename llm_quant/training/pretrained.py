@@ -1,6 +1,7 @@
 """Trained weights, from a run, a checkpoint, a Hugging Face folder, a packed export or the hub."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,9 +19,19 @@ from llm_quant.models.transformers_spec import TransformersSpec
 from llm_quant.precision import storage
 from llm_quant.precision.apply import Choice
 from llm_quant.training import checkpoint as stored
+from llm_quant.training.folder import RunFolder
+from logging_hooks.jsonl import iter_metrics
 
 PACKED_FILE, PACKED_FORMAT = "packed.safetensors", 1
 _LONGEST_DEFAULT_WINDOW = 2048  # some models have a hundred thousand positions, or no limit
+_TOLD = {
+    "finished": "finished at",
+    "stopped": "was stopped at",
+    "diverged": "diverged at",
+    "failed": "failed after",
+    "killed": "was killed after",
+    "running": "is still going, at",
+}
 
 Reader = Callable[[str], torch.Tensor]
 
@@ -34,6 +45,17 @@ class Pretrained:
     tokenizer_source: str | None  # None: it came without one
     window: int  # the longest sequence it was trained on
     quantization: dict[str, Choice] = field(default_factory=dict)
+    step: int | None = None  # of a run's checkpoint
+    run_state: str | None = None  # what became of that run, if its folder is there
+    caveat: str | None = None  # why these are not the weights that a run finished with
+    is_rounded: bool = False  # stored as the values that a quantizer gave
+
+    def digest(self) -> str:
+        """Of the weights' values, whichever files hold them."""
+        digest = hashlib.sha256()
+        for name in sorted(shapes(self.spec)):
+            digest.update(self.read(name).float().contiguous().numpy())
+        return digest.hexdigest()[:16]
 
     def tokenizer(self, notify: Callable[[str], None] = lambda _: None) -> Tokenizer:
         tokenizer = load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
@@ -63,7 +85,10 @@ def open_pretrained(
     path = Path(name)
     try:
         if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
-            return _from_run(name, path, notify)
+            source = _from_run(name, path, notify)
+            if source.caveat:
+                notify(source.caveat)
+            return source
         return _from_folder(name, files.find_config(name), as_ours)
     except (InputError, SafetensorError) as error:
         raise InputError(f"{key} {name}: {error}") from None
@@ -110,7 +135,14 @@ def _from_run(name: str, path: Path, notify: Callable[[str], None]) -> Pretraine
     elif (checkpoint := stored.newest_whole(path / "checkpoints", find_damage, notify)[0]) is None:
         raise InputError("this run has no checkpoint yet.")
     about = checkpoint.manifest
-    tokenizer = checkpoint.path.resolve().parents[1] / "tokenizer"
+    folder = RunFolder(checkpoint.path.resolve().parents[1])
+    tokenizer = folder.tokenizer
+    state, reached = _outcome(folder)
+    caveat = None
+    if state != "finished" or reached != checkpoint.step:
+        outcome = f": its run {_TOLD[state]} step {reached:,}" if state else ""
+        planned = about["schedule"]["steps"]
+        caveat = f"The weights of {name} are those of step {checkpoint.step:,} of {planned:,}{outcome}."
     return Pretrained(
         name,
         "run",
@@ -119,7 +151,21 @@ def _from_run(name: str, path: Path, notify: Callable[[str], None]) -> Pretraine
         str(tokenizer) if tokenizer.exists() else about["tokenizer"],
         about["seq_length"],
         storage.quantization_from_json(about["quantization"]),
+        checkpoint.step,
+        state,
+        caveat,
     )
+
+
+def _outcome(folder: RunFolder) -> tuple[str | None, int]:
+    """The run's state and its last step. A checkpoint that was copied elsewhere has neither."""
+    if not folder.config_file.exists():
+        return None, 0
+    summary = folder.read_summary() or {}
+    if summary.get("status") in _TOLD and type(summary.get("steps")) is int:
+        return summary["status"], summary["steps"]
+    reached = max((row["step"] for row in iter_metrics(folder.metrics_file)), default=0)
+    return "running" if folder.is_running() else "killed", reached
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -148,7 +194,7 @@ def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
     spec = _read_spec(config["model"])
     if head_names(skeleton(spec))[0] in {*config["packed"], *file.keys()}:  # rounded unlike the embedding
         spec = untied(spec)
-    return Pretrained(name, "packed", spec, read, str(path), config["seq_length"])
+    return Pretrained(name, "packed", spec, read, str(path), config["seq_length"], is_rounded=True)
 
 
 def _from_transformers(name: str, config: dict[str, Any], as_ours: bool | None) -> Pretrained:

@@ -17,6 +17,7 @@ from llm_quant.training.cpu_peak import cpu_name, peak_per_rank
 from llm_quant.training.schedule import Schedule
 from llm_quant.training.setup import Setup
 from logging_hooks import peak_tflops, redact
+from logging_hooks.redaction import scrub
 
 _PACKAGES = ("torch", "colossalai", "titans", "transformers", "bitsandbytes", "wandb")
 
@@ -53,8 +54,9 @@ def describe_run(
     ]
     return {
         "name": config.path.stem,
+        "config_file": str(config.path.resolve()),
         "settings": redact(config.values),
-        "model": {"type": setup.model.name, **spec.to_arguments()},
+        "model": redact({"type": setup.model.name, **spec.to_arguments()}),
         "params": spec.params,
         "flops_per_token": spec.flops_per_token(config.seq_length),
         "precision": precision,
@@ -67,9 +69,10 @@ def describe_run(
         "layout": {"summary": str(layout), "world_size": layout.world_size, **dataclasses.asdict(layout)},
         "compile": config.compile,
         "data": {
-            "source": corpus.source,
+            "source": scrub(corpus.source),
+            "validation_source": config.val_data and scrub(config.val_data),
             "fingerprint": corpus.fingerprint,
-            "tokenizer": setup.tokenizer.name,
+            "tokenizer": scrub(setup.tokenizer.name),
             "vocab_size": setup.tokenizer.vocab_size,
             "train_tokens": len(corpus.train),
             "validation_tokens": len(corpus.validation),

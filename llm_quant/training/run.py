@@ -6,7 +6,7 @@ import functools
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from rich.console import Console
 from llm_quant.colossal import Trainer, World, launch
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import gather
-from llm_quant.data import Corpus, TrainLoader, ValidationLoader, open_corpus
+from llm_quant.data import RULES, Corpus, TrainLoader, ValidationLoader, open_corpus
 from llm_quant.errors import InputError
 from llm_quant.precision.describe import uses_tf32
 from llm_quant.precision.storage import quantization_to_json
@@ -23,16 +23,23 @@ from llm_quant.training.allocator import return_freed_memory
 from llm_quant.training.assemble import build_engine, launch_config
 from llm_quant.training.folder import RunFolder, new_folder
 from llm_quant.training.hooks import build_hooks
-from llm_quant.training.identity import check_continues, check_ranks_agree, identity, schedule_change
+from llm_quant.training.identity import check_continues, check_ranks_agree, identity
 from llm_quant.training.numerics import numerics
 from llm_quant.training.record import describe_device, describe_run
+from llm_quant.training.resume import check_resume, has_other_start, schedule_changes
 from llm_quant.training.saving import find_checkpoint, save_checkpoint
 from llm_quant.training.schedule import Schedule
 from llm_quant.training.setup import Setup
 from llm_quant.training.signals import StopSignals
+from llm_quant.training.stages import SHAPING_THE_COST, STARTING_WEIGHTS, differing_in, earlier_stages
+from llm_quant.training.upgrade import upgraded_summary
+from llm_quant.training.validation import ValidationStepHook
 from llm_quant.training.watchdog import Watchdog
 from logging_hooks import run_summary
 from logging_hooks.jsonl import iter_metrics
+from logging_hooks.record import RATES, Record
+
+_COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "memory/")  # how the names of these metrics start
 
 
 class Report(Protocol):
@@ -47,15 +54,20 @@ class Report(Protocol):
 
 
 class Run:
-    """Creating it reads the data, and refuses what it can before the ranks meet."""
+    """Creating it reads the data, and refuses what it can before the ranks meet.
 
-    def __init__(self, setup: Setup, placement: Placement, out: Path | None, report: Report) -> None:
+    `is_out_given` is false where `out` is the config's LOG_PATH, which another config may share by accident.
+    """
+
+    def __init__(
+        self, setup: Setup, placement: Placement, out: Path | None, report: Report, is_out_given: bool = True
+    ) -> None:
         self.setup, self.placement, self.report = setup, placement, report
-        config, self.out = setup.config, out
+        config, self.out, self.is_out_given = setup.config, out, is_out_given
         self.identity = identity(setup)
-        if self.out is not None:
-            check_continues(RunFolder(self.out), self.identity)
-        self.corpus = open_corpus(config.data, setup.tokenizer, config.split, report.notify)
+        earlier = None if out is None else check_continues(RunFolder(out), self.identity)
+        self.data_rules = config.data_rules or (earlier["data"]["rules"] if earlier else RULES)
+        self.corpus = open_data(setup, report.notify, self.data_rules)
         self.identity["DATA"] = self.corpus.fingerprint
         self.batches, self.validation = build_loaders(setup, self.corpus, placement.rank)
         self.schedule = Schedule.of(config, self.batches.steps_per_epoch)
@@ -110,13 +122,23 @@ class Run:
         checkpoint = find_checkpoint(folder, world, notify)
         start = 0 if checkpoint is None else checkpoint.step
         ended = gather(folder.read_summary())[0] or {}
-        if earlier and self._has_finished(folder, start, ended):
-            notify(f"This run has already finished its {ended['steps']} steps. To go on, raise MAX_STEPS.")
-            self.report.ended(earlier, ended, folder)
-            return ended
-
-        steps_logged = self._check_metrics(folder, start) if world.rank == 0 else 0
-        record = self._record(world, folder, earlier, steps_logged)
+        record = self._describe(world)
+        if earlier:
+            check_resume(folder, earlier, record, start, ended, self.is_out_given)
+            summary = upgraded_summary(folder, earlier, ended)
+            if earlier["schedule"] == record["schedule"] and self._has_finished(start, summary):
+                notify(
+                    f"This run has already finished its {ended['steps']} steps. To go on, raise MAX_STEPS."
+                )
+                self.report.ended(earlier, summary, folder)
+                return summary
+            _carry_over(earlier, record, start)
+        gather(None)  # every rank has read config.json
+        if world.rank == 0:
+            record["steps_logged"] = max(record["steps_logged"], self._check_metrics(folder, start))
+            folder.write_config(record)
+            if not earlier:
+                setup.tokenizer.save(folder.tokenizer)
         self.report.started(record, folder)
         self._notify_of_start(start, earlier)
         trainer: Trainer | None = None
@@ -137,6 +159,7 @@ class Run:
             save_steps=config.save_steps,
             seed=config.seed,
             start_step=start,
+            notify=notify,
         )
         del checkpoint  # its files stay mapped for as long as it lives
         if config.compile and not any(each._compiled_call_impl for each in trainer.engine.module.modules()):
@@ -144,31 +167,25 @@ class Run:
             if world.rank == 0:
                 folder.write_config(record)
         # Only rank 0 writes, and it replaces the file while the others could still be reading it.
-        rows = iter_metrics(folder.metrics_file) if world.rank == 0 else ()
-        history = (row for row in rows if row["step"] <= start)
-        hooks = build_hooks(setup, folder, record, history, self.report.console, notify)
+        validating = ValidationStepHook(self.validation)
+        history = _earlier_rows(folder, record, start, validating.recall) if world.rank == 0 else ()
+        hooks = [*build_hooks(setup, folder, record, history, self.report.console, notify), validating]
         self.batches.seek(start)
         signals.connect(trainer.ask_to_stop)
         trainer.fit(self.batches, max_steps=self.schedule.steps, test_dataloader=self.validation, hooks=hooks)
         self.report.ended(record, run_summary(trainer), folder)
         return run_summary(trainer)
 
-    def _has_finished(self, folder: RunFolder, start: int, ended: dict[str, Any]) -> bool:
-        """`start` is the step of the last checkpoint, or 0. Refuses a run that cannot go on from there."""
-        steps, status = self.schedule.steps, ended.get("status")
-        if start > steps:
-            raise InputError(
-                f"{folder.path} has already done {start} steps, and this run is {steps} long. "
-                "Raise MAX_STEPS, or choose another --out."
-            )
-        if status == "finished" and ended.get("steps") == steps and start in (0, steps):
-            return True
-        if status in ("finished", "stopped") and not start:
-            raise InputError(
-                f"{folder.path} holds {ended.get('steps')} steps, but its checkpoints are gone, so it cannot "
-                "be continued. Choose another --out, or delete this one."
-            )
-        return False
+    def _has_finished(self, start: int, ended: dict[str, Any]) -> bool:
+        """`start` is the step of the last checkpoint, or 0 if they were deleted."""
+        steps = self.schedule.steps
+        is_validated = ended.get("val_step", steps) == steps or not start
+        return (
+            ended.get("status") == "finished"
+            and ended.get("steps") == steps
+            and start in (0, steps)
+            and is_validated
+        )
 
     def _check_metrics(self, folder: RunFolder, start: int) -> int:
         """Returns the last step that was logged, which a kill leaves beyond the checkpoint."""
@@ -184,19 +201,15 @@ class Run:
             self.report.notify(f"Warning: metrics.jsonl has {found:,} of {start:,} steps.{kept}")
         return last
 
-    def _record(
-        self, world: World, folder: RunFolder, earlier: dict[str, Any] | None, steps_logged: int
-    ) -> dict[str, Any]:
+    def _describe(self, world: World) -> dict[str, Any]:
+        """config.json, as it would be for a first start."""
         devices = gather(describe_device(world.device))
         record = describe_run(self.setup, self.corpus, self.schedule, self.batches.steps_per_epoch, devices)
-        wandb_id = earlier["wandb_id"] if earlier else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-        steps_logged = max(steps_logged, earlier.get("steps_logged", 0)) if earlier else 0
+        record["data"]["rules"] = self.data_rules
+        record["validation"] = {"windows": self.validation.windows, "length": self.validation.seq_length}
         record.update(tf32=uses_tf32(world.device.type), deterministic=self.setup.config.deterministic)
-        record.update(identity=self.identity, wandb_id=wandb_id, steps_logged=steps_logged)
-        if world.rank == 0:
-            if not earlier:
-                self.setup.tokenizer.save(folder.tokenizer)
-            folder.write_config(record)
+        record.update(identity=self.identity, earlier_stages=[], finished_at=[], steps_logged=0)
+        record["wandb_id"] = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         return record
 
     def _notify_of_start(self, start: int, earlier: dict[str, Any] | None) -> None:
@@ -215,20 +228,55 @@ class Run:
             notify(
                 f"Continuing after step {start:,}." if start else "No step was saved, so the run starts over."
             )
-            if start and (change := schedule_change(earlier["schedule"], schedule)):
-                notify(change)
+            if start and (changed := schedule_changes(earlier["schedule"], dataclasses.asdict(schedule))):
+                notify(f"The schedule changes from here on: {', '.join(changed)}.")
+            if start and has_other_start(earlier, self.identity):
+                notify("The weights behind INIT_FROM have changed. The run goes on from its own checkpoint.")
 
     def _save(self, world: World, folder: RunFolder, record: dict[str, Any], trainer: Trainer) -> None:
         config = self.setup.config
         about = {
             "model": self.setup.spec.to_arguments(),
             "quantization": quantization_to_json(config.quantization),
-            "tokenizer": self.setup.tokenizer.name,
+            "tokenizer": record["data"]["tokenizer"],
             **{key: record[key] for key in ("seq_length", "global_batch", "seed", "schedule", "wandb_id")},
         }
-        save_checkpoint(
-            folder, world, trainer.engine.optimizer, trainer.cur_step, about, config.keep_checkpoints
-        )
+        optimizer, keep = trainer.engine.optimizer, config.keep_checkpoints
+        save_checkpoint(folder, world, optimizer, trainer.cur_step, about, keep, record["finished_at"])
+
+
+def _carry_over(earlier: dict[str, Any], record: dict[str, Any], start: int) -> None:
+    """Give this start's config.json what it must remember of the starts before it."""
+    record.update(wandb_id=earlier["wandb_id"], steps_logged=earlier.get("steps_logged", 0))
+    record["earlier_stages"] = earlier_stages(earlier, record, start)
+    was_last = [start] if start == earlier["schedule"]["steps"] < record["schedule"]["steps"] else []
+    record["finished_at"] = sorted({*earlier["finished_at"], *was_last})
+    if start:
+        own = {key: value for key, value in record["identity"].items() if key != STARTING_WEIGHTS}
+        began = {key: value for key, value in earlier["identity"].items() if key == STARTING_WEIGHTS}
+        record["identity"] = own | began
+
+
+def _earlier_rows(
+    folder: RunFolder, record: dict[str, Any], start: int, recall: Callable[[Record], None]
+) -> Iterator[Record]:
+    """Without the speed and memory of steps on another layout or device, which are not this start's."""
+    elsewhere = differing_in(record["earlier_stages"], SHAPING_THE_COST)
+    last_elsewhere = elsewhere[-1]["last_step"] if elsewhere else 0
+    for row in iter_metrics(folder.metrics_file):
+        if row["step"] <= last_elsewhere:
+            row = {name: value for name, value in row.items() if not name.startswith(_COSTS)}
+        if row["step"] <= start:
+            recall(row)
+            yield row
+
+
+def open_data(setup: Setup, notify: Callable[[str], None], rules: int | None = None) -> Corpus:
+    config = setup.config
+    rules = rules or config.data_rules or RULES
+    return open_corpus(
+        config.data, setup.tokenizer, config.split, notify, val_data=config.val_data, rules=rules
+    )
 
 
 def build_loaders(setup: Setup, corpus: Corpus, rank: int) -> tuple[TrainLoader, ValidationLoader]:

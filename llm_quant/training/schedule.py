@@ -1,9 +1,11 @@
-"""How long a run is, and its learning rate at each step."""
+"""How long a run is, and its learning rate at each step. Imports without torch."""
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from llm_quant.config import RunConfig
+if TYPE_CHECKING:
+    from llm_quant.config import RunConfig
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class Schedule:
     floor: float  # MIN_LR as a share of the rate
 
     @classmethod
-    def of(cls, config: RunConfig, steps_per_epoch: int) -> "Schedule":
+    def of(cls, config: "RunConfig", steps_per_epoch: int) -> "Schedule":
         steps = config.max_steps or max(1, round(config.epochs * steps_per_epoch))
         warmup = config.warmup_steps
         if warmup is None and config.warmup_ratio is not None:
@@ -30,3 +32,17 @@ class Schedule:
         done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
         left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.decay]
         return self.floor + (1 - self.floor) * left
+
+    def agrees_with(self, other: "Schedule", steps: range) -> bool:
+        """Whether both give these steps the same rates, as a constant rate does at any length."""
+        return all(self.factor(step) == other.factor(step) for step in steps)
+
+    def warms_up_like(self, other: "Schedule") -> bool:
+        """For as many steps, or for the same share of another length, rounded down, up or to the nearest."""
+
+        def shares(schedule: Schedule, below: float) -> tuple[float, float]:
+            least = schedule.warmup_steps - below
+            return least / schedule.steps, (least + 1) / schedule.steps
+
+        ranges = (zip(shares(self, below), shares(other, below), strict=True) for below in (0, 0.5, 1))
+        return self.warmup_steps == other.warmup_steps or any(max(low) < min(high) for low, high in ranges)

@@ -54,6 +54,8 @@ def inherited(start: Pretrained | None) -> dict[str, Any]:
 def check_fits(start: Pretrained, spec: Spec, notices: list[str]) -> None:
     """A model that starts from these weights may have a larger vocabulary and fewer positions."""
     own = start.spec
+    if start.caveat:
+        notices.append(start.caveat)
     if isinstance(own, TransformersSpec) and isinstance(spec, TransformersSpec):
         _compare_configs(start.name, own, spec, notices)
     keys = (*_SHAPE, "bias", *_MEANING) if isinstance(spec, GPTSpec) else _SHAPE

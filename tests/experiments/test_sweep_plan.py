@@ -195,7 +195,12 @@ def test_a_snapshot_reads_its_secrets_from_the_environment(tmp_path, monkeypatch
 
 
 def test_a_secret_that_cannot_be_left_out_is_refused(tmp_path, capsys):
-    sweep(write_config(tmp_path, f'HF_TOKEN = f"{SECRET}"'), tmp_path / "out", "--dry-run", code=2)
+    sweep(
+        write_config(tmp_path, f'HF_TOKEN = "{SECRET}"\nmatch HF_TOKEN:\n    case "{SECRET}": pass'),
+        tmp_path / "out",
+        "--dry-run",
+        code=2,
+    )
     plan(tmp_path, f'axes = {{"HF_TOKEN": [{SECRET!r}]}}', code=2)
     error = capsys.readouterr().err
     assert "Read it from os.environ" in error and "in a folder's name" in error and SECRET not in error
@@ -206,7 +211,7 @@ def test_planning_again_keeps_what_is_done(tmp_path, capsys, monkeypatch):
     plan(tmp_path, "", "--seeds", 1, 2)
     train(tmp_path / "out/grid-seed1", {"SEED": 1})
     monkeypatch.setenv("EXPERIMENT_START_TIME", "second")
-    assert plan(tmp_path, "", "--seeds", 1, 3, "--set=LR_DECAY=linear").group == "first"
+    assert plan(tmp_path, "", "--seeds", 1, 3, "--set=model.checkpoint=True").group == "first"
     printed = capsys.readouterr()
     assert "1 of 2 points to run" in printed.out and "finished with its earlier settings" in printed.err
     assert states(tmp_path / "out") == {"grid-seed1": "finished", "grid-seed3": "pending"}

@@ -308,7 +308,7 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(finished, capsys):
 
 
 def test_a_folder_from_a_newer_release_is_refused(finished, capsys):
-    (finished.path / "config.json").write_text(json.dumps({**finished.config, "run_folder_format": 2}))
+    (finished.path / "config.json").write_text(json.dumps({**finished.config, "run_folder_format": 99}))
     train(finished.path, code=2)
     assert "from a newer llm-quant" in capsys.readouterr().err
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from llm_quant.experiments.compare.results import Result, validation_windows
-from llm_quant.experiments.compare.runs import UNKNOWN, visible
-from llm_quant.experiments.compare.variants import grouped
+from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS, Result, is_barely_validated
+from llm_quant.experiments.compare.runs import HISTORY, UNKNOWN, VALIDATION, visible
+from llm_quant.experiments.compare.variants import describe_history, grouped
 
 _NAMED = 8
 _UNSTEADY = 1.5  # the fastest seed's speed over the slowest's
@@ -36,6 +36,7 @@ def find_caveats(results: list[Result], baseline: Result) -> list[str]:
         caveats += [
             *_of_pairs(ours, baseline),
             *_of_conditions(ours, baseline),
+            *_of_evidence(ours),
             *_of_hardware(ours, baseline),
             *_of_speeds(ours),
         ]
@@ -94,7 +95,11 @@ def _of_conditions(results: list[Result], baseline: Result) -> Iterator[str]:
 
     for data, group in grouped(unlike("data"), lambda each: each.variant.example.data).items():
         theirs = baseline.variant.example.data
-        what = f"{data}, against {theirs}" if data != theirs else f"{data}, with other content or SPLIT"
+        what = (
+            f"{data}, against {theirs}"
+            if data != theirs
+            else f"{data}, with other content, VAL_DATA, SPLIT or DATA_RULES"
+        )
         yield f"Other data than the baseline's ({what}), so the losses cannot be compared: {labels(group)}."
     for count, group in grouped(unlike("tokens"), tokens).items():
         yield (
@@ -102,11 +107,41 @@ def _of_conditions(results: list[Result], baseline: Result) -> Iterator[str]:
             f"so not recommended: {labels(group)}."
         )
     for windows, group in grouped(
-        unlike("validation"), lambda each: validation_windows(each.variant)
+        unlike("validation"), lambda each: each.variant.settings[VALIDATION]
     ).items():
         yield (
-            f"Validated on {windows} and the baseline on {validation_windows(baseline.variant)}, "
-            f"so not recommended: {labels(group)}."
+            f"Validated on {windows or UNKNOWN} and the baseline on "
+            f"{baseline.variant.settings[VALIDATION] or UNKNOWN}, "
+            f"so the losses cannot be compared. Match them with EVAL_BATCHES: {labels(group)}."
+        )
+    for history, group in grouped(unlike("history"), _history).items():
+        yield (
+            f"Another history ({history}) than the baseline's ({_history(baseline)}), so the losses cannot "
+            f"be compared. Train both from the first step under their final settings: {labels(group)}."
+        )
+    if group := unlike("start"):
+        yield (
+            "Not shown to start from the baseline's weights (INIT_FROM, by content), so the losses cannot be "
+            f"compared: {labels(group)}."
+        )
+
+
+def _history(result: Result) -> str:
+    return visible(describe_history(result.variant.settings[HISTORY]))
+
+
+def _of_evidence(results: list[Result]) -> Iterator[str]:
+    measured = [each for each in results if each.val_loss is not None]
+    barely = [each for each in measured if is_barely_validated(each.variant)]
+    for count, group in grouped(barely, lambda each: each.variant.example.validated_tokens).items():
+        yield (
+            f"Validated on {count:,} tokens, and a verdict takes {FEWEST_VALIDATED_TOKENS:,}. "
+            f"Set VAL_DATA, or raise EVAL_BATCHES or SPLIT's second share: {labels(group)}."
+        )
+    if group := [each for each in measured if not each.variant.example.is_start_known]:
+        yield (
+            "Stored in format 1, which kept only the name of INIT_FROM. "
+            f"The gaps hold only if those weights stayed the same: {labels(group)}."
         )
 
 

@@ -8,7 +8,7 @@ from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
 from llm_quant.experiments.compare.recommendation import Recommendation, recommend
 from llm_quant.experiments.compare.results import Result, judge
-from llm_quant.experiments.compare.runs import find_runs
+from llm_quant.experiments.compare.runs import HISTORY, find_runs
 from llm_quant.experiments.compare.variants import Variant, group_variants
 
 TOLERANCE = 0.02  # nats per token: 2% of the perplexity
@@ -45,7 +45,7 @@ def compare(
         raise InputError(f"The confidence is {confidence:g}. Give at least 0.5 and below 1, such as 0.95.")
     variants = group_variants(find_runs(folders))
     chosen, notes = _default_baseline(variants) if baseline is None else (_named(variants, baseline), [])
-    results = [judge(variant, chosen, confidence) for variant in variants]
+    results = [judge(variant, chosen, confidence, tolerance) for variant in variants]
     results.sort(
         key=lambda each: (
             each.variant is not chosen,
@@ -85,6 +85,8 @@ def _default_baseline(variants: list[Variant]) -> tuple[Variant, list[str]]:
             each.origin is not None,
             not each.losses,
             plainness(each),
+            bool(each.settings.get(HISTORY)),
+            bool(each.settings.get("TF32")),
             each.label not in ("baseline", "fp32"),
             bool(each.diverged),
             -len(each.losses),

@@ -151,7 +151,7 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     shown = [
         result
         for result in _by_interest(comparison, comparison.results)
-        if losses and result.val_loss is not None and result.costs[cost] and "data" not in result.unlike
+        if losses and result.val_loss is not None and result.costs[cost] and result.is_comparable
     ]
     if not shown:
         return None

@@ -80,7 +80,7 @@ def _card(result: Result, baseline: Result) -> dict[str, Any]:
     """Each seed's training loss less the baseline's. They saw the same batches, so most noise cancels."""
     theirs = {run.seed: run.history.loss for run in baseline.variant.runs}
     curves: list[Curve] = []
-    if result is not baseline and "data" not in result.unlike:
+    if result is not baseline and result.is_comparable:
         for run in result.variant.runs:
             other = theirs.get(run.seed, {})
             curves.append(

@@ -5,12 +5,20 @@ from collections import Counter
 from dataclasses import dataclass
 
 from llm_quant.experiments.compare.intervals import Gap, paired_gap
-from llm_quant.experiments.compare.runs import COSTS, WHOLE, Run
+from llm_quant.experiments.compare.runs import COSTS, HISTORY, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.variants import Variant
 
 BASELINE, SAME, TOO_FEW = "baseline", "no measurable difference", "too few seeds to tell"
 IMPORTED = "not comparable: imported log"
-_VALIDATION = ("EVAL_BATCHES", "the global batch", "SEQ_LENGTH")
+UNDECIDED, TOO_FEW_TOKENS = "undecided", "too few validation tokens to tell"
+FEWEST_VALIDATED_TOKENS = 500
+# Where a variant differs from the baseline in one of these, a gap would measure that and not its settings.
+_NOT_COMPARABLE = {
+    "data": "other data",
+    "start": "other starting weights",
+    "history": "changed in mid-run",
+    "validation": "other validation text",
+}
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Result:
     val_loss: float | None  # the mean; there is none if a seed diverged
     val_loss_sd: float | None
     gap: Gap | None
-    unlike: tuple[str, ...]  # where it is no fair match for the baseline: data, tokens, validation
+    unlike: tuple[str, ...]  # where it is no fair match for the baseline
     hardware: str
     native: bool | None
     native_recipe: bool
@@ -31,6 +39,11 @@ class Result:
     @property
     def label(self) -> str:
         return self.variant.label
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether its loss can stand beside the baseline's."""
+        return _NOT_COMPARABLE.keys().isdisjoint(self.unlike)
 
     def cost(self, name: str) -> float | None:
         """`name` is a rate, step_time_s, peak_memory_bytes or state_bytes."""
@@ -49,19 +62,20 @@ class Result:
         return state / params if state and params else None
 
 
-def judge(variant: Variant, baseline: Variant, confidence: float) -> Result:
+def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: float) -> Result:
     losses = [] if variant.diverged else list(variant.losses.values())
     if variant.origin and variant.example.val_loss is not None:
         losses = [variant.example.val_loss]
     unlike = _unlike(variant, baseline)
     gap = None
-    if losses and variant is not baseline and "data" not in unlike:
+    is_comparable = _NOT_COMPARABLE.keys().isdisjoint(unlike)
+    if losses and variant is not baseline and is_comparable and not is_barely_validated(variant):
         gap = paired_gap(variant.losses, baseline.losses, confidence)
     timed = _timed_runs(variant, _timed_runs(baseline)[0].hardware)
     natives = {run.native for run in timed}
     return Result(
         variant=variant,
-        verdict=_verdict(variant, baseline, gap, unlike),
+        verdict=_verdict(variant, baseline, gap, unlike, tolerance),
         val_loss=statistics.fmean(losses) if losses else None,
         val_loss_sd=statistics.stdev(losses) if len(losses) > 1 else None,
         gap=gap,
@@ -88,22 +102,25 @@ def _unlike(variant: Variant, baseline: Variant) -> tuple[str, ...]:
         return ("data",)  # for all that a log shows
     if not ours or not theirs:
         return ()
+    if any(ours.get(key) != theirs.get(key) for key in ("DATA", "TOKENIZER")):
+        return ("data",)
     differs = {
-        "data": any(ours.get(key) != theirs.get(key) for key in ("DATA", "TOKENIZER")),
+        "start": ours["INIT_FROM"] != theirs["INIT_FROM"],
+        "history": ours[HISTORY] != theirs[HISTORY],
+        "validation": ours[VALIDATION] != theirs[VALIDATION],
         "tokens": variant.example.tokens != baseline.example.tokens,
-        "validation": validation_windows(variant) != validation_windows(baseline),
     }
     return tuple(what for what, does in differs.items() if does)
 
 
-def validation_windows(variant: Variant) -> str:
-    batches, batch, length = (variant.settings.get(key) for key in _VALIDATION)
-    if isinstance(batches, int) and isinstance(batch, int) and isinstance(length, int):
-        return f"up to {batches * batch:,} windows of {length:,} tokens"
-    return "an unknown number of windows"
+def is_barely_validated(variant: Variant) -> bool:
+    count = variant.example.validated_tokens
+    return count is not None and count < FEWEST_VALIDATED_TOKENS
 
 
-def _verdict(variant: Variant, baseline: Variant, gap: Gap | None, unlike: tuple[str, ...]) -> str:
+def _verdict(
+    variant: Variant, baseline: Variant, gap: Gap | None, unlike: tuple[str, ...], tolerance: float
+) -> str:
     if variant.diverged:
         count = len(variant.runs)
         return "diverged" + f" in {variant.diverged} of {count} seeds" * (variant.diverged < count)
@@ -114,11 +131,15 @@ def _verdict(variant: Variant, baseline: Variant, gap: Gap | None, unlike: tuple
         return f"no result: {', '.join(dict.fromkeys(states))}"
     if variant is baseline:
         return BASELINE
-    if "data" in unlike:
-        return "not comparable: imported baseline" if baseline.origin else "not comparable: other data"
+    if baseline.origin:
+        return "not comparable: imported baseline"
+    if reason := next((reason for what, reason in _NOT_COMPARABLE.items() if what in unlike), None):
+        return f"not comparable: {reason}"
+    if is_barely_validated(variant):
+        return TOO_FEW_TOKENS
     if gap is None or gap.low is None or gap.high is None:
         return TOO_FEW
     if gap.low <= 0 <= gap.high:
-        return SAME
+        return SAME if max(-gap.low, gap.high) <= tolerance else UNDECIDED
     amount = f"{abs(gap.mean):.4f}" if abs(gap.mean) >= 1e-4 else f"{abs(gap.mean):.1e}"
     return f"{'worse' if gap.mean > 0 else 'better'} by {amount}"

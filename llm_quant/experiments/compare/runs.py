@@ -14,10 +14,11 @@ from typing import Any
 
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare.history import History, read_history
-from llm_quant.experiments.sweep.manifest import read_manifest
+from llm_quant.experiments.sweep.manifest import SUPERSEDED, read_manifest
 from llm_quant.training.folder import RunFolder
+from llm_quant.training.stages import SHAPING_THE_LOSS, STARTING_WEIGHTS, differing_in, own_hooks
+from llm_quant.training.upgrade import upgraded_config, upgraded_summary
 
-DEFAULT_EVAL_BATCHES = 20  # RunConfig's, which cannot be imported without torch
 COSTS = (
     "tokens_per_sec",
     "tflops",
@@ -26,8 +27,10 @@ COSTS = (
     "state_bytes",
     "samples_per_sec",
     "step_time_s",
+    "median_step_time_s",
 )
 UNKNOWN = "unknown"
+HISTORY, VALIDATION = "earlier stages", "validation"  # among a run's settings
 WHOLE = ("finished", "imported")  # the states of a run that is not known to have ended early
 _SEED = re.compile(r"(?:^|[-_])seed[-_=]?(\d+)$")
 _TIME = re.compile(r"-\d{8}-\d{6}(?:-\d+)?$")
@@ -59,6 +62,8 @@ class Run:
     data: str = UNKNOWN
     params: float | None = None
     tokens: float | None = None  # that it is to train on
+    validated_tokens: float | None = None  # that a validation predicts
+    is_start_known: bool = True  # false where only the name of its starting weights is on record
     steps: float | None = None  # that it has done
     val_loss: float | None = None  # only of a finished or imported run
     loss: float | None = None  # of the last training step
@@ -128,6 +133,8 @@ def _search(path: Path, seen: set[Path]) -> list[Run]:
         folders = [name for name, entry in entries.items() if name[0] != "." and entry.is_dir()]
     except OSError as error:
         return [Run(path, "damaged", f"cannot be read: {error.strerror}", _seed_in_name(path))]
+    if "sweep.json" in entries:
+        folders = [name for name in folders if name != SUPERSEDED]
     found = [run for name in sorted(folders) for run in _search(path / name, seen)]
     if "sweep.json" in entries:
         found += _not_started(path, found)
@@ -168,6 +175,7 @@ def read_run(path: Path) -> Run:
         if record is None:
             run.problem = "no config.json"
             return run
+        record = upgraded_config(folder, record)
         (_read_origin if "imported" in record else _read_config)(run, record)
     except InputError as error:
         is_newer = "newer llm-quant" in str(error)
@@ -175,7 +183,7 @@ def read_run(path: Path) -> Run:
     except (KeyError, TypeError, AttributeError):
         run.problem = "config.json lacks the run's identity or seed"
     else:
-        _read_summary(run, folder)
+        _read_summary(run, folder, record)
     return run
 
 
@@ -198,6 +206,13 @@ def _read_config(run: Run, record: dict[str, Any]) -> None:
         raise TypeError
     model, given, data = (_section(record, key) for key in ("model", "settings", "data"))
     run.seed = seed
+    run.is_start_known = STARTING_WEIGHTS in identity or not identity.get("INIT_FROM")
+    identity["INIT_FROM"] = identity.pop(STARTING_WEIGHTS, identity.get("INIT_FROM"))
+    windows, length = (number(_section(record, "validation").get(key)) for key in ("windows", "length"))
+    validation = None
+    if windows is not None and length is not None:
+        run.validated_tokens = windows * (length - 1)
+        validation = f"{windows:,} windows of {length:,} tokens"
     run.settings = {
         # These leave the loss as it is, so they are no part of the identity, but they change the cost.
         **{f"model.{key}": model.get(key, False) for key in ("checkpoint", "activation_offload")},
@@ -205,8 +220,12 @@ def _read_config(run: Run, record: dict[str, Any]) -> None:
         **{f"schedule.{key}": value for key, value in _section(record, "schedule").items()},
         **{f"layout.{key}": value for key, value in _section(record, "layout").items()},
         "COMPILE": record.get("compile", False),
-        "EVAL_BATCHES": given.get("EVAL_BATCHES") or DEFAULT_EVAL_BATCHES,
+        "TF32": record.get("tf32", False),
+        "DETERMINISTIC": record.get("deterministic", False),
         "fp16": given.get("fp16"),
+        "hooks": own_hooks(given),
+        VALIDATION: validation,
+        HISTORY: differing_in(record["earlier_stages"], SHAPING_THE_LOSS),
     }
     run.params = number(record.get("params"))
     run.data = visible(f"{data.get('source', UNKNOWN)}, tokenizer {data.get('tokenizer', UNKNOWN)}")
@@ -237,7 +256,7 @@ def _precision(parts: list[dict[str, Any]]) -> str:
     return f"{recipes} on {stored}" if recipes else stored
 
 
-def _read_summary(run: Run, folder: RunFolder) -> None:
+def _read_summary(run: Run, folder: RunFolder, record: dict[str, Any]) -> None:
     summary = folder.read_summary()
     if summary is None and not folder.summary_file.exists():
         run.state = "running" if folder.is_running() else "interrupted"
@@ -245,6 +264,7 @@ def _read_summary(run: Run, folder: RunFolder) -> None:
     if not isinstance(summary, dict) or summary.get("status") not in _ENDINGS:
         run.problem = "summary.json cannot be read"
         return
+    summary = upgraded_summary(folder, record, summary)
     run.state, run.steps = summary["status"], number(summary.get("steps"))
     run.costs = {key: value for key in COSTS if (value := number(summary.get(key))) and value > 0}
     run.loss = number(summary.get("loss"))
@@ -259,6 +279,8 @@ def _read_summary(run: Run, folder: RunFolder) -> None:
         run.state = "diverged"
     elif loss is None:
         run.problem = "no validation loss"
+    elif run.steps and summary.get("val_step", run.steps) != run.steps:
+        run.problem = "not validated at its last step: run its command again"
     elif number(loss) is None:
         run.state, run.problem = "damaged", "val_loss in summary.json is not a number"
     else:

@@ -5,7 +5,7 @@ from typing import Any
 from llm_quant.experiments.compare.caveats import labels
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.recommendation import MEMORY, SPEED, is_within
-from llm_quant.experiments.compare.results import Result
+from llm_quant.experiments.compare.results import UNDECIDED, Result
 from llm_quant.experiments.compare.runs import COSTS, UNKNOWN
 
 ABSENT = "–"
@@ -117,6 +117,8 @@ def legend(comparison: Comparison) -> list[str]:
         "Loss is in nats per token: mean ± standard deviation over seeds. "
         f"The gap is to {comparison.baseline.label}, seed by seed."
     ]
+    if any(each.verdict == UNDECIDED for each in results):
+        lines.append(f"Undecided: the interval holds 0, but reaches beyond ±{comparison.tolerance:g}.")
     if any(each.native is False and each.costs[SPEED] for each in results):
         lines.append("A speed in parentheses is emulated: it is not the format's, and is not ranked.")
     if any(each.variant.origin and each.variant.origin.definitions for each in results):

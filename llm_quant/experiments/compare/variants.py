@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llm_quant.experiments.compare.runs import Origin, Run, visible
+from llm_quant.experiments.compare.runs import HISTORY, Origin, Run, visible
 
 T = TypeVar("T")
 _OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
@@ -158,8 +158,19 @@ def _describe(settings: dict[str, Any], keys: Iterable[str]) -> list[str]:
     return [visible(_setting(key, value)) for key, value in shown.items()]
 
 
+def describe_history(stages: Any) -> str:
+    """Such as `schedule changed after step 20`."""
+    changes = (
+        f"{' and '.join(key for key in stage if key != 'last_step')} changed after step {stage['last_step']}"
+        for stage in stages or ()
+    )
+    return ", ".join(changes) or "unchanged throughout"
+
+
 def _setting(key: str, value: Any) -> str:
     if key == "quantization" and isinstance(value, dict):
         recipes = {part: each.get("name") if isinstance(each, dict) else each for part, each in value.items()}
         return ", ".join(f"quantization.{part}={name}" for part, name in recipes.items()) or "no quantization"
+    if key == HISTORY:
+        return describe_history(value)
     return f"{key}={str(value)[:8] if key in _OPAQUE else value}"

@@ -7,7 +7,6 @@ from typing import Any
 
 from llm_quant.config import RunConfig
 from llm_quant.config.parallel import Parallel
-from llm_quant.data import open_corpus
 from llm_quant.errors import InputError
 from llm_quant.experiments.coord_check.slopes import Slope, fit_slopes
 from llm_quant.experiments.coord_check.trials import Curves, Trials, one_process
@@ -16,7 +15,7 @@ from llm_quant.experiments.plan.target import find_target
 from llm_quant.models import GPTSpec
 from llm_quant.models.spec import MUP_ARGUMENTS
 from llm_quant.precision import Recipe
-from llm_quant.training.run import build_loaders
+from llm_quant.training.run import build_loaders, open_data
 from llm_quant.training.setup import Setup, check_run
 
 MUP, STANDARD, NO_RECIPE = "mup", "standard", "mup_no_recipe"
@@ -72,7 +71,7 @@ class Check:
             STANDARD: self._at_each_width(config, **dict.fromkeys(MUP_ARGUMENTS)),
         }
         _check_fits(self._setups[MUP][-1])
-        self._corpus = open_corpus(config.data, given.tokenizer, config.split, notify)
+        self._corpus = open_data(given, notify)
         build_loaders(given, self._corpus, 0)
 
     @property

@@ -12,7 +12,8 @@ from llm_quant.errors import InputError
 from llm_quant.training.folder import write_json
 
 FORMAT = 1
-OWN_NAMES = ("sweep.json", "logs", "snapshots", "slurm")
+SUPERSEDED = "superseded"  # holds the points' folders from before the sweep was lengthened
+OWN_NAMES = ("sweep.json", "logs", "snapshots", "slurm", SUPERSEDED)
 
 
 @dataclass(frozen=True)

@@ -12,20 +12,24 @@ from typing import Any
 
 import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
 from llm_quant.config import load_config
-from llm_quant.data import Corpus, open_corpus
+from llm_quant.data import RULES, Corpus
 from llm_quant.errors import InputError
 from llm_quant.experiments.slurm.site import Resources, Site, resources_for
 from llm_quant.experiments.sweep.grid import Candidate, as_override
-from llm_quant.experiments.sweep.manifest import OWN_NAMES, Point
+from llm_quant.experiments.sweep.manifest import OWN_NAMES, Point, read_manifest
 from llm_quant.experiments.sweep.snapshot import Snapshots
 from llm_quant.training.folder import RunFolder
 from llm_quant.training.identity import check_continues, identity
-from llm_quant.training.run import build_loaders
+from llm_quant.training.resume import has_other_start, schedule_changes
+from llm_quant.training.run import build_loaders, open_data
 from llm_quant.training.schedule import Schedule
 from llm_quant.training.setup import Setup, check_run
+from llm_quant.training.stages import STARTING_WEIGHTS
+from llm_quant.training.upgrade import upgraded_config
 from logging_hooks.redaction import holds_secret, redact
 
 Notify = Callable[[str], None]
+_TO_RESTART = "To start the point again, delete its folder."
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,16 @@ class Plan:
     points: list[Point]
     snapshots: Snapshots
     resources: dict[str, Resources]  # by point; empty without a site
+    outdated: dict[str, int]  # the points to train again from the start, and the length that each had
 
 
 def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None, notify: Notify) -> Plan:
     """Writes nothing but the token cache, and that only once every config has passed."""
-    plan = Plan([], Snapshots(), {})
-    checked = []
+    plan = Plan([], Snapshots(), {}, {})
+    checked, rules = [], _stored_data_rules(out)
     for candidate in candidates:
         with _blaming(candidate):
-            setup = _check(candidate, site, plan)
+            setup = _check(candidate, site, plan, out / candidate.name)
             defining = identity(setup)
             _check_folder(out / candidate.name, defining)
             snapshot = plan.snapshots.take(candidate.config, candidate.overrides)
@@ -52,12 +57,14 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None, not
     for candidate, setup, defining, snapshot in checked:
         config = setup.config
         with _blaming(candidate):
-            key = (config.data, setup.tokenizer.fingerprint, config.split)
+            key = (config.data, config.val_data, config.data_rules, setup.tokenizer.fingerprint, config.split)
             if key not in corpora:
-                corpora[key] = open_corpus(config.data, setup.tokenizer, config.split, notify)
+                corpora[key] = open_data(setup, notify, config.data_rules or rules)
             defining["DATA"] = corpora[key].fingerprint
-            _check_folder(out / candidate.name, defining)
             schedule = Schedule.of(config, build_loaders(setup, corpora[key], 0)[0].steps_per_epoch)
+            earlier = _check_folder(out / candidate.name, defining)
+            if earlier and _is_outdated(earlier["schedule"], schedule):
+                plan.outdated[candidate.name] = earlier["schedule"]["steps"]
         signature = _signature(setup, defining, schedule)
         if (twin := names.setdefault(signature, candidate.name)) != candidate.name:
             raise InputError(
@@ -65,6 +72,8 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None, not
                 "seed, data and layout all resolve alike. Remove or exclude one."
             )
         overrides = _overrides(candidate, setup, plan.snapshots)
+        if rules != RULES and config.data_rules is None:
+            overrides.append(as_override("DATA_RULES", rules))
         ranks = setup.layout.world_size
         plan.points.append(
             Point(candidate.name, snapshot.config, overrides, ranks, schedule.steps, signature)
@@ -81,23 +90,54 @@ def _blaming(candidate: Candidate) -> Iterator[None]:
         raise InputError(f"Point {candidate.name}: {error}") from None
 
 
-def _check(candidate: Candidate, site: Site | None, plan: Plan) -> Setup:
+def _check(candidate: Candidate, site: Site | None, plan: Plan, folder: Path) -> Setup:
     if candidate.name.lower() in OWN_NAMES:
         raise InputError("the sweep's folder uses that name itself. Rename the file or the value.")
     config = load_config(candidate.config, candidate.overrides)
     least = config.parallel.ranks_per_replica
     if site is None:
-        return check_run(config, candidate.ranks or least)
+        return check_run(config, candidate.ranks or least, folder)
     resources = resources_for(site, candidate.slurm, candidate.ranks, least)
     plan.resources[candidate.name] = resources
-    return check_run(config, resources.nodes * resources.tasks_per_node)
+    return check_run(config, resources.nodes * resources.tasks_per_node, folder)
 
 
-def _check_folder(path: Path, defining: dict[str, Any]) -> None:
+def _stored_data_rules(out: Path) -> int:
+    """Those of the points that have started, so that all points of a sweep see the same tokens."""
+    manifest = read_manifest(out)
+    for name in manifest.points if manifest else ():
+        folder = RunFolder(out / name)
+        with contextlib.suppress(InputError, KeyError, TypeError):  # reported when that point is checked
+            if record := folder.read_config():
+                return upgraded_config(folder, record)["data"]["rules"]
+    return RULES
+
+
+def _check_folder(path: Path, defining: dict[str, Any]) -> dict[str, Any] | None:
+    """The config.json of the point's folder, if it holds steps."""
     try:
-        check_continues(RunFolder(path), defining)
+        earlier = check_continues(RunFolder(path), defining)
     except InputError as error:
-        raise InputError(f"{error} To start the point again, delete its folder.") from None
+        raise InputError(f"{error} {_TO_RESTART}") from None
+    if earlier and has_other_start(earlier, defining):
+        raise InputError(
+            f"the weights behind INIT_FROM have changed since {path} started from them, so the points would "
+            f"not compare. Restore them, or choose another --out. {_TO_RESTART}"
+        )
+    return earlier
+
+
+def _is_outdated(stored: dict[str, Any], schedule: Schedule) -> bool:
+    """Whether going on from a point's steps would not give the run that a new seed gets."""
+    before = Schedule(**stored)
+    if schedule.steps > before.steps:
+        return not before.agrees_with(schedule, range(1, before.steps + 1))
+    if changed := schedule_changes(stored, dataclasses.asdict(schedule)):
+        raise InputError(
+            f"it was trained under another schedule ({', '.join(changed)}), so the points would not compare. "
+            f"Restore that, or choose another --out. {_TO_RESTART}"
+        )
+    return False
 
 
 def _signature(setup: Setup, defining: dict[str, Any], schedule: Schedule) -> str:
@@ -105,7 +145,7 @@ def _signature(setup: Setup, defining: dict[str, Any], schedule: Schedule) -> st
     config, spec = setup.config, setup.spec
     is_exact = all(dtype.itemsize == 4 for dtype in spec.dtypes)
     run = {
-        **defining,
+        **{key: value for key, value in defining.items() if key != STARTING_WEIGHTS},
         "WEIGHT_UPDATE": None if is_exact else config.weight_update,
         "schedule": dataclasses.asdict(schedule),
         "layout": dataclasses.asdict(setup.layout),

@@ -1,10 +1,11 @@
 """Bring a plan into the sweep's folder, and choose the points that are left to run."""
 
+import itertools
 import os
 from collections.abc import Callable
 
 from llm_quant.errors import RunError
-from llm_quant.experiments.sweep.manifest import Manifest, Point
+from llm_quant.experiments.sweep.manifest import SUPERSEDED, Manifest, Point
 from llm_quant.experiments.sweep.plan import Plan
 from llm_quant.experiments.sweep.status import point_status, queued_tasks
 from logging_hooks.wandb_labels import launch_time
@@ -17,17 +18,27 @@ _TO_REDO = {
 }
 
 
-def adopt(plan: Plan, manifest: Manifest, notify: Callable[[str], None]) -> list[Point]:
-    """Writes the snapshots and the manifest. The caller holds the folder's lock."""
+def adopt(
+    plan: Plan, manifest: Manifest, notify: Callable[[str], None], only_looking: bool = False
+) -> list[Point]:
+    """Writes the snapshots and the manifest. The caller holds the folder's lock.
+
+    It moves outdated points' folders aside, unless the caller is `only_looking`, and will start none.
+    """
     try:
         tasks = queued_tasks(manifest) or {}
     except RunError as error:
         raise RunError(f"{error} Points may still be in the queue, so nothing is started.") from None
     earlier, manifest.points = manifest.points, {point.name: point for point in plan.points}
-    left = []
+    left, restarted = [], 0
     for point in plan.points:
         state = point_status(manifest, point.name, tasks).state
-        if state not in _TO_REDO:
+        if point.name in plan.outdated and state not in ("running", "queued"):
+            if not only_looking:
+                _set_aside(manifest, point.name, plan.outdated[point.name])
+            left.append(point)
+            restarted += 1
+        elif state not in _TO_REDO:
             left.append(point)
         elif point.name in earlier:
             manifest.points[point.name] = earlier[point.name]  # what it ran with
@@ -35,6 +46,11 @@ def adopt(plan: Plan, manifest: Manifest, notify: Callable[[str], None]) -> list
                 notify(
                     f"{point.name} is {state} with its earlier settings. To apply the new, {_TO_REDO[state]}."
                 )
+    if restarted:
+        notify(
+            f"Points that start again from step 1, since a longer run has other rates: "
+            f"{restarted:,}. Their shorter runs are kept in {manifest.path / SUPERSEDED}."
+        )
     for name, point in earlier.items():  # a folder may gather several sweeps
         if name in tasks or (manifest.path / name).exists():
             manifest.points.setdefault(name, point)
@@ -43,6 +59,14 @@ def adopt(plan: Plan, manifest: Manifest, notify: Callable[[str], None]) -> list
     (manifest.path / "logs").mkdir(exist_ok=True)
     manifest.write()
     return left
+
+
+def _set_aside(manifest: Manifest, name: str, steps: int) -> None:
+    suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
+    places = (manifest.path / SUPERSEDED / f"{steps}-steps{suffix}" / name for suffix in suffixes)
+    place = next(place for place in places if not place.exists())
+    place.parent.mkdir(parents=True, exist_ok=True)
+    (manifest.path / name).rename(place)
 
 
 def _choose_group(manifest: Manifest, notify: Callable[[str], None]) -> None:

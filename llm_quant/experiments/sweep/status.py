@@ -26,6 +26,7 @@ class Status:
     steps: int
     loss: float | str | None  # "nan" and "inf" are text, as in metrics.jsonl
     val_loss: float | str | None
+    val_step: int | None
     cause: str | None
     job: str | None
     log: str | None
@@ -94,13 +95,15 @@ def _status(path: Path, steps: int, log: Path | None, task: Task | None, knows_q
             state = "running"
         else:
             state, cause = _how_it_ended(summary.get("status"), bool(row), attempt, task, knows_queue)
+    validated = {**row, "val_step": row["step"]} if "val_loss" in row else summary
     return Status(
         name=path.resolve().name if log is None else path.name,
         state=state,
         step=_count(row, "step"),
         steps=steps,
         loss=_loss(row.get("loss")),
-        val_loss=_loss(row.get("val_loss", summary.get("val_loss"))),
+        val_loss=_loss(validated.get("val_loss")),
+        val_step=_count(validated, "val_step") or None,
         cause=cause,
         job=f"{task.job_id}_{task.index}" if task else None,
         log=str(log) if attempt else None,

@@ -5,28 +5,25 @@ from statistics import median
 
 import pytest
 
-from llm_quant.config import RunConfig
 from llm_quant.experiments.compare import compare
 from llm_quant.experiments.compare.report import to_html
-from llm_quant.experiments.compare.runs import DEFAULT_EVAL_BATCHES
 from llm_quant.experiments.sweep.manifest import Manifest
 from tests.experiments.compare.folders import command, write_sweep
+from tests.experiments.compare.test_likeness import VALIDATED
 from tests.runs import train
 from tests.wandb_tools import read_offline_run
-
-
-def test_the_default_that_is_copied_is_the_configs():
-    assert RunConfig.eval_batches == DEFAULT_EVAL_BATCHES
 
 
 @pytest.mark.slow
 def test_trained_runs_are_read_in_full(tmp_path):
     variants = {"fp32": {}, "again": {}, "fp4": {"model.dtype": "bf16", "quantization": "mxfp4"}}
     runs = {
-        name: [train(tmp_path / f"{name}-seed{seed}", {**settings, "SEED": seed}) for seed in (1, 2)]
+        name: [
+            train(tmp_path / f"{name}-seed{seed}", {**VALIDATED, **settings, "SEED": seed}) for seed in (1, 2)
+        ]
         for name, settings in variants.items()
     }
-    train(tmp_path / "wild-seed1", {"optimizer.lr": 1e30, "SEED": 1}, code=3)
+    train(tmp_path / "wild-seed1", {**VALIDATED, "optimizer.lr": 1e30, "SEED": 1}, code=3)
     comparison = compare(tmp_path, baseline="fp32")
     fp32, fp4 = ([run.summary["val_loss"] for run in runs[name]] for name in ("fp32", "fp4"))
     assert comparison["fp4"].gap.mean == pytest.approx((sum(fp4) - sum(fp32)) / 2)

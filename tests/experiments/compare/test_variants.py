@@ -65,7 +65,7 @@ def test_the_settings_group_runs_whatever_their_folders_are_called(tmp_path):
         dict(model={"checkpoint": True}),
         dict(layout={"summary": "data 2", "world_size": 2}),
         dict(schedule={"steps": 10, "warmup_steps": 5}),
-        dict(settings={"EVAL_BATCHES": 9}),
+        dict(validation={"windows": 200, "length": 16}),
     ],
 )
 def test_settings_outside_the_identity_make_a_variant_too(tmp_path, change):

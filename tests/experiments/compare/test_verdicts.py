@@ -42,11 +42,11 @@ def test_the_whole_interval_must_be_within_the_tolerance(tmp_path):
     assert picks(compare(tmp_path, tolerance=0)) == ("fp32", "fp32")
 
 
-def test_no_measurable_difference_is_not_enough_to_be_recommended(tmp_path):
+def test_an_undecided_variant_is_not_recommended(tmp_path):
     write_variant(tmp_path, "fp32")
     write_variant(tmp_path, "noisy", (0.1, -0.1, 0), **FAST)
     comparison = compare(tmp_path)
-    assert comparison["noisy"].verdict == "no measurable difference"
+    assert comparison["noisy"].verdict == "undecided"
     assert picks(comparison) == ("fp32", "fp32")
     assert advice(comparison)[-1].startswith("More seeds") and "noisy" in advice(comparison)[-1]
 
@@ -97,7 +97,7 @@ def test_variants_that_differ_only_by_chance_get_a_verdict_at_the_stated_rate(tm
     for index in range(200):
         write_variant(tmp_path, f"v{index}", [noise.gauss(0, 0.01) for _ in range(3)], lr=index, steps=10)
     verdicts = [result.verdict for result in compare(tmp_path).results[1:]]
-    assert 181 <= verdicts.count("no measurable difference") <= 198  # 190 ± 3 standard deviations
+    assert 2 <= sum(" by " in each for each in verdicts) <= 19  # 10 ± 3 standard deviations
 
 
 def test_few_or_unpaired_seeds_tell_nothing(tmp_path):
@@ -152,7 +152,7 @@ def test_an_unfair_match_is_warned_of_and_not_recommended(tmp_path, difference, 
 @pytest.mark.parametrize(
     "file, change, warning",
     [
-        ("config.json", dict(settings={"EVAL_BATCHES": 5}), "up to 20 windows of 16 tokens"),
+        ("config.json", dict(validation={"windows": 200, "length": 16}), "200 windows of 16 tokens"),
         ("config.json", dict(devices=[{"name": "Chip"}] * 2), "Other hardware (2 × Chip)"),
         ("config.json", dict(devices=None), "No hardware on record"),
         ("config.json", dict(precision=None), "natively"),
