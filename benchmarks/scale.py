@@ -100,7 +100,7 @@ def tokenize(folder: Path, arguments: argparse.Namespace) -> None:
     alone(save_tokenizer, arguments.tokenizer, folder)
     print("| text | `prepare` | bare tokenizer | ratio | peak memory |\n|---|---|---|---|---|")
     for megabytes in arguments.megabytes:
-        path = folder / "text.jsonl"
+        path = folder / f"text-{megabytes:g}.jsonl"
         count = write_text(path, megabytes)
         calls = (run_prepare, path), (run_bare, count, folder)
         (tokens, peak, ours), (bare_tokens, _, bare) = in_turns(*calls)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -99,10 +100,14 @@ def _is_about_the_corpus(file: Path) -> bool:
 
 def _are_scripts(code: list[Path], text: list[Path]) -> bool:
     """Whether the code only serves the text. Else the folder is a source tree, or a mix of both."""
-    code_bytes, text_bytes = (sum(file.stat().st_size for file in files) for files in (code, text))
+    code_bytes = _bytes(code)
     if len(code) > MAX_SCRIPTS or code_bytes > MAX_SCRIPT_BYTES:
-        return text_bytes > code_bytes and any(map(says_train, text))  # a dataset's repository
-    return text_bytes >= code_bytes or len(text) >= len(code) or any(map(is_records, text))
+        return _bytes(filter(says_train, text)) > code_bytes  # a dataset's repository
+    return _bytes(text) >= code_bytes or len(text) >= len(code) or any(map(is_records, text))
+
+
+def _bytes(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _is_output(folder: Path) -> bool:

@@ -58,6 +58,14 @@ def test_source_code_is_a_corpus_too(names, tmp_path):
     assert read(lay_out(tmp_path, [*names, "LICENSE", "train.log"]), ALL)[0] == names
 
 
+def test_many_scripts_give_way_to_a_training_split_but_not_to_a_fixture(write, tmp_path):
+    code = [f"src/{index:02}.py" for index in range(21)]
+    lay_out(tmp_path, code), write("notes" * 100, "notes.txt"), write("few", "train.txt")
+    assert read(tmp_path, ALL)[0] == ["notes" * 100, *code, "few"]
+    write("many" * 100, "train.txt")
+    assert read(tmp_path, ALL)[0] == ["notes" * 100, "many" * 100]
+
+
 def test_copies_are_read_once(tmp_path):
     folder = lay_out(tmp_path, ["c.jsonl", "c.jsonl.gz", "c.jsonl.zst", "d.txt.gz", "d.txt.xz", "e.txt.gz"])
     (tmp_path / "newest.jsonl").symlink_to("c.jsonl")

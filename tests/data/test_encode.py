@@ -43,7 +43,7 @@ def test_memory_does_not_grow_with_the_corpus(line, as_bytes, write, tmp_path):
         data = write(f"{line}\n" * lines)
         tracemalloc.start()
         try:
-            prepare(data, as_bytes, tmp_path / f"out-{len(list(tmp_path.iterdir()))}")
+            prepare(data, as_bytes, tmp_path / f"out-{lines}")
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
