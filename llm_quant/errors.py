@@ -1,6 +1,8 @@
 """The errors that end a command with one message instead of a traceback."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 __all__ = ["Diverged", "InputError", "RunError"]
@@ -8,6 +10,7 @@ __all__ = ["Diverged", "InputError", "RunError"]
 STOPPED = 75  # the exit code of a run that a signal stopped, with a checkpoint saved
 OUT_OF_MEMORY = "ran out of memory"  # in the message of every run that did
 _NO_MEMORY = ("out of memory", "allocate memory", "not enough memory", "bad_alloc", "_ALLOC_FAILED")
+_NO_ROOM = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "No usable temporary directory")
 
 
 class InputError(ValueError):
@@ -35,6 +38,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError | OSError) and any(sign in str(error) for sign in _NO_MEMORY)
     )
+
+
+def lack_of_room(error: BaseException) -> str | None:
+    """The system's words for it, if a write failed on a full disk. Libraries in Rust have only those."""
+    return next((sign for sign in _NO_ROOM if sign in str(error)), None)
 
 
 def first_line(error: BaseException) -> str:

@@ -55,7 +55,7 @@ def can_start():
     return os.geteuid() == 0 and all(shutil.which(tool, path=_PATH) for tool in TOOLS)
 
 
-def wait_until(condition, seconds=240, explain=str):
+def wait_until(condition, seconds=600, explain=str):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"Still waiting after {seconds} s.\n{explain()}"
@@ -84,7 +84,7 @@ class Cluster:
 
     def run(self, *command, cwd=None):
         environment = {**os.environ, "SLURM_CONF": str(self.config)}
-        done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -111,21 +111,17 @@ class Cluster:
         version = subprocess.check_output([shutil.which("slurmd", path=_PATH), "-V"], text=True).split()[-1]
         if version >= "24.11":  # it would ask systemd for a cgroup. Older ones lack the setting
             (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
-        ports = set()
-        while len(ports) < 3:
-            ports.add(free_port())
+        ports = [free_port() for _ in range(3)]
         host = socket.gethostname().partition(".")[0]
-        self.config.write_text(
-            _CONFIG.format(folder=folder, host=host, ports=list(ports), array_limit=ARRAY_LIMIT)
-        )
+        self.config.write_text(_CONFIG.format(folder=folder, host=host, ports=ports, array_limit=ARRAY_LIMIT))
         files = {"socket": "munge.socket", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
         self._spawn("munged", "--foreground", *(f"--{key}={folder / name}" for key, name in files.items()))
-        wait_until((folder / "munge.socket").exists, 60, self._log)
+        wait_until((folder / "munge.socket").exists, explain=self._log)
         self._spawn("slurmctld", "-D")
         for node in ("other", "localhost"):
             self._spawn("slurmd", "-D", "-N", node)
         states = ("sinfo", "--noheader", "--Node", "--partition=main", "--format=%t")
-        wait_until(lambda: self.run(*states).split() == ["idle", "idle"], 60, self._log)
+        wait_until(lambda: self.run(*states).split() == ["idle", "idle"], explain=self._log)
 
     def _spawn(self, *command):
         with (self.folder / "log").open("a") as log:

@@ -1,27 +1,32 @@
 """Run a function in real processes, one per rank, without paying for the imports each time."""
 
+import atexit
+import contextlib
 import multiprocessing
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 
 import torch
+
+from llm_quant.launcher.ports import reserved_port
 
 # Importing ColossalAI starts CUDA, which a forked process cannot use.
 _ON_GPU = torch.cuda.is_available()
 _context = multiprocessing.get_context("spawn" if _ON_GPU else "forkserver")
 _context.set_forkserver_preload(["tests.preload"])
-_TIMEOUT = 300 if _ON_GPU else 90
+_TIMEOUT = 600  # only a guard against a hang
+_ports = contextlib.ExitStack()
+atexit.register(_ports.close)
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays reserved until the tests end."""
+    return _ports.enter_context(reserved_port())
 
 
 def _rank_main(function, args, environment, cwd, result):
@@ -40,12 +45,14 @@ class Ranks:
     def __init__(self, function, world_size, *args, env=None):
         self._folder = tempfile.TemporaryDirectory()
         self._results = [Path(self._folder.name, f"{rank}.pickle") for rank in range(world_size)]
+        held = contextlib.ExitStack()
+        weakref.finalize(self, held.close)
         shared = {
             **os.environ,
             "WORLD_SIZE": str(world_size),
             "LOCAL_WORLD_SIZE": str(world_size),
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
+            "MASTER_PORT": str(held.enter_context(reserved_port())),
             **(env or {}),
         }
         self.processes = []

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -29,10 +30,20 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
         "--set",
         action="append",
         default=[],
+        type=_override,
         dest="overrides",
         metavar="KEY=VALUE",
         help="override a setting, such as MAX_STEPS=100 or model.depth=4; may be repeated",
     )
+
+
+def _override(text: str) -> str:
+    """`$NAME` is how a sweep hands over a KEY=VALUE with a secret: every user can read a command line."""
+    if not re.fullmatch(r"\$\w+", text):
+        return text
+    if text[1:] not in os.environ:
+        raise argparse.ArgumentTypeError(f"the environment variable {text[1:]} is not set")
+    return os.environ[text[1:]]
 
 
 def add_quantization(parser: argparse.ArgumentParser, purpose: str) -> None:

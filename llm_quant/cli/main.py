@@ -1,9 +1,11 @@
 """The `llm-quant` command."""
 
 import argparse
+import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from llm_quant import __version__
 from llm_quant.cli import (
@@ -16,16 +18,22 @@ from llm_quant.cli import (
     plan,
     prepare,
     profile,
+    run,
     status,
     sweep,
     train,
     tune,
+    wandb_agent,
 )
-from llm_quant.cli.output import print_error
-from llm_quant.errors import OUT_OF_MEMORY, InputError, RunError, first_line, is_out_of_memory
+from llm_quant.cli.output import print_error, print_notice
+from llm_quant.errors import OUT_OF_MEMORY, InputError, RunError, first_line, is_out_of_memory, lack_of_room
+from llm_quant.launcher.messages import say_once
+from llm_quant.streams import is_output_lost, shield_streams
+from logging_hooks.redaction import scrub
 
 COMMANDS = {
     "train": train,
+    "run": run,
     "prepare": prepare,
     "eval": evaluate,
     "generate": generate,
@@ -40,10 +48,16 @@ COMMANDS = {
     "parse-log": parse_log,
 }
 _INTERRUPTED = 130
+_PRINT_ONLY_PROGRESS = ("train", "run", "sweep")  # their results are in folders
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(scrub(message))  # it quotes the command line
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="llm-quant",
         description="Train GPT-2 in low precision, and see what it costs in loss, speed and memory.",
         epilog="Exit codes: 0 finished, 1 failed, 2 bad input, 3 diverged, 75 stopped and saved.",
@@ -56,26 +70,49 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    shield_streams()
+    sys.excepthook = _print_traceback
+    parser = build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    code = _run(parser, arguments, unknown)
+    if is_output_lost() and arguments.command not in _PRINT_ONLY_PROGRESS:
+        return code or RunError.exit_code
+    return code
+
+
+def _print_traceback(kind: type, error: BaseException, trace: object) -> None:
+    """Without the secrets in the lines and the URLs that it quotes."""
+    print_notice("".join(traceback.format_exception(error)).rstrip())
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown: list[str]) -> int:
     try:
+        if arguments.command == "train":
+            unknown = wandb_agent.take_sweep_values(arguments, unknown)
+        if unknown:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         return COMMANDS[arguments.command].run(arguments)
     except (InputError, RunError) as error:
-        print_error(str(error))
+        say_once(str(error), print_error)
         return error.exit_code
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        if os.environ.get("RANK", "0") == "0":
+            print("Interrupted.", file=sys.stderr)
         return _INTERRUPTED
     except Exception as error:
-        if (message := _explain(error, arguments.command)) is None:
+        if (message := _explain(error, arguments)) is None:
             raise
-        print_error(message)
+        say_once(message, print_error)
         return RunError.exit_code
 
 
-def _explain(error: Exception, command: str) -> str | None:
+def _explain(error: Exception, arguments: argparse.Namespace) -> str | None:
     """A message for the failures that are the machine's, whose traceback would not help."""
     if is_out_of_memory(error):
-        return f"{command} {OUT_OF_MEMORY}. ({first_line(error)})"
+        return f"{arguments.command} {OUT_OF_MEMORY}. ({first_line(error)})"
+    if reason := lack_of_room(error):
+        place = getattr(error, "filename", None) or getattr(arguments, "out", None) or "A file"
+        return f"{place} could not be written: {reason}. Make room, and run the same command again."
     cause: BaseException | None = error
     while cause is not None:  # transformers imports both if they are installed, and wraps their errors
         for frame, _ in traceback.walk_tb(cause.__traceback__):

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llm_quant.cli import wandb_agent
 from llm_quant.cli.arguments import add_overrides, at_least
 from llm_quant.cli.output import print_notice, printable
 from llm_quant.errors import STOPPED, Diverged, InputError, RunError
@@ -85,6 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    wandb_agent.refuse("sweep")
     site = _read_site(arguments)
 
     from llm_quant.cli.sweep_report import new_console
@@ -105,7 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
     gpus = [] if site else find_gpus(plan.points)
     with RunFolder(out).locked(print_notice):
         manifest = read_manifest(out) or Manifest(out)
-        left = adopt(plan, manifest, print_notice)
+        left = adopt(plan, manifest, print_notice, only_looking=arguments.dry_run and site is None)
         print(
             printable(
                 f"{len(left):,} of {len(plan.points):,} points to run, in the W&B group {manifest.group}."

@@ -40,7 +40,8 @@ def print_status(console: Console, points: Collection[Status]) -> None:
     console.print(_table(points))
     for point in points:
         if point.state != "queued" and (point.cause or point.state == "failed"):
-            cause = printable(f": {point.cause or point.state}" + f"\n  log: {point.log}" * bool(point.log))
+            log = f"\n  log: {point.log}" if point.log else ""
+            cause = printable(f": {point.cause or point.state}{log}")
             console.print(Text.assemble((printable(point.name), _STYLES[point.state]), cause), soft_wrap=True)
     console.print(_totals(points))
 
@@ -90,7 +91,8 @@ def _table(points: Collection[Status]) -> Table:
             Text(printable(point.name)),
             Text(printable(point.state + reason), _STYLES[point.state]),
             Text(_step(point)),
-            *(Text("" if loss is None else f"{float(loss):.5g}") for loss in (point.loss, point.val_loss)),
+            Text(_loss(point.loss)),
+            Text(_validation_loss(point)),
             *[Text(point.job or "")] * has_jobs,
         )
     return table
@@ -98,6 +100,16 @@ def _table(points: Collection[Status]) -> Table:
 
 def _step(point: Status) -> str:
     return f"{point.step:,}/{point.steps:,}"
+
+
+def _loss(loss: float | str | None) -> str:
+    return "" if loss is None else f"{float(loss):.5g}"
+
+
+def _validation_loss(point: Status) -> str:
+    if point.val_loss is None or point.val_step in (None, point.step):
+        return _loss(point.val_loss)
+    return f"{_loss(point.val_loss)} (step {point.val_step:,})"
 
 
 def _totals(points: Collection[Status]) -> Text:

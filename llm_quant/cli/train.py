@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from llm_quant.cli import wandb_agent
 from llm_quant.cli.arguments import add_overrides
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the run folder; one that exists is continued (default: LOG_PATH, or a new folder in runs/)",
     )
     ranks = parser.add_argument_group(
-        "to start each rank by hand (torchrun, colossalai run and srun need none)"
+        "to start each rank by hand (llm-quant run, torchrun and srun need none)"
     )
     ranks.add_argument("--host", help="the host of rank 0 (default: 127.0.0.1)")
     for name, text in _RANK_FLAGS.items():
@@ -48,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         with one_message_a_node(placement.local_rank):
             config = load_config(DEMO if arguments.config is None else arguments.config, arguments.overrides)
             out = arguments.out or (Path(config.log_path) if config.log_path else None)
-            job = Run(check_run(config, placement.world_size, out), placement, out, report)
+            out = wandb_agent.trial_folder(out)
+            setup = check_run(config, placement.world_size, out)
+            job = Run(setup, placement, out, report, is_out_given=arguments.out is not None)
         summary = job.train(signals, advise=lambda: advise_on_memory(job.setup))
         return STOPPED if summary["status"] == "stopped" else 0

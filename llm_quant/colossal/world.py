@@ -19,6 +19,7 @@ from llm_quant.colossal.devices import choose_device, claim_gpu, thread_count
 from llm_quant.colossal.placement import Placement, find_placement
 from llm_quant.compat.sharding import time_out_subgroups
 from llm_quant.errors import RunError
+from llm_quant.streams import shield_streams
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -47,6 +48,7 @@ def launch(
 
     `timeout` is how many seconds a rank waits for the others, at the start and in every collective.
     """
+    shield_streams()
     placement = placement or find_placement()
     rank, size = placement.rank, placement.world_size
     store = _open_store(placement, timeout)

@@ -1,4 +1,4 @@
-"""SIGTERM, SIGUSR1 and Ctrl-C ask a run to save and stop."""
+"""The signals that ask a run to save and stop."""
 
 import signal
 import threading
@@ -6,11 +6,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # schedulers send these before a limit
 _REPEAT_SECONDS = 2.0  # launchers pass a signal on, so one Ctrl-C can arrive twice
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup, a hang-up stays ignored."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [each for each in (*ENDINGS, *WARNINGS) if not (each == signal.SIGHUP and under_nohup)]
+
+
 class StopSignals:
-    """Until `connect`, nothing can be lost, so only SIGUSR1, SLURM's warning, waits for the first step."""
+    """Until `connect`, nothing can be lost, so only a scheduler's warning waits for the first step."""
 
     def __init__(self) -> None:
         self._stop: Callable[[], None] | None = None
@@ -18,7 +26,7 @@ class StopSignals:
         self._earlier: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopSignals":
-        self._catch(signal.SIGUSR1)
+        self._catch(*WARNINGS)
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -28,7 +36,7 @@ class StopSignals:
 
     def connect(self, stop: Callable[[], None]) -> None:
         self._stop = stop
-        self._catch(signal.SIGTERM, signal.SIGINT)
+        self._catch(*(number for number in stop_signals() if number in ENDINGS))
         if self._received_at is not None:
             stop()
 
@@ -39,7 +47,43 @@ class StopSignals:
     def _handle(self, number: int, frame: Any) -> None:
         if self._received_at is None:
             self._received_at = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _REPEAT_SECONDS:
+        elif _is_second_ctrl_c(number, self._received_at):
             raise KeyboardInterrupt
         if self._stop is not None:
             self._stop()
+
+
+class SignalRelay:
+    """Collects the signals that a launcher is to pass on to its ranks."""
+
+    def __init__(self) -> None:
+        self._received_at: float | None = None
+        self._waiting: list[int] = []
+
+    def __enter__(self) -> "SignalRelay":
+        self._earlier = {number: signal.signal(number, self._handle) for number in stop_signals()}
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    @property
+    def was_signalled(self) -> bool:
+        return self._received_at is not None
+
+    def take(self) -> list[int]:
+        """Those since the last call. A hang-up comes as SIGTERM, and a second Ctrl-C as SIGKILL."""
+        return [self._waiting.pop(0) for _ in range(len(self._waiting))]
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self._received_at is None:
+            self._received_at = time.monotonic()
+        elif _is_second_ctrl_c(number, self._received_at):
+            number = signal.SIGKILL
+        self._waiting.append(signal.SIGTERM if number == signal.SIGHUP else number)
+
+
+def _is_second_ctrl_c(number: int, first_at: float) -> bool:
+    """No other signal cuts a save short: a scheduler repeats its own, and a terminal can close meanwhile."""
+    return number == signal.SIGINT and time.monotonic() - first_at > _REPEAT_SECONDS

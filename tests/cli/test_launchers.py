@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from llm_quant.colossal.placement import Placement, find_placement, first_host
+from tests.processes import PATIENCE
 from tests.ranks import Ranks, free_port
 from tests.runs import INHERITED, Folder, arguments, exit_with_main, train, with_hook
 
@@ -19,7 +20,9 @@ ENVIRONMENT.update(PATH=f"{BIN}:{os.environ['PATH']}", WANDB_MODE="disabled")
 
 
 def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=200, **options)
+    return subprocess.run(
+        command, capture_output=True, text=True, env=ENVIRONMENT, timeout=PATIENCE, **options
+    )
 
 
 def assert_matches_one_process(tmp_path):
@@ -29,7 +32,9 @@ def assert_matches_one_process(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("launcher", [["colossalai", "run"], ["torchrun"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "launcher", [["llm-quant", "run"], ["colossalai", "run"], ["torchrun"]], ids=" ".join
+)
 def test_launchers(tmp_path, launcher):
     options = ["--nproc_per_node", "2", "--master_port", str(free_port()), "-m", "llm_quant"]
     done = run(*launcher, *options, *arguments(tmp_path / "two", {"BATCH_SIZE": 2}))
@@ -46,7 +51,7 @@ def test_a_script_started_once_per_rank(tmp_path):
         *arguments(tmp_path / "two", {"BATCH_SIZE": 2})[1:],
     ]
     ranks = [subprocess.Popen([*script, *options, "--rank", rank], env=ENVIRONMENT) for rank in "01"]
-    assert [rank.wait(200) for rank in ranks] == [0, 0]
+    assert [rank.wait(PATIENCE) for rank in ranks] == [0, 0]
     assert_matches_one_process(tmp_path)
 
 

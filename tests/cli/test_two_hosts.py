@@ -7,12 +7,15 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.runs import Folder, arguments, train
+from tests.cluster import wait_until
+from tests.experiments.sweeps import AWKWARD, SECRET
+from tests.processes import PATIENCE, WAIT_FOR_A_STOP, assert_all_end, command_lines
+from tests.runs import Folder, arguments, train, with_hook
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +77,16 @@ class Hosts:
             self.start(index, "torchrun", *options, f"--node_rank={index}", *command) for index in range(2)
         ]
 
+    def run(self, names, *program):
+        self.environment["MY_API_KEY"] = SECRET  # which the sshds, started earlier, do not have
+        return self.start(0, "llm-quant", "run", "--host", names, "--nproc_per_node", "1", *program)
+
+    def processes(self):
+        for name in self.names:
+            for pid in self.ip("netns", "pids", name).split():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    yield psutil.Process(int(pid))
+
     def power_off(self, index):
         """Everything in the namespace was started by this test."""
         self.ip("-n", self.names[index], "link", "set", "cable", "down")
@@ -115,11 +128,13 @@ def assert_matches_one_process(folder):
 
 @pytest.mark.full
 def test_torchrun(hosts):
-    assert [process.wait(200) for process in hosts.torchrun({})] == [0, 0], hosts.logs
+    assert [process.wait(PATIENCE) for process in hosts.torchrun({})] == [0, 0], hosts.logs
     assert_matches_one_process(hosts.folder)
 
 
-def test_colossalai_run_over_ssh(hosts, require):
+@pytest.fixture
+def over_ssh(hosts, require):
+    """Both hosts take logins, and are in `hostfile`."""
     require(Path(SSHD).exists() and shutil.which("ssh-keygen"), "OpenSSH's server and client")
     keys = hosts.folder / ".ssh"
     keys.mkdir()
@@ -132,33 +147,69 @@ def test_colossalai_run_over_ssh(hosts, require):
         settings = [f"-o{each}" for each in (*options.split(), f"ListenAddress={address}")]
         hosts.start(index, SSHD, "-D", "-e", "-f", "/dev/null", "-h", keys / "host_key", *settings)
     (hosts.folder / "hostfile").write_text("host0\nhost1\n")
-    launcher = [
-        "colossalai",
-        "run",
-        "--hostfile",
-        "hostfile",
-        "--master_addr",
-        "host0",
-        "--nproc_per_node",
-        "1",
-    ]
+    wait_until(lambda: hosts.logs.count("Server listening") == 2, explain=lambda: hosts.logs)
+    hosts.daemons = set(hosts.processes())
+    return hosts
+
+
+@pytest.mark.parametrize("program", ["llm-quant", pytest.param("colossalai", marks=pytest.mark.full)])
+def test_run_over_ssh(over_ssh, program):
+    hosts = over_ssh
+    launcher = [program, "run", "--hostfile", "hostfile", "--master_addr", "host0", "--nproc_per_node", "1"]
     job = hosts.start(0, *launcher, "-m", "llm_quant", *arguments(hosts.folder / "run", {"BATCH_SIZE": 2}))
-    assert job.wait(200) == 0 and "Accepted publickey" in hosts.logs, hosts.logs
+    assert job.wait(PATIENCE) == 0 and "Accepted publickey" in hosts.logs, hosts.logs
     assert_matches_one_process(hosts.folder)
+
+
+@pytest.mark.full
+def test_a_typo_on_two_hosts_gets_one_message(over_ssh):
+    job = over_ssh.run("host0,host1", "-m", "llm_quant", *arguments("run", {"MAX_STEP": 2}))
+    assert job.wait(PATIENCE) == 2
+    assert over_ssh.logs.count("llm-quant: ") == over_ssh.logs.count("Did you mean MAX_STEPS?") == 1
+    assert SECRET not in over_ssh.logs and "Traceback" not in over_ssh.logs
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_on_all_hosts_save_and_end_with_the_launcher(over_ssh, number):
+    """Rank 0 is the one behind ssh."""
+    hosts, run = over_ssh, Folder(over_ssh.folder / AWKWARD)
+    config = with_hook(hosts.folder, f"assert os.environ['MY_API_KEY'] == {SECRET!r}\n{WAIT_FOR_A_STOP}")
+    job = hosts.run("host1,host0", "-m", "llm_quant", *arguments(run.path, config=config))
+    wait_until(lambda: len(run.rows) == 2 or job.poll() is not None)
+    family = set(hosts.processes()) - hosts.daemons
+    assert "launcher.remote" in command_lines(family) and SECRET not in command_lines(family), hosts.logs
+    job.send_signal(number)
+    assert job.wait(PATIENCE) == (-number if number == signal.SIGKILL else 75), hosts.logs
+    assert_all_end(family)
+    assert (run.summary["status"], run.summary["steps"]) == ("stopped", 4) and run.checkpoints
+    assert "training tokens" in hosts.logs
+
+
+@pytest.mark.full
+def test_a_script_that_fails_on_one_host_is_ended_on_the_other(over_ssh):
+    text = "import os, sys, time\nsys.exit(3) if os.environ['RANK'] == '0' else time.sleep(3600)"
+    (over_ssh.folder / "own.py").write_text(text)
+    assert over_ssh.run("host0,host1", "own.py").wait(PATIENCE) == 3, over_ssh.logs
+    assert_all_end(set(over_ssh.processes()) - over_ssh.daemons)
+
+
+@pytest.mark.full
+def test_a_host_that_takes_no_login_is_named(hosts):
+    assert hosts.run("host0,host1", "-m", "llm_quant", "train").wait(PATIENCE) == 1
+    (line,) = hosts.logs.splitlines()
+    assert line.startswith("llm-quant: Could not log in to host1")
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("lost", [1, pytest.param(0, marks=pytest.mark.full)])
 def test_a_host_that_vanishes_ends_the_other(hosts, lost):
-    jobs = hosts.torchrun({"MAX_STEPS": 10**6, "TIMEOUT": 15})
-    while len(Folder(hosts.folder / "run").rows) < 3:
-        assert all(job.poll() is None for job in jobs), hosts.logs
-        time.sleep(0.1)
+    jobs = hosts.torchrun({"MAX_STEPS": 10**6, "TIMEOUT": 60})
+    run = Folder(hosts.folder / "run")
+    wait_until(lambda: len(run.rows) >= 3 or any(job.poll() is not None for job in jobs))
+    assert all(job.poll() is None for job in jobs), hosts.logs
     hosts.power_off(lost)
-    deadline = time.monotonic() + 90  # so that a hang fails: TIMEOUT, W&B's closing, and a busy machine
-    while f"Rank {1 - lost} lost" not in hosts.logs:
-        assert time.monotonic() < deadline, hosts.logs
-        assert jobs[1 - lost].poll() is None or f"Rank {1 - lost} lost" in hosts.logs, hosts.logs
-        time.sleep(0.1)
+    wait_until(lambda: f"Rank {1 - lost} lost" in hosts.logs or jobs[1 - lost].poll() is not None)
+    assert f"Rank {1 - lost} lost" in hosts.logs
     if lost == 1:
-        assert jobs[0].wait(60) == 1 and Folder(hosts.folder / "run").summary["status"] == "failed"
+        assert jobs[0].wait(PATIENCE) == 1 and Folder(hosts.folder / "run").summary["status"] == "failed"

@@ -51,10 +51,10 @@ def make_clone(folder, page):
 
 
 def can_run(command, page):
-    """Not what installs, serves or benchmarks, nor what needs a cluster or Nsight."""
+    """Not what installs, serves or benchmarks, nor what needs a cluster, other hosts or Nsight."""
     program, last = command.words[0], command.words[-1]
     if command.cli_arguments is not None:
-        return program not in ("srun", "nsys")
+        return program not in ("srun", "nsys") and not {"--hostfile", "--host"} & set(command.words)
     is_example = re.fullmatch(r"examples/\w+\.py", last) or last in named_files(page)
     return program in ("python", "colossalai", "torchrun") and bool(is_example)
 

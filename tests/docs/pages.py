@@ -41,9 +41,17 @@ class Command:
         """What `llm-quant` gets, under whichever launcher; None if the command is another program's."""
         for index, word in enumerate(self.words):
             is_module = word == "llm_quant" and self.words[index - 1] == "-m"
-            if is_module or (word == "llm-quant" and (index == 0 or self.words[0] in ("srun", "nsys"))):
+            is_command = word == "llm-quant" and (index == 0 or self.words[0] in ("srun", "nsys"))
+            if is_module or is_command:
                 return self.words[index + 1 :]
         return None
+
+    @property
+    def all_cli_arguments(self):
+        """`llm-quant run ... -m llm_quant train ...` holds two commands."""
+        if (arguments := self.cli_arguments) is None:
+            return []
+        return [arguments, *Command(["", *arguments], {}, "").all_cli_arguments]
 
 
 @functools.cache

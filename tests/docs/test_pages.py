@@ -57,8 +57,9 @@ def test_paths_in_the_repository_exist(page):
 def test_commands_parse(page):
     parser = build_parser()
     for command in commands(page):
-        if (arguments := command.cli_arguments) is not None and not {"--help", "--version"} & set(arguments):
-            parser.parse_args(arguments)
+        for arguments in command.all_cli_arguments:
+            if not {"--help", "--version"} & set(arguments):
+                parser.parse_args(arguments)
 
 
 @each_page
@@ -68,7 +69,8 @@ def test_commands_in_the_text_exist_and_have_those_options(page, capsys):
             with pytest.raises(SystemExit, match="0"):
                 build_parser().parse_args([match[1], "--help"])
             options = re.findall(r"--[\w-]+", capsys.readouterr().out)
-            assert set(re.findall(r"(?<!\S)--[\w-]+", match[2])) <= set(options), code
+            own_words = match[2].partition(" -m ")[0]
+            assert set(re.findall(r"(?<!\S)--[\w-]+", own_words)) <= set(options), code
 
 
 @each_page

@@ -1,18 +1,15 @@
 """Sweeps that run on this machine, in real processes."""
 
-import contextlib
 import re
 import signal
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan import target
 from llm_quant.experiments.sweep import local
-from llm_quant.experiments.sweep.launch import _launcher_environment
 from llm_quant.experiments.sweep.local import run_locally
 from tests.cluster import wait_until
 from tests.experiments.sweeps import (
@@ -26,15 +23,9 @@ from tests.experiments.sweeps import (
     sweep,
     write_sweep,
 )
+from tests.processes import PATIENCE, WAIT_FOR_A_STOP, assert_all_end, command_lines, family_of
 from tests.runs import TINY, Folder, assert_same_weights, train, with_hook
 from tests.wandb_tools import read_offline_run
-
-WAIT_FOR_A_STOP = "while step == 3 and not trainer._stop_asked: time.sleep(0.05)"
-
-
-def test_the_launcher_gets_no_key(monkeypatch):
-    monkeypatch.setenv("WANDB_API_KEY", SECRET)
-    assert SECRET not in str(_launcher_environment())
 
 
 @pytest.mark.parametrize(
@@ -116,11 +107,6 @@ if rank == 1: raise OSError(os.environ["MY_NOTE"])
     assert not files_with(SECRET, out) and SECRET not in "".join(capfd.readouterr())
 
 
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-
-
 @pytest.mark.parametrize(
     ("number", "ranks"),
     [
@@ -133,16 +119,18 @@ def is_alive(process):
 def test_ranks_save_and_end_with_the_sweep(tmp_path, monkeypatch, number, ranks):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     out = tmp_path / "out"
-    job = start_sweep(with_hook(tmp_path, WAIT_FOR_A_STOP), out, f"--ranks={ranks}", "--seeds", 1, 2)
+    config = with_hook(tmp_path, WAIT_FOR_A_STOP)
+    config.write_text(f"{config.read_text()}\nHF_TOKEN = None")
+    job = start_sweep(config, out, f"--ranks={ranks}", f"--set=HF_TOKEN={SECRET}", "--seeds", 1, 2)
     try:
         wait_until(lambda: len(Folder(out / "own-seed1").rows) == 2, explain=lambda: logs(out))
         assert states(out) == {"own-seed1": "running", "own-seed2": "pending"}
-        family = psutil.Process(job.pid).children(recursive=True)
-        assert any("colossalai.cli" in " ".join(each.cmdline()) for each in family) == (ranks > 1)
+        family = family_of(job)
+        assert SECRET not in command_lines(family)
     finally:
         job.send_signal(number)
-    assert job.wait(120) == (-number if number == signal.SIGKILL else 75)
-    wait_until(lambda: not any(map(is_alive, family)), 60)
+    assert job.wait(PATIENCE) == (-number if number == signal.SIGKILL else 75)
+    assert_all_end(family)
     assert states(out) == {"own-seed1": "stopped", "own-seed2": "pending"}, logs(out)
     assert Folder(out / "own-seed1").checkpoints
 

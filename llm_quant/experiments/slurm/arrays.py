@@ -125,8 +125,7 @@ def _body(manifest: Manifest, points: Sequence[Point], site: Site) -> str:
     quote = shlex.quote
     cases = []
     for index, point in enumerate(points):
-        overrides = [f'"{each}"' if each.startswith("$") else quote(each) for each in point.overrides]
-        settings = " ".join(f"--set {each}" for each in overrides)
+        settings = " ".join(f"--set {quote(each)}" for each in point.overrides)
         cases.append(
             f"    {index}) name={quote(point.name)} config={quote(point.config)} settings=({settings}) ;;"
         )

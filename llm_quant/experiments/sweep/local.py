@@ -1,20 +1,18 @@
 """Run points on this machine, `jobs` at a time, until they are done or a signal asks to stop."""
 
+import contextlib
 import os
 import signal
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.target import count_gpus
 from llm_quant.experiments.sweep.launch import Launch
 from llm_quant.experiments.sweep.manifest import Manifest, Point
-
-_POLL_SECONDS = 0.1
-_REPEAT_SECONDS = 2.0  # one Ctrl-C can arrive twice
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+from llm_quant.launcher.node import POLL_SECONDS
+from llm_quant.training.signals import SignalRelay
 
 
 def find_gpus(points: Sequence[Point]) -> list[str]:
@@ -46,48 +44,47 @@ def run_locally(
     """`watch` hears again and again which points are running. Returns whether a signal stopped the sweep."""
     waiting, free = deque(points), list(gpus)
     running: dict[str, tuple[Launch, list[str]]] = {}
-    signalled: list[float] = []
+    with SignalRelay() as signals:
+        try:
+            while running or (waiting and not signals.was_signalled):
+                for number in signals.take():
+                    for launch, _ in running.values():
+                        launch.stop(signal.SIGKILL if number == signal.SIGKILL else signal.SIGTERM)
+                while (
+                    waiting
+                    and not signals.was_signalled
+                    and len(running) < jobs
+                    and (not gpus or waiting[0].ranks <= len(free))
+                ):
+                    point = waiting.popleft()
+                    own, free = free[: point.ranks], free[point.ranks :]
+                    environment = {**_environment(manifest, point, jobs, own), **secrets}
+                    arguments = manifest.train_arguments(point, {name: f"${name}" for name in secrets})
+                    launch = Launch(arguments, environment, point.ranks, manifest.log(point.name))
+                    running[point.name] = (launch, own)
+                watch(list(running))
+                time.sleep(POLL_SECONDS)
+                for name, (launch, own) in list(running.items()):
+                    if launch.poll() is not None:
+                        del running[name]
+                        free += own
+                free.sort(
+                    key=gpus.index
+                )  # points that run in turn get the same GPUs, so their speeds compare
+            watch([])
+        finally:
+            _stop_and_wait([launch for launch, _ in running.values()])
+    return signals.was_signalled
 
-    def on_signal(number: int, frame: Any) -> None:
-        signalled.append(time.monotonic())
 
-    # Under nohup, a hang-up stays ignored.
-    caught = [each for each in _SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, on_signal) for number in caught}
-    heard = 0
-    try:
-        while running or (waiting and not signalled):
-            if len(signalled) > heard:
-                heard = len(signalled)
-                is_urgent = signalled[-1] - signalled[0] > _REPEAT_SECONDS
-                for launch, _ in running.values():
-                    launch.stop(signal.SIGKILL if is_urgent else signal.SIGTERM)
-            while (
-                waiting
-                and not signalled
-                and len(running) < jobs
-                and (not gpus or waiting[0].ranks <= len(free))
-            ):
-                point = waiting.popleft()
-                own, free = free[: point.ranks], free[point.ranks :]
-                environment = {**_environment(manifest, point, jobs, own), **secrets}
-                arguments = manifest.train_arguments(point, secrets)
-                running[point.name] = (
-                    Launch(arguments, environment, point.ranks, manifest.log(point.name)),
-                    own,
-                )
-            watch(list(running))
-            time.sleep(_POLL_SECONDS)
-            for name in [name for name, (launch, _) in running.items() if launch.poll() is not None]:
-                free += running.pop(name)[1]
-            free.sort(key=gpus.index)  # points that run one by one get the same GPUs, so their speeds compare
-        watch([])
-    finally:
-        for launch, _ in running.values():
-            launch.stop()
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-    return bool(signalled)
+def _stop_and_wait(launches: Sequence[Launch]) -> None:
+    """After an error of the sweep's own, so that the same command finds no folder still in use."""
+    for launch in launches:
+        launch.stop()
+    for launch in launches:
+        with contextlib.suppress(OSError):  # its log may be on the full disk that was the error
+            while launch.poll() is None:
+                time.sleep(POLL_SECONDS)
 
 
 def _environment(manifest: Manifest, point: Point, jobs: int, gpus: list[str]) -> dict[str, str]:

@@ -65,7 +65,7 @@ def last_attempt(path: Path) -> Attempt | None:
 def mark(path: Path, line: str) -> None:
     is_torn = tail(path, 1) not in ([], [""])
     with path.open("a", encoding="utf-8") as file:
-        file.write("\n" * is_torn + f"{line}\n")
+        file.write(f"\n{line}\n" if is_torn else f"{line}\n")
 
 
 def is_held(path: Path) -> bool:
