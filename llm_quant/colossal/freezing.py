@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from llm_quant.colossal.shards import Shard
+from llm_quant.colossal.world import gather
 from llm_quant.errors import InputError
 
 
@@ -19,6 +20,23 @@ class Freezing:
     def __init__(self, shards: list[Shard]) -> None:
         self._reduced = [shard for shard in shards if shard.param.requires_grad]
         self._left_out = [shard for shard in shards if not shard.param.requires_grad]
+        self._agreed = self._trains()
+
+    def _trains(self) -> dict[str, bool]:
+        return {shard.name: shard.param.requires_grad for shard in self._reduced}
+
+    @property
+    def has_changed(self) -> bool:
+        return self._trains() != self._agreed
+
+    def share_changes(self) -> None:
+        """Every rank calls it. A pipeline has the tied weight twice: as `embed` here, and as `head` there."""
+        own = {name: trains for name, trains in self._trains().items() if trains != self._agreed[name]}
+        changes = {name: trains for each in gather(own) for name, trains in each.items()}
+        for shard in self._reduced:
+            if shard.name in changes:
+                shard.param.requires_grad_(changes[shard.name])
+        self._agreed = self._trains()
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:

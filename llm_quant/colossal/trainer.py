@@ -196,6 +196,7 @@ class Trainer(trainer.Trainer):
             if self._rates is not None:
                 self._rates.note_for_resume()
             with paused(self, "checkpoint"), labelled("checkpoint"):
+                self.engine.optimizer.freezing.share_changes()
                 self._save(self)
 
     def _update(self, step: int, batches: Iterator) -> tuple[Any, torch.Tensor]:
@@ -218,10 +219,13 @@ class Trainer(trainer.Trainer):
 
     @phase("trainer")
     def _agree(self, loss: torch.Tensor) -> float:
-        """The mean loss over ranks. Whether to stop travels with it."""
-        flags = loss.new_tensor([self.engine.has_loss, self._stop_asked])
-        total, ranks, stop = sum_over_ranks(torch.cat([loss.view(1), flags]))
+        """The mean loss over ranks. Whether to stop, and whether a hook froze anything, travel with it."""
+        freezing = self.engine.optimizer.freezing
+        flags = loss.new_tensor([self.engine.has_loss, self._stop_asked, freezing.has_changed])
+        total, ranks, stop, changed = sum_over_ranks(torch.cat([loss.view(1), flags]))
         self._stopping = stop > 0
+        if changed:
+            freezing.share_changes()
         return total / ranks
 
     @phase("trainer")

@@ -112,7 +112,8 @@ if step in (2, 4):
     ("ranks", "settings"),
     [
         (1, {}),
-        layout(2, {}),
+        layout(2, {}, pytest.mark.full),
+        layout(2, {"parallel.pipeline": 2}),  # the last stage has the embedding only as its head
         layout(2, {"zero.stage": 1}, pytest.mark.full),
         layout(2, {"zero.stage": 3}, pytest.mark.full),
         layout(2, {"zero.stage": 3, "EVAL_STEPS": 1}, pytest.mark.full),
@@ -120,11 +121,12 @@ if step in (2, 4):
 )
 def test_a_hook_freezes_and_thaws_across_a_resume(tmp_path, ranks, settings):
     config = with_hook(tmp_path, FREEZE_AND_THAW)
+    unbroken = train(tmp_path / "unbroken", {**SHORT, **settings, "MAX_STEPS": 5}, ranks, config)
     train(tmp_path / "run", {**SHORT, **settings, "MAX_STEPS": 3}, ranks, config)
     run = train(tmp_path / "run", {**SHORT, **settings, "MAX_STEPS": 5}, ranks, config)
     first, second, third, fourth, fifth = run.column("embed_layer_norm")
     assert first != second == third == fourth != fifth
-    assert len(set(run.column("decoder_layer_norm_mean"))) == 5
+    assert len(set(run.column("decoder_layer_norm_mean"))) == 5 and run.results == unbroken.results
 
 
 @pytest.mark.parametrize(
