@@ -106,11 +106,11 @@ class Profile(Run):
                 raise RunError(f"The profile was stopped after {summary['steps']} of {self._last} steps.")
             if self.out is None or self.destination is None:
                 return None
-            profile = self._describe(RunFolder(self.out), summary)
+            profile = self._results(RunFolder(self.out), summary)
         write_json(self.destination / "profile.json", profile)
         return strict_json(profile)
 
-    def _describe(self, folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
+    def _results(self, folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
         record = folder.read_config() or {}
         # Not the summary's rates and memory: tracing costs both.
         timed = read_metrics(folder.metrics_file)[: self._last_timed]
