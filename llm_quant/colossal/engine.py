@@ -94,6 +94,10 @@ class Engine(engine.Engine):
         heads = [module for module in self.module.modules() if isinstance(module, Head)]
         return {"head": heads[0]} if heads and self.criterion is None else {}
 
+    def execute_schedule(self, data_iter: Iterator, **options: Any) -> Any:
+        with self.optimizer.freezing.lifted():
+            return super().execute_schedule(data_iter, **options)
+
     def no_sync(self) -> Any:
         return self._booster.no_sync(self.model, self.optimizer)
 
@@ -117,7 +121,8 @@ class Engine(engine.Engine):
         return BaseSchedule._call_engine_criterion(self, output, labels)
 
     def _run_pipeline(self, inputs: torch.Tensor, labels: torch.Tensor, share: float) -> torch.Tensor:
-        parts = labels.chunk(self._booster.plugin.inner.scheduler.num_microbatches)
+        scheduler = self._booster.plugin.inner.scheduler  # which was given their number, or else their size
+        parts = labels.chunk(scheduler.num_microbatches or len(labels) // scheduler.microbatch_size)
         counts = torch.stack([(part[:, 1:] != Head.IGNORE).sum() for part in parts])
         # The schedule takes the plain mean of the micro-batches, which may predict unequal numbers of tokens.
         weights = counts * len(parts) / counts.sum().clamp(min=1)

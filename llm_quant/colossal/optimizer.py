@@ -9,6 +9,7 @@ import torch.distributed as dist
 from colossalai.interface import OptimizerWrapper
 from torch import optim
 
+from llm_quant.colossal.freezing import Freezing
 from llm_quant.colossal.partition import Partition
 from llm_quant.colossal.shards import Shard
 from llm_quant.errors import InputError
@@ -67,6 +68,7 @@ class QuantOptimizer(OptimizerWrapper):
     ) -> None:
         super().__init__(optimizer)
         self.scaler, self.partition, self.is_cut = scaler, partition, is_cut
+        self.freezing = Freezing(partition.shards)
         self.grad_norm: float | None = None
         self.skipped = False
         self.skipped_steps = 0
@@ -100,14 +102,18 @@ class QuantOptimizer(OptimizerWrapper):
     def clip_grad_by_value(self, clip_value: float, *args: Any, **kwargs: Any) -> None:
         if self.scaler is not None:
             raise InputError("Clipping by value would hide fp16 overflows. Use clip_grad_by_norm.")
-        self.partition.attach_gradients()
+        self._attach_gradients()
         super().clip_grad_by_value(clip_value, *args, **kwargs)
 
     def get_grad_norm(self, norm_type: float = 2.0, **kwargs: Any) -> float | None:
         return self.grad_norm
 
-    def _norm(self) -> torch.Tensor:
+    def _attach_gradients(self) -> None:
         self.partition.attach_gradients()
+        self.freezing.drop_gradients()
+
+    def _norm(self) -> torch.Tensor:
+        self._attach_gradients()
         shards = self.partition.shards
         grads = [shard.values.grad for shard in shards if shard.owned or not self.is_cut]
         total = sum_of_squares([grad for grad in grads if grad is not None], shards[0].values.device)
@@ -141,12 +147,16 @@ class QuantOptimizer(OptimizerWrapper):
                 master.copy_(master.where(master.to(shard.values.dtype) == shard.values, shard.values))
 
     def state_bytes(self) -> int:
-        """The memory that weights, gradients and optimizer state take on this rank, just after a step."""
+        """The memory that weights, gradients and optimizer state take on this rank, just after a step.
+
+        It includes the fp32 sums that the step's gradients needed.
+        """
         held: list[Any] = []
         for shard in self.partition.shards:
             held += [shard.values, shard.values.grad, *self.optim.export_state(shard.values).values()]
         storages = [tensor.untyped_storage() for tensor in held if torch.is_tensor(tensor)]
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        distinct = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        return sum(distinct.values()) + self.partition.sum_bytes()
 
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, fit for JSON."""

@@ -19,11 +19,18 @@ from colossalai.booster.plugin.pp_plugin_base import PipelinePluginBase
 from colossalai.checkpoint_io import CheckpointIO
 from colossalai.interface import ModelWrapper
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from llm_quant.colossal import inner_plugins
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
-from llm_quant.colossal.partition import FullPartition, Partition, ZeroPartition, shard_fully
+from llm_quant.colossal.partition import (
+    FullPartition,
+    Partition,
+    ReplicaPartition,
+    ZeroPartition,
+    shard_fully,
+)
 from llm_quant.colossal.policy import QuantGPTPolicy
 from llm_quant.colossal.shards import Shard, WeightSource, assign_owners, whole_shards
 from llm_quant.colossal.titans_gpt import locate_titans_shards
@@ -32,6 +39,7 @@ from llm_quant.models import QuantGPT
 from llm_quant.models.transformers_lm import TransformersLM
 from llm_quant.precision import LossScaler
 from llm_quant.precision.apply import apply_quantization, compute_dtype, parse_quantization, weighted_modules
+from llm_quant.precision.cpu_sums import sum_in_fp32_on_cpu
 
 
 class QuantPlugin(PipelinePluginBase):
@@ -57,7 +65,7 @@ class QuantPlugin(PipelinePluginBase):
         self.inner = inner
         self.quantization = parse_quantization(quantization)
         self.weight_update = weight_update
-        self.loss_scale = loss_scale or {}
+        self.loss_scale = inner_plugins.loss_scale(inner, loss_scale or {})
         self.weights = weights
 
     @property
@@ -78,6 +86,8 @@ class QuantPlugin(PipelinePluginBase):
         locate_titans_shards(model, shards)
         dtypes = {compute_dtype(module) for _, _, module in weighted_modules(model)}
         has_fp16 = torch.float16 in dtypes | {param.dtype for param in shards}
+        if get_accelerator().name == "cpu":
+            sum_in_fp32_on_cpu()
         wrapped, partition = self._distribute(model, shards)
         assign_owners(partition.shards)
         if optimizer is not None:
@@ -86,8 +96,10 @@ class QuantPlugin(PipelinePluginBase):
                 shard.region.size < torch.Size(shard.region.shape).numel() or shard.values is not shard.param
                 for shard in partition.shards
             )
+            stepping = optimizer_for_shards(optimizer, partition.shards, self.weight_update, is_cut)
+            inner_plugins.check_master_weights(self.inner, stepping)
             optimizer = QuantOptimizer(
-                optimizer_for_shards(optimizer, partition.shards, self.weight_update, is_cut),
+                stepping,
                 LossScaler(**self.loss_scale) if has_fp16 or self.loss_scale else None,
                 partition,
                 is_cut,
@@ -124,13 +136,14 @@ class QuantPlugin(PipelinePluginBase):
                 )
             inner.custom_policy = QuantGPTPolicy(shards, source)
         wrapped = ModelWrapper(model.to(device)) if inner is None else inner.configure(model)[0]
+        if isinstance(inner, HybridParallelPlugin):
+            inner.custom_policy = None  # the caller may use it again, for another model
         held = [shards[param] for param in model.parameters()]
-        if isinstance(inner, LowLevelZeroPlugin):
-            group = inner.zero_optim_kwargs.get("dp_process_group")
-            return wrapped, ZeroPartition(held, inner.stage, group)
-        if isinstance(inner, HybridParallelPlugin) and inner.zero_stage:
-            return wrapped, ZeroPartition(held, inner.zero_stage, inner.dp_group)
-        return wrapped, Partition(held)
+        partition = _partition(inner, wrapped, held)
+        if self.stages is not None:
+            stage = self.stages.stage
+            partition.tied = [copies[stage] for copies in wrapped.shared_params if stage in copies]
+        return wrapped, partition
 
     def support_no_sync(self) -> bool:
         return True
@@ -162,11 +175,7 @@ class QuantPlugin(PipelinePluginBase):
                 model, data_iter, criterion, optimizer, return_loss, return_outputs
             )
         if optimizer is not None and torch.is_grad_enabled() and model.require_grad_sync:
-            model.sync_shared_params()
-            if isinstance(optimizer.partition, ZeroPartition):
-                optimizer.partition.zero._sync_grad()
-            else:
-                model.sync_dp_grads()
+            optimizer.partition.end_pipeline_round(model)
         return result
 
     def supported_devices(self) -> list[str]:
@@ -195,3 +204,14 @@ class QuantPlugin(PipelinePluginBase):
 
     def prepare_dataloader(self, dataset: Dataset, batch_size: int, *args: Any, **kwargs: Any) -> DataLoader:
         return (self.inner or TorchDDPPlugin()).prepare_dataloader(dataset, batch_size, *args, **kwargs)
+
+
+def _partition(inner: Plugin | None, wrapped: ModelWrapper, held: list[Shard]) -> Partition:
+    if isinstance(inner, LowLevelZeroPlugin):
+        options = inner.zero_optim_kwargs
+        return ZeroPartition(held, inner.stage, options.get("dp_process_group"), options)
+    if isinstance(inner, HybridParallelPlugin) and inner.zero_stage:
+        return ZeroPartition(held, inner.zero_stage, inner.dp_group, inner.zero_config)
+    if isinstance(wrapped.module, DistributedDataParallel):
+        return ReplicaPartition(held, wrapped.module)
+    return Partition(held)

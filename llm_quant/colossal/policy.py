@@ -18,6 +18,15 @@ from llm_quant.models.gpt import Attention, QuantGPT
 from llm_quant.models.head import Head
 from llm_quant.precision.attention import causal_attention
 from llm_quant.precision.layers import Embedding, Linear, embedding, linear
+from llm_quant.precision.sums import FEW_TENSOR_RANKS, sum_dtype
+
+
+def _summed(x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    return reduce_forward(x.to(sum_dtype(x.dtype, group.size(), FEW_TENSOR_RANKS)), group).to(x.dtype)
+
+
+def _with_summed_gradient(x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    return reduce_backward(x.to(sum_dtype(x.dtype, group.size(), FEW_TENSOR_RANKS)), group).to(x.dtype)
 
 
 # Shardformer's own layers would multiply with F.linear, and so drop recipes and emulation.
@@ -25,14 +34,14 @@ class ColumnLinear(Linear):
     group: dist.ProcessGroup
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(reduce_backward(x, self.group))
+        return super().forward(_with_summed_gradient(x, self.group))
 
 
 class RowLinear(Linear):
     group: dist.ProcessGroup
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = reduce_forward(linear(x, self.weight, None, self.recipe, self.probe), self.group)
+        y = _summed(linear(x, self.weight, None, self.recipe, self.probe), self.group)
         return y if self.bias is None else y + self.bias
 
 
@@ -46,14 +55,14 @@ class VocabEmbedding(Embedding):
         padding = self.padding_idx
         padding = padding - first if padding is not None and 0 <= padding - first < rows else None
         found = embedding((ids - first) * held, self.weight, padding, self.recipe, self.probe)
-        return reduce_forward(found * held.unsqueeze(-1), self.group)
+        return _summed(found * held.unsqueeze(-1), self.group)
 
 
 class VocabHead(Head):
     def forward(
         self, x: torch.Tensor, targets: torch.Tensor | None = None, loss_scale: float | None = None
     ) -> torch.Tensor:
-        y = super().forward(reduce_backward(x, self.group), targets, loss_scale)
+        y = super().forward(_with_summed_gradient(x, self.group), targets, loss_scale)
         return gather_forward_split_backward(y, -1, self.group) if targets is None else y
 
 
@@ -128,6 +137,8 @@ class QuantGPTPolicy(Policy):
     def get_shared_params(self) -> list[dict[int, torch.Tensor]]:
         stages = self.pipeline_stage_manager
         if stages is None or not self.model.spec.tie_embeddings:
+            return []
+        if not self.model.head.weight.requires_grad:
             return []
         return [dict.fromkeys((0, stages.num_stages - 1), self.model.head.weight)]
 

@@ -1,16 +1,20 @@
 """What ColossalAI's sharding needs in order to keep a dtype per component, and to run on any backend."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from colossalai.accelerator import get_accelerator
 from colossalai.legacy.nn.layer.colossalai_layer import embedding, linear, normalization
 from colossalai.legacy.nn.layer.vanilla import VanillaLayerNorm
 from colossalai.zero.low_level import LowLevelZeroOptimizer
 from colossalai.zero.low_level.bookkeeping import TensorBucket
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 from llm_quant.compat.overlay import Overlay, rebind
 
@@ -22,7 +26,9 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
     Buckets never span two groups, so a group per dtype keeps the reduction exact.
     """
 
-    def __init__(self, params: Iterable[nn.Parameter], stage: int, group: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self, params: Iterable[nn.Parameter], stage: int, group: dist.ProcessGroup | None, **options: Any
+    ) -> None:
         by_dtype: dict[torch.dtype, list[nn.Parameter]] = {}
         for param in params:
             by_dtype.setdefault(param.dtype, []).append(param)
@@ -31,13 +37,38 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
             dp_process_group=group,
             partition_grad=stage == 2,
             master_weights=False,
-            overlap_communication=False,
-            reduce_bucket_size=12 * 2**20,
+            **options,
         )
         self.mixed_precision_mixin = None  # the caller scales the loss
 
     def _sanity_checks(self) -> None:
         pass
+
+    def _add_to_bucket(self, param: nn.Parameter, group_id: int) -> None:
+        """Under reentrant checkpointing, a shared weight's hook fires once for each use."""
+        if not any(param is waiting for waiting in self.pid_to_bucket_store[id(param)]._param_list):
+            super()._add_to_bucket(param, group_id)
+
+    def _run_reduction(self) -> None:
+        """A CPU has no second stream. With overlap, each bucket still goes as soon as it is full."""
+        overlap = self._overlap_communication
+        self._overlap_communication: bool = overlap and get_accelerator().name != "cpu"
+        try:
+            super()._run_reduction()
+        finally:
+            self._overlap_communication = overlap
+
+    def _reduce_grad(self, partition_grad: bool) -> None:
+        """With overlap, the stock one forgets a gradient from `no_sync` that the last pass did not add to."""
+        self._run_reduction()
+        if not partition_grad:
+            self._sync_grad()
+
+    def reduce_gradients(self) -> None:
+        """Those that passes under `no_sync` left."""
+        self._sync_grad()
+        if self._overlap_communication:
+            get_accelerator().synchronize()
 
     def own_gradients(self) -> dict[nn.Parameter, torch.Tensor]:
         """This rank's part of each reduced gradient, padded as its part of the parameter is."""
@@ -58,6 +89,34 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
                 bucket.add_to_bucket(own, allow_oversize=True, write_back_tensor=param)
                 if bucket.is_full_or_oversized() or param is params[-1]:
                     bucket.all_gather(self.param_to_pg[param])
+
+
+def reduce_in_fp32(unit: FullyShardedDataParallel) -> None:
+    """`register_comm_hook` refuses the hybrid strategies, and takes all units or none."""
+    unit._comm_hook = functools.partial(_mean_in_fp32, unit)
+
+
+def _mean_in_fp32(unit: Any, state: None, grad: torch.Tensor, own: torch.Tensor | None = None) -> None:
+    """`own` gets this rank's part of the mean. A unit that is not sharded has none, and keeps the whole."""
+    mean = grad.float().div_(unit.world_size)
+    if own is None:
+        dist.all_reduce(mean, group=unit.process_group)
+    else:
+        whole, mean = mean, torch.empty_like(own, dtype=torch.float32)
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        scatter(mean, whole, group=unit.process_group)
+    if _is_hybrid(unit):
+        dist.all_reduce(mean.div_(unit._inter_node_pg.size()), group=unit._inter_node_pg)
+    (grad if own is None else own).copy_(mean)
+
+
+def data_parallel_ranks(unit: Any) -> int:
+    """How many ranks' gradients an FSDP unit averages."""
+    return unit.world_size * (unit._inter_node_pg.size() if _is_hybrid(unit) else 1)
+
+
+def _is_hybrid(unit: Any) -> bool:
+    return unit.sharding_strategy in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 
 
 def call_collectives_by_their_new_names() -> None:

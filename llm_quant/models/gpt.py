@@ -161,7 +161,7 @@ class QuantGPT(nn.Module):
         """Give every parameter memory on `device`, and its initial value."""
         for name, param in self.named_parameters():
             value = self.initial_value(name, param.shape, seed).to(device, param.dtype)
-            torch.utils.swap_tensors(param, nn.Parameter(value))  # in place, so the head stays tied
+            torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))  # so that ties hold
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
         """GPT-2's initialisation, in fp32. Each parameter has its own seed, so none depends on another."""

@@ -18,6 +18,7 @@ from llm_quant.models.transformers_files import find_weights, weight_reader
 from llm_quant.models.transformers_spec import TransformersSpec
 from llm_quant.precision import layers
 from llm_quant.precision.apply import weighted_modules
+from llm_quant.precision.cpu_sums import sum_in_fp32_on_cpu
 from llm_quant.precision.dtypes import dtype_name
 
 
@@ -46,6 +47,8 @@ class TransformersLM(nn.Module):
         _set_dtypes(model, spec)
         if spec.dtypes != {torch.float32}:
             _check_runs_in_its_dtypes(json.dumps(spec.to_arguments()))
+            if not torch.cuda.is_available():
+                sum_in_fp32_on_cpu()  # for the layers that are not ours
         if spec.checkpoint:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{spec.anatomy.architecture} has no checkpointing. Unset model.checkpoint.")

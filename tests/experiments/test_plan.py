@@ -117,6 +117,8 @@ def test_a_cap_does_not_make_a_gpu_larger(plan):
         {},
         {**BF16, "model.layernorm_dtype": "fp32", "model.tie_embeddings": False},
         {**BF16, "WEIGHT_UPDATE": "master"},
+        {**BF16, "gradient_accumulation": 4},
+        {**BF16, "gradient_accumulation": 5, "model.layernorm_dtype": "fp32"},
         {**BF16, "optimizer.type": "SGD", "optimizer.momentum": 0.9},
         {"model.dtype": "fp16", "fp16.initial_scale": 2},
         pytest.param({"optimizer.type": "AdamW8bit"}, marks=pytest.mark.slow),
@@ -178,6 +180,25 @@ def test_two_ranks_hold_and_send_what_was_planned(tmp_path, plan, layout):
     sized, written = plan(TINY, settings, "--world-size=2"), run.column("sent")
     assert sized["state_bytes"] == pytest.approx(run.summary["state_bytes"], rel=0.01)
     assert sized["bytes_sent_per_step"] == pytest.approx(written[3] - written[2], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"zero.stage": 1}, marks=pytest.mark.full),
+        pytest.param({"zero.stage": 2}, marks=pytest.mark.slow),
+        pytest.param({"zero.stage": 3}, marks=pytest.mark.full),
+        pytest.param({"parallel.pipeline": 3, "model.depth": 3, "BATCH_SIZE": 48}, marks=pytest.mark.full),
+    ],
+)
+def test_fp32_sums_are_in_what_three_ranks_were_planned_to_hold_and_send(tmp_path, plan, layout):
+    settings = {**BF16, "model.hidden_size": 128, "gradient_accumulation": 6, "MAX_STEPS": 5, **layout}
+    run = train(tmp_path / "run", settings, ranks=3, config=with_hook(tmp_path, SENT))
+    sized, written = plan(TINY, settings, "--world-size=3"), run.column("sent")
+    assert sized["state_bytes"] == pytest.approx(run.summary["state_bytes"], rel=0.01)
+    if "parallel.pipeline" not in layout:  # whose first rank is not the one that sends most
+        assert sized["bytes_sent_per_step"] == pytest.approx(written[3] - written[2], rel=0.1)
 
 
 def test_an_optimizer_that_cannot_step_here_is_refused(capsys, tmp_path):

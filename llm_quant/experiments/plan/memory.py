@@ -11,6 +11,7 @@ from llm_quant.experiments.plan.activations import FP32, MicroBatch
 from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
 from llm_quant.precision import eight_bit
 from llm_quant.precision.optimizers import update_rule
+from llm_quant.precision.sums import FEW_PASSES, sum_dtype
 
 MIB = 2**20
 # Measured on a CPU, where the peak is the resident set: see docs/planning.md.
@@ -62,7 +63,9 @@ def stage_memory(batch: MicroBatch, stage: Stage, foreign: float) -> Memory:
         count * _optimizer_bytes(config, weight, -(-weight.part(tensor) // shares), foreign)
         for weight, count in stage.weights.items()
     )
-    moments = _moments(batch, stage, gradients)
+    sums = _fp32_sums(batch, stage) // (shares if zero > 1 else 1)
+    moments = _moments(batch, stage, gradients, sums)
+    gradients += sums
     peak, activations = max(moments, key=sum), max(each.activations for each in moments)
     return Memory(
         weights,
@@ -75,14 +78,23 @@ def stage_memory(batch: MicroBatch, stage: Stage, foreign: float) -> Memory:
     )
 
 
-def _moments(batch: MicroBatch, stage: Stage, gradients: int) -> list[_Moment]:
+def _fp32_sums(batch: MicroBatch, stage: Stage) -> int:
+    """16-bit gradients have them beside them, in a step of many passes."""
+    if batch.settings.passes <= FEW_PASSES:
+        return 0
+    tensor = batch.settings.layout.parallel.tensor
+    narrow = {weight: count for weight, count in stage.weights.items() if weight.dtype.itemsize < FP32}
+    return FP32 * sum(count * weight.part(tensor) for weight, count in narrow.items())
+
+
+def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Moment]:
     """Those at which the peak may lie."""
     settings, layout, parallel = batch.settings, batch.settings.layout, batch.settings.layout.parallel
     kept = batch.kept(stage.blocks)
     others = kept * (min(parallel.pipeline - stage.index, settings.passes) - 1)  # under way in a pipeline
     # DDP's buckets last for good, but gradients move into them only in the pass that reduces them.
     buckets = gradients * (layout.data > 1 and not parallel.zero and parallel.pipeline == 1)
-    before = buckets + gradients * (settings.passes > 1)
+    before = buckets + gradients * (settings.passes > 1) + sums
     after = before or gradients
 
     gathered, head = _gathered(batch), batch.table * stage.is_last  # the loss computes that gradient at once
@@ -97,7 +109,7 @@ def _moments(batch: MicroBatch, stage: Stage, gradients: int) -> list[_Moment]:
         _Moment(before, others + kept, gathered + head + block),  # backward, through the last block
         _Moment(after, others + batch.kept(1), gathered + waiting + block),  # through the first
         _Moment(after, others, gathered + waiting + lookup),  # through the embedding
-        _Moment(after, 0, _update_working(batch, stage)),
+        _Moment(after - sums, 0, _update_working(batch, stage)),
     ]
 
 
@@ -169,4 +181,21 @@ def _update_working(batch: MicroBatch, stage: Stage) -> int:
             count * sizes[each] for each, count in stage.weights.items() if each.dtype.itemsize < FP32
         )
         foreign = FP32 * (widened + 2 * max(sizes.values())) // (layout.data if layout.parallel.zero else 1)
-    return max(3 * _bucket(batch, stage), foreign)
+    return max(3 * _bucket(batch, stage) + _widened(batch, stage), foreign)
+
+
+def _widened(batch: MicroBatch, stage: Stage) -> int:
+    """The fp32 copies in which many ranks sum 16-bit gradients. All of DDP's may be under way at once."""
+    layout, parallel = batch.settings.layout, batch.settings.layout.parallel
+    sizes = {
+        weight: FP32 * weight.part(parallel.tensor)
+        for weight in stage.weights
+        if sum_dtype(weight.dtype, layout.data) != weight.dtype
+    }
+    if not sizes:
+        return 0
+    if parallel.zero:
+        return 2 * _bucket(batch, stage)
+    if parallel.pipeline > 1:
+        return max(sizes.values())
+    return sum(stage.weights[weight] * size for weight, size in sizes.items())

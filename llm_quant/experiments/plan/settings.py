@@ -70,6 +70,10 @@ class Settings:
                     changes["schedule.num_microbatches"] = count
         change("model.checkpoint", setup.spec.checkpoint, self.checkpoint)
         change("COMPILE", config.compile, self.compile)
+        if (
+            setup.model.stands_in and parallel.pipeline == 1
+        ):  # or the config would give titans' own model again
+            changes["model.type"] = setup.model.name
         return [f"{key}={value}" for key, value in changes.items()]
 
 

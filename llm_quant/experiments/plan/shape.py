@@ -9,6 +9,7 @@ from torch import nn
 
 from llm_quant.models import GPTSpec
 from llm_quant.precision.apply import is_linear
+from llm_quant.precision.sums import sum_dtype
 from llm_quant.training.setup import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
@@ -95,6 +96,14 @@ class Shape:
 
 def bytes_of(weights: Counter[Weight], tensor: int = 1) -> int:
     return sum(count * weight.part(tensor) * weight.dtype.itemsize for weight, count in weights.items())
+
+
+def bytes_summed(weights: Counter[Weight], tensor: int, ranks: int) -> int:
+    """Of their gradients, in the dtypes in which so many ranks add them up."""
+    return sum(
+        count * weight.part(tensor) * sum_dtype(weight.dtype, ranks).itemsize
+        for weight, count in weights.items()
+    )
 
 
 def _has_recipe(module: nn.Module) -> bool:

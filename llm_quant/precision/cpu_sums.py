@@ -1,0 +1,86 @@
+"""PyTorch's CPU kernels that sum gradients in 16 bits, made to sum them in fp32.
+
+A bf16 sum stops growing at 256 times its terms. Over 8,192 tokens, that leaves the gradient of a layer
+norm's gain 75% off, and that of a frequent token's embedding 26%.
+
+Our own layers avoid these kernels. Other models reach them through subclasses and functional calls, in
+recomputed and compiled code too, so the one place to catch them all is PyTorch's dispatcher.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+_aten = torch.ops.aten
+# The last stop before a device's kernel. Replacing that kernel itself would leave no way to call it.
+_KEY = "BackendSelect"
+
+
+def _is_narrow(value: Any) -> bool:
+    return torch.is_tensor(value) and value.is_cpu and value.dtype in (torch.bfloat16, torch.float16)
+
+
+def _widened(values: Iterable[Any]) -> list[Any]:
+    return [value.float() if _is_narrow(value) else value for value in values]
+
+
+def _layer_norm(kernel: Callable, grad: torch.Tensor, *rest: Any) -> tuple[torch.Tensor | None, ...]:
+    x, _, _, _, weight, bias, _ = rest
+    results = kernel(grad.float(), *_widened(rest))
+    return tuple(
+        None if result is None else result.to(like.dtype)
+        for result, like in zip(results, (x, weight, bias), strict=True)
+    )
+
+
+def _embedding(
+    kernel: Callable, grad: torch.Tensor, ids: torch.Tensor, rows: int, padding: int, by_frequency: bool
+) -> torch.Tensor:
+    """Only the rows that occur get an fp32 sum, which spares a copy of the whole table."""
+    distinct, places = ids.unique(return_inverse=True)
+    sums = kernel(grad.float(), places, len(distinct), -1, by_frequency)
+    sums.masked_fill_((distinct == padding).unsqueeze(1), 0)
+    return grad.new_zeros(rows, grad.shape[-1]).index_copy_(0, distinct.long(), sums.to(grad.dtype))
+
+
+def _embedding_bag(kernel: Callable, grad: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return kernel(grad.float(), *_widened(rest)).to(grad.dtype)
+
+
+def _in_place(kernel: Callable, target: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
+    return target.copy_(kernel(target.float(), *_widened(rest), **options))
+
+
+def _put(
+    kernel: Callable, target: torch.Tensor, where: Any, values: Any, accumulate: bool = False, *rest: Any
+) -> torch.Tensor:
+    arguments = (target, where, values, accumulate, *rest)
+    return _in_place(kernel, *arguments) if accumulate else kernel(*arguments)
+
+
+_IN_FP32: dict[Any, Callable] = {
+    _aten.native_layer_norm_backward.default: _layer_norm,
+    _aten.embedding_dense_backward.default: _embedding,
+    _aten._embedding_bag_dense_backward.default: _embedding_bag,
+    _aten._index_put_impl_.default: _put,  # the gradient of table[ids]
+    _aten.put_.default: _put,  # of take
+    _aten.index_add_.default: _in_place,  # of index_select
+}
+
+
+def _dispatch(operator: Any, keys: Any, first: torch.Tensor, *rest: Any, **options: Any) -> Any:
+    kernel = functools.partial(operator.redispatch, keys.remove(getattr(torch.DispatchKey, _KEY)))
+    if _is_narrow(first):
+        return _IN_FP32[operator](kernel, first, *rest, **options)
+    return kernel(first, *rest, **options)
+
+
+@functools.cache  # which also keeps the library, and so its kernels, alive
+def sum_in_fp32_on_cpu() -> torch.library.Library:
+    """From now on, in the whole process. Results in other dtypes and on other devices stay as they are."""
+    library = torch.library.Library("aten", "IMPL")
+    for operator in _IN_FP32:
+        library.impl(operator, functools.partial(_dispatch, operator), _KEY, with_keyset=True)
+    return library
