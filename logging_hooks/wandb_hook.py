@@ -59,6 +59,7 @@ class WandBHook(Sink):
         self.directory = Path(directory) if directory else None
         # Not from `random`: runs with the same seed would share an id.
         self.run_id = run_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+        self._is_id_given = bool(run_id)  # a config that lists this hook may name the run
         self._client: wandb_client.Client | None = None
 
     def after_hook_is_attached(self, trainer: Any) -> None:

@@ -7,15 +7,15 @@ from typing import Any
 
 _LONGEST_NAME = 200  # more is text, and only its end can name something
 _SECRET = re.compile(
-    r"SECRET|PASSWORD|PASSWD|PASS_?(PHRASE|CODE)|CREDENTIAL|WEBHOOK|AUTHORI[SZ]ATION|HF_?TOKEN(_|$)"
+    r"SECRET|PASSWO?R?D|PASS_?(PHRASE|CODE)|CREDENTIAL|WEBHOOK|AUTHORI[SZ]ATION|HF_?TOKEN(_|$)"
     r"|(API|ACCESS|PRIVATE|WANDB)_?KEYS?(_|$)|_KEY$"
     r"|(API|ACCESS|AUTH|BEARER|REFRESH|HF|HUB|GITHUB)_?(TOKENS?|TOK|TKN)$|(DB|PG|SQL|USER)(PASS|PWD?)$"
-    r"|(^|_)(TOKEN|O?AUTH|PASS|PWD?|PSWD?|PSK|PAT|CREDS?|COOKIES?|JWT|BEARER|SAS)$"
+    r"|(^|_)(TOKEN|O?AUTH|PASS|PWD?|PWORD|PSWD?|PSK|PAT|CREDS?|COOKIES?|JWT|BEARER|SAS)$"
 )
 # These words have ordinary uses too, so the value decides.
 _DOUBTFUL = re.compile(
     r"(^|_)([A-Z]*(?<!MON)KEYS?|[A-Z]*TOKENS?|TOK|TKN|O?AUTH|PASS|PAT|LOGIN|SIG|SIGNATURE|HMAC|SALT|OTP"
-    r"|SESSION(_?ID)?$|SESSID|SK$|AK$)(_|$)"
+    r"|[A-Z]*SESS(ION)?_?ID|([A-Z]+PASS|HFPAT|SESSION|SK|AK|PIN|DSN|HEADERS|ACCESS_CODE|^CODE)$)(_|$)"
 )
 _ORDINARY = re.compile(
     r"(^|_)((PER|BOS|EOS|EOD|EOT|PAD|UNK|SEP|CLS|MASK|STOP|SPECIAL)_TOKENS?"
@@ -37,6 +37,7 @@ _REVISION = re.compile(
     r"(?i)revision|commit|sha|hash|digest|checksum|fingerprint|checkout|version|git|re[fv]\b"
 )
 _ACCOUNT = re.compile(r"(?i)login|account|user|proxy|smtp|ftp")
+_PASSWORD = re.compile(r"(?=.{6,64}$)(?=.*[A-Za-z])(?=.*\d)(?=.*[!#$%&])[\w!#$%&@*^+-]+")
 _USER = re.compile(r"admin|root|user(name)?|me|[\w.+-]{1,64}@[\w.-]{1,64}")
 
 
@@ -85,13 +86,16 @@ def item_names(items: Sequence[Any], name: Any) -> list[Any]:
     """What each item of a list called `name` is known as: its flag, the first of its pair, or that name."""
     names = [name] * len(items)
     for index, before in enumerate(items[:-1], 1):
+        before = before.decode(errors="replace") if isinstance(before, bytes) else before
         if not isinstance(before, str) or not re.fullmatch(r"[\w.+@-]{1,128}", before):
             continue
         is_pair = len(items) == 2
-        is_account = is_pair and (_ACCOUNT.search(str(name)) or _USER.fullmatch(before))
+        is_account = is_pair and (
+            _ACCOUNT.search(str(name)) or _USER.fullmatch(before) or _PASSWORD.fullmatch(str(items[1]))
+        )
         is_telling = is_secret(before) or may_be_secret(before) or names_revision(before)
         has_password = before in ("-u", "--user") and ":" in str(items[index])
-        if is_telling and (is_pair or before.startswith("--")):
+        if is_telling and (is_pair or before.startswith("--") or before == "login"):
             names[index] = before
         elif has_password or (is_account and isinstance(items[index], str | bytes)):
             names[index] = "password"

@@ -86,7 +86,7 @@ def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
         given = {node.value: _name(node.target)}
     elif isinstance(node, ast.arguments):
         positional = [*node.posonlyargs, *node.args][::-1]
-        pairs = [*zip(node.defaults[::-1], positional, strict=False)]
+        pairs: list[tuple[Any, ast.arg]] = [*zip(node.defaults[::-1], positional, strict=False)]
         pairs += zip(node.kw_defaults, node.kwonlyargs, strict=True)
         given = {default: argument.arg for default, argument in pairs}
     elif isinstance(node, ast.FunctionDef):

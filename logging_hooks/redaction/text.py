@@ -22,15 +22,16 @@ _BY_PLACE = (
     r"(?i)(?:https?|wss?)://?([^\s/:@?#]+)(?::(?:x|x-oauth-basic)?)?@",
     r"\w://?([^\s/:@?#]{20,})[:@](?=[^\s/]{0,256}@|(?<=@))",
     # user:password@host, with no scheme
-    r"""(?<![^\s'"=,(])(?!mailto)[\w.-]{1,64}:(?![/:])(\S{1,128})@(?!sha\d)(?:[A-Za-z]|\d{1,3}\.\d)""",
+    r"""(?<![^\s'"=,(])(?!mailto|\d)[\w.-]{1,64}:(?![/:])(\S{1,128})@(?!sha\d)(?:[A-Za-z]|\d{1,3}\.\d)""",
     r"""(?i)(?<![\w-])(?:proxy-|x-)?authorization[ \t]{0,8}[:=][ \t]{0,8}"""
     r"""(?:\w{1,16} )?([^\s'"][^\n'"]*)""",
     r"""(?i)(?<![\w-])(?:set-)?cookie[ \t]{0,8}:[ \t]{0,8}([^\s'"][^\n'"]*)""",
-    r"(?:\b[Bb]earer|\bBasic)(?: {1,8}|%20)(?![A-Z]?[a-z]{1,16}\b[ .,])([\w~+/.=%-]{4,})",
+    r"\b(?:[Bb]earer|BEARER|Basic|Api-?Key)(?: {1,8}|%20)(?![A-Z]?[a-z]{1,16}\b[ .,])([\w~+/.=%-]{4,})",
     r"""(?<!\S)(?:-u|--user|--proxy-user)[ =]?['"]?[\w.@-]{1,64}:([^\s'"]+)""",
     r"""\b(?:sshpass|mysql|(?:docker|podman) login)\b[^\n]{0,80}? -p ?['"]?([^\s'"]+)""",
     r"""\b(?:wandb|-cli|hf auth) login(?: --[\w-]{1,32}){0,4} ['"]?(?![a-z]{1,16}\b)(\w[\w-]{5,})""",
     r"""\blogin\(['"]([^'"\n]+)""",
+    r"(?i)<(?:password|secret|token|api_?key)>([^<]+)</",
     r"\blogin \S{1,64}\s{1,8}password (\S+)",  # .netrc
     # In prose, only a word of both letters and digits.
     r"""(?i)(?<![a-z])(?:key|token|password|secret)(?: is| was)? ['"`]?"""
@@ -39,7 +40,7 @@ _BY_PLACE = (
 _ISSUED = (
     r"(?:hf|api_org|gh[pousr]|npm|gsk|r8|dckr_pat)_(?![a-z]{1,24}\b)[A-Za-z\d]{12}",
     r"(?:github_pat|wandb_v1|[sr]k_live|[sr]k_test)_\w{8}",
-    r"(?:sk|gl[a-z]{2,4}|xox[a-z]|xapp|pypi|xai|nvapi|tskey)-(?=(?:\w{1,12}-){0,4}[\w]{16})(?=[a-z_-]{0,32}[A-Z\d])",
+    r"(?:sk|gl[a-z]{2,4}|xox[a-z]|xapp|pypi|xai|nvapi|tskey)-(?=(?:\w{1,12}-){0,4}\w{12})(?=[a-z_-]{0,32}[A-Z\d])",
     r"(?:glpat|xox[a-z]|sk-proj|sk-ant)-[\w-]{8}",
     r"A[KS]IA[A-Z\d]{12}|AIza[\w-]{20}|ya29\.[\w-]{8}|dapi[\da-f]{32}|local-[\da-f]{40}",
     r"eyJ[\w-]{4,512}\.",  # a JSON Web Token
@@ -51,11 +52,11 @@ _PATTERNS = [
 
 _URL = re.compile(r"""\w://?[^\s'"`]+|\?[\w.%-]{1,64}=[^\s'"`]*""")
 _SECRET_PATH = re.compile(
-    r"(?i)(?:/(?:hooks\.[\w.-]{1,64}|hc-ping\.com|ntfy\.sh)|/(?:web)?hooks?(?:b2)?|/(?:token|key|secret)"
+    r"(?i)(?:/(?:hooks\.[\w.-]{1,64}|hc-ping\.com|ntfy\.sh)|/(?:web)?hooks?(?:b2)?|/token|/with/key"
     r"|/services(?=/T\w{1,16}/B))/([^?#]+)|/bot(\d{1,16}:[\w-]+)"
 )
 _QUERY_FIELD = re.compile(r"[?#&;](?:([^?#&;=]{1,64})=)?([^#&;]*)")
-_SECRET_FIELD = re.compile(r"(?i)key|sig|signature|code|state|session|sid|ticket")
+_SECRET_FIELD = re.compile(r"(?i)[kp]|key|sig|signature|code|state|session|sid|ticket")
 _ORDINARY_FIELD = re.compile(
     r"(?i)revision|ref|sha\d*|md5|egg|subdirectory|format|split|config|(file)?name|sslmode"
 )
@@ -72,7 +73,7 @@ _VALUE = re.compile(
 _PROSE = re.compile(r"[A-Z]?[a-z]{1,16},? [a-z\d$<]|[\d.,]{1,12}(?!\S)|-")
 # What stands for a secret: $TOKEN, $(cat file), {token}, %s, None.
 _STAND_IN = re.compile(
-    r"\$[({]|`|(?:\$[A-Z_][A-Z_\d]{0,64}|\{\w{0,64}\}|%s|\.\.\.|None|True|False|<redacted>)[:,.;)\]}]{0,4}(?![^\s'\"@&])"
+    r"\$[({?]|`|(?:\$[A-Z_][A-Z_\d]{0,64}|\{\w{0,64}\}|%s|\.\.\.|None|True|False|<redacted>)[:,.;)\]}]{0,4}(?![^\s'\"@&])"
 )
 
 _HEX_KEY = re.compile(r"(?<![\w/@.])[\da-f]{40}(?![\w/])")

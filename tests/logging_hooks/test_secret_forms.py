@@ -82,6 +82,7 @@ def test_ordinary_messages_and_references_to_secrets_stay(text):
     assert redaction.scrub(text) == text
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(
     st.lists(

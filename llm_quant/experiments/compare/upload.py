@@ -1,6 +1,7 @@
 """Log a comparison to W&B, as a run of its own."""
 
 import contextlib
+from typing import Any
 
 import wandb
 
@@ -9,6 +10,7 @@ from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.table import advice, figures
 from llm_quant.experiments.publish import wandb_run
 from llm_quant.experiments.sweep.manifest import read_manifest
+from logging_hooks.redaction import scrub
 
 
 def upload(comparison: Comparison) -> None:
@@ -27,10 +29,15 @@ def upload(comparison: Comparison) -> None:
                 "confidence": comparison.confidence,
             },
         ) as run:
-            table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+            table = wandb.Table(columns=list(rows[0]), data=[list(map(_cell, row.values())) for row in rows])
             run.log({"comparison": table})
     except Exception as error:
         raise RunError(f"The table was not logged. {error}") from None
+
+
+def _cell(value: Any) -> Any:
+    """A variant's label quotes the settings in which its runs differ."""
+    return scrub(value) if isinstance(value, str) else value
 
 
 def _sweep_group(comparison: Comparison) -> str | None:
