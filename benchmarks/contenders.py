@@ -3,13 +3,14 @@
 import contextlib
 import os
 import shutil
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import turns
+
+from llm_quant.launcher.ports import reserved_port
 
 HERE = Path(__file__).resolve().parent
 WARMUP_STEPS = 3
@@ -27,11 +28,6 @@ hooks = [TakeTurns({out!r})]
 
 def environment(threads: int | None = None) -> dict[str, str]:
     return {**os.environ, "WANDB_MODE": "offline", **({"OMP_NUM_THREADS": str(threads)} if threads else {})}
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -53,7 +49,11 @@ def warmed_up(
         commands = [[sys.executable, str(HERE / "peers.py"), name, f"--dropout={dropout}"]]
         if name.startswith("ours"):
             train, _ = stack.enter_context(train_command(name.split()[1], dropout))
-            meeting = [f"--world_size={ranks}", "--host=127.0.0.1", f"--port={free_port()}"]
+            meeting = [
+                f"--world_size={ranks}",
+                "--host=127.0.0.1",
+                f"--port={stack.enter_context(reserved_port())}",
+            ]
             commands = [[*train, *meeting, f"--rank={rank}", f"--local_rank={rank}"] for rank in range(ranks)]
         contender = stack.enter_context(turns.start(commands, environment(threads)))
         for _ in range(WARMUP_STEPS):

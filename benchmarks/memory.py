@@ -14,11 +14,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from contenders import free_port
-
 from llm_quant.config import load_config
 from llm_quant.experiments.plan.estimate import Planner, check_without_data
 from llm_quant.experiments.plan.target import find_target
+from llm_quant.launcher.ports import reserved_port
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 SHORT = "DATA=None TOKENIZER=bytes MAX_STEPS=3 EVAL_BATCHES=1"
@@ -79,10 +78,14 @@ CASES = (
 
 
 def measure(config: Path, overrides: list[str], ranks: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryFile("w+") as log,
+        reserved_port() as port,
+    ):
         command = [sys.executable, "-m", "llm_quant", "train", f"--config={config}", f"--out={folder}/run"]
         command += [
-            f"--port={free_port()}",
+            f"--port={port}",
             f"--world_size={ranks}",
             *(f"--set={each}" for each in overrides),
         ]

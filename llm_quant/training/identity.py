@@ -69,11 +69,10 @@ def check_continues(folder: RunFolder, defining: dict[str, Any]) -> dict[str, An
     ignored = {STARTING_WEIGHTS} if "DATA" in defining else {STARTING_WEIGHTS, "DATA"}
     if STARTING_WEIGHTS in before and before[STARTING_WEIGHTS] == defining.get(STARTING_WEIGHTS):
         ignored.add("INIT_FROM")
-    before, now = redact(before), redact(defining)  # it may hold what was not known for a secret then
     changes = [
-        _change(key, before.get(key), now.get(key))
-        for key in {**before, **now}
-        if before.get(key) != now.get(key) and key not in ignored
+        _change(key, before.get(key), defining.get(key))
+        for key in {**before, **defining}
+        if before.get(key) != defining.get(key) and key not in ignored
     ]
     if changes:
         raise InputError(

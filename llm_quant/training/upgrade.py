@@ -10,6 +10,7 @@ from llm_quant.training.schedule import Schedule
 from llm_quant.training.stages import UNKNOWN, Stage
 from logging_hooks.jsonl import iter_metrics
 from logging_hooks.rates import RateSummary
+from logging_hooks.redaction import redact
 
 _EVAL_BATCHES = 20  # the default of that time
 
@@ -24,6 +25,9 @@ def upgraded_config(folder: RunFolder, record: dict[str, Any]) -> dict[str, Any]
         return record
     record = {**record, "config_file": None, "finished_at": [], "earlier_stages": []}
     damaged = contextlib.suppress(OSError, KeyError, TypeError, AttributeError, ArithmeticError)
+    for key in ("identity", "settings", "data"):  # it may hold what was not known for a secret then
+        with damaged:
+            record[key] = redact(record[key])
     with damaged:
         record["data"] = {**record["data"], "rules": 1}
         record["validation"] = _validation(record)
