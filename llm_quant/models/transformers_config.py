@@ -118,7 +118,8 @@ def _checked(kind: Any, given: Settings, where: str, skipped: Iterable[str]) -> 
         theirs = kind.attribute_map.get(theirs, theirs)
         if theirs not in known:
             ours = ["config", "pretrained", "checkpoint", "dtype"]
-            hint = did_you_mean(key, [*known, *_OUR_NAMES, *ours]) or f" It takes {', '.join(taken)}."
+            others = [name for name in (*known, *_OUR_NAMES, *ours) if name != key]
+            hint = did_you_mean(key, others) or f" It takes {', '.join(taken)}."
             raise InputError(f"{where}.{key} is not a setting of {kind.__name__}.{hint}")
         checked[theirs] = given[key]
     return checked

@@ -143,7 +143,8 @@ def build_hooks(
             own.append(hook if arguments is None else build(f"hooks[{index}]", (kind, arguments)))
     for built in own:
         if isinstance(built, WandBHook) and WandBHook in defaults:  # a job has one W&B run
-            vars(built).update(_merge(defaults.pop(WandBHook), arguments_of(built)))
+            for key, value in _merge(defaults.pop(WandBHook), arguments_of(built)).items():
+                setattr(built, key, value)
 
     hooks = [
         OutcomeHook(setup, record),
