@@ -6,7 +6,6 @@ Its argument is the folder of the node's socket. The rank saves and stops when t
 import contextlib
 import ctypes
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -17,15 +16,9 @@ from llm_quant.errors import STOPPED
 from llm_quant.training.signals import stop_signals
 
 SOCKET = "socket"
-_PLACEMENT = re.compile(
-    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
-)
+_FOR_THE_LAUNCHER = ("PYTHONPATH", "TORCH_CPP_LOG_LEVEL")
 _SAVE_SECONDS = 300.0
 _PR_SET_PDEATHSIG = 1
-
-
-def is_placement(variable: str) -> bool:
-    return bool(_PLACEMENT.fullmatch(variable))
 
 
 def shell_code(returncode: int) -> int:
@@ -56,15 +49,11 @@ def main(folder: str) -> int:
 
 
 def _environment(given: dict[str, str]) -> dict[str, str]:
-    """With what torchrun gives its workers."""
-    added = {
-        name: value
-        for name, value in os.environ.items()
-        if is_placement(name) or name == "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    }
-    if int(added.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        added["OMP_NUM_THREADS"] = given.get("OMP_NUM_THREADS", "1")
-    return {**given, **added}
+    """The user's, with what torchrun gives its workers."""
+    own = {name: value for name, value in os.environ.items() if name not in _FOR_THE_LAUNCHER}
+    if int(own.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        own.setdefault("OMP_NUM_THREADS", "1")
+    return {**given, **own}
 
 
 def _prepare_rank() -> None:

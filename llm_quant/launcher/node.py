@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from llm_quant.training.signals import ENDINGS, WARNINGS
 POLL_SECONDS = 0.1
 KILLED = 128 + signal.SIGKILL
 ENDED_ON_REQUEST = {128 + number for number in (*ENDINGS, *WARNINGS)}
+_PLACEMENT = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|SLURM_STEP_NUM_TASKS")
 _LONGEST_FOLDER = 60  # a socket's whole address has about 100 bytes
 
 
@@ -107,11 +109,7 @@ def decisive_code(codes: Sequence[int]) -> int:
 
 def without_placement(environment: Mapping[str, str]) -> dict[str, str]:
     """Under srun or torchrun, this process's own place must not become that of a run it starts."""
-    return {
-        name: value
-        for name, value in environment.items()
-        if not keeper.is_placement(name) and name != "SLURM_STEP_NUM_TASKS"
-    }
+    return {name: value for name, value in environment.items() if not _PLACEMENT.fullmatch(name)}
 
 
 def module_path() -> str:
@@ -125,7 +123,7 @@ def _first_command(order: Order, private: str, lifeline: int) -> list[str]:
         return keep
     if "OMP_NUM_THREADS" not in order.environment:
         # A rank tells torchrun's default of one thread from the user's choice by what its parent was given.
-        keep = ["env", "-u", "OMP_NUM_THREADS", *keep]
+        keep = ["/usr/bin/env", "-u", "OMP_NUM_THREADS", *keep]
     agent = [sys.executable, "-m", f"{__package__}.agent", private, str(lifeline)]
     return [*agent, *order.torchrun, "--no_python", *keep]
 

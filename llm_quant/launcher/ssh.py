@@ -10,10 +10,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import TextIO
 
 import fabric
 from paramiko import SSHException
+from paramiko.hostkeys import HostKeyEntry, HostKeys, InvalidHostKey
 
 from llm_quant.errors import InputError, RunError, first_line
 from llm_quant.launcher import remote
@@ -33,7 +35,7 @@ class RemoteNode:
         self._host, self._is_killed = host, False
         self._connection = fabric.Connection(host, port=ssh_port, connect_timeout=_CONNECT_SECONDS)
         try:
-            self._connection.client.load_system_host_keys()  # a changed key must not get the environment
+            _add_known_hosts(self._connection.client.get_host_keys())
             self._channel = self._connection.create_session()
             self._connection.transport.set_keepalive(_KEEPALIVE_SECONDS)
             self._channel.exec_command(_remote_command(port))
@@ -84,6 +86,19 @@ class RemoteNode:
         if self._channel.recv_exit_status() == InputError.exit_code:
             raise InputError(last_line.removeprefix("llm-quant: "))
         raise RunError(f"{self._host} cannot start llm-quant with {sys.executable}: {last_line}")
+
+
+def _add_known_hosts(keys: HostKeys) -> None:
+    """fabric trusts any host, and one whose key has changed must not get the environment.
+
+    paramiko's own reader gives up at a line that it does not know, such as `@cert-authority`.
+    """
+    file = Path("~/.ssh/known_hosts").expanduser()
+    for line in file.read_text(errors="replace").splitlines() if file.is_file() else ():
+        with contextlib.suppress(InvalidHostKey, SSHException, ValueError):
+            if entry := HostKeyEntry.from_line(line):
+                for name in entry.hostnames:
+                    keys.add(name, entry.key.get_name(), entry.key)
 
 
 def _remote_command(port: int) -> str:

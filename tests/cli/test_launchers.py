@@ -84,7 +84,8 @@ if (step, rank) == (4, 0):
     ],
 )
 def test_a_rank_that_never_joins_is_named(tmp_path, rank, message):
-    job = Ranks(exit_with_main, 1, [*arguments(tmp_path, {"TIMEOUT": 1}), "--world_size=3", f"--rank={rank}"])
+    words = arguments(tmp_path, {"TIMEOUT": 1 if rank else 5})  # rank 0 must also reach its own store in time
+    job = Ranks(exit_with_main, 1, [*words, "--world_size=3", f"--rank={rank}"])
     assert job.wait() == [1]
     assert re.search(message, job.output) and "Traceback" not in job.output
 

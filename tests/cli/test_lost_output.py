@@ -137,7 +137,8 @@ def with_files_of_at_most(size):
 
 
 @pytest.mark.parametrize("command", ["sweep", "sweep --slurm", "export", "compare"])
-def test_a_file_that_cannot_be_written_gets_one_message(tmp_path, command):
+def test_a_file_that_cannot_be_written_gets_one_message(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("PATH", str(tmp_path))  # without SLURM's commands
     run, out = tmp_path / "run", tmp_path / "out"
     words = {
         "sweep": sweep_arguments(TINY, out, "--dry-run"),

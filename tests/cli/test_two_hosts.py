@@ -195,6 +195,16 @@ def test_a_script_that_fails_on_one_host_is_ended_on_the_other(over_ssh):
 
 
 @pytest.mark.full
+def test_a_host_whose_key_has_changed_is_refused(over_ssh):
+    other_key = (over_ssh.folder / ".ssh/id_ed25519.pub").read_text()
+    (over_ssh.folder / ".ssh/known_hosts").write_text(
+        f"@cert-authority *.example {other_key}host1 {other_key}"
+    )
+    assert over_ssh.run("host0,host1", "-m", "llm_quant", "train").wait(PATIENCE) == 1
+    assert "does not match" in over_ssh.logs and "Accepted publickey" not in over_ssh.logs
+
+
+@pytest.mark.full
 def test_a_host_that_takes_no_login_is_named(hosts):
     assert hosts.run("host0,host1", "-m", "llm_quant", "train").wait(PATIENCE) == 1
     (line,) = hosts.logs.splitlines()

@@ -272,3 +272,15 @@ def test_a_runs_gradient_norm_does_not_depend_on_its_micro_batches(tmp_path, set
     whole = train(tmp_path / "whole", {**common, "BATCH_SIZE": 512, "COMPILE": False})
     split = train(tmp_path / "split", {**common, "BATCH_SIZE": 1, "gradient_accumulation": 512})
     assert split.column("grad_norm") == pytest.approx(whole.column("grad_norm"), rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "zero"), [pytest.param(1, 0, marks=pytest.mark.slow), pytest.param(3, 2, marks=pytest.mark.full)]
+)
+def test_a_run_with_fp32_sums_resumes_bit_for_bit(tmp_path, ranks, zero):
+    settings = {"model.dtype": "bf16", "gradient_accumulation": 6, "LR_DECAY": "constant", "zero.stage": zero}
+    settings["WARMUP_STEPS"] = 0
+    straight = train(tmp_path / "straight", {**settings, "MAX_STEPS": 4}, ranks)
+    train(tmp_path / "resumed", {**settings, "MAX_STEPS": 2}, ranks)
+    resumed = train(tmp_path / "resumed", {**settings, "MAX_STEPS": 4}, ranks)
+    assert all(weight.equal(resumed.weights[name]) for name, weight in straight.weights.items())

@@ -115,6 +115,8 @@ def test_no_secret_is_written(tmp_path, monkeypatch, capsys):
     printed = "".join(capsys.readouterr())
     assert not files_with(SECRET, tmp_path / "out") and SECRET not in printed
     assert "LLM_QUANT_SECRET_1, LLM_QUANT_SECRET_2" in printed
+    script = (tmp_path / "out/slurm/array1.sbatch").read_text()
+    assert "--set '$LLM_QUANT_SECRET_" in script  # which the shell does not expand into srun's command line
 
 
 def test_the_ready_files_are_current():

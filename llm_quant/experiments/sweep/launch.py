@@ -45,8 +45,3 @@ class Launch:
     def stop(self, number: int = signal.SIGTERM) -> None:
         self._is_stopping = True
         self._node.send(number)
-
-
-def free_port() -> int:
-    with reserved_port() as port:
-        return port
