@@ -54,7 +54,7 @@ class Pretrained:
         """Of the weights' values, whichever files hold them."""
         digest = hashlib.sha256()
         for name in sorted(shapes(self.spec)):
-            digest.update(self.read(name).float().contiguous().numpy())
+            digest.update(self.read(name).float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
     def tokenizer(self, notify: Callable[[str], None] = lambda _: None) -> Tokenizer:

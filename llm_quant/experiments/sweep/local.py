@@ -59,7 +59,7 @@ def run_locally(
                     point = waiting.popleft()
                     own, free = free[: point.ranks], free[point.ranks :]
                     environment = {**_environment(manifest, point, jobs, own), **secrets}
-                    arguments = manifest.train_arguments(point, {name: f"${name}" for name in secrets})
+                    arguments = manifest.train_arguments(point)
                     launch = Launch(arguments, environment, point.ranks, manifest.log(point.name))
                     running[point.name] = (launch, own)
                 watch(list(running))

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -47,13 +46,12 @@ class Manifest:
     def log(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.log"
 
-    def train_arguments(self, point: Point, secrets: Mapping[str, str]) -> list[str]:
-        overrides = [secrets[each[1:]] if each.startswith("$") else each for each in point.overrides]
+    def train_arguments(self, point: Point) -> list[str]:
         places = [
             f"--config={self.snapshots.absolute() / point.config}",
             f"--out={self.path.absolute() / point.name}",
         ]
-        return [*places, *(f"--set={each}" for each in overrides)]
+        return [*places, *(f"--set={each}" for each in point.overrides)]
 
     def write(self) -> None:
         content = {
