@@ -26,6 +26,7 @@ from llm_quant.cli import (
     wandb_agent,
 )
 from llm_quant.cli.output import print_error, print_notice
+from llm_quant.cli.threads import sleep_when_waiting
 from llm_quant.errors import OUT_OF_MEMORY, InputError, RunError, first_line, is_out_of_memory, lack_of_room
 from llm_quant.launcher.messages import say_once
 from llm_quant.streams import is_output_lost, shield_streams
@@ -71,6 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     shield_streams()
+    sleep_when_waiting()
     sys.excepthook = _print_traceback
     parser = build_parser()
     arguments, unknown = parser.parse_known_args(argv)
