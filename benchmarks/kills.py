@@ -15,8 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from llm_quant.checkpoints.stored import Checkpoint, list_checkpoints
 from llm_quant.cli.main import main as llm_quant
-from llm_quant.training.checkpoint import Checkpoint, list_checkpoints
 from logging_hooks import read_metrics
 
 STEPS_PER_KILL = 8

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 from logging_hooks.quiet import quiet_imports
 
 if TYPE_CHECKING:
-    from logging_hooks.base import Sink
     from logging_hooks.jsonl import read_metrics, strict_json
-    from logging_hooks.jsonl_hook import JsonlHook
-    from logging_hooks.memory import PeakMemoryHook
-    from logging_hooks.parsing import Throughput, parse_log, parse_throughput, read_log
-    from logging_hooks.peaks import peak_tflops
-    from logging_hooks.phases import PhaseHook
+    from logging_hooks.measure.memory import PeakMemoryHook
+    from logging_hooks.measure.peaks import peak_tflops
+    from logging_hooks.measure.phases import PhaseHook
+    from logging_hooks.measure.speed import SpeedHook
+    from logging_hooks.measure.trace import TraceHook
+    from logging_hooks.measure.weight_norms import WeightNormHook
+    from logging_hooks.parsing.logs import Throughput, parse_log, parse_throughput, read_log
     from logging_hooks.record import paused, run_summary, step_record
     from logging_hooks.redaction import redact
-    from logging_hooks.speed import SpeedHook
-    from logging_hooks.tensorboard_hook import TensorBoardHook
-    from logging_hooks.terminal import TerminalHook
+    from logging_hooks.sinks.base import Sink
+    from logging_hooks.sinks.jsonl import JsonlHook
+    from logging_hooks.sinks.tensorboard import TensorBoardHook
+    from logging_hooks.sinks.terminal import TerminalHook
+    from logging_hooks.sinks.wandb_hook import WandBHook
     from logging_hooks.timeline import phase
-    from logging_hooks.trace import TraceHook
-    from logging_hooks.wandb_hook import WandBHook
-    from logging_hooks.weight_norms import WeightNormHook
 
 __all__ = [
     "JsonlHook",
@@ -53,23 +53,23 @@ __all__ = [
 
 # Names resolve on first use: the hooks import ColossalAI, which takes seconds, and reading a log need not.
 _MODULES = {
-    "JsonlHook": "jsonl_hook",
-    "PeakMemoryHook": "memory",
-    "PhaseHook": "phases",
-    "Sink": "base",
-    "SpeedHook": "speed",
-    "TensorBoardHook": "tensorboard_hook",
-    "TerminalHook": "terminal",
-    "Throughput": "parsing",
-    "TraceHook": "trace",
-    "WandBHook": "wandb_hook",
-    "WeightNormHook": "weight_norms",
-    "parse_log": "parsing",
-    "parse_throughput": "parsing",
+    "JsonlHook": "sinks.jsonl",
+    "PeakMemoryHook": "measure.memory",
+    "PhaseHook": "measure.phases",
+    "Sink": "sinks.base",
+    "SpeedHook": "measure.speed",
+    "TensorBoardHook": "sinks.tensorboard",
+    "TerminalHook": "sinks.terminal",
+    "Throughput": "parsing.logs",
+    "TraceHook": "measure.trace",
+    "WandBHook": "sinks.wandb_hook",
+    "WeightNormHook": "measure.weight_norms",
+    "parse_log": "parsing.logs",
+    "parse_throughput": "parsing.logs",
     "paused": "record",
-    "peak_tflops": "peaks",
+    "peak_tflops": "measure.peaks",
     "phase": "timeline",
-    "read_log": "parsing",
+    "read_log": "parsing.logs",
     "read_metrics": "jsonl",
     "redact": "redaction",
     "run_summary": "record",

@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 from llm_quant.cli import status
 from llm_quant.cli.main import main
 from tests.compat.test_quiet import noise
-from tests.runs import Folder
+from tests.train import Folder
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("llm_quant", "logging_hooks")

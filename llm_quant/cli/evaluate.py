@@ -40,11 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import Progress
 
+    from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.data import read_tokens
-    from llm_quant.precision.apply import parse_quantization_flags
-    from llm_quant.training.allocator import keep_freed_memory
-    from llm_quant.training.inference import describe_rounding, evaluate, load_model, window_starts
-    from llm_quant.training.pretrained import open_pretrained
+    from llm_quant.inference.evaluate import describe_rounding, evaluate, load_model, window_starts
+    from llm_quant.precision.layers.apply import parse_quantization_flags
+    from llm_quant.training.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
 
     quantization = parse_quantization_flags(arguments.quantization)

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from llm_quant.training.export import export
-    from llm_quant.training.inference import describe_rounding
-    from llm_quant.training.pretrained import open_pretrained
+    from llm_quant.checkpoints.export import export
+    from llm_quant.checkpoints.pretrained import open_pretrained
+    from llm_quant.inference.evaluate import describe_rounding
 
     source = open_pretrained(arguments.run, "RUN", print_notice)
     weights = export(source, arguments.folder, arguments.packed)

@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from llm_quant.training.inference import generate, load_model
-    from llm_quant.training.pretrained import open_pretrained
+    from llm_quant.checkpoints.pretrained import open_pretrained
+    from llm_quant.inference.evaluate import generate, load_model
 
     try:
         arguments.prompt.encode()

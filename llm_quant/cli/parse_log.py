@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from logging_hooks.parsing import read_entries, read_log
+    from logging_hooks.parsing.logs import read_entries, read_log
 
     if arguments.out is None and (arguments.wandb or arguments.log_interval):
         raise InputError(

@@ -10,7 +10,7 @@ from llm_quant.cli.arguments import add_memory, add_overrides, add_world_size
 from llm_quant.cli.output import print_notice, printable, size
 
 if TYPE_CHECKING:
-    from llm_quant.training.setup import Setup
+    from llm_quant.training.check.run import Setup
 
 _STATE = ("weights", "gradients", "optimizer")
 _BEYOND_STATE = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_quant.cli.arguments import add_overrides, at_least
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
-from llm_quant.training.signals import StopSignals
+from llm_quant.signals import StopSignals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         from llm_quant.colossal.placement import find_placement
         from llm_quant.config import DEMO, load_config
         from llm_quant.experiments.profile import Profile
-        from llm_quant.training.setup import check_run
+        from llm_quant.training.check.run import check_run
 
         placement = find_placement()
         report = ProfileReport(is_heard=placement.rank == 0, is_demo=False)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llm_quant.cli.arguments import at_least
 from llm_quant.errors import InputError, RunError
-from logging_hooks import wandb_sweep
+from logging_hooks.sinks import wandb_sweep
 
 _MOST_RANKS_PER_HOST = 1024
 _EXAMPLE = "llm-quant run --nproc_per_node 2 -m llm_quant train --config FILE"

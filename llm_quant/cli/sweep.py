@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.experiments.sweep.manifest import Manifest, read_manifest
     from llm_quant.experiments.sweep.plan import make_plan
     from llm_quant.experiments.sweep.resume import adopt
-    from llm_quant.training.folder import RunFolder
+    from llm_quant.runs.folder import RunFolder
 
     out, console = arguments.out, new_console()
     if RunFolder(out).read_config() is not None:

@@ -8,7 +8,7 @@ from llm_quant.cli.arguments import add_overrides
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.errors import STOPPED
-from llm_quant.training.signals import StopSignals
+from llm_quant.signals import StopSignals
 
 _RANK_FLAGS = {
     "port": "where rank 0 listens (default: 29500)",
@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         from llm_quant.cli.train_report import TrainReport
         from llm_quant.colossal.placement import find_placement
         from llm_quant.config import DEMO, load_config
+        from llm_quant.training.check.run import check_run
         from llm_quant.training.run import Run
-        from llm_quant.training.setup import check_run
 
         placement = find_placement(**{name: getattr(arguments, name) for name in ("host", *_RANK_FLAGS)})
         report = TrainReport(is_heard=placement.rank == 0, is_demo=arguments.config is None)

@@ -10,11 +10,11 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.output import print_error, printable, size
 from llm_quant.cli.profile_report import show_profile
-from llm_quant.training.folder import RunFolder
-from llm_quant.training.inference import generate, load_model
-from llm_quant.training.pretrained import open_pretrained
+from llm_quant.inference.evaluate import generate, load_model
+from llm_quant.runs.folder import RunFolder
 from logging_hooks.redaction import scrub
 
 _UPDATES = {None: "exact", "master": "fp32 master", "stochastic": "stochastic", "nearest": "nearest"}

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from llm_quant.errors import InputError
-from logging_hooks import wandb_sweep
+from logging_hooks.sinks import wandb_sweep
 
 
 def take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:

@@ -16,9 +16,9 @@ from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
 from llm_quant.models.head import Head
-from llm_quant.models.transformers_lm import TransformersLM
-from llm_quant.precision.dtypes import is_native
-from llm_quant.precision.emulation import EmulatedMatmuls
+from llm_quant.models.transformers.model import TransformersLM
+from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.layers.emulation import EmulatedMatmuls
 from logging_hooks.timeline import phase
 
 

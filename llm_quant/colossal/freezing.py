@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from llm_quant.colossal.shards import Shard
+from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.colossal.world import gather
 from llm_quant.errors import InputError
 

@@ -10,11 +10,11 @@ from colossalai.interface import OptimizerWrapper
 from torch import optim
 
 from llm_quant.colossal.freezing import Freezing
-from llm_quant.colossal.partition import Partition
-from llm_quant.colossal.shards import Shard
+from llm_quant.colossal.parallel.partition import Partition
+from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.errors import InputError
 from llm_quant.precision import Adam, LossScaler, MasterWeights
-from logging_hooks.weight_norms import cpu_sum_of_squares
+from logging_hooks.measure.weight_norms import cpu_sum_of_squares
 
 # These treat every element alike, so a flat shard gets the update that the whole tensor would.
 ELEMENTWISE = (

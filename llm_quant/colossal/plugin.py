@@ -22,24 +22,29 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
-from llm_quant.colossal import inner_plugins
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
-from llm_quant.colossal.partition import (
+from llm_quant.colossal.parallel import inner_plugins
+from llm_quant.colossal.parallel.partition import (
     FullPartition,
     Partition,
     ReplicaPartition,
     ZeroPartition,
     shard_fully,
 )
-from llm_quant.colossal.policy import QuantGPTPolicy
-from llm_quant.colossal.shards import Shard, WeightSource, assign_owners, whole_shards
+from llm_quant.colossal.parallel.policy import QuantGPTPolicy
+from llm_quant.colossal.parallel.shards import Shard, WeightSource, assign_owners, whole_shards
 from llm_quant.colossal.titans_gpt import locate_titans_shards
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
-from llm_quant.models.transformers_lm import TransformersLM
+from llm_quant.models.transformers.model import TransformersLM
 from llm_quant.precision import LossScaler
-from llm_quant.precision.apply import apply_quantization, compute_dtype, parse_quantization, weighted_modules
-from llm_quant.precision.cpu_sums import sum_in_fp32_on_cpu
+from llm_quant.precision.layers.apply import (
+    apply_quantization,
+    compute_dtype,
+    parse_quantization,
+    weighted_modules,
+)
+from llm_quant.precision.layers.cpu_sums import sum_in_fp32_on_cpu
 
 
 class QuantPlugin(PipelinePluginBase):

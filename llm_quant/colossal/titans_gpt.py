@@ -13,10 +13,10 @@ from colossalai.nn import init
 from titans.model.gpt import GPT
 from torch import nn
 
-from llm_quant.colossal.shards import Shard
+from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.models.gpt.spec import ACTIVATIONS, COMPONENT_DTYPES, EXTENSIONS, GPTSpec
 from llm_quant.models.head import Head
 from llm_quant.models.regions import Region
-from llm_quant.models.spec import ACTIVATIONS, COMPONENT_DTYPES, EXTENSIONS, GPTSpec
 
 _1D = ParallelMode.PARALLEL_1D
 _ROW, _COL = ParallelMode.PARALLEL_2D_ROW, ParallelMode.PARALLEL_2D_COL

@@ -17,7 +17,7 @@ from llm_quant.colossal.skips import SkippedSteps
 from llm_quant.colossal.world import gather, reseed, sum_over_ranks
 from llm_quant.errors import Diverged, InputError
 from llm_quant.models.head import Head
-from llm_quant.precision.tracing import first_non_finite, uncompiled
+from llm_quant.precision.layers.tracing import first_non_finite, uncompiled
 from logging_hooks import paused, run_summary, step_record
 from logging_hooks.ranks import notice
 from logging_hooks.timeline import Timeline, labelled, phase

@@ -10,8 +10,8 @@ from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SEQUENCES, MO
 from llm_quant.config.optimizer import OptimizerConfig, read_fp16, read_optimizer
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
-from llm_quant.precision.apply import Choice, parse_quantization
-from llm_quant.precision.optimizers import UPDATES
+from llm_quant.precision.layers.apply import Choice, parse_quantization
+from llm_quant.precision.optim.adam import UPDATES
 
 # A key that holds one value: its field of RunConfig, and its check.
 _SCALARS: dict[str, tuple[str, values.Check]] = {

@@ -9,7 +9,8 @@ import wandb
 
 from llm_quant.compat import import_colossalai_quietly
 from llm_quant.errors import RunError
-from logging_hooks import redact, wandb_sweep
+from logging_hooks import redact
+from logging_hooks.sinks import wandb_sweep
 
 
 class Disabled(RunError):
@@ -22,8 +23,8 @@ def wandb_run(
 ) -> Iterator[wandb.Run]:
     """W&B's own variables choose the project, the group and the name. With no server, it records offline."""
     import_colossalai_quietly()  # the client brings it along
-    from logging_hooks import wandb_client
-    from logging_hooks.wandb_hook import DEFAULT_PROJECT
+    from logging_hooks.sinks import wandb_client
+    from logging_hooks.sinks.wandb_hook import DEFAULT_PROJECT
 
     try:
         user = wandb_client.user_settings()

@@ -14,8 +14,8 @@ import time
 import psutil
 
 from llm_quant.errors import InputError, RunError, first_line
+from llm_quant.signals import ENDINGS, WARNINGS
 from llm_quant.streams import shield_streams
-from llm_quant.training.signals import ENDINGS, WARNINGS
 
 
 def main(private: str, lifeline: str, *flags: str) -> int:

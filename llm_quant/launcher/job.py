@@ -14,7 +14,7 @@ from llm_quant.errors import STOPPED
 from llm_quant.launcher.hosts import Host, meeting_address
 from llm_quant.launcher.node import POLL_SECONDS, Node, Order, decisive_code, without_placement
 from llm_quant.launcher.ports import reserved_port
-from llm_quant.training.signals import SignalRelay
+from llm_quant.signals import SignalRelay
 
 _AGREED_PORT = 29500  # torchrun's and ColossalAI's default
 _CLOSING_SECONDS = 60.0  # for the other hosts, once one has failed

@@ -13,7 +13,7 @@ import threading
 from multiprocessing.connection import Client, Connection
 
 from llm_quant.errors import STOPPED
-from llm_quant.training.signals import stop_signals
+from llm_quant.signals import stop_signals
 
 SOCKET = "socket"
 _FOR_THE_LAUNCHER = ("PYTHONPATH", "TORCH_CPP_LOG_LEVEL")

@@ -17,7 +17,7 @@ from typing import IO
 import llm_quant
 from llm_quant.errors import STOPPED, RunError
 from llm_quant.launcher import keeper
-from llm_quant.training.signals import ENDINGS, WARNINGS
+from llm_quant.signals import ENDINGS, WARNINGS
 
 POLL_SECONDS = 0.1
 KILLED = 128 + signal.SIGKILL

@@ -1,8 +1,8 @@
 """GPT models with a precision per component. Imports without ColossalAI."""
 
-from llm_quant.models.gpt import QuantGPT
-from llm_quant.models.mup import parameter_groups
-from llm_quant.models.sizes import (
+from llm_quant.models.gpt.model import QuantGPT
+from llm_quant.models.gpt.mup import parameter_groups
+from llm_quant.models.gpt.sizes import (
     quant_gpt2_2B,
     quant_gpt2_3B,
     quant_gpt2_4B,
@@ -24,9 +24,9 @@ from llm_quant.models.sizes import (
     quant_gpt2_xl,
     quant_gpt3,
 )
-from llm_quant.models.spec import GPTSpec
-from llm_quant.models.transformers_lm import TransformersLM
-from llm_quant.models.transformers_spec import TransformersSpec
+from llm_quant.models.gpt.spec import GPTSpec
+from llm_quant.models.transformers.model import TransformersLM
+from llm_quant.models.transformers.spec import TransformersSpec
 
 __all__ = [
     "GPTSpec",

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from llm_quant.models.skeleton import Model
+from llm_quant.models.protocol import Model
 
 _REGISTRIES = ("_modules", "_parameters")  # compared entry by entry
 _SET_BY_THE_TRAINER = ("training",)

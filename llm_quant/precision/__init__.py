@@ -1,12 +1,12 @@
 """Number formats, quantized matmuls and weight updates. Imports without ColossalAI."""
 
-from llm_quant.precision.apply import apply_quantization
-from llm_quant.precision.describe import describe_precision
-from llm_quant.precision.formats import Format
-from llm_quant.precision.loss_scale import LossScaler
-from llm_quant.precision.optimizers import Adam, MasterWeights
-from llm_quant.precision.quantizer import Quantizer
-from llm_quant.precision.recipes import RECIPES, Recipe, recipe
+from llm_quant.precision.formats.format import Format
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.layers.apply import apply_quantization
+from llm_quant.precision.layers.describe import describe_precision
+from llm_quant.precision.optim.adam import Adam, MasterWeights
+from llm_quant.precision.optim.loss_scale import LossScaler
+from llm_quant.precision.recipes.recipe import RECIPES, Recipe, recipe
 
 __all__ = [
     "RECIPES",

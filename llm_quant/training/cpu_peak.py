@@ -21,8 +21,8 @@ import torch
 
 from llm_quant.colossal.world import gather
 from llm_quant.data.cache import cache_folder
-from llm_quant.precision.dtypes import DTYPES, is_native
-from llm_quant.training.allocator import return_freed_memory
+from llm_quant.precision.formats.dtypes import DTYPES, is_native
+from llm_quant.training.build.allocator import return_freed_memory
 
 FORMAT = 1
 _DTYPES = {**DTYPES, "int8": torch.int8}

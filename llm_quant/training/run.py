@@ -12,28 +12,28 @@ from typing import Any, Protocol
 
 from rich.console import Console
 
+from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint
 from llm_quant.colossal import Trainer, World, launch
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import gather
 from llm_quant.data import RULES, Corpus, TrainLoader, ValidationLoader, open_corpus
 from llm_quant.errors import InputError
-from llm_quant.precision.describe import uses_tf32
-from llm_quant.precision.storage import quantization_to_json
-from llm_quant.training.allocator import return_freed_memory
-from llm_quant.training.assemble import build_engine, launch_config
-from llm_quant.training.folder import RunFolder, new_folder
-from llm_quant.training.hooks import build_hooks
-from llm_quant.training.identity import check_continues, check_ranks_agree, identity
-from llm_quant.training.numerics import numerics
-from llm_quant.training.record import describe_device, describe_run
-from llm_quant.training.resume import check_resume, has_other_start, schedule_changes
-from llm_quant.training.saving import find_checkpoint, save_checkpoint
-from llm_quant.training.schedule import Schedule
-from llm_quant.training.setup import Setup
-from llm_quant.training.signals import StopSignals
-from llm_quant.training.stages import SHAPING_THE_COST, STARTING_WEIGHTS, differing_in, earlier_stages
-from llm_quant.training.upgrade import upgraded_summary
-from llm_quant.training.validation import ValidationStepHook
+from llm_quant.precision.layers.describe import uses_tf32
+from llm_quant.precision.recipes.storage import quantization_to_json
+from llm_quant.runs.folder import RunFolder, new_folder
+from llm_quant.runs.resume import check_resume, has_other_start, schedule_changes
+from llm_quant.runs.schedule import Schedule
+from llm_quant.runs.stages import SHAPING_THE_COST, STARTING_WEIGHTS, differing_in, earlier_stages
+from llm_quant.runs.upgrade import upgraded_summary
+from llm_quant.signals import StopSignals
+from llm_quant.training.build.allocator import return_freed_memory
+from llm_quant.training.build.engine import build_engine, launch_config
+from llm_quant.training.build.numerics import numerics
+from llm_quant.training.check.identity import check_continues, check_ranks_agree, identity
+from llm_quant.training.check.run import Setup
+from llm_quant.training.hooks.defaults import build_hooks
+from llm_quant.training.hooks.validation import ValidationStepHook
+from llm_quant.training.metadata import describe_device, describe_run
 from llm_quant.training.watchdog import Watchdog
 from logging_hooks import run_summary
 from logging_hooks.jsonl import iter_metrics

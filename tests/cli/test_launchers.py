@@ -11,7 +11,7 @@ import pytest
 from llm_quant.colossal.placement import Placement, find_placement, first_host
 from tests.processes import PATIENCE
 from tests.ranks import Ranks, free_port
-from tests.runs import INHERITED, Folder, arguments, exit_with_main, train, with_hook
+from tests.train import INHERITED, Folder, arguments, exit_with_main, train, with_hook
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent

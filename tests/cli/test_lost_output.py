@@ -14,7 +14,7 @@ from tests.cluster import wait_until
 from tests.experiments.sweeps import logs, states, sweep, sweep_arguments
 from tests.processes import PATIENCE, WAIT_FOR_A_STOP, Terminal, complete, take_terminal
 from tests.ranks import Ranks
-from tests.runs import TINY, Folder, arguments, assert_same_weights, train, with_hook
+from tests.train import TINY, Folder, arguments, assert_same_weights, train, with_hook
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,15 @@ from llm_quant.experiments.compare.formats import to_json
 from llm_quant.experiments.compare.report import to_html
 from logging_hooks import read_metrics
 from tests.experiments.compare.folders import write_variant
-from tests.logging_hooks.log_samples import GIB, MEGATRON, MIB, colossalai_bar, megatron, nanogpt, torchtitan
+from tests.logging_hooks.parsing.log_samples import (
+    GIB,
+    MEGATRON,
+    MIB,
+    colossalai_bar,
+    megatron,
+    nanogpt,
+    torchtitan,
+)
 from tests.wandb_tools import read_offline_run
 
 COMMAND = [sys.executable, "-m", "llm_quant", "parse-log"]

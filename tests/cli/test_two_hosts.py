@@ -15,7 +15,7 @@ import pytest
 from tests.cluster import wait_until
 from tests.experiments.sweeps import AWKWARD, SECRET
 from tests.processes import PATIENCE, WAIT_FOR_A_STOP, assert_all_end, command_lines
-from tests.runs import Folder, arguments, train, with_hook
+from tests.train import Folder, arguments, train, with_hook
 
 pytestmark = pytest.mark.slow
 

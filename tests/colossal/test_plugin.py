@@ -11,7 +11,7 @@ from llm_quant import QuantPlugin, launch
 from llm_quant.errors import InputError
 from llm_quant.precision import describe_precision
 from tests.ranks import run_ranks
-from tests.runs import train
+from tests.train import train
 
 INNER = {
     "default": lambda: None,

@@ -1,4 +1,4 @@
-"""One test for each adaptation. Those for sharding also run whole in tests/colossal/test_layouts.py."""
+"""One test for each adaptation. Those for sharding also run whole in the tests of the layouts."""
 
 import importlib
 import weakref

@@ -10,7 +10,7 @@ import pytest
 
 from llm_quant.cli.main import COMMANDS
 from tests.ranks import free_port
-from tests.runs import INHERITED, TEXT, TINY, Folder, arguments, train, write_config
+from tests.train import INHERITED, TEXT, TINY, Folder, arguments, train, write_config
 
 # A Python warning, a logger's prefix, a line from C++, and what bitsandbytes, gloo and W&B's client say.
 NOISE = re.compile(

@@ -3,8 +3,8 @@ import torch
 
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
-from llm_quant.training.schedule import Schedule
-from llm_quant.training.setup import check_run
+from llm_quant.runs.schedule import Schedule
+from llm_quant.training.check.run import check_run
 
 BASE = """BATCH_SIZE = 4
 SEQ_LENGTH = 64

@@ -10,7 +10,7 @@ from llm_quant.data import cache as token_cache
 from llm_quant.data import open_corpus, prepare, read_tokens
 from llm_quant.errors import InputError
 from tests.data.conftest import documents, lay_out, read
-from tests.runs import TEXT, train
+from tests.train import TEXT, train
 
 ALL = (1, 0, 0)
 NOTES = ["LICENSE", "LICENSE-MIT", "licence.txt", "README", "a/readme.txt", "CITATION.cff", "SHA256SUMS"]

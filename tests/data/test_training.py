@@ -4,9 +4,9 @@ import datasets
 import pytest
 import torch
 
+from llm_quant.inference.evaluate import generate
 from llm_quant.models import QuantGPT
-from llm_quant.training.inference import generate
-from tests.runs import TEXT, assert_same_weights, train
+from tests.train import TEXT, assert_same_weights, train
 
 
 @pytest.mark.slow

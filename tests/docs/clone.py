@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.docs.pages import ROOT, fences, named_files
 from tests.ranks import free_port
-from tests.runs import INHERITED
+from tests.train import INHERITED
 
 TEXT = Path(argparse.__file__).read_text()
 SHAPE = dict(hidden_size=32, depth=2, num_heads=4)

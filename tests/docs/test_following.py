@@ -16,7 +16,7 @@ from llm_quant.cli.main import main
 from tests.docs.clone import SHAPE, TEXT, can_run, make_clone, scaled_down, start
 from tests.docs.pages import PAGES, ROOT, commands, fences
 from tests.ranks import run_ranks
-from tests.runs import Folder
+from tests.train import Folder
 from tests.wandb_tools import read_offline_run
 
 RUNNABLE = [page for page in PAGES if any(can_run(command, page) for command in commands(page))]

@@ -10,7 +10,7 @@ from pathlib import Path
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.experiments.sweep.manifest import read_manifest
-from tests.runs import TEXT, TINY
+from tests.train import TEXT, TINY
 
 SECRET = "hunter2-0123456789abcdef"
 AWKWARD = """a b 'c' "d" $HOME `e` #f %j;"""

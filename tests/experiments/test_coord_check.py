@@ -8,8 +8,8 @@ import pytest
 from llm_quant.cli.main import main
 from llm_quant.experiments.coord_check.slopes import fit_slopes
 from llm_quant.experiments.coord_check.trials import Curves, Trials
-from llm_quant.models.spec import MUP_RULES
-from tests.runs import TEXT, TINY
+from llm_quant.models.gpt.spec import MUP_RULES
+from tests.train import TEXT, TINY
 from tests.training.test_neox import CONFIG
 from tests.wandb_tools import read_offline_run
 
@@ -27,7 +27,7 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def _no_wandb(monkeypatch):
-    from logging_hooks import wandb_client
+    from logging_hooks.sinks import wandb_client
 
     monkeypatch.setenv("WANDB_MODE", "disabled")
     yield

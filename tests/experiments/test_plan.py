@@ -13,9 +13,9 @@ from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.models import QuantGPT
 from llm_quant.precision import apply_quantization
-from llm_quant.training.setup import check_run
+from llm_quant.training.check.run import check_run
 from tests.data.conftest import prose, train_tokenizer
-from tests.runs import DROPOUT, TINY, train, with_hook, write_config
+from tests.train import DROPOUT, TINY, train, with_hook, write_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 MEGATRON = CONFIGS / "megatron_gpt.py"

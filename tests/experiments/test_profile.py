@@ -11,13 +11,13 @@ from llm_quant.cli.main import main
 from llm_quant.cli.profile_report import show_profile
 from llm_quant.config import load_config
 from llm_quant.data import loaders
-from llm_quant.training.bottleneck import find_bottleneck
-from llm_quant.training.setup import check_run
+from llm_quant.training.check.run import check_run
+from llm_quant.training.hooks.bottleneck import find_bottleneck
 from logging_hooks import record, timeline
-from logging_hooks.phases import PHASES
+from logging_hooks.measure.phases import PHASES
 from tests.logging_hooks.tools import FakeTime, StallingTime
 from tests.ranks import Ranks
-from tests.runs import TINY, arguments, exit_with_main, train, with_hook, write_config
+from tests.train import TINY, arguments, exit_with_main, train, with_hook, write_config
 
 SLOW_RANK = """
 from pathlib import Path

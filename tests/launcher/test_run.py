@@ -28,7 +28,7 @@ from tests.processes import (
     started,
     take_terminal,
 )
-from tests.runs import Folder, arguments, train, with_hook
+from tests.train import Folder, arguments, train, with_hook
 
 TWO = ("run", "--nproc_per_node", "2")
 # Each rank starts a child, writes its number when it is ready, and then the first signal that it hears.

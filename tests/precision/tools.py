@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from llm_quant.precision import dtypes
+from llm_quant.precision.formats import dtypes
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 in_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

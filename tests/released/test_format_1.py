@@ -16,7 +16,7 @@ from llm_quant.cli.main import main
 from llm_quant.data import load_tokenizer, open_corpus
 from llm_quant.experiments.compare import compare
 from tests.experiments.sweeps import config_of, states, sweep
-from tests.runs import train
+from tests.train import train
 
 STORED = Path(__file__).with_name("format_1")
 REFERENCE = json.loads((STORED / "losses.json").read_text())

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.runs import train, with_hook
+from tests.train import train, with_hook
 
 NAN_LOSS = """
 if step in (2, 5):

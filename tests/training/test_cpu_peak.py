@@ -7,7 +7,7 @@ import torch
 from llm_quant.training import cpu_peak
 from llm_quant.training.cpu_peak import Seat, cached_peak_tflops, core_shares, measure_peak_tflops
 from tests.logging_hooks.tools import FakeTime
-from tests.runs import train, write_config
+from tests.train import train, write_config
 
 cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has a datasheet")
 

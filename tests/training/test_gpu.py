@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from llm_quant.cli.main import main
-from tests.runs import DROPOUT, Folder, assert_same_weights, start, train, with_hook
-from tests.training.test_resume import stopped
-from tests.training.test_trained import SAMPLE, loss_in_transformers
+from tests.checkpoints.test_resume import stopped
+from tests.inference.test_trained import SAMPLE, loss_in_transformers
+from tests.train import DROPOUT, Folder, assert_same_weights, start, train, with_hook
 
 pytestmark = pytest.mark.gpu
 

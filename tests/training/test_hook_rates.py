@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.runs import assert_same_weights, train, with_hook, write_config
+from tests.train import assert_same_weights, train, with_hook, write_config
 
 RATE, STEPS = 1e-2, 6
 COSINE = [RATE * (1 + math.cos(math.pi * done / STEPS)) / 2 for done in range(STEPS)]

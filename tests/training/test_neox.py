@@ -7,14 +7,14 @@ import pytest
 import torch
 import transformers
 
+from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
-from llm_quant.training.inference import load_model
-from llm_quant.training.pretrained import open_pretrained
-from llm_quant.training.setup import check_run
-from tests.colossal.test_layouts import BASE, LAYOUTS, PRECISIONS
+from llm_quant.inference.evaluate import load_model
+from llm_quant.training.check.run import check_run
+from tests.colossal.parallel.test_layouts import BASE, LAYOUTS, PRECISIONS
 from tests.models.tools import NEOX, randomized, tokens
-from tests.runs import TEXT, assert_same_weights, train
+from tests.train import TEXT, assert_same_weights, train
 
 CONFIG = Path(__file__).parents[2] / "configs" / "neox_mup.py"
 MUP = {

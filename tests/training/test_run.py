@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from llm_quant.training.schedule import Schedule
-from tests.runs import DROPOUT, TEXT, Folder, start, train, with_hook, write_config
+from llm_quant.runs.schedule import Schedule
+from tests.train import DROPOUT, TEXT, Folder, start, train, with_hook, write_config
 from tests.wandb_tools import read_offline_run
 
 # As written in 2022, import paths and all.

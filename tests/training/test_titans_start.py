@@ -6,9 +6,9 @@ import torch
 from llm_quant.cli.main import main
 from llm_quant.colossal import launch
 from llm_quant.config import load_config
-from llm_quant.training.setup import check_run
+from llm_quant.training.check.run import check_run
 from tests.ranks import run_ranks
-from tests.runs import TINY, train, write_config
+from tests.train import TINY, train, write_config
 
 # One step that is too small to move a weight.
 UNMOVED = {"model.type": "GPT", "MAX_STEPS": 1, "optimizer": dict(type="SGD", lr=1e-30), "SEED": 7}

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, OPTConfig
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.data import load_tokenizer, open_corpus
+from llm_quant.training.check.run import check_run
 from llm_quant.training.run import build_loaders
-from llm_quant.training.setup import check_run
-from tests.models.test_transformers import FAMILIES, SMALL
-from tests.runs import TEXT, TINY, assert_same_weights, train
+from tests.models.transformers.test_model import FAMILIES, SMALL
+from tests.train import TEXT, TINY, assert_same_weights, train
 
 OPT_125M = Path(__file__).parents[2] / "configs/opt_125m.py"
 MIXED = dict(decoder_dtype="bf16", head_dtype="bf16")

@@ -15,9 +15,9 @@ from typing import Any
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare.history import History, read_history
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, read_manifest
-from llm_quant.training.folder import RunFolder
-from llm_quant.training.stages import SHAPING_THE_LOSS, STARTING_WEIGHTS, differing_in, own_hooks
-from llm_quant.training.upgrade import upgraded_config, upgraded_summary
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.stages import SHAPING_THE_LOSS, STARTING_WEIGHTS, differing_in, own_hooks
+from llm_quant.runs.upgrade import upgraded_config, upgraded_summary
 
 COSTS = (
     "tokens_per_sec",

@@ -13,10 +13,10 @@ from llm_quant.experiments.coord_check.trials import Curves, Trials, one_process
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.models import GPTSpec
-from llm_quant.models.spec import MUP_ARGUMENTS
+from llm_quant.models.gpt.spec import MUP_ARGUMENTS
 from llm_quant.precision import Recipe
+from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.run import build_loaders, open_data
-from llm_quant.training.setup import Setup, check_run
 
 MUP, STANDARD, NO_RECIPE = "mup", "standard", "mup_no_recipe"
 _FEWEST_WIDTHS = 3

@@ -10,8 +10,8 @@ from llm_quant.errors import RunError
 from llm_quant.experiments.coord_check.check import MUP, Check, Outcome
 from llm_quant.experiments.coord_check.plot import save_plot
 from llm_quant.experiments.publish import Disabled, wandb_run
-from llm_quant.precision.storage import quantization_to_json
-from llm_quant.training.folder import write_json
+from llm_quant.precision.recipes.storage import quantization_to_json
+from llm_quant.runs.folder import write_json
 
 FORMAT = 1
 RECORD, TABLE, SVG, PNG = "coord_check.json", "slopes.csv", "coord_check.svg", "coord_check.png"

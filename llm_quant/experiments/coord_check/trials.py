@@ -17,10 +17,10 @@ from llm_quant.data import Corpus
 from llm_quant.errors import RunError, is_out_of_memory
 from llm_quant.experiments.coord_check.probe import Probe
 from llm_quant.models import QuantGPT
-from llm_quant.training.assemble import build_engine, launch_config
-from llm_quant.training.numerics import numerics
+from llm_quant.training.build.engine import build_engine, launch_config
+from llm_quant.training.build.numerics import numerics
+from llm_quant.training.check.run import Setup
 from llm_quant.training.run import build_loaders
-from llm_quant.training.setup import Setup
 
 _LARGE = 10**6  # a smaller model trains in less time than a collection takes
 

@@ -1,6 +1,6 @@
 """Where another tool's metric is not ours, as its source code has it. Each completes "This metric is ..."."""
 
-from logging_hooks import log_formats as tools
+from logging_hooks.parsing import formats as tools
 
 _PER_DEVICE = "per device, where ours is the whole job's"
 _RECOMPUTED = "per GPU and with recomputed activations counted"

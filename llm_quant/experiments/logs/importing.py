@@ -8,9 +8,9 @@ from llm_quant import __version__
 from llm_quant.errors import InputError
 from llm_quant.experiments.logs.definitions import definition, scope
 from llm_quant.experiments.logs.steps import Steps, collect_steps
-from llm_quant.training.folder import RunFolder, write_json
+from llm_quant.runs.folder import RunFolder, write_json
 from logging_hooks.jsonl import format_row
-from logging_hooks.log_records import Entry
+from logging_hooks.parsing.records import Entry
 from logging_hooks.redaction import scrub
 
 FORMAT = 1

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from logging_hooks.log_formats import DEEPSPEED, NANOGPT, TRANSFORMERS
-from logging_hooks.log_records import Entry
+from logging_hooks.parsing.formats import DEEPSPEED, NANOGPT, TRANSFORMERS
+from logging_hooks.parsing.records import Entry
 from logging_hooks.rates import WARMUP_STEPS, RateSummary
 from logging_hooks.record import Record
 

@@ -2,7 +2,7 @@
 
 from llm_quant.errors import RunError
 from llm_quant.experiments.publish import wandb_run
-from llm_quant.training.folder import RunFolder
+from llm_quant.runs.folder import RunFolder
 from logging_hooks.jsonl import iter_metrics
 from logging_hooks.record import Record
 

@@ -8,10 +8,10 @@ from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.models import GPTSpec
 from llm_quant.models.head import CHUNK_LOGITS
-from llm_quant.precision.attention import holds_weights
-from llm_quant.precision.dtypes import is_native
-from llm_quant.training.extras import has_own_loss
-from llm_quant.training.setup import Setup
+from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.layers.attention import holds_weights
+from llm_quant.training.check.run import Setup
+from llm_quant.training.check.user_code import has_own_loss
 
 FP32 = 4
 # Bytes that exist at once for each element, read off the code and checked against benchmarks/memory.py.

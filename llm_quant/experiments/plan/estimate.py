@@ -16,7 +16,7 @@ from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.experiments.plan.traffic import stage_traffic
-from llm_quant.training.setup import Setup, check_run
+from llm_quant.training.check.run import Setup, check_run
 
 _SHOWN = 4
 _MOST_RANKS = 4096

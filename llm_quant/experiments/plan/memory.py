@@ -9,9 +9,9 @@ from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
 from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
-from llm_quant.precision import eight_bit
-from llm_quant.precision.optimizers import update_rule
-from llm_quant.precision.sums import FEW_PASSES, sum_dtype
+from llm_quant.precision.optim import eight_bit
+from llm_quant.precision.optim.adam import update_rule
+from llm_quant.precision.optim.sums import FEW_PASSES, sum_dtype
 
 MIB = 2**20
 # Measured on a CPU, where the peak is the resident set: see docs/planning.md.

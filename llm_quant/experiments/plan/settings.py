@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llm_quant.errors import InputError
-from llm_quant.training.layout import Layout, choose_layout
-from llm_quant.training.setup import Setup
+from llm_quant.training.check.layout import Layout, choose_layout
+from llm_quant.training.check.run import Setup
 
 
 @dataclass(frozen=True)

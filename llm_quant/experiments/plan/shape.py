@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from llm_quant.models import GPTSpec
-from llm_quant.precision.apply import is_linear
-from llm_quant.precision.sums import sum_dtype
-from llm_quant.training.setup import Setup
+from llm_quant.precision.layers.apply import is_linear
+from llm_quant.precision.optim.sums import sum_dtype
+from llm_quant.training.check.run import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
 _CUT_BIASES = ("query_key_value.bias", "linear_1.bias")

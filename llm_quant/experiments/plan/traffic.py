@@ -2,7 +2,7 @@
 
 from llm_quant.experiments.plan.activations import MicroBatch
 from llm_quant.experiments.plan.shape import Stage, bytes_of, bytes_summed
-from llm_quant.precision.sums import FEW_TENSOR_RANKS, sum_dtype
+from llm_quant.precision.optim.sums import FEW_TENSOR_RANKS, sum_dtype
 
 
 def stage_traffic(batch: MicroBatch, stage: Stage) -> dict[str, int]:

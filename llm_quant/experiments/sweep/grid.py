@@ -19,7 +19,7 @@ from llm_quant.config.overrides import Override
 from llm_quant.config.places import find_places, placed
 from llm_quant.config.source import Source, run_source
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.dtypes import dtype_name
+from llm_quant.precision.formats.dtypes import dtype_name
 from logging_hooks.redaction import holds_secret, is_secret, remember_secrets
 
 _NAMES = ("base", "settings", "axes", "exclude")

@@ -12,7 +12,7 @@ from llm_quant.experiments.plan.target import count_gpus
 from llm_quant.experiments.sweep.launch import Launch
 from llm_quant.experiments.sweep.manifest import Manifest, Point
 from llm_quant.launcher.node import POLL_SECONDS
-from llm_quant.training.signals import SignalRelay
+from llm_quant.signals import SignalRelay
 
 
 def find_gpus(points: Sequence[Point]) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_quant.errors import InputError
-from llm_quant.training.folder import write_json
+from llm_quant.runs.folder import write_json
 
 FORMAT = 1
 SUPERSEDED = "superseded"  # holds the points' folders from before the sweep was lengthened

@@ -18,14 +18,14 @@ from llm_quant.experiments.slurm.site import Resources, Site, resources_for
 from llm_quant.experiments.sweep.grid import Candidate, as_override
 from llm_quant.experiments.sweep.manifest import OWN_NAMES, Point, read_manifest
 from llm_quant.experiments.sweep.snapshot import Snapshots
-from llm_quant.training.folder import RunFolder
-from llm_quant.training.identity import check_continues, identity
-from llm_quant.training.resume import has_other_start, schedule_changes
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.resume import has_other_start, schedule_changes
+from llm_quant.runs.schedule import Schedule
+from llm_quant.runs.stages import STARTING_WEIGHTS
+from llm_quant.runs.upgrade import upgraded_config
+from llm_quant.training.check.identity import check_continues, identity
+from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.run import build_loaders, open_data
-from llm_quant.training.schedule import Schedule
-from llm_quant.training.setup import Setup, check_run
-from llm_quant.training.stages import STARTING_WEIGHTS
-from llm_quant.training.upgrade import upgraded_config
 from logging_hooks.redaction import holds_secret, redact
 
 Notify = Callable[[str], None]

@@ -8,7 +8,7 @@ from llm_quant.errors import RunError
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, Manifest, Point
 from llm_quant.experiments.sweep.plan import Plan
 from llm_quant.experiments.sweep.status import point_status, queued_tasks
-from logging_hooks.wandb_labels import launch_time
+from logging_hooks.sinks.wandb_labels import launch_time
 
 _TO_REDO = {
     "finished": "delete its folder",

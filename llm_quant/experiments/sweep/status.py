@@ -12,7 +12,7 @@ from llm_quant.errors import STOPPED, Diverged, InputError, RunError
 from llm_quant.experiments.slurm.client import Task, read_queue
 from llm_quant.experiments.sweep.log import Attempt, is_held, last_attempt, tail
 from llm_quant.experiments.sweep.manifest import Manifest, read_manifest
-from llm_quant.training.folder import RunFolder
+from llm_quant.runs.folder import RunFolder
 
 STATES = ("finished", "diverged", "failed", "stopped", "running", "queued", "pending")
 _ENDINGS = STATES[:4]  # those that a summary.json can hold

@@ -14,7 +14,7 @@ import psutil
 import torch
 from rich.console import Console
 
-from llm_quant.colossal.hooks import DiagnosticsHook  # first, since it adapts ColossalAI
+from llm_quant.training.hooks.optimizer import DiagnosticsHook  # first, since it adapts ColossalAI
 
 # isort: split
 from colossalai.legacy.trainer.hooks import BaseHook
@@ -22,9 +22,9 @@ from colossalai.legacy.trainer.hooks import BaseHook
 from llm_quant.colossal.placement import Placement
 from llm_quant.config import load_config
 from llm_quant.errors import InputError, RunError
+from llm_quant.signals import StopSignals
+from llm_quant.training.check.run import check_run
 from llm_quant.training.run import Run
-from llm_quant.training.setup import check_run
-from llm_quant.training.signals import StopSignals
 from logging_hooks import step_record
 from logging_hooks.record import SINK
 from logging_hooks.redaction import scrub

@@ -7,7 +7,7 @@ import pytest
 from llm_quant.experiments.compare import compare
 from tests.experiments.compare.folders import edit, write_variant
 from tests.experiments.sweeps import sweep, write_sweep
-from tests.runs import TEXT, TINY, Folder, train
+from tests.train import TEXT, TINY, Folder, train
 
 # 40 windows of 16 tokens, which is enough for a verdict.
 VALIDATED = {"SPLIT": (9, 1, 0), "EVAL_BATCHES": 10}

@@ -10,7 +10,7 @@ from llm_quant.experiments.compare.report import to_html
 from llm_quant.experiments.sweep.manifest import Manifest
 from tests.experiments.compare.folders import command, write_sweep
 from tests.experiments.compare.test_likeness import VALIDATED
-from tests.runs import train
+from tests.train import train
 from tests.wandb_tools import read_offline_run
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from llm_quant.experiments.compare import compare
 from llm_quant.experiments.sweep.manifest import Manifest, Point
-from llm_quant.training.folder import RunFolder
+from llm_quant.runs.folder import RunFolder
 from tests.experiments.compare.folders import edit, write_run, write_variant
 
 

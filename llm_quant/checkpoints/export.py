@@ -1,0 +1,113 @@
+"""Write trained weights as a folder: for transformers, or packed."""
+
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import GenerationConfig
+
+from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained, shapes
+from llm_quant.errors import Diverged, InputError, RunError
+from llm_quant.inference.evaluate import final_weights, stored_weights
+from llm_quant.models import GPTSpec
+from llm_quant.models.gpt import convert
+from llm_quant.models.protocol import head_names, skeleton
+from llm_quant.models.transformers.model import TransformersLM
+from llm_quant.precision.recipes import storage
+from llm_quant.runs.folder import write_json
+
+Contents = tuple[dict[str, Any], dict[str, torch.Tensor]]
+
+
+def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
+    """Returns the file that holds the weights. The folder appears only once it is complete."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists, and is not an empty folder. Remove it, or choose another.")
+    tokenizer = source.tokenizer()
+    config, tensors = _packed(source) if packed else _for_transformers(source, tokenizer.eos_id)
+    if not all(value.isfinite().all() for value in map(source.read, shapes(source.spec))):
+        raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
+    file_name = PACKED_FILE if packed else "model.safetensors"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=folder.resolve().parent))
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another.") from None
+    try:
+        tokenizer.save(scratch / "model")
+        write_json(scratch / "model" / "config.json", config)
+        if not packed:
+            _generation_config(config, range(tokenizer.vocab_size, source.spec.vocab_size)).save_pretrained(
+                scratch / "model"
+            )
+        save_file(tensors, scratch / "model" / file_name, metadata={"format": "pt"})
+        # safetensors ignores the umask, which would keep colleagues from reading the file.
+        shutil.copymode(scratch / "model" / "config.json", scratch / "model" / file_name)
+        (scratch / "model").replace(folder.resolve())
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"{folder} could not be written: {error}") from None
+    finally:
+        shutil.rmtree(scratch)
+    return folder / file_name
+
+
+def _for_transformers(source: Pretrained, eos_id: int) -> Contents:
+    """In fp32, which holds every dtype's values exactly."""
+    model = skeleton(source.spec)
+    head, stored_as = head_names(model)
+    weights = {name: value.float().contiguous() for name, value in final_weights(source).items()}
+    is_tied = head != stored_as and head not in weights
+    if isinstance(model, TransformersLM):
+        config, tensors = model.spec.saved_config(), {**model.stored_buffers(), **weights}
+    else:
+        config, tensors = _converted(model.spec, weights)
+    ends = config.get("eos_token_id")
+    if eos_id not in (ends if isinstance(ends, list) else [ends]):  # the config's are of another tokenizer
+        config.update(bos_token_id=eos_id, eos_token_id=eos_id)
+    config.update(tie_word_embeddings=is_tied, torch_dtype="float32", trained_seq_length=source.window)
+    return config, tensors
+
+
+def _generation_config(config: dict[str, Any], padding: range) -> GenerationConfig:
+    """Ids that only pad the vocabulary stay in the model, whose loss counts them, but are never sampled."""
+    special = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return GenerationConfig(**special, suppress_tokens=list(padding) or None)
+
+
+def _converted(spec: GPTSpec, weights: dict[str, torch.Tensor]) -> Contents:
+    settings = convert.spec_to_transformers(spec)
+    for name, shape in shapes(dataclasses.replace(spec, bias=True)).items():
+        if name not in weights:
+            weights[name] = torch.zeros(shape)
+    return settings, {
+        convert.transformers_name(name, spec): convert.weight_to_transformers(name, value, spec)
+        for name, value in weights.items()
+    }
+
+
+def _packed(source: Pretrained) -> Contents:
+    if source.kind != "run":
+        raise InputError(f"--packed needs a run folder: {source.name} does not say how it was trained.")
+    tensors, packed = {}, {}
+    for name, value, rounding in stored_weights(source, every_recipe=True):
+        if rounding is None:
+            tensors[name] = value
+        elif (kind := rounding.quantizer.format).is_integer and kind.largest < 128:
+            parts, packed[name] = storage.pack(rounding.quantize(value), kind)
+            if rounding.transposed:
+                packed[name]["transposed"] = True
+            tensors.update({f"{name}/{part}": tensor for part, tensor in parts.items()})
+        else:
+            tensors[name] = rounding.round(value)
+    if not packed:
+        raise InputError(
+            f"{source.name} was not trained with integer weights (int8, int8_qat, int4_qat or ternary), "
+            "so there is nothing to pack. Leave out --packed."
+        )
+    about = {"model": source.spec.to_arguments(), "seq_length": source.window}
+    return {"packed_format": PACKED_FORMAT, **about, "packed": packed}, tensors

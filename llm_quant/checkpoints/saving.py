@@ -1,0 +1,154 @@
+"""Write a running job's state as a checkpoint, and put one back. Every rank takes part in both."""
+
+import dataclasses
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from llm_quant.checkpoints import stored
+from llm_quant.checkpoints.stored import Checkpoint
+from llm_quant.colossal.optimizer import QuantOptimizer
+from llm_quant.colossal.world import World, gather
+from llm_quant.errors import RunError
+from llm_quant.runs.folder import RunFolder, sync, write_json
+
+_PARTIAL = "partial"
+
+
+def save_checkpoint(
+    folder: RunFolder,
+    world: World,
+    optimizer: QuantOptimizer,
+    step: int,
+    about: dict[str, Any],
+    keep: int,
+    spared: Collection[int] = (),
+) -> None:
+    """The checkpoint appears by one rename, once it is on the disk. Only then do older ones go.
+
+    Those of the `spared` steps stay, and do not count towards `keep`.
+    """
+    # A name for each step: over NFS, another host may still take an old name for the folder it became.
+    partial = folder.checkpoints / f"{_PARTIAL}-{step}"
+    try:
+        if world.rank == 0:
+            for unfinished in folder.checkpoints.glob(f"{_PARTIAL}*"):
+                shutil.rmtree(unfinished, ignore_errors=True)
+            partial.mkdir(parents=True)
+        gather(None)
+        try:
+            own: Any = _write_shards(partial, world.rank, optimizer)
+        except (OSError, SafetensorError) as error:
+            own = OSError(getattr(error, "strerror", None) or str(error))
+        written = gather(own)  # so that no rank still writes when a failed attempt is removed
+        for outcome in written:
+            if isinstance(outcome, OSError):
+                raise outcome
+        if world.rank == 0:
+            groups = [_group_values(group) for group in optimizer.param_groups]
+            state = {"counters": optimizer.counters(), "param_groups": groups}
+            _commit(folder, partial, step, {**about, "optimizer": state}, written)
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        earlier = stored.list_checkpoints(folder.checkpoints)
+        raise RunError(
+            f"The checkpoint of step {step} could not be written to {folder.checkpoints}: "
+            f"{error.strerror or error}. {f'{earlier[0].name} is whole. ' if earlier else ''}"
+            "Make room, and run the same command again."
+        ) from None
+    if world.rank == 0:
+        names = {stored.folder_name(each) for each in spared}
+        others = [path for path in stored.list_checkpoints(folder.checkpoints) if path.name not in names]
+        for old in others[keep:]:
+            shutil.rmtree(old.rename(partial))  # never half there under its own name
+    gather(None)
+
+
+def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[dict, dict]:
+    """This rank's files with their checksums, and what they hold of each parameter."""
+    tensors: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "optimizer": {}}
+    pieces = {}
+    for shard in optimizer.partition.shards:
+        if not shard.owned or not shard.region.size:
+            continue
+        state = optimizer.optim.export_state(shard.values)
+        keys = [key for key, value in state.items() if torch.is_tensor(value)]
+        tensors["weights"][shard.name] = shard.values.detach()
+        tensors["optimizer"].update({f"{shard.name}/{key}": state[key].contiguous() for key in keys})
+        pieces[shard.name] = {
+            "rank": rank,
+            "region": dataclasses.asdict(shard.region),
+            "state": _plain_values(state),
+            "state_tensors": keys,
+            "frozen": not shard.param.requires_grad,
+        }
+    files = {}
+    for kind, content in tensors.items() if pieces else ():
+        path = partial / stored.file_name(kind, rank)
+        save_file(content, path)
+        path.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
+        sync(path)
+        files[path.name] = stored.file_digest(path)
+    return files, pieces
+
+
+def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Some optimizers keep a running number beside their tensors. The rate is the schedule's to set."""
+    return {key: each for key, each in values.items() if isinstance(each, int | float | None) and key != "lr"}
+
+
+def _group_values(group: dict[str, Any]) -> dict[str, Any]:
+    """With the betas, which a hook may have changed."""
+    betas = {"betas": [float(beta) for beta in group["betas"]]} if group.get("betas") else {}
+    return {**_plain_values(group), **betas}
+
+
+def _commit(
+    folder: RunFolder, partial: Path, step: int, about: dict[str, Any], written: list[tuple[dict, dict]]
+) -> None:
+    files, parameters = {}, defaultdict(list)
+    for own_files, pieces in written:
+        files.update(own_files)
+        for name, piece in pieces.items():
+            parameters[name].append(piece)
+    manifest = {"format": stored.FORMAT, "step": step, **about, "files": files, "parameters": parameters}
+    write_json(partial / stored.MANIFEST, {"sha256": stored.manifest_digest(manifest), **manifest})
+    sync(partial)
+    if folder.metrics_file.exists():
+        sync(folder.metrics_file)  # or a power cut could leave it behind the checkpoint
+    partial.rename(folder.checkpoints / stored.folder_name(step))
+    sync(folder.checkpoints)
+
+
+def find_checkpoint(folder: RunFolder, world: World, notify: Callable[[str], None]) -> Checkpoint | None:
+    """The ranks share the work of verifying. Damaged checkpoints are renamed, and kept."""
+
+    def find_damage(path: Path) -> str | None:
+        own = stored.damage_in(path, lambda files: files[world.rank :: world.size])
+        return next(filter(None, gather(own)), None)
+
+    checkpoint, damaged = stored.newest_whole(folder.checkpoints, find_damage, notify)
+    for path in damaged if world.rank == 0 else ():
+        aside = path.with_suffix(".damaged")
+        shutil.rmtree(aside, ignore_errors=True)
+        path.rename(aside)
+    return checkpoint
+
+
+def restore_optimizer(checkpoint: Checkpoint, optimizer: QuantOptimizer) -> None:
+    saved = checkpoint.manifest["optimizer"]
+    optimizer.load_counters(saved["counters"])
+    for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        group.update({key: tuple(each) if key == "betas" else each for key, each in values.items()})
+    for shard in optimizer.partition.shards:
+        # A hook may have frozen it, or thawed it, at a step that does not come again.
+        if (frozen := checkpoint.manifest["parameters"][shard.name][0].get("frozen")) is not None:
+            shard.param.requires_grad_(not frozen)
+        if shard.region.size and (state := checkpoint.optimizer_state(shard.name, shard.region)):
+            optimizer.optim.import_state(shard.values, state)

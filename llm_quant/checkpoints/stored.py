@@ -1,0 +1,143 @@
+"""A checkpoint on disk, read for any layout. docs/checkpoints.md gives the format."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from llm_quant.errors import InputError
+from llm_quant.models.regions import Region
+from llm_quant.precision.optim import eight_bit
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+class Damaged(Exception):
+    pass
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08}"
+
+
+def file_name(kind: str, rank: int) -> str:
+    return f"{kind}-{rank:05}.safetensors"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The complete ones, newest first."""
+    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def manifest_digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
+            is_intact = self.manifest.pop("sha256") == manifest_digest(self.manifest)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            is_intact = False
+        if not is_intact:
+            raise Damaged(f"{MANIFEST} is missing or was changed")
+        if (version := self.manifest["format"]) > FORMAT:
+            raise InputError(f"{path} has format {version}, from a newer llm-quant. Upgrade to open it.")
+        self.step: int = self.manifest["step"]
+        self.files: list[str] = list(self.manifest["files"])
+        self._open = functools.cache(lambda kind, rank: safe_open(path / file_name(kind, rank), "pt"))
+
+    def verify(self, files: Iterable[str]) -> None:
+        for name in files:
+            try:
+                if file_digest(self.path / name) != self.manifest["files"][name]:
+                    raise Damaged(f"{name} does not match its checksum")
+            except FileNotFoundError:
+                raise Damaged(f"{name} is missing") from None
+            except OSError as error:
+                raise Damaged(f"{name} cannot be read ({error.strerror})") from None
+
+    def _pieces(self, name: str) -> list[tuple[Region, dict[str, Any]]]:
+        return [(Region.from_json(piece["region"]), piece) for piece in self.manifest["parameters"][name]]
+
+    def weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
+        """A whole parameter, in the dtype it was trained in."""
+        return _joined(
+            [
+                (region, self._open("weights", piece["rank"]).get_tensor(name))
+                for region, piece in self._pieces(name)
+            ]
+        )
+
+    def optimizer_state(self, name: str, wanted: Region) -> dict[str, Any]:
+        """The state of a part of a parameter: as it was saved if that part was, else cut from the whole."""
+        pieces = self._pieces(name)
+        for region, piece in pieces:
+            if region == wanted:
+                return self._state(name, piece)
+        states = [(region, eight_bit.expand(self._state(name, piece))) for region, piece in pieces]
+        return {
+            key: wanted.take(_joined([(region, state[key]) for region, state in states])).clone()
+            if torch.is_tensor(value) and value.dim()
+            else value
+            for key, value in states[0][1].items()
+        }
+
+    def _state(self, name: str, piece: dict[str, Any]) -> dict[str, Any]:
+        file = self._open("optimizer", piece["rank"])
+        tensors = {key: file.get_tensor(f"{name}/{key}").clone() for key in piece["state_tensors"]}
+        return {**piece["state"], **tensors}
+
+
+def _joined(parts: list[tuple[Region, torch.Tensor]]) -> torch.Tensor:
+    whole = torch.empty(parts[0][0].shape, dtype=parts[0][1].dtype)
+    for region, values in parts:
+        region.put(whole, values)
+    return whole
+
+
+def newest_whole(
+    folder: Path, find_damage: Callable[[Path], str | None], notify: Callable[[str], None]
+) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint without damage, and the newer ones that have some."""
+    damaged: dict[Path, str] = {}
+    for path in list_checkpoints(folder):
+        if damage := find_damage(path):
+            damaged[path] = f"{path} is damaged: {damage}."
+            continue
+        for message in damaged.values():
+            notify(f"{message} Falling back to {path.name}.")
+        return Checkpoint(path), list(damaged)
+    if damaged:
+        raise InputError(
+            f"{' '.join(damaged.values())} There is no earlier one. Restore a copy, or start a new run."
+        )
+    return None, []
+
+
+def damage_in(path: Path, choose: Callable[[list[str]], Iterable[str]]) -> str | None:
+    """What is wrong with the manifest, or with the files that `choose` picks."""
+    try:
+        checkpoint = Checkpoint(path)
+        checkpoint.verify(choose(checkpoint.files))
+    except Damaged as damage:
+        return str(damage)
+    return None

@@ -1,0 +1,188 @@
+"""The ColossalAI plugins that `QuantPlugin` wraps: how to set them up, and what they must leave to it."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from colossalai.booster.plugin import (
+    HybridParallelPlugin,
+    LowLevelZeroPlugin,
+    Plugin,
+    TorchDDPPlugin,
+    TorchFSDPPlugin,
+)
+from colossalai.checkpoint_io import CheckpointIO
+
+from llm_quant.errors import InputError
+from llm_quant.precision import Adam, MasterWeights
+from llm_quant.precision.optim.adam import update_rule
+
+_KINDS = (TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin, HybridParallelPlugin)
+_LOSS_SCALE = (
+    "initial_scale",
+    "min_scale",
+    "max_scale",
+    "growth_factor",
+    "backoff_factor",
+    "growth_interval",
+    "hysteresis",
+)
+_SHARDFORMER = "It replaces layers of transformers' models, and a QuantGPT has its own."
+# Arguments that cannot take effect inside QuantPlugin, and what to do in their place.
+_UNSUPPORTED = {
+    "max_norm": "Call optimizer.clip_grad_by_norm before each step.",
+    "fp8_communication": "In ColossalAI 0.5.0 it fails, gives wrong gradients or sends no less.",
+    "use_fp8": 'Give QuantPlugin quantization="fp8".',
+    "communication_dtype": "Gradients are sent in their own dtype, or in fp32 where their sum needs that.",
+    "cpu_offload": "",
+    "overlap_allgather": "",
+    "extra_dp_size": "",
+    "verbose": "optimizer.skipped says whether a step overflowed.",
+    "param_init_fn": "Give QuantPlugin `weights` to fill a model on the meta device.",
+    "enable_sequence_parallelism": "",
+    "sequence_parallelism_mode": "",
+    "inner_ring_size": "",
+    "enable_all_optimization": _SHARDFORMER,
+    "enable_fused_normalization": _SHARDFORMER,
+    "enable_flash_attention": _SHARDFORMER,
+    "enable_jit_fused": _SHARDFORMER,
+    "custom_policy": "A QuantGPT is cut by a policy of its own.",
+    "num_model_chunks": 'A pipeline runs with pp_style="1f1b".',
+    "gradient_checkpoint_config": "Give the QuantGPT checkpoint=True.",
+    "make_vocab_size_divisible_by": "Give the QuantGPT the vocab_size that you want.",
+}
+_DDP_ONLY = (
+    "ddp_bucket_cap_mb",
+    "find_unused_parameters",
+    "check_reduction",
+    "gradient_as_bucket_view",
+    "static_graph",
+)
+
+
+def data_parallel(
+    zero: int = 0, group: dist.ProcessGroup | None = None, skips_layers: bool = False
+) -> Plugin:
+    """DDP or a ZeRO stage over `group`, which is all ranks by default. Only DDP takes skipped layers."""
+    if zero == 3:
+        return TorchFSDPPlugin(process_group=group)
+    if zero:
+        # "fp32" means: cast nothing. With overlap, the host would wait for a GPU after every pass.
+        plugin = LowLevelZeroPlugin(stage=zero, precision="fp32", overlap_communication=False)
+        plugin.zero_optim_kwargs["dp_process_group"] = group
+    else:
+        plugin = TorchDDPPlugin(
+            broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=skips_layers
+        )
+        plugin.ddp_kwargs["process_group"] = group
+    return plugin
+
+
+def model_parallel(tensor: int, pipeline: int, micro_batches: int, zero: int) -> Plugin:
+    return HybridParallelPlugin(
+        tp_size=tensor,
+        pp_size=pipeline,
+        num_microbatches=micro_batches,
+        zero_stage=zero,
+        precision="fp32",
+        broadcast_buffers=False,
+        gradient_as_bucket_view=pipeline == 1 and not zero,  # or there is no DDP
+        overlap_communication=False,
+    )
+
+
+def check(inner: Plugin | None) -> None:
+    """Every argument of the inner plugin takes effect, or is refused here."""
+    if inner is None:
+        return
+    if not isinstance(inner, _KINDS):
+        raise InputError(
+            "QuantPlugin wraps TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin or HybridParallelPlugin, "
+            f"not {type(inner).__name__}."
+        )
+    name, changed = type(inner).__name__, _changed_arguments(inner)
+    if getattr(inner, "precision", "fp32") != "fp32" or "mixed_precision" in changed:
+        raise InputError(
+            f"{name} would cast every weight. Give the model its dtypes yourself, and leave the plugin "
+            'at precision="fp32" (FSDP: no mixed_precision), which casts nothing.'
+        )
+    unsupported = dict(_UNSUPPORTED)
+    if isinstance(inner, HybridParallelPlugin):
+        if inner.pp_size > 1 or (inner.zero_stage and inner.dp_size > 1):
+            unsupported.update(dict.fromkeys(_DDP_ONLY, "It is DDP's, which a pipeline and ZeRO do not use."))
+        if not inner.zero_stage:
+            unsupported["zero_bucket_size_in_m"] = "It needs a zero_stage."
+    for argument, advice in unsupported.items():
+        if argument in changed:
+            message = f"QuantPlugin does not support {name}'s {argument}, so leave it out. {advice}"
+            raise InputError(message.strip())
+
+
+def loss_scale(inner: Plugin | None, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, and the arguments for the loss scale that the inner plugin was given."""
+    changed = {} if inner is None else _changed_arguments(inner)
+    theirs = {key: changed[key] for key in _LOSS_SCALE if key in changed}
+    for key, value in theirs.items():
+        if given.get(key, value) != value:
+            raise InputError(
+                f"{type(inner).__name__} has {key}={value}, and QuantPlugin's loss_scale has "
+                f"{key}={given[key]}. Give it in one place."
+            )
+    return {**theirs, **given}
+
+
+def check_master_weights(inner: Plugin | None, optimizer: Adam | MasterWeights) -> None:
+    if inner is None or "master_weights" not in _changed_arguments(inner):
+        return
+    update = optimizer.update if isinstance(optimizer, Adam) else "master"
+    dtypes: set[torch.dtype] = {param.dtype for group in optimizer.param_groups for param in group["params"]}
+    if any(update_rule(dtype, update) == "master" for dtype in dtypes):
+        raise InputError(
+            f"{type(inner).__name__} has master_weights=False, but these 16-bit weights would get fp32 "
+            'copies. Leave it out, or use Adam and give QuantPlugin weight_update="stochastic".'
+        )
+
+
+def _changed_arguments(inner: Plugin) -> dict[str, Any]:
+    """The arguments that differ from ColossalAI's defaults, read back from where the plugin keeps them."""
+    kept = dict(vars(inner))
+    if isinstance(inner, LowLevelZeroPlugin):
+        options = inner.zero_optim_kwargs
+        kept.update(options, max_norm=options["clip_grad_norm"])
+        if "extra_dp_group" in options:
+            kept["extra_dp_size"] = options["extra_dp_group"].size()
+    if isinstance(inner, TorchFSDPPlugin):
+        kept.update(inner.fsdp_kwargs)
+        if not getattr(kept["cpu_offload"], "offload_params", False):
+            del kept["cpu_offload"]
+    if isinstance(inner, HybridParallelPlugin):
+        kept.update({**vars(inner.shard_config), **inner.amp_config, **inner.ddp_config, **inner.zero_config})
+        kept["ddp_bucket_cap_mb"] = kept["bucket_cap_mb"]
+        kept["zero_bucket_size_in_m"] = kept["reduce_bucket_size"] / 2**20
+        if inner.stage_manager is not None and inner.stage_manager.is_interleave:
+            kept["num_model_chunks"] = inner.stage_manager.num_model_chunks
+    kind = next(kind for kind in _KINDS if isinstance(inner, kind))
+    defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
+    return {name: kept[name] for name in defaults if name in kept and kept[name] != defaults[name]}
+
+
+def checkpoint_io(inner: Plugin) -> CheckpointIO:
+    """The inner plugin's, but for what it would save in part, since it does not know our shards."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise InputError(
+            f"Booster cannot save or load this under {type(inner).__name__} inside QuantPlugin. "
+            "Save each rank's state_dict() to a file of its own, or train with `llm-quant train`."
+        )
+
+    def refuse_files(*args: Any, **kwargs: Any) -> None:
+        raise InputError("Booster would load such optimizer files in 16 bits. Save it with shard=False.")
+
+    io = inner.get_checkpoint_io()
+    io.save_sharded_optimizer = io.load_sharded_optimizer = refuse_files
+    if not isinstance(inner, TorchDDPPlugin):
+        io.save_optimizer = io.load_optimizer = refuse
+    if isinstance(inner, HybridParallelPlugin):
+        io.save_model = io.load_model = refuse
+    return io

@@ -1,0 +1,193 @@
+"""Between our GPT and transformers' GPT-2 and GPT-NeoX: settings, parameter names and layouts."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from llm_quant.errors import InputError
+from llm_quant.models.gpt.mup import Scaling
+from llm_quant.models.gpt.spec import GPTSpec
+from llm_quant.models.transformers.config import with_older_rope
+
+HEAD = "head.weight"  # a name of its own only where the head is not the embedding
+_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
+_ALSO_CALLED = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
+
+
+@dataclass(frozen=True)
+class _Family:
+    architecture: str
+    fixed: dict[str, Any]  # what our GPT has no setting for
+    settings: dict[str, tuple[str, Any]]  # ours, theirs, and their default
+    activation: tuple[str, str]
+    mlp_size: tuple[str, int | None]
+    body: str
+    head: str
+    names: dict[str, str]
+
+
+_GPT2 = _Family(
+    architecture="GPT2LMHeadModel",
+    fixed={"model_type": "gpt2", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    settings={
+        "vocab_size": ("vocab_size", 50257),
+        "max_position_embeddings": ("n_positions", 1024),
+        "hidden_size": ("n_embd", 768),
+        "depth": ("n_layer", 12),
+        "num_heads": ("n_head", 12),
+        "dropout": ("resid_pdrop", 0.1),
+        "embedding_dropout": ("embd_pdrop", 0.1),
+        "attention_dropout": ("attn_pdrop", 0.1),
+        "layernorm_epsilon": ("layer_norm_epsilon", 1e-5),
+        "tie_embeddings": ("tie_word_embeddings", True),
+    },
+    activation=("activation_function", "gelu_new"),
+    mlp_size=("n_inner", None),
+    body="transformer",
+    head="lm_head.weight",
+    names={
+        "embed.word_embeddings": "wte",
+        "embed.position_embeddings": "wpe",
+        "blocks.": "h.",
+        "norm.": "ln_f.",
+        "norm1": "ln_1",
+        "norm2": "ln_2",
+        "query_key_value": "c_attn",
+        "dense": "c_proj",
+        "linear_1": "c_fc",
+        "linear_2": "c_proj",
+    },
+)
+_NEOX = _Family(
+    architecture="GPTNeoXForCausalLM",
+    fixed={"model_type": "gpt_neox", "attention_bias": True, "rope_scaling": None},
+    settings={
+        "vocab_size": ("vocab_size", 50432),
+        "max_position_embeddings": ("max_position_embeddings", 2048),
+        "hidden_size": ("hidden_size", 6144),
+        "depth": ("num_hidden_layers", 44),
+        "num_heads": ("num_attention_heads", 64),
+        "embedding_dropout": ("hidden_dropout", 0.0),
+        "dropout": ("hidden_dropout", 0.0),
+        "attention_dropout": ("attention_dropout", 0.0),
+        "layernorm_epsilon": ("layer_norm_eps", 1e-5),
+        "tie_embeddings": ("tie_word_embeddings", False),
+        "rotary_pct": ("rotary_pct", 0.25),
+        "rotary_base": ("rotary_emb_base", 10000),
+        "parallel_residual": ("use_parallel_residual", True),
+    },
+    activation=("hidden_act", "gelu"),
+    mlp_size=("intermediate_size", 24576),
+    body="gpt_neox",
+    head="embed_out.weight",
+    names={
+        "embed.word_embeddings": "embed_in",
+        "blocks.": "layers.",
+        "norm.": "final_layer_norm.",
+        "norm1": "input_layernorm",
+        "norm2": "post_attention_layernorm",
+        "attn.": "attention.",
+        "linear_1": "dense_h_to_4h",
+        "linear_2": "dense_4h_to_h",
+    },
+)
+_FAMILIES = {"gpt2": _GPT2, "gpt_neox": _NEOX}
+MODEL_TYPES = tuple(_FAMILIES)
+
+
+def _family(spec: GPTSpec) -> _Family:
+    return _NEOX if spec.rotary_pct else _GPT2
+
+
+def spec_from_transformers(config: dict[str, Any]) -> GPTSpec:
+    if (kind := config.get("model_type", "gpt2")) not in MODEL_TYPES:
+        raise InputError(f"its model_type is {kind!r}, and only GPT-2's and GPT-NeoX's can be read.")
+    family, config = _FAMILIES[kind], with_older_rope(config)
+    for key, value in family.fixed.items():
+        if config.get(key, value) != value:
+            raise InputError(f"its {key} is {config[key]!r}, and only {value!r} can be read.")
+    arguments = {ours: config.get(*theirs) for ours, theirs in family.settings.items()}
+    activation = config.get(*family.activation)
+    ours = {theirs: ours for ours, theirs in _ACTIVATIONS.items()}.get(
+        _ALSO_CALLED.get(activation, activation)
+    )
+    if ours is None:
+        raise InputError(f"its {family.activation[0]} {activation!r} is not one of ours.")
+    spec = GPTSpec.from_arguments(**arguments, activation=ours)
+    if _family(spec) is not family:
+        raise InputError("its rotary_pct is 0, and a GPT-NeoX without positions cannot be read.")
+    if (inner := config.get(*family.mlp_size)) is None:
+        return spec
+    if type(inner) is not int or inner < 1:
+        raise InputError(f"its {family.mlp_size[0]} is {inner!r}, and not a positive whole number.")
+    # Half a unit over, so that the product with the width never rounds down.
+    return dataclasses.replace(spec, mlp_ratio=(inner + 0.5) / spec.hidden_size)
+
+
+def spec_to_transformers(spec: GPTSpec) -> dict[str, Any]:
+    """A GPT-NeoX if positions are rotary, and else a GPT-2."""
+    if spec.apply_post_layernorm:
+        raise InputError("transformers' GPT-2 has no counterpart of model.apply_post_layernorm.")
+    if spec.parallel_residual and not spec.rotary_pct:
+        raise InputError("transformers has no counterpart of model.parallel_residual with learned positions.")
+    family = _family(spec)
+    return {
+        **family.fixed,
+        "architectures": [family.architecture],
+        **{theirs: getattr(spec, ours) for ours, (theirs, _) in family.settings.items()},
+        family.mlp_size[0]: spec.mlp_size,
+        family.activation[0]: _ACTIVATIONS[str(spec.activation)],
+    }
+
+
+def transformers_name(name: str, spec: GPTSpec) -> str:
+    family = _family(spec)
+    if name == HEAD:
+        return family.head
+    for ours, theirs in family.names.items():
+        name = name.replace(ours, theirs)
+    return f"{family.body}.{name}"
+
+
+def weight_from_transformers(name: str, read: Callable[[str], torch.Tensor], spec: GPTSpec) -> torch.Tensor:
+    value = read(transformers_name(name, spec))
+    if _family(spec) is _NEOX:  # whose layout is ours
+        return value
+    return _regrouped(name, value.T if _is_conv1d(name, value) else value, 3, spec.num_heads)
+
+
+def weight_to_transformers(name: str, value: torch.Tensor, spec: GPTSpec) -> torch.Tensor:
+    value = _with_multipliers(name, value, spec)
+    if _family(spec) is _GPT2:
+        value = _regrouped(name, value, spec.num_heads, 3)
+        value = value.T if _is_conv1d(name, value) else value
+    return value.contiguous()
+
+
+def _with_multipliers(name: str, value: torch.Tensor, spec: GPTSpec) -> torch.Tensor:
+    """transformers has no μP, so its factors go into the weights."""
+    if spec.mup_base_width is None:
+        return value
+    scaling = Scaling.of(spec)
+    if "query_key_value" in name:
+        value = value.clone(memory_format=torch.contiguous_format)
+        value.unflatten(0, (spec.num_heads, 3, -1))[:, 0] *= scaling.query
+        return value
+    # The head takes the embedding's factor too, so that the two can stay tied. The last norm undoes it.
+    if name == HEAD or name.startswith("embed."):
+        return value * scaling.embedding
+    return value * (scaling.output / scaling.embedding) if name.startswith("norm.") else value
+
+
+def _is_conv1d(name: str, value: torch.Tensor) -> bool:
+    return name.startswith("blocks.") and value.dim() == 2
+
+
+def _regrouped(name: str, value: torch.Tensor, outer: int, inner: int) -> torch.Tensor:
+    """We keep each head's query, key and value together; they keep all queries, then all keys."""
+    if "query_key_value" not in name:
+        return value
+    return value.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)

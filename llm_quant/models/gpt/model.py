@@ -1,0 +1,178 @@
+"""titans' GPT on plain `torch.nn`, with a dtype per component and a loss that never holds full logits."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from llm_quant.errors import InputError
+from llm_quant.models.gpt.mup import Scaling
+from llm_quant.models.gpt.rotary import rotate, rotation_table
+from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
+from llm_quant.models.head import Head
+from llm_quant.precision.layers.attention import causal_attention
+from llm_quant.precision.layers.dropout import Dropout
+from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear
+
+
+def _scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
+    return x if factor == 1 else x * factor
+
+
+class Embed(nn.Module):
+    def __init__(self, spec: GPTSpec) -> None:
+        super().__init__()
+        hidden, dtype = spec.hidden_size, spec.embed_dtype
+        self.word_embeddings = Embedding(spec.vocab_size, hidden, spec.padding_idx, dtype=dtype)
+        self.position_embeddings = (
+            None if spec.rotary_pct else Embedding(spec.max_position_embeddings, hidden, dtype=dtype)
+        )
+        self.scale = Scaling.of(spec).embedding
+        self.dropout = Dropout(spec.embedding_dropout)
+        self.max_length = spec.max_position_embeddings
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        if input_ids.shape[1] > self.max_length:
+            raise InputError(
+                f"A sequence of {input_ids.shape[1]} tokens is longer than "
+                f"model.max_position_embeddings = {self.max_length}."
+            )
+        x = self.word_embeddings(input_ids)
+        if self.position_embeddings is not None:
+            x = x + self.position_embeddings(torch.arange(input_ids.shape[1], device=input_ids.device))
+        return self.dropout(_scaled(x, self.scale))
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: GPTSpec) -> None:
+        super().__init__()
+        hidden, dtype = spec.hidden_size, spec.decoder_dtype
+        self.head_size = spec.head_size
+        self.query_scale = Scaling.of(spec).query
+        self.attention_dropout = spec.attention_dropout
+        self.query_key_value = Linear(hidden, 3 * hidden, spec.bias, dtype=dtype)
+        self.dense = Linear(hidden, hidden, dtype=dtype)
+        self.dropout = Dropout(spec.dropout)
+
+    def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
+        # As in titans, each head's query, key and value lie side by side.
+        heads = self.query_key_value(x).unflatten(-1, (-1, 3, self.head_size))
+        q, k, v = (each.transpose(1, 2) for each in heads.unbind(3))
+        if rotation is not None:
+            q, k = rotate(q, rotation), rotate(k, rotation)
+        x = self.attend(_scaled(q, self.query_scale), k, v, self.attention_dropout if self.training else 0.0)
+        return self.dropout(self.dense(x.transpose(1, 2).flatten(2)))
+
+    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> torch.Tensor:
+        return causal_attention(q, k, v, dropout)
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: GPTSpec) -> None:
+        super().__init__()
+        self.linear_1 = Linear(spec.hidden_size, spec.mlp_size, spec.bias, dtype=spec.decoder_dtype)
+        self.linear_2 = Linear(spec.mlp_size, spec.hidden_size, spec.bias, dtype=spec.decoder_dtype)
+        self.activation = spec.activation if callable(spec.activation) else ACTIVATIONS[spec.activation]
+        self.dropout = Dropout(spec.dropout)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.dropout(self.linear_2(self.activation(self.linear_1(x))))
+
+
+def _norm(spec: GPTSpec) -> LayerNorm:
+    return LayerNorm(spec.hidden_size, spec.layernorm_epsilon, dtype=spec.layernorm_dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, spec: GPTSpec) -> None:
+        super().__init__()
+        self.norm1, self.attn = _norm(spec), Attention(spec)
+        self.norm2, self.mlp = _norm(spec), MLP(spec)
+        self.residual_after_norm = spec.apply_post_layernorm
+        self.is_parallel = spec.parallel_residual
+
+    def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
+        normed = self.norm1(x).to(x.dtype)
+        attended = (normed if self.residual_after_norm else x) + self.attn(normed, rotation)
+        normed = self.norm2(x if self.is_parallel else attended).to(x.dtype)
+        if self.is_parallel and torch.compiler.is_compiling():
+            # Both branches' last biases have one gradient, and Inductor 2.5 writes invalid C++ to store
+            # a 16-bit sum twice. The signs hide from it that the two are the same.
+            return attended - self.mlp(normed).neg()
+        return (normed if self.residual_after_norm else attended) + self.mlp(normed)
+
+
+class QuantGPT(nn.Module):
+    """A GPT of any size, from the arguments of `GPTSpec` and `dtype`.
+
+    The residual stream has the decoder's dtype. Built under `torch.device("meta")` it holds no memory
+    until `initialize` is called; otherwise it is initialized from torch's global generator.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__()
+        self.spec = spec = GPTSpec.from_arguments(**arguments)
+        self.scaling = Scaling.of(spec)
+        with torch.device("meta"):
+            self.embed = Embed(spec)
+            self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.depth))
+            self.norm = _norm(spec)
+            weight = self.embed.word_embeddings.weight
+            if not spec.tie_embeddings:
+                weight = nn.Parameter(torch.empty_like(weight, dtype=spec.head_dtype))
+            self.head = Head(weight, spec.head_dtype)
+        device = torch.empty(()).device
+        if device.type != "meta":
+            self.initialize(int(torch.randint(2**62, (), device="cpu")), device)
+
+    def forward(
+        self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, loss_scale: float | None = None
+    ) -> torch.Tensor:
+        """Logits; or, given `labels` (unshifted, -100 to ignore), the mean loss of predicting each next one.
+
+        `loss_scale` is what the caller will multiply that loss by. See `Head`.
+        """
+        return self.head.predict(self.hidden_states(input_ids), labels, loss_scale)
+
+    def hidden_states(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.head_input(self.run_blocks(self.embed(input_ids), self.blocks))
+
+    def head_input(self, x: torch.Tensor) -> torch.Tensor:
+        return _scaled(self.norm(x), self.scaling.output)
+
+    def run_blocks(self, x: torch.Tensor, blocks: Iterable[nn.Module]) -> torch.Tensor:
+        x = x.to(self.spec.decoder_dtype)
+        rotation = rotation_table(self.spec, x.shape[1], x.device) if self.spec.rotary_pct else None
+        for block in blocks:
+            if self.spec.checkpoint and torch.is_grad_enabled():
+                offload = self.spec.activation_offload
+                with torch.autograd.graph.save_on_cpu() if offload else contextlib.nullcontext():
+                    x = checkpoint(block, x, rotation, use_reentrant=False)
+            else:
+                x = block(x, rotation)
+        return x
+
+    def initialize(self, seed: int, device: torch.device | str = "cpu") -> None:
+        """Give every parameter memory on `device`, and its initial value."""
+        for name, param in self.named_parameters():
+            value = self.initial_value(name, param.shape, seed).to(device, param.dtype)
+            torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))  # so that ties hold
+
+    def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+        """GPT-2's initialisation, in fp32. Each parameter has its own seed, so none depends on another."""
+        if len(shape) == 1:
+            return torch.full(shape, float(name.endswith("weight")), device="cpu")
+        std = self.spec.init_std * (self.scaling.init if name.startswith("blocks.") else 1)
+        if name.endswith(("attn.dense.weight", "mlp.linear_2.weight")):  # they feed the residual stream
+            std /= math.sqrt(2 * self.spec.depth)
+        own_seed = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
+        generator = torch.Generator().manual_seed(int.from_bytes(own_seed, "little"))
+        value = torch.empty(shape, device="cpu").normal_(0, std, generator=generator)
+        if name == "embed.word_embeddings.weight" and self.spec.padding_idx is not None:
+            value[self.spec.padding_idx] = 0
+        return value

@@ -1,0 +1,166 @@
+"""The settings of a transformers model as a plain dict, from a config object, a dict or a folder."""
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from llm_quant.errors import InputError, did_you_mean
+from llm_quant.models import limits
+from llm_quant.models.transformers.files import find_config, read_config
+
+Settings = dict[str, Any]
+
+# Our names, so that one sweep can scale either kind of model.
+_OUR_NAMES = {"depth": "num_hidden_layers", "num_heads": "num_attention_heads"}
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+_OF_EVERY_MODEL = ("tie_word_embeddings", "is_decoder", "pad_token_id", "bos_token_id", "eos_token_id")
+# How a folder was saved, or is to be run. They say nothing about the model.
+_INCIDENTAL = ("transformers_version", "architectures", "auto_map", "torch_dtype", "use_cache")
+_LAYERS = "(n|num|num_hidden|decoder|encoder)_layers?"
+_EXPERTS = "(n|num|moe_num)_(local_|routed_)?experts"
+# By the names that the families give to each size.
+_LIMITS = {
+    _LAYERS: limits.MOST_LAYERS,
+    "hidden_size|d_model|n_embd|head_dim|word_embed_proj_dim|.*_heads?": limits.MOST_WIDTH,
+    ".*intermediate_size|.*ffn_dim|ffn_hidden_size|n_inner": limits.MOST_MLP_WIDTH,
+    "vocab_size": limits.MOST_TOKEN_IDS,
+    "max_position_embeddings|n_positions|max_seq_len": limits.MOST_POSITIONS,
+}
+
+
+def read_settings(config: Any, overrides: Settings) -> Settings:
+    """`overrides` replace settings, and what transformers derives from those follows."""
+    given = with_older_rope(_as_dict(config))
+    kind = config_class(given)
+    if isinstance(config, Mapping) and not given.keys() & _INCIDENTAL:  # written by hand, so checked
+        given = {**_checked(kind, given, "model.config", ["model_type"]), "model_type": kind.model_type}
+    overrides = _checked(kind, overrides, "model", [])
+    given = {kind.attribute_map.get(key, key): value for key, value in given.items()}
+    _check_numbers(kind, {**given, **overrides})
+    _check_limits({**given, **overrides})
+    try:
+        if overrides:
+            given = {key: value for key, value in given.items() if not _is_derived(kind, given, key)}
+        settings = json.loads(kind(**{**given, **overrides}).to_json_string())
+    except Exception as error:
+        raise InputError(f"transformers refuses these settings: {one_line(error)}") from None
+    _check_limits(settings)  # now with the family's defaults
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in (*_INCIDENTAL, "trained_seq_length", "_name_or_path", "_attn_implementation_autoset")
+    }
+
+
+def _as_dict(config: Any) -> Settings:
+    from transformers import PretrainedConfig
+
+    if isinstance(config, PretrainedConfig):
+        return json.loads(config.to_json_string())
+    if isinstance(config, Mapping):
+        return dict(config)
+    if not isinstance(config, str | os.PathLike):
+        raise InputError(
+            f"model.config = {config!r}: it must be a folder, a hub name, a config object or "
+            'a dict such as dict(model_type="opt"). For trained weights, set model.pretrained instead.'
+        )
+    try:
+        return read_config(find_config(os.fspath(config)))
+    except InputError as error:
+        raise InputError(f"model.config {config}: {error}") from None
+
+
+def with_older_rope(config: Settings) -> Settings:
+    """transformers 5 saves the rotary settings in one dict, which 4 would keep and never read."""
+    config = dict(config)
+    given = config.pop("rope_parameters", None) or {}
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        raise InputError(
+            "its rope_parameters must be one dict for all layers. Write the config as transformers 4 does."
+        )
+    scaling, is_neox = dict(given), str(config.get("model_type")).startswith("gpt_neox")
+    for key, in_neox in (("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")):
+        if key in scaling:
+            config.pop(key, None)
+            config[in_neox if is_neox else key] = scaling.pop(key)
+    if scaling.get("rope_type", "default") != "default":
+        config["rope_scaling"] = scaling
+    return config
+
+
+def config_class(settings: Settings) -> Any:
+    """Always one of transformers' own, or one that the user's program has registered with it."""
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
+
+    name = settings.get("model_type")
+    if not isinstance(name, str) or name not in CONFIG_MAPPING:
+        hint = did_you_mean(str(name), CONFIG_MAPPING.keys()) if name else ' Name one, such as "opt".'
+        if "auto_map" in settings:
+            hint = " It needs the code in its folder, which is never run."
+        raise InputError(f"model_type {name!r} is not a model of transformers {__version__}.{hint}")
+    if CONFIG_MAPPING[name] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"model_type {name!r} is not a causal language model.")
+    if settings.get("quantization_config"):
+        raise InputError("its weights are stored quantized. Give the model that they were made from.")
+    return CONFIG_MAPPING[name]
+
+
+def _checked(kind: Any, given: Settings, where: str, skipped: Iterable[str]) -> Settings:
+    """transformers would keep a misspelt key, and never read it."""
+    taken = [key for key in inspect.signature(kind).parameters if key not in ("kwargs", *_INCIDENTAL)]
+    known = [*taken, *_OF_EVERY_MODEL]
+    checked = {}
+    for key in [key for key in given if key not in skipped]:
+        theirs = key if key in known else _OUR_NAMES.get(key, key)
+        theirs = kind.attribute_map.get(theirs, theirs)
+        if theirs not in known:
+            ours = ["config", "pretrained", "checkpoint", "dtype"]
+            others = [name for name in (*known, *_OUR_NAMES, *ours) if name != key]
+            hint = did_you_mean(key, others) or f" It takes {', '.join(taken)}."
+            raise InputError(f"{where}.{key} is not a setting of {kind.__name__}.{hint}")
+        checked[theirs] = given[key]
+    return checked
+
+
+def _check_numbers(kind: Any, settings: Settings) -> None:
+    """transformers takes any value, and fails later with a message that names none."""
+    sizes = {kind.attribute_map.get(key, key) for key in _SIZES}
+    for key, parameter in inspect.signature(kind).parameters.items():
+        if (value := settings.get(key)) is None:
+            continue
+        if key in sizes and (type(value) is not int or value < 1):
+            raise InputError(f"model.{key} = {value!r}: it must be a positive whole number.")
+        if isinstance(parameter.default, int | float) and isinstance(value, str):
+            raise InputError(f"model.{key} = {value!r}: it must be a value such as {parameter.default}.")
+
+
+def _check_limits(settings: Settings, outer: str = "") -> None:
+    """Before transformers sees them, since it builds every layer and every expert one by one."""
+    sizes = {key: value for key, value in settings.items() if isinstance(value, int)}
+    layers = max((value for key, value in sizes.items() if re.fullmatch(_LAYERS, str(key))), default=1)
+    for names, most in {**_LIMITS, _EXPERTS: limits.MOST_EXPERTS // max(layers, 1)}.items():
+        for key, value in sizes.items():
+            if re.fullmatch(names, str(key)):
+                limits.check_size(f"{outer}{key}", value, most)
+    for key, value in settings.items():
+        if isinstance(value, dict):  # such as text_config
+            _check_limits(value, f"{outer}{key}.")
+
+
+def _is_derived(kind: Any, settings: Settings, key: str) -> bool:
+    """As OPT's `word_embed_proj_dim` is where it is only the width again."""
+    parameter = inspect.signature(kind).parameters.get(key)
+    if key == "model_type" or (parameter is not None and parameter.default is not None):
+        return False
+    others = {other: value for other, value in settings.items() if other != key}
+    try:
+        return bool(getattr(kind(**others), key, None) == settings[key])
+    except (ValueError, TypeError):  # the others need it as it is
+        return False
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

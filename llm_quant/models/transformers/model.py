@@ -1,0 +1,208 @@
+"""Any causal model of transformers, with a dtype per component and the interface of `QuantGPT`."""
+
+import functools
+import hashlib
+import json
+import os
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from llm_quant.errors import InputError
+from llm_quant.models.head import Head
+from llm_quant.models.transformers.anatomy import construct, dry_run, run
+from llm_quant.models.transformers.config import one_line
+from llm_quant.models.transformers.files import find_weights, weight_reader
+from llm_quant.models.transformers.spec import TransformersSpec
+from llm_quant.precision.formats.dtypes import dtype_name
+from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.layers.apply import weighted_modules
+from llm_quant.precision.layers.cpu_sums import sum_in_fp32_on_cpu
+
+
+class TransformersLM(nn.Module):
+    """From `config` (a folder, a hub name, a config object or a dict) with transformers' own initialisation,
+    or from the folder or hub name `pretrained`, with its weights.
+
+    It also takes `dtype`, the four component dtypes, `checkpoint`, `attn_implementation`, and any setting of
+    the config. Parameters keep transformers' names. Under `torch.device("meta")` they get no memory.
+    """
+
+    wrapped: Any  # transformers' model, whose children are this one's
+
+    def __init__(
+        self, config: Any = None, pretrained: str | os.PathLike | None = None, **arguments: Any
+    ) -> None:
+        super().__init__()
+        if not isinstance(spec := config, TransformersSpec):
+            spec = TransformersSpec.from_arguments(config or pretrained, **arguments)
+        self.spec, self.pretrained = spec, pretrained
+        model = construct(spec.config, spec.attn_implementation)[0]
+        vars(self)["wrapped"] = model
+        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[registry] = vars(model)[registry]
+        self._drawn: dict[tuple[str, int], torch.Tensor] = {}
+        _set_dtypes(model, spec)
+        if spec.dtypes != {torch.float32}:
+            _check_runs_in_its_dtypes(json.dumps(spec.to_arguments()))
+            if not torch.cuda.is_available():
+                sum_in_fp32_on_cpu()  # for the layers that are not ours
+        if spec.checkpoint:
+            if not model.supports_gradient_checkpointing:
+                raise InputError(f"{spec.anatomy.architecture} has no checkpointing. Unset model.checkpoint.")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if (device := torch.empty(()).device).type != "meta":
+            self._fill(device)
+
+    def _fill(self, device: torch.device) -> None:
+        pretrained = self.pretrained
+        read = None if pretrained is None else weight_reader(find_weights(os.fspath(pretrained)), self)
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        for name, param in self.named_parameters():
+            value = self.initial_value(name, param.shape, seed) if read is None else read(name)
+            if value.shape != param.shape:
+                raise InputError(f"{name} of {pretrained} is {list(value.shape)}, not {list(param.shape)}.")
+            value = value.to(device, param.dtype, copy=True)
+            torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))  # so that ties hold
+        self.to(device)
+
+    @property
+    def config(self) -> Any:
+        return self.wrapped.config
+
+    @property
+    def embed(self) -> nn.ModuleList:
+        return nn.ModuleList(module for module in self.modules() if isinstance(module, nn.Embedding))
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.wrapped.get_submodule(self.spec.anatomy.blocks)
+
+    @property
+    def head(self) -> Any:
+        return self.wrapped.get_submodule(self.spec.anatomy.head)
+
+    def stored_buffers(self) -> dict[str, torch.Tensor]:
+        """What transformers saves beside the parameters."""
+        saved = self.state_dict().keys()
+        return {name: value for name, value in self.named_buffers() if name in saved}
+
+    def train(self, mode: bool = True) -> "TransformersLM":
+        self.wrapped.training = mode
+        return super().train(mode)
+
+    def forward(
+        self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, loss_scale: float | None = None
+    ) -> torch.Tensor:
+        """Logits; or, given `labels` (unshifted, -100 to ignore), the mean loss of predicting each next."""
+        if labels is None:
+            return run(self.wrapped, input_ids).logits
+        targets = F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE)
+        if self.spec.holds_logits:
+            output = run(self.wrapped, input_ids)
+            total = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+            loss = total / (targets != Head.IGNORE).sum().clamp(min=1)
+        else:  # the model returns whatever its head does, so given targets, it returns the loss
+            with self.head.register_forward_pre_hook(lambda _, args: (*args, targets, loss_scale)):
+                output = run(self.wrapped, input_ids)
+            loss = output.logits
+        if torch.is_tensor(balance := output.get("aux_loss")):
+            # It steers a mixture's router, and is no part of the nats per token.
+            loss = loss + self.config.router_aux_loss_coef * (balance - balance.detach())
+        return loss
+
+    def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+        """transformers' own, in fp32. Each block, and each layer outside them, is drawn from its own seed."""
+        if (name, seed) not in self._drawn:
+            anatomy = self.spec.anatomy
+            inside = name.removeprefix(f"{anatomy.blocks}.")
+            part = f"{anatomy.blocks}.{inside.partition('.')[0]}." if inside != name else name
+            wanted = {key: number for key, number in anatomy.order.items() if key.startswith(part)}
+            own_seed = hashlib.blake2b(f"{seed}/{part}".encode(), digest_size=7).digest()
+            model = construct(
+                self.spec.config,
+                self.spec.attn_implementation,
+                real=set(wanted.values()),
+                seed=int.from_bytes(own_seed, "little"),
+            )[0]
+            self._drawn = {(key, seed): model.get_parameter(key).detach() for key in wanted}
+        return self._drawn.pop((name, seed))
+
+
+def _set_dtypes(model: Any, spec: TransformersSpec) -> None:
+    """The residual stream has the decoder's dtype. Other components cast on the way in, and out."""
+    head = model.get_submodule(spec.anatomy.head)
+    head.is_head = True
+    done: set[nn.Parameter] = set()
+    for component, _, module in weighted_modules(model):
+        dtype = getattr(spec, f"{component}_dtype")
+        for param in set(module.parameters(recurse=False)) - done:
+            param.data = param.data.to(dtype)
+            done.add(param)
+        module.__class__ = _our_class(module)
+        if dtype != spec.decoder_dtype and component == "layernorm":
+            module.register_forward_pre_hook(functools.partial(_cast_input, dtype))
+        if dtype != spec.decoder_dtype and component in ("embed", "layernorm"):
+            module.register_forward_hook(functools.partial(_cast_output, spec.decoder_dtype))
+    if head.bias is None:
+        ours = Head(head.weight, spec.head_dtype)
+        vars(ours)["is_head"] = True
+        model.set_submodule(spec.anatomy.head, ours)
+    elif head.weight.dtype != spec.head_dtype:
+        raise InputError("A tied head with a bias needs the embedding's dtype. Set model.head_dtype to that.")
+    else:
+        head.bias.data = head.bias.data.to(spec.head_dtype)  # BERT's belongs to another module too
+
+
+@functools.cache
+def _check_runs_in_its_dtypes(stored: str) -> None:
+    """Some models keep masks or tables in a dtype of their own choosing, and multiply activations by them."""
+    spec = TransformersSpec.from_stored(json.loads(stored))
+    model = construct(spec.config, spec.attn_implementation)[0]
+    _set_dtypes(model, spec)
+    for module in model.modules():
+        if isinstance(module, layers.Linear):  # emulating a dtype would give each whole matrix memory
+            module.forward = functools.partial(_plain_linear, module)  # type: ignore[method-assign]
+    try:
+        dry_run(model)
+    except Exception as error:
+        names = " and ".join(sorted(map(dtype_name, spec.dtypes)))
+        advice = "Give all components one dtype" if len(spec.dtypes) > 1 else "Train it in fp32"
+        raise InputError(
+            f"model: transformers' {spec.anatomy.architecture} does not run in {names} "
+            f"({one_line(error)}). {advice}."
+        ) from None
+
+
+def _plain_linear(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    return F.linear(x.to(module.weight.dtype), module.weight)
+
+
+def _our_class(module: nn.Module) -> type[nn.Module]:
+    """Our layers take recipes, and sum their gradients in fp32 where PyTorch's CPU kernels would not."""
+    kind: Any = type(module)
+    if kind is nn.Linear or kind.__name__ == "FalconLinear":
+        return layers.Linear
+    if kind is nn.LayerNorm and module.bias is not None:
+        return layers.LayerNorm
+    if kind is nn.Embedding:
+        return layers.Embedding
+    if isinstance(module, nn.Embedding) and "forward" in kind.forward.__code__.co_names:
+        return _looking_up_with_ours(kind)
+    return kind
+
+
+@functools.cache
+def _looking_up_with_ours(kind: type) -> type[nn.Module]:
+    """A subclass, such as OPT's positions, whose `super().forward` is then ours."""
+    return type(kind.__name__, (kind, layers.Embedding), {})
+
+
+def _cast_input(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return args[0].to(dtype), *args[1:]
+
+
+def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.to(dtype)

@@ -1,0 +1,126 @@
+"""The settings and dtypes of a transformers model, checked, with the counts that `GPTSpec` has too."""
+
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from llm_quant.errors import InputError
+from llm_quant.models.gpt.spec import COMPONENT_DTYPES
+from llm_quant.models.transformers.anatomy import Anatomy, anatomy_of
+from llm_quant.models.transformers.config import Settings, read_settings
+from llm_quant.precision.formats.dtypes import dtype_name, parse_dtype
+
+_ATTENTIONS = ("sdpa", "eager")
+_UNLIMITED = 2**31
+
+
+@dataclass(frozen=True)
+class TransformersSpec:
+    config: Settings
+    attn_implementation: str | None = None
+    checkpoint: bool = False
+    embed_dtype: torch.dtype = torch.float32
+    decoder_dtype: torch.dtype = torch.float32
+    layernorm_dtype: torch.dtype = torch.float32
+    head_dtype: torch.dtype = torch.float32
+
+    activation_offload = False
+
+    @classmethod
+    def from_arguments(
+        cls, config: Settings | str | os.PathLike | Any = None, dtype: Any = None, **arguments: Any
+    ) -> "TransformersSpec":
+        """Arguments that are not fields replace settings of `config`."""
+        own = {field.name: arguments.pop(field.name) for field in fields(cls) if field.name in arguments}
+        default = parse_dtype(dtype or torch.float32, "model.dtype")
+        for key in COMPONENT_DTYPES:
+            own[key] = parse_dtype(own.get(key) or default, f"model.{key}")
+        return cls(read_settings(config, arguments), **own)
+
+    def __post_init__(self) -> None:
+        if self.checkpoint not in (True, False):
+            raise InputError(f"model.checkpoint = {self.checkpoint!r}: it must be True or False.")
+        if self.attn_implementation not in (None, *_ATTENTIONS):
+            raise InputError(
+                f"model.attn_implementation = {self.attn_implementation!r}: "
+                f"it must be one of {', '.join(_ATTENTIONS)}."
+            )
+        if self.attn_implementation == "sdpa" and self.config.get("attn_logit_softcapping"):
+            raise InputError(
+                'model.attn_implementation = "sdpa" would ignore attn_logit_softcapping. Unset it.'
+            )
+        if self._setting("output_router_logits") and self._setting("router_aux_loss_coef") is None:
+            raise InputError("This model's load-balancing loss is not supported. Unset output_router_logits.")
+
+    def to_arguments(self) -> dict[str, Any]:
+        """What `from_stored` reads back, fit for JSON, with the sizes that reports show."""
+        dtypes = {key: dtype_name(getattr(self, key)) for key in COMPONENT_DTYPES}
+        sizes = {key: getattr(self, key) for key in ("hidden_size", "depth", "num_heads", "vocab_size")}
+        return {**sizes, **vars(self), **dtypes}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "TransformersSpec":
+        dtypes: dict[str, Any] = {key: parse_dtype(stored[key], key) for key in COMPONENT_DTYPES}
+        return cls(**{field.name: stored[field.name] for field in fields(cls)} | dtypes)
+
+    def saved_config(self) -> Settings:
+        """As a config.json holds it."""
+        return {**self.config, "architectures": [self.anatomy.architecture]}
+
+    @property
+    def anatomy(self) -> Anatomy:
+        return anatomy_of(self.config, self.attn_implementation)
+
+    def _setting(self, *names: str) -> Any:
+        """Each family has its own name for most things."""
+        values = (getattr(self.anatomy.config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int | float)), None)
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {getattr(self, key) for key in COMPONENT_DTYPES}
+
+    @property
+    def vocab_size(self) -> int:
+        return self.anatomy.vocab_size
+
+    @property
+    def max_position_embeddings(self) -> int:
+        return self._setting("max_position_embeddings", "max_seq_len") or _UNLIMITED
+
+    @property
+    def hidden_size(self) -> int:
+        return self._setting("hidden_size", "d_model")
+
+    @property
+    def depth(self) -> int:
+        return self.anatomy.depth
+
+    @property
+    def num_heads(self) -> int:
+        """0 for a model without attention."""
+        return self._setting("decoder_attention_heads", "num_attention_heads") or 0
+
+    @property
+    def mlp_size(self) -> int:
+        names = ("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "decoder_ffn_dim")
+        return self._setting(*names) or 4 * self.hidden_size
+
+    @property
+    def holds_logits(self) -> bool:
+        return self.anatomy.holds_logits
+
+    @property
+    def params(self) -> int:
+        return self.anatomy.params
+
+    def attention_flops(self, seq_length: int) -> int:
+        heads = self.num_heads
+        width = heads * (self._setting("head_dim") or self.hidden_size // max(heads, 1))
+        return 12 * self.depth * width * seq_length
+
+    def flops_per_token(self, seq_length: int) -> int:
+        """As `GPTSpec` counts them. Of a mixture of experts, only those that a token is sent to."""
+        return 6 * self.anatomy.multiplied + self.attention_flops(seq_length)

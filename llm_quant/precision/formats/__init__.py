@@ -1,0 +1,1 @@
+"""Number formats, and how a tensor is rounded to one."""

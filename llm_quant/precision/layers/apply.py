@@ -1,0 +1,177 @@
+"""Put recipes on the layers of any model, by component or by module-name pattern."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from llm_quant.errors import InputError, did_you_mean
+from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
+from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.recipes.recipe import Recipe, recipe
+
+COMPONENTS = ("embed", "decoder", "layernorm", "head")
+_HEAD_NAMES = {"head", "lm_head", "embed_out"}
+# By name, since this package imports neither transformers nor ColossalAI. True: the weight is (in, out).
+_OTHER_LINEARS = {"Conv1D": True, "VanillaLinear": False, "VanillaClassifier": False}
+
+# A dtype or None stands for no recipe.
+Choice = Recipe | torch.dtype | None
+
+
+def parse_quantization(quantization: Any) -> dict[str, Choice]:
+    """Read a `quantization` setting. A single recipe means the decoder."""
+    if quantization is None:
+        return {}
+    if isinstance(quantization, str | Recipe):
+        quantization = {"decoder": quantization}
+    if not isinstance(quantization, Mapping) or not all(isinstance(key, str) for key in quantization):
+        raise InputError(f'quantization = {quantization!r}: expected a dict, such as dict(decoder="int8").')
+    choices = {}
+    for key, value in quantization.items():
+        try:
+            choices[key] = _parse_choice(value)
+        except InputError as error:
+            raise InputError(f"quantization[{key!r}]: {error}") from None
+    return choices
+
+
+def parse_quantization_flags(flags: list[str]) -> dict[str, Choice]:
+    """Each is `[PART=]RECIPE`, and `none` exempts a part."""
+    choices = (text.rpartition("=") for text in flags)
+    return parse_quantization(
+        {part or "decoder": None if name.lower() == "none" else name for part, _, name in choices}
+    )
+
+
+def _parse_choice(value: Any) -> Choice:
+    if value is None or isinstance(value, Recipe):
+        return value
+    if isinstance(value, Mapping):
+        if "type" not in value or "name" in value:
+            raise InputError('Name the recipe with type, as in dict(type="int8", grad_weight=False).')
+        options = dict(value)
+        return recipe(options.pop("type"), **options)
+    return find_dtype(value) or recipe(value)
+
+
+def weighted_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    """The component, name and module of everything that holds parameters of its own."""
+    for name, module in model.named_modules():
+        if next(module.parameters(recurse=False), None) is None:
+            continue
+        if "Norm" in type(module).__name__:
+            yield "layernorm", name, module
+        elif isinstance(module, nn.Embedding):
+            yield "embed", name, module
+        else:
+            is_head = getattr(module, "is_head", False) or _HEAD_NAMES & set(name.split("."))
+            yield "head" if is_head else "decoder", name, module
+
+
+def is_linear(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return False  # nn.MultiheadAttention reads its weight and never calls it
+    plain = type(module).forward is nn.Linear.forward
+    return plain or isinstance(module, layers.Linear) or type(module).__name__ in _OTHER_LINEARS
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether a layer stores its weight as (in, out). A recipe rounds it as (out, in) all the same."""
+    return _OTHER_LINEARS.get(type(module).__name__, False)
+
+
+def _is_embedding(module: nn.Module) -> bool:
+    if type(module).forward is nn.Embedding.forward:
+        return module.max_norm is None and not (module.sparse or module.scale_grad_by_freq)
+    return isinstance(module, layers.Embedding)
+
+
+def compute_dtype(module: nn.Module) -> torch.dtype:
+    """A tied head declares the dtype it casts the embedding's weight to."""
+    return getattr(module, "compute_dtype", None) or next(module.parameters(recurse=False)).dtype
+
+
+def apply_quantization(model: nn.Module, quantization: Any) -> None:
+    """Give the chosen layers their recipes, in place. Parameters and state-dict keys stay as they are.
+
+    Components apply first, then patterns in their order, and the last match wins.
+    """
+    choices = parse_quantization(quantization)
+    candidates = [
+        entry for entry in weighted_modules(model) if is_linear(entry[2]) or _is_embedding(entry[2])
+    ]
+    winners: dict[str, str] = {}
+    for key in sorted(choices, key=lambda key: key not in COMPONENTS):
+        matched = [name for component, name, _ in candidates if _matches(key, component, name)]
+        if not matched:
+            names = [name for _, name, _ in candidates]
+            raise InputError(
+                f"quantization[{key!r}] matches no linear or embedding layer."
+                f"{did_you_mean(key, ['embed', 'decoder', 'head', *names])} Use embed, decoder, head "
+                f"or a pattern over names such as {', '.join(names[:6])}."
+            )
+        winners.update(dict.fromkeys(matched, key))
+    for key in choices.keys() - winners.values():
+        raise InputError(
+            f"quantization[{key!r}] has no effect: later entries cover all its layers. Remove it."
+        )
+    modules = {name: module for _, name, module in candidates}
+    for name, key in winners.items():
+        _check(key, choices[key], name, modules[name])
+    for name, key in winners.items():
+        choice = choices[key]
+        _set_recipe(modules[name], choice if isinstance(choice, Recipe) else None)
+
+
+def _matches(key: str, component: str, name: str) -> bool:
+    if key in COMPONENTS:
+        return key == component
+    return fnmatchcase(name, key) or fnmatchcase(name, f"{key}.*")
+
+
+def _check(key: str, choice: Choice, name: str, module: nn.Module) -> None:
+    if isinstance(choice, torch.dtype) and choice != compute_dtype(module):
+        raise InputError(
+            f"quantization[{key!r}] asks for {dtype_name(choice)}, but {name} is "
+            f"{dtype_name(compute_dtype(module))}. Set the model's dtype to match, or use None for no recipe."
+        )
+    if isinstance(choice, Recipe) and choice.weights is None and _is_embedding(module):
+        raise InputError(
+            f"quantization[{key!r}]: {name} has only weights, and {choice.name} leaves those alone."
+        )
+
+
+def _set_recipe(module: nn.Module, chosen: Recipe | None) -> None:
+    vars(module).update(recipe=chosen, probe=None)
+    if isinstance(module, layers.Linear | layers.Embedding):
+        return
+    vars(module).pop("forward", None)
+    if chosen is not None:
+        forward = _embedding_forward if _is_embedding(module) else _linear_forward
+        vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
+        if _must_be_called not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_must_be_called)
+
+
+def _must_be_called(module: nn.Module, inputs: Any) -> None:
+    """In inference, torch's Transformer layers read the weights directly, unless they see a hook."""
+
+
+def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
+    weight, bias = module.weight, module.bias
+    if is_transposed(module):
+        weight = weight.T
+    device_type = input.device.type
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    with torch.autocast(device_type, enabled=False):  # or it would round the emulation's fp32 operands
+        return layers.linear(input, weight, bias, module.recipe, module.probe)
+
+
+def _embedding_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
+    return layers.embedding(input, module.weight, module.padding_idx, module.recipe, module.probe)

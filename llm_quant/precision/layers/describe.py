@@ -1,0 +1,94 @@
+"""What precision a model really has, read off its layers."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from llm_quant.precision.formats.dtypes import dtype_name, is_native
+from llm_quant.precision.layers.apply import COMPONENTS, compute_dtype, is_linear, weighted_modules
+from llm_quant.precision.layers.kernels import has_kernel
+from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
+
+
+@dataclass
+class Part:
+    """The layers of one component that share a precision. A tied weight is counted where it first appears."""
+
+    component: str
+    stored: str
+    computed: str
+    recipe: str | None
+    native: bool
+    params: int = 0
+    layers: int = 0
+
+
+def uses_tf32(device_type: str) -> bool:
+    """Whether fp32 matmuls round their operands to 10 bits of mantissa, as GPUs since Ampere can."""
+    if device_type != "cuda":
+        return False
+    matmul = torch.backends.cuda.matmul
+    # Where torch has the newer switch, reading the older one raises once someone has set the newer.
+    allowed = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    return allowed and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def _as_run(precision: str, device_type: str) -> str:
+    return "tf32" if precision == "fp32" and uses_tf32(device_type) else precision
+
+
+def _products(module: nn.Module, device_type: str) -> list[tuple[str, bool]]:
+    """For each matmul of a linear layer, the precision the device runs it in, and whether that is native."""
+    dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
+    plain = (dtype_name(dtype), True) if is_native(dtype, device_type) else ("fp32", False)
+    products = []
+    for product in PRODUCTS:
+        left, right = (None, None) if recipe is None else recipe.operands(product)
+        if left is None and right is None:
+            products.append(plain)
+        elif left is not None and has_kernel(left, right, device_type):
+            products.append(("int8" if left.format.is_integer else "fp8", True))
+        else:
+            straight_through = isinstance(recipe, Recipe) and recipe.gradients is None
+            products.append((plain[0] if straight_through else "fp32", False))
+    return [(_as_run(precision, device_type), native) for precision, native in products]
+
+
+def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
+    parts: dict[tuple, Part] = {}
+    counted: set[torch.Tensor] = set()
+    for component, _, module in weighted_modules(model):
+        own = list(module.parameters(recurse=False))
+        dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
+        if is_linear(module):
+            products = _products(module, device_type)
+            computed = " + ".join(dict.fromkeys(name for name, _ in products))
+            native = all(native for _, native in products)
+        else:
+            computed = dtype_name(dtype) if is_native(dtype, device_type) else "fp32"
+            native = is_native(dtype, device_type) and recipe is None
+        if not native:
+            computed += f", rounded to {dtype_name(dtype)}" if computed == "fp32" != dtype_name(dtype) else ""
+        key = (component, dtype_name(own[0].dtype), computed, recipe and recipe.name, native)
+        part = parts.setdefault(key, Part(*key))
+        part.layers += 1
+        part.params += sum(param.numel() for param in own if param not in counted)
+        counted.update(own)
+    return sorted(parts.values(), key=lambda part: COMPONENTS.index(part.component))
+
+
+def matmul_shares(model: nn.Module, device_type: str, attention_flops: float) -> dict[str, float]:
+    """The share of a token's FLOPs that runs in each precision, for weighting a device's peak."""
+    flops: Counter[str] = Counter()
+    attention = "fp32"
+    for component, _, module in weighted_modules(model):
+        if not is_linear(module):
+            continue
+        for precision, _ in _products(module, device_type):
+            flops[precision] += 2 * module.weight.numel()
+        if component == "decoder" and is_native(compute_dtype(module), device_type):
+            attention = dtype_name(compute_dtype(module))
+    flops[_as_run(attention, device_type)] += int(attention_flops)
+    return {precision: count / flops.total() for precision, count in flops.items()}

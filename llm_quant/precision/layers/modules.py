@@ -1,0 +1,111 @@
+"""Layers that compute in the dtype of their weights, natively or emulated, and take a recipe."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.layers.products import Probe, Products
+from llm_quant.precision.recipes.recipe import Recipe
+
+
+class _Linear(torch.autograd.Function):
+    """Keeps only the input and the weight for the backward pass, not their converted copies as well."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        recipe: Recipe | None,
+        probe: Probe | None,
+    ) -> torch.Tensor:
+        products = Products(weight, recipe, probe)
+        rows = products.round_straight_through("activations", x)
+        if recipe and not recipe.gradients and recipe.weights and recipe.weights.rounding == "stochastic":
+            # Rounding again in the backward pass would draw other values, so these are kept.
+            weight, recipe = products.round_straight_through("weights", weight), None
+            products = Products(weight)
+        ctx.save_for_backward(rows, weight)
+        ctx.recipe, ctx.probe = recipe, probe
+        y = products.forward(rows)
+        # Cast, or Inductor fuses a 16-bit bias into an fp32 matmul, which cannot take it.
+        return (y if bias is None else y.add_(bias.to(y.dtype))).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        products = Products(weight, ctx.recipe, ctx.probe)
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        return (
+            products.grad_input(grad).to(x.dtype) if wants_x else None,
+            products.grad_weight(grad, x).to(weight.dtype) if wants_weight else None,
+            grad.sum(0) if wants_bias else None,
+            None,
+            None,
+        )
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    recipe: Recipe | None = None,
+    probe: Probe | None = None,
+) -> torch.Tensor:
+    x = x.to(weight.dtype)
+    if x.numel() == 0 or (recipe is None and is_native(weight.dtype, x.device.type)):
+        return F.linear(x, weight, bias)
+    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, recipe, probe)
+    return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
+
+
+def embedding(
+    ids: torch.Tensor,
+    weight: torch.Tensor,
+    padding_idx: int | None = None,
+    recipe: Recipe | None = None,
+    probe: Probe | None = None,
+) -> torch.Tensor:
+    """A look-up has no matmul, so a recipe rounds the table, and the gradient goes straight through."""
+    if recipe is not None and recipe.weights is not None:
+        with torch.no_grad():
+            quantized = recipe.weights.quantize(weight)
+            if probe is not None:
+                probe("weights", recipe.weights, weight, quantized)
+        exact = embedding(ids, weight, padding_idx)
+        return F.embedding(ids, quantized.dequantize()).to(weight.dtype) + (exact - exact.detach())
+    if weight.dtype == torch.float32 or weight.is_cuda:
+        return F.embedding(ids, weight, padding_idx)
+    # The CPU kernel sums a repeated token's gradients in 16 bits, which loses most of a frequent token's.
+    distinct, places = ids.unique(return_inverse=True)
+    return F.embedding(places, F.embedding(distinct, weight, padding_idx).float()).to(weight.dtype)
+
+
+class Linear(nn.Linear):
+    recipe: Recipe | None = None
+    probe: Probe | None = None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight, self.bias, self.recipe, self.probe)
+
+
+class Embedding(nn.Embedding):
+    recipe: Recipe | None = None
+    probe: Probe | None = None
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return embedding(ids, self.weight, self.padding_idx, self.recipe, self.probe)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.to(self.weight.dtype)
+        if x.dtype == torch.float32 or x.is_cuda:
+            return super().forward(x)
+        # The CPU kernel sums the gains' gradients in 16 bits, which leaves them 10% off over 4096 tokens.
+        weight, bias = self.weight.float(), self.bias.float()
+        return F.layer_norm(x.float(), self.normalized_shape, weight, bias, self.eps).to(x.dtype)

@@ -1,0 +1,81 @@
+"""The conditions that may change from one start of a run to the next, and which held for its earlier steps.
+
+config.json describes the latest start. Its `earlier_stages` list the stretches of steps that were done
+otherwise, each with its `last_step` and what was different then. Imports without torch.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import logging_hooks
+from llm_quant.runs.schedule import Schedule
+
+Stage = dict[str, Any]
+
+SHAPING_THE_LOSS = ("schedule", "TF32", "fp16")
+SHAPING_THE_COST = ("layout", "devices", "COMPILE", "DETERMINISTIC", "TF32", "activation checkpointing")
+UNKNOWN = "unknown"
+STARTING_WEIGHTS = "the starting weights"  # in a run's identity: a digest of those behind INIT_FROM
+
+
+def conditions(record: dict[str, Any]) -> dict[str, Any]:
+    """Of the start that wrote this config.json."""
+    given, model = record["settings"], record["model"]
+    return {
+        "schedule": record["schedule"],
+        "TF32": record.get("tf32", False),
+        "fp16": given.get("fp16"),
+        "layout": record["layout"],
+        "devices": record["devices"],
+        "COMPILE": bool(given.get("COMPILE")),
+        "DETERMINISTIC": record.get("deterministic", False),
+        "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
+    }
+
+
+def own_hooks(settings: dict[str, Any]) -> list[str]:
+    """The names of the config's hooks that might change the training, as ours never do."""
+    names = (hook.get("type") if isinstance(hook, dict) else hook for hook in settings.get("hooks") or ())
+    return [str(name) for name in names if name not in logging_hooks.__all__]
+
+
+def earlier_stages(earlier: dict[str, Any], now: dict[str, Any], start: int) -> list[Stage]:
+    """How steps 1 to `start` were done, for a run that goes on from there as `now` says."""
+    before, current = conditions(earlier), conditions(now)
+    stages: list[Stage] = []
+    first = 1
+    for stage in [*earlier["earlier_stages"], {"last_step": start}]:
+        last = min(stage["last_step"], start)
+        if last < first:  # these steps are about to be done again
+            continue
+        changed = {
+            key: then for key, value in current.items() if (then := stage.get(key, before[key])) != value
+        }
+        if "schedule" in changed and _same_rates(
+            changed["schedule"], now["schedule"], range(first, last + 1)
+        ):
+            del changed["schedule"]
+        if stages and stages[-1] == {**changed, "last_step": first - 1}:
+            stages.pop()
+        stages.append({"last_step": last, **changed})
+        first = last + 1
+    return stages[:-1] if stages and len(stages[-1]) == 1 else stages
+
+
+def _same_rates(before: Any, now: dict[str, Any], steps: range) -> bool:
+    return before != UNKNOWN and Schedule(**before).agrees_with(Schedule(**now), steps)
+
+
+def differing_in(stages: Iterable[Stage], keys: Iterable[str]) -> list[Stage]:
+    """The stages as far as these keys tell them apart: those that differed in none are left out."""
+    keys = list(keys)
+    kept: list[Stage] = []
+    previous = None
+    for stage in stages:
+        changed = {key: stage[key] for key in keys if key in stage}
+        if changed and changed == previous:
+            kept.pop()
+        if changed:
+            kept.append({"last_step": stage["last_step"], **changed})
+        previous = changed
+    return kept

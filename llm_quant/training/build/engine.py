@@ -1,0 +1,119 @@
+"""Build the model, its optimizer and the ColossalAI plugins that a layout needs, as an `Engine`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from colossalai.booster import Booster
+from colossalai.booster.plugin import Plugin
+from colossalai.legacy.context import ParallelMode
+from colossalai.legacy.core import global_context as gpc
+from torch import nn
+
+from llm_quant.checkpoints.saving import restore_optimizer
+from llm_quant.checkpoints.stored import Checkpoint
+from llm_quant.colossal import Engine, QuantPlugin, World
+from llm_quant.colossal.parallel import inner_plugins
+from llm_quant.colossal.parallel.shards import WeightSource, whole_shards
+from llm_quant.colossal.titans_gpt import TitansLoss, TitansWeights, build_titans_gpt
+from llm_quant.colossal.world import reseed
+from llm_quant.models import GPTSpec
+from llm_quant.models.gpt.mup import parameter_groups
+from llm_quant.models.protocol import Model, skeleton
+from llm_quant.precision import Adam
+from llm_quant.training.build.compilation import can_compile, compile_blocks
+from llm_quant.training.build.numerics import wants_compile
+from llm_quant.training.check.layout import Layout
+from llm_quant.training.check.run import Setup
+from llm_quant.training.check.user_code import build_loss
+
+
+def launch_config(setup: Setup) -> dict[str, Any]:
+    """What `gpc.config` holds: the file's values, for users' hooks, and the layout as ColossalAI takes it."""
+    parallel = setup.layout.parallel
+    tensor = {"size": parallel.tensor, "mode": parallel.mode}
+    if parallel.mode == "2.5d":
+        tensor["depth"] = parallel.depth
+    return {**setup.config.values, "parallel": {"pipeline": parallel.pipeline, "tensor": tensor}}
+
+
+def build_engine(
+    setup: Setup, world: World, checkpoint: Checkpoint | None, notify: Callable[[str], None]
+) -> Engine:
+    config, layout, spec = setup.config, setup.layout, setup.spec
+    ours = skeleton(spec)
+    model: Any = build_titans_gpt(spec) if isinstance(spec, GPTSpec) and layout.titans_layers else ours
+    weights: WeightSource | None = _weight_source(setup, ours, checkpoint)
+    if not layout.titans_layers and not layout.is_cut and weights is not None:
+        for shard in whole_shards(model).values():  # some optimizers make their state at once
+            shard.fill(weights, world.device)
+        weights = None
+    compiled = wants_compile(setup, world.device, notify) and can_compile(model, world.device, notify)
+    if compiled:
+        compile_blocks(model, world.device)
+
+    plugin = QuantPlugin(
+        _inner_plugin(layout, not isinstance(spec, GPTSpec) and spec.anatomy.skips_layers),
+        config.quantization,
+        weight_update=config.weight_update,
+        loss_scale=config.loss_scale,
+        weights=weights,
+    )
+    booster = Booster(plugin=plugin)
+    boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))
+    frozen = set(setup.model.frozen)
+    for shard in optimizer.partition.shards:  # only now: see `Freezing`
+        if shard.name in frozen:
+            shard.param.requires_grad_(False)
+    if checkpoint is not None:
+        restore_optimizer(checkpoint, optimizer)
+    criterion = build_loss(config) or (TitansLoss() if layout.titans_layers else None)
+    return Engine(
+        boosted,
+        optimizer,
+        criterion,
+        booster=booster,
+        clip_grad_norm=config.clip_grad_norm,
+        accumulation=layout.accumulation,
+    )
+
+
+def _weight_source(setup: Setup, ours: Model, checkpoint: Checkpoint | None) -> WeightSource:
+    if checkpoint is not None:
+        return checkpoint.weight
+    if setup.start is not None:
+        return setup.start.weight
+    if not setup.model.is_titans:
+        return functools.partial(ours.initial_value, seed=setup.config.seed)
+    reseed(setup.config.seed)  # to the stream that a model is built from, which all ranks share
+    return TitansWeights({name: param.shape for name, param in ours.named_parameters()}, torch.initial_seed())
+
+
+def _optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:
+    chosen = setup.config.optimizer
+    groups = [{"params": list(model.parameters())}]
+    if chosen.factory is None:
+        groups = parameter_groups(model, **chosen.arguments)
+    if not setup.config.decay_vectors:
+        groups = [part for group in groups for part in _sparing_vectors(group) if part["params"]]
+    if chosen.factory is None:
+        return Adam(groups, **chosen.arguments, seed=setup.config.seed, compiled=compiled)
+    return chosen.factory(groups if len(groups) > 1 else groups[0]["params"], **chosen.arguments)
+
+
+def _sparing_vectors(group: dict[str, Any]) -> list[dict[str, Any]]:
+    matrices = [param for param in group["params"] if param.dim() > 1]
+    vectors = [param for param in group["params"] if param.dim() <= 1]
+    return [{**group, "params": matrices}, {**group, "params": vectors, "weight_decay": 0.0}]
+
+
+def _inner_plugin(layout: Layout, skips_layers: bool) -> Plugin | None:
+    parallel = layout.parallel
+    if layout.world_size == 1:
+        return None
+    if parallel.ranks_per_replica == 1 or layout.titans_layers:  # whose layers cut themselves
+        return inner_plugins.data_parallel(parallel.zero, gpc.get_group(ParallelMode.DATA), skips_layers)
+    return inner_plugins.model_parallel(
+        parallel.tensor, parallel.pipeline, parallel.micro_batches, parallel.zero
+    )

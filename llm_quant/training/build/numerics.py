@@ -1,0 +1,55 @@
+"""`TF32` and `DETERMINISTIC`: PyTorch's process-wide switches, held for as long as a run lasts."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+
+from llm_quant.config import RunConfig
+from llm_quant.models import TransformersSpec
+from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.layers.describe import uses_tf32
+from llm_quant.training.check.run import Setup
+
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
+
+@contextlib.contextmanager
+def numerics(config: RunConfig, device: torch.device, notify: Callable[[str], None]) -> Iterator[None]:
+    """Enter it before the first matmul, which is when cuBLAS chooses its workspace."""
+    with contextlib.ExitStack() as stack:
+
+        def switch(owner: Any, name: str, value: bool) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        if device.type == "cuda":
+            switch(torch.backends.cuda.matmul, "allow_tf32", config.tf32)
+            switch(torch.backends.cudnn, "allow_tf32", config.tf32)
+        if config.tf32 and not uses_tf32(device.type):
+            notify("TF32 is not used: it needs an NVIDIA GPU, Ampere or newer. fp32 matmuls stay fp32.")
+        if config.deterministic:
+            if os.environ.get(_CUBLAS_WORKSPACE) != ":16:8":  # the other layout that is deterministic
+                os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
+            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+            switch(torch.backends.cudnn, "benchmark", False)
+            switch(torch.utils.deterministic, "fill_uninitialized_memory", False)  # nothing reads any
+        yield
+
+
+def wants_compile(setup: Setup, device: torch.device, notify: Callable[[str], None]) -> bool:
+    config, spec = setup.config, setup.spec
+    if not config.compile:
+        return False
+    if config.deterministic and device.type == "cuda":
+        reason = "on a GPU it picks its kernels by timing them, and DETERMINISTIC wins. Unset that for speed"
+    elif isinstance(spec, TransformersSpec) and not all(is_native(each, device.type) for each in spec.dtypes):
+        reason = "transformers' layers do not compile in a dtype that this device only emulates"
+    else:
+        return True
+    notify(f"COMPILE is not used: {reason}.")
+    return False

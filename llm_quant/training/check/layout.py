@@ -1,0 +1,201 @@
+"""How a config's work is divided among a number of ranks, or why it cannot be."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from llm_quant.colossal.optimizer import ELEMENTWISE
+from llm_quant.config import RunConfig
+from llm_quant.config.limits import MOST_RANKS, MOST_SEQUENCES
+from llm_quant.config.parallel import Parallel
+from llm_quant.errors import InputError
+from llm_quant.models.protocol import Spec
+from llm_quant.models.transformers.spec import TransformersSpec
+from llm_quant.training.check.model import Architecture, quantized_twin
+from llm_quant.training.check.user_code import has_own_loss
+
+_GRIDS = {"2d": "a square", "2.5d": "depth times a square above 1", "3d": "a cube"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    data: int
+    parallel: Parallel
+    batch_size: int  # sequences that a data-parallel rank loads at a time
+    accumulation: int
+    titans_layers: bool
+
+    @property
+    def world_size(self) -> int:
+        return self.data * self.parallel.ranks_per_replica
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.accumulation * self.data
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether a rank holds, or updates, only a part of the model."""
+        return self.parallel.ranks_per_replica > 1 or self.parallel.zero > 0
+
+    def data_rank(self, rank: int) -> int:
+        return rank // self.parallel.ranks_per_replica
+
+    def __str__(self) -> str:
+        parallel = self.parallel
+        parts = [
+            f"data {self.data}" + f" (ZeRO {parallel.zero})" * (parallel.zero > 0) if self.data > 1 else "",
+            f"tensor {parallel.tensor} ({str(parallel.mode).upper()})" if parallel.tensor > 1 else "",
+            f"pipeline {parallel.pipeline}" if parallel.pipeline > 1 else "",
+        ]
+        return " × ".join(filter(None, parts)) or "one process"
+
+
+def choose_layout(config: RunConfig, model: Architecture, world_size: int, notices: list[str]) -> Layout:
+    parallel = config.parallel
+    if world_size > MOST_RANKS:
+        raise InputError(f"The world size is {world_size:,}: it must be at most {MOST_RANKS:,} ranks.")
+    if parallel.zero and world_size == parallel.ranks_per_replica:
+        notices.append("zero is not used: it shards over data-parallel ranks, and there is only one.")
+        parallel = replace(parallel, zero=0)
+    if parallel.zero == 3 and model.is_titans and "stage" not in config.values["zero"]:
+        parallel = replace(parallel, zero=2)  # the most that its layers take; the config's notice says so
+    if reason := _conflict(parallel, config, model) or _bad_split(parallel, config.batch_size):
+        raise InputError(reason)
+    splits = 1 if parallel.pipeline > 1 else parallel.micro_batches  # a pipeline splits its batch itself
+    batch_size = config.batch_size // splits
+    if reason := misfit(parallel, model.spec, batch_size, world_size):
+        raise InputError(f"{reason} {_alternatives(parallel, config, model, batch_size, world_size)}")
+
+    data = world_size // parallel.ranks_per_replica
+    titans_layers = model.is_titans or parallel.mode in _GRIDS
+    layout = Layout(data, parallel, batch_size, config.accumulation * splits, titans_layers)
+    if layout.global_batch > MOST_SEQUENCES:
+        raise InputError(
+            f"BATCH_SIZE × gradient_accumulation × data-parallel ranks is {layout.global_batch:,}: "
+            f"a step may take at most {MOST_SEQUENCES:,} sequences."
+        )
+    factory = config.optimizer.factory
+    if layout.is_cut and factory is not None and factory not in ELEMENTWISE:
+        raise InputError(
+            f"optimizer.type = {config.optimizer.name} may need whole tensors, and this layout cuts them. "
+            "Use Adam, AdamW or SGD, or plain data parallelism."
+        )
+    return layout
+
+
+def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
+    asked, stages = parallel.micro_batches, parallel.pipeline
+    counts = [count for count in _divisors(batch_size) if count >= stages]
+    if not counts:
+        return f"BATCH_SIZE = {batch_size} cannot fill {stages} pipeline stages. Use at least {stages}."
+    if asked < stages:
+        return f"NUM_MICRO_BATCHES = {asked} cannot fill {stages} stages. Use at least {counts[0]}."
+    if asked not in counts:
+        return (
+            f"NUM_MICRO_BATCHES = {asked} does not divide BATCH_SIZE = {batch_size}. "
+            f"The nearest that do: {_nearest(counts, asked)}."
+        )
+    return None
+
+
+def _conflict(parallel: Parallel, config: RunConfig, model: Architecture) -> str | None:
+    """Why these settings do not combine, on any number of ranks; None if they do."""
+    if isinstance(model.spec, TransformersSpec):
+        if parallel.ranks_per_replica > 1:
+            return (
+                f"Tensor and pipeline parallelism take QuantGPT, and not transformers' {model.name}. "
+                "Remove `parallel`; to spread the weights over the ranks, set zero = dict(stage=3)."
+            )
+        if parallel.zero and model.spec.anatomy.skips_layers:
+            return (
+                f"A step of this {model.name} may leave layers out (layerdrop, idle experts or "
+                "cross-attention), and ZeRO would wait for their gradients. Remove `zero`."
+            )
+        return None
+    if parallel.zero == 3 and parallel.ranks_per_replica > 1:
+        return "zero.stage = 3 does not combine with tensor or pipeline parallelism. Use stage 1."
+    if parallel.zero == 2 and parallel.pipeline > 1:
+        return "zero.stage = 2 would reduce gradients in the middle of a pipeline. Use stage 1."
+    if not model.is_titans and parallel.mode not in _GRIDS:
+        return None
+    what = f"titans' own {model.name}" if model.is_titans else f'tensor mode "{parallel.mode}"'
+    ours = f"model.type = {quantized_twin(model.name)}" if model.is_titans else ""
+    instead = " with ".join(filter(None, [ours, 'tensor mode "1d"' * (parallel.mode in _GRIDS)]))
+    lacks = {
+        "a pipeline": parallel.pipeline > 1,
+        "more than one dtype": len(model.spec.dtypes) > 1,
+        "recipes on tensor-parallel layers": parallel.tensor > 1 and any(config.quantization.values()),
+        # It would get one rank's slice of the logits.
+        "a loss of your own under tensor parallelism": parallel.tensor > 1 and has_own_loss(config),
+        "zero.stage = 3": parallel.zero == 3,
+        **{f"model.{key}": key != "init_std" or model.is_titans for key in model.spec.extensions},
+    }
+    for feature, is_asked in lacks.items():
+        if is_asked:
+            return f"The layers of {what} do not take {feature}. Use {instead}, which does."
+    return None
+
+
+def misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) -> str | None:
+    """Why this layout cannot run; None if it can."""
+    tensor, mode = parallel.tensor, parallel.mode or "1d"
+    if world_size % parallel.ranks_per_replica:
+        return (
+            f"parallel takes {parallel.ranks_per_replica} ranks (tensor {tensor} × pipeline "
+            f"{parallel.pipeline}) or a multiple of that, and there are {world_size}."
+        )
+    if parallel.pipeline > spec.depth:
+        return f"parallel.pipeline = {parallel.pipeline} is more than model.depth = {spec.depth}."
+    power = {"1d": 1, "3d": 3}.get(mode, 2)
+    side = round((tensor / parallel.depth) ** (1 / power))
+    if side**power * parallel.depth != tensor or side == 1 < tensor:
+        return f'parallel.tensor.size = {tensor}: mode "{mode}" needs {_GRIDS[mode]}.'
+    matrix = side if mode == "1d" else side * side
+    divisors = {
+        "model.num_heads": (spec.num_heads, side),
+        "model.hidden_size": (spec.hidden_size, matrix),
+        "the MLP's width": (spec.mlp_size, matrix),
+        "model.vocab_size": (spec.vocab_size, matrix),
+        "the micro-batch": (batch_size, tensor // side),
+    }
+    for name, (value, divisor) in divisors.items():
+        if value % divisor:
+            return f"parallel.tensor.size = {tensor} needs {name} = {value} to be a multiple of {divisor}."
+    return None
+
+
+def _alternatives(
+    asked: Parallel, config: RunConfig, model: Architecture, batch_size: int, world_size: int
+) -> str:
+    sizes = _divisors(world_size)
+    candidates = (
+        replace(
+            asked, tensor=tensor, pipeline=pipeline, mode=mode, depth=asked.depth if mode == "2.5d" else 1
+        )
+        for mode in dict.fromkeys([asked.mode or "1d", "1d"])
+        for tensor in sizes[mode != "1d" :]
+        for pipeline in (_divisors(world_size // tensor) if mode == "1d" else [1])
+    )
+    fitting = sorted(
+        (
+            each
+            for each in candidates
+            if each.pipeline <= config.batch_size
+            and not (_conflict(each, config, model) or misfit(each, model.spec, batch_size, world_size))
+        ),
+        key=lambda each: abs(each.tensor - asked.tensor) + abs(each.pipeline - asked.pipeline),
+    )
+    listed = "; ".join(
+        f"tensor {each.tensor} ({each.mode}) × pipeline {each.pipeline}" for each in fitting[:3]
+    )
+    return f"The nearest that fit {world_size} rank{'s' * (world_size > 1)}: {listed}."
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _nearest(values: Iterable[int], target: int) -> str:
+    return ", ".join(map(str, sorted(sorted(values, key=lambda value: abs(value - target))[:2])))

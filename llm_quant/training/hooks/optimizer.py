@@ -1,0 +1,110 @@
+"""The hooks that need to know our optimizer's shards. The rest are in `logging_hooks`."""
+
+import contextlib
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from colossalai.legacy.trainer.hooks import BaseHook
+
+from llm_quant.colossal.optimizer import sum_of_squares
+from llm_quant.colossal.world import gather, sum_over_ranks
+from llm_quant.precision.layers import diagnostics
+from logging_hooks import run_summary, step_record
+from logging_hooks.record import MEASURE, STEP_END
+
+_MUCH_LOST = 0.25  # frozen norm gains show as about half, since the biases beside them still move
+_POOR_SNR_DB = 3.0
+
+
+class DiagnosticsHook(BaseHook):
+    """Every `every` steps and at the last, records what quantization and rounding did to the step.
+
+    `notify` is told, once for each, where a component loses much of its updates or of its signal.
+    """
+
+    def __init__(self, every: int = 200, notify: Callable[[str], None] = print) -> None:
+        super().__init__(priority=STEP_END - 2)
+        self.every, self.notify = every, notify
+        self._stack = contextlib.ExitStack()
+        self._sums: diagnostics.Sums | None = None
+        self._told: set[str] = set()
+
+    def before_train_iter(self, trainer: Any) -> None:
+        step, optimizer = trainer.cur_step + 1, trainer.engine.optimizer
+        if step % self.every == 0 or step == trainer.max_steps:
+            components = {shard.values: shard.component for shard in optimizer.partition.shards}
+            measuring = diagnostics.measuring(trainer.engine.module, optimizer.optim, components)
+            self._sums = self._stack.enter_context(measuring)
+
+    def before_test(self, trainer: Any) -> None:
+        self._stack.close()  # validation is no part of the step
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        self._stack.close()
+        if self._sums is None:
+            return
+        metrics = diagnostics.summarize(*gather({key: sums.cpu() for key, sums in self._sums.items()}))
+        self._sums = None
+        step_record(trainer).update(metrics)
+        # Stochastic rounding loses nothing on average, but its figure is noisy when updates are tiny.
+        is_biased = getattr(trainer.engine.optimizer.optim, "update", None) == "nearest"
+        for name, value in metrics.items():
+            _, component, what = name.split("/")
+            if name in self._told:
+                continue
+            if what == "updates_lost" and is_biased and value > _MUCH_LOST:
+                advice = 'Set WEIGHT_UPDATE to "stochastic" or "master", or keep it in fp32.'
+                self.notify(f"Rounding loses {value:.0%} of the {component} component's updates. {advice}")
+            elif what.endswith("_snr_db") and value < _POOR_SNR_DB:
+                operand = f"{component} component's {what.removesuffix('_snr_db')}"
+                self.notify(
+                    f"Quantization leaves the {operand} at {value:.1f} dB. Try smaller blocks or more bits."
+                )
+            else:
+                continue
+            self._told.add(name)
+
+
+class StateSizeHook(BaseHook):
+    """Puts `state_bytes` in the summary: weights, gradients and optimizer state on the fullest rank."""
+
+    def __init__(self) -> None:
+        super().__init__(priority=MEASURE)
+        self._measured = False
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        optimizer = trainer.engine.optimizer
+        if not self._measured and not optimizer.skipped:
+            run_summary(trainer)["state_bytes"] = max(gather(optimizer.state_bytes()))
+            self._measured = True
+
+
+class ShardedWeightNormHook(BaseHook):
+    """`WeightNormHook`'s metrics for a GPT that no rank holds whole. `whole` may be on the meta device."""
+
+    def __init__(self, whole: Any, every: int = 1) -> None:
+        super().__init__(priority=MEASURE)
+        self.every = every
+        names = {param: name for name, param in whole.named_parameters()}
+        modules = (whole.embed, whole.head, *whole.blocks)
+        self.parts = [frozenset(names[param] for param in module.parameters()) for module in modules]
+
+    def before_train(self, trainer: Any) -> None:
+        self._values: list[list[torch.Tensor]] = [[] for _ in self.parts]
+        for shard in trainer.engine.optimizer.partition.shards:
+            self._device = shard.values.device
+            for part, values in zip(self.parts, self._values, strict=True):
+                if shard.owned and shard.name in part:
+                    values.append(shard.values)
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        if step_record(trainer)["step"] % self.every:
+            return
+        squares = torch.stack([sum_of_squares(values, self._device) for values in self._values])
+        embed, head, *blocks = (total**0.5 for total in sum_over_ranks(squares))
+        norms = dict(
+            embed_layer_norm=embed, head_layer_norm=head, decoder_layer_norm_mean=statistics.fmean(blocks)
+        )
+        step_record(trainer).update(norms)

@@ -1,0 +1,107 @@
+"""Step time, throughput and device utilisation."""
+
+import math
+from typing import Any
+
+import torch
+from colossalai.legacy.trainer.hooks import BaseHook
+
+from logging_hooks import ranks
+from logging_hooks.measure.stock import scheduled_samples
+from logging_hooks.rates import RateSummary
+from logging_hooks.record import (
+    STEP_END,
+    Record,
+    run_summary,
+    step_record,
+    steps_before_start,
+    training_clock,
+)
+
+
+class SpeedHook(BaseHook):
+    """Records `step_time_s` and every rate that its arguments determine, and the same for the whole run.
+
+    `samples_per_step` is for the whole job; by default, the schedule's batch on every data-parallel rank.
+    `peak_tflops` is one device's.
+    """
+
+    def __init__(
+        self,
+        samples_per_step: int | None = None,
+        tokens_per_sample: int | None = None,
+        flops_per_token: float | None = None,
+        peak_tflops: float | None = None,
+    ) -> None:
+        super().__init__(priority=STEP_END)
+        _check_positive(
+            samples_per_step=samples_per_step,
+            tokens_per_sample=tokens_per_sample,
+            flops_per_token=flops_per_token,
+            peak_tflops=peak_tflops,
+        )
+        if flops_per_token and not tokens_per_sample:
+            raise ValueError("flops_per_token needs tokens_per_sample")
+        if peak_tflops and not flops_per_token:
+            raise ValueError("peak_tflops needs flops_per_token")
+        self.samples_per_step = samples_per_step
+        self.tokens_per_sample = tokens_per_sample
+        self.flops_per_token = flops_per_token
+        self.peak_tflops = peak_tflops
+        self._summary = RateSummary()
+
+    def recall(self, row: Record) -> None:
+        """A row of an earlier start counts towards the summary's rates."""
+        self._summary.add(row)
+
+    def before_train(self, trainer: Any) -> None:
+        self._resumed_from = steps_before_start(trainer)
+        self._step_began: float | None = None
+        if ranks.on_gpu():
+            training_clock(trainer).wait_for_device = torch.cuda.synchronize
+
+    def before_train_iter(self, trainer: Any) -> None:
+        # Not in `before_train`: opening the sinks is no part of the first step.
+        if self._step_began is None:
+            self._step_began = training_clock(trainer).now()
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        began, self._step_began = self._step_began, training_clock(trainer).now()
+        record = step_record(trainer)
+        if self._resumed_from:
+            record["resumed_from"], self._resumed_from = self._resumed_from, 0
+        if began is not None and self._step_began > began:
+            samples = self.samples_per_step or scheduled_samples(trainer)
+            record.update(self._rates(self._step_began - began, samples))
+        self._summary.add(record)
+
+    def before_test(self, trainer: Any) -> None:
+        training_clock(trainer).pause("validation")
+
+    def after_test(self, trainer: Any) -> None:
+        training_clock(trainer).wait_for_device()
+        training_clock(trainer).resume()
+
+    def after_train(self, trainer: Any) -> None:
+        run_summary(trainer).update(self._summary.result())
+
+    def on_error(self, trainer: Any, error: BaseException) -> None:
+        self.after_train(trainer)
+
+    def _rates(self, seconds: float, samples: int | None) -> Record:
+        rates = {"step_time_s": seconds}
+        if samples:
+            rates["samples_per_sec"] = samples / seconds
+            if self.tokens_per_sample:
+                rates["tokens_per_sec"] = rates["samples_per_sec"] * self.tokens_per_sample
+            if self.flops_per_token:
+                rates["tflops"] = rates["tokens_per_sec"] * self.flops_per_token / ranks.world_size() / 1e12
+            if self.peak_tflops:
+                rates["mfu"] = 100 * rates["tflops"] / self.peak_tflops
+        return rates
+
+
+def _check_positive(**arguments: float | None) -> None:
+    for name, value in arguments.items():
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be a positive number, not {value!r}")

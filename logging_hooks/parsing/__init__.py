@@ -1,0 +1,1 @@
+"""Reads the metrics in other tools' logs."""

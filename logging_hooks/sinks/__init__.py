@@ -1,0 +1,1 @@
+"""Hooks that write the step's record down."""

@@ -1,0 +1,87 @@
+"""Under `wandb agent`, a run takes the sweep's values or is refused. W&B's own code hands them over."""
+
+import json
+
+import pytest
+import wandb
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+from wandb.sdk.lib.config_util import save_config_file_from_dict
+
+from llm_quant.cli.main import main
+from logging_hooks import WandBHook
+from tests.logging_hooks.tools import fit
+from tests.train import Folder, arguments
+from tests.wandb_tools import read_offline_run
+
+
+@pytest.fixture
+def agent(tmp_path, monkeypatch):
+    """Sets up a trial as the agent does, and returns its `${args}`."""
+    monkeypatch.chdir(tmp_path)
+
+    def start_trial(values, run_id="trial1"):
+        chosen = {key: {"value": value} for key, value in values.items()}
+        file = str(tmp_path / "sweep-s1" / f"config-{run_id}.yaml")
+        save_config_file_from_dict(file, chosen)
+        for name, value in dict(SWEEP_ID="s1", RUN_ID=run_id, SWEEP_PARAM_PATH=file).items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        wandb.teardown()
+        return create_sweep_command_args({"args": chosen})["args"]
+
+    yield start_trial
+    wandb.teardown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("passes_args", [False, True])
+def test_the_sweeps_values_are_trained_with_and_shown(tmp_path, agent, passes_args):
+    flags = agent({"LEARNING_RATE": "1e-2", "MAX_STEPS": 3, "model": {"depth": 3}, "model.dropout": 0.25})
+    assert main([*arguments(tmp_path / "out"), *(flags if passes_args else [])]) == 0
+    (record,) = tmp_path.glob("out/**/config.json")
+    model, run, shown = (
+        json.loads(record.read_text())["model"],
+        Folder(record.parent),
+        read_offline_run(tmp_path),
+    )
+    assert (model["depth"], model["dropout"], run.column("step")) == (3, 0.25, [1, 2, 3])
+    assert max(run.column("lr")) == pytest.approx(0.01)
+    assert (shown.id, shown.config["MAX_STEPS"], shown.config["model"]["depth"]) == ("trial1", 3, 3)
+
+
+@pytest.mark.slow
+def test_no_trial_continues_another(tmp_path, agent, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    for run_id, steps in (("first", 1), ("second", 2)):
+        agent({"MAX_STEPS": steps}, run_id)
+        assert main(arguments(tmp_path / "out")) == 0
+        assert Folder(tmp_path / "out" / run_id).summary["steps"] == steps
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [({"learning_rate": 0.1}, "Did you mean LEARNING_RATE?"), ({"SEED": 2}, "both --set and the W&B sweep")],
+)
+def test_a_value_that_cannot_take_effect_is_refused(tmp_path, agent, capsys, values, message):
+    agent(values)
+    assert main(arguments(tmp_path / "out", {"SEED": 1})) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_flag_that_is_not_the_sweeps_is_refused(tmp_path, agent):
+    agent({"SEED": 2})
+    with pytest.raises(SystemExit, match="2"):
+        main([*arguments(tmp_path / "out"), "--SEED=3"])
+
+
+@pytest.mark.parametrize("config", [{"LEARNING_RATE": 0.1}, {}])
+def test_a_script_that_ignores_the_sweep_is_refused(tmp_path, agent, config):
+    agent({"LEARNING_RATE": 0.5})
+    with pytest.raises(ValueError, match="sweep sets LEARNING_RATE"):
+        fit(WandBHook(config=config))
+    assert not (tmp_path / "wandb").exists()
+
+
+def test_a_script_that_follows_the_sweep_is_recorded(tmp_path, agent):
+    agent({"lr": "1e-3", "optimizer.betas": [0.9, 0.95]})
+    fit(WandBHook(config={"lr": 0.001, "optimizer": {"betas": (0.9, 0.95)}, "SEED": 1}))
+    assert len(read_offline_run(tmp_path).history) == 3

@@ -1,0 +1,61 @@
+"""`TF32` and `DETERMINISTIC`."""
+
+import pytest
+import torch
+
+from llm_quant.config import load_config
+from llm_quant.precision.layers.describe import matmul_shares
+from llm_quant.training.build.numerics import numerics, wants_compile
+from llm_quant.training.check.run import check_run
+from tests.train import DROPOUT, TINY, assert_same_weights, train, with_hook
+from tests.training.test_transformers import model
+
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU may use TF32")
+def test_the_switches_hold_during_a_run_and_a_cpu_says_that_it_has_no_tf32(tmp_path, capsys):
+    config = with_hook(tmp_path, "assert torch.are_deterministic_algorithms_enabled()")
+    run = train(tmp_path / "run", dict(TF32=True, DETERMINISTIC=True, MAX_STEPS=1), config=config)
+    assert "TF32 is not used" in capsys.readouterr().out
+    assert (run.config["tf32"], run.config["deterministic"]) == (False, True)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((8, 6), "tf32"), ((7, 0), "fp32")])
+def test_tf32_changes_the_peak_that_fp32_matmuls_count_against(monkeypatch, capability, precision):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    setup, notices = check_run(load_config(TINY, ["TF32=True"]), 1), []
+    with numerics(setup.config, CUDA, notices.append):
+        assert matmul_shares(setup.skeleton(), "cuda", 100) == {precision: 1}
+    assert matmul_shares(setup.skeleton(), "cuda", 100) == {"fp32": 1}
+    assert bool(notices) == (precision == "fp32")
+
+
+def test_determinism_wins_over_compilation_on_a_gpu_only():
+    setup, notices = check_run(load_config(TINY, ["COMPILE=True", "DETERMINISTIC=True"]), 1), []
+    assert wants_compile(setup, torch.device("cpu"), notices.append) and not notices
+    assert not wants_compile(setup, CUDA, notices.append) and "DETERMINISTIC wins" in notices[0]
+
+
+def test_an_emulated_transformers_model_says_that_it_is_not_compiled(monkeypatch):
+    monkeypatch.setattr("llm_quant.training.build.numerics.is_native", lambda *_: False)
+    overrides, notices = ["COMPILE=True", f"model={model('opt', dtype='fp16')['model']}"], []
+    assert not wants_compile(check_run(load_config(TINY, overrides), 1), torch.device("cpu"), notices.append)
+    assert "only emulates" in notices[0]
+
+
+def test_a_run_that_could_not_compile_records_that(tmp_path, monkeypatch):
+    monkeypatch.setattr("llm_quant.training.build.engine.can_compile", lambda *_: False)
+    assert train(tmp_path, dict(COMPILE=True, MAX_STEPS=1)).config["compile"] is False
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [DROPOUT, model("opt", dropout=0.1, dtype="bf16")])
+def test_two_runs_on_a_gpu_are_the_same(tmp_path, settings):
+    # Fresh, since PyTorch reads CUBLAS_WORKSPACE_CONFIG only at a process's first matmul.
+    settings = {**settings, "DETERMINISTIC": True, "TF32": True}
+    first, second = (train(tmp_path / name, settings, fresh=True) for name in "ab")
+    assert first.results == second.results
+    assert first.config["tf32"] == (torch.cuda.get_device_capability() >= (8, 0))
+    assert_same_weights(first, second)
