@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,8 @@ from llm_quant.precision.layers.apply import Choice
 from llm_quant.precision.recipes import storage
 from llm_quant.runs.folder import RunFolder
 from logging_hooks.jsonl import iter_metrics
+
+logger = logging.getLogger(__name__)
 
 PACKED_FILE, PACKED_FORMAT = "packed.safetensors", 1
 _LONGEST_DEFAULT_WINDOW = 2048  # some models have a hundred thousand positions, or no limit
@@ -58,7 +61,7 @@ class Pretrained:
             digest.update(self.read(name).float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
-    def tokenizer(self, notify: Callable[[str], None] = lambda _: None) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
         if tokenizer.vocab_size > self.spec.vocab_size:
             raise InputError(
@@ -66,7 +69,7 @@ class Pretrained:
                 f"{tokenizer.vocab_size:,}. Save the model's own tokenizer into its folder."
             )
         if self.tokenizer_source is None:
-            notify(f"{self.name} holds no tokenizer, so GPT-2's is used.")
+            logger.warning(f"{self.name} holds no tokenizer, so GPT-2's is used.")
         return tokenizer
 
     def weight(self, name: str, shape: torch.Size) -> torch.Tensor:
@@ -79,16 +82,14 @@ class Pretrained:
         return torch.cat([value, mean.expand(shape[0] - len(value), *shape[1:])])
 
 
-def open_pretrained(
-    name: str, key: str = "MODEL", notify: Callable[[str], None] = lambda _: None, as_ours: bool | None = None
-) -> Pretrained:
+def open_pretrained(name: str, key: str = "MODEL", as_ours: bool | None = None) -> Pretrained:
     """`as_ours` says whether a transformers folder becomes our GPT. By default it does if it can."""
     path = Path(name)
     try:
         if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
-            source = _from_run(name, path, notify)
+            source = _from_run(name, path)
             if source.caveat:
-                notify(source.caveat)
+                logger.warning(source.caveat)
             return source
         return _from_folder(name, files.find_config(name), as_ours)
     except (InputError, SafetensorError) as error:
@@ -125,7 +126,7 @@ def _read_spec(arguments: dict[str, Any]) -> Spec:
     return GPTSpec.from_arguments(**arguments)
 
 
-def _from_run(name: str, path: Path, notify: Callable[[str], None]) -> Pretrained:
+def _from_run(name: str, path: Path) -> Pretrained:
     def find_damage(path: Path) -> str | None:
         return stored.damage_in(path, lambda names: [file for file in names if file.startswith("weights")])
 
@@ -133,7 +134,7 @@ def _from_run(name: str, path: Path, notify: Callable[[str], None]) -> Pretraine
         if damage := find_damage(path):
             raise InputError(f"it is damaged: {damage}.")
         checkpoint: Any = stored.Checkpoint(path)
-    elif (checkpoint := stored.newest_whole(path / "checkpoints", find_damage, notify)[0]) is None:
+    elif (checkpoint := stored.newest_whole(path / "checkpoints", find_damage)[0]) is None:
         raise InputError("this run has no checkpoint yet.")
     about = checkpoint.manifest
     folder = RunFolder(checkpoint.path.resolve().parents[1])

@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -126,14 +126,14 @@ def _commit(
     sync(folder.checkpoints)
 
 
-def find_checkpoint(folder: RunFolder, world: World, notify: Callable[[str], None]) -> Checkpoint | None:
+def find_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
     """The ranks share the work of verifying. Damaged checkpoints are renamed, and kept."""
 
     def find_damage(path: Path) -> str | None:
         own = stored.damage_in(path, lambda files: files[world.rank :: world.size])
         return next(filter(None, gather(own)), None)
 
-    checkpoint, damaged = stored.newest_whole(folder.checkpoints, find_damage, notify)
+    checkpoint, damaged = stored.newest_whole(folder.checkpoints, find_damage)
     for path in damaged if world.rank == 0 else ():
         aside = path.with_suffix(".damaged")
         shutil.rmtree(aside, ignore_errors=True)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,6 +15,8 @@ from safetensors import safe_open
 from llm_quant.errors import InputError
 from llm_quant.models.regions import Region
 from llm_quant.precision.optim import eight_bit
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -115,7 +118,7 @@ def _joined(parts: list[tuple[Region, torch.Tensor]]) -> torch.Tensor:
 
 
 def newest_whole(
-    folder: Path, find_damage: Callable[[Path], str | None], notify: Callable[[str], None]
+    folder: Path, find_damage: Callable[[Path], str | None]
 ) -> tuple[Checkpoint | None, list[Path]]:
     """The newest checkpoint without damage, and the newer ones that have some."""
     damaged: dict[Path, str] = {}
@@ -124,7 +127,7 @@ def newest_whole(
             damaged[path] = f"{path} is damaged: {damage}."
             continue
         for message in damaged.values():
-            notify(f"{message} Falling back to {path.name}.")
+            logger.warning(f"{message} Falling back to {path.name}.")
         return Checkpoint(path), list(damaged)
     if damaged:
         raise InputError(

@@ -69,7 +69,6 @@ def run(arguments: argparse.Namespace) -> int:
     added = parse_quantization_flags(arguments.quantization)
     check = Check(
         dataclasses.replace(config, quantization={**config.quantization, **added}),
-        print_notice,
         widths=[width for given in arguments.widths or () for width in given],
         steps=arguments.steps,
         seeds=arguments.seeds,

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from llm_quant.cli.arguments import MODEL_HELP, add_quantization, at_least
-from llm_quant.cli.output import print_notice, printable
+from llm_quant.cli.output import printable
 from llm_quant.errors import InputError
 
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     from logging_hooks import strict_json
 
     quantization = parse_quantization_flags(arguments.quantization)
-    source = open_pretrained(arguments.model, notify=print_notice)
+    source = open_pretrained(arguments.model)
     window = arguments.window or source.window
     stride = arguments.stride or window
     if window > source.spec.max_position_embeddings:
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if stride > window:
         raise InputError(f"--stride {stride} would skip text. It can be at most the window, {window}.")
-    tokens = read_tokens(arguments.data, source.tokenizer(print_notice), print_notice)
+    tokens = read_tokens(arguments.data, source.tokenizer())
     if len(tokens) < 2:
         raise InputError(f"{arguments.data} has {len(tokens)} token, so there is nothing to predict.")
 

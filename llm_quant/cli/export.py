@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from llm_quant.cli.output import print_notice, printable, size
+from llm_quant.cli.output import printable, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.inference.evaluate import describe_rounding
 
-    source = open_pretrained(arguments.run, "RUN", print_notice)
+    source = open_pretrained(arguments.run, "RUN")
     weights = export(source, arguments.folder, arguments.packed)
     what = describe_rounding(source) or "weights"
     when = "" if source.step is None else f", from step {source.step:,}"

@@ -3,7 +3,7 @@
 import argparse
 
 from llm_quant.cli.arguments import MODEL_HELP, at_least
-from llm_quant.cli.output import print_notice, printable
+from llm_quant.cli.output import printable
 from llm_quant.errors import InputError
 
 
@@ -50,10 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.prompt.encode()
     except UnicodeEncodeError:
         raise InputError("--prompt is not UTF-8. Check the terminal's encoding.") from None
-    source = open_pretrained(arguments.model, notify=print_notice)
+    source = open_pretrained(arguments.model)
     options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "seed")}
-    text = generate(
-        load_model(source), source.tokenizer(print_notice), arguments.prompt, window=source.window, **options
-    )
+    text = generate(load_model(source), source.tokenizer(), arguments.prompt, window=source.window, **options)
     print(printable(arguments.prompt + text))
     return 0

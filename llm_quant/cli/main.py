@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from llm_quant import __version__
+from llm_quant import __version__, notices
 from llm_quant.cli import (
     compare,
     coord_check,
@@ -93,7 +93,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown
             unknown = wandb_agent.take_sweep_values(arguments, unknown)
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-        return COMMANDS[arguments.command].run(arguments)
+        with notices.sent_to(print_notice):
+            return COMMANDS[arguments.command].run(arguments)
     except (InputError, RunError) as error:
         say_once(str(error), print_error)
         return error.exit_code

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.experiments.logs.importing import import_log
 
     entries = _explained(read_entries(log), name)
-    folder = import_log(entries, path, arguments.out, arguments.log_interval, print_notice)
+    folder = import_log(entries, path, arguments.out, arguments.log_interval)
     if arguments.wandb:
         from llm_quant.experiments.logs.upload import upload
 

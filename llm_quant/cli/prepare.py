@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from llm_quant.cli.output import print_notice, printable
+from llm_quant.cli.output import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,6 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.data,
         tokenizer,
         arguments.out,
-        print_notice,
         skip_bad_records=arguments.skip_bad_records,
         text_field=arguments.text_field,
     )

@@ -6,6 +6,7 @@ import json
 import sys
 from pathlib import Path
 
+from llm_quant import notices
 from llm_quant.cli.arguments import add_overrides, at_least
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
@@ -45,11 +46,12 @@ def run(arguments: argparse.Namespace) -> int:
 
         placement = find_placement()
         report = ProfileReport(is_heard=placement.rank == 0, is_demo=False)
-        with one_message_a_node(placement.local_rank):
+        with notices.sent_to(report.notice), one_message_a_node(placement.local_rank):
             config = load_config(DEMO if arguments.config is None else arguments.config, arguments.overrides)
             setup = check_run(config, placement.world_size)
             job = Profile(setup, placement, arguments.out, report, arguments.steps, arguments.trace_steps)
-        profile = job.measure(signals, advise=lambda: advise_on_memory(setup))
+        with notices.sent_to(report.notice):
+            profile = job.measure(signals, advise=lambda: advise_on_memory(setup))
     if profile is not None and arguments.json:
         print(json.dumps(profile, indent=1))
     elif profile is not None:

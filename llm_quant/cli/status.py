@@ -5,8 +5,6 @@ import dataclasses
 import json
 from pathlib import Path
 
-from llm_quant.cli.output import print_notice
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -19,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.cli.sweep_report import count_states, new_console, print_status
     from llm_quant.experiments.sweep.status import read_status
 
-    console, points = new_console(), read_status(arguments.folder, print_notice)
+    console, points = new_console(), read_status(arguments.folder)
     if arguments.json:
         rows = [{key: v for key, v in dataclasses.asdict(each).items() if v is not None} for each in points]
         console.out(json.dumps({"counts": count_states(points), "points": rows}, indent=1))

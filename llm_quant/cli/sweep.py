@@ -103,11 +103,11 @@ def run(arguments: argparse.Namespace) -> int:
             f"{out} holds a single run. A sweep needs a folder of its own: choose another --out."
         )
     candidates = read_grid(arguments.files, arguments.overrides, arguments.seeds, arguments.ranks)
-    plan = make_plan(candidates, out, site, print_notice)
+    plan = make_plan(candidates, out, site)
     gpus = [] if site else find_gpus(plan.points)
-    with RunFolder(out).locked(print_notice):
+    with RunFolder(out).locked():
         manifest = read_manifest(out) or Manifest(out)
-        left = adopt(plan, manifest, print_notice, only_looking=arguments.dry_run and site is None)
+        left = adopt(plan, manifest, only_looking=arguments.dry_run and site is None)
         print(
             printable(
                 f"{len(left):,} of {len(plan.points):,} points to run, in the W&B group {manifest.group}."
@@ -144,7 +144,7 @@ def _submit(plan: "Plan", manifest: "Manifest", left: "list[Point]", site: "Site
     from llm_quant.experiments.slurm.arrays import submit, write_scripts
 
     secrets = plan.snapshots.secrets
-    scripts = write_scripts(manifest, left, plan.resources, site, print_notice)
+    scripts = write_scripts(manifest, left, plan.resources, site)
     for script in scripts if is_dry else submit(manifest, scripts, secrets):
         shape = f"{script.resources.nodes} node(s) × {script.resources.tasks_per_node} rank(s)"
         done = "Wrote" if is_dry else f"Submitted job {script.array.job_id} from"

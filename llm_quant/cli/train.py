@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from llm_quant import notices
 from llm_quant.cli import wandb_agent
 from llm_quant.cli.arguments import add_overrides
 from llm_quant.cli.output import one_message_a_node
@@ -46,11 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
 
         placement = find_placement(**{name: getattr(arguments, name) for name in ("host", *_RANK_FLAGS)})
         report = TrainReport(is_heard=placement.rank == 0, is_demo=arguments.config is None)
-        with one_message_a_node(placement.local_rank):
+        with notices.sent_to(report.notice), one_message_a_node(placement.local_rank):
             config = load_config(DEMO if arguments.config is None else arguments.config, arguments.overrides)
             out = arguments.out or (Path(config.log_path) if config.log_path else None)
             out = wandb_agent.trial_folder(out)
             setup = check_run(config, placement.world_size, out)
             job = Run(setup, placement, out, report, is_out_given=arguments.out is not None)
-        summary = job.train(signals, advise=lambda: advise_on_memory(job.setup))
+        with notices.sent_to(report.notice):
+            summary = job.train(signals, advise=lambda: advise_on_memory(job.setup))
         return STOPPED if summary["status"] == "stopped" else 0

@@ -1,5 +1,6 @@
 """What `train` prints before and after the progress display."""
 
+import logging
 import math
 import shlex
 from typing import Any
@@ -16,6 +17,8 @@ from llm_quant.cli.profile_report import show_profile
 from llm_quant.inference.evaluate import generate, load_model
 from llm_quant.runs.folder import RunFolder
 from logging_hooks.redaction import scrub
+
+logger = logging.getLogger(__name__)
 
 _UPDATES = {None: "exact", "master": "fp32 master", "stochastic": "stochastic", "nearest": "nearest"}
 _DEMO_PROMPT = "def "
@@ -34,7 +37,7 @@ class TrainReport:
     def say(self, text: str, style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 
-    def notify(self, text: str) -> None:
+    def notice(self, text: str) -> None:
         self.say(scrub(text), "yellow")
 
     def error(self, text: str) -> None:
@@ -81,7 +84,7 @@ class TrainReport:
             )
         if summary["status"] == "stopped":
             again = f"the same command with --out {shlex.quote(str(folder.path))}"
-            self.notify(f"Stopped and saved after step {summary['steps']:,}. To continue, run {again}")
+            logger.warning(f"Stopped and saved after step {summary['steps']:,}. To continue, run {again}")
         elif self._is_demo:
             source = open_pretrained(str(folder.path))
             text = generate(

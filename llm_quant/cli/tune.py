@@ -56,9 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     path = arguments.config
     out = arguments.out or path.parent / f"{path.stem}_tuned.py"
-    job = Tuning(
-        path, arguments.overrides, out, arguments.world_size, arguments.memory, arguments.keep, print_notice
-    )
+    job = Tuning(path, arguments.overrides, out, arguments.world_size, arguments.memory, arguments.keep)
     layout, length = job.own.layout, job.setup.config.seq_length
     for notice in job.setup.notices:
         print_notice(notice)
@@ -67,11 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
         f"{len(job.possible):,} settings may fit {size(job.target.limit)} a rank on {job.target.name}."
     )
 
-    notify_once = functools.cache(print_notice)
+    tell_once = functools.cache(print_notice)
 
     def tell(stage: str, settings: "Settings", outcome: "Outcome") -> None:
         if outcome.notice:
-            notify_once(outcome.notice)
+            tell_once(outcome.notice)
         result = outcome.failure
         if outcome.step_seconds and outcome.peak_memory_bytes:
             rate = layout.global_batch * length / outcome.step_seconds

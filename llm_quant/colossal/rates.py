@@ -1,11 +1,14 @@
 """The learning rate of each of an optimizer's groups: the schedule's, until a hook writes another."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from colossalai.legacy.trainer.hooks import BaseHook, LRSchedulerHook
 
 from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _HELD = "held_lr"  # a key of the group, so that whatever saves the optimizer keeps it
 
@@ -16,8 +19,8 @@ class Rates:
     Rates are told apart by identity, because a hook may well write the number that is there already.
     """
 
-    def __init__(self, optimizer: Any, factor: Callable[[int], float], notify: Callable[[str], None]) -> None:
-        self._optimizer, self._factor, self._notify = optimizer, factor, notify
+    def __init__(self, optimizer: Any, factor: Callable[[int], float]) -> None:
+        self._optimizer, self._factor = optimizer, factor
         for group in optimizer.param_groups:
             group["lr"] = float(group["lr"]) * 1.0  # a new object, which no constant of a hook can be
         self._base = self.scheduled = self._at_start = self._current()
@@ -58,7 +61,7 @@ class Rates:
         )
         if len(set(self._base)) > 1 and len(set(self._current())) == 1:
             text += " It gives all groups of parameters one rate, though they had their own, as μP needs."
-        self._notify(text)
+        logger.warning(text)
 
     def note_for_resume(self) -> None:
         for group, scheduled, at_start in zip(

@@ -1,7 +1,9 @@
 """Tell the user, while there is still time to act, that steps keep being skipped."""
 
+import logging
 from collections import deque
-from collections.abc import Callable
+
+logger = logging.getLogger(__name__)
 
 _WINDOW = 100  # steps
 _MANY_BAD = 3
@@ -10,8 +12,7 @@ _QUIET_STEPS = 1000  # between two warnings
 
 
 class SkippedSteps:
-    def __init__(self, notify: Callable[[str], None]) -> None:
-        self._notify = notify
+    def __init__(self) -> None:
         self._recent: deque[tuple[bool, bool]] = deque(maxlen=_WINDOW)
         self._quiet_until = 0
 
@@ -37,6 +38,6 @@ class SkippedSteps:
         else:
             return
         self._quiet_until = step + _QUIET_STEPS
-        self._notify(
+        logger.warning(
             f"Warning: at step {step:,}, {count} of the last {len(self._recent)} steps were skipped: {why}"
         )

@@ -19,7 +19,6 @@ from llm_quant.errors import Diverged, InputError
 from llm_quant.models.head import Head
 from llm_quant.precision.layers.tracing import first_non_finite, uncompiled
 from logging_hooks import paused, run_summary, step_record
-from logging_hooks.ranks import notice
 from logging_hooks.timeline import Timeline, labelled, phase
 
 PATIENCE = 10  # steps in a row that are not finite
@@ -31,7 +30,6 @@ class Trainer(trainer.Trainer):
 
     `save(trainer)` is called on every rank: every `save_steps` steps, at the last, and on stopping.
     With a `seed`, each step's random streams follow from it and the step, so there are none to save.
-    `notify` is told of what the user should know before the run ends.
     """
 
     _timer: MultiTimer | None
@@ -48,17 +46,16 @@ class Trainer(trainer.Trainer):
         save_steps: int = 0,
         seed: int | None = None,
         start_step: int = 0,
-        notify: Callable[[str], None] = notice,
     ) -> None:
         if save_steps and save is None:
             raise InputError("save_steps has no effect without `save`, the function that writes the state.")
         super().__init__(engine, timer, logger)
-        self._rates = None if lr_factor is None else Rates(engine.optimizer, lr_factor, notify)
+        self._rates = None if lr_factor is None else Rates(engine.optimizer, lr_factor)
         self._eval_steps = eval_steps
         self._save, self._save_steps = save, save_steps
         self._seed, self._cur_step = seed, start_step
         self._is_save_owed = False
-        self._skips = SkippedSteps(notify)
+        self._skips = SkippedSteps()
         self.nan_steps = 0  # whose loss was not finite
         self._bad_steps = 0
         self._stop_asked = self._stopping = False

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import socket
 import time
@@ -51,6 +52,8 @@ def launch(
     shield_streams()
     placement = placement or find_placement()
     rank, size = placement.rank, placement.world_size
+    if rank:  # all ranks have the same notices
+        logging.getLogger("llm_quant").setLevel(logging.ERROR)
     store = _open_store(placement, timeout)
     machines = _roll_call(store, placement, timeout)
     local_rank = placement.local_rank

@@ -2,17 +2,20 @@
 
 import dataclasses
 import inspect
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_quant import compat
+from llm_quant import compat, notices
 from llm_quant.config.overrides import Override
 from llm_quant.config.places import find_places, placed
 from llm_quant.config.schema import KEYS, RunConfig, read_config
 from llm_quant.config.source import Source, run_source
 from llm_quant.errors import InputError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 DEMO = Path(__file__).with_name("demo.py")
 _MISSPELT = 0.85  # how alike a name must be to a key
@@ -21,7 +24,12 @@ _COMPONENT_DTYPES = {"embed_dtype", "decoder_dtype", "layernorm_dtype", "head_dt
 
 def load_config(path: str | os.PathLike, overrides: Sequence[str] = ()) -> RunConfig:
     compat.install()
-    path = Path(path)
+    with notices.held_back() as held:
+        config = _load(Path(path), overrides)
+    return dataclasses.replace(config, notices=tuple(held))
+
+
+def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
     parsed = [Override.parse(text) for text in overrides]
     source = run_source(path, parsed)
     if any(override.name in ("SEQ_LEN", "SEQ_LENGTH") for override in parsed):
@@ -43,17 +51,17 @@ def load_config(path: str | os.PathLike, overrides: Sequence[str] = ()) -> RunCo
             _refuse_if_unread(override, source)
 
     # Steps winning over epochs is the usual way to shorten a run, and the run's length is printed.
-    notices = [f"{key} is not used: {why}." for key, why in shadowed.items() if not key.endswith("EPOCHS")]
+    for key, why in shadowed.items():
+        if not key.endswith("EPOCHS"):
+            logger.warning(f"{key} is not used: {why}.")
     if unread := [name for name in own if name != "TOTAL_BATCH_SIZE"]:
-        notices.append(f"Recorded, but not read: {', '.join(unread)}.")
+        logger.warning(f"Recorded, but not read: {', '.join(unread)}.")
     unset = [key for key in KEYS if key not in defined]
     for name in sorted(source.read & defined.keys() - set(KEYS)):  # the file uses it, so it may be its own
         if name.lower() not in KEYS and (hint := did_you_mean(name, unset, cutoff=_MISSPELT)):
-            notices.append(f"Warning: {name} is not a setting, and only the file itself reads it.{hint}")
+            logger.warning(f"Warning: {name} is not a setting, and only the file itself reads it.{hint}")
     base_files = tuple(file for file in source.files if file != path.resolve())
-    return dataclasses.replace(
-        config, notices=(*config.notices, *notices), base_files=base_files, places=places
-    )
+    return dataclasses.replace(config, base_files=base_files, places=places)
 
 
 def _settings(source: Source) -> dict[str, Any]:

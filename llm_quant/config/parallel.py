@@ -1,11 +1,14 @@
 """The `parallel`, `zero`, `schedule` and `NUM_MICRO_BATCHES` settings, old forms included."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 from llm_quant.config import values
 from llm_quant.config.limits import MOST_RANKS, MOST_SEQUENCES
 from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _OLD_ZERO = ("model_config", "optimizer_config")
 # Hints on how tensors travel between stages. ColossalAI's current schedule works these out itself.
@@ -29,10 +32,10 @@ class Parallel:
         return self.tensor * self.pipeline
 
 
-def read_parallel(given: dict[str, Any], notices: list[str]) -> Parallel:
+def read_parallel(given: dict[str, Any]) -> Parallel:
     parallel = values.options("parallel", given.get("parallel", {}), ("data", "pipeline", "tensor"))
     if "data" in parallel:
-        notices.append(
+        logger.warning(
             "parallel.data is not used: as in ColossalAI, the ranks that remain are data parallel."
         )
     pipeline = _sized("parallel.pipeline", parallel.get("pipeline"), ())["size"]
@@ -42,14 +45,14 @@ def read_parallel(given: dict[str, Any], notices: list[str]) -> Parallel:
     if depth > 1 and mode != "2.5d":
         raise InputError('parallel.tensor.depth is for mode "2.5d" only. Remove it.')
     if mode != "1d" and tensor["size"] == 1:
-        notices.append(f'parallel.tensor.mode = "{mode}" is not used: parallel.tensor.size is 1.')
+        logger.warning(f'parallel.tensor.mode = "{mode}" is not used: parallel.tensor.size is 1.')
     return Parallel(
         tensor=tensor["size"],
         mode=mode if tensor["size"] > 1 else None,
         depth=depth,
         pipeline=pipeline,
-        micro_batches=_micro_batches(given, pipeline, notices) or pipeline,
-        zero=_zero_stage(given.get("zero", {}), tensor["size"] * pipeline > 1, notices),
+        micro_batches=_micro_batches(given, pipeline) or pipeline,
+        zero=_zero_stage(given.get("zero", {}), tensor["size"] * pipeline > 1),
     )
 
 
@@ -60,18 +63,18 @@ def _sized(key: str, setting: Any, others: tuple[str, ...]) -> dict[str, Any]:
     return {**given, "size": _ranks(f"{key}.size", given.get("size", 1))}
 
 
-def _micro_batches(given: dict[str, Any], stages: int, notices: list[str]) -> int | None:
+def _micro_batches(given: dict[str, Any], stages: int) -> int | None:
     known = ("type", "num_microbatches", "num_model_chunks", *_SCHEDULE_HINTS)
     schedule = values.options("schedule", given.get("schedule", {}), known)
     kind = getattr(schedule.get("type"), "__name__", schedule.get("type"))
     if kind not in (None, "NonPipelineSchedule", "PipelineSchedule", "InterleavedPipelineSchedule"):
         raise values.refuse("schedule.type", kind, "PipelineSchedule")
     if kind == "InterleavedPipelineSchedule" or schedule.get("num_model_chunks", 1) != 1:
-        notices.append("The interleaved schedule runs as 1F1B, which gives the same losses.")
+        logger.warning("The interleaved schedule runs as 1F1B, which gives the same losses.")
     if kind == "NonPipelineSchedule" and stages > 1:
-        notices.append("schedule.type is not used: parallel.pipeline needs the 1F1B schedule.")
+        logger.warning("schedule.type is not used: parallel.pipeline needs the 1F1B schedule.")
     if hints := [key for key in _SCHEDULE_HINTS if key in schedule]:
-        notices.append(f"Not used, of schedule: {', '.join(hints)}. The stages work out what they send.")
+        logger.warning(f"Not used, of schedule: {', '.join(hints)}. The stages work out what they send.")
     counts = {
         values.at_most(MOST_SEQUENCES, values.whole(1))(key, count)
         for key, count in (
@@ -85,7 +88,7 @@ def _micro_batches(given: dict[str, Any], stages: int, notices: list[str]) -> in
     return counts.pop() if counts else None
 
 
-def _zero_stage(setting: Any, model_parallel: bool, notices: list[str]) -> int:
+def _zero_stage(setting: Any, model_parallel: bool) -> int:
     zero = values.options("zero", setting, ("stage", *_OLD_ZERO))
     old = [
         f"{part}.{key}" for part in _OLD_ZERO for key in values.options(f"zero.{part}", zero.get(part) or {})
@@ -97,7 +100,7 @@ def _zero_stage(setting: Any, model_parallel: bool, notices: list[str]) -> int:
     else:
         stage = 1 if model_parallel else 3
         on_titans = ", or as stage 2 on titans' own models" * (stage == 3)
-        notices.append(f"zero has ColossalAI 0.1's form, and runs as dict(stage={stage}){on_titans}.")
+        logger.warning(f"zero has ColossalAI 0.1's form, and runs as dict(stage={stage}){on_titans}.")
     if old:
-        notices.append(f"Not used, of zero: {', '.join(old)}. Nothing is offloaded, and no dtype is changed.")
+        logger.warning(f"Not used, of zero: {', '.join(old)}. Nothing is offloaded, and no dtype is changed.")
     return int(stage)

@@ -1,17 +1,21 @@
 """Every setting that a run reads, typed and checked."""
 
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llm_quant.config import values
+from llm_quant.config.fp16 import read_fp16
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SEQUENCES, MOST_WORKERS
-from llm_quant.config.optimizer import OptimizerConfig, read_fp16, read_optimizer
+from llm_quant.config.optimizer import OptimizerConfig, read_optimizer
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
 from llm_quant.precision.layers.apply import Choice, parse_quantization
 from llm_quant.precision.optim.adam import UPDATES
+
+logger = logging.getLogger(__name__)
 
 # A key that holds one value: its field of RunConfig, and its check.
 _SCALARS: dict[str, tuple[str, values.Check]] = {
@@ -130,10 +134,9 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
     hooks = given.get("hooks", ())
     if not isinstance(hooks, list | tuple):
         raise values.refuse("hooks", hooks, "a list")
-    notices: list[str] = []
-    parallel = read_parallel(given, notices)
+    parallel = read_parallel(given)
     if model.pop("num_chunks", 1) != 1:  # of the old pipeline factories
-        notices.append("model.num_chunks is not used: each stage holds one run of consecutive blocks.")
+        logger.warning("model.num_chunks is not used: each stage holds one run of consecutive blocks.")
 
     lr, decay = (given.get(key) for key in ("LEARNING_RATE", "WEIGHT_DECAY"))
     optimizer = read_optimizer(
@@ -145,7 +148,7 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
         raise values.refuse("MIN_LR", given["MIN_LR"], f"at most the learning rate, {optimizer.lr}")
     if settings.get("timeout", 0) > 10**8:
         raise values.refuse("TIMEOUT", given["TIMEOUT"], "at most 1e8 seconds")
-    amp_mode, loss_scale, clipping = read_fp16(given.get("fp16"), notices)
+    amp_mode, loss_scale, clipping = read_fp16(given.get("fp16"))
     if clipping and settings.setdefault("clip_grad_norm", clipping) != clipping:
         raise InputError("clip_grad_norm and fp16.clip_grad_norm differ. Keep one.")
     return RunConfig(
@@ -159,6 +162,5 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
         hooks=tuple(hooks),
         parallel=parallel,
         values=defined,
-        notices=tuple(notices),
         **settings,
     )

@@ -1,5 +1,6 @@
 """Users' files to an indexed corpus, for the cache or, with `prepare`, for a place of their choice."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,12 +9,14 @@ from pathlib import Path
 
 from llm_quant.data.documents import is_plain_text
 from llm_quant.data.encode import encode_files
-from llm_quant.data.files import Notify, describe, find, one_kind, silent
+from llm_quant.data.files import describe, find, one_kind
 from llm_quant.data.indexed import Run, pair, write_indexed
 from llm_quant.data.rows import Rows, has_ids
 from llm_quant.data.splits import locate
 from llm_quant.data.tokenizer import Tokenizer
 from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 60.0
 
@@ -34,7 +37,6 @@ def prepare(
     data: str | Sequence[str],
     tokenizer: Tokenizer,
     prefix: Path,
-    notify: Notify = silent,
     *,
     skip_bad_records: bool = False,
     text_field: str | None = None,
@@ -46,7 +48,7 @@ def prepare(
         raise InputError(f"--out {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}.")
     if prefix.suffix in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
-    splits, data = find(*names, notify=notify, ignored=pair(prefix)), describe(*names)
+    splits, data = find(*names, ignored=pair(prefix)), describe(*names)
     if len(splits) > 1:
         raise InputError(
             f"{data} has the splits {', '.join(splits)}, and an indexed corpus holds one. Give it as DATA, "
@@ -64,10 +66,12 @@ def prepare(
                     f"--out {prefix} would overwrite {output}, an input or a folder. Choose another."
                 )
         if text_field is not None or not has_ids(files):
-            return tokenize(files, data, tokenizer, prefix, notify, skip_bad_records, text_field or "text")
+            return tokenize(files, data, tokenizer, prefix, skip_bad_records, text_field or "text")
         if skip_bad_records:
-            notify("--skip-bad-records is not used: it is for text, and these rows are tokenized already.")
-        return copy_rows(survey(files, data, tokenizer, notify), data, prefix, notify)
+            logger.warning(
+                "--skip-bad-records is not used: it is for text, and these rows are tokenized already."
+            )
+        return copy_rows(survey(files, data, tokenizer), data, prefix)
     except FileExistsError as error:
         raise InputError(
             f"--out {prefix} would overwrite {error.filename}, which holds something else. "
@@ -82,7 +86,6 @@ def tokenize(
     source: str,
     tokenizer: Tokenizer,
     prefix: Path,
-    notify: Notify,
     skip: bool = False,
     field: str = "text",
 ) -> Prepared:
@@ -91,42 +94,48 @@ def tokenize(
     def count_skipped(place: str) -> None:
         counts[_SKIPPED] += 1
         if counts[_SKIPPED] <= 3:
-            notify(f"Skipping a bad record: {place}")
+            logger.warning(f"Skipping a bad record: {place}")
 
     several = f" ({len(files):,} files)" if len(files) > 1 else ""
-    notify(f"Tokenizing {source}{several} with {tokenizer.name}")
+    logger.info(f"Tokenizing {source}{several} with {tokenizer.name}")
     sheets = (file for file in files if {".csv", ".tsv"} & set(map(str.lower, file.suffixes)))
     if sheet := next(filter(is_plain_text, sheets), None):
-        notify(f"Warning: {sheet} is read as one document, with its header and all its columns. {_CONVERT}")
+        logger.warning(
+            f"Warning: {sheet} is read as one document, with its header and all its columns. {_CONVERT}"
+        )
     runs = encode_files(files, tokenizer, count_skipped if skip else None, field)
     documents, tokens = write_indexed(
-        prefix, _watched(runs, source, counts, notify), tokenizer.vocab_size, tokenizer.eos_id
+        prefix, _watched(runs, source, counts), tokenizer.vocab_size, tokenizer.eos_id
     )
-    notify(f"Tokenized {documents:,} document{'s' * (documents != 1)} into {tokens:,} tokens{_list(counts)}")
+    logger.info(
+        f"Tokenized {documents:,} document{'s' * (documents != 1)} into {tokens:,} tokens{_list(counts)}"
+    )
     return Prepared(documents, tokens, counts[_SKIPPED], *pair(prefix))
 
 
-def survey(files: list[Path], source: str, tokenizer: Tokenizer, notify: Notify) -> Rows:
+def survey(files: list[Path], source: str, tokenizer: Tokenizer) -> Rows:
     rows = Rows(files, tokenizer)
     for notice in rows.notices(source):
-        notify(notice)
+        logger.warning(notice)
     return rows
 
 
-def copy_rows(rows: Rows, source: str, prefix: Path, notify: Notify) -> Prepared:
-    runs = _watched(rows.runs(), source, rows.counts, notify)
+def copy_rows(rows: Rows, source: str, prefix: Path) -> Prepared:
+    runs = _watched(rows.runs(), source, rows.counts)
     count, tokens = write_indexed(prefix, runs, rows.tokenizer.vocab_size, end_id=None)
-    notify(f"Copied {count:,} row{'s' * (count != 1)} of {source}: {tokens:,} tokens{_list(rows.counts)}")
+    logger.info(
+        f"Copied {count:,} row{'s' * (count != 1)} of {source}: {tokens:,} tokens{_list(rows.counts)}"
+    )
     return Prepared(count, tokens, 0, *pair(prefix))
 
 
-def _watched(runs: Iterable[Run], source: str, counts: Counter[str], notify: Notify) -> Iterator[Run]:
+def _watched(runs: Iterable[Run], source: str, counts: Counter[str]) -> Iterator[Run]:
     """The runs, with a sign of life now and then, and an error if they hold nothing."""
     tokens, last_sign = 0, time.monotonic()
     for run in runs:
         tokens += len(run[0])
         if time.monotonic() - last_sign >= PROGRESS_SECONDS:
-            notify(f"{tokens:,} tokens so far")
+            logger.info(f"{tokens:,} tokens so far")
             last_sign = time.monotonic()
         yield run
     if not tokens:  # raised from in here, it leaves no files behind

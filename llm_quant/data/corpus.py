@@ -1,6 +1,8 @@
 """A corpus as token ids: opened and split for training, or read whole for evaluation."""
 
+import contextlib
 import hashlib
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -10,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from llm_quant import notices
 from llm_quant.data.cache import cached
 from llm_quant.data.convert import copy_rows, survey, tokenize
-from llm_quant.data.files import Notify, find, one_kind, silent, standard_library
+from llm_quant.data.files import find, one_kind, standard_library
 from llm_quant.data.first_rules import find_by_first_rules
 from llm_quant.data.holdout import between, spread
 from llm_quant.data.indexed import IndexedCorpus, pair
@@ -22,6 +25,8 @@ from llm_quant.data.splits import Splits, training_split, validation_split
 from llm_quant.data.tokenizer import Tokenizer
 from llm_quant.data.tokens import Tokens
 from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 RULES = 2  # which files are read and which tokens validate. A stored run keeps the rules that it began with
 _LAST_HUNDREDTH = (99, 1, 0)
@@ -43,7 +48,6 @@ def open_corpus(
     data: str | None,
     tokenizer: Tokenizer,
     split: tuple[float, float, float] | None = None,
-    notify: Notify = silent,
     *,
     val_data: str | None = None,
     rules: int = RULES,
@@ -55,51 +59,47 @@ def open_corpus(
     shares = None if split is None else _split_points(split)
     _check_settings(split, val_data, rules)
     val_data = None if val_data is None else str(val_data)
-    val_files = (
-        [] if val_data is None else _files_to_score(val_data, "VAL_DATA", notify, str(data) == val_data)
-    )
+    val_files = [] if val_data is None else _files_to_score(val_data, "VAL_DATA", str(data) == val_data)
     own_validation = None
     if data is None:
         source = "the Python standard library"
         train_files, validation_files = standard_library()
-        indexed, block = _open(train_files + validation_files, source, tokenizer, notify)
+        indexed, block = _open(train_files + validation_files, source, tokenizer)
         if shares is None:  # each file is one sequence
             shares = Fraction(indexed.sequence_start(len(train_files)), len(indexed.tokens)), Fraction(1)
     else:
         source = str(data)
         if rules == 1:
-            splits, held_out = find_by_first_rules(source, notify)
+            splits, held_out = find_by_first_rules(source)
         else:
-            held_out = validation_split(splits := find(source, notify=notify))
+            held_out = validation_split(splits := find(source))
         name = training_split(splits, source)
-        files = _apart_from(val_files, splits[name], source, notify)
+        files = _apart_from(val_files, splits[name], source)
         if held_out and split is None and val_data is None:
             which = f"the {held_out} split of {source}: {name_some(splits[held_out], 2)}"
-            notify(f"Validating on {which}.{_unread(splits, name, held_out)}")
-            own_validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer, notify)
+            logger.warning(f"Validating on {which}.{_unread(splits, name, held_out)}")
+            own_validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer)
         elif len(splits) > 1:
             action = "Training on" if split is None else "SPLIT divides"
             others = {key: each for key, each in splits.items() if each != val_files}
-            notify(f"{action} the {name} split of {source}.{_unread(others, name)}")
-        indexed, block = _open(files, source, tokenizer, notify)
+            logger.warning(f"{action} the {name} split of {source}.{_unread(others, name)}")
+        indexed, block = _open(files, source, tokenizer)
 
     if val_data is not None:
         end = _cut(shares[0] if shares else Fraction(1), len(indexed.tokens), block)
-        return _with_validation(
-            indexed, end, _open_val_data(val_files, val_data, indexed, tokenizer, notify), source
-        )
+        return _with_validation(indexed, end, _open_val_data(val_files, val_data, indexed, tokenizer), source)
     if own_validation:
         if own_validation.digest == indexed.digest:
-            notify(f"Warning: the {held_out} split of {source} is a copy of its training split.")
+            logger.warning(f"Warning: the {held_out} split of {source} is a copy of its training split.")
         return _with_validation(indexed, len(indexed.tokens), own_validation, source)
     if shares is None and rules > 1 and (stretches := spread(len(indexed.tokens), block)):
         return _with_stretches_held_out(indexed, stretches, source)
     return _cut_in_order(indexed, shares or _split_points(_LAST_HUNDREDTH), block, source)
 
 
-def read_tokens(data: str, tokenizer: Tokenizer, notify: Notify = silent) -> np.ndarray:
+def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray:
     """All the ids of `data` but a final end-of-document id, which is no part of the text to score."""
-    indexed, block = _open(_files_to_score(data, "DATA", notify), data, tokenizer, notify)
+    indexed, block = _open(_files_to_score(data, "DATA"), data, tokenizer)
     tokens = np.memmap(indexed.bin_path, indexed.tokens.dtype, mode="r")
     return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and block == 1 else tokens
 
@@ -140,16 +140,17 @@ def _unread(splits: Splits, *read: str) -> str:
     return f" Splits that are not read: {', '.join(unread)}." if unread else ""
 
 
-def _files_to_score(data: str, key: str, notify: Notify, is_data_too: bool = False) -> list[Path]:
+def _files_to_score(data: str, key: str, is_data_too: bool = False) -> list[Path]:
     """Those of the validation split, if there are several splits."""
-    splits = find(data, key=key, notify=silent if is_data_too else notify)
+    with notices.held_back() if is_data_too else contextlib.nullcontext():  # DATA will say the same
+        splits = find(data, key=key)
     name = validation_split(splits) or training_split(splits, data, key)
     if len(splits) > 1 and not is_data_too:
-        notify(f"Reading the {name} split of {data}.{_unread(splits, name)}")
+        logger.warning(f"Reading the {name} split of {data}.{_unread(splits, name)}")
     return splits[name]
 
 
-def _apart_from(val_files: list[Path], files: list[Path], source: str, notify: Notify) -> list[Path]:
+def _apart_from(val_files: list[Path], files: list[Path], source: str) -> list[Path]:
     """The training files without VAL_DATA's, nor their links and compressed copies."""
     if not val_files:
         return files
@@ -163,16 +164,16 @@ def _apart_from(val_files: list[Path], files: list[Path], source: str, notify: N
     if len(inside) == len(files):
         raise InputError(f"VAL_DATA holds all the training files of DATA {source}. {_GIVE_OTHER_TEXT}")
     if inside:
-        notify(f"Left out of {source}, as part of VAL_DATA: {name_some(list(inside))}.")
+        logger.warning(f"Left out of {source}, as part of VAL_DATA: {name_some(list(inside))}.")
     return [file for file in files if file not in inside]
 
 
 def _open_val_data(
-    files: list[Path], val_data: str, train: IndexedCorpus, tokenizer: Tokenizer, notify: Notify
+    files: list[Path], val_data: str, train: IndexedCorpus, tokenizer: Tokenizer
 ) -> IndexedCorpus:
     one_kind(files, val_data, "VAL_DATA")
     try:
-        validation, _ = _open(files, val_data, tokenizer, notify)
+        validation, _ = _open(files, val_data, tokenizer)
     except InputError as error:
         raise InputError(f"VAL_DATA: {error}") from None
     if validation.digest == train.digest:
@@ -199,20 +200,20 @@ def _cut_in_order(indexed: IndexedCorpus, shares: Sequence[Fraction], block: int
     return Corpus(*parts, _fingerprint(indexed.digest, first, second), source)
 
 
-def _open(files: list[Path], source: str, tokenizer: Tokenizer, notify: Notify) -> tuple[IndexedCorpus, int]:
+def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[IndexedCorpus, int]:
     """The ids, and the length of the blocks that they come in: 1 if they may be cut anywhere."""
     found = one_kind(files, source)
     if isinstance(found, Path):
         indexed = IndexedCorpus(found, tokenizer)
         # The format does not name its tokenizer, and this is the one sign of a smaller one.
         if indexed.tokens[-1:].item() != tokenizer.eos_id:
-            notify(
+            logger.warning(
                 f"{indexed.bin_path} does not end with id {tokenizer.eos_id}, the end of a document in "
                 f"{tokenizer.name}. Either it was made without such marks, or TOKENIZER is not the right one."
             )
         return indexed, 1
     if has_ids(found):
-        rows = survey(found, source, tokenizer, notify)
-        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, source, prefix, notify))
+        rows = survey(found, source, tokenizer)
+        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, source, prefix))
         return indexed, rows.block_length or 1
-    return cached(found, tokenizer, lambda prefix: tokenize(found, source, tokenizer, prefix, notify)), 1
+    return cached(found, tokenizer, lambda prefix: tokenize(found, source, tokenizer, prefix)), 1

@@ -1,10 +1,11 @@
 """Which files `DATA` names: a file, a folder, a glob, an indexed corpus, or the built-in corpus."""
 
 import glob
+import logging
 import os
 import sysconfig
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 from llm_quant.data.clutter import without_clutter, without_copies
@@ -12,7 +13,7 @@ from llm_quant.data.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, name_some
 from llm_quant.data.splits import Splits, by_usual_names, named_splits, saved_splits
 from llm_quant.errors import InputError, did_you_mean
 
-Notify = Callable[[str], None]
+logger = logging.getLogger(__name__)
 
 _TABLE_CLUTTER = ("_", "LICENSE", "dataset_info")  # how the names start of what writers put beside tables
 
@@ -28,10 +29,6 @@ _STDLIB_NOT_WRITTEN = (
 )
 
 
-def silent(message: str) -> None:
-    pass
-
-
 def describe(*names: str) -> str:
     return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
@@ -42,7 +39,7 @@ def expand(name: str, key: str = "DATA") -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown ~user)
 
 
-def find(*names: str, key: str = "DATA", notify: Notify = silent, ignored: Collection[Path] = ()) -> Splits:
+def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Splits:
     """The files of each split, in order. A file that is named outright is never taken for clutter."""
     paths = [expand(name, key) for name in names or [""]]
     data, ignored = describe(*names), {file.resolve() for file in ignored}
@@ -69,14 +66,14 @@ def find(*names: str, key: str = "DATA", notify: Notify = silent, ignored: Colle
         but = f" but {name_some(left_out)}. To read one of those, name it" if left_out else ""
         raise InputError(f"{key} {data} has no files to read{but}.")
     if left_out := [path for path in left_out if path not in named]:
-        notify(f"Left out of {data}, as no part of a corpus: {name_some(left_out)}.")
+        logger.warning(f"Left out of {data}, as no part of a corpus: {name_some(left_out)}.")
 
-    splits = named_splits(list(dict.fromkeys(files)), notify)
+    splits = named_splits(list(dict.fromkeys(files)))
     kept = named.union(
         *(without_copies([file for file in each if file not in named]) for each in splits.values())
     )
     if copies := sorted(set(files) - kept):
-        notify(f"Left out of {data}, as copies of files that are read: {name_some(copies)}.")
+        logger.warning(f"Left out of {data}, as copies of files that are read: {name_some(copies)}.")
     return {name: [file for file in each if file in kept] for name, each in splits.items()}
 
 

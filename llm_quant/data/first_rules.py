@@ -1,8 +1,8 @@
 """The files of each split under `DATA_RULES = 1`. Stored runs resume by this, so it must never change."""
 
+import logging
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,12 +12,14 @@ from llm_quant.data.kinds import TABLE_SUFFIXES, name_some
 from llm_quant.data.splits import Splits, saved_splits, training_split
 from llm_quant.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 _FOLDER_CLUTTER = ("README.md", "Thumbs.db", "desktop.ini")
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval", "test")
 _SPLIT_NAME = re.compile(rf"(?<![a-z])(train(?=ing|[^a-z])|(?:{'|'.join(_VALIDATION_NAMES)})(?![a-z]))")
 
 
-def find_by_first_rules(data: str, notify: Callable[[str], None]) -> tuple[Splits, str | None]:
+def find_by_first_rules(data: str) -> tuple[Splits, str | None]:
     """The splits, and the name of the one that validates. Only tables have more than one."""
     try:
         splits = saved_splits(expand(data)) or _by_split(_files(data), data)
@@ -27,7 +29,7 @@ def find_by_first_rules(data: str, notify: Callable[[str], None]) -> tuple[Split
         today = find(data)
         proper = set(today.get("train", []) if len(today) > 1 else today[training_split(today, data)])
         if extra := [file for file in splits.get("train", []) if file not in proper]:
-            notify(
+            logger.warning(
                 f"Warning: under DATA_RULES = 1, held-out files, copies or files that are no corpus are read "
                 f"as training text: {name_some(extra)}. A new run leaves them out."
             )

@@ -5,16 +5,18 @@ such thing in test_cricket.txt among a thousand articles. So a name is judged wi
 """
 
 import json
+import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from llm_quant.data.kinds import is_code, is_markup, name_some
 from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Splits = dict[str, list[Path]]
 
@@ -42,7 +44,7 @@ class _Name(NamedTuple):
         return _SPELLINGS[self.word]
 
 
-def named_splits(files: list[Path], notify: Callable[[str], None]) -> Splits:
+def named_splits(files: list[Path]) -> Splits:
     """Files without a split's name are for training. The folders above all of them do not count."""
     names = _names(files)
     every_name = {name for found in names.values() for name in found}
@@ -74,7 +76,7 @@ def named_splits(files: list[Path], notify: Callable[[str], None]) -> Splits:
         if not taken and not is_for_training and any(not name.is_title for name in held_out):
             doubtful.append(file)
     if doubtful and len(doubtful) < len(files):
-        notify(
+        logger.warning(
             f"Not taken for a held-out split, since the name may mean something else: {name_some(doubtful)}. "
             "To hold a file out, give it as VAL_DATA, or move it to a folder named validation or test."
         )

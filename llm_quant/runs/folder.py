@@ -4,16 +4,19 @@ import contextlib
 import errno
 import fcntl
 import json
+import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llm_quant.errors import InputError, RunError
 from logging_hooks import strict_json
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 2
 _LOCK_WAIT_SECONDS = 2.0  # a job that was just killed, or someone asking `is_running`, holds it that briefly
@@ -90,7 +93,7 @@ class RunFolder:
             ) from None
 
     @contextlib.contextmanager
-    def locked(self, notify: Callable[[str], None]) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """The kernel holds the lock for this process, so a kill leaves none behind."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -103,7 +106,9 @@ class RunFolder:
             try:
                 is_ours = _try_lock(lock, fcntl.LOCK_EX, _LOCK_WAIT_SECONDS)
             except OSError:
-                notify(f"The file system of {self.path} has no locks: start only one job on this folder.")
+                logger.warning(
+                    f"The file system of {self.path} has no locks: start only one job on this folder."
+                )
                 is_ours = True
             lock.seek(0)
             if not is_ours:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import secrets
 import shutil
@@ -39,6 +40,8 @@ from logging_hooks import run_summary
 from logging_hooks.jsonl import iter_metrics
 from logging_hooks.record import RATES, Record
 
+logger = logging.getLogger(__name__)
+
 _COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "memory/")  # how the names of these metrics start
 
 
@@ -47,7 +50,6 @@ class Report(Protocol):
 
     console: Console
 
-    def notify(self, text: str) -> None: ...
     def error(self, text: str) -> None: ...
     def started(self, record: dict[str, Any], folder: RunFolder) -> None: ...
     def ended(self, record: dict[str, Any], summary: dict[str, Any], folder: RunFolder) -> None: ...
@@ -67,7 +69,7 @@ class Run:
         self.identity = identity(setup)
         earlier = None if out is None else check_continues(RunFolder(out), self.identity)
         self.data_rules = config.data_rules or (earlier["data"]["rules"] if earlier else RULES)
-        self.corpus = open_data(setup, report.notify, self.data_rules)
+        self.corpus = open_data(setup, self.data_rules)
         self.identity["DATA"] = self.corpus.fingerprint
         self.batches, self.validation = build_loaders(setup, self.corpus, placement.rank)
         self.schedule = Schedule.of(config, self.batches.steps_per_epoch)
@@ -84,7 +86,7 @@ class Run:
         with contextlib.ExitStack() as held:
             if world.size == 1:
                 held.callback(world.close)
-            held.enter_context(numerics(config, world.device, self.report.notify))
+            held.enter_context(numerics(config, world.device))
             with Watchdog(
                 world, config.timeout, self.report.error, not self.placement.local_rank
             ) as watchdog:
@@ -105,7 +107,7 @@ class Run:
         path = None
         if world.rank == 0:
             folder = new_folder(self.setup.config.path.stem) if self.out is None else RunFolder(self.out)
-            held.enter_context(folder.locked(self.report.notify))
+            held.enter_context(folder.locked())
             path = folder.path
         folder = RunFolder(gather(path)[0])
         if not folder.is_claimed():
@@ -117,9 +119,9 @@ class Run:
     def _train(
         self, world: World, folder: RunFolder, signals: StopSignals, watchdog: Watchdog
     ) -> dict[str, Any]:
-        setup, config, notify = self.setup, self.setup.config, self.report.notify
+        setup, config = self.setup, self.setup.config
         earlier = check_continues(folder, self.identity)
-        checkpoint = find_checkpoint(folder, world, notify)
+        checkpoint = find_checkpoint(folder, world)
         start = 0 if checkpoint is None else checkpoint.step
         ended = gather(folder.read_summary())[0] or {}
         record = self._describe(world)
@@ -127,7 +129,7 @@ class Run:
             check_resume(folder, earlier, record, start, ended, self.is_out_given)
             summary = upgraded_summary(folder, earlier, ended)
             if earlier["schedule"] == record["schedule"] and self._has_finished(start, summary):
-                notify(
+                logger.warning(
                     f"This run has already finished its {ended['steps']} steps. To go on, raise MAX_STEPS."
                 )
                 self.report.ended(earlier, summary, folder)
@@ -140,7 +142,7 @@ class Run:
             if not earlier:
                 setup.tokenizer.save(folder.tokenizer)
         self.report.started(record, folder)
-        self._notify_of_start(start, earlier)
+        self._log_start(start, earlier)
         trainer: Trainer | None = None
 
         def abort(error: BaseException) -> None:
@@ -152,14 +154,13 @@ class Run:
         watchdog.abort = abort
         return_freed_memory(world.device)
         trainer = Trainer(
-            build_engine(setup, world, checkpoint, notify),
+            build_engine(setup, world, checkpoint),
             lr_factor=self.schedule.factor,
             eval_steps=config.eval_steps,
             save=functools.partial(self._save, world, folder, record),
             save_steps=config.save_steps,
             seed=config.seed,
             start_step=start,
-            notify=notify,
         )
         del checkpoint  # its files stay mapped for as long as it lives
         if config.compile and not any(each._compiled_call_impl for each in trainer.engine.module.modules()):
@@ -169,7 +170,7 @@ class Run:
         # Only rank 0 writes, and it replaces the file while the others could still be reading it.
         validating = ValidationStepHook(self.validation)
         history = _earlier_rows(folder, record, start, validating.recall) if world.rank == 0 else ()
-        hooks = [*build_hooks(setup, folder, record, history, self.report.console, notify), validating]
+        hooks = [*build_hooks(setup, folder, record, history, self.report.console), validating]
         self.batches.seek(start)
         signals.connect(trainer.ask_to_stop)
         trainer.fit(self.batches, max_steps=self.schedule.steps, test_dataloader=self.validation, hooks=hooks)
@@ -198,7 +199,7 @@ class Run:
             if folder.metrics_file.exists():  # since the rows that cannot be read are about to be dropped
                 copy = shutil.copy(folder.metrics_file, f"{folder.metrics_file}.damaged")
                 kept = f" A copy is kept as {copy}."
-            self.report.notify(f"Warning: metrics.jsonl has {found:,} of {start:,} steps.{kept}")
+            logger.warning(f"Warning: metrics.jsonl has {found:,} of {start:,} steps.{kept}")
         return last
 
     def _describe(self, world: World) -> dict[str, Any]:
@@ -212,26 +213,28 @@ class Run:
         record["wandb_id"] = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         return record
 
-    def _notify_of_start(self, start: int, earlier: dict[str, Any] | None) -> None:
-        notify, schedule = self.report.notify, self.schedule
+    def _log_start(self, start: int, earlier: dict[str, Any] | None) -> None:
+        schedule = self.schedule
         for notice in self.setup.notices:
-            notify(notice)
+            logger.warning(notice)
         if schedule.warmup_steps > schedule.steps:
-            notify(
+            logger.warning(
                 f"Warning: the warm-up takes {schedule.warmup_steps:,} steps and the run {schedule.steps:,}, "
                 f"so the rate reaches only {schedule.factor(schedule.steps):.1%} of its value. "
                 "Set WARMUP_STEPS."
             )
         if not len(self.validation):
-            notify("There is no validation loss: SPLIT leaves no tokens for it.")
+            logger.warning("There is no validation loss: SPLIT leaves no tokens for it.")
         if earlier:
-            notify(
+            logger.warning(
                 f"Continuing after step {start:,}." if start else "No step was saved, so the run starts over."
             )
             if start and (changed := schedule_changes(earlier["schedule"], dataclasses.asdict(schedule))):
-                notify(f"The schedule changes from here on: {', '.join(changed)}.")
+                logger.warning(f"The schedule changes from here on: {', '.join(changed)}.")
             if start and has_other_start(earlier, self.identity):
-                notify("The weights behind INIT_FROM have changed. The run goes on from its own checkpoint.")
+                logger.warning(
+                    "The weights behind INIT_FROM have changed. The run goes on from its own checkpoint."
+                )
 
     def _save(self, world: World, folder: RunFolder, record: dict[str, Any], trainer: Trainer) -> None:
         config = self.setup.config
@@ -271,12 +274,10 @@ def _earlier_rows(
             yield row
 
 
-def open_data(setup: Setup, notify: Callable[[str], None], rules: int | None = None) -> Corpus:
+def open_data(setup: Setup, rules: int | None = None) -> Corpus:
     config = setup.config
     rules = rules or config.data_rules or RULES
-    return open_corpus(
-        config.data, setup.tokenizer, config.split, notify, val_data=config.val_data, rules=rules
-    )
+    return open_corpus(config.data, setup.tokenizer, config.split, val_data=config.val_data, rules=rules)
 
 
 def build_loaders(setup: Setup, corpus: Corpus, rank: int) -> tuple[TrainLoader, ValidationLoader]:

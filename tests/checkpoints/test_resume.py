@@ -261,7 +261,7 @@ def test_a_moved_corpus_is_the_same_corpus(finished, tmp_path):
 
 
 def test_two_jobs_cannot_write_one_folder(finished, capsys):
-    with RunFolder(finished.path).locked(print):
+    with RunFolder(finished.path).locked():
         assert RunFolder(finished.path).is_running()
         train(finished.path, {"MAX_STEPS": 12}, code=2)
     assert "is in use by process" in capsys.readouterr().err

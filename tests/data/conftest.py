@@ -11,6 +11,7 @@ import zstandard
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from llm_quant.data import load_tokenizer, open_corpus
+from llm_quant.notices import held_back
 
 _WORDS = ["the", "then", "it's", "we'll", "naïve", "漢字", "🙂", "12345", "x=1;", "...", "<|endoftext|>", "Ā"]
 _GAPS = [" ", " ", " ", "", "  ", "\n", "\n\n", " \n ", "\t", "\n    "]
@@ -64,8 +65,8 @@ def documents(tokens):
 
 def read(data, split=None, **options):
     """The documents that train and those that validate, and the notices."""
-    notices = []
-    corpus = open_corpus(str(data), load_tokenizer("bytes"), split, notices.append, **options)
+    with held_back() as notices:
+        corpus = open_corpus(str(data), load_tokenizer("bytes"), split, **options)
     return documents(corpus.train), documents(corpus.validation), "\n".join(notices)
 
 

@@ -9,6 +9,7 @@ from llm_quant.data import cache as cache_module
 from llm_quant.data import open_corpus, read_tokens
 from llm_quant.data.indexed import scratch_name
 from llm_quant.errors import InputError
+from llm_quant.notices import held_back
 
 START_TOGETHER = """
 import sys
@@ -16,14 +17,16 @@ from llm_quant.data import load_tokenizer, open_corpus
 tokenizer = load_tokenizer("bytes")
 print("ready", flush=True)
 sys.stdin.read()
-corpus = open_corpus(sys.argv[1], tokenizer, notify=print)
+from llm_quant.notices import sent_to
+with sent_to(print):
+    corpus = open_corpus(sys.argv[1], tokenizer)
 print(corpus.fingerprint, len(corpus.train), "torch" in sys.modules)
 """
 
 
 def tokenizes(data, tokenizer):
-    notices = []
-    open_corpus(data, tokenizer, notify=notices.append)
+    with held_back() as notices:
+        open_corpus(data, tokenizer)
     return bool(notices)
 
 

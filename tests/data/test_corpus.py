@@ -9,6 +9,7 @@ from llm_quant.cli.main import main
 from llm_quant.data import convert, open_corpus, prepare, read_tokens
 from llm_quant.data.files import standard_library
 from llm_quant.errors import InputError
+from llm_quant.notices import held_back
 
 
 def sizes(corpus):
@@ -102,8 +103,9 @@ def test_a_failed_prepare_leaves_the_earlier_output_alone(as_bytes, write, tmp_p
 
 
 def test_prepare_counts_what_it_is_told_to_skip(as_bytes, write, tmp_path):
-    data, notices = write('{"text": "a"}\n{"text": null}\n{"te'), []
-    done = prepare(data, as_bytes, tmp_path / "out", notices.append, skip_bad_records=True)
+    data = write('{"text": "a"}\n{"text": null}\n{"te')
+    with held_back() as notices:
+        done = prepare(data, as_bytes, tmp_path / "out", skip_bad_records=True)
     assert (done.documents, done.skipped) == (1, 2)
     assert "skipped: 2" in notices[-1]
 
@@ -120,8 +122,9 @@ def test_the_command_takes_a_field_and_reports_progress(as_bytes, write, tmp_pat
 
 
 def test_a_csv_is_not_taken_for_rows_in_silence(as_bytes, write, tmp_path):
-    data, notices = write("id,text\n1,a\n", "sheet.CSV"), []
-    assert prepare(data, as_bytes, tmp_path / "out", notices.append).documents == 1
+    data = write("id,text\n1,a\n", "sheet.CSV")
+    with held_back() as notices:
+        assert prepare(data, as_bytes, tmp_path / "out").documents == 1
     assert "is read as one document" in notices[1]
     with pytest.raises(InputError, match="is plain text, and has no fields"):
         prepare(data, as_bytes, tmp_path / "out", text_field="text")

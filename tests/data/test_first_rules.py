@@ -3,6 +3,7 @@
 import pytest
 
 from llm_quant.data import open_corpus
+from llm_quant.notices import held_back
 from tests.data.conftest import lay_out, read
 
 MANY = [f"{index:02}{'x' * 60}.txt" for index in range(50)]
@@ -54,8 +55,9 @@ CASES = {
 
 @pytest.mark.parametrize(("names", "pattern", "split", "is_same_today", "stored"), CASES.values(), ids=CASES)
 def test_the_fingerprint_is_the_stored_one(names, pattern, split, is_same_today, stored, as_bytes, tmp_path):
-    data, notices = lay_out(tmp_path, names) + pattern, []
-    corpus = open_corpus(data, as_bytes, split, notices.append, rules=1)
+    data = lay_out(tmp_path, names) + pattern
+    with held_back() as notices:
+        corpus = open_corpus(data, as_bytes, split, rules=1)
     assert f"{corpus.fingerprint} {len(corpus.train)} {len(corpus.validation)}" == stored
     assert any("DATA_RULES = 1" in notice for notice in notices) == (not is_same_today and names != MANY)
     if not names[0].startswith("val"):  # today, held-out splits alone are refused

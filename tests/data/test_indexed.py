@@ -7,6 +7,7 @@ import pytest
 
 from llm_quant.data import TrainLoader, encode, indexed, open_corpus, prepare, read_tokens
 from llm_quant.errors import InputError
+from llm_quant.notices import held_back
 
 
 def index(lengths, document_starts, code=8, width=2):
@@ -97,8 +98,8 @@ def test_a_damaged_pair_is_refused_by_name(ids, idx, message, as_bytes, write):
 
 def test_another_tokenizers_corpus_gets_a_notice(as_bytes, write):
     write(index([2], [0, 1]), "c.idx")
-    notices = []
-    open_corpus(write(struct.pack("<2H", 1, 2), "c.bin"), as_bytes, notify=notices.append)
+    with held_back() as notices:
+        open_corpus(write(struct.pack("<2H", 1, 2), "c.bin"), as_bytes)
     assert len(notices) == 1 and "does not end with id 0" in notices[0]
 
 

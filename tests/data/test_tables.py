@@ -11,6 +11,7 @@ import pytest
 
 from llm_quant.data import TrainLoader, open_corpus, prepare, read_tokens, tables
 from llm_quant.errors import InputError
+from llm_quant.notices import held_back
 
 BLOCKS = np.random.default_rng(0).integers(1, 256, (50, 8)).tolist()
 DOCUMENTS = [[1, 2, 3], [4, 0], [0, 5, 6, 7], [], [8]]
@@ -61,8 +62,8 @@ def parquet(tmp_path):
 
 def opened(data, tokenizer, split=None):
     """The training and the validation ids, and the notices."""
-    notices = []
-    corpus = open_corpus(str(data), tokenizer, split, notices.append)
+    with held_back() as notices:
+        corpus = open_corpus(str(data), tokenizer, split)
     return corpus.train[:].tolist(), corpus.validation[:].tolist(), "\n".join(notices)
 
 

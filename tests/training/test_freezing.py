@@ -53,7 +53,7 @@ def by_pytorch(tmp_path_factory):
     gpt.initialize(setup.config.seed)
     exec(FREEZE, {"gpt": gpt})
     optimizer = torch.optim.SGD(gpt.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
-    batches = iter(build_loaders(setup, open_data(setup, print), 0)[0])
+    batches = iter(build_loaders(setup, open_data(setup), 0)[0])
     for _ in range(SHORT["MAX_STEPS"]):
         ids, _ = next(batches)
         optimizer.zero_grad()

@@ -43,7 +43,7 @@ def losses_in_transformers(folder, settings, rates):
     """One process, torch's AdamW, and transformers' own model and loss, on each whole global batch."""
     overrides = {**settings, "DATA": TEXT, "zero": None, "BATCH_SIZE": 8, "gradient_accumulation": 1}
     setup = check_run(load_config(TINY, [f"{key}={value}" for key, value in overrides.items()]), 1)
-    batches, _ = build_loaders(setup, open_corpus(str(TEXT), setup.tokenizer, None, print), 0)
+    batches, _ = build_loaders(setup, open_corpus(str(TEXT), setup.tokenizer, None), 0)
     reference = AutoModelForCausalLM.from_pretrained(folder).train()
     groups = {True: [], False: []}  # the Trainer's rule for what decays
     for name, param in reference.named_parameters():

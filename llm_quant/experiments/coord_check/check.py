@@ -1,6 +1,7 @@
 """From a config to the models that a check trains, and from their trials to a verdict."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from llm_quant.models.gpt.spec import MUP_ARGUMENTS
 from llm_quant.precision import Recipe
 from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.run import build_loaders, open_data
+
+logger = logging.getLogger(__name__)
 
 MUP, STANDARD, NO_RECIPE = "mup", "standard", "mup_no_recipe"
 _FEWEST_WIDTHS = 3
@@ -43,25 +46,26 @@ class Check:
     def __init__(
         self,
         config: RunConfig,
-        notify: Callable[[str], None],
         *,
         widths: Sequence[int] | None = None,
         steps: int = 10,
         seeds: int = 3,
         tolerance: float = 0.25,
     ) -> None:
-        self.config = config = _in_one_process(config, notify)
-        self.notify, self.steps, self.seeds, self.tolerance = notify, steps, seeds, tolerance
+        self.config = config = _in_one_process(config)
+        self.steps, self.seeds, self.tolerance = steps, seeds, tolerance
         given = check_run(config, 1)
         if not isinstance(given.spec, GPTSpec) or given.model.is_titans:
             raise InputError(
                 f"{config.path}: model.type = {given.model.name} has no μP. Use QuantGPT or a quant_gpt2_*."
             )
         for notice in given.notices:
-            notify(notice)
+            logger.warning(notice)
         self.base_width = given.spec.mup_base_width or given.spec.hidden_size
         if given.spec.mup_base_width is None:
-            notify(f"model.mup_base_width is not set, so the check takes the model's {self.base_width}.")
+            logger.warning(
+                f"model.mup_base_width is not set, so the check takes the model's {self.base_width}."
+            )
         self.spec = dataclasses.replace(given.spec, mup_base_width=self.base_width)
         self.widths = sorted(set(widths or self._default_widths()))
         if len(self.widths) < _FEWEST_WIDTHS:
@@ -71,7 +75,7 @@ class Check:
             STANDARD: self._at_each_width(config, **dict.fromkeys(MUP_ARGUMENTS)),
         }
         _check_fits(self._setups[MUP][-1])
-        self._corpus = open_data(given, notify)
+        self._corpus = open_data(given)
         build_loaders(given, self._corpus, 0)
 
     @property
@@ -101,8 +105,8 @@ class Check:
         """
         mup = f"μP without its {self.spec.mup_without} rule" if self.spec.mup_without else "μP"
         recipes = "".join(f", {name}" for name in self.recipes)
-        with one_process(self._setups[MUP][0], self.notify) as world:
-            trials = Trials(world, self._corpus, self.steps, self.seeds, self.notify)
+        with one_process(self._setups[MUP][0]) as world:
+            trials = Trials(world, self._corpus, self.steps, self.seeds)
 
             def outcome(label: str, setups: list[Setup]) -> Outcome:
                 curves = trials.run(setups, begin(label, len(setups) * self.seeds))
@@ -128,7 +132,7 @@ def _check_fits(widest: Setup) -> None:
         )
 
 
-def _in_one_process(config: RunConfig, notify: Callable[[str], None]) -> RunConfig:
+def _in_one_process(config: RunConfig) -> RunConfig:
     parallel = config.parallel
     unused = {
         "parallel": parallel.ranks_per_replica > 1,
@@ -138,6 +142,8 @@ def _in_one_process(config: RunConfig, notify: Callable[[str], None]) -> RunConf
         "hooks": config.hooks,
     }
     if keys := [key for key, is_set in unused.items() if is_set]:
-        notify(f"Not used: {', '.join(keys)}. The check trains fresh models, uncompiled, in one process.")
+        logger.warning(
+            f"Not used: {', '.join(keys)}. The check trains fresh models, uncompiled, in one process."
+        )
     alone = Parallel(micro_batches=parallel.micro_batches)
     return dataclasses.replace(config, parallel=alone, compile=False, init_from=None, hooks=())

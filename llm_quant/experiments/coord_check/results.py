@@ -1,6 +1,7 @@
 """Write a check's results into a folder, and log them to W&B."""
 
 import csv
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from llm_quant.experiments.coord_check.plot import save_plot
 from llm_quant.experiments.publish import Disabled, wandb_run
 from llm_quant.precision.recipes.storage import quantization_to_json
 from llm_quant.runs.folder import write_json
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD, TABLE, SVG, PNG = "coord_check.json", "slopes.csv", "coord_check.svg", "coord_check.png"
@@ -67,4 +70,4 @@ def upload(check: Check, outcomes: dict[str, Outcome], folder: Path) -> None:
     except Disabled:
         pass
     except Exception as error:
-        check.notify(f"W&B: the results were not logged ({error}).")
+        logger.warning(f"W&B: the results were not logged ({error}).")

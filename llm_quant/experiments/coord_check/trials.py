@@ -41,7 +41,6 @@ class Trials:
     corpus: Corpus
     steps: int
     seeds: int
-    notify: Callable[[str], None]
 
     def run(self, setups: Sequence[Setup], advance: Callable[[], None]) -> Curves:
         """`setups` differ in width. One seed gives every width the same batches."""
@@ -66,7 +65,7 @@ class Trials:
     def _train(self, setup: Setup) -> list[dict[str, tuple[float, float]]]:
         loader, _ = build_loaders(setup, self.corpus, 0)
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
-        engine = build_engine(setup, self.world, None, self.notify)
+        engine = build_engine(setup, self.world, None)
         engine.train()
         assert isinstance(engine.module, QuantGPT)
         probe = Probe(engine.module, next(batches)[0])
@@ -93,7 +92,7 @@ def _update(engine: Engine, batches: list[Any]) -> bool:
 
 
 @contextlib.contextmanager
-def one_process(setup: Setup, notify: Callable[[str], None]) -> Iterator[World]:
+def one_process(setup: Setup) -> Iterator[World]:
     world = launch(launch_config(setup), placement=Placement(), seed=setup.config.seed)
-    with contextlib.closing(world), numerics(setup.config, world.device, notify):
+    with contextlib.closing(world), numerics(setup.config, world.device):
         yield world

@@ -1,7 +1,8 @@
 """Write a log's steps as a run folder."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from llm_quant import __version__
@@ -13,19 +14,19 @@ from logging_hooks.jsonl import format_row
 from logging_hooks.parsing.records import Entry
 from logging_hooks.redaction import scrub
 
+logger = logging.getLogger(__name__)
+
 FORMAT = 1
 
 
-def import_log(
-    entries: Iterable[Entry], log: Path | None, out: Path, interval: int | None, notify: Callable[[str], None]
-) -> RunFolder:
+def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: int | None) -> RunFolder:
     """`log` is where the entries come from, or None for a pipe. Only the same file replaces an import."""
     folder, source = RunFolder(out), scrub(str(log.resolve())) if log else None
     _check_free(folder, source)
     steps = collect_steps(entries, interval or 1)
     if steps is None or not steps.main.rows:
         raise InputError(f"{log or 'The input'} has no training steps in a format that docs/logs.md lists.")
-    _report_numbering(steps, interval, notify)
+    _report_numbering(steps, interval)
 
     rows = steps.main.rows
     definitions = {name: text for name, tool in steps.tools.items() if (text := definition(tool, name))}
@@ -41,7 +42,7 @@ def import_log(
         "definitions": definitions,
     }
     status = "imported" if math.isfinite(steps.summary.get("loss", 0)) else "diverged"
-    with folder.locked(notify):
+    with folder.locked():
         try:
             folder.summary_file.unlink(missing_ok=True)
             folder.write_config({"imported": imported, "versions": {"llm-quant": __version__}})
@@ -50,7 +51,7 @@ def import_log(
             write_json(folder.summary_file, {"status": status, **steps.summary, "imported": imported})
         except OSError as error:
             raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
-    notify(f"Wrote {out}: {len(rows):,} rows from {steps.main.tool}, to step {max(rows):,}.")
+    logger.warning(f"Wrote {out}: {len(rows):,} rows from {steps.main.tool}, to step {max(rows):,}.")
     return folder
 
 
@@ -63,14 +64,16 @@ def _check_free(folder: RunFolder, source: str | None) -> None:
         raise InputError(f"{folder.path} holds {what}. Choose a new or empty folder for --out.")
 
 
-def _report_numbering(steps: Steps, interval: int | None, notify: Callable[[str], None]) -> None:
+def _report_numbering(steps: Steps, interval: int | None) -> None:
     main = steps.main
     if main.counted and interval is None:
-        notify(
+        logger.warning(
             "This log names no steps, so its records are numbered 1, 2, 3 and on. "
             "If it has one every N steps, pass --log-interval N."
         )
     elif interval is not None and not main.counted:
-        notify("--log-interval is not used: this log names its steps.")
+        logger.warning("--log-interval is not used: this log names its steps.")
     if main.replaced:
-        notify(f"Steps repeated with another loss, as after a restart: {main.replaced:,}. The last counts.")
+        logger.warning(
+            f"Steps repeated with another loss, as after a restart: {main.replaced:,}. The last counts."
+        )

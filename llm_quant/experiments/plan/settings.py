@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llm_quant import notices
 from llm_quant.errors import InputError
 from llm_quant.training.check.layout import Layout, choose_layout
 from llm_quant.training.check.run import Setup
@@ -106,7 +107,8 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
                 values={**config.values, "zero": {"stage": zero}},
             )
             try:
-                layout = choose_layout(varied, setup.model, world_size, [])
+                with notices.held_back():
+                    layout = choose_layout(varied, setup.model, world_size)
             except InputError:
                 if parallel.mode in (None, "1d"):
                     break  # only a grid of ranks asks anything of the micro-batch

@@ -1,11 +1,12 @@
 """A sweep's points as sbatch arrays: one for each shape of resources, split at the cluster's limit."""
 
+import logging
 import os
 import re
 import secrets
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from llm_quant.experiments.slurm.script import render, requeue_options
 from llm_quant.experiments.slurm.site import Resources, Site
 from llm_quant.experiments.sweep.log import SUBMITTED, mark
 from llm_quant.experiments.sweep.manifest import Array, Manifest, Point
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,6 @@ def write_scripts(
     points: Sequence[Point],
     resources: Mapping[str, Resources],
     site: Site,
-    notify: Callable[[str], None],
 ) -> list[Script]:
     limit = site.array_limit or client.array_limit()
     if limit == 0:
@@ -47,7 +49,7 @@ def write_scripts(
     shapes = defaultdict(list)
     for point in points:
         shapes[resources[point.name]].append(point)
-    _tell_what_is_not_asked([shape.site for shape in shapes], notify)
+    _tell_what_is_not_asked([shape.site for shape in shapes])
     scripts = [
         _write(manifest, members[start : start + limit], shape)
         for shape, members in shapes.items()
@@ -82,7 +84,7 @@ def submit(manifest: Manifest, scripts: Sequence[Script], variables: Mapping[str
         yield script
 
 
-def _tell_what_is_not_asked(sites: list[Site], notify: Callable[[str], None]) -> None:
+def _tell_what_is_not_asked(sites: list[Site]) -> None:
     nouns = {
         "gpus": "GPU",
         "memory": "memory",
@@ -91,7 +93,7 @@ def _tell_what_is_not_asked(sites: list[Site], notify: Callable[[str], None]) ->
         "cpus": "cores",
     }
     if missing := [name for name in nouns if not any(getattr(site, name) for site in sites)]:
-        notify(
+        logger.warning(
             f"The jobs ask for no {', no '.join(nouns[name] for name in missing)}, so the cluster's defaults "
             f"apply. Set them in a --site file, or with {', '.join(f'--{name}' for name in missing)}."
         )

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.run import build_loaders, open_data
 from logging_hooks.redaction import holds_secret, redact
 
-Notify = Callable[[str], None]
+logger = logging.getLogger(__name__)
+
 _TO_RESTART = "To start the point again, delete its folder."
 
 
@@ -40,7 +42,7 @@ class Plan:
     outdated: dict[str, int]  # the points to train again from the start, and the length that each had
 
 
-def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None, notify: Notify) -> Plan:
+def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> Plan:
     """Writes nothing but the token cache, and that only once every config has passed."""
     plan = Plan([], Snapshots(), {}, {})
     checked, rules = [], _stored_data_rules(out)
@@ -59,7 +61,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None, not
         with _blaming(candidate):
             key = (config.data, config.val_data, config.data_rules, setup.tokenizer.fingerprint, config.split)
             if key not in corpora:
-                corpora[key] = open_data(setup, notify, config.data_rules or rules)
+                corpora[key] = open_data(setup, config.data_rules or rules)
             defining["DATA"] = corpora[key].fingerprint
             schedule = Schedule.of(config, build_loaders(setup, corpora[key], 0)[0].steps_per_epoch)
             earlier = _check_folder(out / candidate.name, defining)
@@ -78,7 +80,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None, not
         plan.points.append(
             Point(candidate.name, snapshot.config, overrides, ranks, schedule.steps, signature)
         )
-    _pass_on_notices([(candidate, setup) for candidate, setup, *_ in checked], site, notify)
+    _pass_on_notices([(candidate, setup) for candidate, setup, *_ in checked], site)
     return plan
 
 
@@ -169,7 +171,7 @@ def _overrides(candidate: Candidate, setup: Setup, snapshots: Snapshots) -> list
     ]
 
 
-def _pass_on_notices(checked: list[tuple[Candidate, Setup]], site: Site | None, notify: Notify) -> None:
+def _pass_on_notices(checked: list[tuple[Candidate, Setup]], site: Site | None) -> None:
     """Each once, since the points' own logs are seldom read."""
     names = defaultdict(list)
     for candidate, setup in checked:
@@ -177,4 +179,4 @@ def _pass_on_notices(checked: list[tuple[Candidate, Setup]], site: Site | None, 
         for notice in (*setup.notices, *unused):
             names[notice].append(candidate.name)
     for notice, (first, *others) in names.items():
-        notify(f"{first}{f' and {len(others):,} more' * bool(others)}: {notice}")
+        logger.warning(f"{first}{f' and {len(others):,} more' * bool(others)}: {notice}")

@@ -1,14 +1,16 @@
 """Bring a plan into the sweep's folder, and choose the points that are left to run."""
 
 import itertools
+import logging
 import os
-from collections.abc import Callable
 
 from llm_quant.errors import RunError
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, Manifest, Point
 from llm_quant.experiments.sweep.plan import Plan
 from llm_quant.experiments.sweep.status import point_status, queued_tasks
 from logging_hooks.sinks.wandb_labels import launch_time
+
+logger = logging.getLogger(__name__)
 
 _TO_REDO = {
     "finished": "delete its folder",
@@ -18,9 +20,7 @@ _TO_REDO = {
 }
 
 
-def adopt(
-    plan: Plan, manifest: Manifest, notify: Callable[[str], None], only_looking: bool = False
-) -> list[Point]:
+def adopt(plan: Plan, manifest: Manifest, only_looking: bool = False) -> list[Point]:
     """Writes the snapshots and the manifest. The caller holds the folder's lock.
 
     It moves outdated points' folders aside, unless the caller is `only_looking`, and will start none.
@@ -43,18 +43,18 @@ def adopt(
         elif point.name in earlier:
             manifest.points[point.name] = earlier[point.name]  # what it ran with
             if earlier[point.name].signature != point.signature:
-                notify(
+                logger.warning(
                     f"{point.name} is {state} with its earlier settings. To apply the new, {_TO_REDO[state]}."
                 )
     if restarted:
-        notify(
+        logger.warning(
             f"Points that start again from step 1, since a longer run has other rates: "
             f"{restarted:,}. Their shorter runs are kept in {manifest.path / SUPERSEDED}."
         )
     for name, point in earlier.items():  # a folder may gather several sweeps
         if name in tasks or (manifest.path / name).exists():
             manifest.points.setdefault(name, point)
-    _choose_group(manifest, notify)
+    _choose_group(manifest)
     plan.snapshots.write(manifest.snapshots)
     (manifest.path / "logs").mkdir(exist_ok=True)
     manifest.write()
@@ -69,11 +69,11 @@ def _set_aside(manifest: Manifest, name: str, steps: int) -> None:
     (manifest.path / name).rename(place)
 
 
-def _choose_group(manifest: Manifest, notify: Callable[[str], None]) -> None:
+def _choose_group(manifest: Manifest) -> None:
     asked = os.environ.get("WANDB_RUN_GROUP")
     manifest.group = manifest.group or asked or launch_time(None)
     if asked and asked != manifest.group:
-        notify(f"WANDB_RUN_GROUP is not used: this sweep's runs are in the group {manifest.group}.")
+        logger.warning(f"WANDB_RUN_GROUP is not used: this sweep's runs are in the group {manifest.group}.")
     for variable in ("WANDB_NAME", "WANDB_RUN_ID"):
         if os.environ.get(variable):
-            notify(f"{variable} is not used: each point is a W&B run of its own, named after it.")
+            logger.warning(f"{variable} is not used: each point is a W&B run of its own, named after it.")

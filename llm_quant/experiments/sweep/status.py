@@ -2,8 +2,8 @@
 
 import contextlib
 import json
+import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from llm_quant.experiments.slurm.client import Task, read_queue
 from llm_quant.experiments.sweep.log import Attempt, is_held, last_attempt, tail
 from llm_quant.experiments.sweep.manifest import Manifest, read_manifest
 from llm_quant.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 STATES = ("finished", "diverged", "failed", "stopped", "running", "queued", "pending")
 _ENDINGS = STATES[:4]  # those that a summary.json can hold
@@ -32,14 +34,14 @@ class Status:
     log: str | None
 
 
-def read_status(path: Path, notify: Callable[[str], None]) -> list[Status]:
+def read_status(path: Path) -> list[Status]:
     """Of a sweep, of one run, or of a folder of runs."""
     manifest = read_manifest(path)
     if manifest is not None:
         try:
             tasks = queued_tasks(manifest)
         except RunError as error:
-            notify(f"{error} The states below come from the files alone.")
+            logger.warning(f"{error} The states below come from the files alone.")
             tasks = None
         return sweep_status(manifest, tasks)
     found = []
@@ -47,7 +49,7 @@ def read_status(path: Path, notify: Callable[[str], None]) -> list[Status]:
         try:
             record = RunFolder(file.parent).read_config() or {}
         except InputError as error:  # such as an exported model beside the runs
-            notify(f"Left out: {str(error).removesuffix(' Use another folder.')}")
+            logger.warning(f"Left out: {str(error).removesuffix(' Use another folder.')}")
             continue
         found.append(_status(file.parent, _count(record.get("schedule"), "steps"), None, None, True))
     if not found:

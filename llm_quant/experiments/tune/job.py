@@ -32,7 +32,6 @@ class Tuning:
         world_size: int | None,
         cap: int | None,
         kept: Collection[str],
-        notify: Callable[[str], None],
     ) -> None:
         config, gpus = load_config(path, overrides), count_gpus()
         world_size = world_size or gpus or config.parallel.ranks_per_replica
@@ -59,7 +58,7 @@ class Tuning:
                 f"No settings fit {self.target.limit / GIB:.2f} GiB a rank: the smallest estimate is "
                 f"{min(peaks.values()) / GIB:.2f} GiB. `llm-quant plan` shows how many ranks it would take."
             )
-        corpus = open_data(self.setup, notify)  # once for all trials
+        corpus = open_data(self.setup)  # once for all trials
         build_loaders(self.setup, corpus, 0)
 
     def _keeps(self, settings: Settings, kept: Collection[str]) -> bool:

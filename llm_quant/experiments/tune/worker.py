@@ -19,6 +19,7 @@ from llm_quant.training.hooks.optimizer import DiagnosticsHook  # first, since i
 # isort: split
 from colossalai.legacy.trainer.hooks import BaseHook
 
+from llm_quant import notices
 from llm_quant.colossal.placement import Placement
 from llm_quant.config import load_config
 from llm_quant.errors import InputError, RunError
@@ -69,8 +70,11 @@ def run_rank(order: Order, rank: int, tuner: Connection) -> None:
             peak_tflops=1.0,  # or it would be measured
         )
         placement = Placement(rank, order.world_size, port=order.port, local_rank=rank)
-        run = Run(check_run(config, order.world_size), placement, order.folder / "run", _Silent(tuner))
-        run.train(StopSignals())
+        report = _Silent(tuner)
+        with notices.sent_to(report.notice):
+            Run(check_run(config, order.world_size), placement, order.folder / "run", report).train(
+                StopSignals()
+            )
     except Exception as error:
         kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
         tuner.send(scrub(f"{kind}{error}"))
@@ -126,7 +130,7 @@ class _Silent:
     def error(self, text: str) -> None:
         self._tuner.send(scrub(text))
 
-    def notify(self, text: str) -> None:
+    def notice(self, text: str) -> None:
         if text.startswith("COMPILE is not used"):  # the trial is then not what it is called
             self._tuner.send(Notice(text))
 

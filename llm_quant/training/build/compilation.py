@@ -3,8 +3,8 @@
 import contextlib
 import importlib
 import io
+import logging
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from llm_quant.models import QuantGPT
 from llm_quant.models.head import Head
 from llm_quant.models.transformers.model import TransformersLM
 
+logger = logging.getLogger(__name__)
 
-def can_compile(model: Any, device: torch.device, notify: Callable[[str], None]) -> bool:
+
+def can_compile(model: Any, device: torch.device) -> bool:
     if not isinstance(model, QuantGPT | TransformersLM):
-        notify("COMPILE is not used: titans' layers do not compile.")
+        logger.warning("COMPILE is not used: titans' layers do not compile.")
         return False
     with contextlib.redirect_stderr(io.StringIO()):  # on a CPU, importing it complains that CUDA is missing
         importlib.import_module("torch.utils.cpp_extension")
@@ -26,7 +28,9 @@ def can_compile(model: Any, device: torch.device, notify: Callable[[str], None])
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
         reason = first_line(getattr(error, "inner_exception", error))
-        notify(f"COMPILE is not used, so steps are slower: torch.compile does not work here ({reason}).")
+        logger.warning(
+            f"COMPILE is not used, so steps are slower: torch.compile does not work here ({reason})."
+        )
         return False
     return True
 

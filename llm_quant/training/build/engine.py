@@ -1,7 +1,6 @@
 """Build the model, its optimizer and the ColossalAI plugins that a layout needs, as an `Engine`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,9 +37,7 @@ def launch_config(setup: Setup) -> dict[str, Any]:
     return {**setup.config.values, "parallel": {"pipeline": parallel.pipeline, "tensor": tensor}}
 
 
-def build_engine(
-    setup: Setup, world: World, checkpoint: Checkpoint | None, notify: Callable[[str], None]
-) -> Engine:
+def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None) -> Engine:
     config, layout, spec = setup.config, setup.layout, setup.spec
     ours = skeleton(spec)
     model: Any = build_titans_gpt(spec) if isinstance(spec, GPTSpec) and layout.titans_layers else ours
@@ -49,7 +46,7 @@ def build_engine(
         for shard in whole_shards(model).values():  # some optimizers make their state at once
             shard.fill(weights, world.device)
         weights = None
-    compiled = wants_compile(setup, world.device, notify) and can_compile(model, world.device, notify)
+    compiled = wants_compile(setup, world.device) and can_compile(model, world.device)
     if compiled:
         compile_blocks(model, world.device)
 

@@ -1,8 +1,9 @@
 """`TF32` and `DETERMINISTIC`: PyTorch's process-wide switches, held for as long as a run lasts."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.describe import uses_tf32
 from llm_quant.training.check.run import Setup
 
+logger = logging.getLogger(__name__)
+
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 @contextlib.contextmanager
-def numerics(config: RunConfig, device: torch.device, notify: Callable[[str], None]) -> Iterator[None]:
+def numerics(config: RunConfig, device: torch.device) -> Iterator[None]:
     """Enter it before the first matmul, which is when cuBLAS chooses its workspace."""
     with contextlib.ExitStack() as stack:
 
@@ -30,7 +33,9 @@ def numerics(config: RunConfig, device: torch.device, notify: Callable[[str], No
             switch(torch.backends.cuda.matmul, "allow_tf32", config.tf32)
             switch(torch.backends.cudnn, "allow_tf32", config.tf32)
         if config.tf32 and not uses_tf32(device.type):
-            notify("TF32 is not used: it needs an NVIDIA GPU, Ampere or newer. fp32 matmuls stay fp32.")
+            logger.warning(
+                "TF32 is not used: it needs an NVIDIA GPU, Ampere or newer. fp32 matmuls stay fp32."
+            )
         if config.deterministic:
             if os.environ.get(_CUBLAS_WORKSPACE) != ":16:8":  # the other layout that is deterministic
                 os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
@@ -41,7 +46,7 @@ def numerics(config: RunConfig, device: torch.device, notify: Callable[[str], No
         yield
 
 
-def wants_compile(setup: Setup, device: torch.device, notify: Callable[[str], None]) -> bool:
+def wants_compile(setup: Setup, device: torch.device) -> bool:
     config, spec = setup.config, setup.spec
     if not config.compile:
         return False
@@ -51,5 +56,5 @@ def wants_compile(setup: Setup, device: torch.device, notify: Callable[[str], No
         reason = "transformers' layers do not compile in a dtype that this device only emulates"
     else:
         return True
-    notify(f"COMPILE is not used: {reason}.")
+    logger.warning(f"COMPILE is not used: {reason}.")
     return False

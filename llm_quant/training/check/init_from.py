@@ -1,5 +1,6 @@
 """The trained weights that a run starts from: `INIT_FROM` or `model.pretrained`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from llm_quant.models.protocol import Spec
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.runs.folder import RunFolder
 from llm_quant.training.check.model import is_transformers
+
+logger = logging.getLogger(__name__)
 
 _SHAPE = ("hidden_size", "depth", "num_heads", "mlp_size")
 _MEANING = (*NEOX_ARGUMENTS, *MUP_ARGUMENTS)  # with other values, the same weights compute something else
@@ -51,13 +54,11 @@ def inherited(start: Pretrained | None) -> dict[str, Any]:
     return {key: getattr(start.spec, key) for key in keys}
 
 
-def check_fits(start: Pretrained, spec: Spec, notices: list[str]) -> None:
+def check_fits(start: Pretrained, spec: Spec) -> None:
     """A model that starts from these weights may have a larger vocabulary and fewer positions."""
     own = start.spec
-    if start.caveat:
-        notices.append(start.caveat)
     if isinstance(own, TransformersSpec) and isinstance(spec, TransformersSpec):
-        _compare_configs(start.name, own, spec, notices)
+        _compare_configs(start.name, own, spec)
     keys = (*_SHAPE, "bias", *_MEANING) if isinstance(spec, GPTSpec) else _SHAPE
     needs = [f"{key} {getattr(own, key)}" for key in keys if getattr(own, key) != getattr(spec, key)]
     needs += [f"vocab_size at least {own.vocab_size}"] * (spec.vocab_size < own.vocab_size)
@@ -79,7 +80,7 @@ def check_fits(start: Pretrained, spec: Spec, notices: list[str]) -> None:
         raise InputError(f"Starting from {start.name} needs a model with {', '.join(needs)}.")
 
 
-def _compare_configs(source: str, own: TransformersSpec, spec: TransformersSpec, notices: list[str]) -> None:
+def _compare_configs(source: str, own: TransformersSpec, spec: TransformersSpec) -> None:
     if own.anatomy.architecture != spec.anatomy.architecture:
         raise InputError(
             f"{source} is a {own.anatomy.architecture}, and model.config a {spec.anatomy.architecture}. "
@@ -91,4 +92,4 @@ def _compare_configs(source: str, own: TransformersSpec, spec: TransformersSpec,
         if own.config.get(key, value) != value
     ]
     if changes:
-        notices.append(f"The model differs from {source} in {', '.join(changes)}.")
+        logger.warning(f"The model differs from {source} in {', '.join(changes)}.")

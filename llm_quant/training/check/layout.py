@@ -1,5 +1,6 @@
 """How a config's work is divided among a number of ranks, or why it cannot be."""
 
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ from llm_quant.models.protocol import Spec
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.training.check.model import Architecture, quantized_twin
 from llm_quant.training.check.user_code import has_own_loss
+
+logger = logging.getLogger(__name__)
 
 _GRIDS = {"2d": "a square", "2.5d": "depth times a square above 1", "3d": "a cube"}
 
@@ -51,12 +54,12 @@ class Layout:
         return " × ".join(filter(None, parts)) or "one process"
 
 
-def choose_layout(config: RunConfig, model: Architecture, world_size: int, notices: list[str]) -> Layout:
+def choose_layout(config: RunConfig, model: Architecture, world_size: int) -> Layout:
     parallel = config.parallel
     if world_size > MOST_RANKS:
         raise InputError(f"The world size is {world_size:,}: it must be at most {MOST_RANKS:,} ranks.")
     if parallel.zero and world_size == parallel.ranks_per_replica:
-        notices.append("zero is not used: it shards over data-parallel ranks, and there is only one.")
+        logger.warning("zero is not used: it shards over data-parallel ranks, and there is only one.")
         parallel = replace(parallel, zero=0)
     if parallel.zero == 3 and model.is_titans and "stage" not in config.values["zero"]:
         parallel = replace(parallel, zero=2)  # the most that its layers take; the config's notice says so

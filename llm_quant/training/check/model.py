@@ -1,5 +1,6 @@
 """From the `model` setting to the model that it asks for."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from llm_quant.models.protocol import Model, Spec, skeleton
 from llm_quant.models.transformers.model import TransformersLM
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
+
+logger = logging.getLogger(__name__)
 
 _OURS = {"QuantGPT": {}, **{f"quant_{name}": size for name, size in SIZES.items()}}
 _TITANS = {"GPT": {}, **SIZES}
@@ -38,7 +41,7 @@ def is_transformers(config: RunConfig) -> bool:
     return config.model["type"] in (TransformersLM, TransformersLM.__name__)
 
 
-def resolve_model(config: RunConfig, defaults: dict[str, Any], notices: list[str]) -> Architecture:
+def resolve_model(config: RunConfig, defaults: dict[str, Any]) -> Architecture:
     """`defaults` are model arguments that hold unless the config has its own."""
     arguments = {key: value for key, value in config.model.items() if value is not None}
     factory = arguments.pop("type", None)
@@ -50,7 +53,7 @@ def resolve_model(config: RunConfig, defaults: dict[str, Any], notices: list[str
     is_titans = name in _TITANS and (isinstance(factory, str) or home.startswith("titans."))
     stands_in = is_titans and config.parallel.pipeline > 1
     if stands_in:
-        notices.append(
+        logger.warning(
             f"titans' own {name} takes no pipeline, so it runs as {quantized_twin(name)}: the same "
             "architecture, which starts from GPT-2's initial weights and not from titans'."
         )
@@ -61,7 +64,7 @@ def resolve_model(config: RunConfig, defaults: dict[str, Any], notices: list[str
     if is_transformers(config):
         arguments.pop("pretrained", None)  # the run's INIT_FROM
         spec = TransformersSpec.from_arguments(**arguments)
-        notices += _unused_by_transformers(config.model, spec)
+        _warn_of_unused(config.model, spec)
     elif is_titans:
         spec = GPTSpec.from_arguments(**{**_TITANS[name], **arguments})
     elif isinstance(factory, str) or home.startswith("llm_quant.models."):
@@ -72,12 +75,12 @@ def resolve_model(config: RunConfig, defaults: dict[str, Any], notices: list[str
     elif home.startswith("transformers."):
         raise InputError(f"model.type = {name} is transformers' own. {_WHAT_TRAINS}")
     else:
-        spec, frozen = _read_factory(name, factory, arguments, notices)
+        spec, frozen = _read_factory(name, factory, arguments)
 
     if isinstance(spec, TransformersSpec):
         name = spec.anatomy.architecture
         if spec.holds_logits:
-            notices.append(
+            logger.warning(
                 f"{name} adds a bias to its logits, or scales or caps them, so the loss holds a whole "
                 "batch's logits. That takes more memory."
             )
@@ -87,10 +90,10 @@ def resolve_model(config: RunConfig, defaults: dict[str, Any], notices: list[str
             f"or use {quantized_twin(name)}, which takes one per component."
         )
     if config.amp_mode and torch.float16 not in spec.dtypes:
-        notices.append("fp16.mode is not used: the model has dtypes of its own, and none is fp16.")
+        logger.warning("fp16.mode is not used: the model has dtypes of its own, and none is fp16.")
     elif config.amp_mode:
         dtypes = ", ".join(f"{key}={dtype_name(getattr(spec, key))}" for key in COMPONENT_DTYPES)
-        notices.append(f"fp16.mode = {config.amp_mode} runs as {dtypes}, with dynamic loss scaling.")
+        logger.warning(f"fp16.mode = {config.amp_mode} runs as {dtypes}, with dynamic loss scaling.")
     return Architecture(name, spec, is_titans, frozen, stands_in)
 
 
@@ -98,23 +101,20 @@ def quantized_twin(name: str) -> str:
     return f"quant_{name}" if name in SIZES else "QuantGPT"
 
 
-def _unused_by_transformers(given: dict[str, Any], spec: TransformersSpec) -> list[str]:
-    notices = [
-        f"model.{key} = None means not set, so it stays {spec.config[key]!r}. "
-        "To switch it off, give the None inside model.config."
-        for key, value in given.items()
-        if value is None and spec.config.get(key) is not None and not hasattr(GPTSpec, key)
-    ]
+def _warn_of_unused(given: dict[str, Any], spec: TransformersSpec) -> None:
+    for key, value in given.items():
+        if value is None and spec.config.get(key) is not None and not hasattr(GPTSpec, key):
+            logger.warning(
+                f"model.{key} = None means not set, so it stays {spec.config[key]!r}. "
+                "To switch it off, give the None inside model.config."
+            )
     own = given.get("config")
     named = own.get("torch_dtype") if isinstance(own, Mapping) else getattr(own, "torch_dtype", None)
     if named is not None and given.get("dtype") is None and find_dtype(named) not in spec.dtypes:
-        notices.append(f"model.config's torch_dtype = {named} is not used. Set model.dtype.")
-    return notices
+        logger.warning(f"model.config's torch_dtype = {named} is not used. Set model.dtype.")
 
 
-def _read_factory(
-    name: str, factory: Any, arguments: dict[str, Any], notices: list[str]
-) -> tuple[Spec, tuple[str, ...]]:
+def _read_factory(name: str, factory: Any, arguments: dict[str, Any]) -> tuple[Spec, tuple[str, ...]]:
     """The spec of what a function of the user's returns, and the parameters that it froze."""
     with Writes() as writes:
         model = _call(name, factory, arguments)
@@ -130,7 +130,7 @@ def _read_factory(
     if frozen := frozen_names(model, fresh):
         count = sum(model.get_parameter(each).numel() for each in frozen)
         listed = ", ".join(frozen[:3]) + (f" and {len(frozen) - 3} more" if len(frozen) > 3 else "")
-        notices.append(f"{count:,} of {model.spec.params:,} parameters are frozen: {listed}.")
+        logger.warning(f"{count:,} of {model.spec.params:,} parameters are frozen: {listed}.")
     return model.spec, frozen
 
 

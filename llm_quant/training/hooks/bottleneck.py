@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from llm_quant import notices
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.training.build.numerics import wants_compile
 from llm_quant.training.check.run import Setup
@@ -125,7 +126,8 @@ def _could_compile(setup: Setup, record: dict[str, Any]) -> bool:
     if setup.config.compile or setup.layout.titans_layers:
         return False
     turned_on = replace(setup, config=replace(setup.config, compile=True))
-    return wants_compile(turned_on, torch.device(record["devices"][0]["type"]), lambda _: None)
+    with notices.held_back():
+        return wants_compile(turned_on, torch.device(record["devices"][0]["type"]))
 
 
 def _model_ideas(setup: Setup, record: dict[str, Any]) -> dict[str, bool]:

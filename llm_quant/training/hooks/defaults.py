@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from colossalai.accelerator import get_accelerator
@@ -97,7 +97,6 @@ def build_hooks(
     record: dict[str, Any],
     history: Iterable[Record],
     console: Console,
-    notify: Callable[[str], None],
 ) -> list[BaseHook]:
     """`history` yields the rows of earlier starts. It is read once, and no hook keeps it."""
     config, layout = setup.config, setup.layout
@@ -156,7 +155,7 @@ def build_hooks(
     if layout.is_cut:
         hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
     if config.diagnostics_steps:
-        hooks.append(DiagnosticsHook(config.diagnostics_steps, notify))
+        hooks.append(DiagnosticsHook(config.diagnostics_steps))
     for kind, arguments in defaults.items():
         hooks.append(built := build("hooks", (kind, arguments)))
         built.priority = priorities.get(kind, built.priority)

@@ -1,8 +1,8 @@
 """The hooks that need to know our optimizer's shards. The rest are in `logging_hooks`."""
 
 import contextlib
+import logging
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from llm_quant.precision.layers import diagnostics
 from logging_hooks import run_summary, step_record
 from logging_hooks.record import MEASURE, STEP_END
 
+logger = logging.getLogger(__name__)
+
 _MUCH_LOST = 0.25  # frozen norm gains show as about half, since the biases beside them still move
 _POOR_SNR_DB = 3.0
 
@@ -21,12 +23,12 @@ _POOR_SNR_DB = 3.0
 class DiagnosticsHook(BaseHook):
     """Every `every` steps and at the last, records what quantization and rounding did to the step.
 
-    `notify` is told, once for each, where a component loses much of its updates or of its signal.
+    It warns, once for each, where a component loses much of its updates or of its signal.
     """
 
-    def __init__(self, every: int = 200, notify: Callable[[str], None] = print) -> None:
+    def __init__(self, every: int = 200) -> None:
         super().__init__(priority=STEP_END - 2)
-        self.every, self.notify = every, notify
+        self.every = every
         self._stack = contextlib.ExitStack()
         self._sums: diagnostics.Sums | None = None
         self._told: set[str] = set()
@@ -56,10 +58,10 @@ class DiagnosticsHook(BaseHook):
                 continue
             if what == "updates_lost" and is_biased and value > _MUCH_LOST:
                 advice = 'Set WEIGHT_UPDATE to "stochastic" or "master", or keep it in fp32.'
-                self.notify(f"Rounding loses {value:.0%} of the {component} component's updates. {advice}")
+                logger.warning(f"Rounding loses {value:.0%} of the {component} component's updates. {advice}")
             elif what.endswith("_snr_db") and value < _POOR_SNR_DB:
                 operand = f"{component} component's {what.removesuffix('_snr_db')}"
-                self.notify(
+                logger.warning(
                     f"Quantization leaves the {operand} at {value:.1f} dB. Try smaller blocks or more bits."
                 )
             else:

@@ -132,7 +132,7 @@ def test_the_points_of_a_sweep_that_have_no_folder_yet_are_listed(tmp_path):
 
 
 def test_a_run_in_progress_is_said_to_be_running(tmp_path):
-    with RunFolder(write_run(tmp_path / "fp32", status=None)).locked(print):
+    with RunFolder(write_run(tmp_path / "fp32", status=None)).locked():
         assert compare(tmp_path).baseline.verdict == "no result: running"
 
 

@@ -69,7 +69,7 @@ def test_the_last_attempt_gives_state_and_cause(tmp_path, log, summary, state, c
 
 def test_a_locked_folder_is_running(tmp_path):
     lay_out(tmp_path, "== started\n")
-    with RunFolder(tmp_path / "a").locked(print):
+    with RunFolder(tmp_path / "a").locked():
         assert status(tmp_path)["a"]["state"] == "running"
 
 

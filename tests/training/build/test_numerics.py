@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from llm_quant.config import load_config
+from llm_quant.notices import held_back
 from llm_quant.precision.layers.describe import matmul_shares
 from llm_quant.training.build.numerics import numerics, wants_compile
 from llm_quant.training.check.run import check_run
@@ -25,23 +26,25 @@ def test_the_switches_hold_during_a_run_and_a_cpu_says_that_it_has_no_tf32(tmp_p
 @pytest.mark.parametrize(("capability", "precision"), [((8, 6), "tf32"), ((7, 0), "fp32")])
 def test_tf32_changes_the_peak_that_fp32_matmuls_count_against(monkeypatch, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    setup, notices = check_run(load_config(TINY, ["TF32=True"]), 1), []
-    with numerics(setup.config, CUDA, notices.append):
+    setup = check_run(load_config(TINY, ["TF32=True"]), 1)
+    with held_back() as notices, numerics(setup.config, CUDA):
         assert matmul_shares(setup.skeleton(), "cuda", 100) == {precision: 1}
     assert matmul_shares(setup.skeleton(), "cuda", 100) == {"fp32": 1}
     assert bool(notices) == (precision == "fp32")
 
 
 def test_determinism_wins_over_compilation_on_a_gpu_only():
-    setup, notices = check_run(load_config(TINY, ["COMPILE=True", "DETERMINISTIC=True"]), 1), []
-    assert wants_compile(setup, torch.device("cpu"), notices.append) and not notices
-    assert not wants_compile(setup, CUDA, notices.append) and "DETERMINISTIC wins" in notices[0]
+    setup = check_run(load_config(TINY, ["COMPILE=True", "DETERMINISTIC=True"]), 1)
+    with held_back() as notices:
+        assert wants_compile(setup, torch.device("cpu")) and not notices
+        assert not wants_compile(setup, CUDA) and "DETERMINISTIC wins" in notices[0]
 
 
 def test_an_emulated_transformers_model_says_that_it_is_not_compiled(monkeypatch):
     monkeypatch.setattr("llm_quant.training.build.numerics.is_native", lambda *_: False)
-    overrides, notices = ["COMPILE=True", f"model={model('opt', dtype='fp16')['model']}"], []
-    assert not wants_compile(check_run(load_config(TINY, overrides), 1), torch.device("cpu"), notices.append)
+    overrides = ["COMPILE=True", f"model={model('opt', dtype='fp16')['model']}"]
+    with held_back() as notices:
+        assert not wants_compile(check_run(load_config(TINY, overrides), 1), torch.device("cpu"))
     assert "only emulates" in notices[0]
 
 

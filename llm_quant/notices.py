@@ -1,0 +1,36 @@
+"""Where our log goes. A module tells the user something through its own `logging.getLogger(__name__)`."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+
+class _Handler(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(record.getMessage())
+
+
+@contextlib.contextmanager
+def sent_to(show: Callable[[str], None]) -> Iterator[None]:
+    """Within the block, `show` alone gets the notices, and the lines of progress too."""
+    logger = logging.getLogger("llm_quant")
+    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [_Handler(show)], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[list[str]]:
+    """Collects the block's notices, for work that may be refused or repeated before it is of use."""
+    held: list[str] = []
+    with sent_to(held.append):
+        yield held
