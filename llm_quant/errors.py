@@ -55,3 +55,8 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str:
     by_folded = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=cutoff)
     return f" Did you mean {by_folded[close[0]]}?" if close else ""
+
+
+def counted(count: int, noun: str) -> str:
+    """For a message: "1 rank", "1,024 ranks"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
