@@ -1,6 +1,5 @@
 """Write trained weights as a folder: for transformers, or packed."""
 
-import dataclasses
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,13 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained, shapes
+from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained
+from llm_quant.checkpoints.rounding import final_weights, stored_weights
 from llm_quant.errors import Diverged, InputError, RunError
-from llm_quant.inference.evaluate import final_weights, stored_weights
-from llm_quant.models import GPTSpec
-from llm_quant.models.gpt import convert
-from llm_quant.models.protocol import head_names, skeleton
-from llm_quant.models.transformers.model import TransformersLM
 from llm_quant.precision.recipes import storage
 from llm_quant.runs.folder import write_json
 
@@ -30,7 +25,7 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
         raise InputError(f"{folder} exists, and is not an empty folder. Remove it, or choose another.")
     tokenizer = source.tokenizer()
     config, tensors = _packed(source) if packed else _for_transformers(source, tokenizer.eos_id)
-    if not all(value.isfinite().all() for value in map(source.read, shapes(source.spec))):
+    if not all(value.isfinite().all() for value in map(source.read, source.spec.shapes())):
         raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
     file_name = PACKED_FILE if packed else "model.safetensors"
     try:
@@ -58,14 +53,11 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
 
 def _for_transformers(source: Pretrained, eos_id: int) -> Contents:
     """In fp32, which holds every dtype's values exactly."""
-    model = skeleton(source.spec)
-    head, stored_as = head_names(model)
+    model = source.spec.skeleton()
+    head, stored_as = model.head_names()
     weights = {name: value.float().contiguous() for name, value in final_weights(source).items()}
     is_tied = head != stored_as and head not in weights
-    if isinstance(model, TransformersLM):
-        config, tensors = model.spec.saved_config(), {**model.stored_buffers(), **weights}
-    else:
-        config, tensors = _converted(model.spec, weights)
+    config, tensors = model.to_transformers(weights)
     ends = config.get("eos_token_id")
     if eos_id not in (ends if isinstance(ends, list) else [ends]):  # the config's are of another tokenizer
         config.update(bos_token_id=eos_id, eos_token_id=eos_id)
@@ -77,17 +69,6 @@ def _generation_config(config: dict[str, Any], padding: range) -> GenerationConf
     """Ids that only pad the vocabulary stay in the model, whose loss counts them, but are never sampled."""
     special = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     return GenerationConfig(**special, suppress_tokens=list(padding) or None)
-
-
-def _converted(spec: GPTSpec, weights: dict[str, torch.Tensor]) -> Contents:
-    settings = convert.spec_to_transformers(spec)
-    for name, shape in shapes(dataclasses.replace(spec, bias=True)).items():
-        if name not in weights:
-            weights[name] = torch.zeros(shape)
-    return settings, {
-        convert.transformers_name(name, spec): convert.weight_to_transformers(name, value, spec)
-        for name, value in weights.items()
-    }
 
 
 def _packed(source: Pretrained) -> Contents:

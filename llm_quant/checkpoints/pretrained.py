@@ -1,9 +1,7 @@
 """Trained weights, from a run, a checkpoint, a Hugging Face folder, a packed export or the hub."""
 
-import contextlib
 import hashlib
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +12,9 @@ from safetensors import SafetensorError, safe_open
 from llm_quant.checkpoints import stored
 from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
-from llm_quant.models import GPTSpec
-from llm_quant.models.gpt import convert
-from llm_quant.models.protocol import Spec, head_names, skeleton, untied
+from llm_quant.models.protocol import Spec
+from llm_quant.models.stored import Reader, read_spec, read_transformers
 from llm_quant.models.transformers import files
-from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.layers.apply import Choice
 from llm_quant.precision.recipes import storage
 from llm_quant.runs.folder import RunFolder
@@ -27,7 +23,6 @@ from logging_hooks.jsonl import iter_metrics
 logger = logging.getLogger(__name__)
 
 PACKED_FILE, PACKED_FORMAT = "packed.safetensors", 1
-_LONGEST_DEFAULT_WINDOW = 2048  # some models have a hundred thousand positions, or no limit
 _TOLD = {
     "finished": "finished at",
     "stopped": "was stopped at",
@@ -37,15 +32,13 @@ _TOLD = {
     "running": "is still going, at",
 }
 
-Reader = Callable[[str], torch.Tensor]
-
 
 @dataclass(frozen=True)
 class Pretrained:
     name: str
     kind: Literal["run", "packed", "transformers"]
     spec: Spec
-    read: Reader  # a whole parameter, by the model's name for it
+    read: Reader
     tokenizer_source: str | None  # None: it came without one
     window: int  # the longest sequence it was trained on
     quantization: dict[str, Choice] = field(default_factory=dict)
@@ -57,7 +50,7 @@ class Pretrained:
     def digest(self) -> str:
         """Of the weights' values, whichever files hold them."""
         digest = hashlib.sha256()
-        for name in sorted(shapes(self.spec)):
+        for name in sorted(self.spec.shapes()):
             digest.update(self.read(name).float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
@@ -82,8 +75,8 @@ class Pretrained:
         return torch.cat([value, mean.expand(shape[0] - len(value), *shape[1:])])
 
 
-def open_pretrained(name: str, key: str = "MODEL", as_ours: bool | None = None) -> Pretrained:
-    """`as_ours` says whether a transformers folder becomes our GPT. By default it does if it can."""
+def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pretrained:
+    """A folder of transformers is read for the config's `model.type`, if there is one."""
     path = Path(name)
     try:
         if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
@@ -91,20 +84,22 @@ def open_pretrained(name: str, key: str = "MODEL", as_ours: bool | None = None) 
             if source.caveat:
                 logger.warning(source.caveat)
             return source
-        return _from_folder(name, files.find_config(name), as_ours)
+        return _from_folder(name, files.find_config(name), model_type)
     except (InputError, SafetensorError) as error:
         raise InputError(f"{key} {name}: {error}") from None
 
 
-def _from_folder(name: str, path: Path, as_ours: bool | None) -> Pretrained:
+def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
     """A run's files are checked by their hashes. These have none, so they are checked against each other."""
     config = _read_config(path)
     try:
         if (path / PACKED_FILE).exists():
             source = _from_packed(name, path, config)
         else:
-            source = _from_transformers(name, config, as_ours)
-        for key, shape in shapes(source.spec).items():
+            spec, read, window = read_transformers(name, config, model_type)
+            window = config.get("trained_seq_length", window)
+            source = Pretrained(name, "transformers", spec, read, files.tokenizer_source(name), window)
+        for key, shape in source.spec.shapes().items():
             if (found := source.read(key).shape) != shape:
                 raise InputError(f"{key} has shape {list(found)}, and its config.json says {list(shape)}.")
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
@@ -112,18 +107,6 @@ def _from_folder(name: str, path: Path, as_ours: bool | None) -> Pretrained:
     if type(source.window) is not int or not 2 <= source.window <= source.spec.max_position_embeddings:
         raise InputError(f"its config.json gives a sequence length of {source.window!r}, which cannot be.")
     return source
-
-
-def shapes(spec: Spec) -> dict[str, torch.Size]:
-    return {key: param.shape for key, param in skeleton(spec).named_parameters()}
-
-
-def _read_spec(arguments: dict[str, Any]) -> Spec:
-    if "config" in arguments:
-        return TransformersSpec.from_stored(arguments)
-    if arguments["activation"].startswith("custom"):
-        raise InputError("its activation is a function of its config file, which stored weights cannot run.")
-    return GPTSpec.from_arguments(**arguments)
 
 
 def _from_run(name: str, path: Path) -> Pretrained:
@@ -148,7 +131,7 @@ def _from_run(name: str, path: Path) -> Pretrained:
     return Pretrained(
         name,
         "run",
-        _read_spec(about["model"]),
+        read_spec(about["model"]),
         checkpoint.weight,
         str(tokenizer) if tokenizer.exists() else about["tokenizer"],
         about["seq_length"],
@@ -193,46 +176,7 @@ def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
         weight = storage.unpack(codes, scales, config["packed"][key])
         return weight.T if config["packed"][key].get("transposed") else weight
 
-    spec = _read_spec(config["model"])
-    if head_names(skeleton(spec))[0] in {*config["packed"], *file.keys()}:  # rounded unlike the embedding
-        spec = untied(spec)
+    spec = read_spec(config["model"])
+    if spec.skeleton().head_names()[0] in {*config["packed"], *file.keys()}:  # rounded unlike the embedding
+        spec = spec.untied()
     return Pretrained(name, "packed", spec, read, str(path), config["seq_length"], is_rounded=True)
-
-
-def _from_transformers(name: str, config: dict[str, Any], as_ours: bool | None) -> Pretrained:
-    spec: Spec | None = None
-    if as_ours:
-        try:
-            spec = convert.spec_from_transformers(config)
-        except InputError as error:
-            raise InputError(
-                f'{error} To train it as it is, set model = dict(type="TransformersLM").'
-            ) from None
-    elif as_ours is None:
-        with contextlib.suppress(InputError):
-            spec = convert.spec_from_transformers(config)
-    if isinstance(spec, GPTSpec):
-        read, window = _converting(files.find_weights(name), spec), spec.max_position_embeddings
-    else:
-        spec = TransformersSpec.from_arguments({"architectures": None, **config})
-        read = files.weight_reader(files.find_weights(name), skeleton(spec))
-        window = min(spec.max_position_embeddings, _LONGEST_DEFAULT_WINDOW)
-    window = config.get("trained_seq_length", window)
-    return Pretrained(name, "transformers", spec, read, files.tokenizer_source(name), window)
-
-
-def _converting(path: Path, spec: GPTSpec) -> Reader:
-    readers = files.open_weights(path)
-    keys = {key.removeprefix("transformer."): key for key in readers}  # OpenAI's files lack the prefix
-    for key in (convert.transformers_name(name, spec) for name in shapes(spec)):
-        if key.removeprefix("transformer.") not in keys:
-            raise InputError(f"its weights lack {key}.")
-    beyond = convert.transformers_name(f"blocks.{spec.depth}.", spec).removeprefix("transformer.")
-    if any(key.startswith(beyond) for key in keys):
-        raise InputError(f"its weights have more layers than the {spec.depth} of its config.json.")
-
-    def read(key: str) -> torch.Tensor:
-        key = keys[key.removeprefix("transformer.")]
-        return readers[key](key)
-
-    return lambda key: convert.weight_from_transformers(key, read, spec)

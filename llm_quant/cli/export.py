@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from llm_quant.checkpoints.export import export
     from llm_quant.checkpoints.pretrained import open_pretrained
-    from llm_quant.inference.evaluate import describe_rounding
+    from llm_quant.checkpoints.rounding import describe_rounding
 
     source = open_pretrained(arguments.run, "RUN")
     weights = export(source, arguments.folder, arguments.packed)

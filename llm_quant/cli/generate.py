@@ -44,7 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from llm_quant.checkpoints.pretrained import open_pretrained
-    from llm_quant.inference.evaluate import generate, load_model
+    from llm_quant.inference.generate import generate
+    from llm_quant.inference.load import load_model
 
     try:
         arguments.prompt.encode()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from llm_quant.cli.arguments import add_memory, add_overrides, add_world_size
 from llm_quant.cli.output import print_notice, printable, size
+from llm_quant.errors import counted
 
 if TYPE_CHECKING:
     from llm_quant.training.check.run import Setup
@@ -17,7 +18,7 @@ _BEYOND_STATE = {
     "activations": "activations",
     "working": "working space",
     "runtime": "runtime",
-    "reused": "not held at once",
+    "reused": "memory reused",
 }
 _NEVER_CHECKED = "The estimate for a GPU has never been checked on one."
 _AFTER_RUNNING_OUT = 0.75  # of the estimate, where that had said the run would fit
@@ -60,10 +61,10 @@ def _report(plan: dict[str, Any], setup: "Setup") -> list[str]:
         f"step    {plan['global_batch']:,} × {plan['seq_length']:,} tokens",
         f"FLOPs   {plan['flops_per_token']:,} a token, {plan['flops_per_step']:.3g} a step",
         f"layout  {plan['settings']}",
-        *[f"sent    by a rank in a step: {by_kind}"] * bool(by_kind),
-        "",
-        f"Memory of the fullest rank, on {plan['device']}:",
     ]
+    if by_kind:
+        lines.append(f"sent    by a rank in a step: {by_kind}")
+    lines += ["", f"Memory of the fullest rank, on {plan['device']}:"]
     memory = {**plan["memory_bytes"], "reused": -plan["memory_bytes"]["reused"]}
     rows = [(kind, memory[kind]) for kind in _STATE]
     rows.append(("= state", sum(count for _, count in rows)))
@@ -83,13 +84,15 @@ def _report(plan: dict[str, Any], setup: "Setup") -> list[str]:
 def _suggestions(alternatives: list[dict[str, Any]], setup: "Setup") -> list[str]:
     layout = setup.layout
     if not alternatives:
-        lines = ["No layout would. Shorten SEQ_LENGTH, shrink the model, or allow more memory."]
+        lines = ["No layout fits. Shorten SEQ_LENGTH, shrink the model, or allow more memory."]
     elif (ranks := alternatives[0]["world_size"]) == layout.world_size:
         lines = ["These would fit, at the same global batch:"]
     else:
-        lines = [f"No layout would on {layout.world_size:,} rank(s). These would fit on {ranks:,}:"]
+        lines = [f"No layout fits on {counted(layout.world_size, 'rank')}. These would fit on {ranks:,}:"]
     for each in alternatives:
-        batch = f", global batch {each['global_batch']:,}" * (each["global_batch"] != layout.global_batch)
+        batch = (
+            "" if each["global_batch"] == layout.global_batch else f", global batch {each['global_batch']:,}"
+        )
         flags = " ".join(f"--set {shlex.quote(text)}" for text in each["set"])
         lines += [f"  {size(each['peak_memory_bytes']):>10}  {each['settings']}{batch}", f"{'':14}{flags}"]
     if setup.spec.decoder_dtype.itemsize == 4:

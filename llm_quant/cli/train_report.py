@@ -14,7 +14,8 @@ from rich.text import Text
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.output import print_error, printable, size
 from llm_quant.cli.profile_report import show_profile
-from llm_quant.inference.evaluate import generate, load_model
+from llm_quant.inference.generate import generate
+from llm_quant.inference.load import load_model
 from llm_quant.runs.folder import RunFolder
 from logging_hooks.redaction import scrub
 

@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         if outcome.step_seconds and outcome.peak_memory_bytes:
             rate = layout.global_batch * length / outcome.step_seconds
             result = f"{rate:>9,.0f} tokens/s {size(outcome.peak_memory_bytes):>12}"
-        print_notice(f"{stage:9}{result:31}  {settings}{' (as it is)' * (settings == job.own)}")
+        print_notice(f"{stage:9}{result:31}  {settings}{' (as it is)' if settings == job.own else ''}")
 
     with contextlib.ExitStack() as held:
         for number in (signal.SIGTERM, signal.SIGHUP):  # they too must end the trial and remove its folder

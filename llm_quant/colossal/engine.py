@@ -14,9 +14,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.errors import InputError
-from llm_quant.models import QuantGPT
 from llm_quant.models.head import Head
-from llm_quant.models.transformers.model import TransformersLM
+from llm_quant.models.protocol import Model
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.emulation import EmulatedMatmuls
 from logging_hooks.timeline import phase
@@ -71,11 +70,11 @@ class Engine(engine.Engine):
         schedule = AccumulationSchedule(accumulation)
         super().__init__(model, optimizer, criterion, clip_grad_norm=clip_grad_norm, schedule=schedule)
         self._booster, self._stages = booster, booster.plugin.stages
-        is_ours = isinstance(self.module, QuantGPT)
-        if criterion is None and not isinstance(self.module, QuantGPT | TransformersLM):
+        if criterion is None and not isinstance(self.module, Model):
             raise InputError(f"{type(self.module).__name__} does not compute its loss: pass a criterion.")
         native = all(is_native(param.dtype, param.device.type) for param in model.parameters())
-        self._emulation: Any = contextlib.nullcontext if is_ours or native else EmulatedMatmuls
+        emulates = isinstance(self.module, Model) and self.module.emulates_dtypes
+        self._emulation: Any = contextlib.nullcontext if emulates or native else EmulatedMatmuls
 
     @property
     def module(self) -> nn.Module:

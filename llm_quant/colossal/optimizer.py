@@ -7,54 +7,36 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from colossalai.interface import OptimizerWrapper
-from torch import optim
 
 from llm_quant.colossal.freezing import Freezing
 from llm_quant.colossal.parallel.partition import Partition
 from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.compat.plugins import mark_as_stepped
 from llm_quant.errors import InputError
-from llm_quant.precision import Adam, LossScaler, MasterWeights
+from llm_quant.precision import LossScaler
+from llm_quant.precision.optim.protocol import Optimizer
+from llm_quant.precision.optim.spec import adopt
 from logging_hooks.measure.weight_norms import cpu_sum_of_squares
-
-# These treat every element alike, so a flat shard gets the update that the whole tensor would.
-ELEMENTWISE = (
-    Adam,
-    *(
-        getattr(optim, name)
-        for name in ("Adam", "AdamW", "Adamax", "Adadelta", "NAdam", "RAdam", "RMSprop", "SGD")
-    ),
-)
 
 
 def optimizer_for_shards(
-    optimizer: optim.Optimizer, shards: list[Shard], update: str | None, is_cut: bool
-) -> Adam | MasterWeights:
-    """Our optimizer in place of the given one. They share their groups, so a scheduler still works."""
-    kind, groups = type(optimizer), optimizer.param_groups
-    if is_cut and kind not in ELEMENTWISE:
-        raise InputError(
-            f"{kind.__name__} may need whole tensors, so it cannot run on shards. Adam and SGD can."
-        )
+    given: torch.optim.Optimizer, shards: list[Shard], update: str | None, is_cut: bool
+) -> Optimizer:
     held = {shard.param: shard.values for shard in shards if shard.region.size}
-    for group in groups:
+    for group in given.param_groups:
         group["params"] = [held[param] for param in group["params"] if param in held]
-    vars(optimizer)["_opt_called"] = True  # or its scheduler warns that it never steps
-
-    plain = not optimizer.state and not any(group.get("amsgrad") or group.get("maximize") for group in groups)
-    if kind in (optim.Adam, optim.AdamW) and plain:
-        optimizer = Adam(
-            groups, decoupled=kind is optim.AdamW or bool(groups[0].get("decoupled_weight_decay"))
-        )
-    if isinstance(optimizer, Adam):
-        optimizer.update = update or optimizer.update
-        # Ranks that hold the same region must round it alike, or replicas and tied weights drift apart.
-        optimizer.labels = {
-            shard.values: f"{shard.name}{shard.region.box}{shard.region.flat}" for shard in shards
-        }
-        return optimizer
-    if update not in (None, "master"):
-        raise InputError(f"{kind.__name__} runs on fp32 master weights; only Adam takes {update!r} updates.")
-    return MasterWeights(optimizer)
+    mark_as_stepped(given)
+    optimizer, name = adopt(given), type(given).__name__
+    if is_cut and not optimizer.is_elementwise:
+        raise InputError(f"{name} may need whole tensors, so it cannot run on shards. Adam and SGD can.")
+    if update is not None and update not in optimizer.updates:
+        raise InputError(f"{name} takes {' or '.join(map(repr, optimizer.updates))} updates, not {update!r}.")
+    optimizer.update = update or optimizer.update
+    # Ranks that hold the same region must round it alike, or replicas and tied weights drift apart.
+    optimizer.labels = {
+        shard.values: f"{shard.name}{shard.region.box}{shard.region.flat}" for shard in shards
+    }
+    return optimizer
 
 
 class QuantOptimizer(OptimizerWrapper):
@@ -64,7 +46,7 @@ class QuantOptimizer(OptimizerWrapper):
     """
 
     def __init__(
-        self, optimizer: Adam | MasterWeights, scaler: LossScaler | None, partition: Partition, is_cut: bool
+        self, optimizer: Optimizer, scaler: LossScaler | None, partition: Partition, is_cut: bool
     ) -> None:
         super().__init__(optimizer)
         self.scaler, self.partition, self.is_cut = scaler, partition, is_cut

@@ -32,11 +32,12 @@ from llm_quant.colossal.parallel.partition import (
     shard_fully,
 )
 from llm_quant.colossal.parallel.policy import QuantGPTPolicy
-from llm_quant.colossal.parallel.shards import Shard, WeightSource, assign_owners, whole_shards
+from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
 from llm_quant.colossal.titans_gpt import locate_titans_shards
+from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
+from llm_quant.compat.plugins import checkpoint_io
 from llm_quant.errors import InputError
-from llm_quant.models import QuantGPT
-from llm_quant.models.transformers.model import TransformersLM
+from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
 from llm_quant.precision.layers.apply import (
     apply_quantization,
@@ -44,7 +45,6 @@ from llm_quant.precision.layers.apply import (
     parse_quantization,
     weighted_modules,
 )
-from llm_quant.precision.layers.cpu_sums import sum_in_fp32_on_cpu
 
 
 class QuantPlugin(PipelinePluginBase):
@@ -116,7 +116,7 @@ class QuantPlugin(PipelinePluginBase):
     ) -> tuple[ModelWrapper, Partition]:
         inner, source = self.inner, self.weights
         if source is None and any(param.is_meta for param in shards):
-            if not isinstance(model, QuantGPT | TransformersLM):
+            if not isinstance(model, Model):
                 raise InputError("The model is on the meta device: pass `weights` to QuantPlugin to fill it.")
             source = functools.partial(model.initial_value, seed=0)
         fills_itself = isinstance(inner, TorchFSDPPlugin | HybridParallelPlugin)
@@ -135,7 +135,7 @@ class QuantPlugin(PipelinePluginBase):
             wrapped = shard_fully(inner, model, shards, source)
             return wrapped, FullPartition(list(shards.values()), wrapped)
         if isinstance(inner, HybridParallelPlugin):
-            if not isinstance(model, QuantGPT):
+            if not isinstance(model, Model) or model.spec.refusal([Feature.TENSOR, Feature.PIPELINE]):
                 raise InputError(
                     "Tensor and pipeline parallelism take a QuantGPT. ZeRO and FSDP take any model."
                 )
@@ -199,7 +199,7 @@ class QuantPlugin(PipelinePluginBase):
         return True
 
     def get_checkpoint_io(self) -> CheckpointIO:
-        return inner_plugins.checkpoint_io(self.inner or TorchDDPPlugin())
+        return checkpoint_io(self.inner or TorchDDPPlugin())
 
     def support_lora(self) -> bool:
         return False

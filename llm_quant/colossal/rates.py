@@ -73,8 +73,7 @@ class Rates:
 
 def check_schedulers(hooks: Iterable[BaseHook], optimizer: Any) -> None:
     """A scheduler that was made for another optimizer would step, and change nothing."""
-    given = getattr(optimizer.optim, "inner", optimizer.optim)  # master weights wrap the given one
-    groups = [*optimizer.param_groups, *given.param_groups]
+    groups = [*optimizer.param_groups, *optimizer.optim.given_groups]
     for hook in hooks:
         scheduled = getattr(getattr(hook, "lr_scheduler", None), "optimizer", None)
         if not isinstance(hook, LRSchedulerHook) or scheduled is None:

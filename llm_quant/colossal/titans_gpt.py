@@ -1,4 +1,4 @@
-"""titans' GPT, whose layers are the way to 2D, 2.5D and 3D tensor parallelism."""
+"""titans' GPT from the inside: its first weights, how its layers are cut, and its loss."""
 
 import math
 from dataclasses import replace
@@ -10,11 +10,9 @@ from colossalai.legacy import nn as col_nn
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
 from colossalai.nn import init
-from titans.model.gpt import GPT
 from torch import nn
 
 from llm_quant.colossal.parallel.shards import Shard
-from llm_quant.models.gpt.spec import ACTIVATIONS, COMPONENT_DTYPES, EXTENSIONS, GPTSpec
 from llm_quant.models.head import Head
 from llm_quant.models.regions import Region
 
@@ -44,15 +42,6 @@ _CUTS: dict[str, tuple[list[tuple[Any, int]], list[Any]]] = {
     "VocabParallelEmbedding3D": ([(_OUT, 1), (_IN, 0), (_WEIGHT, 0)], []),
 }
 _STORED_TRANSPOSED = ("Linear2D", "Linear2p5D", "Linear3D")
-
-
-def build_titans_gpt(spec: GPTSpec) -> nn.Module:
-    """titans' real model, cut as the launch's tensor mode says."""
-    arguments = {key: value for key, value in vars(spec).items() if key not in COMPONENT_DTYPES + EXTENSIONS}
-    if isinstance(spec.activation, str):
-        arguments["activation"] = ACTIVATIONS[spec.activation]
-    arguments["fuse_scale_mask_softmax"] = False  # ColossalAI no longer ships that kernel
-    return GPT(**arguments, dtype=spec.decoder_dtype)
 
 
 class TitansWeights:

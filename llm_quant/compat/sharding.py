@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -89,6 +89,20 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
                 bucket.add_to_bucket(own, allow_oversize=True, write_back_tensor=param)
                 if bucket.is_full_or_oversized() or param is params[-1]:
                     bucket.all_gather(self.param_to_pg[param])
+
+
+def fsdp_units(model: nn.Module) -> list[tuple[Any, Any]]:
+    """Each that has parameters of its own, with the flat tensor that holds this rank's part of them."""
+    units = FullyShardedDataParallel.fsdp_modules(model)
+    return [(unit, unit._flat_param) for unit in units if unit._flat_param is not None]
+
+
+def own_parts(flat: Any) -> Iterator[tuple[nn.Parameter, torch.Tensor, int]]:
+    """Each parameter, a view of this rank's part of it, and where in the flattened parameter that starts."""
+    for param, part in zip(flat._params, flat._shard_param_infos, strict=True):
+        # Not the parameter itself: FSDP leaves the outermost ones gathered after a validation.
+        values = flat.data.narrow(0, part.offset_in_shard or 0, part.numel_in_shard or 0)
+        yield param, values.detach(), part.intra_param_start_idx or 0
 
 
 def reduce_in_fp32(unit: FullyShardedDataParallel) -> None:

@@ -1,13 +1,13 @@
 """The `optimizer` setting."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from llm_quant.config import values
 from llm_quant.errors import InputError, did_you_mean
+from llm_quant.precision.optim.adam import Adam
+from llm_quant.precision.optim.spec import OptimizerSpec
 
 # These run as our Adam: whether weight decay is decoupled, and its default.
 _ADAMS = {
@@ -25,18 +25,7 @@ _AS_DEFAULT = {"amsgrad": False, "maximize": False, "bias_correction": True, "nv
 _DEFAULT_RATE = 6e-4  # GPT-3 Small's
 
 
-@dataclass(frozen=True)
-class OptimizerConfig:
-    name: str
-    arguments: dict[str, Any]
-    factory: Callable[..., torch.optim.Optimizer] | None = None  # None: our Adam
-
-    @property
-    def lr(self) -> float:
-        return self.arguments["lr"]
-
-
-def read_optimizer(setting: Any, lr: float | None, weight_decay: float | None) -> OptimizerConfig:
+def read_optimizer(setting: Any, lr: float | None, weight_decay: float | None) -> OptimizerSpec:
     """`lr` and `weight_decay` are the file's constants, which fill in what the dict leaves out."""
     arguments = values.options("optimizer", setting or {})
     kind = arguments.pop("type", "AdamW")
@@ -47,17 +36,18 @@ def read_optimizer(setting: Any, lr: float | None, weight_decay: float | None) -
     is_adam = name in _ADAMS and (isinstance(kind, str) or kind.__module__.startswith(_ADAM_HOMES))
     beyond_ours = any(arguments.get(key, default) != default for key, default in _AS_DEFAULT.items())
     if is_adam and not beyond_ours:
-        return OptimizerConfig(name, _adam_arguments(name, arguments))
+        return OptimizerSpec(name, _adam_arguments(name, arguments), Adam)
 
     factory = getattr(torch.optim, kind, None) if isinstance(kind, str) else kind
     if not callable(factory):
         hint = did_you_mean(name, [*_ADAMS, *(each for each in dir(torch.optim) if each[0].isupper())])
         raise InputError(f"optimizer.type = {kind!r} is not an optimizer.{hint}")
+    spec = OptimizerSpec(name, arguments, factory)
     try:
-        factory([torch.zeros(2, 2, requires_grad=True)], **arguments)
+        _ = spec.sample
     except Exception as error:
         raise InputError(f"optimizer: {name} cannot be built with these arguments: {error}") from None
-    return OptimizerConfig(name, arguments, factory)
+    return spec
 
 
 def _adam_arguments(name: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from typing import Any
 from llm_quant.config import values
 from llm_quant.config.fp16 import read_fp16
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SEQUENCES, MOST_WORKERS
-from llm_quant.config.optimizer import OptimizerConfig, read_optimizer
+from llm_quant.config.optimizer import read_optimizer
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
 from llm_quant.precision.layers.apply import Choice, parse_quantization
-from llm_quant.precision.optim.adam import UPDATES
+from llm_quant.precision.optim.protocol import UPDATES
+from llm_quant.precision.optim.spec import OptimizerSpec
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class RunConfig:
 
     path: Path
     model: dict[str, Any]
-    optimizer: OptimizerConfig
+    optimizer: OptimizerSpec
     batch_size: int
     seq_length: int
     quantization: dict[str, Choice] = field(default_factory=dict)

@@ -1,34 +1,185 @@
-"""What training and inference do alike with our GPT and with a transformers model."""
+"""All that the rest of llm-quant knows of a model, whichever family it is of.
 
+A `Spec` is a model's checked arguments. It holds no weights, so a run can be checked and sized in an instant,
+and every rank, resume and export builds the same model from it. A `Model` is the module that it describes.
+"""
+
+import abc
 import dataclasses
-from typing import Any
+import enum
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
+from torch import nn
 
-from llm_quant.models.gpt.model import QuantGPT
-from llm_quant.models.gpt.spec import GPTSpec
-from llm_quant.models.transformers.model import TransformersLM
-from llm_quant.models.transformers.spec import TransformersSpec
+COMPONENT_DTYPES = ("embed_dtype", "decoder_dtype", "layernorm_dtype", "head_dtype")
 
-Spec = GPTSpec | TransformersSpec
-Model = QuantGPT | TransformersLM
-
-
-def skeleton(spec: Spec) -> Model:
-    """The model with its parameters on the meta device."""
-    with torch.device("meta"):
-        return QuantGPT(**vars(spec)) if isinstance(spec, GPTSpec) else TransformersLM(spec)
+# Gives the whole value of a parameter, by its name and shape.
+WeightSource = Callable[[str, torch.Size], torch.Tensor]
+Weights = dict[str, torch.Tensor]
 
 
-def head_names(model: Model) -> tuple[str, str]:
-    """The name of the head's weight, and the one it is stored under: the embedding's, if they are tied."""
-    names = [
-        name for name, param in model.named_parameters(remove_duplicate=False) if param is model.head.weight
-    ]
-    return names[-1], names[0]
+class Feature(enum.Enum):
+    """What a layout may ask of a model."""
+
+    TENSOR = "tensor parallelism"
+    PIPELINE = "a pipeline"
+    ZERO = "ZeRO"
+    ZERO_3 = "zero.stage = 3"
+    CUT_RECIPES = "recipes on tensor-parallel layers"
+    CUT_LOSS = "a loss of your own under tensor parallelism"  # it would get one rank's slice of the logits
 
 
-def untied(spec: Any) -> Spec:
-    if isinstance(spec, GPTSpec):
-        return dataclasses.replace(spec, tie_embeddings=False)
-    return dataclasses.replace(spec, config={**spec.config, "tie_word_embeddings": False})
+class Footprint(NamedTuple):
+    """What decides the bytes that a model keeps for its backward pass, beside its shape."""
+
+    attention: Literal["chunked", "sdpa", "eager", "unfused"]  # "chunked" is `causal_attention`
+    residual_dropout: float
+    attention_dropout: float
+    holds_logits: bool = False  # of a whole batch
+    widens_norms: bool = True  # to fp32, on a CPU
+    redraws_dropout: bool = False  # on a CPU, in place of keeping its mask
+    recomputes_when_compiled: bool = False  # what norms and activations hand to a matmul, on a CPU
+
+
+class Spec(abc.ABC):
+    """Each family's is a frozen dataclass."""
+
+    vocab_size: int
+    max_position_embeddings: int
+    hidden_size: int
+    depth: int
+    num_heads: int
+    checkpoint: bool
+    activation_offload: bool
+    embed_dtype: torch.dtype
+    decoder_dtype: torch.dtype
+    layernorm_dtype: torch.dtype
+    head_dtype: torch.dtype
+    mup_base_width: int | None
+
+    cuts_itself: ClassVar[bool] = False  # for tensor parallelism, as its layers are built
+    comes_with_tokenizer: ClassVar[bool] = False
+    # The arguments that starting weights must agree in.
+    fixed_by_weights: ClassVar[tuple[str, ...]] = ("hidden_size", "depth", "num_heads", "mlp_size")
+
+    @property
+    @abc.abstractmethod
+    def family(self) -> str:
+        """Its name in a run's identity."""
+
+    @property
+    @abc.abstractmethod
+    def mlp_size(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def params(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def footprint(self) -> Footprint: ...
+
+    @abc.abstractmethod
+    def attention_flops(self, seq_length: int) -> int:
+        """The part of `flops_per_token` that involves no weight."""
+
+    @abc.abstractmethod
+    def flops_per_token(self, seq_length: int) -> int:
+        """Model FLOPs of a forward and backward pass, as in the PaLM paper. Recomputation is not counted."""
+
+    @abc.abstractmethod
+    def to_arguments(self) -> dict[str, Any]:
+        """Fit for JSON. `stored.read_spec` reads it back."""
+
+    @abc.abstractmethod
+    def inherited_arguments(self) -> dict[str, Any]:
+        """Those that a model takes over with these weights, unless its config sets them."""
+
+    @abc.abstractmethod
+    def untied(self) -> "Spec":
+        """With a head that is not the embedding."""
+
+    @abc.abstractmethod
+    def skeleton(self) -> "Model":
+        """The whole model, with its parameters on the meta device."""
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {getattr(self, key) for key in COMPONENT_DTYPES}
+
+    @property
+    def skips_layers(self) -> bool:
+        """Whether a step may leave some parameters without a gradient."""
+        return False
+
+    @property
+    def takes_mup(self) -> bool:
+        return False
+
+    def in_fp32(self: Any) -> "Spec":
+        return dataclasses.replace(self, **dict.fromkeys(COMPONENT_DTYPES, torch.float32))
+
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: param.shape for name, param in self.skeleton().named_parameters()}
+
+    def build(self) -> Any:
+        """The module to train, whose weights are yet to be filled."""
+        return self.skeleton()
+
+    def first_weights(self, built: Any, seed: int) -> WeightSource:
+        """They depend on neither the precision nor the layout."""
+        return functools.partial(built.initial_value, seed=seed)
+
+    def criterion(self) -> Callable | None:
+        """The default loss, for a module that does not compute its own. Call it after `build`."""
+        return None
+
+    def refusal(self, features: Collection[Feature]) -> str | None:
+        """Why it cannot run with these, and what can; None if it can."""
+        return None
+
+    def why_not_compiled(self, device_type: str) -> str | None:
+        return None
+
+    def check_builds(self) -> None:
+        """Refuse what shows only once the model is put together."""
+        return
+
+    def compare_with_start(self, source: str, start: Any) -> None:
+        """Refuse or report what differs from `start`, a spec of this family, beside `fixed_by_weights`."""
+        return
+
+    def notices(self, start: "Spec | None") -> list[str]:
+        """What its user should know. `start` is the spec of the weights that the run starts from."""
+        return []
+
+
+class Model(nn.Module, abc.ABC):
+    """`model(input_ids)` gives logits, and `model(input_ids, labels, loss_scale)` the mean loss."""
+
+    spec: Any
+    embed: Any  # all that comes before the blocks
+    blocks: Any
+    head: Any
+    emulates_dtypes: ClassVar[bool] = False  # all its matmuls do so by themselves, where a device lacks one
+
+    @abc.abstractmethod
+    def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+        """In fp32."""
+
+    @abc.abstractmethod
+    def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
+        """The config.json and the tensors from which transformers would load the model with these weights."""
+
+    def layer_name(self, module_name: str) -> str:
+        """The one name of a layer in patterns and tables, such as `blocks.5.attn.dense`."""
+        return module_name
+
+    def head_names(self) -> tuple[str, str]:
+        """The name of the head's weight, and the one it is stored under: the embedding's, if tied."""
+        names = self.named_parameters(remove_duplicate=False)
+        same = [name for name, param in names if param is self.head.weight]
+        return same[-1], same[0]

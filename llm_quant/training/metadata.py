@@ -12,7 +12,6 @@ from llm_quant.data import Corpus
 from llm_quant.precision import describe_precision
 from llm_quant.precision.formats.dtypes import parse_dtype
 from llm_quant.precision.layers.describe import matmul_shares
-from llm_quant.precision.optim.adam import update_rule
 from llm_quant.runs.schedule import Schedule
 from llm_quant.training.check.run import Setup
 from llm_quant.training.cpu_peak import cpu_name, peak_per_rank
@@ -47,9 +46,11 @@ def describe_run(
     config, spec, layout = setup.config, setup.spec, setup.layout
     model, device_type = setup.skeleton(), devices[0]["type"]
     shares = matmul_shares(model, device_type, spec.attention_flops(config.seq_length))
-    update = config.weight_update if config.optimizer.factory is None else "master"
     precision = [
-        {**dataclasses.asdict(part), "update": update_rule(parse_dtype(part.stored, "dtype"), update)}
+        {
+            **dataclasses.asdict(part),
+            "update": config.optimizer.update_rule(parse_dtype(part.stored, "dtype"), config.weight_update),
+        }
         for part in describe_precision(model, device_type)
     ]
     return {
@@ -66,7 +67,7 @@ def describe_run(
         "global_batch": layout.global_batch,
         "schedule": dataclasses.asdict(schedule),
         "steps_per_epoch": steps_per_epoch,
-        "layout": {"summary": str(layout), "world_size": layout.world_size, **dataclasses.asdict(layout)},
+        "layout": {"summary": str(layout), "world_size": layout.world_size, **layout.to_json()},
         "compile": config.compile,
         "data": {
             "source": scrub(corpus.source),

@@ -91,7 +91,7 @@ class Run:
                 world, config.timeout, self.report.error, not self.placement.local_rank
             ) as watchdog:
                 watchdog.advise = advise
-                layout = dataclasses.asdict(self.setup.layout)
+                layout = self.setup.layout.to_json()
                 check_ranks_agree(
                     gather({**self.identity, "the schedule": self.schedule, "the layout": layout})
                 )

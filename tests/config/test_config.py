@@ -3,6 +3,7 @@ import torch
 
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
+from llm_quant.precision import Adam
 from llm_quant.runs.schedule import Schedule
 from llm_quant.training.check.run import check_run
 
@@ -77,7 +78,7 @@ def test_data_comes_from_the_file_then_the_environment(load, monkeypatch):
 def test_each_adam_keeps_its_kind_of_weight_decay(load, kind, decoupled):
     imports = "import torch\nfrom colossalai.nn.optimizer import HybridAdam\n"
     optimizer = load(f"{imports}optimizer = dict(type={kind}, lr=0.1, weight_decay=0.2)").optimizer
-    assert optimizer.factory is None
+    assert optimizer.factory is Adam
     assert optimizer.arguments.items() >= dict(lr=0.1, weight_decay=0.2, decoupled=decoupled).items()
 
 

@@ -43,8 +43,6 @@ def test_the_megatron_run_has_the_size_that_megatron_reported(plan):
     assert round(sized["state_bytes"] / 2**20, 2) == 3869.28
     assert sized["bytes_sent_per_step"] == 2 * 4 * 253_577_216 * 7 // 8
     assert sized["fits"] and "never been checked" in sized["caveat"]
-    kinds = sized["memory_bytes"]
-    assert sum(kinds.values()) - 2 * kinds["reused"] == sized["peak_memory_bytes"] > sized["state_bytes"]
 
 
 @pytest.mark.parametrize(

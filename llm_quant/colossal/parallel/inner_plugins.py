@@ -1,6 +1,5 @@
 """The ColossalAI plugins that `QuantPlugin` wraps: how to set them up, and what they must leave to it."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -12,13 +11,11 @@ from colossalai.booster.plugin import (
     TorchDDPPlugin,
     TorchFSDPPlugin,
 )
-from colossalai.checkpoint_io import CheckpointIO
 
+from llm_quant.compat.plugins import INNER_PLUGINS, changed_arguments, over_group
 from llm_quant.errors import InputError
-from llm_quant.precision import Adam, MasterWeights
-from llm_quant.precision.optim.adam import update_rule
+from llm_quant.precision.optim.protocol import Optimizer
 
-_KINDS = (TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin, HybridParallelPlugin)
 _LOSS_SCALE = (
     "initial_scale",
     "min_scale",
@@ -69,14 +66,11 @@ def data_parallel(
         return TorchFSDPPlugin(process_group=group)
     if zero:
         # "fp32" means: cast nothing. With overlap, the host would wait for a GPU after every pass.
-        plugin = LowLevelZeroPlugin(stage=zero, precision="fp32", overlap_communication=False)
-        plugin.zero_optim_kwargs["dp_process_group"] = group
-    else:
-        plugin = TorchDDPPlugin(
-            broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=skips_layers
+        return over_group(
+            LowLevelZeroPlugin(stage=zero, precision="fp32", overlap_communication=False), group
         )
-        plugin.ddp_kwargs["process_group"] = group
-    return plugin
+    options = dict(broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=skips_layers)
+    return over_group(TorchDDPPlugin(**options), group)
 
 
 def model_parallel(tensor: int, pipeline: int, micro_batches: int, zero: int) -> Plugin:
@@ -96,12 +90,12 @@ def check(inner: Plugin | None) -> None:
     """Every argument of the inner plugin takes effect, or is refused here."""
     if inner is None:
         return
-    if not isinstance(inner, _KINDS):
+    if not isinstance(inner, INNER_PLUGINS):
         raise InputError(
             "QuantPlugin wraps TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin or HybridParallelPlugin, "
             f"not {type(inner).__name__}."
         )
-    name, changed = type(inner).__name__, _changed_arguments(inner)
+    name, changed = type(inner).__name__, changed_arguments(inner)
     if getattr(inner, "precision", "fp32") != "fp32" or "mixed_precision" in changed:
         raise InputError(
             f"{name} would cast every weight. Give the model its dtypes yourself, and leave the plugin "
@@ -121,7 +115,7 @@ def check(inner: Plugin | None) -> None:
 
 def loss_scale(inner: Plugin | None, given: dict[str, Any]) -> dict[str, Any]:
     """`given`, and the arguments for the loss scale that the inner plugin was given."""
-    changed = {} if inner is None else _changed_arguments(inner)
+    changed = {} if inner is None else changed_arguments(inner)
     theirs = {key: changed[key] for key in _LOSS_SCALE if key in changed}
     for key, value in theirs.items():
         if given.get(key, value) != value:
@@ -132,57 +126,12 @@ def loss_scale(inner: Plugin | None, given: dict[str, Any]) -> dict[str, Any]:
     return {**theirs, **given}
 
 
-def check_master_weights(inner: Plugin | None, optimizer: Adam | MasterWeights) -> None:
-    if inner is None or "master_weights" not in _changed_arguments(inner):
+def check_master_weights(inner: Plugin | None, optimizer: Optimizer) -> None:
+    if inner is None or "master_weights" not in changed_arguments(inner):
         return
-    update = optimizer.update if isinstance(optimizer, Adam) else "master"
     dtypes: set[torch.dtype] = {param.dtype for group in optimizer.param_groups for param in group["params"]}
-    if any(update_rule(dtype, update) == "master" for dtype in dtypes):
+    if any(optimizer.update_rule(dtype, optimizer.update) == "master" for dtype in dtypes):
         raise InputError(
             f"{type(inner).__name__} has master_weights=False, but these 16-bit weights would get fp32 "
             'copies. Leave it out, or use Adam and give QuantPlugin weight_update="stochastic".'
         )
-
-
-def _changed_arguments(inner: Plugin) -> dict[str, Any]:
-    """The arguments that differ from ColossalAI's defaults, read back from where the plugin keeps them."""
-    kept = dict(vars(inner))
-    if isinstance(inner, LowLevelZeroPlugin):
-        options = inner.zero_optim_kwargs
-        kept.update(options, max_norm=options["clip_grad_norm"])
-        if "extra_dp_group" in options:
-            kept["extra_dp_size"] = options["extra_dp_group"].size()
-    if isinstance(inner, TorchFSDPPlugin):
-        kept.update(inner.fsdp_kwargs)
-        if not getattr(kept["cpu_offload"], "offload_params", False):
-            del kept["cpu_offload"]
-    if isinstance(inner, HybridParallelPlugin):
-        kept.update({**vars(inner.shard_config), **inner.amp_config, **inner.ddp_config, **inner.zero_config})
-        kept["ddp_bucket_cap_mb"] = kept["bucket_cap_mb"]
-        kept["zero_bucket_size_in_m"] = kept["reduce_bucket_size"] / 2**20
-        if inner.stage_manager is not None and inner.stage_manager.is_interleave:
-            kept["num_model_chunks"] = inner.stage_manager.num_model_chunks
-    kind = next(kind for kind in _KINDS if isinstance(inner, kind))
-    defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
-    return {name: kept[name] for name in defaults if name in kept and kept[name] != defaults[name]}
-
-
-def checkpoint_io(inner: Plugin) -> CheckpointIO:
-    """The inner plugin's, but for what it would save in part, since it does not know our shards."""
-
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise InputError(
-            f"Booster cannot save or load this under {type(inner).__name__} inside QuantPlugin. "
-            "Save each rank's state_dict() to a file of its own, or train with `llm-quant train`."
-        )
-
-    def refuse_files(*args: Any, **kwargs: Any) -> None:
-        raise InputError("Booster would load such optimizer files in 16 bits. Save it with shard=False.")
-
-    io = inner.get_checkpoint_io()
-    io.save_sharded_optimizer = io.load_sharded_optimizer = refuse_files
-    if not isinstance(inner, TorchDDPPlugin):
-        io.save_optimizer = io.load_optimizer = refuse
-    if isinstance(inner, HybridParallelPlugin):
-        io.save_model = io.load_model = refuse
-    return io

@@ -1,7 +1,6 @@
 """How a rank's shards get their gradients, and how their updates reach the model."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +11,20 @@ from colossalai.booster.plugin import TorchFSDPPlugin
 from colossalai.booster.plugin.hybrid_parallel_plugin import HybridParallelModule
 from colossalai.interface import ModelWrapper
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from llm_quant.colossal.parallel import reduction
-from llm_quant.colossal.parallel.shards import Shard, WeightSource
-from llm_quant.compat.sharding import MixedDtypeZero, data_parallel_ranks, reduce_in_fp32
+from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.compat.plugins import with_fsdp_options
+from llm_quant.compat.sharding import (
+    MixedDtypeZero,
+    data_parallel_ranks,
+    fsdp_units,
+    own_parts,
+    reduce_in_fp32,
+)
+from llm_quant.models.protocol import WeightSource
 from llm_quant.precision.layers.apply import weighted_modules
 from llm_quant.precision.optim.sums import GradientSum, sum_dtype
 from logging_hooks.timeline import WAITING, backward_phase, phase
@@ -180,17 +186,12 @@ class FullPartition(Partition):
     def __init__(self, shards: list[Shard], model: ModelWrapper) -> None:
         by_param = {shard.param: shard for shard in shards}
         flats = []
-        for unit in FullyShardedDataParallel.fsdp_modules(model):
-            flat: Any = unit._flat_param
-            if flat is None:
-                continue
+        for unit, flat in fsdp_units(model):
             flats.append(flat)
             if sum_dtype(flat.dtype, data_parallel_ranks(unit)) != flat.dtype:
                 reduce_in_fp32(unit)
-            for param, part in zip(flat._params, flat._shard_param_infos, strict=True):
-                # Not the parameter itself: FSDP leaves the outermost ones gathered after a validation.
-                values = flat.data.narrow(0, part.offset_in_shard or 0, part.numel_in_shard or 0)
-                by_param[param].narrow(values.detach(), part.intra_param_start_idx or 0)
+            for param, values, start in own_parts(flat):
+                by_param[param].narrow(values, start)
         ignored = [shard.param for shard in shards if shard.values is shard.param]
         super().__init__(shards, flats + ignored)
 
@@ -232,11 +233,6 @@ def shard_fully(
             or (module not in in_blocks and next(module.parameters()).dtype != outer_dtype)
         }
     by_block = CustomPolicy(lambda module: module in units)
-    own = copy.copy(inner)  # which the caller may use again, for another model
-    own.fsdp_kwargs = {
-        **inner.fsdp_kwargs,
-        "auto_wrap_policy": inner.fsdp_kwargs["auto_wrap_policy"] or by_block,
-        "param_init_fn": fill,
-        "use_orig_params": True,
-    }
+    policy = inner.fsdp_kwargs["auto_wrap_policy"] or by_block
+    own = with_fsdp_options(inner, auto_wrap_policy=policy, param_init_fn=fill, use_orig_params=True)
     return own.configure(model)[0]

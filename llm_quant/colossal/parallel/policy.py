@@ -13,9 +13,11 @@ from colossalai.shardformer.layer._operation import (
 from colossalai.shardformer.policies.base_policy import ModulePolicyDescription, Policy
 from torch import nn
 
-from llm_quant.colossal.parallel.shards import Shard, WeightSource
+from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.compat.modules import recast
 from llm_quant.models.gpt.model import Attention, QuantGPT
 from llm_quant.models.head import Head
+from llm_quant.models.protocol import WeightSource
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.modules import Embedding, Linear, embedding, linear
 from llm_quant.precision.optim.sums import FEW_TENSOR_RANKS, sum_dtype
@@ -59,6 +61,8 @@ class VocabEmbedding(Embedding):
 
 
 class VocabHead(Head):
+    group: dist.ProcessGroup
+
     def forward(
         self, x: torch.Tensor, targets: torch.Tensor | None = None, loss_scale: float | None = None
     ) -> torch.Tensor:
@@ -147,7 +151,8 @@ class QuantGPTPolicy(Policy):
         cuts: dict[nn.Parameter, int] = {}
         for name, module in self.model.named_modules() if dist.get_world_size(group) > 1 else ():
             if split := _SPLITS.get(name.rpartition(".")[2]):
-                module.__class__, module.group = split[0], group
+                recast(module, split[0])
+                module.group = group
                 own = module.named_parameters(recurse=False)
                 cuts.update({param: split[1][key] for key, param in own if key in split[1]})
         for param in self.model.parameters():

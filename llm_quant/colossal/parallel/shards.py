@@ -1,6 +1,5 @@
 """Which part of which parameter a rank updates. Norms and checkpoints need nothing else of a layout."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,12 +7,9 @@ import torch.distributed as dist
 from torch import nn
 
 from llm_quant.colossal.world import gather
+from llm_quant.models.protocol import Model, WeightSource
 from llm_quant.models.regions import Region
-from llm_quant.models.transformers.model import TransformersLM
 from llm_quant.precision.layers.apply import weighted_modules
-
-# Gives the whole value of a parameter, by its name and shape.
-WeightSource = Callable[[str, torch.Size], torch.Tensor]
 
 
 @dataclass(eq=False)
@@ -41,7 +37,7 @@ class Shard:
 def whole_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
     shards: dict[nn.Parameter, Shard] = {}
     # titans wraps each layer in a `.module`. Without those, its names are ours.
-    wrappers = () if isinstance(model, TransformersLM) else ("module", "layer")
+    wrappers = () if isinstance(model, Model) else ("module", "layer")
     for component, prefix, module in weighted_modules(model):
         path = [part for part in prefix.split(".") if part and part not in wrappers]
         for name, param in module.named_parameters(recurse=False):

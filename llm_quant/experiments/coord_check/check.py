@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from llm_quant.config import RunConfig
 from llm_quant.config.parallel import Parallel
@@ -13,8 +13,6 @@ from llm_quant.experiments.coord_check.slopes import Slope, fit_slopes
 from llm_quant.experiments.coord_check.trials import Curves, Trials, one_process
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
-from llm_quant.models import GPTSpec
-from llm_quant.models.gpt.spec import MUP_ARGUMENTS
 from llm_quant.precision import Recipe
 from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.run import build_loaders, open_data
@@ -55,7 +53,7 @@ class Check:
         self.config = config = _in_one_process(config)
         self.steps, self.seeds, self.tolerance = steps, seeds, tolerance
         given = check_run(config, 1)
-        if not isinstance(given.spec, GPTSpec) or given.model.is_titans:
+        if not given.spec.takes_mup:
             raise InputError(
                 f"{config.path}: model.type = {given.model.name} has no μP. Use QuantGPT or a quant_gpt2_*."
             )
@@ -66,13 +64,15 @@ class Check:
             logger.warning(
                 f"model.mup_base_width is not set, so the check takes the model's {self.base_width}."
             )
-        self.spec = dataclasses.replace(given.spec, mup_base_width=self.base_width)
+        self.spec = dataclasses.replace(cast(Any, given.spec), mup_base_width=self.base_width)
         self.widths = sorted(set(widths or self._default_widths()))
         if len(self.widths) < _FEWEST_WIDTHS:
             raise InputError(f"--widths needs at least {_FEWEST_WIDTHS} different widths, to fit a slope.")
         self._setups = {
             MUP: self._at_each_width(config),
-            STANDARD: self._at_each_width(config, **dict.fromkeys(MUP_ARGUMENTS)),
+            STANDARD: self._at_each_width(
+                config, **{key: None for key in vars(self.spec) if key.startswith("mup_")}
+            ),
         }
         _check_fits(self._setups[MUP][-1])
         self._corpus = open_data(given)
@@ -91,7 +91,7 @@ class Check:
     def _at_each_width(self, config: RunConfig, **changes: Any) -> list[Setup]:
         setups = []
         for width in self.widths:
-            model = {"type": "QuantGPT", **vars(self.spec), **changes, "hidden_size": width}
+            model = {"type": self.spec.family, **vars(self.spec), **changes, "hidden_size": width}
             try:
                 setups.append(check_run(dataclasses.replace(config, model=model), 1))
             except InputError as error:

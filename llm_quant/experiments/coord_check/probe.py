@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from llm_quant.models import QuantGPT
-
 ATTENTION_LOGITS, LOGITS = "attn.logits", "logits"
 _IN_A_BLOCK = ("attn.query_key_value", "attn.dense", "mlp.linear_1", "mlp.linear_2")
 _SEQUENCES, _TOKENS = 4, 128  # few enough to keep every layer's first values, logits included
 
 
 class Probe:
-    def __init__(self, model: QuantGPT, input_ids: torch.Tensor) -> None:
+    def __init__(self, model: Any, input_ids: torch.Tensor) -> None:
         self._model = model
         self._input_ids = input_ids[:_SEQUENCES, :_TOKENS].to(model.head.weight.device)
         self._first: dict[str, torch.Tensor] = {}

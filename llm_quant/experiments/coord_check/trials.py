@@ -16,7 +16,6 @@ from llm_quant.colossal.world import reseed
 from llm_quant.data import Corpus
 from llm_quant.errors import RunError, is_out_of_memory
 from llm_quant.experiments.coord_check.probe import Probe
-from llm_quant.models import QuantGPT
 from llm_quant.training.build.engine import build_engine, launch_config
 from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.run import Setup
@@ -67,7 +66,6 @@ class Trials:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         engine = build_engine(setup, self.world, None)
         engine.train()
-        assert isinstance(engine.module, QuantGPT)
         probe = Probe(engine.module, next(batches)[0])
         measured = [probe.measure()]
         for step in range(1, self.steps + 1):

@@ -1,13 +1,14 @@
 """The bytes that one micro-batch keeps for its backward pass, and those that a layer takes while it runs."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 
 from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.shape import Shape
-from llm_quant.models import GPTSpec
 from llm_quant.models.head import CHUNK_LOGITS
+from llm_quant.models.protocol import Footprint
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.attention import holds_weights
 from llm_quant.training.check.run import Setup
@@ -40,16 +41,15 @@ class MicroBatch:
     def _tensor(self) -> int:
         return self.settings.layout.parallel.tensor
 
-    @property
-    def _is_ours(self) -> bool:
-        return isinstance(self.setup.spec, GPTSpec) and not self.settings.layout.titans_layers
+    @functools.cached_property
+    def _footprint(self) -> Footprint:
+        return self.settings.layout.spec.footprint
 
     @property
     def _mode(self) -> str:
         # A step that measures a recipe's rounding runs uncompiled.
         is_probed = self.shape.recipes and self.setup.config.diagnostics_steps
-        is_compiled = self.settings.compile and not self.settings.layout.titans_layers and not is_probed
-        return "compiled" if is_compiled else "eager"
+        return "compiled" if self.settings.is_compiled and not is_probed else "eager"
 
     def _computed_in(self, dtype: torch.dtype) -> torch.dtype:
         return dtype if self.device_type == "cuda" or is_native(dtype, "cpu") else torch.float32
@@ -64,15 +64,18 @@ class MicroBatch:
         """Each linear layer's input and output, which between them are all that norms and attention keep."""
         spec, size = self.setup.spec, self.setup.spec.decoder_dtype.itemsize
         on_cpu = self.device_type == "cpu" and self._mode == "eager"
-        norm = FP32 if on_cpu and not self.settings.layout.titans_layers else spec.layernorm_dtype.itemsize
-        keeps_mask = self.shape.residual_dropout and not (self._is_ours and self.device_type == "cpu")
-        mask = (size if on_cpu else 1) * keeps_mask
+        norm = FP32 if on_cpu and self._footprint.widens_norms else spec.layernorm_dtype.itemsize
+        mask = size if on_cpu else 1
+        if not self._footprint.residual_dropout or (
+            self._footprint.redraws_dropout and self.device_type == "cpu"
+        ):
+            mask = 0
         # Around its two branches, every tensor-parallel rank holds the full width.
         whole = spec.hidden_size * 2 * (norm + size + mask)
         cut = (self.shape.linear_widths - 4 * spec.hidden_size) * size
         cut += 4 * spec.hidden_size * (self._computed_in(spec.decoder_dtype).itemsize - size)
         recomputes = self.device_type == "cpu" and self._mode == "compiled"
-        if isinstance(spec, GPTSpec) and recomputes and "decoder" not in self.shape.recipes:
+        if self._footprint.recomputes_when_compiled and recomputes and "decoder" not in self.shape.recipes:
             # The outputs of the norms and the activation. A recipe keeps quantized copies in their place.
             whole, cut = whole - 2 * spec.hidden_size * size, cut - spec.mlp_size * size
         if self.settings.layout.parallel.mode not in (None, "1d"):
@@ -84,14 +87,15 @@ class MicroBatch:
 
     def _bytes_per_score(self) -> int:
         """0 where attention is fused."""
-        dropout, dtype = self.shape.attention_dropout, self.setup.spec.decoder_dtype
-        if self.settings.layout.titans_layers:
+        dropout, dtype = self._footprint.attention_dropout, self.setup.spec.decoder_dtype
+        attention = self._footprint.attention
+        if attention == "unfused":
             return dtype.itemsize * (3 if dropout else 1)
-        if getattr(self.setup.spec, "attn_implementation", None) == "eager":
+        if attention == "eager":
             return FP32 + dtype.itemsize * (2 if dropout else dtype != torch.float32)
         if self.device_type == "cuda":
             return 0
-        if not self._is_ours:
+        if attention == "sdpa":
             return 3 * FP32 if dropout else 0
         dtype = self._computed_in(dtype)
         return dtype.itemsize * holds_weights(dtype, self.setup.config.seq_length, dropout)
@@ -105,7 +109,7 @@ class MicroBatch:
             linear += 2 * spec.hidden_size * widest * FP32
         if "decoder" in self.shape.recipes:
             linear += (self.tokens + spec.hidden_size) * widest * _QUANTIZING[self._mode]
-        per_score = _ATTENTION_BACKWARD[self._mode] if self._is_ours else 2 * FP32
+        per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
         attention = self._scores() * per_score * bool(self._bytes_per_score())
         return self.block_kept() * self.settings.checkpoint + 2 * self.hidden + max(linear, attention)
 
@@ -121,8 +125,7 @@ class MicroBatch:
         widened = FP32 * (self._computed_in(spec.head_dtype) != spec.head_dtype)
         logits = self.tokens * spec.vocab_size // self._tensor
         copies = count * (size * (spec.head_dtype != self.shape.head.dtype) + 2 * widened)
-        is_chunked = not (self.settings.layout.titans_layers or getattr(spec, "holds_logits", False))
-        if not is_chunked or has_own_loss(self.setup.config):
+        if self._footprint.holds_logits or has_own_loss(self.setup.config):
             return copies + logits * 4 * FP32  # the loss's input and log-probabilities, and their gradients
         chunk = min(logits, CHUNK_LOGITS[self.device_type])
         if "head" in self.shape.recipes:

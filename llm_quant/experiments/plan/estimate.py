@@ -11,7 +11,7 @@ from llm_quant.config import RunConfig
 from llm_quant.data import GPT2_TOKENIZER, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import MicroBatch
-from llm_quant.experiments.plan.memory import Memory, foreign_state, stage_memory
+from llm_quant.experiments.plan.memory import Memory, stage_memory
 from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
@@ -51,18 +51,18 @@ def _tokenizer_fault(config: RunConfig) -> str | None:
 class Planner:
     def __init__(self, setup: Setup, target: Target) -> None:
         self.setup, self.target, self.own = setup, target, Settings.of(setup)
-        self._shape, self._foreign = Shape.of(setup), foreign_state(setup.config)
+        self._shape = Shape.of(setup)
         self._stages = functools.cache(self._shape.stages)
         self._flops = setup.spec.flops_per_token(setup.config.seq_length)
 
-    def _by_stage(self, settings: Settings, estimate: Callable, *arguments: Any) -> list:
+    def _by_stage(self, settings: Settings, estimate: Callable) -> list:
         batch = MicroBatch(self.setup, self._shape, settings, self.target.device_type)
         stages = self._stages(settings.layout.parallel.pipeline)
-        return [estimate(batch, stage, *arguments) for stage in stages]
+        return [estimate(batch, stage) for stage in stages]
 
     def memory(self, settings: Settings) -> Memory:
         """Of the rank with the highest peak."""
-        return max(self._by_stage(settings, stage_memory, self._foreign), key=lambda each: each.peak)
+        return max(self._by_stage(settings, stage_memory), key=lambda each: each.peak)
 
     def traffic(self, settings: Settings) -> dict[str, int]:
         """Of the rank that sends most."""
@@ -103,7 +103,7 @@ class Planner:
             "flops_per_step": self._flops * layout.global_batch * length,
             **self.describe(self.own),
             "seq_length": length,
-            "state_bytes": max(each.state for each in self._by_stage(self.own, stage_memory, self._foreign)),
+            "state_bytes": max(each.state for each in self._by_stage(self.own, stage_memory)),
             "memory_bytes": vars(memory),
             "bytes_sent_by_kind": traffic,
             "device": self.target.name,

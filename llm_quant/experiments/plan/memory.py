@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
 from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
-from llm_quant.precision.optim import eight_bit
-from llm_quant.precision.optim.adam import update_rule
 from llm_quant.precision.optim.sums import FEW_PASSES, sum_dtype
 
 MIB = 2**20
@@ -53,14 +49,13 @@ class _Moment(NamedTuple):
     working: int
 
 
-def stage_memory(batch: MicroBatch, stage: Stage, foreign: float) -> Memory:
-    """`foreign` is what `foreign_state` gives."""
+def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     config, layout = batch.setup.config, batch.settings.layout
     tensor, zero = layout.parallel.tensor, layout.parallel.zero
     whole, shares = bytes_of(stage.weights, tensor), layout.data if zero else 1
     weights, gradients = whole // (shares if zero == 3 else 1), whole // (shares if zero > 1 else 1)
     optimizer = sum(
-        count * _optimizer_bytes(config, weight, -(-weight.part(tensor) // shares), foreign)
+        count * _optimizer_bytes(config, weight, -(-weight.part(tensor) // shares))
         for weight, count in stage.weights.items()
     )
     sums = _fp32_sums(batch, stage) // (shares if zero > 1 else 1)
@@ -125,33 +120,14 @@ def _runtime(batch: MicroBatch, stage: Stage, activations: int, freed: int) -> i
     return _PROCESS + _COMPILER * settings.compile + holes
 
 
-def _optimizer_bytes(config: RunConfig, weight: Weight, size: int, foreign: float) -> int:
-    is_ours = config.optimizer.factory is None
-    has_master = update_rule(weight.dtype, config.weight_update if is_ours else "master") == "master"
-    master = FP32 * size * has_master
-    if not is_ours:
-        return master + int(foreign * size)
-    if config.optimizer.arguments["eight_bit"] and size >= eight_bit.MIN_SIZE:
-        return master + 2 * (size + FP32 * -(-size // eight_bit.BLOCK))
-    return master + 2 * size * (2 if weight.dtype == torch.bfloat16 and not has_master else FP32)
-
-
-def foreign_state(config: RunConfig) -> float:
-    """The bytes of state per weight of an optimizer that is not our Adam, from a step on a small matrix."""
-    if config.optimizer.factory is None:
-        return 0.0
-    weight = torch.ones(256, 256, requires_grad=True)
-    weight.grad = torch.ones_like(weight)
+def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:
     try:
-        optimizer = config.optimizer.factory([weight], **config.optimizer.arguments)
-        optimizer.step()
+        return config.optimizer.sample.state_bytes(size, weight.dtype, config.weight_update)
     except Exception as error:
         raise InputError(
             f"optimizer.type = {config.optimizer.name} cannot take a step on this CPU, so its state cannot "
             f"be sized ({type(error).__name__}: {error}). Plan with --set optimizer.type=AdamW."
         ) from None
-    state = [each for each in optimizer.state[weight].values() if torch.is_tensor(each) and each.dim()]
-    return sum(each.nbytes for each in state) / weight.numel()
 
 
 def _gathered(batch: MicroBatch) -> int:
@@ -173,15 +149,17 @@ def _bucket(batch: MicroBatch, stage: Stage) -> int:
 
 
 def _update_working(batch: MicroBatch, stage: Stage) -> int:
-    """Buffers for reducing gradients and gathering weights, or a foreign optimizer's fp32 temporaries."""
-    layout, foreign = batch.settings.layout, 0
-    if batch.setup.config.optimizer.factory is not None:
+    """Buffers for reducing gradients and gathering weights, or the optimizer's fp32 temporaries."""
+    layout, temporaries = batch.settings.layout, 0
+    if batch.setup.config.optimizer.sample.widens_all_gradients:
         sizes = {weight: weight.part(layout.parallel.tensor) for weight in stage.weights}
         widened = sum(
             count * sizes[each] for each, count in stage.weights.items() if each.dtype.itemsize < FP32
         )
-        foreign = FP32 * (widened + 2 * max(sizes.values())) // (layout.data if layout.parallel.zero else 1)
-    return max(3 * _bucket(batch, stage) + _widened(batch, stage), foreign)
+        temporaries = (
+            FP32 * (widened + 2 * max(sizes.values())) // (layout.data if layout.parallel.zero else 1)
+        )
+    return max(3 * _bucket(batch, stage) + _widened(batch, stage), temporaries)
 
 
 def _widened(batch: MicroBatch, stage: Stage) -> int:

@@ -1,13 +1,13 @@
 """The settings that change a run's speed and memory, but not what it learns."""
 
-import math
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from llm_quant import notices
 from llm_quant.errors import InputError
-from llm_quant.training.check.layout import Layout, choose_layout
+from llm_quant.training.check.layout import Layout, choose_layout, divisors_of
 from llm_quant.training.check.run import Setup
 
 
@@ -36,10 +36,15 @@ class Settings:
         parallel = self.layout.parallel
         return parallel.tensor, parallel.pipeline, parallel.zero
 
+    @functools.cached_property
+    def is_compiled(self) -> bool:
+        """Leaving aside the dtypes that a device may lack."""
+        return self.compile and not self.layout.spec.in_fp32().why_not_compiled("cpu")
+
     def __str__(self) -> str:
         parts = [str(self.layout), f"{self.passes} × micro-batch {self.micro_batch}"]
-        is_compiled = self.compile and not self.layout.titans_layers
-        return ", ".join(parts + ["checkpointing"] * self.checkpoint + ["compiled"] * is_compiled)
+        switches = {"checkpointing": self.checkpoint, "compiled": self.is_compiled}
+        return ", ".join(parts + [name for name, is_on in switches.items() if is_on])
 
     def overrides(self, setup: Setup) -> list[str]:
         """The arguments of `--set` that turn the run of `setup` into this one."""
@@ -71,9 +76,7 @@ class Settings:
                     changes["schedule.num_microbatches"] = count
         change("model.checkpoint", setup.spec.checkpoint, self.checkpoint)
         change("COMPILE", config.compile, self.compile)
-        if (
-            setup.model.stands_in and parallel.pipeline == 1
-        ):  # or the config would give titans' own model again
+        if setup.model.stands_in and parallel.pipeline == 1:  # or the config's own model would run again
             changes["model.type"] = setup.model.name
         return [f"{key}={value}" for key, value in changes.items()]
 
@@ -97,7 +100,7 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
         parallel = replace(config.parallel, pipeline=pipeline, zero=zero)
         if tensor != parallel.tensor:
             parallel = replace(parallel, tensor=tensor, mode="1d" if tensor > 1 else None, depth=1)
-        for passes in (count for count in _divisors(own) if count >= pipeline):
+        for passes in (count for count in divisors_of(own) if count >= pipeline):
             inside = passes if pipeline > 1 else 1
             varied = replace(
                 config,
@@ -108,7 +111,7 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
             )
             try:
                 with notices.held_back():
-                    layout = choose_layout(varied, setup.model, world_size)
+                    layout = choose_layout(varied, setup.model.spec, world_size)
             except InputError:
                 if parallel.mode in (None, "1d"):
                     break  # only a grid of ranks asks anything of the micro-batch
@@ -118,12 +121,7 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
 
 
 def _divisions(world_size: int) -> Iterator[tuple[int, int, int]]:
-    for tensor in _divisors(world_size):
-        for pipeline in _divisors(world_size // tensor):
+    for tensor in divisors_of(world_size):
+        for pipeline in divisors_of(world_size // tensor):
             for zero in range(4 if tensor * pipeline < world_size else 1):
                 yield tensor, pipeline, zero
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from llm_quant.models import GPTSpec
 from llm_quant.precision.layers.apply import is_linear
 from llm_quant.precision.optim.sums import sum_dtype
 from llm_quant.training.check.run import Setup
@@ -45,8 +44,6 @@ class Shape:
     depth: int
     linear_widths: int  # inputs and outputs of a block's linear layers, summed
     widest: int
-    residual_dropout: bool
-    attention_dropout: float
     recipes: frozenset[str]  # the components that have one
 
     @classmethod
@@ -64,7 +61,6 @@ class Shape:
         # A mixture of experts sends a token through only some of them.
         multiplied = spec.flops_per_token(0) // 6 - head.numel()
         active = min(1.0, multiplied / sum(param.numel() for param in in_blocks))
-        residual, attention = _dropouts(setup)
         components = {"embed": [model.embed], "decoder": blocks, "head": [model.head]}
         return cls(
             **parts,
@@ -73,8 +69,6 @@ class Shape:
             depth=spec.depth,
             linear_widths=round(active * sum(map(sum, linears)) / spec.depth),
             widest=max(map(max, linears), default=spec.hidden_size),
-            residual_dropout=residual > 0,
-            attention_dropout=attention,
             recipes=frozenset(name for name, modules in components.items() if any(map(_has_recipe, modules))),
         )
 
@@ -108,13 +102,3 @@ def bytes_summed(weights: Counter[Weight], tensor: int, ranks: int) -> int:
 
 def _has_recipe(module: nn.Module) -> bool:
     return any(getattr(each, "recipe", None) for each in module.modules())
-
-
-def _dropouts(setup: Setup) -> tuple[float, float]:
-    """On the residual branches and on the attention weights. Each transformers model has its own names."""
-    if isinstance(setup.spec, GPTSpec):
-        return setup.spec.dropout, setup.spec.attention_dropout
-    settings = setup.spec.anatomy.config
-    names = (("dropout", "resid_pdrop", "hidden_dropout"), ("attention_dropout", "attn_pdrop"))
-    residual, attention = (max(getattr(settings, name, None) or 0.0 for name in each) for each in names)
-    return residual, attention

@@ -11,10 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant.errors import InputError
+from llm_quant.models import convert
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.rotary import rotate, rotation_table
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
+from llm_quant.models.protocol import Model, Weights
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.dropout import Dropout
 from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear
@@ -107,12 +109,14 @@ class Block(nn.Module):
         return (normed if self.residual_after_norm else attended) + self.mlp(normed)
 
 
-class QuantGPT(nn.Module):
+class QuantGPT(Model):
     """A GPT of any size, from the arguments of `GPTSpec` and `dtype`.
 
     The residual stream has the decoder's dtype. Built under `torch.device("meta")` it holds no memory
     until `initialize` is called; otherwise it is initialized from torch's global generator.
     """
+
+    emulates_dtypes = True
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__()
@@ -176,3 +180,6 @@ class QuantGPT(nn.Module):
         if name == "embed.word_embeddings.weight" and self.spec.padding_idx is not None:
             value[self.spec.padding_idx] = 0
         return value
+
+    def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
+        return convert.to_transformers(self.spec, weights)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models import limits
+from llm_quant.models.protocol import COMPONENT_DTYPES, Footprint, Model, Spec
 from llm_quant.precision.formats.dtypes import dtype_name, parse_dtype
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -20,7 +21,6 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": F.relu,
     "silu": F.silu,
 }
-COMPONENT_DTYPES = ("embed_dtype", "decoder_dtype", "layernorm_dtype", "head_dtype")
 MUP_RULES = ("init", "lr", "attention", "output")
 MUP_MULTIPLIERS = ("mup_embedding_multiplier", "mup_attention_multiplier", "mup_output_multiplier")
 MUP_ARGUMENTS = ("mup_base_width", *MUP_MULTIPLIERS, "mup_without")
@@ -29,7 +29,7 @@ EXTENSIONS = (*NEOX_ARGUMENTS, "init_std", *MUP_ARGUMENTS)  # what titans' GPT d
 
 
 @dataclass(frozen=True)
-class GPTSpec:
+class GPTSpec(Spec):
     """titans' arguments and defaults, and a dtype per component, which defaults to `dtype` and so to fp32.
 
     The rest are GPT-NeoX's options (docs/configs.md) and μP (docs/mup.md).
@@ -66,6 +66,9 @@ class GPTSpec:
     mup_attention_multiplier: float = 8.0  # over the head size: the standard scale for heads of 64
     mup_output_multiplier: float = 1.0
     mup_without: str | None = None  # a rule to leave out, to see the coordinate check catch it
+
+    # With other values of the last ones, the same weights compute something else.
+    fixed_by_weights = (*Spec.fixed_by_weights, "bias", *NEOX_ARGUMENTS, *MUP_ARGUMENTS)
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "GPTSpec":
@@ -150,9 +153,9 @@ class GPTSpec:
             raise InputError(f"model.{key} = {getattr(self, key)!r}: it must be {expected}.")
 
     def to_arguments(self) -> dict[str, Any]:
-        """What `from_arguments` reads back, fit for JSON. A function of the user's own is only named."""
+        """A function of the user's own is only named."""
         # Without unused extensions, so that runs from before an extension existed still count as the same.
-        arguments = {key: value for key, value in vars(self).items() if key not in EXTENSIONS}
+        arguments = {key: value for key, value in self.arguments.items() if key not in EXTENSIONS}
         arguments.update(self.extensions)
         arguments.update({key: dtype_name(arguments[key]) for key in COMPONENT_DTYPES})
         if callable(self.activation):
@@ -165,8 +168,39 @@ class GPTSpec:
         return {key: getattr(self, key) for key in EXTENSIONS if getattr(self, key) != getattr(GPTSpec, key)}
 
     @property
-    def dtypes(self) -> set[torch.dtype]:
-        return {getattr(self, key) for key in COMPONENT_DTYPES}
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(GPTSpec)}
+
+    def inherited_arguments(self) -> dict[str, Any]:
+        keys = ("activation", "layernorm_epsilon", "apply_post_layernorm", *NEOX_ARGUMENTS, *MUP_ARGUMENTS)
+        return {key: getattr(self, key) for key in keys}
+
+    def untied(self) -> "GPTSpec":
+        return replace(self, tie_embeddings=False)
+
+    def skeleton(self) -> Model:
+        from llm_quant.models.gpt.model import QuantGPT  # which imports this module
+
+        with torch.device("meta"):
+            return QuantGPT(**self.arguments)
+
+    @property
+    def family(self) -> str:
+        return "QuantGPT"
+
+    @property
+    def takes_mup(self) -> bool:
+        return True
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(
+            "chunked",
+            self.dropout,
+            self.attention_dropout,
+            redraws_dropout=True,
+            recomputes_when_compiled=True,
+        )
 
     @property
     def mlp_size(self) -> int:
@@ -198,7 +232,6 @@ class GPTSpec:
         return 12 * self.depth * self.hidden_size * seq_length
 
     def flops_per_token(self, seq_length: int) -> int:
-        """Model FLOPs of a forward and backward pass, as in the PaLM paper. Recomputation is not counted."""
         return 6 * (self.params - self.lookup_params) + self.attention_flops(seq_length)
 
 

@@ -10,8 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
+from llm_quant.compat.modules import compute_with_ours, share_contents
 from llm_quant.errors import InputError
+from llm_quant.models.convert import our_layer_names
 from llm_quant.models.head import Head
+from llm_quant.models.protocol import Model, Weights
 from llm_quant.models.transformers.anatomy import construct, dry_run, run
 from llm_quant.models.transformers.config import one_line
 from llm_quant.models.transformers.files import find_weights, weight_reader
@@ -19,10 +23,9 @@ from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
 from llm_quant.precision.layers.apply import weighted_modules
-from llm_quant.precision.layers.cpu_sums import sum_in_fp32_on_cpu
 
 
-class TransformersLM(nn.Module):
+class TransformersLM(Model):
     """From `config` (a folder, a hub name, a config object or a dict) with transformers' own initialisation,
     or from the folder or hub name `pretrained`, with its weights.
 
@@ -41,8 +44,7 @@ class TransformersLM(nn.Module):
         self.spec, self.pretrained = spec, pretrained
         model = construct(spec.config, spec.attn_implementation)[0]
         vars(self)["wrapped"] = model
-        for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[registry] = vars(model)[registry]
+        share_contents(self, model)
         self._drawn: dict[tuple[str, int], torch.Tensor] = {}
         _set_dtypes(model, spec)
         if spec.dtypes != {torch.float32}:
@@ -89,6 +91,19 @@ class TransformersLM(nn.Module):
         saved = self.state_dict().keys()
         return {name: value for name, value in self.named_buffers() if name in saved}
 
+    def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
+        return self.spec.saved_config(), {**self.stored_buffers(), **weights}
+
+    def layer_name(self, module_name: str) -> str:
+        """GPT-2's and GPT-NeoX's layers have the names of a `QuantGPT`. Others keep theirs inside a block."""
+        anatomy = self.spec.anatomy
+        known = {anatomy.head: "head", **our_layer_names(anatomy.config.model_type, anatomy.depth)}
+        if module_name in known:
+            return known[module_name]
+        if f"{module_name}.".startswith(f"{anatomy.blocks}."):
+            return "blocks" + module_name.removeprefix(anatomy.blocks)
+        return module_name
+
     def train(self, mode: bool = True) -> "TransformersLM":
         self.wrapped.training = mode
         return super().train(mode)
@@ -100,7 +115,7 @@ class TransformersLM(nn.Module):
         if labels is None:
             return run(self.wrapped, input_ids).logits
         targets = F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE)
-        if self.spec.holds_logits:
+        if self.spec.anatomy.holds_logits:
             output = run(self.wrapped, input_ids)
             total = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
             loss = total / (targets != Head.IGNORE).sum().clamp(min=1)
@@ -141,7 +156,7 @@ def _set_dtypes(model: Any, spec: TransformersSpec) -> None:
         for param in set(module.parameters(recurse=False)) - done:
             param.data = param.data.to(dtype)
             done.add(param)
-        module.__class__ = _our_class(module)
+        compute_with_ours(module)
         if dtype != spec.decoder_dtype and component == "layernorm":
             module.register_forward_pre_hook(functools.partial(_cast_input, dtype))
         if dtype != spec.decoder_dtype and component in ("embed", "layernorm"):
@@ -178,26 +193,6 @@ def _check_runs_in_its_dtypes(stored: str) -> None:
 
 def _plain_linear(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
     return F.linear(x.to(module.weight.dtype), module.weight)
-
-
-def _our_class(module: nn.Module) -> type[nn.Module]:
-    """Our layers take recipes, and sum their gradients in fp32 where PyTorch's CPU kernels would not."""
-    kind: Any = type(module)
-    if kind is nn.Linear or kind.__name__ == "FalconLinear":
-        return layers.Linear
-    if kind is nn.LayerNorm and module.bias is not None:
-        return layers.LayerNorm
-    if kind is nn.Embedding:
-        return layers.Embedding
-    if isinstance(module, nn.Embedding) and "forward" in kind.forward.__code__.co_names:
-        return _looking_up_with_ours(kind)
-    return kind
-
-
-@functools.cache
-def _looking_up_with_ours(kind: type) -> type[nn.Module]:
-    """A subclass, such as OPT's positions, whose `super().forward` is then ours."""
-    return type(kind.__name__, (kind, layers.Embedding), {})
 
 
 def _cast_input(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

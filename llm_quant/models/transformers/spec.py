@@ -1,23 +1,28 @@
-"""The settings and dtypes of a transformers model, checked, with the counts that `GPTSpec` has too."""
+"""The settings and dtypes of a transformers model, checked."""
 
+import functools
+import logging
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
 from llm_quant.errors import InputError
-from llm_quant.models.gpt.spec import COMPONENT_DTYPES
+from llm_quant.models.protocol import COMPONENT_DTYPES, Feature, Footprint, Model, Spec
 from llm_quant.models.transformers.anatomy import Anatomy, anatomy_of
 from llm_quant.models.transformers.config import Settings, read_settings
-from llm_quant.precision.formats.dtypes import dtype_name, parse_dtype
+from llm_quant.precision.formats.dtypes import dtype_name, is_native, parse_dtype
+
+logger = logging.getLogger(__name__)
 
 _ATTENTIONS = ("sdpa", "eager")
 _UNLIMITED = 2**31
 
 
 @dataclass(frozen=True)
-class TransformersSpec:
+class TransformersSpec(Spec):
     config: Settings
     attn_implementation: str | None = None
     checkpoint: bool = False
@@ -27,6 +32,8 @@ class TransformersSpec:
     head_dtype: torch.dtype = torch.float32
 
     activation_offload = False
+    mup_base_width = None
+    comes_with_tokenizer = True
 
     @classmethod
     def from_arguments(
@@ -55,10 +62,10 @@ class TransformersSpec:
             raise InputError("This model's load-balancing loss is not supported. Unset output_router_logits.")
 
     def to_arguments(self) -> dict[str, Any]:
-        """What `from_stored` reads back, fit for JSON, with the sizes that reports show."""
+        """With the sizes that reports show."""
         dtypes = {key: dtype_name(getattr(self, key)) for key in COMPONENT_DTYPES}
         sizes = {key: getattr(self, key) for key in ("hidden_size", "depth", "num_heads", "vocab_size")}
-        return {**sizes, **vars(self), **dtypes}
+        return {**sizes, **{field.name: getattr(self, field.name) for field in fields(self)}, **dtypes}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "TransformersSpec":
@@ -68,6 +75,58 @@ class TransformersSpec:
     def saved_config(self) -> Settings:
         """As a config.json holds it."""
         return {**self.config, "architectures": [self.anatomy.architecture]}
+
+    def inherited_arguments(self) -> dict[str, Any]:
+        return {"config": self.saved_config()}
+
+    def untied(self) -> "TransformersSpec":
+        return replace(self, config={**self.config, "tie_word_embeddings": False})
+
+    def skeleton(self) -> Model:
+        from llm_quant.models.transformers.model import TransformersLM  # which imports this module
+
+        with torch.device("meta"):
+            return TransformersLM(self)
+
+    def check_builds(self) -> None:
+        self.skeleton()
+
+    def refusal(self, features: Collection[Feature]) -> str | None:
+        if Feature.TENSOR in features or Feature.PIPELINE in features:
+            return (
+                f"Tensor and pipeline parallelism take QuantGPT, and not transformers' {self.family}. "
+                "Remove `parallel`; to spread the weights over the ranks, set zero = dict(stage=3)."
+            )
+        if Feature.ZERO in features and self.skips_layers:
+            return (
+                f"A step of this {self.family} may leave layers out (layerdrop, idle experts or "
+                "cross-attention), and ZeRO would wait for their gradients. Remove `zero`."
+            )
+        return None
+
+    def why_not_compiled(self, device_type: str) -> str | None:
+        if all(is_native(dtype, device_type) for dtype in self.dtypes):
+            return None
+        return "transformers' layers do not compile in a dtype that this device only emulates"
+
+    def compare_with_start(self, source: str, start: "TransformersSpec") -> None:
+        if start.family != self.family:
+            raise InputError(
+                f"{source} is a {start.family}, and model.config a {self.family}. "
+                "Unset model.config, and it comes with the weights."
+            )
+        changed = [key for key, value in self.config.items() if start.config.get(key, value) != value]
+        if changed:
+            changes = ", ".join(f"{key} {start.config[key]} → {self.config[key]}" for key in changed)
+            logger.warning(f"The model differs from {source} in {changes}.")
+
+    def notices(self, start: Spec | None) -> list[str]:
+        if not self.anatomy.holds_logits:
+            return []
+        return [
+            f"{self.family} adds a bias to its logits, or scales or caps them, so the loss holds a whole "
+            "batch's logits. That takes more memory."
+        ]
 
     @property
     def anatomy(self) -> Anatomy:
@@ -79,26 +138,30 @@ class TransformersSpec:
         return next((value for value in values if isinstance(value, int | float)), None)
 
     @property
-    def dtypes(self) -> set[torch.dtype]:
-        return {getattr(self, key) for key in COMPONENT_DTYPES}
+    def family(self) -> str:
+        return self.anatomy.architecture
 
     @property
+    def skips_layers(self) -> bool:
+        return self.anatomy.skips_layers
+
+    @functools.cached_property
     def vocab_size(self) -> int:
         return self.anatomy.vocab_size
 
-    @property
+    @functools.cached_property
     def max_position_embeddings(self) -> int:
         return self._setting("max_position_embeddings", "max_seq_len") or _UNLIMITED
 
-    @property
+    @functools.cached_property
     def hidden_size(self) -> int:
         return self._setting("hidden_size", "d_model")
 
-    @property
+    @functools.cached_property
     def depth(self) -> int:
         return self.anatomy.depth
 
-    @property
+    @functools.cached_property
     def num_heads(self) -> int:
         """0 for a model without attention."""
         return self._setting("decoder_attention_heads", "num_attention_heads") or 0
@@ -109,8 +172,13 @@ class TransformersSpec:
         return self._setting(*names) or 4 * self.hidden_size
 
     @property
-    def holds_logits(self) -> bool:
-        return self.anatomy.holds_logits
+    def footprint(self) -> Footprint:
+        return Footprint(
+            "eager" if self.attn_implementation == "eager" else "sdpa",
+            max(self._setting(name) or 0.0 for name in ("dropout", "resid_pdrop", "hidden_dropout")),
+            max(self._setting(name) or 0.0 for name in ("attention_dropout", "attn_pdrop")),
+            self.anatomy.holds_logits,
+        )
 
     @property
     def params(self) -> int:
@@ -122,5 +190,5 @@ class TransformersSpec:
         return 12 * self.depth * width * seq_length
 
     def flops_per_token(self, seq_length: int) -> int:
-        """As `GPTSpec` counts them. Of a mixture of experts, only those that a token is sent to."""
+        """Of a mixture of experts, only those that a token is sent to."""
         return 6 * self.anatomy.multiplied + self.attention_flops(seq_length)

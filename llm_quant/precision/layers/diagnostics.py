@@ -12,7 +12,7 @@ from torch import nn
 from llm_quant.precision.formats.quantizer import Quantized, Quantizer
 from llm_quant.precision.layers.apply import weighted_modules
 from llm_quant.precision.layers.tracing import uncompiled
-from llm_quant.precision.optim.adam import Adam
+from llm_quant.precision.optim.protocol import Optimizer
 
 # Sums by component and kind (a role, or "updates"). They add up over layers, and over ranks.
 Sums = dict[tuple[str, str], torch.Tensor]
@@ -32,7 +32,7 @@ def measuring(
             vars(module)["probe"] = functools.partial(_measure_operand, sums, component)
             probed.append(module)
     with uncompiled(model) if probed else contextlib.nullcontext():
-        if isinstance(optimizer, Adam):
+        if isinstance(optimizer, Optimizer):
             optimizer.probe = lambda param, *values: _measure_update(sums, components[param], *values)
             probed.append(optimizer)
         try:

@@ -1,34 +1,19 @@
-"""Optimizers that do not lose small updates to 16-bit weights."""
+"""Adam that does not lose small updates to 16-bit weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.stochastic import store_stochastically
 from llm_quant.precision.optim import eight_bit, one_pass
+from llm_quant.precision.optim.protocol import Optimizer
 
-UPDATES = ("stochastic", "master", "nearest")
 # Elements converted to fp32 at a time: what fits a CPU's cache, and what keeps a GPU busy.
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}
 
-# Told of each rounded update: the parameter, and a part of it before, as it should be, and as stored.
-UpdateProbe = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
-
-def update_rule(dtype: torch.dtype, chosen: str | None) -> str | None:
-    """How a weight of this dtype takes its updates; None for fp32, which needs no help."""
-    if chosen is not None and chosen not in UPDATES:
-        raise InputError(
-            f"The weight update {chosen!r} is not one of {UPDATES}.{did_you_mean(chosen, UPDATES)}"
-        )
-    if dtype == torch.float32:
-        return None
-    return chosen or ("stochastic" if dtype == torch.bfloat16 else "master")
-
-
-class Adam(torch.optim.Optimizer):
+class Adam(Optimizer):
     """Adam or AdamW on parameters of any dtype and shape, flat shards included.
 
     Each update is computed in fp32 by a fused kernel. `update` says how a 16-bit weight takes it:
@@ -37,7 +22,7 @@ class Adam(torch.optim.Optimizer):
     `compiled` makes the stochastic update of bf16 weights one pass, by `torch.compile`.
     """
 
-    probe: UpdateProbe | None = None
+    is_elementwise = True
 
     def __init__(
         self,
@@ -56,22 +41,25 @@ class Adam(torch.optim.Optimizer):
         super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
         self.decoupled, self.update, self.eight_bit, self.seed = decoupled, update, eight_bit, seed
         self.compiled = compiled
-        self.labels: dict[torch.Tensor, str] = {}  # seed a tensor's rounding; its position does by default
+        self.labels = {}  # seed a tensor's rounding; its position does by default
+
+    @property
+    def mup_settings(self) -> dict[str, Any]:
+        return {**self.param_groups[0], "decoupled": self.decoupled}
 
     def state_of(self, param: torch.Tensor) -> dict[str, Any]:
         """The parameter's state, created on first use."""
         state = self.state[param]
         if state:
             return state
-        rule = update_rule(param.dtype, self.update)
+        rule = self.update_rule(param.dtype, self.update)
         state["step"] = 0
         if rule == "master":
             state["master"] = param.detach().float().contiguous()
         if self.eight_bit and param.numel() >= eight_bit.MIN_SIZE:
             state.update(eight_bit.zero_moments(param))
         else:
-            # fp16 lacks the range for the second moment.
-            dtype = torch.bfloat16 if param.dtype == torch.bfloat16 and rule != "master" else torch.float32
+            dtype = _moment_dtype(param.dtype, rule)
             state["exp_avg"] = param.new_zeros(param.shape, dtype=dtype)
             state["exp_avg_sq"] = param.new_zeros(param.shape, dtype=dtype)
         return state
@@ -115,7 +103,7 @@ class Adam(torch.optim.Optimizer):
         self, group: dict[str, Any], param: torch.Tensor, grad_factor: float, key: str
     ) -> None:
         assert param.grad is not None
-        state, rule = self.state[param], update_rule(param.dtype, self.update)
+        state, rule = self.state[param], self.update_rule(param.dtype, self.update)
         size = _CHUNK[param.device.type]
         values = param.contiguous()
         weights, grads = state.get("master", values).view(-1), param.grad.contiguous().view(-1)
@@ -169,11 +157,16 @@ class Adam(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def export_state(self, param: torch.Tensor) -> dict[str, Any]:
-        return self.state.get(param, {})
+    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:
+        rule = self.update_rule(dtype, chosen)
+        if self.eight_bit and size >= eight_bit.MIN_SIZE:
+            moment = size + 4 * -(-size // eight_bit.BLOCK)
+        else:
+            moment = size * _moment_dtype(dtype, rule).itemsize
+        return 2 * moment + (4 * size if rule == "master" else 0)
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
-        """Take over a state as exported, or one whose 8-bit moments were expanded to fp32 to be cut anew."""
+        """8-bit moments that were cut anew come in fp32."""
         state = self.state_of(param)
         if state["exp_avg"].dtype != torch.uint8:
             saved = eight_bit.expand(saved)
@@ -201,6 +194,11 @@ class Adam(torch.optim.Optimizer):
             }
 
 
+def _moment_dtype(weight: torch.dtype, rule: str | None) -> torch.dtype:
+    """fp16 lacks the range for the second moment."""
+    return torch.bfloat16 if weight == torch.bfloat16 and rule != "master" else torch.float32
+
+
 def _store(target: torch.Tensor, exact: torch.Tensor, rule: str | None, key: str) -> None:
     if target.dtype == torch.float32:
         return  # `exact` is the target itself
@@ -208,82 +206,3 @@ def _store(target: torch.Tensor, exact: torch.Tensor, rule: str | None, key: str
         store_stochastically(target, exact, key)
     else:
         target.copy_(exact)
-
-
-class MasterWeights(torch.optim.Optimizer):
-    """Runs any optimizer on fp32 copies of the 16-bit parameters it was given."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__([dict(group) for group in optimizer.param_groups], optimizer.defaults)
-        self.inner = optimizer
-        self.masters: dict[torch.Tensor, torch.Tensor] = {}
-        for group in optimizer.param_groups:
-            for param in group["params"]:
-                if param.dtype != torch.float32:
-                    self.masters[param] = param.detach().float().requires_grad_(param.requires_grad)
-                    if param in optimizer.state:  # Adagrad creates its state at once
-                        optimizer.state[self.masters[param]] = {
-                            name: value.float() if torch.is_tensor(value) else value
-                            for name, value in optimizer.state.pop(param).items()
-                        }
-            group["params"] = [self.masters.get(param, param) for param in group["params"]]
-        self._synced = [dict(group) for group in self.param_groups]
-
-    def _sync_groups(self) -> None:
-        """A scheduler may write to either optimizer's groups, and some, such as Prodigy, keep state there."""
-        for group, inner, synced in zip(
-            self.param_groups, self.inner.param_groups, self._synced, strict=True
-        ):
-            for name in group.keys() - {"params"}:
-                if name not in synced or group[name] is not synced[name]:
-                    inner[name] = group[name]
-            group.update({name: value for name, value in inner.items() if name != "params"})
-            synced.update(group)
-
-    @torch.no_grad()
-    def step(self, closure: Any = None, grad_factor: float = 1.0) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._sync_groups()
-        for group, inner_group in zip(self.param_groups, self.inner.param_groups, strict=True):
-            for param, master in zip(group["params"], inner_group["params"], strict=True):
-                master.grad = None if param.grad is None else param.grad.float().mul_(grad_factor)
-        self.inner.step()
-        self._sync_groups()
-        for param, master in self.masters.items():
-            param.copy_(master)
-            master.grad = None
-        return loss
-
-    def export_state(self, param: torch.Tensor) -> dict[str, Any]:
-        master = self.masters.get(param)
-        if master is None:
-            return self.inner.state.get(param, {})
-        return {**self.inner.state.get(master, {}), "master": master.detach()}
-
-    @torch.no_grad()
-    def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
-        state = dict(saved)
-        # Without these options, torch keeps step counts on the CPU.
-        counts_on_device = any(group.get("fused") or group.get("capturable") for group in self.param_groups)
-        for name, value in saved.items():
-            if torch.is_tensor(value) and value.dim():
-                shape = param.shape if value.numel() == param.numel() else value.shape
-                state[name] = value.to(param.device, copy=True).reshape(shape)
-            elif torch.is_tensor(value):
-                state[name] = value.to(param.device if counts_on_device else "cpu", copy=True)
-        if param in self.masters:
-            self.masters[param].copy_(state.pop("master"))
-        self.inner.state[self.masters.get(param, param)] = state
-
-    def state_dict(self) -> dict[str, Any]:
-        self._sync_groups()
-        return {**self.inner.state_dict(), "masters": [master.detach() for master in self.masters.values()]}
-
-    @torch.no_grad()
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._sync_groups()  # or a change still pending would override what is loaded
-        self.inner.load_state_dict({name: state_dict[name] for name in ("state", "param_groups")})
-        self._sync_groups()
-        for master, saved in zip(self.masters.values(), state_dict["masters"], strict=True):
-            master.copy_(saved)

@@ -4,24 +4,18 @@ import contextlib
 import importlib
 import io
 import logging
-import warnings
 from typing import Any
 
 import torch
-import torch._functorch.config
 
 from llm_quant.errors import first_line
-from llm_quant.models import QuantGPT
 from llm_quant.models.head import Head
-from llm_quant.models.transformers.model import TransformersLM
+from llm_quant.models.protocol import Model
 
 logger = logging.getLogger(__name__)
 
 
-def can_compile(model: Any, device: torch.device) -> bool:
-    if not isinstance(model, QuantGPT | TransformersLM):
-        logger.warning("COMPILE is not used: titans' layers do not compile.")
-        return False
+def can_compile(device: torch.device) -> bool:
     with contextlib.redirect_stderr(io.StringIO()):  # on a CPU, importing it complains that CUDA is missing
         importlib.import_module("torch.utils.cpp_extension")
     try:
@@ -35,18 +29,17 @@ def can_compile(model: Any, device: torch.device) -> bool:
     return True
 
 
-def compile_blocks(model: QuantGPT | TransformersLM, device: torch.device) -> None:
-    """Blocks, which share one compilation, and the loss. torch 2.5 miscompiles embeddings for one thread."""
-    torch._dynamo.config.optimize_ddp = False  # a block is smaller than DDP's graph splitting assumes
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # TF32 is the config's choice
+def compile_blocks(model: Model, device: torch.device) -> None:
+    """Blocks, which share one compilation, and the loss. Run them under `compiler_settings`.
+
+    Not the embeddings, which torch 2.5 miscompiles for one thread.
+    """
     options: dict[str, Any] = {}
     if device.type == "cpu":
         # PyTorch's own random numbers are the faster ones, and drop what the plain path would.
         options["fallback_random"] = True
         # A kernel is written for a number of threads, which only as an option is part of its cache key.
         options["cpp.threads"] = torch.get_num_threads()
-        # What norms, activations and dropout hand to a matmul is computed again, and not kept.
-        torch._functorch.config.ban_recompute_materialized_backward = False
     for block in model.blocks:
         block.compile(dynamic=False, options=options)
     if isinstance(model.head, Head):

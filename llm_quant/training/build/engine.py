@@ -1,6 +1,5 @@
 """Build the model, its optimizer and the ColossalAI plugins that a layout needs, as an `Engine`."""
 
-import functools
 from typing import Any
 
 import torch
@@ -14,13 +13,9 @@ from llm_quant.checkpoints.saving import restore_optimizer
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal import Engine, QuantPlugin, World
 from llm_quant.colossal.parallel import inner_plugins
-from llm_quant.colossal.parallel.shards import WeightSource, whole_shards
-from llm_quant.colossal.titans_gpt import TitansLoss, TitansWeights, build_titans_gpt
-from llm_quant.colossal.world import reseed
-from llm_quant.models import GPTSpec
-from llm_quant.models.gpt.mup import parameter_groups
-from llm_quant.models.protocol import Model, skeleton
-from llm_quant.precision import Adam
+from llm_quant.colossal.parallel.shards import whole_shards
+from llm_quant.models import parameter_groups
+from llm_quant.models.protocol import WeightSource
 from llm_quant.training.build.compilation import can_compile, compile_blocks
 from llm_quant.training.build.numerics import wants_compile
 from llm_quant.training.check.layout import Layout
@@ -39,19 +34,18 @@ def launch_config(setup: Setup) -> dict[str, Any]:
 
 def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None) -> Engine:
     config, layout, spec = setup.config, setup.layout, setup.spec
-    ours = skeleton(spec)
-    model: Any = build_titans_gpt(spec) if isinstance(spec, GPTSpec) and layout.titans_layers else ours
-    weights: WeightSource | None = _weight_source(setup, ours, checkpoint)
-    if not layout.titans_layers and not layout.is_cut and weights is not None:
+    model = spec.build()
+    weights: WeightSource | None = _weight_source(setup, model, checkpoint)
+    if not spec.cuts_itself and not layout.is_cut and weights is not None:
         for shard in whole_shards(model).values():  # some optimizers make their state at once
             shard.fill(weights, world.device)
         weights = None
-    compiled = wants_compile(setup, world.device) and can_compile(model, world.device)
+    compiled = wants_compile(setup, world.device) and can_compile(world.device)
     if compiled:
         compile_blocks(model, world.device)
 
     plugin = QuantPlugin(
-        _inner_plugin(layout, not isinstance(spec, GPTSpec) and spec.anatomy.skips_layers),
+        _inner_plugin(layout),
         config.quantization,
         weight_update=config.weight_update,
         loss_scale=config.loss_scale,
@@ -65,7 +59,7 @@ def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None) -> E
             shard.param.requires_grad_(False)
     if checkpoint is not None:
         restore_optimizer(checkpoint, optimizer)
-    criterion = build_loss(config) or (TitansLoss() if layout.titans_layers else None)
+    criterion = build_loss(config) or spec.criterion()
     return Engine(
         boosted,
         optimizer,
@@ -76,27 +70,22 @@ def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None) -> E
     )
 
 
-def _weight_source(setup: Setup, ours: Model, checkpoint: Checkpoint | None) -> WeightSource:
+def _weight_source(setup: Setup, model: nn.Module, checkpoint: Checkpoint | None) -> WeightSource:
     if checkpoint is not None:
         return checkpoint.weight
     if setup.start is not None:
         return setup.start.weight
-    if not setup.model.is_titans:
-        return functools.partial(ours.initial_value, seed=setup.config.seed)
-    reseed(setup.config.seed)  # to the stream that a model is built from, which all ranks share
-    return TitansWeights({name: param.shape for name, param in ours.named_parameters()}, torch.initial_seed())
+    return setup.spec.first_weights(model, setup.config.seed)
 
 
 def _optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:
     chosen = setup.config.optimizer
     groups = [{"params": list(model.parameters())}]
-    if chosen.factory is None:
-        groups = parameter_groups(model, **chosen.arguments)
+    if setup.spec.mup_base_width and (settings := chosen.sample.mup_settings):
+        groups = parameter_groups(model, **settings)
     if not setup.config.decay_vectors:
         groups = [part for group in groups for part in _sparing_vectors(group) if part["params"]]
-    if chosen.factory is None:
-        return Adam(groups, **chosen.arguments, seed=setup.config.seed, compiled=compiled)
-    return chosen.factory(groups if len(groups) > 1 else groups[0]["params"], **chosen.arguments)
+    return chosen.build(groups, setup.config.seed, compiled)
 
 
 def _sparing_vectors(group: dict[str, Any]) -> list[dict[str, Any]]:
@@ -105,12 +94,14 @@ def _sparing_vectors(group: dict[str, Any]) -> list[dict[str, Any]]:
     return [{**group, "params": matrices}, {**group, "params": vectors, "weight_decay": 0.0}]
 
 
-def _inner_plugin(layout: Layout, skips_layers: bool) -> Plugin | None:
+def _inner_plugin(layout: Layout) -> Plugin | None:
     parallel = layout.parallel
     if layout.world_size == 1:
         return None
-    if parallel.ranks_per_replica == 1 or layout.titans_layers:  # whose layers cut themselves
-        return inner_plugins.data_parallel(parallel.zero, gpc.get_group(ParallelMode.DATA), skips_layers)
+    if parallel.ranks_per_replica == 1 or layout.spec.cuts_itself:
+        return inner_plugins.data_parallel(
+            parallel.zero, gpc.get_group(ParallelMode.DATA), layout.spec.skips_layers
+        )
     return inner_plugins.model_parallel(
         parallel.tensor, parallel.pipeline, parallel.micro_batches, parallel.zero
     )

@@ -1,4 +1,4 @@
-"""`TF32` and `DETERMINISTIC`: PyTorch's process-wide switches, held for as long as a run lasts."""
+"""`TF32`, `DETERMINISTIC` and `COMPILE`: PyTorch's process-wide switches, held for as long as a run lasts."""
 
 import contextlib
 import logging
@@ -9,9 +9,8 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+from llm_quant.compat.compiler import compiler_settings
 from llm_quant.config import RunConfig
-from llm_quant.models import TransformersSpec
-from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.describe import uses_tf32
 from llm_quant.training.check.run import Setup
 
@@ -36,6 +35,8 @@ def numerics(config: RunConfig, device: torch.device) -> Iterator[None]:
             logger.warning(
                 "TF32 is not used: it needs an NVIDIA GPU, Ampere or newer. fp32 matmuls stay fp32."
             )
+        if config.compile:
+            stack.enter_context(compiler_settings(device))
         if config.deterministic:
             if os.environ.get(_CUBLAS_WORKSPACE) != ":16:8":  # the other layout that is deterministic
                 os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
@@ -47,14 +48,11 @@ def numerics(config: RunConfig, device: torch.device) -> Iterator[None]:
 
 
 def wants_compile(setup: Setup, device: torch.device) -> bool:
-    config, spec = setup.config, setup.spec
-    if not config.compile:
+    if not setup.config.compile:
         return False
-    if config.deterministic and device.type == "cuda":
+    reason = setup.spec.why_not_compiled(device.type)
+    if setup.config.deterministic and device.type == "cuda":
         reason = "on a GPU it picks its kernels by timing them, and DETERMINISTIC wins. Unset that for speed"
-    elif isinstance(spec, TransformersSpec) and not all(is_native(each, device.type) for each in spec.dtypes):
-        reason = "transformers' layers do not compile in a dtype that this device only emulates"
-    else:
-        return True
-    logger.warning(f"COMPILE is not used: {reason}.")
-    return False
+    if reason:
+        logger.warning(f"COMPILE is not used: {reason}.")
+    return reason is None

@@ -19,15 +19,13 @@ def identity(setup: Setup) -> dict[str, Any]:
     """By the key that a user would set. The corpus's fingerprint joins it as DATA, once that is open."""
     config, model = setup.config, setup.model
     arguments = {key: value for key, value in model.spec.to_arguments().items() if key not in _MEMORY_ONLY}
-    kind = "titans' GPT" if model.is_titans else "QuantGPT"
-    if "config" in arguments:
-        kind, arguments = model.name, {**arguments.pop("config"), **arguments}
+    arguments = {**arguments.pop("config", {}), **arguments}
     defining = {
-        "model.type": kind,
+        "model.type": model.spec.family,
         **{f"model.{key}": value for key, value in arguments.items()},
         "quantization": quantization_to_json(config.quantization),
         "WEIGHT_UPDATE": config.weight_update,
-        "optimizer.type": config.optimizer.name if config.optimizer.factory else "Adam",
+        "optimizer.type": config.optimizer.family,
         **{f"optimizer.{key}": value for key, value in config.optimizer.arguments.items()},
         **({} if config.decay_vectors else {"DECAY_VECTORS": False}),  # older folders lack the key
         "clip_grad_norm": config.clip_grad_norm,

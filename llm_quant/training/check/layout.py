@@ -3,16 +3,15 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
-from llm_quant.colossal.optimizer import ELEMENTWISE
+from llm_quant.colossal.titans_spec import in_tensor_mode
 from llm_quant.config import RunConfig
 from llm_quant.config.limits import MOST_RANKS, MOST_SEQUENCES
 from llm_quant.config.parallel import Parallel
-from llm_quant.errors import InputError
-from llm_quant.models.protocol import Spec
-from llm_quant.models.transformers.spec import TransformersSpec
-from llm_quant.training.check.model import Architecture, quantized_twin
+from llm_quant.errors import InputError, counted
+from llm_quant.models.protocol import Feature, Spec
 from llm_quant.training.check.user_code import has_own_loss
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ class Layout:
     parallel: Parallel
     batch_size: int  # sequences that a data-parallel rank loads at a time
     accumulation: int
-    titans_layers: bool
+    spec: Spec = field(compare=False, repr=False)  # the model as it runs in this layout
 
     @property
     def world_size(self) -> int:
@@ -44,42 +43,52 @@ class Layout:
     def data_rank(self, rank: int) -> int:
         return rank // self.parallel.ranks_per_replica
 
+    def to_json(self) -> dict[str, Any]:
+        sizes = {"batch_size": self.batch_size, "accumulation": self.accumulation}
+        return {
+            "data": self.data,
+            "parallel": asdict(self.parallel),
+            **sizes,
+            "titans_layers": self.spec.cuts_itself,
+        }
+
     def __str__(self) -> str:
         parallel = self.parallel
+        zero = f" (ZeRO {parallel.zero})" if parallel.zero else ""
         parts = [
-            f"data {self.data}" + f" (ZeRO {parallel.zero})" * (parallel.zero > 0) if self.data > 1 else "",
+            f"data {self.data}{zero}" if self.data > 1 else "",
             f"tensor {parallel.tensor} ({str(parallel.mode).upper()})" if parallel.tensor > 1 else "",
             f"pipeline {parallel.pipeline}" if parallel.pipeline > 1 else "",
         ]
         return " × ".join(filter(None, parts)) or "one process"
 
 
-def choose_layout(config: RunConfig, model: Architecture, world_size: int) -> Layout:
+def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
     parallel = config.parallel
     if world_size > MOST_RANKS:
         raise InputError(f"The world size is {world_size:,}: it must be at most {MOST_RANKS:,} ranks.")
     if parallel.zero and world_size == parallel.ranks_per_replica:
         logger.warning("zero is not used: it shards over data-parallel ranks, and there is only one.")
         parallel = replace(parallel, zero=0)
-    if parallel.zero == 3 and model.is_titans and "stage" not in config.values["zero"]:
+    if parallel.zero == 3 and spec.refusal([Feature.ZERO_3]) and "stage" not in config.values["zero"]:
         parallel = replace(parallel, zero=2)  # the most that its layers take; the config's notice says so
-    if reason := _conflict(parallel, config, model) or _bad_split(parallel, config.batch_size):
+    if reason := _conflict(parallel, config, spec) or _bad_split(parallel, config.batch_size):
         raise InputError(reason)
     splits = 1 if parallel.pipeline > 1 else parallel.micro_batches  # a pipeline splits its batch itself
     batch_size = config.batch_size // splits
-    if reason := misfit(parallel, model.spec, batch_size, world_size):
-        raise InputError(f"{reason} {_alternatives(parallel, config, model, batch_size, world_size)}")
+    if reason := _misfit(parallel, spec, batch_size, world_size):
+        raise InputError(f"{reason} {_alternatives(parallel, config, spec, batch_size, world_size)}")
 
     data = world_size // parallel.ranks_per_replica
-    titans_layers = model.is_titans or parallel.mode in _GRIDS
-    layout = Layout(data, parallel, batch_size, config.accumulation * splits, titans_layers)
+    layout = Layout(
+        data, parallel, batch_size, config.accumulation * splits, in_tensor_mode(spec, parallel.mode)
+    )
     if layout.global_batch > MOST_SEQUENCES:
         raise InputError(
             f"BATCH_SIZE × gradient_accumulation × data-parallel ranks is {layout.global_batch:,}: "
             f"a step may take at most {MOST_SEQUENCES:,} sequences."
         )
-    factory = config.optimizer.factory
-    if layout.is_cut and factory is not None and factory not in ELEMENTWISE:
+    if layout.is_cut and not config.optimizer.sample.is_elementwise:
         raise InputError(
             f"optimizer.type = {config.optimizer.name} may need whole tensors, and this layout cuts them. "
             "Use Adam, AdamW or SGD, or plain data parallelism."
@@ -89,7 +98,7 @@ def choose_layout(config: RunConfig, model: Architecture, world_size: int) -> La
 
 def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
     asked, stages = parallel.micro_batches, parallel.pipeline
-    counts = [count for count in _divisors(batch_size) if count >= stages]
+    counts = [count for count in divisors_of(batch_size) if count >= stages]
     if not counts:
         return f"BATCH_SIZE = {batch_size} cannot fill {stages} pipeline stages. Use at least {stages}."
     if asked < stages:
@@ -102,45 +111,24 @@ def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
     return None
 
 
-def _conflict(parallel: Parallel, config: RunConfig, model: Architecture) -> str | None:
+def _conflict(parallel: Parallel, config: RunConfig, spec: Spec) -> str | None:
     """Why these settings do not combine, on any number of ranks; None if they do."""
-    if isinstance(model.spec, TransformersSpec):
-        if parallel.ranks_per_replica > 1:
-            return (
-                f"Tensor and pipeline parallelism take QuantGPT, and not transformers' {model.name}. "
-                "Remove `parallel`; to spread the weights over the ranks, set zero = dict(stage=3)."
-            )
-        if parallel.zero and model.spec.anatomy.skips_layers:
-            return (
-                f"A step of this {model.name} may leave layers out (layerdrop, idle experts or "
-                "cross-attention), and ZeRO would wait for their gradients. Remove `zero`."
-            )
-        return None
     if parallel.zero == 3 and parallel.ranks_per_replica > 1:
         return "zero.stage = 3 does not combine with tensor or pipeline parallelism. Use stage 1."
     if parallel.zero == 2 and parallel.pipeline > 1:
         return "zero.stage = 2 would reduce gradients in the middle of a pipeline. Use stage 1."
-    if not model.is_titans and parallel.mode not in _GRIDS:
-        return None
-    what = f"titans' own {model.name}" if model.is_titans else f'tensor mode "{parallel.mode}"'
-    ours = f"model.type = {quantized_twin(model.name)}" if model.is_titans else ""
-    instead = " with ".join(filter(None, [ours, 'tensor mode "1d"' * (parallel.mode in _GRIDS)]))
-    lacks = {
-        "a pipeline": parallel.pipeline > 1,
-        "more than one dtype": len(model.spec.dtypes) > 1,
-        "recipes on tensor-parallel layers": parallel.tensor > 1 and any(config.quantization.values()),
-        # It would get one rank's slice of the logits.
-        "a loss of your own under tensor parallelism": parallel.tensor > 1 and has_own_loss(config),
-        "zero.stage = 3": parallel.zero == 3,
-        **{f"model.{key}": key != "init_std" or model.is_titans for key in model.spec.extensions},
+    asked = {
+        Feature.TENSOR: parallel.tensor > 1,
+        Feature.PIPELINE: parallel.pipeline > 1,
+        Feature.ZERO: parallel.zero > 0,
+        Feature.ZERO_3: parallel.zero == 3,
+        Feature.CUT_RECIPES: parallel.tensor > 1 and any(config.quantization.values()),
+        Feature.CUT_LOSS: parallel.tensor > 1 and has_own_loss(config),
     }
-    for feature, is_asked in lacks.items():
-        if is_asked:
-            return f"The layers of {what} do not take {feature}. Use {instead}, which does."
-    return None
+    return in_tensor_mode(spec, parallel.mode).refusal([each for each in asked if asked[each]])
 
 
-def misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) -> str | None:
+def _misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) -> str | None:
     """Why this layout cannot run; None if it can."""
     tensor, mode = parallel.tensor, parallel.mode or "1d"
     if world_size % parallel.ranks_per_replica:
@@ -168,34 +156,32 @@ def misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) -> 
     return None
 
 
-def _alternatives(
-    asked: Parallel, config: RunConfig, model: Architecture, batch_size: int, world_size: int
-) -> str:
-    sizes = _divisors(world_size)
+def _alternatives(asked: Parallel, config: RunConfig, spec: Spec, batch_size: int, world_size: int) -> str:
+    sizes = divisors_of(world_size)
     candidates = (
         replace(
             asked, tensor=tensor, pipeline=pipeline, mode=mode, depth=asked.depth if mode == "2.5d" else 1
         )
         for mode in dict.fromkeys([asked.mode or "1d", "1d"])
         for tensor in sizes[mode != "1d" :]
-        for pipeline in (_divisors(world_size // tensor) if mode == "1d" else [1])
+        for pipeline in (divisors_of(world_size // tensor) if mode == "1d" else [1])
     )
     fitting = sorted(
         (
             each
             for each in candidates
             if each.pipeline <= config.batch_size
-            and not (_conflict(each, config, model) or misfit(each, model.spec, batch_size, world_size))
+            and not (_conflict(each, config, spec) or _misfit(each, spec, batch_size, world_size))
         ),
         key=lambda each: abs(each.tensor - asked.tensor) + abs(each.pipeline - asked.pipeline),
     )
     listed = "; ".join(
         f"tensor {each.tensor} ({each.mode}) × pipeline {each.pipeline}" for each in fitting[:3]
     )
-    return f"The nearest that fit {world_size} rank{'s' * (world_size > 1)}: {listed}."
+    return f"The nearest that fit {counted(world_size, 'rank')}: {listed}."
 
 
-def _divisors(number: int) -> list[int]:
+def divisors_of(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
 

@@ -4,23 +4,25 @@ import functools
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from llm_quant import notices
 from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.colossal.titans_spec import choose_titans_model
 from llm_quant.config import RunConfig
 from llm_quant.config.places import placed
 from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
-from llm_quant.models import GPTSpec
-from llm_quant.models.protocol import Model, Spec, skeleton
+from llm_quant.models.choose import Chosen, choose_model
+from llm_quant.models.protocol import COMPONENT_DTYPES, Model, Spec
 from llm_quant.models.transformers.files import tokenizer_source
 from llm_quant.precision import apply_quantization
-from llm_quant.training.check.init_from import check_fits, inherited, open_start
+from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
+from llm_quant.training.check.init_from import check_fits, open_init_from
 from llm_quant.training.check.layout import Layout, choose_layout
-from llm_quant.training.check.model import Architecture, resolve_model
-from llm_quant.training.check.user_code import check_extras
+from llm_quant.training.check.user_code import check_user_code
 
 logger = logging.getLogger(__name__)
 
@@ -30,19 +32,19 @@ _tokenizer = functools.cache(load_tokenizer)
 @dataclass(frozen=True)
 class Setup:
     config: RunConfig
-    model: Architecture
+    model: Chosen
     layout: Layout
     tokenizer: Tokenizer
-    start: Pretrained | None
+    start: Pretrained | None  # the weights behind INIT_FROM
     notices: tuple[str, ...] = ()  # shown once the run starts, since many a check leads to none
 
     @property
     def spec(self) -> Spec:
-        return self.model.spec
+        return self.layout.spec
 
     def skeleton(self) -> Model:
         """The whole model with its recipes, on the meta device."""
-        model = skeleton(self.spec)
+        model = self.spec.skeleton()
         apply_quantization(model, self.config.quantization)
         return model
 
@@ -57,16 +59,16 @@ def check_run(config: RunConfig, world_size: int, out: Path | None = None) -> Se
 
 
 def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
-    start = open_start(config, out)
-    model = resolve_model(config, inherited(start))
-    layout = choose_layout(config, model, world_size)
-    spec = model.spec
+    start = open_init_from(config, out)
+    model = _choose_model(config, start.spec.inherited_arguments() if start else {})
+    layout = choose_layout(config, model.spec, world_size)
+    spec = layout.spec
     if config.seq_length > spec.max_position_embeddings:
         raise InputError(
             f"SEQ_LENGTH = {config.seq_length} is more than model.max_position_embeddings = "
             f"{spec.max_position_embeddings}. Raise that, or shorten the sequences."
         )
-    check_extras(config)
+    check_user_code(config)
     if start is not None:
         check_fits(start, spec)
     tokenizer = _choose_tokenizer(config, spec, start)
@@ -75,49 +77,62 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
             f"TOKENIZER {tokenizer.name} has {tokenizer.vocab_size:,} ids, and model.vocab_size is "
             f"{spec.vocab_size:,}. Raise that to at least {tokenizer.vocab_size}, or set another TOKENIZER."
         )
-    _check_weight_update(config, spec)
-    if isinstance(spec, GPTSpec) and spec.mup_base_width and config.optimizer.factory is not None:
-        raise InputError(
-            f"model.mup_base_width scales the rates as Adam needs them, and {config.optimizer.name} needs "
-            "other rules. Use Adam or AdamW."
-        )
+    _check_optimizer(config, spec)
     if config.values.get("TOTAL_BATCH_SIZE", layout.global_batch) != layout.global_batch:
         logger.warning(
             f"TOTAL_BATCH_SIZE = {config.values['TOTAL_BATCH_SIZE']} is not read. The global batch is "
             f"{layout.global_batch}: BATCH_SIZE × gradient_accumulation × data-parallel ranks."
         )
-    if layout.titans_layers and isinstance(spec, GPTSpec) and spec.fuse_scale_mask_softmax:
-        logger.warning("model.fuse_scale_mask_softmax is not used: ColossalAI no longer ships that kernel.")
-    if model.is_titans and start is None:
-        logger.warning(
-            f"{model.name} is titans' own model. Its embeddings start as N(0, 1), so the first loss is "
-            "far above that of guessing."
-        )
+    for notice in spec.notices(start.spec if start else None):
+        logger.warning(notice)
+    spec.check_builds()
     setup = Setup(config, model, layout, tokenizer, start)
-    if config.quantization or not isinstance(spec, GPTSpec):
-        setup.skeleton()
+    if config.quantization:
+        setup.skeleton()  # which refuses a pattern that matches nothing
     return setup
 
 
+def _choose_model(config: RunConfig, inherited: dict[str, Any]) -> Chosen:
+    arguments = {**inherited, **{key: value for key, value in config.model.items() if value is not None}}
+    kind = arguments.pop("type")
+    if config.amp_mode and find_dtype(arguments.get("dtype", "fp32")) == torch.float32:
+        arguments["dtype"] = torch.float16  # ColossalAI's modes cast a model that was built in fp32
+    model = choose_titans_model(kind, arguments, has_pipeline=config.parallel.pipeline > 1)
+    model = model or choose_model(kind, arguments, config.model)
+    if config.amp_mode and torch.float16 not in model.spec.dtypes:
+        logger.warning("fp16.mode is not used: the model has dtypes of its own, and none is fp16.")
+    elif config.amp_mode:
+        dtypes = ", ".join(f"{key}={dtype_name(getattr(model.spec, key))}" for key in COMPONENT_DTYPES)
+        logger.warning(f"fp16.mode = {config.amp_mode} runs as {dtypes}, with dynamic loss scaling.")
+    return model
+
+
 def _choose_tokenizer(config: RunConfig, spec: Spec, start: Pretrained | None) -> Tokenizer:
-    if config.tokenizer is not None or (start is None and isinstance(spec, GPTSpec)):
-        return _tokenizer(config.tokenizer or GPT2_TOKENIZER)
+    if config.tokenizer is not None:
+        return _tokenizer(config.tokenizer)
     if start is not None:
         return start.tokenizer()
-    named = config.model.get("config")
-    if isinstance(named, str | Path) and (own := tokenizer_source(str(named))):
-        return _tokenizer(own)
-    logger.warning("TOKENIZER is not set, and the model came without one, so GPT-2's is used.")
+    if spec.comes_with_tokenizer:
+        named = config.model.get("config")
+        if isinstance(named, str | Path) and (own := tokenizer_source(str(named))):
+            return _tokenizer(own)
+        logger.warning("TOKENIZER is not set, and the model came without one, so GPT-2's is used.")
     return _tokenizer(GPT2_TOKENIZER)
 
 
-def _check_weight_update(config: RunConfig, spec: Spec) -> None:
-    if config.weight_update is None:
-        return
-    if {param.dtype for param in skeleton(spec).parameters()} == {torch.float32}:
-        logger.warning("WEIGHT_UPDATE is not used: every weight is fp32, and takes its updates exactly.")
-    elif config.optimizer.factory is not None and config.weight_update != "master":
+def _check_optimizer(config: RunConfig, spec: Spec) -> None:
+    optimizer, update = config.optimizer, config.weight_update
+    if spec.mup_base_width and optimizer.sample.mup_settings is None:
         raise InputError(
-            f"WEIGHT_UPDATE = {config.weight_update!r} needs Adam or AdamW. "
-            f'{config.optimizer.name} runs on fp32 master weights: use "master".'
+            f"model.mup_base_width scales the rates as Adam needs them, and {optimizer.name} needs "
+            "other rules. Use Adam or AdamW."
+        )
+    if update is None:
+        return
+    if {param.dtype for param in spec.skeleton().parameters()} == {torch.float32}:
+        logger.warning("WEIGHT_UPDATE is not used: every weight is fp32, and takes its updates exactly.")
+    elif update not in optimizer.sample.updates:
+        raise InputError(
+            f"WEIGHT_UPDATE = {update!r} needs Adam or AdamW. "
+            f'{optimizer.name} runs on fp32 master weights: use "master".'
         )

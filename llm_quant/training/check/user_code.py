@@ -16,7 +16,7 @@ _DEFAULT_LOSS = "GPTLMLoss"
 Deferred = tuple[Any, dict[str, Any]]  # a class and its arguments
 
 
-def check_extras(config: RunConfig) -> None:
+def check_user_code(config: RunConfig) -> None:
     """Builds only our hooks: ColossalAI's, and its losses, read the process groups when they are created."""
     _read_loss(config.loss)
     merged: dict[tuple[type, str], Any] = {}

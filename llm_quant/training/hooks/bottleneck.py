@@ -123,7 +123,7 @@ def _advice(name: str, setup: Setup, record: dict[str, Any]) -> str:
 
 def _could_compile(setup: Setup, record: dict[str, Any]) -> bool:
     """Whether COMPILE is off, and turning it on would be heeded."""
-    if setup.config.compile or setup.layout.titans_layers:
+    if setup.config.compile:
         return False
     turned_on = replace(setup, config=replace(setup.config, compile=True))
     with notices.held_back():

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, GPTNeoXConfig, OPTConfig
 
 from llm_quant.errors import InputError
 from llm_quant.models import TransformersLM, TransformersSpec
-from llm_quant.models.protocol import skeleton
 from llm_quant.precision import apply_quantization, describe_precision
 
 SMALL = dict(hidden_size=32, depth=2, num_heads=4, vocab_size=256)
@@ -85,7 +84,7 @@ def test_each_component_has_its_dtype_and_recipe(family):
 
 def test_initial_values_are_transformers_own_in_any_order_and_dtype():
     def values(order, seed=1, **arguments):
-        model = skeleton(TransformersSpec.from_arguments(FAMILIES["gpt2"], **SMALL, **arguments))
+        model = TransformersSpec.from_arguments(FAMILIES["gpt2"], **SMALL, **arguments).skeleton()
         return {
             name: model.initial_value(name, p.shape, seed)
             for name, p in order(list(model.named_parameters()))

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
+from llm_quant.compat.compiler import compiler_settings
 from llm_quant.precision import RECIPES, Adam, apply_quantization
 from llm_quant.precision.fusion import fused
 from llm_quant.precision.layers.diagnostics import measuring, summarize
@@ -27,8 +28,7 @@ def _one_thread_and_an_empty_cache(tmp_path, monkeypatch):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.compiler.reset()
-    recomputing = torch._functorch.config.patch(ban_recompute_materialized_backward=True)  # to restore it
-    with torch._inductor.config.patch(compile_threads=1), recomputing:
+    with torch._inductor.config.patch(compile_threads=1):
         yield
     torch.set_num_threads(threads)
     torch.set_flush_denormal(False)  # loading a compiled kernel can turn it on
@@ -121,7 +121,8 @@ def test_a_model_as_training_compiles_it_has_the_plain_gradients_with_dropout(
     compiled = copy.deepcopy(eager)
     compile_blocks(compiled, torch.device("cpu"))
     assert compiled.head.compiled and not eager.head.compiled
-    assert_same_gradients(eager, compiled, tolerance)
+    with compiler_settings(torch.device("cpu")):
+        assert_same_gradients(eager, compiled, tolerance)
 
 
 class Sine(torch.nn.Module):
@@ -149,7 +150,8 @@ def test_a_compiled_block_keeps_no_tensor_that_one_pass_can_make_again(monkeypat
     model = tiny_gpt(hidden_size=48, depth=1, dtype="bf16", attention_dropout=0.1)
     compile_blocks(model, torch.device("cpu"))
     x = torch.randn(2, 20, 48, dtype=torch.bfloat16, requires_grad=True)
-    output = model.blocks[0](x)
+    with compiler_settings(torch.device("cpu")):
+        output = model.blocks[0](x)
     sizes = [each.numel() for each in output.grad_fn.saved_tensors]
     scores, widened = 2 * model.spec.num_heads * 20 * 20, 4 * x.numel()
     assert (sizes.count(scores), sizes.count(widened)) == (1, 1)

@@ -62,3 +62,13 @@ def test_two_runs_on_a_gpu_are_the_same(tmp_path, settings):
     assert first.results == second.results
     assert first.config["tf32"] == (torch.cuda.get_device_capability() >= (8, 0))
     assert_same_weights(first, second)
+
+
+def test_the_compilers_settings_are_restored():
+    def settings():
+        return torch._dynamo.config.optimize_ddp, torch._functorch.config.ban_recompute_materialized_backward
+
+    before = settings()
+    with numerics(load_config(TINY, ["COMPILE=True"]), torch.device("cpu")):
+        assert settings() == (False, False) != before
+    assert settings() == before

@@ -56,7 +56,7 @@ def _in_place(kernel: Callable, target: torch.Tensor, *rest: Any, **options: Any
 def _put(
     kernel: Callable, target: torch.Tensor, where: Any, values: Any, accumulate: bool = False, *rest: Any
 ) -> torch.Tensor:
-    arguments = (target, where, values, accumulate, *rest)
+    arguments: tuple[Any, ...] = (target, where, values, accumulate, *rest)
     return _in_place(kernel, *arguments) if accumulate else kernel(*arguments)
 
 

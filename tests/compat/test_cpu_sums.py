@@ -82,7 +82,7 @@ def test_compiled_layers_too(name):
 
 
 def test_the_examples_model():
-    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "own_model.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_model.py"))
     torch.manual_seed(0)
     inputs, targets = example["load_dataset"](128).tensors
     model = example["ByteModel"](width=32, depth=1).bfloat16()

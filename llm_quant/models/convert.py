@@ -1,6 +1,7 @@
 """Between our GPT and transformers' GPT-2 and GPT-NeoX: settings, parameter names and layouts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,11 @@ import torch
 from llm_quant.errors import InputError
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import GPTSpec
+from llm_quant.models.protocol import Weights
 from llm_quant.models.transformers.config import with_older_rope
 
 HEAD = "head.weight"  # a name of its own only where the head is not the embedding
+_IN_A_BLOCK = ("norm1", "attn", "attn.query_key_value", "attn.dense", "norm2", "mlp.linear_1", "mlp.linear_2")
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
 _ALSO_CALLED = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
 
@@ -27,6 +30,13 @@ class _Family:
     body: str
     head: str
     names: dict[str, str]
+
+    def name_of(self, name: str) -> str:
+        if name == HEAD:
+            return self.head
+        for ours, theirs in self.names.items():
+            name = name.replace(ours, theirs)
+        return f"{self.body}.{name}"
 
 
 _GPT2 = _Family(
@@ -127,8 +137,18 @@ def spec_from_transformers(config: dict[str, Any]) -> GPTSpec:
     return dataclasses.replace(spec, mlp_ratio=(inner + 0.5) / spec.hidden_size)
 
 
+def to_transformers(spec: GPTSpec, weights: Weights) -> tuple[dict[str, Any], Weights]:
+    """A GPT-NeoX if positions are rotary, and else a GPT-2. Both have biases."""
+    settings = spec_to_transformers(spec)
+    shapes = dataclasses.replace(spec, bias=True).shapes()
+    zeros = {name: torch.zeros(shape) for name, shape in shapes.items() if name not in weights}
+    return settings, {
+        transformers_name(name, spec): weight_to_transformers(name, value, spec)
+        for name, value in {**weights, **zeros}.items()
+    }
+
+
 def spec_to_transformers(spec: GPTSpec) -> dict[str, Any]:
-    """A GPT-NeoX if positions are rotary, and else a GPT-2."""
     if spec.apply_post_layernorm:
         raise InputError("transformers' GPT-2 has no counterpart of model.apply_post_layernorm.")
     if spec.parallel_residual and not spec.rotary_pct:
@@ -144,12 +164,17 @@ def spec_to_transformers(spec: GPTSpec) -> dict[str, Any]:
 
 
 def transformers_name(name: str, spec: GPTSpec) -> str:
-    family = _family(spec)
-    if name == HEAD:
-        return family.head
-    for ours, theirs in family.names.items():
-        name = name.replace(ours, theirs)
-    return f"{family.body}.{name}"
+    return _family(spec).name_of(name)
+
+
+@functools.cache
+def our_layer_names(model_type: str, depth: int) -> dict[str, str]:
+    """By transformers' names of the same modules. Empty for a family that our GPT cannot be."""
+    if model_type not in _FAMILIES:
+        return {}
+    names = ["embed.word_embeddings", "embed.position_embeddings", "norm"]
+    names += [f"blocks.{index}.{name}" for index in range(depth) for name in _IN_A_BLOCK]
+    return {_FAMILIES[model_type].name_of(f"{name}.").removesuffix("."): name for name in names}
 
 
 def weight_from_transformers(name: str, read: Callable[[str], torch.Tensor], spec: GPTSpec) -> torch.Tensor:

@@ -1,0 +1,74 @@
+"""Stored weights with the rounding that they were trained under: what `eval` scores and `export` writes."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.models.protocol import Model
+from llm_quant.precision import Quantizer, apply_quantization
+from llm_quant.precision.formats.quantizer import Quantized
+from llm_quant.precision.layers.apply import is_transposed, weighted_modules
+
+
+@dataclass(frozen=True)
+class Rounding:
+    quantizer: Quantizer
+    transposed: bool  # the weight is stored as (in, out), and its codes are (out, in)
+
+    def quantize(self, weight: torch.Tensor) -> Quantized:
+        return self.quantizer.quantize(weight.T.contiguous() if self.transposed else weight)
+
+    def round(self, weight: torch.Tensor) -> torch.Tensor:
+        rounded = self.quantize(weight).dequantize()
+        return (rounded.T if self.transposed else rounded).contiguous()
+
+
+def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
+    rounding = {}
+    for _, prefix, module in weighted_modules(model):
+        recipe = getattr(module, "recipe", None)
+        if recipe and recipe.weights and recipe.forward and (every_recipe or recipe.gradients is None):
+            nearest = dataclasses.replace(recipe.weights, rounding="nearest")
+            rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module))
+    return rounding
+
+
+def stored_weights(
+    source: Pretrained, every_recipe: bool
+) -> Iterator[tuple[str, torch.Tensor, Rounding | None]]:
+    """Each parameter, and the rounding that belongs to it.
+
+    Quantization-aware training means the rounded weights, so theirs always does. With `every_recipe`, so does
+    that of any recipe's forward pass. A head that is rounded unlike the embedding is listed apart from it.
+    """
+    model = source.spec.skeleton()
+    apply_quantization(model, source.quantization)
+    rounding = _roundings(model, every_recipe)
+    for name, _ in model.named_parameters():
+        yield name, source.read(name), rounding.get(name)
+    head, stored_as = model.head_names()
+    if rounding.get(head) != rounding.get(stored_as):
+        yield head, source.read(stored_as), rounding.get(head)
+
+
+def final_weights(source: Pretrained, model: Model | None = None) -> dict[str, torch.Tensor]:
+    """What `eval` scores and `export` writes. A rounding that `model` does by itself is left to it."""
+    own = {} if model is None else _roundings(model, every_recipe=True)
+    return {
+        name: value if rounding is None or rounding == own.get(name) else rounding.round(value)
+        for name, value, rounding in stored_weights(source, every_recipe=False)
+    }
+
+
+def describe_rounding(source: Pretrained) -> str | None:
+    """How the weights that `eval` scores and `export` writes were rounded; None if they were not."""
+    if source.is_rounded:
+        return "weights rounded as they were packed"
+    model = source.spec.skeleton()
+    apply_quantization(model, source.quantization)
+    layers = [name.removesuffix(".weight") for name in _roundings(model, every_recipe=False)]
+    recipes = dict.fromkeys(model.get_submodule(name).recipe.name for name in layers)
+    return f"weights rounded by {' and '.join(recipes)}, as in training" if recipes else None

@@ -1,0 +1,25 @@
+"""The process-wide settings that `torch.compile` needs for our blocks. It reads them at their first call."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+
+
+@contextlib.contextmanager
+def compiler_settings(device: torch.device) -> Iterator[None]:
+    dynamo: Any = torch._dynamo.config
+    autograd: Any = torch._functorch.config
+    with contextlib.ExitStack() as stack:
+        # A block is smaller than DDP's graph splitting assumes.
+        stack.enter_context(dynamo.patch(optimize_ddp=False))
+        if device.type == "cpu":
+            # What norms, activations and dropout hand to a matmul is computed again, and not kept.
+            stack.enter_context(autograd.patch(ban_recompute_materialized_backward=False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # TF32 is the config's choice
+        yield

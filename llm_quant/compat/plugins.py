@@ -1,0 +1,85 @@
+"""What `QuantPlugin` needs of ColossalAI's plugins and of PyTorch's optimizers, and they do not offer."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from colossalai.booster.plugin import (
+    HybridParallelPlugin,
+    LowLevelZeroPlugin,
+    Plugin,
+    TorchDDPPlugin,
+    TorchFSDPPlugin,
+)
+from colossalai.checkpoint_io import CheckpointIO
+
+from llm_quant.errors import InputError
+
+INNER_PLUGINS = (TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin, HybridParallelPlugin)
+
+
+def over_group(plugin: Plugin, group: dist.ProcessGroup | None) -> Plugin:
+    """The plugins for DDP and ZeRO take no group, though what they build does."""
+    if isinstance(plugin, LowLevelZeroPlugin):
+        plugin.zero_optim_kwargs["dp_process_group"] = group
+    else:
+        plugin.ddp_kwargs["process_group"] = group
+    return plugin
+
+
+def with_fsdp_options(plugin: TorchFSDPPlugin, **options: Any) -> TorchFSDPPlugin:
+    """A copy, since the caller may use the plugin again for another model."""
+    own = copy.copy(plugin)
+    own.fsdp_kwargs = {**plugin.fsdp_kwargs, **options}
+    return own
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """For one that ours replaces. Its scheduler would warn that it never steps."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def changed_arguments(inner: Plugin) -> dict[str, Any]:
+    """The arguments that differ from ColossalAI's defaults, read back from where the plugin keeps them."""
+    kept = dict(vars(inner))
+    if isinstance(inner, LowLevelZeroPlugin):
+        options = inner.zero_optim_kwargs
+        kept.update(options, max_norm=options["clip_grad_norm"])
+        if "extra_dp_group" in options:
+            kept["extra_dp_size"] = options["extra_dp_group"].size()
+    if isinstance(inner, TorchFSDPPlugin):
+        kept.update(inner.fsdp_kwargs)
+        if not getattr(kept["cpu_offload"], "offload_params", False):
+            del kept["cpu_offload"]
+    if isinstance(inner, HybridParallelPlugin):
+        kept.update({**vars(inner.shard_config), **inner.amp_config, **inner.ddp_config, **inner.zero_config})
+        kept["ddp_bucket_cap_mb"] = kept["bucket_cap_mb"]
+        kept["zero_bucket_size_in_m"] = kept["reduce_bucket_size"] / 2**20
+        if inner.stage_manager is not None and inner.stage_manager.is_interleave:
+            kept["num_model_chunks"] = inner.stage_manager.num_model_chunks
+    kind = next(kind for kind in INNER_PLUGINS if isinstance(inner, kind))
+    defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
+    return {name: kept[name] for name in defaults if name in kept and kept[name] != defaults[name]}
+
+
+def checkpoint_io(inner: Plugin) -> CheckpointIO:
+    """The inner plugin's, but for what it would save in part, since it does not know our shards."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise InputError(
+            f"Booster cannot save or load this under {type(inner).__name__} inside QuantPlugin. "
+            "Save each rank's state_dict() to a file of its own, or train with `llm-quant train`."
+        )
+
+    def refuse_files(*args: Any, **kwargs: Any) -> None:
+        raise InputError("Booster would load such optimizer files in 16 bits. Save it with shard=False.")
+
+    io = inner.get_checkpoint_io()
+    io.save_sharded_optimizer = io.load_sharded_optimizer = refuse_files
+    if not isinstance(inner, TorchDDPPlugin):
+        io.save_optimizer = io.load_optimizer = refuse
+    if isinstance(inner, HybridParallelPlugin):
+        io.save_model = io.load_model = refuse
+    return io

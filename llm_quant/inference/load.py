@@ -1,0 +1,39 @@
+"""A model with trained weights, ready to score and sample."""
+
+import torch
+from torch import nn
+
+from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.rounding import final_weights
+from llm_quant.errors import InputError
+from llm_quant.models.protocol import Model
+from llm_quant.precision import apply_quantization
+from llm_quant.precision.layers.apply import Choice
+
+
+def _device() -> torch.device:
+    if not torch.cuda.device_count():
+        return torch.device("cpu")
+    from llm_quant.colossal.devices import choose_device  # here, since ColossalAI takes seconds to import
+
+    return choose_device()
+
+
+def load_model(
+    source: Pretrained, quantization: dict[str, Choice] | None = None, as_trained: bool = False
+) -> Model:
+    """In fp32 with no recipe, or all as it was trained; then `quantization` on the layers that it names."""
+    if as_trained and source.kind != "run":
+        raise InputError(f"--as-trained needs a run folder: {source.name} does not say how it was trained.")
+    model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()
+    if as_trained:
+        apply_quantization(model, source.quantization)
+    apply_quantization(model, quantization)
+    device = _device()
+    weights = final_weights(source, model)
+    if model.head_names()[0] in weights:
+        model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
+    for name, param in model.named_parameters():
+        value = weights.pop(name).to(device, param.dtype).contiguous()
+        torch.utils.swap_tensors(param, nn.Parameter(value))
+    return model.to(device).eval()

@@ -1,0 +1,72 @@
+"""A model's spec and weights from what was stored: a run's arguments, or a folder of transformers."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llm_quant.errors import InputError
+from llm_quant.models import convert
+from llm_quant.models.choose import is_transformers
+from llm_quant.models.gpt.spec import GPTSpec
+from llm_quant.models.protocol import Spec
+from llm_quant.models.transformers import files
+from llm_quant.models.transformers.spec import TransformersSpec
+
+_LONGEST_DEFAULT_WINDOW = 2048  # some models have a hundred thousand positions, or no limit
+
+Reader = Callable[[str], torch.Tensor]  # a whole parameter, by the model's name for it
+
+
+def read_spec(arguments: dict[str, Any]) -> Spec:
+    if "config" in arguments:
+        return TransformersSpec.from_stored(arguments)
+    if arguments["activation"].startswith("custom"):
+        raise InputError("its activation is a function of its config file, which stored weights cannot run.")
+    return GPTSpec.from_arguments(**arguments)
+
+
+def check_family(source: str, spec: Spec, model_type: Any) -> None:
+    """That a config's `model.type` can start from weights of this spec."""
+    if isinstance(spec, TransformersSpec) and not is_transformers(model_type):
+        raise InputError(f'{source} is a transformers model. Set model = dict(type="TransformersLM").')
+    if isinstance(spec, GPTSpec) and is_transformers(model_type):
+        raise InputError(f"{source} is a QuantGPT. Set model.type to that, or export it first.")
+
+
+def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tuple[Spec, Reader, int]:
+    """With the window to score it in. For no particular `model.type`, it becomes our GPT if it can."""
+    ours = None
+    if model_type is None:
+        with contextlib.suppress(InputError):
+            ours = convert.spec_from_transformers(config)
+    elif not is_transformers(model_type):
+        try:
+            ours = convert.spec_from_transformers(config)
+        except InputError as error:
+            advice = 'To train it as it is, set model = dict(type="TransformersLM").'
+            raise InputError(f"{error} {advice}") from None
+    if ours is not None:
+        return ours, _converting(files.find_weights(name), ours), ours.max_position_embeddings
+    spec = TransformersSpec.from_arguments({"architectures": None, **config})
+    read = files.weight_reader(files.find_weights(name), spec.skeleton())
+    return spec, read, min(spec.max_position_embeddings, _LONGEST_DEFAULT_WINDOW)
+
+
+def _converting(path: Path, spec: GPTSpec) -> Reader:
+    readers = files.open_weights(path)
+    keys = {key.removeprefix("transformer."): key for key in readers}  # OpenAI's files lack the prefix
+    for key in (convert.transformers_name(name, spec) for name in spec.shapes()):
+        if key.removeprefix("transformer.") not in keys:
+            raise InputError(f"its weights lack {key}.")
+    beyond = convert.transformers_name(f"blocks.{spec.depth}.", spec).removeprefix("transformer.")
+    if any(key.startswith(beyond) for key in keys):
+        raise InputError(f"its weights have more layers than the {spec.depth} of its config.json.")
+
+    def read(key: str) -> torch.Tensor:
+        key = keys[key.removeprefix("transformer.")]
+        return readers[key](key)
+
+    return lambda key: convert.weight_from_transformers(key, read, spec)

@@ -1,0 +1,64 @@
+"""All that the trainer, checkpoints, sharding and `plan` know of an optimizer.
+
+An update below half a 16-bit weight's spacing is lost by plain rounding. So an optimizer computes it in fp32,
+and the weight takes it by one of `UPDATES`: through an fp32 master copy, or by a kind of rounding.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from llm_quant.errors import InputError, did_you_mean
+
+UPDATES = ("stochastic", "master", "nearest")
+
+# Told of each rounded update: the parameter, and a part of it before, as it should be, and as stored.
+UpdateProbe = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """`step(closure, grad_factor)` multiplies the gradients in fp32, to unscale and clip without rounding."""
+
+    updates: tuple[str, ...] = UPDATES  # those that it offers
+    is_elementwise = False  # so a flat shard gets the update that the whole tensor would
+    widens_all_gradients = False  # to fp32 at once, and not a chunk at a time
+
+    # Its user sets these.
+    update: str | None = None
+    seed = 0
+    compiled = False
+    labels: dict[torch.Tensor, str]  # of each tensor: its parameter's name, and the part that it is
+    probe: UpdateProbe | None = None
+
+    def update_rule(self, dtype: torch.dtype, chosen: str | None) -> str | None:
+        """How a weight of this dtype takes its updates; None for fp32, which needs no help."""
+        if chosen is not None and chosen not in UPDATES:
+            hint = did_you_mean(chosen, UPDATES)
+            raise InputError(f"The weight update {chosen!r} is not one of {UPDATES}.{hint}")
+        if dtype == torch.float32:
+            return None
+        return chosen or (
+            "stochastic" if dtype == torch.bfloat16 and "stochastic" in self.updates else "master"
+        )
+
+    @property
+    def mup_settings(self) -> dict[str, Any] | None:
+        """The arguments of `parameter_groups`. None unless its groups scale with the width as Adam's do."""
+        return None
+
+    @property
+    def given_groups(self) -> list[dict[str, Any]]:
+        """Those of the optimizer that the user made, which a scheduler may hold."""
+        return self.param_groups
+
+    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:
+        """What it would keep for a weight of so many values, a master copy included."""
+        raise NotImplementedError
+
+    def export_state(self, param: torch.Tensor) -> dict[str, Any]:
+        return self.state.get(param, {})
+
+    def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
+        """Take over a state as exported, or as cut anew and flattened for another layout."""
+        raise NotImplementedError
