@@ -48,7 +48,7 @@ def test_each_size_has_a_limit(key, most):
         (["BATCH_SIZE=65536", "gradient_accumulation=65536"], 1, "at most 16,777,216 sequences"),
         ([f"MAX_STEPS={10**400}"], 1, "it must be a whole number"),
         (["model.mlp_ratio=1e308"], 1, "it must be at most"),
-        (["parallel.tensor=17"], 720720, "The nearest that fit 720720 ranks"),
+        (["parallel.tensor=17"], 720720, "The nearest that fit 720,720 ranks"),
         (
             [transformers(model_type="gpt2"), "model.depth=1000000"],
             1,

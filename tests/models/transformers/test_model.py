@@ -61,7 +61,7 @@ def test_loss_and_gradients_are_those_of_transformers(family):
     for (name, ours), other in zip(model.named_parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, other.grad, atol=1e-6, rtol=1e-4, msg=name)
     assert model.spec.params == reference.num_parameters()
-    assert model.spec.holds_logits == (family in ("gemma2", "phi", "cohere"))
+    assert model.spec.footprint.holds_logits == (family in ("gemma2", "phi", "cohere"))
 
 
 @pytest.mark.parametrize("family", [*QUICK, pytest.param("phi", marks=pytest.mark.slow)])
