@@ -32,7 +32,7 @@ def test_commands_are_read_as_bash_reads_them():
     assert (third.stdin, third.cli_arguments) == ("hello\n", ["parse-log", "-"])
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_resolve(page):
     for link in links(page):
         parts = urlsplit(link)
@@ -44,6 +44,16 @@ def test_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     assert set(PAGES) - set(links("README.md")) == {"README.md"}
+
+
+def test_the_readme_repeats_rows_of_the_one_loss_table():
+    def losses(page):
+        lines = (ROOT / page).read_text(encoding="utf-8").splitlines()
+        rows = [line for line in lines if re.search(r"^\|.*\| \d\.\d+ ± ", line)]
+        return {tuple(cell.strip() for cell in row.split("|")[1:4]) for row in rows}
+
+    assert [page for page in PAGES if losses(page)] == ["README.md", "docs/precision.md"]
+    assert losses("README.md") <= losses("docs/precision.md")
 
 
 @each_page
