@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. The modules behind them are int
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from logging_hooks.quiet import quiet_imports
+from logging_hooks.compat import quiet_imports
 
 if TYPE_CHECKING:
     from logging_hooks.jsonl import read_metrics, strict_json

@@ -1,9 +1,15 @@
-"""Which phase of a step this process is in. Each moment counts towards the innermost phase only."""
+"""Which phase of a step this process is in.
+
+Phases nest, and each moment counts towards the innermost only. Entering or leaving one makes a mark, and
+`lap` adds up the time between the marks:
+
+    entered   |------------- forward -------------|
+                        |- all_reduce -|
+    counted   | forward |  all_reduce  | forward  |
+"""
 
 import contextlib
-import functools
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -11,13 +17,11 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
-from torch.autograd import profiler
+
+from logging_hooks import compat
 
 WAITING = "all_reduce"  # stands for all communication that work does not hide
-_GENERAL_KERNEL = torch._C.DispatchKey.CompositeExplicitAutograd
-# From torch 2.8, NCCL runs a blocking collective on the compute stream, and leaves no `Work` to wait for.
-_COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier)(_|$)")
-_traced: list[Any] = []
+_traced: list[Any] = []  # the profiler's ranges that are open
 
 
 class Timeline:
@@ -28,7 +32,7 @@ class Timeline:
     def __init__(self, on_gpu: bool) -> None:
         self.stream = torch.cuda.current_stream() if on_gpu else None
         self.was_traced = False  # since the last lap
-        self._open: list[tuple[str, Callable[[], None]]] = []
+        self._open: list[tuple[str, contextlib.ExitStack]] = []
         self._outside: str | None = None
         self._marks: list[tuple[Any, str | None]] = []
         self._mark()
@@ -38,9 +42,9 @@ class Timeline:
         self._mark()
 
     def leave(self) -> None:
-        _, close_range = self._open.pop()
+        _, traced = self._open.pop()
         self._mark()
-        close_range()
+        traced.close()
 
     def set_outside(self, name: str | None) -> None:
         """Until this is set to None again, time is no part of a step, and all of it counts as `name`."""
@@ -60,7 +64,7 @@ class Timeline:
         return dict(seconds)
 
     def _mark(self) -> None:
-        self.was_traced |= profiler._is_profiler_enabled
+        self.was_traced |= compat.is_profiling()
         if self.stream is None:
             stamp: Any = perf_counter()
         else:
@@ -68,58 +72,42 @@ class Timeline:
         self._marks.append((stamp, self._outside or (self._open[-1][0] if self._open else None)))
 
 
-def _open_range(name: str) -> Callable[[], None]:
-    """Name what follows for Nsight and for PyTorch's profiler. The result ends that, from any thread."""
-    nvtx = torch.cuda.nvtx.range_start(name) if torch.version.cuda else None
-    traced: Any = profiler.record_function(name).__enter__() if profiler._is_profiler_enabled else None
-    if traced is not None:
-        _traced.append(traced)
-
-    def close() -> None:
-        if traced in _traced:
-            _traced.remove(traced)
-            traced.__exit__(None, None, None)
-        if nvtx is not None:
-            torch.cuda.nvtx.range_end(nvtx)
-
-    return close
+def _open_range(name: str) -> contextlib.ExitStack:
+    """Name what follows for Nsight and for PyTorch's profiler. Any thread may close the result."""
+    opened = contextlib.ExitStack()
+    if torch.version.cuda:
+        opened.callback(torch.cuda.nvtx.range_end, torch.cuda.nvtx.range_start(name))
+    if compat.is_profiling():
+        _traced.append(traced := opened.enter_context(contextlib.ExitStack()))
+        opened.callback(_traced.remove, traced)
+        traced.enter_context(torch.profiler.record_function(name))
+    return opened
 
 
 def end_traced_ranges() -> None:
     """Before the profiler stops, which would give the ranges that are still open no length."""
-    while _traced:
-        _traced.pop().__exit__(None, None, None)
+    for traced in reversed(_traced):
+        traced.close()
 
 
-class phase(contextlib.ContextDecorator):
+@contextlib.contextmanager
+def phase(name: str, label: str | None = None) -> Iterator[None]:
     """Counts a block, or a function, as this phase. It does nothing unless a `PhaseHook` is attached.
 
     Traces show it as `label`, or else by its name.
     """
-
-    def __init__(self, name: str, label: str | None = None) -> None:
-        self._name, self._label = name, label
-
-    def _recreate_cm(self) -> "phase":
-        return phase(self._name, self._label)
-
-    def __enter__(self) -> None:
-        self._timeline = Timeline.active
-        if self._timeline is not None:
-            self._timeline.enter(self._name, self._label)
-
-    def __exit__(self, *error: Any) -> None:
-        if self._timeline is not None:
-            self._timeline.leave()
-
-
-@contextlib.contextmanager
-def labelled(name: str) -> Iterator[None]:
-    """Shows a block in traces, and counts no time."""
-    with contextlib.ExitStack() as stack:
-        if Timeline.active is not None:
-            stack.callback(_open_range(name))
+    if timeline := Timeline.active:
+        timeline.enter(name, label)
+    try:
         yield
+    finally:
+        if timeline:
+            timeline.leave()
+
+
+def labelled(name: str) -> contextlib.AbstractContextManager:
+    """Shows a block in traces, and counts no time."""
+    return _open_range(name) if Timeline.active else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -129,44 +117,20 @@ def backward_phase(outputs: Any) -> Iterator[None]:
     DDP waits for its buckets in C++, in a callback at the end of the pass. Ours is queued first.
     """
     with phase("backward"), contextlib.ExitStack() as stack:
-        first = outputs[0] if isinstance(outputs, list | tuple) else outputs
-        if Timeline.active is not None and dist.is_initialized() and dist.get_world_size() > 1:
-            queue = torch.autograd.Variable._execution_engine.queue_callback
+        if Timeline.active and dist.is_initialized() and dist.get_world_size() > 1:
+            first = outputs[0] if isinstance(outputs, list | tuple) else outputs
+            queue = compat.after_last_gradient
             hook = first.register_hook(lambda _: queue(lambda: stack.enter_context(phase(WAITING))))
             stack.callback(hook.remove)
         yield
 
 
 @contextlib.contextmanager
-def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Within the block, `owner.name` is `wrap` of what it was."""
-    own = vars(owner).get(name)
-    setattr(owner, name, wrap(getattr(owner, name)))
-    try:
-        yield
-    finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)
-
-
-@contextlib.contextmanager
-def timing_waits(timeline: Timeline) -> Iterator[None]:
-    """Counts every wait for a collective or a message, however deep in ZeRO, FSDP or a pipeline it is."""
+def timing_waits(on_gpu: bool) -> Iterator[None]:
+    """Within the block, every wait for a collective or a message counts as communication."""
 
     def timed(wait: Callable) -> Callable:
-        def timed_wait(*arguments: Any, **options: Any) -> Any:
-            with phase(WAITING):
-                return wait(*arguments, **options)
+        return torch.compiler.disable(phase(WAITING)(wait))
 
-        return torch.compiler.disable(timed_wait)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(replacing(dist.Work, "wait", timed))
-        for name in filter(_COLLECTIVE.match, list(vars(dist.ProcessGroup))):
-            stack.enter_context(replacing(dist.ProcessGroup, name, timed))
-        if timeline.stream is not None:  # FSDP communicates on streams of its own
-            stack.enter_context(replacing(torch.cuda.Stream, "wait_stream", timed))
-        # Compiled code waits by an operator. A kernel for the device goes before the general one.
-        general = functools.partial(torch.ops._c10d_functional.wait_tensor.default._op_dk, _GENERAL_KERNEL)
-        library = stack.enter_context(torch.library._scoped_library("_c10d_functional", "IMPL"))
-        library.impl("wait_tensor", timed(general), "CPU" if timeline.stream is None else "CUDA")
+    with compat.time_collectives(timed), compat.time_compiled_waits(timed, on_gpu):
         yield

@@ -1,17 +1,19 @@
 """Time per phase of a step, and the rank that the others wait for."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from logging_hooks import ranks
+from torch import nn
+
+from logging_hooks import compat, ranks
 from logging_hooks.measure.speed import SpeedHook
 from logging_hooks.rates import WARMUP_STEPS
 from logging_hooks.record import STEP_END, Record, run_summary, step_record, training_clock
 from logging_hooks.reduce import PerRankHook, require
-from logging_hooks.timeline import WAITING, Timeline, backward_phase, phase, replacing, timing_waits
+from logging_hooks.timeline import WAITING, Timeline, backward_phase, phase, timing_waits
 
 PHASES = ("batch", "forward", "head", "backward", WAITING, "optimizer", "hooks", "trainer")
 BETWEEN_STEPS = ("checkpoint", "validation")
@@ -41,44 +43,25 @@ class PhaseHook(PerRankHook):
             PhaseHook._running._stop()
         PhaseHook._running = self
         self._timeline = Timeline.active = Timeline(ranks.on_gpu())
-        self._undo.enter_context(
-            replacing(training_clock(trainer), "on_change", lambda _: self._timeline.set_outside)
-        )
-        self._steps_seen = self._steps_summed = 0
+        clock = training_clock(trainer)
+        self._undo.callback(setattr, clock, "on_change", clock.on_change)
+        clock.on_change = self._timeline.set_outside
+        self._steps_seen = 0
         self._holds_warmup = False
-        self._sums: Counter[str] = Counter()
-        self._pauses: Counter[str] = Counter()
-        self._paused: Counter[str] = Counter()
+        self._sums: Counter[str] = Counter()  # seconds by phase, and the `steps` that they are of
+        self._pauses: dict[str, list[float]] = defaultdict(list)
         if ranks.world_size() > 1:
-            self._undo.enter_context(timing_waits(self._timeline))
+            self._undo.enter_context(timing_waits(ranks.on_gpu()))
         own = getattr(trainer.engine, "timed_modules", None)
         for name, module in {"forward": trainer.engine.model, **(own or {})}.items():
-            self._undo.enter_context(replacing(module, "forward", phase(name)))
-        if own is None:
-            self._time_stock_trainer(trainer)
+            self._time_forward(module, name)
+        if own is None:  # an engine that names its modules also marks its phases
+            self._undo.enter_context(compat.time_stock_trainer(trainer, phase, _timed_backward))
 
-    def _time_stock_trainer(self, trainer: Any) -> None:
-        """It marks no phases itself, as ours does."""
-
-        def timed_backward(backward: Callable) -> Callable:
-            def run(outputs: Any, *arguments: Any) -> Any:
-                with backward_phase(outputs):
-                    return backward(outputs, *arguments)
-
-            return run
-
-        engine = trainer.engine
-        for owner, method, wrap in (
-            (engine.schedule, "load_batch", phase("batch")),
-            (engine, "execute_schedule", phase("forward", "schedule")),
-            (engine, "backward", timed_backward),
-            (engine, "backward_by_grad", timed_backward),
-            (engine, "zero_grad", phase("optimizer")),
-            (engine, "step", phase("optimizer")),
-            (trainer, "_call_hooks", phase("hooks")),
-            (trainer, "_call_timer", phase("trainer")),
-        ):
-            self._undo.enter_context(replacing(owner, method, wrap))
+    def _time_forward(self, module: nn.Module, name: str) -> None:
+        line = self._timeline
+        self._undo.enter_context(module.register_forward_pre_hook(lambda *_: line.enter(name), prepend=True))
+        self._undo.enter_context(module.register_forward_hook(lambda *_: line.leave(), always_call=True))
 
     def before_train_iter(self, trainer: Any) -> None:
         if not self._steps_seen:
@@ -91,18 +74,17 @@ class PhaseHook(PerRankHook):
 
     def _lap(self) -> Seconds:
         seconds = self._timeline.lap()
-        between = {name: seconds[name] for name in BETWEEN_STEPS if name in seconds}
-        self._pauses.update(between.keys())
-        self._paused.update(between)
+        for name in BETWEEN_STEPS:
+            if name in seconds:
+                self._pauses[name].append(seconds[name])
         return seconds
 
     def measure(self, trainer: Any, loss: Any) -> Seconds:
         if not self._was_traced:
             if self._holds_warmup:  # which counts only for a run that has no later step to show
-                self._sums, self._steps_summed = Counter(), 0
+                self._sums.clear()
             self._holds_warmup = self._steps_seen <= WARMUP_STEPS
-            self._sums.update(self._latest, step_time_s=step_record(trainer).get("step_time_s", 0))
-            self._steps_summed += 1
+            self._sums.update(self._latest, step_time_s=step_record(trainer).get("step_time_s", 0), steps=1)
         # Zeros too, so that a column's positions are the ranks.
         return dict.fromkeys(self.names, 0.0) | _by_phase(self._latest, self.names)
 
@@ -116,11 +98,10 @@ class PhaseHook(PerRankHook):
     def after_train(self, trainer: Any) -> None:
         self._lap()  # the last checkpoint
         self._stop()
-        if not self._steps_summed:
-            return
-        own = {name: total / self._steps_summed for name, total in self._sums.items()}
-        own |= {name: self._paused[name] / count for name, count in self._pauses.items()}
-        run_summary(trainer)["phases"] = _summarise(ranks.gather_objects(own), self._steps_summed)
+        if steps := self._sums.pop("steps", 0):
+            own = {name: total / steps for name, total in self._sums.items()}
+            own |= {name: fmean(seconds) for name, seconds in self._pauses.items()}
+            run_summary(trainer)["phases"] = _summarise(ranks.gather_objects(own), steps)
 
     def on_error(self, trainer: Any, error: BaseException) -> None:
         self._stop()
@@ -128,6 +109,14 @@ class PhaseHook(PerRankHook):
     def _stop(self) -> None:
         PhaseHook._running = Timeline.active = None
         self._undo.close()
+
+
+def _timed_backward(backward: Callable) -> Callable:
+    def run(outputs: Any, *arguments: Any) -> Any:
+        with backward_phase(outputs):
+            return backward(outputs, *arguments)
+
+    return run
 
 
 def _by_phase(seconds: Seconds, names: tuple[str, ...] = PHASES) -> Seconds:
@@ -152,14 +141,14 @@ def _summarise(means: list[Seconds], steps: int) -> Record:
     by_rank = [_by_phase(own) for own in means]
     slowest = _find_slowest(by_rank)
     own = means[slowest.get("slowest_rank", 0)]
+    overhead = max(each.get("hooks", 0) + each.get("trainer", 0) for each in by_rank)
     return {
         "steps": steps,
         "step_time_s": own["step_time_s"],
         "seconds": _by_phase(own),
         "seconds_by_rank": by_rank,
         "seconds_by_hook": {name.removeprefix("hooks/"): own[name] for name in own if "hooks/" in name},
-        "overhead": max(each.get("hooks", 0) + each.get("trainer", 0) for each in by_rank)
-        / own["step_time_s"],
+        "overhead": overhead / own["step_time_s"],
         **{f"{name}_s": own[name] for name in BETWEEN_STEPS if name in own},
         **slowest,
     }

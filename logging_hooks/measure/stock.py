@@ -3,9 +3,7 @@
 from statistics import fmean
 from typing import Any
 
-from colossalai.legacy.trainer.hooks._metric_hook import ThroughputMetric
-
-from logging_hooks import ranks
+from logging_hooks import compat, ranks
 from logging_hooks.parsing.logs import parse_throughput
 from logging_hooks.record import MEASURE, Record, run_summary, step_record
 from logging_hooks.reduce import PerRankHook
@@ -83,15 +81,12 @@ def _between_steps(trainer: Any) -> bool:
 
 
 def _stock_times(trainer: Any) -> dict[str, float]:
-    """From ThroughputHook's inputs. Its metric cannot be asked: each read multiplies it by the ranks."""
-    metric = trainer.states.get("metrics", {}).get("train", {}).get("Throughput")
-    if not isinstance(metric, ThroughputMetric) or not (samples := scheduled_samples(trainer)):
+    inputs, samples = compat.throughput_inputs(trainer), scheduled_samples(trainer)
+    if not (inputs and samples):
         return {}
-    seconds = trainer._timer.get_timer("Train-step").get_elapsed_time()
-    times = {"seconds_per_sample": seconds / samples}
-    if metric._tflop_per_step > 0:
-        times["seconds_per_tflop"] = seconds / metric._tflop_per_step
-    return times
+    seconds, tflop = inputs
+    work = {"seconds_per_sample": samples, "seconds_per_tflop": tflop}
+    return {name: seconds / amount for name, amount in work.items() if amount > 0}
 
 
 def _reported_times(trainer: Any) -> dict[str, float]:

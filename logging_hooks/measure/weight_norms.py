@@ -9,7 +9,7 @@ from colossalai.legacy.trainer.hooks import BaseHook
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from logging_hooks import ranks
+from logging_hooks import compat, ranks
 from logging_hooks.record import MEASURE, check_count, step_record
 
 _CPU_CHUNK = 2**18  # elements: the fp32 copy of one stays in cache
@@ -66,8 +66,8 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 @torch.no_grad()
 def _norms(weights: list[Tensor]) -> list[float]:
-    if all(weight.is_cuda for weight in weights):  # a few launches and one transfer, however many tensors
-        return torch.stack(torch._foreach_norm(weights, 2, dtype=torch.float32)).tolist()
+    if all(weight.is_cuda for weight in weights):
+        return compat.fused_norms(weights)
     return [math.sqrt(cpu_sum_of_squares(weight.reshape(-1))) for weight in weights]
 
 

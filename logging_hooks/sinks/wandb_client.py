@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import wandb
-from wandb.sdk.lib.gitlib import GitRepo
 
+from logging_hooks import compat
 from logging_hooks.ranks import notice
 from logging_hooks.record import Record
 from logging_hooks.redaction import holds_secret, scrub
@@ -23,7 +23,7 @@ _SETTINGS: dict[str, Any] = {
     "init_timeout": 8.0,
     "finish_timeout": 8.0,
     "finish_timeout_raises": True,
-    "x_transaction_log_flush_interval": 1.0,  # all that a kill can lose
+    compat.WANDB_FLUSH_SECONDS: 1.0,  # all that a kill can lose
 }
 # Offline there is no server to give up on, only a machine that may be busy.
 _OFFLINE_SETTINGS: dict[str, Any] = {"init_timeout": 90.0, "finish_timeout": 90.0}
@@ -92,15 +92,15 @@ class Client:
 def shut_down(exit_code: int = 0) -> None:
     """End W&B's service process. Left to W&B, that happens at exit, and with no time limit."""
     _attempt(lambda: wandb.teardown(exit_code), _GRACE_SECONDS)
-    wandb.run = None  # one that could not finish stays there, and would be taken for the script's own
+    compat.forget_wandb_run()
 
 
 def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
     """Besides the labels, W&B stores the command line and the git remote, whose user may be a token."""
     user = user_settings()
-    private: dict[str, Any] = {"x_disable_meta": True} if holds_secret(sys.argv[1:], {}) else {}
+    private: dict[str, Any] = {compat.WANDB_NO_METADATA: True} if holds_secret(sys.argv[1:], {}) else {}
     if not user.disable_git and user.mode != "disabled":
-        remote = GitRepo(user.git_root, user.git_remote, remote_url=user.git_remote_url).remote_url
+        remote = compat.wandb_git_remote(user)
         if remote and scrub(remote) != remote:
             private["git_remote_url"] = scrub(remote)
     labels = {name: scrub(options[name]) for name in ("name", "group", "notes") if options.get(name)}

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -90,6 +91,13 @@ def test_nothing_stays_wrapped(hooks, tmp_path):
         report_error(trainer)
     assert Timeline.active is None and not torch.autograd._profiler_enabled()
     assert "step" not in vars(trainer.engine) and "_call_hooks" not in vars(trainer)
+    assert not trainer.engine.model._forward_hooks and not trainer.engine.model._forward_pre_hooks
+
+
+def test_a_copy_of_the_model_taken_during_a_run_computes_with_its_own_weights():
+    copies, tokens = [], torch.arange(4)
+    fit(PhaseHook(), EachStep(lambda trainer, step: copies.append(copy.deepcopy(trainer.engine.model))))
+    assert not copies[0](tokens).equal(copies[-1](tokens))
 
 
 def test_phases_are_nvtx_ranges(monkeypatch):
@@ -149,7 +157,7 @@ def wait_as_compiled_code_does(file):
     time = StallingTime(file).install()
     rank, operators = launch(), torch.ops._c10d_functional
     line = Timeline.active = Timeline(on_gpu=False)
-    with timing_waits(line), phase("forward"):
+    with timing_waits(on_gpu=False), phase("forward"):
         if rank:
             time.stall()
         total = operators.wait_tensor(operators.all_reduce(torch.ones(1), "sum", dist.group.WORLD.group_name))
@@ -164,13 +172,39 @@ def test_a_wait_inside_a_compiled_block_is_no_work(tmp_path):
     )
 
 
-@pytest.mark.parametrize("method", ["allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall_base"])
-def test_a_collective_that_leaves_nothing_to_wait_for_is_no_work(clock, monkeypatch, method):
-    monkeypatch.setattr(dist.ProcessGroup, method, lambda group: clock.advance(3))
-    monkeypatch.setattr(Timeline, "active", line := Timeline(on_gpu=False))
-    with timing_waits(line), phase("forward"):
-        getattr(dist.ProcessGroup, method)(None)
-    assert line.lap() == {"forward": 0, "all_reduce": 3}
+def communicate_without_calling_wait(file):
+    time = StallingTime(file).install()
+    rank, one, two = launch(), torch.ones(1), torch.ones(2)
+    line = Timeline.active = Timeline(on_gpu=False)
+    with timing_waits(on_gpu=False), phase("forward"):
+        if rank:
+            time.stall()
+        dist.monitored_barrier()  # it blocks within the call, as NCCL's collectives do
+        at_barrier, unseen = line.lap(), []
+        for collective, *arguments in [
+            (dist.all_reduce, one),
+            (dist.broadcast, one, 0),
+            (dist.reduce, one, 0),
+            (dist.all_gather, [one.clone(), one.clone()], one),
+            (dist.all_gather_into_tensor, two, one),
+            (dist.reduce_scatter_tensor, one, two),
+            (dist.all_to_all_single, two.clone(), two),
+            (dist.barrier,),
+        ]:
+            line.lap()
+            work = collective(*arguments, async_op=True)
+            if "all_reduce" not in line.lap():
+                unseen.append(collective.__name__)
+            work.wait()
+    return at_barrier, unseen
+
+
+@pytest.mark.slow
+@pytest.mark.each_torch
+def test_time_inside_a_collectives_own_call_is_no_work(tmp_path):
+    (waiting, unseen), (slow, _) = run_ranks(communicate_without_calling_wait, 2, tmp_path / "stalls")
+    assert min(waiting["all_reduce"], slow["forward"]) >= StallingTime.STALL > waiting["forward"]
+    assert unseen == []
 
 
 @pytest.mark.gpu
