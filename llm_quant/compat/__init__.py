@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 
-from logging_hooks.quiet import quiet_imports
+from logging_hooks.compat import quiet_imports
 
 __all__ = ["import_colossalai_quietly", "install"]
 
