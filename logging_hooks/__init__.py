@@ -1,8 +1,12 @@
 """ColossalAI hooks that measure a run and report it to W&B, a file and the terminal. See docs/hooks.md.
 
+In each step, the hooks of `measure/` put numbers in one shared dict, the step's record (`record`). `reduce`
+exchanges those that differ between ranks, and the hooks of `sinks/` write the record down on rank 0.
+
 The names in `__all__` are the public interface. The modules behind them are internal.
 """
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -26,56 +30,27 @@ if TYPE_CHECKING:
     from logging_hooks.sinks.wandb_hook import WandBHook
     from logging_hooks.timeline import phase
 
-__all__ = [
-    "JsonlHook",
-    "PeakMemoryHook",
-    "PhaseHook",
-    "Sink",
-    "SpeedHook",
-    "TensorBoardHook",
-    "TerminalHook",
-    "Throughput",
-    "TraceHook",
-    "WandBHook",
-    "WeightNormHook",
-    "parse_log",
-    "parse_throughput",
-    "paused",
-    "peak_tflops",
-    "phase",
-    "read_log",
-    "read_metrics",
-    "redact",
-    "run_summary",
-    "step_record",
-    "strict_json",
-]
-
 # Names resolve on first use: the hooks import ColossalAI, which takes seconds, and reading a log need not.
-_MODULES = {
-    "JsonlHook": "sinks.jsonl",
-    "PeakMemoryHook": "measure.memory",
-    "PhaseHook": "measure.phases",
-    "Sink": "sinks.base",
-    "SpeedHook": "measure.speed",
-    "TensorBoardHook": "sinks.tensorboard",
-    "TerminalHook": "sinks.terminal",
-    "Throughput": "parsing.logs",
-    "TraceHook": "measure.trace",
-    "WandBHook": "sinks.wandb_hook",
-    "WeightNormHook": "measure.weight_norms",
-    "parse_log": "parsing.logs",
-    "parse_throughput": "parsing.logs",
-    "paused": "record",
-    "peak_tflops": "measure.peaks",
-    "phase": "timeline",
-    "read_log": "parsing.logs",
-    "read_metrics": "jsonl",
-    "redact": "redaction",
-    "run_summary": "record",
-    "step_record": "record",
-    "strict_json": "jsonl",
+_NAMES = {
+    "jsonl": ["read_metrics", "strict_json"],
+    "measure.memory": ["PeakMemoryHook"],
+    "measure.peaks": ["peak_tflops"],
+    "measure.phases": ["PhaseHook"],
+    "measure.speed": ["SpeedHook"],
+    "measure.trace": ["TraceHook"],
+    "measure.weight_norms": ["WeightNormHook"],
+    "parsing.logs": ["Throughput", "parse_log", "parse_throughput", "read_log"],
+    "record": ["paused", "run_summary", "step_record"],
+    "redaction": ["redact"],
+    "sinks.base": ["Sink"],
+    "sinks.jsonl": ["JsonlHook"],
+    "sinks.tensorboard": ["TensorBoardHook"],
+    "sinks.terminal": ["TerminalHook"],
+    "sinks.wandb_hook": ["WandBHook"],
+    "timeline": ["phase"],
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
