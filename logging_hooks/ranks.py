@@ -1,6 +1,6 @@
-"""This process's place in the job, and the collectives that the hooks use."""
+"""This process's place in the job, the hooks' collectives, and their loggers."""
 
-import sys
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,31 +21,29 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def _group_size(mode: ParallelMode) -> int:
-    return gpc.get_world_size(mode) if gpc.is_initialized(mode) else 1
-
-
-def tensor_parallel_size() -> int:
-    # Sequence parallelism is a mode of `parallel.tensor`, but has a group of its own.
-    return max(_group_size(ParallelMode.TENSOR), _group_size(ParallelMode.SEQUENCE))
-
-
-def pipeline_size() -> int:
-    return _group_size(ParallelMode.PIPELINE)
-
-
 def data_parallel_size() -> int:
-    return world_size() // (tensor_parallel_size() * pipeline_size())
+    def size(mode: ParallelMode) -> int:
+        return gpc.get_world_size(mode) if gpc.is_initialized(mode) else 1
+
+    # Sequence parallelism is a mode of `parallel.tensor`, but has a group of its own.
+    tensor = max(size(ParallelMode.TENSOR), size(ParallelMode.SEQUENCE))
+    return world_size() // (tensor * size(ParallelMode.PIPELINE))
 
 
 def on_gpu() -> bool:
     return get_accelerator().name == "cuda"
 
 
-def notice(text: str) -> None:
-    """Tell the user, once for the whole job."""
-    if rank() == 0:
-        print(scrub(text), file=sys.stderr, flush=True)
+def get_logger(name: str) -> logging.Logger:
+    """`logging.getLogger(name)`, heard once a job and without secrets, whichever handlers a script has."""
+
+    def scrub_on_first_rank(entry: logging.LogRecord) -> bool:
+        entry.msg, entry.args = scrub(entry.getMessage()), ()
+        return rank() == 0
+
+    logger = logging.getLogger(name)
+    logger.addFilter(scrub_on_first_rank)  # on each logger: a parent's filters do not see its children's
+    return logger
 
 
 def _cpu_group() -> Any:

@@ -16,7 +16,9 @@ from logging_hooks.record import SINK, Record, check_count, paused, run_summary
 from logging_hooks.reduce import require
 from logging_hooks.timeline import end_traced_ranges
 
+logger = ranks.get_logger(__name__)
 TOP = 15
+_CPU, _GPU = [ProfilerActivity.CPU], [ProfilerActivity.CPU, ProfilerActivity.CUDA]
 
 
 class TraceHook(BaseHook):
@@ -47,8 +49,7 @@ class TraceHook(BaseHook):
             with paused(trainer):
                 if not ranks.on_gpu():  # or the profiler reports the missing GPU as an error
                     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-                activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * ranks.on_gpu()
-                self._profiler = torch.profiler.profile(activities=activities)
+                self._profiler = torch.profiler.profile(activities=_GPU if ranks.on_gpu() else _CPU)
                 self._profiler.start()
                 ranks.gather_objects(None)  # or the first to start would seem to wait for the others
         elif self._steps_seen == self.skip + self.steps:
@@ -58,28 +59,23 @@ class TraceHook(BaseHook):
     def _finish(self, trainer: Any) -> None:
         profiler, steps = self._stop(), self._steps_seen - self.skip
         if steps < 1:
-            ranks.notice(
-                f"No step was traced: TraceHook skips {self.skip}, and the run ended there or before."
-            )
+            logger.warning(f"No step was traced: the run ended within the {self.skip} that TraceHook skips.")
         elif profiler is not None:
             profiler.export_chrome_trace(str(self._file))
             by_rank = ranks.gather_objects(_own_times(profiler.events()))
             if operators := _top(by_rank, steps):
                 run_summary(trainer)["operators"] = operators
             else:
-                ranks.notice(
-                    "The trace has no kernels: CUPTI is missing, not permitted, or in use by Nsight."
-                )
-            ranks.notice(f"To see the trace, open {self._file} at https://ui.perfetto.dev")
+                logger.warning("The trace has no kernels: CUPTI is missing, denied, or in use by Nsight.")
+            logger.warning(f"To see the trace, open {self._file} at https://ui.perfetto.dev")
 
     def after_train(self, trainer: Any) -> None:
         if self._steps_seen < self.skip + self.steps:
             self._finish(trainer)
 
     def on_error(self, trainer: Any, error: BaseException) -> None:
-        if (
-            ranks.world_size() == 1
-        ):  # stopping waits for the GPU, which may be waiting for a rank that is gone
+        # Stopping waits for the GPU, which may be waiting for a rank that is gone.
+        if ranks.world_size() == 1:
             self._stop()
 
     def _stop(self) -> torch.profiler.profile | None:

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from logging_hooks import compat, ranks
 from logging_hooks.record import MEASURE, check_count, step_record
 
+logger = ranks.get_logger(__name__)
 _CPU_CHUNK = 2**18  # elements: the fp32 copy of one stays in cache
 _ROW = 256
 
@@ -29,7 +30,7 @@ class WeightNormHook(BaseHook):
         if ranks.rank() != 0:  # data-parallel ranks hold the same weights
             return
         if _is_sharded(trainer.engine.model):
-            ranks.notice("Weight norms are not recorded: no rank holds the whole model.")
+            logger.warning("Weight norms are not recorded: no rank holds the whole model.")
             return
         model = _unwrap(trainer.engine.model)
         for metric, attribute in (
@@ -42,7 +43,7 @@ class WeightNormHook(BaseHook):
             if modules and all(isinstance(module, nn.Module) and _weights(module) for module in modules):
                 self._components[metric] = modules
             else:
-                ranks.notice(
+                logger.warning(
                     f"{metric} is not recorded: {type(model).__name__} has no weights in .{attribute}."
                 )
 

@@ -6,9 +6,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from logging_hooks.ranks import notice
+from logging_hooks.ranks import get_logger
 from logging_hooks.record import Record, steps_before_start
 from logging_hooks.sinks.base import Sink
+
+logger = get_logger(__name__)
 
 
 class TensorBoardHook(Sink):
@@ -36,7 +38,7 @@ class TensorBoardHook(Sink):
     def write(self, record: Record) -> None:
         numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
         for name in record.keys() - numbers.keys() - self._left_out:
-            notice(f"TensorBoard: {name} is left out, since it is not a number.")
+            logger.warning(f"TensorBoard: {name} is left out, since it is not a number.")
             self._left_out.add(name)
         step = numbers.pop("step")
         values = [dict(tag=name, simple_value=value) for name, value in numbers.items()]

@@ -11,10 +11,11 @@ from typing import Any
 import wandb
 
 from logging_hooks import compat
-from logging_hooks.ranks import notice
+from logging_hooks.ranks import get_logger
 from logging_hooks.record import Record
 from logging_hooks.redaction import holds_secret, scrub
 
+logger = get_logger(__name__)
 # Each gives way to its WANDB_* variable.
 _SETTINGS: dict[str, Any] = {
     "silent": True,
@@ -53,11 +54,11 @@ class Client:
         self._broken = False
         self.run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
         if self._borrowed:
-            notice("W&B: logging to the run that the script started. Its labels and config stay as they are.")
+            logger.warning("W&B: logging to the run that the script started, with its labels and config.")
         elif self.run.offline:
-            notice(f"W&B: {where}. To upload the run: {self._sync}")
+            logger.warning(f"W&B: {where}. To upload the run: {self._sync}")
         elif not self.run.disabled:
-            notice(f"W&B: {self.run.url}")
+            logger.warning(f"W&B: {self.run.url}")
 
     def save(self, name: str, text: str) -> None:
         if not self.run.disabled:
@@ -72,7 +73,9 @@ class Client:
             self.run.log(row)
         except Exception as error:
             self._broken = True
-            notice(f"W&B: logging stopped at step {row['step']} ({_reason(error)}). Training goes on.")
+            logger.warning(
+                f"W&B: logging stopped at step {row['step']} ({_reason(error)}). Training goes on."
+            )
 
     def finish(self, summary: Record, exit_code: int) -> None:
         if self._borrowed:  # the script ends it, and may have done so already
@@ -85,7 +88,9 @@ class Client:
 
         timeout = self.run.settings.finish_timeout
         if error := _attempt(finish, timeout + _GRACE_SECONDS if timeout else None):
-            notice(f"W&B: the run is not fully uploaded ({_reason(error)}). To complete it: {self._sync}")
+            logger.warning(
+                f"W&B: the run is not fully uploaded ({_reason(error)}). To complete it: {self._sync}"
+            )
         shut_down(exit_code)
 
 

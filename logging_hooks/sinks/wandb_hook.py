@@ -12,13 +12,14 @@ import wandb
 from colossalai.legacy.core import global_context as gpc
 
 from logging_hooks.measure.memory import PeakMemoryHook
-from logging_hooks.ranks import notice
+from logging_hooks.ranks import get_logger
 from logging_hooks.record import Record
 from logging_hooks.redaction import redact, redact_source, remember_secrets
 from logging_hooks.reduce import require
 from logging_hooks.sinks import wandb_client, wandb_labels, wandb_sweep
 from logging_hooks.sinks.base import Sink
 
+logger = get_logger(__name__)
 DEFAULT_PROJECT = "llm-quant"
 # The names that existing dashboards plot.
 ALIASES = {"samples_per_sec": "per_step_metrics.samples_per_sec", "tflops": "per_step_metrics.Tflops"}
@@ -78,7 +79,7 @@ class WandBHook(Sink):
             self._client = wandb_client.Client(**self._options(config))
             self.run_id = self._client.run.id
         except Exception as error:  # such as a malformed WANDB_* variable, or a full disk
-            notice(f"W&B: this run is not recorded, and training goes on. {error}")
+            logger.warning(f"W&B: this run is not recorded, and training goes on. {error}")
             wandb_client.shut_down()
         else:
             for file in [*self.base_files, self.config_file] if self.config_file else ():
@@ -124,9 +125,9 @@ class WandBHook(Sink):
             if not argument or os.environ.get(variable, "") in ("", str(argument)):
                 continue
             if variable in ("WANDB_PROJECT", "WANDB_RUN_ID") and os.environ.get("WANDB_SWEEP_ID"):
-                notice(f"W&B: {argument} is not used, because the sweep sets {variable}.")
+                logger.warning(f"W&B: {argument} is not used, because the sweep sets {variable}.")
             else:
-                notice(f"W&B: {variable} is not used, because this run sets it to {argument}.")
+                logger.warning(f"W&B: {variable} is not used, because this run sets it to {argument}.")
 
 
 def _save_source(client: wandb_client.Client, file: Path, config: Mapping[str, Any]) -> None:
@@ -136,4 +137,4 @@ def _save_source(client: wandb_client.Client, file: Path, config: Mapping[str, A
         source = data.decode("utf-16") if is_utf16 else decode_source(data)
         client.save(file.name, redact_source(source, config))
     except Exception as error:  # its message could quote a line with a secret
-        notice(f"W&B: {file} is not saved with the run ({type(error).__name__}).")
+        logger.warning(f"W&B: {file} is not saved with the run ({type(error).__name__}).")

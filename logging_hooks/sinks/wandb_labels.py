@@ -9,6 +9,7 @@ from typing import Any
 from logging_hooks import ranks
 from logging_hooks.redaction import scrub
 
+logger = ranks.get_logger(__name__)
 _LONGEST_TAG = 64  # W&B refuses longer ones
 
 
@@ -38,7 +39,7 @@ def run_tags(group: str, config: Mapping[str, Any], extra: Iterable[str]) -> lis
     tags += filter(None, (scrub(tag.strip()) for tag in extra))
     for tag in tags:
         if len(tag) > _LONGEST_TAG:
-            ranks.notice(f"W&B: the tag {tag!r} is cut to {_LONGEST_TAG} characters.")
+            logger.warning(f"W&B: the tag {tag!r} is cut to {_LONGEST_TAG} characters.")
     return list(dict.fromkeys(tag[:_LONGEST_TAG] for tag in tags))
 
 
