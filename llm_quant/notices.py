@@ -15,9 +15,9 @@ class _Handler(logging.Handler):
 
 
 @contextlib.contextmanager
-def sent_to(show: Callable[[str], None]) -> Iterator[None]:
+def sent_to(show: Callable[[str], None], package: str = "llm_quant") -> Iterator[None]:
     """Within the block, `show` alone gets the notices, and the lines of progress too."""
-    logger = logging.getLogger("llm_quant")
+    logger = logging.getLogger(package)
     handlers, propagate, level = logger.handlers, logger.propagate, logger.level
     logger.handlers, logger.propagate = [_Handler(show)], False
     logger.setLevel(logging.INFO)

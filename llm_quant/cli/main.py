@@ -93,7 +93,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown
             unknown = wandb_agent.take_sweep_values(arguments, unknown)
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-        with notices.sent_to(print_notice):
+        with notices.sent_to(print_notice), notices.sent_to(print_notice, "logging_hooks"):
             return COMMANDS[arguments.command].run(arguments)
     except (InputError, RunError) as error:
         say_once(str(error), print_error)
