@@ -89,6 +89,12 @@ def steps_before_start(trainer: Any) -> int:
     return trainer.cur_step or trainer.cur_epoch * trainer.steps_per_epoch
 
 
+def given_arguments(hook: Any) -> dict[str, Any]:
+    """Until it is attached, a hook of ours keeps its arguments under public names, and nothing else."""
+    public = {name: value for name, value in vars(hook).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if value and name != "priority"}
+
+
 def check_count(name: str, steps: Any) -> int:
     if isinstance(steps, bool) or not isinstance(steps, int) or steps < 1:
         raise ValueError(f"{name} must be a whole number of steps, at least 1, not {steps!r}")

@@ -26,9 +26,7 @@ ALIASES = {"samples_per_sec": "per_step_metrics.samples_per_sec", "tflops": "per
 
 
 class WandBHook(Sink):
-    """One W&B run for the job, with one `log` a step or an interval.
-
-    It needs no arguments and no other hook of ours.
+    """One W&B run for the job, with one `log` a step or an interval. It needs no other hook of ours.
 
     An argument wins over its WANDB_* variable, and that over our default; tags add up. `config` defaults to
     `gpc.config`, and `base_files` are those that `config_file` builds on. W&B's files go to
@@ -52,20 +50,19 @@ class WandBHook(Sink):
         log_steps: int | None = None,
     ) -> None:
         super().__init__(log_steps=log_steps)
-        self.project, self.name, self.group = project, name, group
+        self.project, self.name, self.group, self.run_id = project, name, group, run_id
         self.tags = [tags] if isinstance(tags, str) else list(tags)
         self.config = config
         self.config_file = Path(config_file) if config_file else None
         self.base_files, self.steps_logged = [Path(file) for file in base_files], steps_logged
         self.directory = Path(directory) if directory else None
-        # Not from `random`: runs with the same seed would share an id.
-        self.run_id = run_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-        self._is_id_given = bool(run_id)  # a config that lists this hook may name the run
         self._client: wandb_client.Client | None = None
 
     def after_hook_is_attached(self, trainer: Any) -> None:
         super().after_hook_is_attached(trainer)
         require(trainer, PeakMemoryHook)
+        # Not from `random`: runs with the same seed would share an id.
+        self.run_id = self.run_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
 
     def open(self, trainer: Any) -> None:
         if WandBHook._open is not None:  # its `fit` raised, and the script went on

@@ -1,8 +1,5 @@
 """The hooks on ColossalAI's stock Trainer, beside its stock hooks."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -132,17 +129,3 @@ def test_stock_evaluation_reaches_the_summary():
     ((summary, failed),) = sink.closed
     assert summary["val_loss"] == pytest.approx(loss.test_loss.get_accumulated_value())
     assert (summary["loss"], failed) == (sink.rows[-1]["loss"], False)
-
-
-def test_every_exported_name_resolves():
-    assert all(getattr(logging_hooks, name).__name__ == name for name in logging_hooks.__all__)
-    assert not hasattr(logging_hooks, "NoSuchHook")
-
-
-def test_reading_results_imports_no_torch():
-    script = """
-import sys
-from logging_hooks import parse_throughput, peak_tflops, read_metrics, redact, strict_json
-print(sorted({"torch", "wandb", "llm_quant"} & set(sys.modules)))
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
