@@ -10,6 +10,7 @@ from colossalai.legacy.trainer.hooks import BaseHook
 import logging_hooks
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError, did_you_mean
+from logging_hooks.record import given_arguments
 
 _DEFAULT_LOSS = "GPTLMLoss"
 
@@ -28,20 +29,12 @@ def check_extras(config: RunConfig) -> None:
             build(f"hooks[{index}]", hook)
         if kind is logging_hooks.JsonlHook:  # there may be several
             continue
-        for key, value in (hook[1] if isinstance(hook, tuple) else arguments_of(hook)).items():
+        for key, value in (hook[1] if isinstance(hook, tuple) else given_arguments(hook)).items():
             if key != "config" and merged.setdefault((kind, key), value) != value:
                 raise InputError(
                     f"hooks[{index}]: a run has one {kind.__name__}, and an earlier entry gives it "
                     f"another `{key}`. Keep one."
                 )
-
-
-def arguments_of(hook: BaseHook) -> dict[str, Any]:
-    """One of our hooks keeps what it was given under public names, and an empty value for what it was not."""
-    given = {key: value for key, value in vars(hook).items() if value and not key.startswith("_")}
-    if isinstance(hook, logging_hooks.WandBHook) and not vars(hook).get("_is_id_given"):
-        del given["run_id"]  # a random one, where the run folder's must go
-    return {key: value for key, value in given.items() if key != "priority"}
 
 
 def has_own_loss(config: RunConfig) -> bool:

@@ -13,7 +13,7 @@ from llm_quant.colossal.trainer import LATEST
 from llm_quant.runs.folder import RunFolder, write_json
 from llm_quant.training.build.allocator import keep_freed_memory
 from llm_quant.training.check.run import Setup
-from llm_quant.training.check.user_code import arguments_of, build, read_hooks
+from llm_quant.training.check.user_code import build, read_hooks
 from llm_quant.training.hooks.bottleneck import find_bottleneck
 from llm_quant.training.hooks.optimizer import DiagnosticsHook, ShardedWeightNormHook, StateSizeHook
 from logging_hooks import (
@@ -29,7 +29,7 @@ from logging_hooks import (
     WeightNormHook,
     run_summary,
 )
-from logging_hooks.record import MEASURE, SINK, Record
+from logging_hooks.record import MEASURE, SINK, Record, given_arguments
 
 
 class OutcomeHook(BaseHook):
@@ -135,14 +135,14 @@ def build_hooks(
         if kind in optional:
             defaults[kind] = optional[kind]
         if kind in defaults:
-            _merge(defaults[kind], arguments_of(hook) if arguments is None else arguments)
+            _merge(defaults[kind], given_arguments(hook) if arguments is None else arguments)
             if isinstance(hook, BaseHook):
                 priorities[kind] = hook.priority
         else:
             own.append(hook if arguments is None else build(f"hooks[{index}]", (kind, arguments)))
     for built in own:
         if isinstance(built, WandBHook) and WandBHook in defaults:  # a job has one W&B run
-            for key, value in _merge(defaults.pop(WandBHook), arguments_of(built)).items():
+            for key, value in _merge(defaults.pop(WandBHook), given_arguments(built)).items():
                 setattr(built, key, value)
 
     hooks = [
