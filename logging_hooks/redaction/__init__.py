@@ -1,4 +1,8 @@
-"""Keeps secrets out of all that a run stores or prints. A secret is known by its name, place or shape."""
+"""Keeps secrets out of all that a run stores or prints.
+
+A secret is known by its name (`names`), or by its place or its shape in a text (`text`). `values` applies
+that to a config's values and to messages, and hides each copy too; `source` applies it to a config's file.
+"""
 
 from logging_hooks.redaction.names import is_secret
 from logging_hooks.redaction.source import redact_source

@@ -1,13 +1,16 @@
-"""What a name says about its value. Names are compared as upper-case words joined by `_`."""
+"""What a name says about its value. Names are compared as upper-case words joined by `_`.
+
+A name is secret (HF_TOKEN), doubtful (KEY, TOKENS: the value decides) or ordinary (EOS_TOKEN, BATCH_SIZE).
+"""
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _LONGEST_NAME = 200  # more is text, and only its end can name something
 _SECRET = re.compile(
-    r"SECRET|PASSWO?R?D|PASS_?(PHRASE|CODE)|CREDENTIAL|WEBHOOK|AUTHORI[SZ]ATION|HF_?TOKEN(_|$)"
+    r"SECRET|PASS_?WO?R?[DT]|PASS_?(PHRASE|CODE)|CREDENTIAL|WEBHOOK|AUTHORI[SZ]ATION|HF_?TOKEN(_|$)"
     r"|(API|ACCESS|PRIVATE|WANDB)_?KEYS?(_|$)|_KEY$"
     r"|(API|ACCESS|AUTH|BEARER|REFRESH|HF|HUB|GITHUB)_?(TOKENS?|TOK|TKN)$|(DB|PG|SQL|USER)(PASS|PWD?)$"
     r"|(^|_)(TOKEN|O?AUTH|PASS|PWD?|PWORD|PSWD?|PSK|PAT|CREDS?|COOKIES?|JWT|BEARER|SAS)$"
@@ -15,30 +18,38 @@ _SECRET = re.compile(
 # These words have ordinary uses too, so the value decides.
 _DOUBTFUL = re.compile(
     r"(^|_)([A-Z]*(?<!MON)KEYS?|[A-Z]*TOKENS?|TOK|TKN|O?AUTH|PASS|PAT|LOGIN|SIG|SIGNATURE|HMAC|SALT|OTP"
-    r"|[A-Z]*SESS(ION)?_?ID|([A-Z]+PASS|HFPAT|SESSION|SK|AK|PIN|DSN|HEADERS|ACCESS_CODE|^CODE)$)(_|$)"
+    r"|[A-Z]*SESS(ION)?_?ID|([A-Z]+PASS|HFPAT|API|SESSION|SK|AK|PIN|DSN|HEADERS|ACCESS_CODE|^CODE)$)(_|$)"
 )
 _ORDINARY = re.compile(
-    r"(^|_)((PER|BOS|EOS|EOD|EOT|PAD|UNK|SEP|CLS|MASK|STOP|SPECIAL)_TOKENS?"
-    r"|(TEXT|JSON|DATA|INPUT|LABEL|METRIC|SORT|CONTENT|CACHE|PRIMARY)_KEYS?"
-    r"|(FORWARD|BACKWARD|ONE|TWO|SINGLE|MULTI|FIRST|SECOND|PER|LOW|HIGH)_PASS)$"
+    r"(^|_)((PER|BOS|EOS|EOD|EOT|PAD|UNK|SEP|CLS|MASK|STOP|SPECIAL|START|END|FIRST|LAST)_TOKENS?"
+    r"|(TEXT|JSON|DATA|INPUT|LABEL|METRIC|SORT|CONTENT|CACHE|PRIMARY|TARGET|PROMPT|LOSS|MONITOR|P?RNG)_KEYS?"
+    r"|(FORWARD|BACKWARD|FWD|BWD|ONE|TWO|SINGLE|DOUBLE|MULTI|FIRST|SECOND|PER|LOW|HIGH)_PASS)$"
 )
 _ABOUT_ONE = re.compile(  # TOKEN_FILE and KEY_DTYPE tell of a token or a key, and are none
     r"_(D?TYPES?|FILES?|PATHS?|DIR|NAMES?|ENV|VAR|SOCK|COLUMNS?|FIELDS?|PATTERN|MODE|METHOD|URL|INFERENCE)$"
+    r"|_(FORMAT|SCAL(E|ING)|QUANT[A-Z]*|NORM|MIXER|POOLING|DROPOUT|WEIGHTING)$"
     r"|(^|_)KEY_VALUE|KEYS_TO_|WEIGHTS_KEYS|TOKEN_IDS?$"
 )
 _NUMBERING = re.compile(r"_?(?<!\d)\d+(?=_|$)")
 _QUALIFIERS = re.compile(r"(_([A-Z]|OLD|NEW|PROD|DEV|TEST|BACKUP|READ|WRITE|RO|RW|STR|STRING|HEADER|BASE))+$")
-_PLAIN = re.compile(
-    r"[\d.,_%+-]{0,12}[A-Za-z]?"  # 2022, 10B
-    r"|[a-z][a-z\d]{0,6}|[a-z]{1,12}([_./][a-z\d]{1,10}){1,8}|[A-Z][a-z]{1,7}|VALUE"  # int8, input_ids
-    r"|[.~]{0,2}/[\w.-]{1,64}/[\w./-]{0,256}|<[\w|/]{1,32}>|\[\w{1,16}\]"  # a path, <|endoftext|>, [PAD]
+# No secret under any name: nothing, a special token such as <|endoftext|> or [PAD], or a number format.
+_HARMLESS = re.compile(
+    r"|<[|/]?[a-z_]{1,24}\|?>|\[[A-Z]{1,8}\]|(bf|fp|tf|int|nf|mxfp|mxint|nvfp|b?float)\d\d?(_[a-z\d]{1,8}){0,3}"
 )
-_REVISION = re.compile(
-    r"(?i)revision|commit|sha|hash|digest|checksum|fingerprint|checkout|version|git|re[fv]\b"
-)
-_ACCOUNT = re.compile(r"(?i)login|account|user|proxy|smtp|ftp")
+# Nothing that anyone would issue as a key.
+is_plain = re.compile(
+    r"[\d.,_%+-]{0,12}([A-Za-z]|e[+-]?\d\d?)?|L\d{1,5}"  # 2022, 10B, 3e9, a link's line number
+    r"|[a-z][a-z\d]{0,6}|[A-Z][a-z]{1,7}|VALUE|<[\w|/]{1,32}>|\[\w{1,16}\]"  # gpt2, Body, <extra_0>
+    r"|[a-z]{1,12}(([_./*]{1,3}[a-z\d]{1,10}){1,8}|(/[a-z\d_.*-]{1,24}){1,8})"  # blocks.*.attn, data/a.bin
+    r"|[.~]{0,2}/[\w.-]{1,64}/[\w./*-]{0,256}|\w{2,5}://[a-z\d.-]{1,64}(/[a-z\d_.*-]{0,16}){0,8}"
+).fullmatch
+# A git revision looks just like a W&B key, so only its name tells them apart.
+is_revision = re.compile(
+    r"(?i)revision|commit|hash|digest|checksum|fingerprint|checkout|version|(sha(sum)?|git|re[fv])(?![a-z])"
+).search
+_ACCOUNT = re.compile(r"(?i)login|account|proxy|smtp|ftp|user(s|_?name|_?info)?$")
 _PASSWORD = re.compile(r"(?=.{6,64}$)(?=.*[A-Za-z])(?=.*\d)(?=.*[!#$%&])[\w!#$%&@*^+-]+")
-_USER = re.compile(r"admin|root|user(name)?|me|[\w.+-]{1,64}@[\w.-]{1,64}")
+_USER = re.compile(r"admin|root|user(name)?|me|A[KS]IA\w{12,16}|[\w.+-]{1,64}@[\w.-]{1,64}")
 
 
 def _words(name: Any) -> str:
@@ -66,20 +77,23 @@ def is_ordinary(name: Any) -> bool:
     return bool(_ORDINARY.search(_words(name)))
 
 
-def is_plain(text: str) -> bool:
-    """A number, a short word, a path or a special token: nothing that anyone would issue as a key."""
-    return bool(_PLAIN.fullmatch(text))
+def is_harmless(value: Any) -> bool:
+    """As in `use_auth_token=True`, `image_token="<image>"` and `{"*.key": "nvfp4"}`."""
+    if isinstance(value, str):
+        return bool(_HARMLESS.fullmatch(value))
+    return isinstance(value, bool | float | None)
 
 
-def names_revision(text: str) -> bool:
-    """A git revision looks just like a W&B key, so only its name tells them apart."""
-    return bool(_REVISION.search(text))
+def names_secret(name: Any, text: str) -> bool:
+    """Whether going by this name makes all of `text` a secret."""
+    return (is_secret(name) or (may_be_secret(name) and not is_plain(text))) and not is_harmless(text)
 
 
-def entry_names(entries: Mapping[Any, Any]) -> list[Any]:
+def entry_names(keys: Sequence[Any], values: Iterable[Any]) -> list[Any]:
     """What each value of a dict is known as: its key, but for the value of `dict(name=..., value=...)`."""
+    entries = dict(zip(keys, values, strict=True))
     label = entries.get("name") or entries.get("key")
-    return [label if key == "value" and isinstance(label, str) else key for key in entries]
+    return [label if key == "value" and isinstance(label, str) else key for key in keys]
 
 
 def item_names(items: Sequence[Any], name: Any) -> list[Any]:
@@ -93,7 +107,7 @@ def item_names(items: Sequence[Any], name: Any) -> list[Any]:
         is_account = is_pair and (
             _ACCOUNT.search(str(name)) or _USER.fullmatch(before) or _PASSWORD.fullmatch(str(items[1]))
         )
-        is_telling = is_secret(before) or may_be_secret(before) or names_revision(before)
+        is_telling = is_secret(before) or may_be_secret(before) or is_revision(before)
         has_password = before in ("-u", "--user") and ":" in str(items[index])
         if is_telling and (is_pair or before.startswith("--") or before == "login"):
             names[index] = before

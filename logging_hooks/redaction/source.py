@@ -5,10 +5,11 @@ import io
 import json
 import re
 import tokenize
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from logging_hooks.redaction.names import entry_names, is_plain, is_secret, item_names, may_be_secret
+from logging_hooks.redaction import names
+from logging_hooks.redaction.names import is_plain, is_secret
 from logging_hooks.redaction.text import REDACTED, hide
 from logging_hooks.redaction.values import known_secrets
 
@@ -22,57 +23,42 @@ def redact_source(source: str, config: Mapping[str, Any], fetch: Callable[[Any],
     For a copy that still runs, `fetch` is given each secret literal's value, and returns code that gets it.
     """
     tree = ast.parse(source)
-    finder = _Finder(config)
-    finder.visit(tree, "")
+    known = known_secrets(config)
+    found = dict(_secret_literals(tree, "", known, known_secrets(config, _SHORTEST_PIECE)))
     docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
 
     def code_for(literal: ast.Constant) -> str:
         if fetch and literal not in docstrings:
             return fetch(literal.value)
-        return json.dumps(finder.found[literal], ensure_ascii=False)
+        return json.dumps(found[literal], ensure_ascii=False)
 
     lines = source.encode().splitlines(keepends=True)  # the parser counts columns in bytes
-    for node in sorted(_outermost(tree, finder.found), key=lambda n: (n.lineno, n.col_offset), reverse=True):
-        code = code_for(node) if isinstance(node, ast.Constant) else _rewritten(node, finder.found, code_for)
+    for node in sorted(_outermost(tree, found), key=lambda n: (n.lineno, n.col_offset), reverse=True):
+        code = code_for(node) if isinstance(node, ast.Constant) else _rewritten(node, found, code_for)
         first, last = node.lineno - 1, node.end_lineno - 1
         before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
         lines[first : last + 1] = [before + code.encode(errors="backslashreplace") + after]
-    return _redact_comments(b"".join(lines).decode(), finder.known)
+    return _redact_comments(b"".join(lines).decode(), known)
 
 
-class _Finder:
-    """Collects the literals that hold a secret, each with the text that may be shown in its place."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.known = known_secrets(config)
-        self._even_short = known_secrets(config, _SHORTEST_PIECE)
-        self.found: dict[ast.AST, str] = {}
-
-    def visit(self, node: ast.AST, name: Any) -> None:
-        """`name` is what the value of `node` goes by."""
-        if isinstance(node, ast.Constant):
-            self._judge(node, name)
-            return
-        for inner, child in _named_children(node, name):
-            self.visit(child, inner)
-        if isinstance(node, ast.JoinedStr | ast.BinOp):
-            parts = list(_joined_parts(node))
-            whole = "".join(_text(part) or REDACTED for part in parts)
-            if hide(whole, (), name) != re.sub(f"(?:{REDACTED})+", REDACTED, whole):
-                self.found.update({part: REDACTED for part in parts if _text(part)})
-
-    def _judge(self, literal: ast.Constant, name: Any) -> None:
-        if not (text := _text(literal)):
-            if type(literal.value) is int and literal.value >= 1000 and is_secret(name):  # a PIN
-                self.found[literal] = REDACTED
-            return
-        is_named = is_secret(name) or (may_be_secret(name) and not is_plain(text))
-        if is_named or text in self._even_short:
-            self.found[literal] = REDACTED
-        elif (shown := hide(text, self.known, name)) != text:
-            self.found[literal] = shown
-        elif len(text) >= _SHORTEST_PIECE and not is_plain(text) and any(text in s for s in self.known):
-            self.found[literal] = REDACTED
+def _secret_literals(node: ast.AST, name: Any, known: set[str], short: set[str]) -> Iterator[tuple[Any, str]]:
+    """Each with the text that may be shown in its place. `name` is what the value of `node` goes by."""
+    for inner, child in _named_children(node, name):
+        yield from _secret_literals(child, inner, known, short)
+    if isinstance(node, ast.JoinedStr | ast.BinOp):
+        parts = _joined_parts(node)
+        whole = "".join(_text(part) or REDACTED for part in parts)
+        if hide(whole, (), name) != re.sub(f"(?:{REDACTED})+", REDACTED, whole):
+            yield from ((part, REDACTED) for part in parts if _text(part))
+    elif isinstance(node, ast.Constant) and (text := _text(node)):
+        shown = hide(text, known, name)
+        is_piece = len(text) >= _SHORTEST_PIECE and not is_plain(text) and any(text in each for each in known)
+        if names.names_secret(name, text) or text in short or (is_piece and shown == text):
+            yield node, REDACTED
+        elif shown != text:
+            yield node, shown
+    elif isinstance(node, ast.Constant) and is_secret(name) and type(node.value) is int and node.value > 999:
+        yield node, REDACTED  # a PIN
 
 
 def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
@@ -80,8 +66,7 @@ def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
     given: dict[Any, Any] = {}
     lookups: list[Any] = []
     if isinstance(node, ast.Assign):
-        names = [_name(part) for target in node.targets for part in ast.walk(target)]
-        given = {node.value: max(names, key=_suspicion)}
+        given = {node.value: _most_secret(_name(part) for each in node.targets for part in ast.walk(each))}
     elif isinstance(node, ast.AnnAssign | ast.AugAssign | ast.NamedExpr):
         given = {node.value: _name(node.target)}
     elif isinstance(node, ast.arguments):
@@ -94,32 +79,35 @@ def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
     elif isinstance(node, ast.Dict):
         given, lookups = _entries([*map(_name, node.keys)], node.values), node.keys
     elif isinstance(node, ast.List | ast.Tuple):
-        given = dict(zip(node.elts, item_names([*map(_text, node.elts)], name), strict=True))
+        given = dict(zip(node.elts, names.item_names([*map(_text, node.elts)], name), strict=True))
+    elif isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or):  # os.getenv("HF_TOKEN") or "..."
+        given = {node.values[-1]: _most_secret(map(_name, ast.walk(node.values[0])))}
     elif isinstance(node, ast.Subscript):
         lookups = [node.slice]
     elif isinstance(node, ast.Call):
-        function = _name(node.func)
-        if function == "login" or is_secret(function):  # also HTTPBasicAuth and set_token
-            given = dict.fromkeys(node.args, "password")
-        elif len(node.args) == 2:  # os.environ.setdefault("HF_TOKEN", "...")
-            given = {node.args[1]: _text(node.args[0])}
-        given |= _entries([each.arg for each in node.keywords], node.keywords)
-        lookups = node.args[:1] if function in ("get", "getenv", "setdefault", "pop") else []
+        given = _call_arguments(node)
+        lookups = node.args[:1] if _name(node.func) in ("get", "getenv", "setdefault", "pop") else []
     looked_up = set(lookups)
     for child in ast.iter_child_nodes(node):
-        yield "" if child in looked_up else max(given.get(child) or name, name, key=_suspicion), child
+        yield "" if child in looked_up else _most_secret([given.get(child) or name, name]), child
+
+
+def _call_arguments(call: ast.Call) -> dict[Any, Any]:
+    first = _text(call.args[0]) if call.args else None
+    # As in os.getenv("HF_TOKEN", default="...") and parser.add_argument("--token", default="...").
+    given = _entries([first if each.arg == "default" else each.arg for each in call.keywords], call.keywords)
+    if _name(call.func) == "login" or is_secret(_name(call.func)):  # also HTTPBasicAuth and set_token
+        return given | dict.fromkeys(call.args, "password")
+    return given | {call.args[1]: first} if len(call.args) == 2 else given  # putenv("HF_TOKEN", "...")
 
 
 def _entries(keys: list[Any], nodes: list[Any]) -> dict[Any, Any]:
-    texts = {
-        key: _text(n.value if isinstance(n, ast.keyword) else n) for key, n in zip(keys, nodes, strict=True)
-    }
-    names = dict(zip(texts, entry_names(texts), strict=True))
-    return {node: names[key] for key, node in zip(keys, nodes, strict=True)}
+    texts = (_text(node.value if isinstance(node, ast.keyword) else node) for node in nodes)
+    return dict(zip(nodes, names.entry_names(keys, texts), strict=True))
 
 
-def _suspicion(name: Any) -> tuple[bool, bool]:
-    return is_secret(name), may_be_secret(name)
+def _most_secret(candidates: Iterable[Any]) -> Any:
+    return max(candidates, key=lambda name: (is_secret(name), names.may_be_secret(name)))
 
 
 def _name(node: Any) -> Any:
@@ -133,14 +121,10 @@ def _text(node: Any) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def _joined_parts(node: ast.AST) -> Iterator[ast.AST]:
-    if isinstance(node, ast.JoinedStr):
-        yield from node.values
-    elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-        yield from _joined_parts(node.left)
-        yield from _joined_parts(node.right)
-    else:
-        yield node
+def _joined_parts(node: ast.AST) -> list[Any]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _joined_parts(node.left) + _joined_parts(node.right)
+    return node.values if isinstance(node, ast.JoinedStr) else [node]
 
 
 def _outermost(node: ast.AST, found: Mapping[ast.AST, str]) -> Iterator[Any]:
@@ -160,9 +144,8 @@ def _rewritten(f_string: ast.AST, found: Mapping[ast.AST, str], code_for: Callab
         def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
             parts = [self.visit(part) for part in node.values]
             fits = ast.Constant | ast.FormattedValue
-            return ast.JoinedStr(
-                [p if isinstance(p, fits) else ast.FormattedValue(p, -1, None) for p in parts]
-            )
+            node.values = [p if isinstance(p, fits) else ast.FormattedValue(p, -1, None) for p in parts]
+            return node
 
     return ast.unparse(Rewrite().visit(f_string))
 
@@ -178,7 +161,6 @@ def _redact_comments(source: str, known: set[str]) -> str:
                 if is_secret(named[1]) and not is_prose:
                     comment = comment[: named.end()] + REDACTED
                     break
-            lines[row - 1] = (
-                f"{lines[row - 1][:start]}#{hide(comment, known)}{lines[row - 1][token.end[1] :]}"
-            )
+            line = lines[row - 1]
+            lines[row - 1] = f"{line[:start]}#{hide(comment, known)}{line[token.end[1] :]}"
     return "".join(lines)

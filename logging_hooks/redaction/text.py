@@ -7,7 +7,14 @@ does, or takes all that it has scanned.
 import re
 from collections.abc import Iterable, Iterator
 
-from logging_hooks.redaction.names import is_ordinary, is_plain, is_secret, may_be_secret, names_revision
+from logging_hooks.redaction.names import (
+    is_ordinary,
+    is_plain,
+    is_revision,
+    is_secret,
+    may_be_secret,
+    names_secret,
+)
 
 REDACTED = "<redacted>"
 
@@ -26,7 +33,8 @@ _BY_PLACE = (
     r"""(?i)(?<![\w-])(?:proxy-|x-)?authorization[ \t]{0,8}[:=][ \t]{0,8}"""
     r"""(?:\w{1,16} )?([^\s'"][^\n'"]*)""",
     r"""(?i)(?<![\w-])(?:set-)?cookie[ \t]{0,8}:[ \t]{0,8}([^\s'"][^\n'"]*)""",
-    r"\b(?:[Bb]earer|BEARER|Basic|Api-?Key)(?: {1,8}|%20)(?![A-Z]?[a-z]{1,16}\b[ .,])([\w~+/.=%-]{4,})",
+    r"\b(?:[Bb]earer|BEARER|Api-?Key)(?: {1,8}|%20)(?![A-Z]?[a-z]{1,16}\b[ .,])([\w~+/.=%-]{4,})",
+    r"\bBasic(?: {1,8}|%20)(?![A-Z]?[a-z]{1,16}\b)([\w+/=%]{8,})",
     r"""(?<!\S)(?:-u|--user|--proxy-user)[ =]?['"]?[\w.@-]{1,64}:([^\s'"]+)""",
     r"""\b(?:sshpass|mysql|(?:docker|podman) login)\b[^\n]{0,80}? -p ?['"]?([^\s'"]+)""",
     r"""\b(?:wandb|-cli|hf auth) login(?: --[\w-]{1,32}){0,4} ['"]?(?![a-z]{1,16}\b)(\w[\w-]{5,})""",
@@ -43,7 +51,7 @@ _ISSUED = (
     r"(?:sk|gl[a-z]{2,4}|xox[a-z]|xapp|pypi|xai|nvapi|tskey)-(?=(?:\w{1,12}-){0,4}\w{12})(?=[a-z_-]{0,32}[A-Z\d])",
     r"(?:glpat|xox[a-z]|sk-proj|sk-ant)-[\w-]{8}",
     r"A[KS]IA[A-Z\d]{12}|AIza[\w-]{20}|ya29\.[\w-]{8}|dapi[\da-f]{32}|local-[\da-f]{40}",
-    r"eyJ[\w-]{4,512}\.",  # a JSON Web Token
+    r"eyJ[\w-]{4,512}\.|\d{8,12}:AA[\w-]{30}",  # a JSON Web Token, a Telegram bot's
 )
 _PATTERNS = [
     *map(re.compile, _BY_PLACE),
@@ -53,7 +61,7 @@ _PATTERNS = [
 _URL = re.compile(r"""\w://?[^\s'"`]+|\?[\w.%-]{1,64}=[^\s'"`]*""")
 _SECRET_PATH = re.compile(
     r"(?i)(?:/(?:hooks\.[\w.-]{1,64}|hc-ping\.com|ntfy\.sh)|/(?:web)?hooks?(?:b2)?|/token|/with/key"
-    r"|/services(?=/T\w{1,16}/B))/([^?#]+)|/bot(\d{1,16}:[\w-]+)"
+    r"|/t(?=/\w\w-[\w-]{36}/)|/services(?=/T\w{1,16}/B))/([^?#]+)|/bot(\d{1,16}:[\w-]+)"
 )
 _QUERY_FIELD = re.compile(r"[?#&;](?:([^?#&;=]{1,64})=)?([^#&;]*)")
 _SECRET_FIELD = re.compile(r"(?i)[kp]|key|sig|signature|code|state|session|sid|ticket")
@@ -73,7 +81,8 @@ _VALUE = re.compile(
 _PROSE = re.compile(r"[A-Z]?[a-z]{1,16},? [a-z\d$<]|[\d.,]{1,12}(?!\S)|-")
 # What stands for a secret: $TOKEN, $(cat file), {token}, %s, None.
 _STAND_IN = re.compile(
-    r"\$[({?]|`|(?:\$[A-Z_][A-Z_\d]{0,64}|\{\w{0,64}\}|%s|\.\.\.|None|True|False|<redacted>)[:,.;)\]}]{0,4}(?![^\s'\"@&])"
+    r"\$[({?]|`|(?:\$[A-Z_][A-Z_\d]{0,64}|\{(?:[A-Za-z_]{0,64}|\d)\}|%s|\.\.\.|None|True|False|<redacted>)"
+    r"[:,.;)\]}]{0,4}(?![^\s'\"@&])"
 )
 
 _HEX_KEY = re.compile(r"(?<![\w/@.])[\da-f]{40}(?![\w/])")
@@ -82,17 +91,18 @@ _LONG_WORD = re.compile(r"(?<![\w+/.-])[\w+-][\w+/-]{19,}={0,2}")
 
 def hide(text: str, known: Iterable[str] = (), name: object = "") -> str:
     """`text` without the `known` secrets and those that it shows itself. Hiding it again changes nothing."""
-    while spans := sorted([*find_secrets(text, name), *_occurrences(text, [*known, REDACTED])]):
+    while True:
+        words = [re.escape(word) for word in (*known, REDACTED) if word in text]
+        copies = [match.span() for word in words for match in re.finditer(word, text)]
         parts: list[str] = []
         hidden_to = 0
-        for start, end in spans:
+        for start, end in sorted([*find_secrets(text, name), *copies]):
             if start > hidden_to or not parts:
                 parts += [text[hidden_to:start], REDACTED]
             hidden_to = max(hidden_to, end)
         before, text = text, "".join(parts) + text[hidden_to:]
         if text == before:
-            break
-    return text
+            return text
 
 
 def find_secrets(text: str, name: object = "") -> Iterator[Span]:
@@ -101,12 +111,6 @@ def find_secrets(text: str, name: object = "") -> Iterator[Span]:
     for start, end in (*placed, *_in_urls(text), *_after_names(text), *_by_shape(text, str(name))):
         if start < end and not _STAND_IN.match(text, start):
             yield start, end
-
-
-def _occurrences(text: str, words: Iterable[str]) -> Iterator[Span]:
-    for word in words:
-        if word in text:
-            yield from (match.span() for match in re.finditer(re.escape(word), text))
 
 
 def _in_urls(text: str) -> Iterator[Span]:
@@ -131,30 +135,26 @@ def _after_names(text: str) -> Iterator[Span]:
     position = 0
     while named := _NAMED.search(text, position):
         name, position = named["name"], named.end()
-        if named["space"] and not name.startswith("--"):
-            continue
-        is_sure = is_secret(name)
-        if not (is_sure or may_be_secret(name)):
+        if not (is_secret(name) or may_be_secret(name)) or (named["space"] and not name.startswith("--")):
             continue
         in_phrase = text[max(0, named.start() - 16) : named.end("name")]  # "per token", "forward pass"
-        if (named["space"] or named["sign"] == ":") and (
-            _PROSE.match(text, position) or is_ordinary(in_phrase)
-        ):
+        may_be_prose = named["space"] or named["sign"] == ":"
+        if may_be_prose and (_PROSE.match(text, position) or is_ordinary(in_phrase)):
             continue
         if value := _VALUE.match(text, position):
             kind, position = value.lastgroup or "", value.end()
             start, end = value.span(kind)
             if kind == "bare":
                 end = start + len(value[kind].rstrip(",;:.)]}`"))
-            if is_sure or not (kind == "listed" or is_plain(text[start:end])):
+            if names_secret(name, text[start:end]) and (kind != "listed" or is_secret(name)):
                 yield start, end
 
 
 def _by_shape(text: str, name: str) -> Iterator[Span]:
-    if names_revision(name):
+    if is_revision(name):
         return
     for key in _HEX_KEY.finditer(text):
-        if not names_revision(text[max(0, key.start() - 24) : key.start()]):
+        if not is_revision(text[max(0, key.start() - 24) : key.start()]):
             yield key.span()
     for word in _LONG_WORD.finditer(text):
         if _is_random(word[0]):

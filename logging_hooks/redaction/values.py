@@ -10,7 +10,8 @@ from typing import Any
 from urllib.parse import quote
 
 from logging_hooks.jsonl import strict_json
-from logging_hooks.redaction.names import entry_names, is_plain, is_secret, item_names, may_be_secret
+from logging_hooks.redaction import names
+from logging_hooks.redaction.names import is_plain, is_secret, may_be_secret
 from logging_hooks.redaction.text import REDACTED, find_secrets, hide
 
 SHORTEST_COPY = 8  # a shorter secret is hidden in its own place only: elsewhere it would match by chance
@@ -56,28 +57,22 @@ def _in_environment(variables: tuple[tuple[str, str], ...]) -> list[str]:
 
 
 def _search(value: Any, name: Any = "", depth: int = 0) -> Iterator[str]:
-    if (text := _as_text(value)) is not None:
-        yield from _in_text(text, name, called=name)
+    if isinstance(value, bytes | bytearray):
+        value = value.decode(errors="replace")
+    if isinstance(value, str | os.PathLike):
+        yield from _in_text(str(value), name, called=name)
     elif depth < _DEEPEST:
         for inner, item in _named_items(_as_container(value), name):
-            keeps_name = is_secret(name) or (may_be_secret(name) and not is_secret(inner))
-            if isinstance(item, int | float):  # most of a long list
-                continue
-            yield from _search(item, name if keeps_name else inner, depth + 1)
+            if not isinstance(item, int | float):  # most of a long list
+                keeps_name = is_secret(name) or (may_be_secret(name) and not is_secret(inner))
+                yield from _search(item, name if keeps_name else inner, depth + 1)
 
 
 def _in_text(text: str, name: Any, called: Any) -> Iterator[str]:
-    is_named = is_secret(name) or (may_be_secret(name) and not is_plain(text))
     is_path = text.startswith("/") and (is_plain(text) or os.path.exists(text))  # noqa: PTH110 - as in $PWD
-    if is_named and not is_path:
+    if names.names_secret(name, text) and not is_path:
         yield text
     yield from (text[start:end] for start, end in find_secrets(text, called))
-
-
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, bytes | bytearray):
-        return value.decode(errors="replace")
-    return str(value) if isinstance(value, str | os.PathLike) else None
 
 
 def _as_container(value: Any) -> Any:
@@ -89,9 +84,9 @@ def _as_container(value: Any) -> Any:
 def _named_items(value: Any, name: Any) -> list[tuple[Any, Any]]:
     """A dict's or a list's items, each with the name that it goes by."""
     if isinstance(value, Mapping):
-        return list(zip(entry_names(value), value.values(), strict=True))
+        return list(zip(names.entry_names(list(value), value.values()), value.values(), strict=True))
     if isinstance(value, list | tuple):
-        return list(zip(getattr(value, "_fields", None) or item_names(value, name), value, strict=True))
+        return list(zip(getattr(value, "_fields", None) or names.item_names(value, name), value, strict=True))
     return []
 
 
@@ -101,7 +96,9 @@ def _hide_in_key(key: Any, known: set[str]) -> str:
 
 
 def _convert(value: Any, name: Any, is_doubtful: bool, known: set[str]) -> Any:
-    if value is not None and is_secret(name):
+    if names.is_harmless(value):
+        return strict_json(value)
+    if is_secret(name):
         return REDACTED
     if isinstance(value, type) or (callable(value) and hasattr(value, "__name__")):
         return value.__name__
@@ -117,6 +114,6 @@ def _convert(value: Any, name: Any, is_doubtful: bool, known: set[str]) -> Any:
         return str(value)
     if isinstance(value, str | os.PathLike):
         return REDACTED if is_doubtful and not is_plain(str(value)) else hide(str(value), known, name)
-    if value is None or isinstance(value, int | float):
+    if isinstance(value, int | float):
         return strict_json(value)
     return type(value).__name__  # a repr could hold anything, and changes with the object's address

@@ -52,6 +52,15 @@ def test_forty_hex_digits_are_a_key_unless_they_are_called_a_revision():
     assert redact({"WB": HEX_KEY[::-1], "REVISION": HEX_KEY}) == {"WB": "<redacted>", "REVISION": HEX_KEY}
 
 
+@pytest.mark.parametrize("name", ["DB_PASS", "OPENAI_KEY", "HF_TOKEN", "password"])
+def test_a_secret_name_hides_even_a_plain_word(name):
+    assert "swordfish" not in str(redact({name: "swordfish"})) + redact_source(f"{name} = 'swordfish'", {})
+
+
+def test_a_doubtful_name_hides_a_phrase():
+    assert redact({"KEY": "correct-horse-battery"}) == {"KEY": "<redacted>"}
+
+
 def test_a_copy_of_a_variables_secret_is_hidden_under_any_name(monkeypatch):
     monkeypatch.setenv("DB_PASS", f"{S}/one")
     monkeypatch.setenv("DATABASE_URL", f"postgres://me:{S}two@{HOST}")
