@@ -7,9 +7,9 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 from tensorboard.util.tensor_util import make_ndarray
 
 from logging_hooks import TensorBoardHook
-from logging_hooks.sinks import wandb_client
 from tests.logging_hooks.tools import EachStep, fit
 from tests.train import train, write_config
+from tests.wandb_tools import read_offline_runs
 
 
 def scalars(folder, tag):
@@ -32,20 +32,20 @@ def test_numbers_are_on_the_disk_after_each_step_and_text_gets_a_notice(tmp_path
     assert capsys.readouterr().err.count("note is left out") == 1
 
 
-def test_a_resumed_run_gives_one_curve_at_the_interval(tmp_path, monkeypatch):
-    sent = []
-    monkeypatch.setattr(wandb_client.Client, "log", lambda _, row: sent.append((row["step"], row["loss"])))
+@pytest.mark.slow
+def test_a_resumed_run_gives_one_curve_at_the_interval(tmp_path):
     settings = dict(TENSORBOARD=True, LOG_STEPS=4, SAVE_STEPS=6, EVAL_STEPS=7)
-    run = train(tmp_path, settings)
+    run = train(tmp_path, settings, wandb="offline")
     shutil.rmtree(run.checkpoints[0])  # as if killed after step 10, with step 6 saved
     (tmp_path / "summary.json").unlink()
-    train(tmp_path, settings)
+    train(tmp_path, settings, wandb="offline")
     losses = run.column("loss")
     assert len(losses) == 10 and run.rows[6]["resumed_from"] == 6
     steps, means = zip(*scalars(tmp_path / "tensorboard", "loss"), strict=True)
     assert steps == (4, 7, 8, 10)
     assert means == pytest.approx([fmean(losses[a:b]) for a, b in ((0, 4), (4, 7), (4, 8), (8, 10))])
     assert [step for step, _ in scalars(tmp_path / "tensorboard", "val_loss")] == [7, 10]
+    sent = [(row["step"], row["loss"]) for start in read_offline_runs(tmp_path) for row in start.history]
     assert sent == [(step, pytest.approx(mean)) for step, mean in zip(steps, means, strict=True)]  # to W&B
 
 
