@@ -28,7 +28,10 @@ def quiet_imports() -> Iterator[None]:
     """Importing ColossalAI warns of apex, TensorNVMe and deprecations, none of which concern a run."""
     # On a CPU with bf16, bitsandbytes asks for a package to run its 4-bit inference.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        # ColossalAI brings in torchao, which gives a root logger that has no handler one of its own.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
         warnings.simplefilter("ignore")
         # torch.distributed.optim turns the warnings back on for its own notice, so they are not shown either.
         warnings.showwarning = lambda *args, **kwargs: None

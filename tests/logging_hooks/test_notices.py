@@ -17,12 +17,12 @@ def trace_on_every_rank(folder):
     disable_existing_loggers()  # as ColossalAI's examples begin
     launch()
     fit(TraceHook(folder, skip=1, steps=1))
-    return logging.getLogger().handlers
+    return len(logging.root.handlers)
 
 
 @pytest.mark.slow
 def test_a_script_with_no_logging_set_up_prints_a_notice_once(tmp_path, capsys):
-    assert run_ranks(trace_on_every_rank, 2, tmp_path / f"token={SECRET}") == [[], []]
+    assert run_ranks(trace_on_every_rank, 2, tmp_path / f"token={SECRET}") == [0, 0]
     lines = [line for line in capsys.readouterr().out.splitlines() if "trace" in line]
     assert lines == [f"To see the trace, open {tmp_path}/token=<redacted> at https://ui.perfetto.dev"]
 
