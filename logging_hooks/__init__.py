@@ -7,11 +7,14 @@ The names in `__all__` are the public interface. The modules behind them are int
 """
 
 # ruff: noqa: F401
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logging_hooks.compat import quiet_imports
 
+# Each of these imports is made on first use: ColossalAI takes seconds to load, and reading a log needs none.
 if TYPE_CHECKING:
     from logging_hooks.jsonl import read_metrics, strict_json
     from logging_hooks.measure.memory import PeakMemoryHook
@@ -30,26 +33,9 @@ if TYPE_CHECKING:
     from logging_hooks.sinks.wandb_hook import WandBHook
     from logging_hooks.timeline import phase
 
-# Names resolve on first use: the hooks import ColossalAI, which takes seconds, and reading a log need not.
-_NAMES = {
-    "jsonl": ["read_metrics", "strict_json"],
-    "measure.memory": ["PeakMemoryHook"],
-    "measure.peaks": ["peak_tflops"],
-    "measure.phases": ["PhaseHook"],
-    "measure.speed": ["SpeedHook"],
-    "measure.trace": ["TraceHook"],
-    "measure.weight_norms": ["WeightNormHook"],
-    "parsing.logs": ["Throughput", "parse_log", "parse_throughput", "read_log"],
-    "record": ["paused", "run_summary", "step_record"],
-    "redaction": ["redact"],
-    "sinks.base": ["Sink"],
-    "sinks.jsonl": ["JsonlHook"],
-    "sinks.tensorboard": ["TensorBoardHook"],
-    "sinks.terminal": ["TerminalHook"],
-    "sinks.wandb_hook": ["WandBHook"],
-    "timeline": ["phase"],
-}
-_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+(_block,) = (node for node in ast.parse(Path(__file__).read_bytes()).body if isinstance(node, ast.If))
+_imports = [line for line in _block.body if isinstance(line, ast.ImportFrom)]
+_MODULES = {each.name: str(line.module) for line in _imports for each in line.names}
 __all__ = sorted(_MODULES)
 
 
@@ -57,7 +43,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with quiet_imports():
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The format of metrics.jsonl: strict JSON, one row a step."""
+"""The format of metrics.jsonl: strict JSON, one record a line."""
 
 import json
 import math
@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from logging_hooks.record import Record
+from logging_hooks.record import Record, plain
 
 _NON_FINITE = ("nan", "inf", "-inf")
 
 
 def strict_json(value: Any) -> Any:
     """`value` with non-finite numbers, at any depth, as the strings "nan", "inf" and "-inf"."""
-    if hasattr(value, "tolist"):  # tensors and NumPy values
-        value = value.tolist()
+    value = plain(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, Mapping):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -41,34 +40,21 @@ class Clock:
             self.on_change(None)
 
 
-@dataclass
-class _Shared:
-    record: Record = field(default_factory=dict)
-    summary: Record = field(default_factory=dict)
-    clock: Clock = field(default_factory=Clock)
-
-
-def _shared(trainer: Any) -> _Shared:
-    if "logging_hooks" not in trainer.states:
-        trainer.states["logging_hooks"] = _Shared()
-    return trainer.states["logging_hooks"]
-
-
 def step_record(trainer: Any) -> Record:
     """The numbers of the step in progress, with `step` counted from 1. Every sink writes what is put here."""
-    shared = _shared(trainer)
-    if shared.record.get("step") != trainer.cur_step + 1:
-        shared.record = {"step": trainer.cur_step + 1}
-    return shared.record
+    step = trainer.cur_step + 1
+    if trainer.states.get("logging_hooks/record", {}).get("step") != step:
+        trainer.states["logging_hooks/record"] = {"step": step}
+    return trainer.states["logging_hooks/record"]
 
 
 def run_summary(trainer: Any) -> Record:
     """The run's summary. It is complete when the sinks close."""
-    return _shared(trainer).summary
+    return trainer.states.setdefault("logging_hooks/summary", {})
 
 
 def training_clock(trainer: Any) -> Clock:
-    return _shared(trainer).clock
+    return trainer.states.setdefault("logging_hooks/clock", Clock())
 
 
 @contextmanager
@@ -87,6 +73,11 @@ def steps_before_start(trainer: Any) -> int:
     """In `before_train`, the steps that earlier starts have done."""
     # The stock Trainer resumes from `cur_epoch`, and sets `cur_step` only after `before_train`.
     return trainer.cur_step or trainer.cur_epoch * trainer.steps_per_epoch
+
+
+def plain(value: Any) -> Any:
+    """A tensor or a NumPy value as Python numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def given_arguments(hook: Any) -> dict[str, Any]:

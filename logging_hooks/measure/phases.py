@@ -28,20 +28,18 @@ class PhaseHook(PerRankHook):
     """
 
     names = (*PHASES, *BETWEEN_STEPS)
-    _running: "PhaseHook | None" = None
+    _undo = contextlib.ExitStack()  # of the class: a process has one timeline
 
     def __init__(self) -> None:
         super().__init__(priority=STEP_END - 1)
-        self._undo = contextlib.ExitStack()
 
     def after_hook_is_attached(self, trainer: Any) -> None:
         super().after_hook_is_attached(trainer)
         require(trainer, SpeedHook)  # its step time is what the phases are held against
 
     def before_train(self, trainer: Any) -> None:
-        if PhaseHook._running is not None:  # a stock `fit` raised, and the script went on
-            PhaseHook._running._stop()
-        PhaseHook._running = self
+        self._undo.close()  # a stock `fit` may have raised, and the script gone on
+        self._undo.callback(setattr, Timeline, "active", None)
         self._timeline = Timeline.active = Timeline(ranks.on_gpu())
         clock = training_clock(trainer)
         self._undo.callback(setattr, clock, "on_change", clock.on_change)
@@ -97,17 +95,13 @@ class PhaseHook(PerRankHook):
 
     def after_train(self, trainer: Any) -> None:
         self._lap()  # the last checkpoint
-        self._stop()
+        self._undo.close()
         if steps := self._sums.pop("steps", 0):
             own = {name: total / steps for name, total in self._sums.items()}
             own |= {name: fmean(seconds) for name, seconds in self._pauses.items()}
             run_summary(trainer)["phases"] = _summarise(ranks.gather_objects(own), steps)
 
     def on_error(self, trainer: Any, error: BaseException) -> None:
-        self._stop()
-
-    def _stop(self) -> None:
-        PhaseHook._running = Timeline.active = None
         self._undo.close()
 
 
@@ -121,9 +115,9 @@ def _timed_backward(backward: Callable) -> Callable:
 
 def _by_phase(seconds: Seconds, names: tuple[str, ...] = PHASES) -> Seconds:
     """A part, such as "hooks/WandBHook", counts towards its phase."""
-    totals: Counter[str] = Counter()
+    totals: Seconds = defaultdict(float)
     for name, value in seconds.items():
-        totals.update({name.partition("/")[0]: value})
+        totals[name.partition("/")[0]] += value
     return {name: totals[name] for name in names if name in totals}
 
 

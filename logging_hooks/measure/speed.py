@@ -34,20 +34,15 @@ class SpeedHook(BaseHook):
         peak_tflops: float | None = None,
     ) -> None:
         super().__init__(priority=STEP_END)
-        _check_positive(
-            samples_per_step=samples_per_step,
-            tokens_per_sample=tokens_per_sample,
-            flops_per_token=flops_per_token,
-            peak_tflops=peak_tflops,
-        )
+        self.samples_per_step, self.tokens_per_sample = samples_per_step, tokens_per_sample
+        self.flops_per_token, self.peak_tflops = flops_per_token, peak_tflops
+        for name in ("samples_per_step", "tokens_per_sample", "flops_per_token", "peak_tflops"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number, not {value!r}")
         if flops_per_token and not tokens_per_sample:
             raise ValueError("flops_per_token needs tokens_per_sample")
         if peak_tflops and not flops_per_token:
             raise ValueError("peak_tflops needs flops_per_token")
-        self.samples_per_step = samples_per_step
-        self.tokens_per_sample = tokens_per_sample
-        self.flops_per_token = flops_per_token
-        self.peak_tflops = peak_tflops
         self._summary = RateSummary()
 
     def recall(self, row: Record) -> None:
@@ -99,9 +94,3 @@ class SpeedHook(BaseHook):
             if self.peak_tflops:
                 rates["mfu"] = 100 * rates["tflops"] / self.peak_tflops
         return rates
-
-
-def _check_positive(**arguments: float | None) -> None:
-    for name, value in arguments.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a positive number, not {value!r}")

@@ -13,6 +13,7 @@ from logging_hooks import compat, ranks
 from logging_hooks.record import MEASURE, check_count, step_record
 
 logger = ranks.get_logger(__name__)
+_ATTRIBUTES = {"embed_layer_norm": "embed", "head_layer_norm": "head", "decoder_layer_norm_mean": "blocks"}
 _CPU_CHUNK = 2**18  # elements: the fp32 copy of one stays in cache
 _ROW = 256
 
@@ -33,19 +34,14 @@ class WeightNormHook(BaseHook):
             logger.warning("Weight norms are not recorded: no rank holds the whole model.")
             return
         model = _unwrap(trainer.engine.model)
-        for metric, attribute in (
-            ("embed_layer_norm", "embed"),
-            ("head_layer_norm", "head"),
-            ("decoder_layer_norm_mean", "blocks"),
-        ):
+        for metric, attribute in _ATTRIBUTES.items():
             found = getattr(model, attribute, None)
             modules: list[Any] = list(found) if attribute == "blocks" and found is not None else [found]
             if modules and all(isinstance(module, nn.Module) and _weights(module) for module in modules):
                 self._components[metric] = modules
             else:
-                logger.warning(
-                    f"{metric} is not recorded: {type(model).__name__} has no weights in .{attribute}."
-                )
+                kind = type(model).__name__
+                logger.warning(f"{metric} is not recorded: {kind} has no weights in .{attribute}.")
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         record = step_record(trainer)

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from logging_hooks.jsonl import strict_json
+from logging_hooks.record import plain
 from logging_hooks.redaction import names
 from logging_hooks.redaction.names import is_plain, is_secret, may_be_secret
 from logging_hooks.redaction.text import REDACTED, find_secrets, hide
@@ -103,7 +104,7 @@ def _convert(value: Any, name: Any, is_doubtful: bool, known: set[str]) -> Any:
     if isinstance(value, type) or (callable(value) and hasattr(value, "__name__")):
         return value.__name__
     is_doubtful = is_doubtful or may_be_secret(name)
-    value = _as_container(value.tolist() if hasattr(value, "tolist") else value)
+    value = _as_container(plain(value))
     if isinstance(value, Mapping | list | tuple):
         named = _named_items(value, name)
         items = [_convert(item, _hide_in_key(inner, known), is_doubtful, known) for inner, item in named]

@@ -32,10 +32,9 @@ class JsonlHook(Sink):
     def _drop_rows_after(self, step: int) -> None:
         # Written aside and renamed, so that a kill at this moment loses nothing.
         kept = self.path.with_name(f"{self.path.name}.tmp")
+        lines = (line.strip() + b"\n" for line, record in iter_lines(self.path) if record["step"] <= step)
         with kept.open("wb") as file:
-            file.writelines(
-                line.strip() + b"\n" for line, row in iter_lines(self.path) if row["step"] <= step
-            )
+            file.writelines(lines)
             file.flush()
             os.fsync(file.fileno())
         kept.replace(self.path)

@@ -24,9 +24,10 @@ class TerminalHook(Sink):
 
     def __init__(self, console: Console | None = None, log_steps: int | None = None) -> None:
         super().__init__(SINK + 1, log_steps)  # the other sinks have their say before the display appears
-        self.console = console or Console()
+        self.console: Any = console
 
     def open(self, trainer: Any) -> None:
+        self.console = self.console or Console()
         self._total: int | None = trainer.max_steps or trainer.max_epochs * trainer.steps_per_epoch or None
         self._first: tuple[int, float] | None = None  # a step, and when it ended
         self._val_loss: float | None = None
@@ -65,9 +66,6 @@ class TerminalHook(Sink):
         else:
             self._print(record)
 
-    def _print(self, record: Record) -> None:
-        self.console.print(Text(self._line(record)), soft_wrap=True)
-
     def _display(self, record: Record) -> RenderableType:
         bar = Table.grid(padding=(0, 2), expand=True)
         bar.add_column(no_wrap=True, style="bold")
@@ -76,11 +74,11 @@ class TerminalHook(Sink):
         bar.add_row(self._position(record), ProgressBar(self._total, record["step"]), self._time_left(record))
         return Group(bar, Text("   ".join(_figures(record, self._val_loss))))
 
-    def _line(self, record: Record) -> str:
+    def _print(self, record: Record) -> None:
         # A validation's loss takes the place of the time left, which keeps the line near 80 columns.
         left = "" if "val_loss" in record else self._time_left(record)
         parts = [self._position(record), *_figures(record, record.get("val_loss")), left]
-        return "  ".join(filter(None, parts))
+        self.console.print(Text("  ".join(filter(None, parts))), soft_wrap=True)
 
     def _position(self, record: Record) -> str:
         if self._total is None:

@@ -37,11 +37,8 @@ def user_settings() -> wandb.Settings:
 
 
 def _unless_set(defaults: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in defaults.items() if _variable(name) not in os.environ}
-
-
-def _variable(setting: str) -> str:
-    return "WANDB_" + setting.removeprefix("x").upper()  # x_name is WANDB__NAME
+    variables = {name: "WANDB_" + name.removeprefix("x").upper() for name in defaults}  # x_name: WANDB__NAME
+    return {name: value for name, value in defaults.items() if variables[name] not in os.environ}
 
 
 class Client:
@@ -50,7 +47,8 @@ class Client:
     def __init__(self, **options: Any) -> None:
         self._borrowed = wandb.run is not None
         self.run, where = (wandb.run, "") if wandb.run is not None else _start(_without_secrets(options))
-        self._sync = f"wandb sync {shlex.quote(_short(Path(self.run.dir).parent))}"
+        folder = str(Path(self.run.dir).parent).removeprefix(f"{Path.cwd()}{os.sep}")
+        self._sync = f"wandb sync {shlex.quote(folder)}"
         self._broken = False
         self.run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
         if self._borrowed:
@@ -73,9 +71,8 @@ class Client:
             self.run.log(row)
         except Exception as error:
             self._broken = True
-            logger.warning(
-                f"W&B: logging stopped at step {row['step']} ({_reason(error)}). Training goes on."
-            )
+            reason = _reason(error)
+            logger.warning(f"W&B: logging stopped at step {row['step']} ({reason}). Training goes on.")
 
     def finish(self, summary: Record, exit_code: int) -> None:
         if self._borrowed:  # the script ends it, and may have done so already
@@ -88,9 +85,8 @@ class Client:
 
         timeout = self.run.settings.finish_timeout
         if error := _attempt(finish, timeout + _GRACE_SECONDS if timeout else None):
-            logger.warning(
-                f"W&B: the run is not fully uploaded ({_reason(error)}). To complete it: {self._sync}"
-            )
+            reason = _reason(error)
+            logger.warning(f"W&B: the run is not fully uploaded ({reason}). To complete it: {self._sync}")
         shut_down(exit_code)
 
 
@@ -151,7 +147,3 @@ def _attempt(action: Callable[[], None], seconds: float | None) -> BaseException
 def _reason(error: BaseException) -> str:
     first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
     return first_sentence or type(error).__name__
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

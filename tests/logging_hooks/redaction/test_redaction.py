@@ -30,6 +30,10 @@ def test_ordinary_names(name):
     assert redact({name: "kept"}) == {name: "kept"}
 
 
+def test_a_fraction_is_no_secret():
+    assert redact({"trade-secrets": 0.3, "code": 0.7}) == {"trade-secrets": 0.3, "code": 0.7}
+
+
 def test_secrets_inside_other_values(monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "from-the-environment")
     config = {
