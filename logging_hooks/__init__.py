@@ -1,13 +1,20 @@
 """ColossalAI hooks that measure a run and report it to W&B, a file and the terminal. See docs/hooks.md.
 
+In each step, the hooks of `measure/` put numbers in one shared dict, the step's record (`record`). `reduce`
+exchanges those that differ between ranks, and the hooks of `sinks/` write the record down on rank 0.
+
 The names in `__all__` are the public interface. The modules behind them are internal.
 """
 
+# ruff: noqa: F401
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from logging_hooks.quiet import quiet_imports
+from logging_hooks.compat import quiet_imports
 
+# Each of these imports is made on first use: ColossalAI takes seconds to load, and reading a log needs none.
 if TYPE_CHECKING:
     from logging_hooks.jsonl import read_metrics, strict_json
     from logging_hooks.measure.memory import PeakMemoryHook
@@ -26,63 +33,17 @@ if TYPE_CHECKING:
     from logging_hooks.sinks.wandb_hook import WandBHook
     from logging_hooks.timeline import phase
 
-__all__ = [
-    "JsonlHook",
-    "PeakMemoryHook",
-    "PhaseHook",
-    "Sink",
-    "SpeedHook",
-    "TensorBoardHook",
-    "TerminalHook",
-    "Throughput",
-    "TraceHook",
-    "WandBHook",
-    "WeightNormHook",
-    "parse_log",
-    "parse_throughput",
-    "paused",
-    "peak_tflops",
-    "phase",
-    "read_log",
-    "read_metrics",
-    "redact",
-    "run_summary",
-    "step_record",
-    "strict_json",
-]
-
-# Names resolve on first use: the hooks import ColossalAI, which takes seconds, and reading a log need not.
-_MODULES = {
-    "JsonlHook": "sinks.jsonl",
-    "PeakMemoryHook": "measure.memory",
-    "PhaseHook": "measure.phases",
-    "Sink": "sinks.base",
-    "SpeedHook": "measure.speed",
-    "TensorBoardHook": "sinks.tensorboard",
-    "TerminalHook": "sinks.terminal",
-    "Throughput": "parsing.logs",
-    "TraceHook": "measure.trace",
-    "WandBHook": "sinks.wandb_hook",
-    "WeightNormHook": "measure.weight_norms",
-    "parse_log": "parsing.logs",
-    "parse_throughput": "parsing.logs",
-    "paused": "record",
-    "peak_tflops": "measure.peaks",
-    "phase": "timeline",
-    "read_log": "parsing.logs",
-    "read_metrics": "jsonl",
-    "redact": "redaction",
-    "run_summary": "record",
-    "step_record": "record",
-    "strict_json": "jsonl",
-}
+(_block,) = (node for node in ast.parse(Path(__file__).read_bytes()).body if isinstance(node, ast.If))
+_imports = [line for line in _block.body if isinstance(line, ast.ImportFrom)]
+_MODULES = {each.name: str(line.module) for line in _imports for each in line.names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with quiet_imports():
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -9,9 +9,11 @@ from colossalai.legacy.trainer.hooks import BaseHook
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from logging_hooks import ranks
+from logging_hooks import compat, ranks
 from logging_hooks.record import MEASURE, check_count, step_record
 
+logger = ranks.get_logger(__name__)
+_ATTRIBUTES = {"embed_layer_norm": "embed", "head_layer_norm": "head", "decoder_layer_norm_mean": "blocks"}
 _CPU_CHUNK = 2**18  # elements: the fp32 copy of one stays in cache
 _ROW = 256
 
@@ -29,22 +31,17 @@ class WeightNormHook(BaseHook):
         if ranks.rank() != 0:  # data-parallel ranks hold the same weights
             return
         if _is_sharded(trainer.engine.model):
-            ranks.notice("Weight norms are not recorded: no rank holds the whole model.")
+            logger.warning("Weight norms are not recorded: no rank holds the whole model.")
             return
         model = _unwrap(trainer.engine.model)
-        for metric, attribute in (
-            ("embed_layer_norm", "embed"),
-            ("head_layer_norm", "head"),
-            ("decoder_layer_norm_mean", "blocks"),
-        ):
+        for metric, attribute in _ATTRIBUTES.items():
             found = getattr(model, attribute, None)
             modules: list[Any] = list(found) if attribute == "blocks" and found is not None else [found]
             if modules and all(isinstance(module, nn.Module) and _weights(module) for module in modules):
                 self._components[metric] = modules
             else:
-                ranks.notice(
-                    f"{metric} is not recorded: {type(model).__name__} has no weights in .{attribute}."
-                )
+                kind = type(model).__name__
+                logger.warning(f"{metric} is not recorded: {kind} has no weights in .{attribute}.")
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         record = step_record(trainer)
@@ -66,8 +63,8 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 @torch.no_grad()
 def _norms(weights: list[Tensor]) -> list[float]:
-    if all(weight.is_cuda for weight in weights):  # a few launches and one transfer, however many tensors
-        return torch.stack(torch._foreach_norm(weights, 2, dtype=torch.float32)).tolist()
+    if all(weight.is_cuda for weight in weights):
+        return compat.fused_norms(weights)
     return [math.sqrt(cpu_sum_of_squares(weight.reshape(-1))) for weight in weights]
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import wandb
-from wandb.sdk.lib.gitlib import GitRepo
 
-from logging_hooks.ranks import notice
+from logging_hooks import compat
+from logging_hooks.ranks import get_logger
 from logging_hooks.record import Record
 from logging_hooks.redaction import holds_secret, scrub
 
+logger = get_logger(__name__)
 # Each gives way to its WANDB_* variable.
 _SETTINGS: dict[str, Any] = {
     "silent": True,
@@ -23,7 +24,7 @@ _SETTINGS: dict[str, Any] = {
     "init_timeout": 8.0,
     "finish_timeout": 8.0,
     "finish_timeout_raises": True,
-    "x_transaction_log_flush_interval": 1.0,  # all that a kill can lose
+    compat.WANDB_FLUSH_SECONDS: 1.0,  # all that a kill can lose
 }
 # Offline there is no server to give up on, only a machine that may be busy.
 _OFFLINE_SETTINGS: dict[str, Any] = {"init_timeout": 90.0, "finish_timeout": 90.0}
@@ -36,11 +37,8 @@ def user_settings() -> wandb.Settings:
 
 
 def _unless_set(defaults: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in defaults.items() if _variable(name) not in os.environ}
-
-
-def _variable(setting: str) -> str:
-    return "WANDB_" + setting.removeprefix("x").upper()  # x_name is WANDB__NAME
+    variables = {name: "WANDB_" + name.removeprefix("x").upper() for name in defaults}  # x_name: WANDB__NAME
+    return {name: value for name, value in defaults.items() if variables[name] not in os.environ}
 
 
 class Client:
@@ -49,15 +47,16 @@ class Client:
     def __init__(self, **options: Any) -> None:
         self._borrowed = wandb.run is not None
         self.run, where = (wandb.run, "") if wandb.run is not None else _start(_without_secrets(options))
-        self._sync = f"wandb sync {shlex.quote(_short(Path(self.run.dir).parent))}"
+        folder = str(Path(self.run.dir).parent).removeprefix(f"{Path.cwd()}{os.sep}")
+        self._sync = f"wandb sync {shlex.quote(folder)}"
         self._broken = False
         self.run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume
         if self._borrowed:
-            notice("W&B: logging to the run that the script started. Its labels and config stay as they are.")
+            logger.warning("W&B: logging to the run that the script started, with its labels and config.")
         elif self.run.offline:
-            notice(f"W&B: {where}. To upload the run: {self._sync}")
+            logger.warning(f"W&B: {where}. To upload the run: {self._sync}")
         elif not self.run.disabled:
-            notice(f"W&B: {self.run.url}")
+            logger.warning(f"W&B: {self.run.url}")
 
     def save(self, name: str, text: str) -> None:
         if not self.run.disabled:
@@ -72,7 +71,8 @@ class Client:
             self.run.log(row)
         except Exception as error:
             self._broken = True
-            notice(f"W&B: logging stopped at step {row['step']} ({_reason(error)}). Training goes on.")
+            reason = _reason(error)
+            logger.warning(f"W&B: logging stopped at step {row['step']} ({reason}). Training goes on.")
 
     def finish(self, summary: Record, exit_code: int) -> None:
         if self._borrowed:  # the script ends it, and may have done so already
@@ -85,22 +85,23 @@ class Client:
 
         timeout = self.run.settings.finish_timeout
         if error := _attempt(finish, timeout + _GRACE_SECONDS if timeout else None):
-            notice(f"W&B: the run is not fully uploaded ({_reason(error)}). To complete it: {self._sync}")
+            reason = _reason(error)
+            logger.warning(f"W&B: the run is not fully uploaded ({reason}). To complete it: {self._sync}")
         shut_down(exit_code)
 
 
 def shut_down(exit_code: int = 0) -> None:
     """End W&B's service process. Left to W&B, that happens at exit, and with no time limit."""
     _attempt(lambda: wandb.teardown(exit_code), _GRACE_SECONDS)
-    wandb.run = None  # one that could not finish stays there, and would be taken for the script's own
+    compat.forget_wandb_run()
 
 
 def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
     """Besides the labels, W&B stores the command line and the git remote, whose user may be a token."""
     user = user_settings()
-    private: dict[str, Any] = {"x_disable_meta": True} if holds_secret(sys.argv[1:], {}) else {}
+    private: dict[str, Any] = {compat.WANDB_NO_METADATA: True} if holds_secret(sys.argv[1:], {}) else {}
     if not user.disable_git and user.mode != "disabled":
-        remote = GitRepo(user.git_root, user.git_remote, remote_url=user.git_remote_url).remote_url
+        remote = compat.wandb_git_remote(user)
         if remote and scrub(remote) != remote:
             private["git_remote_url"] = scrub(remote)
     labels = {name: scrub(options[name]) for name in ("name", "group", "notes") if options.get(name)}
@@ -146,7 +147,3 @@ def _attempt(action: Callable[[], None], seconds: float | None) -> BaseException
 def _reason(error: BaseException) -> str:
     first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
     return first_sentence or type(error).__name__
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

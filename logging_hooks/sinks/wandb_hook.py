@@ -12,22 +12,21 @@ import wandb
 from colossalai.legacy.core import global_context as gpc
 
 from logging_hooks.measure.memory import PeakMemoryHook
-from logging_hooks.ranks import notice
+from logging_hooks.ranks import get_logger
 from logging_hooks.record import Record
 from logging_hooks.redaction import redact, redact_source, remember_secrets
 from logging_hooks.reduce import require
 from logging_hooks.sinks import wandb_client, wandb_labels, wandb_sweep
 from logging_hooks.sinks.base import Sink
 
+logger = get_logger(__name__)
 DEFAULT_PROJECT = "llm-quant"
 # The names that existing dashboards plot.
 ALIASES = {"samples_per_sec": "per_step_metrics.samples_per_sec", "tflops": "per_step_metrics.Tflops"}
 
 
 class WandBHook(Sink):
-    """One W&B run for the job, with one `log` a step or an interval.
-
-    It needs no arguments and no other hook of ours.
+    """One W&B run for the job, with one `log` a step or an interval. It needs no other hook of ours.
 
     An argument wins over its WANDB_* variable, and that over our default; tags add up. `config` defaults to
     `gpc.config`, and `base_files` are those that `config_file` builds on. W&B's files go to
@@ -51,20 +50,19 @@ class WandBHook(Sink):
         log_steps: int | None = None,
     ) -> None:
         super().__init__(log_steps=log_steps)
-        self.project, self.name, self.group = project, name, group
+        self.project, self.name, self.group, self.run_id = project, name, group, run_id
         self.tags = [tags] if isinstance(tags, str) else list(tags)
         self.config = config
         self.config_file = Path(config_file) if config_file else None
         self.base_files, self.steps_logged = [Path(file) for file in base_files], steps_logged
         self.directory = Path(directory) if directory else None
-        # Not from `random`: runs with the same seed would share an id.
-        self.run_id = run_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-        self._is_id_given = bool(run_id)  # a config that lists this hook may name the run
         self._client: wandb_client.Client | None = None
 
     def after_hook_is_attached(self, trainer: Any) -> None:
         super().after_hook_is_attached(trainer)
         require(trainer, PeakMemoryHook)
+        # Not from `random`: runs with the same seed would share an id.
+        self.run_id = self.run_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
 
     def open(self, trainer: Any) -> None:
         if WandBHook._open is not None:  # its `fit` raised, and the script went on
@@ -78,7 +76,7 @@ class WandBHook(Sink):
             self._client = wandb_client.Client(**self._options(config))
             self.run_id = self._client.run.id
         except Exception as error:  # such as a malformed WANDB_* variable, or a full disk
-            notice(f"W&B: this run is not recorded, and training goes on. {error}")
+            logger.warning(f"W&B: this run is not recorded, and training goes on. {error}")
             wandb_client.shut_down()
         else:
             for file in [*self.base_files, self.config_file] if self.config_file else ():
@@ -124,9 +122,9 @@ class WandBHook(Sink):
             if not argument or os.environ.get(variable, "") in ("", str(argument)):
                 continue
             if variable in ("WANDB_PROJECT", "WANDB_RUN_ID") and os.environ.get("WANDB_SWEEP_ID"):
-                notice(f"W&B: {argument} is not used, because the sweep sets {variable}.")
+                logger.warning(f"W&B: {argument} is not used, because the sweep sets {variable}.")
             else:
-                notice(f"W&B: {variable} is not used, because this run sets it to {argument}.")
+                logger.warning(f"W&B: {variable} is not used, because this run sets it to {argument}.")
 
 
 def _save_source(client: wandb_client.Client, file: Path, config: Mapping[str, Any]) -> None:
@@ -136,4 +134,4 @@ def _save_source(client: wandb_client.Client, file: Path, config: Mapping[str, A
         source = data.decode("utf-16") if is_utf16 else decode_source(data)
         client.save(file.name, redact_source(source, config))
     except Exception as error:  # its message could quote a line with a secret
-        notice(f"W&B: {file} is not saved with the run ({type(error).__name__}).")
+        logger.warning(f"W&B: {file} is not saved with the run ({type(error).__name__}).")
