@@ -7,7 +7,6 @@ import math
 import os
 import platform
 import re
-import secrets
 import socket
 import time
 from collections import Counter
@@ -85,25 +84,19 @@ def cached_peak_tflops(precision: str, threads: int) -> float | None:
     """The best of this machine's last few measurements, after a new one if they are too few or too old."""
     key = repr((FORMAT, socket.gethostname(), cpu_name(), torch.__version__, precision, threads))
     file = cache_folder() / f"peak-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    rates, age = _read(file)
+    try:
+        stored = json.loads(file.read_bytes())
+        rates, age = [rate for rate in stored["tflops"] if 0 < rate < math.inf], time.time() - stored["time"]
+    except (OSError, ValueError, KeyError, TypeError):  # missing, damaged, or being written just now
+        rates, age = [], 0.0
     if len(rates) < _AT_LEAST or not 0 <= age < _RENEW_SECONDS:
         if (rate := measure_peak_tflops(precision, threads)) is None:
             return None
         rates = [*rates, rate][-_KEPT:]
         with contextlib.suppress(OSError):  # without a cache, each start measures
             file.parent.mkdir(parents=True, exist_ok=True)
-            partial = file.with_suffix(f".{secrets.token_hex(4)}.tmp")
-            partial.write_text(json.dumps({"time": time.time(), "tflops": rates}))
-            partial.replace(file)
+            file.write_text(json.dumps({"time": time.time(), "tflops": rates}))
     return max(rates)
-
-
-def _read(file: Path) -> tuple[list[float], float]:
-    try:
-        stored = json.loads(file.read_bytes())
-        return [rate for rate in stored["tflops"] if 0 < rate < math.inf], time.time() - stored["time"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return [], 0.0
 
 
 def peak_per_rank(shares: Mapping[str, float]) -> float | None:
