@@ -4,17 +4,18 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from llm_quant import hub
 from llm_quant.data.text import read_text
 from llm_quant.errors import InputError, did_you_mean
 
-GPT2_TOKENIZER = "openai-community/gpt2"
+GPT2_TOKENIZER = hub.GPT2
 
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -91,16 +92,11 @@ def load_tokenizer(spec: str) -> Tokenizer:
     path = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path's raises for an unknown ~user)
     if spec and path.exists():
         tokenizer = _from_files(spec, path)
-    elif (
-        not spec
-        or spec.startswith(("/", ".", "~"))
-        or spec.endswith((".json", ".txt"))
-        or spec.count("/") > 1
-    ):
-        raise InputError(f"TOKENIZER {spec!r} does not exist. {_CHOICES}")
+    elif hub.is_name(spec) and not spec.endswith((".json", ".txt")):
+        name = hub.full_name(spec)
+        tokenizer = _from_files(name, _on_the_hub(name))
     else:
-        name = GPT2_TOKENIZER if spec == "gpt2" else spec
-        tokenizer = _from_files(name, _in_hub_cache(name) or _download(name))
+        raise InputError(f"TOKENIZER {spec!r} does not exist. {_CHOICES}")
     as_bytes = ByteTokenizer()
     is_saved_bytes = tokenizer.vocab_size == 256 and tokenizer.fingerprint == as_bytes.fingerprint
     return as_bytes if is_saved_bytes else tokenizer
@@ -193,46 +189,20 @@ def _read_vocab_and_merges(vocab: Path, merges: Path, settings: dict[str, Any]) 
     return backend
 
 
-def _in_hub_cache(name: str) -> Path | None:
-    """Look without touching the network, where a node that has none would wait for a timeout."""
-    from huggingface_hub import snapshot_download
-
-    for repo in [name, "gpt2"] if name == GPT2_TOKENIZER else [name]:
-        with suppress(OSError, ValueError):
-            folder = Path(snapshot_download(repo, local_files_only=True))
-            if _has_tokenizer(folder):
-                return folder
-    return None
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url
-
+def _on_the_hub(name: str) -> Path:
+    # Settings come first, so that another rank never finds a vocabulary in the cache without them.
+    files = (*_SETTINGS_FILES, "tokenizer.json", "merges.txt", "vocab.json")
     try:
-        # With no network, a download would retry for half a minute and print each failure.
-        get_session().head(hf_hub_url(name, "tokenizer.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        # Settings come first, so that another rank never finds a vocabulary in the cache without them.
-        for file in (*_SETTINGS_FILES, "tokenizer.json", "merges.txt", "vocab.json"):
-            try:
-                folder = Path(hf_hub_download(name, file)).parent
-            except errors.EntryNotFoundError as error:
-                # It is also raised when nothing answers. A mirror's plain 404 shows only in its cause.
-                response = getattr(error.__cause__ or error, "response", None)
-                if response is None or response.status_code != 404:
-                    raise
-                continue
-            if _has_tokenizer(folder):
-                return folder
-    except errors.GatedRepoError:
-        raise InputError(f"TOKENIZER {name} is gated. Ask for access on the hub, and set HF_TOKEN.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        pass
-    except OSError as error:
+        for fetch, file in product((hub.cached, hub.download), files):
+            if (found := fetch(name, file)) and _has_tokenizer(found.parent):
+                return found.parent
+    except hub.Unreachable as error:
         raise InputError(
-            f"TOKENIZER {name} is not a local path, is not in the hub cache, and could not be downloaded "
-            f"({type(error.__cause__ or error).__name__}).{did_you_mean(name, ['bytes'])} "
+            f"TOKENIZER {name}: {error}{did_you_mean(name, ['bytes'])} "
             f"To fetch it ahead of time, run `llm-quant prepare DATA --tokenizer {name} --out PREFIX` on a "
             'machine with internet and the same $HF_HOME. A local tokenizer, or "bytes", needs no download.'
         ) from None
+    except InputError as error:
+        raise InputError(f"TOKENIZER {name}: {error}") from None
     suggestion = did_you_mean(name, ["bytes", "gpt2", GPT2_TOKENIZER])
     raise InputError(f"TOKENIZER {name} is no local path and no tokenizer on the hub.{suggestion} {_CHOICES}")

@@ -1,21 +1,20 @@
 """Model folders as transformers saves them, on the disk or on the hub. No code in them is ever run."""
 
-import contextlib
 import json
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from llm_quant import hub
 from llm_quant.errors import InputError
 
 Readers = dict[str, Callable[[str], torch.Tensor]]  # by the name of a tensor, what reads it
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_ALIASES = {"gpt2": "openai-community/gpt2"}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -41,55 +40,26 @@ def find_config(name: str) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or ("/" in name and path.parent.exists()):
+    if not hub.is_name(name) or ("/" in name and path.parent.exists()):
         raise InputError("there is no such folder.")
-    with _explaining_the_hub():
-        return (_cached(name, "config.json") or _download(name, "config.json")).parent
+    return _fetch(name, "config.json").parent
 
 
 def find_weights(name: str) -> Path:
     """The same folder, with its weights."""
-    if Path(name).expanduser().exists():
-        return Path(name).expanduser()
-    files = [file + suffix for file in _WEIGHTS for suffix in ("", ".index.json")]
-    with _explaining_the_hub():
-        found = next(filter(None, (_cached(name, file) for file in files)), None)
-        while found is None:
-            try:
-                found = _download(name, files.pop(0))
-            except OSError:
-                if not files:
-                    raise
-        if found.name.endswith(".index.json"):
-            for part in _parts(found):
-                _cached(name, part) or _download(name, part)
-        return found.parent
+    if (path := Path(name).expanduser()).exists():
+        return path
+    found = _fetch(name, *(file + suffix for file in _WEIGHTS for suffix in ("", ".index.json")))
+    if found.name.endswith(".index.json"):
+        for part in _parts(found):
+            _fetch(name, part)
+    return found.parent
 
 
-def _cached(name: str, file: str) -> Path | None:
-    """Without the network, where a node that has none would wait for a timeout."""
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(_ALIASES.get(name, name), file)
-    return Path(found) if isinstance(found, str) else None
-
-
-def _download(name: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(_ALIASES.get(name, name), file))
-
-
-@contextlib.contextmanager
-def _explaining_the_hub() -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"it is no folder, and the hub did not give a model of that name ({type(error).__name__})."
-        ) from None
+def _fetch(name: str, *files: str) -> Path:
+    if found := hub.fetch(name, *files):
+        return found
+    raise InputError(f"it is no folder, and the hub has no model of that name with a {files[0]}.")
 
 
 def _parts(index: Path) -> list[str]:

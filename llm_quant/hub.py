@@ -1,0 +1,61 @@
+"""Files of a model on the Hugging Face hub. The messages here follow a caller's, which names the setting."""
+
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from llm_quant.errors import InputError
+
+GPT2 = "openai-community/gpt2"
+
+
+class Unreachable(InputError):
+    """The hub did not answer."""
+
+
+def is_name(text: str) -> bool:
+    """Whether it could be a name on the hub, and so need not exist as a path."""
+    return bool(text) and not text.startswith(("/", ".", "~")) and text.count("/") <= 1
+
+
+def full_name(name: str) -> str:
+    return GPT2 if name == "gpt2" else name
+
+
+def fetch(name: str, *files: str) -> Path | None:
+    """The first of `files` in the cache, or else the first that the hub has."""
+    found = chain((cached(name, file) for file in files), (download(name, file) for file in files))
+    return next(filter(None, found), None)
+
+
+def cached(name: str, file: str) -> Path | None:
+    """Look without touching the network, where a node that has none would wait for a timeout."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    for repo in [GPT2, "gpt2"] if full_name(name) == GPT2 else [name]:
+        with suppress(errors.HFValidationError, OSError):
+            if isinstance(found := try_to_load_from_cache(repo, file), str):
+                return Path(found)
+    return None
+
+
+def download(name: str, file: str) -> Path | None:
+    """None if the hub has no such model, or the model no such file."""
+    from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url
+
+    try:
+        # With no network, a download would retry for half a minute and print each failure.
+        get_session().head(hf_hub_url(full_name(name), file), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return Path(hf_hub_download(full_name(name), file))
+    except errors.GatedRepoError:
+        raise InputError("it is gated. Ask for access on the hub, and set HF_TOKEN.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        return None
+    except Exception as error:  # its HTTP library, and so the class of these, changes with the version
+        cause = error.__cause__ or error  # a mirror's plain 404 shows only there
+        if getattr(getattr(cause, "response", None), "status_code", None) == 404:
+            return None
+        raise Unreachable(
+            "it is not a local path, is not in the hub cache, "
+            f"and could not be downloaded ({type(cause).__name__})."
+        ) from None
