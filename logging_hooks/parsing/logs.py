@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from logging_hooks.parsing.files import read_text
 from logging_hooks.parsing.messages import ESCAPE, split_messages
 from logging_hooks.parsing.records import NUMBER, Entry, find_entries
 from logging_hooks.record import Record
+from logging_hooks.text import decode, decompress
 
 LogFile = str | os.PathLike[str] | BinaryIO
 
@@ -42,7 +42,8 @@ def read_entries(file: LogFile) -> Iterator[Entry]:
         if not hasattr(stream, "peek"):
             stream = io.BufferedReader(stream)
             stack.callback(stream.detach)  # the caller's stream stays open
-        yield from _entries(read_text(stream))
+        pieces = decompress(stream)
+        yield from _entries(decode(next(pieces), pieces, errors="replace"))
 
 
 def parse_throughput(text: str | bytes | None) -> Throughput:

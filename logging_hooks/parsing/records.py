@@ -1,4 +1,4 @@
-"""Finds the records in one message of a log, by the tables of log_formats."""
+"""Finds the records in one message of a log, by the tables in formats.py."""
 
 import math
 import re
@@ -39,7 +39,8 @@ def _compile(patterns: Iterable[tuple[str, Iterable[str]]], number: str) -> re.P
             "#": f"(?P<v{index}>{number})",
             "@": f"(?P<u{index}>{'|'.join(units)})(?![A-Za-z/])",
         }
-        choices.append(pattern.translate(str.maketrans(parts)) + f"(?P<v{index}>)" * ("#" not in pattern))
+        no_value = "" if "#" in pattern else f"(?P<v{index}>)"  # still tells which pattern matched
+        choices.append(pattern.translate(str.maketrans(parts)) + no_value)
     return re.compile(rf"[^\w/-](?=\w)(?:{'|'.join(choices)})", re.ASCII)
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from llm_quant.data import documents, text
+from llm_quant.data import documents
 from llm_quant.errors import InputError
+from logging_hooks import text
 
 TEXTS = ["one\ntwo", 'naïve "🙂" \\ \u2028 \x85', "cr\r\nkept", *(f"filler {n} " * 9 for n in range(60))]
 RECORDS = [{"id": n, "ok": True, "text": each, "meta": {"text": None}} for n, each in enumerate(TEXTS)]
@@ -21,8 +22,7 @@ SAVED_AS = {
     "bom": lambda s: s.encode("utf-8-sig"),
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
     "utf-16": lambda s: s.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-le": lambda s: s.encode("utf-16-le"),
-    "utf-16-be": lambda s: s.encode("utf-16-be"),
+    "utf-16-be": lambda s: f"\ufeff{s}".encode("utf-16-be"),
     "utf-32": lambda s: s.encode("utf-32"),
     "gzip": lambda s: gzip.compress(s.encode("utf-16")),
     "zstd": lambda s: zstandard.compress(s.encode("utf-8-sig")),
@@ -45,9 +45,9 @@ LAID_OUT_AS = {
 }
 
 
-@pytest.fixture(autouse=True, params=[7, text.CHUNK_BYTES], ids=["tiny chunks", "usual chunks"])
+@pytest.fixture(autouse=True, params=[7, text.PIECE_BYTES], ids=["tiny chunks", "usual chunks"])
 def _chunk_size(request, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", request.param)
+    monkeypatch.setattr(text, "PIECE_BYTES", request.param)
     monkeypatch.setattr(documents, "_HEAD_CHARS", 1024)
 
 
@@ -110,6 +110,11 @@ def test_prose_that_starts_like_json_is_prose(content, write):
         ('{"text": ' + "[" * 100_000, "line 1: .*nested too deeply"),
         (b"fine\n" * 2000 + "café au lait".encode("latin-1"), "line 2001: byte 0xe9 is not valid UTF-8"),
         ("Привет, мир. ".encode("utf-16-le") * 9, "unclear encoding"),
+        *(
+            (GOOD.encode(name), "without a byte-order mark")
+            for name in ("utf-16-le", "utf-16-be", "utf-32-le")
+        ),
+        (zstandard.compress(GOOD.encode()) + b"\x28\xb5\x2f\xfd" + b"junk" * 9, "cut off or damaged"),
         (gzip.compress(LINES.encode())[:-20], "cut off or damaged"),
         (zstandard.compress(LINES.encode())[:-20], "cut off or damaged"),
         (b"\x28\xb5\x2f\xfd" + b"junk" * 9, "cut off or damaged"),

@@ -4,14 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from llm_quant.data import encode, load_tokenizer, prepare, read_tokens, text
+from llm_quant.data import encode, load_tokenizer, prepare, read_tokens
 from llm_quant.errors import InputError
+from logging_hooks import text
 from tests.data.conftest import load_trained, prose
 
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(text, "PIECE_BYTES", 1000)
     monkeypatch.setattr(encode, "PIECE_CHARS", 300)
     monkeypatch.setattr(encode, "_BATCH_CHARS", 5000)
 

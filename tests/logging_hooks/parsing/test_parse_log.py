@@ -166,7 +166,8 @@ FORMS = {
     "no last newline": LOG.rstrip().encode(),
     "invalid bytes": LOG.encode().replace(b"\n", b"\n\xff\xc3(\x00\n"),
     "zeros first": bytes(4096) + LOG.encode(),
-    **{name: LOG.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    **{name: LOG.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
+    "utf-16-be": f"\ufeff{LOG}".encode("utf-16-be"),
     "cp1252": LOG.encode("cp1252", errors="replace") + b"\xe9",
     **{module.__name__: module.compress(LOG.encode()) for module in (gzip, bz2, lzma, zstandard)},
     "pzstd": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstandard.compress(LOG.encode()),
@@ -186,11 +187,23 @@ def test_an_archive_that_was_cut_off_is_an_error(form):
         read(FORMS[form][:-20])
 
 
-def test_a_zstd_window_too_long_says_how_to_read_it():
+def test_a_gzip_that_was_cut_off_first_gives_its_records():
+    records = read_log(io.BytesIO(gzip.compress(f"{nanogpt(1, 2)}\n{nanogpt(2, 2)}\n".encode())[:-8]))
+    assert [next(records)["step"], next(records)["step"]] == [1, 2]
+    with pytest.raises(OSError, match="cut off"):
+        next(records)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_an_encoding_without_its_mark_is_not_guessed(encoding):
+    with pytest.raises(OSError, match="without a byte-order mark"):
+        read(LOG.encode(encoding))
+
+
+def test_zstd_with_a_long_window():
     packer = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=28))
     stream = packer.compressobj()
-    with pytest.raises(OSError, match="zstd -dc --long"):
-        read(stream.compress(LOG.encode()) + stream.flush())
+    assert read(stream.compress(LOG.encode()) + stream.flush()) == EXPECTED
 
 
 @pytest.mark.parametrize("data", [b"", zstandard.compress(b"")], ids=["plain", "zstd"])
