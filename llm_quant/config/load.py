@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_quant import compat, notices
+from llm_quant.config import legacy
 from llm_quant.config.overrides import Override
 from llm_quant.config.places import find_places, placed
 from llm_quant.config.schema import KEYS, RunConfig, read_config
@@ -54,7 +55,7 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
     for key, why in shadowed.items():
         if not key.endswith("EPOCHS"):
             logger.warning(f"{key} is not used: {why}.")
-    if unread := [name for name in own if name != "TOTAL_BATCH_SIZE"]:
+    if unread := [name for name in own if name != legacy.ONLY_COMPARED]:
         logger.warning(f"Recorded, but not read: {', '.join(unread)}.")
     unset = [key for key in KEYS if key not in defined]
     for name in sorted(source.read & defined.keys() - set(KEYS)):  # the file uses it, so it may be its own

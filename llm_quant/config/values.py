@@ -5,6 +5,7 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from llm_quant.errors import InputError, did_you_mean
@@ -16,47 +17,28 @@ def refuse(key: str, value: Any, expected: str) -> InputError:
     return InputError(f"{key} = {value!r}: it must be {expected}.")
 
 
-def _is_number(value: Any) -> bool:
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_real and abs(value) <= sys.float_info.max  # not NaN, nor too large for a float
+def _number(expected: str, holds: Callable[[Any], bool], kind: type = float) -> Callable[..., Any]:
+    """A check that also takes a limit, `most`."""
 
-
-def whole(least: int, below: int = 2**62) -> Check:
-    def check(key: str, value: Any) -> int:
-        if not _is_number(value) or value != int(value) or value < least:
-            raise refuse(key, value, f"a whole number, at least {least}")
-        if value >= below:
-            raise refuse(key, value, f"below {below:,}")
-        return int(value)
-
-    return check
-
-
-def at_most(most: int, inner: Check) -> Check:
-    def check(key: str, value: Any) -> Any:
-        if _is_number(value) and value > most:
+    def check(key: str, value: Any, most: float = math.inf) -> Any:
+        is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_real and abs(value) <= sys.float_info.max and holds(value)):  # NaN fails too
+            raise refuse(key, value, expected)
+        if value > most:
             raise refuse(key, value, f"at most {most:,}")
-        return inner(key, value)
+        return kind(value)
 
     return check
 
 
-def non_negative(key: str, value: Any) -> float:
-    if not _is_number(value) or value < 0:
-        raise refuse(key, value, "a number, at least 0")
-    return float(value)
+non_negative = _number("a number, at least 0", lambda value: value >= 0)
+positive = _number("a number above 0", lambda value: value > 0)
+fraction = _number("at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
-def positive(key: str, value: Any) -> float:
-    if not _is_number(value) or value <= 0:
-        raise refuse(key, value, "a number above 0")
-    return float(value)
-
-
-def fraction(key: str, value: Any) -> float:
-    if not _is_number(value) or not 0 <= value < 1:
-        raise refuse(key, value, "at least 0 and below 1")
-    return float(value)
+def whole(least: int, most: int = 2**62 - 1) -> Check:
+    check = _number(f"a whole number, at least {least}", lambda value: least <= value == int(value), int)
+    return partial(check, most=most)
 
 
 def flag(key: str, value: Any) -> bool:

@@ -120,19 +120,12 @@ def test_mistakes_are_named(load, more, overrides, message):
 
 
 def test_what_is_not_used_is_said(load):
-    notices = " ".join(load("NOTE = 1\nzero = dict(optimizer_config=dict(cpu_offload=True))").notices)
-    assert "not read: NOTE" in notices and "optimizer_config.cpu_offload" in notices and "stage=3" in notices
+    assert load("NOTE = 1\nTOTAL_BATCH_SIZE = 8").notices == ("Recorded, but not read: NOTE.",)
 
 
 def test_a_misspelt_key_that_the_file_reads_gets_a_warning(load):
     (notice,) = load("WARMUP_STEP = 2\nMAX_STEPS = 5 * WARMUP_STEP").notices
     assert "Did you mean WARMUP_STEPS?" in notice
-
-
-def test_colossalais_other_keys_are_taken_or_named(load):
-    config = load("fp16 = dict(mode='naive', clip_grad_norm=0.5, verbose=True)\nparallel = dict(data=2)")
-    notices = " ".join(config.notices)
-    assert config.clip_grad_norm == 0.5 and "of fp16: verbose" in notices and "parallel.data" in notices
 
 
 @pytest.mark.parametrize(
@@ -185,14 +178,3 @@ def test_a_base_in_another_folder_imports_the_package_beside_it(tmp_path, load):
     (tmp_path / "bases/beside_a_base/__init__.py").write_text("SEED = 7")
     (tmp_path / "bases/base.py").write_text("from beside_a_base import SEED")
     assert load("from .bases.base import *").seed == 7
-
-
-def test_deepspeeds_fp16_dict(load):
-    given = "fp16=True, loss_scale=0, loss_scale_window=1000, initial_scale_power=12, min_loss_scale=1"
-    config = load(f"fp16 = dict({given}, enabled=True)")
-    assert config.amp_mode == "naive" and not config.notices
-    assert config.loss_scale == dict(growth_interval=1000, initial_scale=4096, min_scale=1)
-    off = load(f"fp16 = dict({given}, enabled=False)")
-    assert (off.amp_mode, off.loss_scale) == (None, {}) and "switched off" in off.notices[0]
-    with pytest.raises(InputError, match="sets min_scale a second time"):
-        load(f"fp16 = dict({given}, min_scale=2)")

@@ -1,0 +1,123 @@
+"""ColossalAI's configs of 2022, translated to today's settings before anything else reads them.
+
+Each function takes an old form and returns the new one, with a notice for whatever runs as something else
+or is not used. DeepSpeed's `fp16` dict, which GPT-NeoX's configs share, is translated here too.
+"""
+
+import logging
+from typing import Any
+
+from llm_quant.config import values
+from llm_quant.config.fp16 import LOSS_SCALE
+from llm_quant.config.limits import MOST_SEQUENCES
+from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+ONLY_COMPARED = "TOTAL_BATCH_SIZE"  # no setting, but a run says if it is not the global batch
+
+_ZERO_PARTS = ("model_config", "optimizer_config")
+_SCHEDULES = (None, "NonPipelineSchedule", "PipelineSchedule", "InterleavedPipelineSchedule")
+_SCHEDULE_HINTS = ("tensor_shape", "scatter_gather_tensors")
+_FP16_SWITCHES = ("enabled", "fp16")  # DeepSpeed's and GPT-NeoX's
+_FP16_UNUSED = ("verbose", "log_num_zeros_in_grad", "dynamic_grad_scale", "opt_level", "loss_scale")
+_FP16_RENAMED = {
+    "init_scale": "initial_scale",
+    "initial_scale_power": "initial_scale",
+    "loss_scale_window": "growth_interval",
+    "min_loss_scale": "min_scale",
+}
+
+
+def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """Today's settings, and ColossalAI's mixed-precision mode, which turns an fp32 model into an fp16 one."""
+    model, parallel = (values.options(key, given.get(key, {})) for key in ("model", "parallel"))
+    if model.pop("num_chunks", 1) != 1:
+        logger.warning("model.num_chunks is not used: each stage holds one run of consecutive blocks.")
+    if "data" in parallel:
+        del parallel["data"]
+        logger.warning(
+            "parallel.data is not used: as in ColossalAI, the ranks that remain are data parallel."
+        )
+    has_pipeline, has_tensor = (_is_split(parallel.get(key)) for key in ("pipeline", "tensor"))
+    today = {**given, "model": model, "parallel": parallel}
+    today["zero"] = _zero(given.get("zero", {}), has_pipeline or has_tensor)
+    count = _micro_batches(today.pop("schedule", {}), has_pipeline)
+    if count and today.setdefault("NUM_MICRO_BATCHES", count) != count:
+        raise InputError("NUM_MICRO_BATCHES and schedule.num_microbatches differ. Keep one.")
+
+    known = ["mode", "clip_grad_norm", *LOSS_SCALE, *_FP16_RENAMED, *_FP16_SWITCHES, *_FP16_UNUSED]
+    fp16 = values.options("fp16", given.get("fp16") or {}, known)
+    clipping = values.non_negative("fp16.clip_grad_norm", fp16.get("clip_grad_norm", 0))
+    if clipping and today.setdefault("clip_grad_norm", clipping) != clipping:
+        raise InputError("clip_grad_norm and fp16.clip_grad_norm differ. Keep one.")
+    today["fp16"], amp_mode = _fp16(fp16)
+    return today, amp_mode
+
+
+def _is_split(setting: Any) -> bool:
+    return (setting.get("size") if isinstance(setting, dict) else setting) not in (None, 1)
+
+
+def _say_unused(setting: str, keys: list[str], why: str) -> None:
+    if keys:
+        logger.warning(f"Not used, of {setting}: {', '.join(keys)}. {why}")
+
+
+def _zero(setting: Any, is_model_parallel: bool) -> dict[str, Any]:
+    zero = values.options("zero", setting, ("stage", *_ZERO_PARTS))
+    stage = zero.get("stage", 0)
+    if zero and "stage" not in zero:
+        stage = 1 if is_model_parallel else 3
+        on_titans = "" if is_model_parallel else ", or as stage 2 on titans' own models"
+        logger.warning(f"zero has ColossalAI 0.1's form, and runs as dict(stage={stage}){on_titans}.")
+    old = [
+        f"{part}.{key}"
+        for part in _ZERO_PARTS
+        for key in values.options(f"zero.{part}", zero.get(part) or {})
+    ]
+    _say_unused("zero", old, "Nothing is offloaded, and no dtype is changed.")
+    return {"stage": stage}
+
+
+def _micro_batches(setting: Any, has_pipeline: bool) -> int | None:
+    """Their number is all that is left of a `schedule`."""
+    schedule = values.options(
+        "schedule", setting, ("type", "num_microbatches", "num_model_chunks", *_SCHEDULE_HINTS)
+    )
+    kind = getattr(schedule.get("type"), "__name__", schedule.get("type"))
+    if kind not in _SCHEDULES:
+        raise values.refuse("schedule.type", kind, "PipelineSchedule")
+    if kind == "InterleavedPipelineSchedule" or schedule.get("num_model_chunks", 1) != 1:
+        logger.warning("The interleaved schedule runs as 1F1B, which gives the same losses.")
+    if kind == "NonPipelineSchedule" and has_pipeline:
+        logger.warning("schedule.type is not used: parallel.pipeline needs the 1F1B schedule.")
+    hints = [key for key in _SCHEDULE_HINTS if key in schedule]
+    _say_unused("schedule", hints, "The stages work out what they send.")
+    count = schedule.get("num_microbatches")
+    return None if count is None else values.whole(1, MOST_SEQUENCES)("schedule.num_microbatches", count)
+
+
+def _fp16(fp16: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The loss scale's settings under our names, and the mode in lower case."""
+    if fp16.get("loss_scale") == 0:  # DeepSpeed's way to ask for a dynamic one
+        del fp16["loss_scale"]
+    _say_unused(
+        "fp16", [key for key in _FP16_UNUSED if key in fp16], "An fp16 loss is always scaled dynamically."
+    )
+    switches = [values.flag(f"fp16.{key}", fp16[key]) for key in _FP16_SWITCHES if key in fp16]
+    mode = fp16.get("mode") or ("naive" if switches else None)
+    if mode is not None:
+        mode = values.one_of("naive", "torch", "apex")("fp16.mode", getattr(mode, "value", mode))
+    if (power := fp16.get("initial_scale_power")) is not None:
+        fp16["initial_scale_power"] = 2 ** values.whole(0, 127)("fp16.initial_scale_power", power)
+    loss_scale = {key: value for key, value in fp16.items() if key in LOSS_SCALE}
+    for old, new in _FP16_RENAMED.items():
+        if old in fp16:
+            if new in loss_scale:
+                raise InputError(f"fp16.{old} sets {new} a second time. Keep one.")
+            loss_scale[new] = LOSS_SCALE[new](f"fp16.{old}", fp16[old])
+    if not all(switches):
+        logger.warning("fp16 is switched off, so its loss scale is not used. model.dtype holds as it is.")
+        return {}, None
+    return loss_scale, mode
