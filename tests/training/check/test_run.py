@@ -26,7 +26,7 @@ from tests.train import TINY, train, write_config
         ({"hooks": [dict(type="WandbHok")]}, "Did you mean WandBHook?"),
         ({"hooks": [dict(type="WandBHook", projet="x")]}, "unexpected keyword argument 'projet'"),
         ({"hooks": "[dict(type='WeightNormHook', every=0)]"}, "every must be a whole number"),
-        ({"SEED": 2**40}, "must be below 4,294,967,296"),
+        ({"SEED": 2**40}, "must be at most 4,294,967,295"),
         ({"loss": 3}, "loss = 3"),
         ({"INIT_FROM": "./nowhere"}, "INIT_FROM ./nowhere: there is no such folder"),
     ],
