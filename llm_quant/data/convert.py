@@ -14,7 +14,7 @@ from llm_quant.data.indexed import Run, pair, write_indexed
 from llm_quant.data.rows import Rows, has_ids
 from llm_quant.data.splits import locate
 from llm_quant.data.tokenizer import Tokenizer
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, counted
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def prepare(
             logger.warning(
                 "--skip-bad-records is not used: it is for text, and these rows are tokenized already."
             )
-        return copy_rows(survey(files, data, tokenizer), data, prefix)
+        return copy_rows(Rows(files, data, tokenizer), prefix)
     except FileExistsError as error:
         raise InputError(
             f"--out {prefix} would overwrite {error.filename}, which holds something else. "
@@ -107,25 +107,14 @@ def tokenize(
     documents, tokens = write_indexed(
         prefix, _watched(runs, source, counts), tokenizer.vocab_size, tokenizer.eos_id
     )
-    logger.info(
-        f"Tokenized {documents:,} document{'s' * (documents != 1)} into {tokens:,} tokens{_list(counts)}"
-    )
+    logger.info(f"Tokenized {counted(documents, 'document')} into {tokens:,} tokens{_list(counts)}")
     return Prepared(documents, tokens, counts[_SKIPPED], *pair(prefix))
 
 
-def survey(files: list[Path], source: str, tokenizer: Tokenizer) -> Rows:
-    rows = Rows(files, tokenizer)
-    for notice in rows.notices(source):
-        logger.warning(notice)
-    return rows
-
-
-def copy_rows(rows: Rows, source: str, prefix: Path) -> Prepared:
-    runs = _watched(rows.runs(), source, rows.counts)
+def copy_rows(rows: Rows, prefix: Path) -> Prepared:
+    runs = _watched(rows.runs(), rows.source, rows.counts)
     count, tokens = write_indexed(prefix, runs, rows.tokenizer.vocab_size, end_id=None)
-    logger.info(
-        f"Copied {count:,} row{'s' * (count != 1)} of {source}: {tokens:,} tokens{_list(rows.counts)}"
-    )
+    logger.info(f"Copied {counted(count, 'row')} of {rows.source}: {tokens:,} tokens{_list(rows.counts)}")
     return Prepared(count, tokens, 0, *pair(prefix))
 
 

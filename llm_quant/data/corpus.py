@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import logging
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,13 +13,13 @@ import numpy as np
 
 from llm_quant import notices
 from llm_quant.data.cache import cached
-from llm_quant.data.convert import copy_rows, survey, tokenize
+from llm_quant.data.convert import copy_rows, tokenize
 from llm_quant.data.files import find, one_kind, standard_library
 from llm_quant.data.first_rules import find_by_first_rules
 from llm_quant.data.holdout import between, spread
 from llm_quant.data.indexed import IndexedCorpus, pair
 from llm_quant.data.kinds import INDEXED_SUFFIXES, name_some, unpacked
-from llm_quant.data.rows import has_ids
+from llm_quant.data.rows import Rows, has_ids
 from llm_quant.data.splits import Splits, training_split, validation_split
 from llm_quant.data.tokenizer import Tokenizer
 from llm_quant.data.tokens import Tokens
@@ -105,8 +104,6 @@ def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: int) -> None:
-    if rules not in (1, RULES):
-        raise InputError(f"DATA_RULES is {rules}. Give 1 or {RULES}, or leave it out.")
     if val_data is not None and rules == 1:
         raise InputError("VAL_DATA cannot be used with DATA_RULES = 1. Start a new run without DATA_RULES.")
     if val_data is not None and split is not None and split[1]:
@@ -117,10 +114,6 @@ def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: 
 
 
 def _split_points(split: Sequence[float]) -> tuple[Fraction, Fraction]:
-    if len(split) != 3 or not all(0 <= share < math.inf for share in split) or split[0] == 0:
-        raise InputError(
-            f"SPLIT is {split}. Give shares for training (above 0), validation and test, as in (98, 1, 1)."
-        )
     train, validation, test = (Fraction(str(share)) for share in split)  # by way of str, 0.1 is a tenth
     total = train + validation + test
     return train / total, (train + validation) / total
@@ -213,7 +206,7 @@ def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[Indexed
             )
         return indexed, 1
     if has_ids(found):
-        rows = survey(found, source, tokenizer)
-        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, source, prefix))
+        rows = Rows(found, source, tokenizer)
+        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, prefix))
         return indexed, rows.block_length or 1
     return cached(found, tokenizer, lambda prefix: tokenize(found, source, tokenizer, prefix)), 1

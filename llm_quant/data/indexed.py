@@ -113,7 +113,7 @@ def _write(
                 continue
             if length:
                 write_ids(end_of_document)
-                length += end_id is not None
+                length += len(end_of_document) // dtype.itemsize
                 end_sequence()
                 documents += 1
             else:  # Megatron lists it among the documents, with no sequence

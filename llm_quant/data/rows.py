@@ -1,5 +1,6 @@
 """Tables that are tokenized already: each row's `input_ids`, without its padding, as part of one stream."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -13,6 +14,8 @@ from llm_quant.data.loaders import IGNORE_INDEX
 from llm_quant.data.tables import column_names, is_table, read_batches
 from llm_quant.data.tokenizer import Tokenizer
 from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 SURVEYED_ROWS = 1000
 
@@ -32,33 +35,33 @@ def has_ids(files: list[Path]) -> bool:
 class Rows:
     """The first rows tell blocks of one length, which stay as they are, from documents, which get an end."""
 
-    def __init__(self, files: list[Path], tokenizer: Tokenizer) -> None:
-        self.files, self.tokenizer = files, tokenizer
+    def __init__(self, files: list[Path], source: str, tokenizer: Tokenizer) -> None:
+        self.files, self.source, self.tokenizer = files, source, tokenizer
         self.counts: Counter[str] = Counter()  # of what `runs` changed
         self._first = [row.ids for row in islice(self._read(), SURVEYED_ROWS) if len(row.ids)]
         longest = max(map(len, self._first), default=0)
         full = sum(len(ids) == longest for ids in self._first)
         are_blocks = full > 1 and len(self._first) - full <= max(1, full // 10)  # packing leaves remainders
         self.block_length = longest if are_blocks else None
+        self._say_how_rows_are_taken(source)
 
-    def notices(self, source: str) -> Iterator[str]:
-        """How the rows are taken."""
+    def _say_how_rows_are_taken(self, source: str) -> None:
         if self.block_length:
-            yield (
+            logger.warning(
                 f"{source} has rows of {self.block_length:,} tokens, which are joined as they are. "
                 f"With SEQ_LENGTH = {self.block_length}, a sample is a row."
             )
         else:
-            yield (
+            logger.warning(
                 f"The rows of {source} are packed as documents, without padding. One that neither starts nor "
                 f"ends with id {self.tokenizer.eos_id}, {self.tokenizer.name}'s end of a document, gets it."
             )
         if unread := [name for name in column_names(self.files[0]) if name not in _COLUMNS]:
-            yield f"Columns of {source} that are not read: {', '.join(unread)}."
+            logger.warning(f"Columns of {source} that are not read: {', '.join(unread)}.")
         tails = [ids[-_REPEATS_OF_PADDING:] for ids in self._first if len(ids) > _REPEATS_OF_PADDING]
         for repeated, rows in Counter(int(tail[0]) for tail in tails if np.ptp(tail) == 0).most_common(1):
             if self.block_length and rows > len(self._first) / 10:
-                yield (
+                logger.warning(
                     f"Warning: {rows:,} of the first {len(self._first):,} rows end in id {repeated} over and "
                     "over. If that is padding, add an attention_mask column, or it is trained on."
                 )
@@ -71,7 +74,8 @@ class Rows:
             if not len(ids):
                 self.counts["empty rows dropped"] += 1
             elif len(ids) != self.block_length:
-                self.counts["rows of another length, which shift later samples"] += bool(self.block_length)
+                if self.block_length:
+                    self.counts["rows of another length, which shift later samples"] += 1
                 if ids[-1] != end and ids[0] != end:  # OPT's tokenizer puts it first
                     self.counts["end-of-document ids added"] += 1
                     ids = np.append(ids, end)

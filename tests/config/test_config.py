@@ -104,6 +104,11 @@ def test_a_recipe_defined_in_the_file(load):
         ("\nx = undefined", [], "config.py, line 6: NameError"),
         ("from .none import *", [], "line 5: ImportError: there is no"),
         ("BATCH_SIZE = 2.5", [], "BATCH_SIZE = 2.5: it must be a whole number"),
+        ("DATA_RULES = 3", [], "DATA_RULES = 3: it must be at most 2"),
+        *(
+            (f"SPLIT = {split!r}", [], "it must be the shares of training, validation and test")
+            for split in ((0, 1, 0), (1, -1, 1), "1,nan,0", (1,))
+        ),
         ("zero = dict(stage=4)", [], "zero.stage = 4"),
         ("quantization = dict(decoder='int9')", [], "Did you mean int8?"),
         ("", ["MAX_STEPS"], "expected KEY=VALUE"),

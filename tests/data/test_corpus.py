@@ -32,13 +32,6 @@ def test_split_is_in_shares_of_the_tokens(split, expected, as_bytes, write):
     assert sizes(open_corpus(write("x" * 999), as_bytes, split)) == expected
 
 
-@pytest.mark.parametrize("split", [(0, 1, 0), (1, -1, 1), (1, float("nan"), 0), (9, 1)])
-def test_an_impossible_split_is_refused_before_tokenizing(split, as_bytes, write, cache):
-    with pytest.raises(InputError, match="SPLIT"):
-        open_corpus(write("text"), as_bytes, split)
-    assert not list(cache.iterdir())
-
-
 def test_the_fingerprint_follows_the_tokens_and_the_split(as_bytes, write, tmp_path):
     def fingerprint(data, split=None):
         return open_corpus(data, as_bytes, split).fingerprint
