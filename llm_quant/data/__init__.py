@@ -6,8 +6,8 @@ Internal: `__all__` is for the other packages here.
 from llm_quant.data.convert import Prepared, prepare
 from llm_quant.data.corpus import RULES, Corpus, open_corpus, read_tokens
 from llm_quant.data.loaders import IGNORE_INDEX, TrainLoader, ValidationLoader
-from llm_quant.data.tokenizer import GPT2_TOKENIZER, Tokenizer, load_tokenizer
-from llm_quant.data.tokens import Tokens
+from llm_quant.data.tokens.tokenizer import GPT2_TOKENIZER, Tokenizer, load_tokenizer
+from llm_quant.data.tokens.view import Tokens
 
 __all__ = [
     "GPT2_TOKENIZER",

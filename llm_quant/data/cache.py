@@ -9,9 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from llm_quant.data.indexed import IndexedCorpus, pair, scratch_name
-from llm_quant.data.text import read_text
-from llm_quant.data.tokenizer import Tokenizer
+from llm_quant.data.readers.text import read_text
+from llm_quant.data.tokens.indexed import IndexedCorpus, pair, scratch_name
+from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.errors import InputError
 
 FORMAT_VERSION = 1  # raise it whenever the same files would give other tokens

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_quant.data.documents import is_plain_text
-from llm_quant.data.encode import encode_files
-from llm_quant.data.files import describe, find, one_kind
-from llm_quant.data.indexed import Run, pair, write_indexed
-from llm_quant.data.rows import Rows, has_ids
-from llm_quant.data.splits import locate
-from llm_quant.data.tokenizer import Tokenizer
+from llm_quant.data.files.find import describe, find, one_kind
+from llm_quant.data.files.splits import locate
+from llm_quant.data.readers.documents import is_plain_text
+from llm_quant.data.tokens.encode import encode_files
+from llm_quant.data.tokens.indexed import Run, pair, write_indexed
+from llm_quant.data.tokens.rows import Rows, has_ids
+from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.errors import InputError, counted
 
 logger = logging.getLogger(__name__)

@@ -14,15 +14,15 @@ import numpy as np
 from llm_quant import notices
 from llm_quant.data.cache import cached
 from llm_quant.data.convert import copy_rows, tokenize
-from llm_quant.data.files import find, one_kind, standard_library
-from llm_quant.data.first_rules import find_by_first_rules
+from llm_quant.data.files.find import find, one_kind, standard_library
+from llm_quant.data.files.first_rules import find_by_first_rules
+from llm_quant.data.files.kinds import INDEXED_SUFFIXES, name_some, unpacked
+from llm_quant.data.files.splits import Splits, training_split, validation_split
 from llm_quant.data.holdout import between, spread
-from llm_quant.data.indexed import IndexedCorpus, pair
-from llm_quant.data.kinds import INDEXED_SUFFIXES, name_some, unpacked
-from llm_quant.data.rows import Rows, has_ids
-from llm_quant.data.splits import Splits, training_split, validation_split
-from llm_quant.data.tokenizer import Tokenizer
-from llm_quant.data.tokens import Tokens
+from llm_quant.data.tokens.indexed import IndexedCorpus, pair
+from llm_quant.data.tokens.rows import Rows, has_ids
+from llm_quant.data.tokens.tokenizer import Tokenizer
+from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)

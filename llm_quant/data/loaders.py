@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llm_quant.data.indexed import first_outside
 from llm_quant.data.prefetch import map_ahead
-from llm_quant.data.tokens import Tokens
+from llm_quant.data.tokens.indexed import first_outside
+from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
 
 if TYPE_CHECKING:

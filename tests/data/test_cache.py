@@ -7,7 +7,7 @@ import pytest
 
 from llm_quant.data import cache as cache_module
 from llm_quant.data import open_corpus, read_tokens
-from llm_quant.data.indexed import scratch_name
+from llm_quant.data.tokens.indexed import scratch_name
 from llm_quant.errors import InputError
 from llm_quant.notices import held_back
 

@@ -7,7 +7,7 @@ import pytest
 
 from llm_quant.cli.main import main
 from llm_quant.data import convert, open_corpus, prepare, read_tokens
-from llm_quant.data.files import standard_library
+from llm_quant.data.files.find import standard_library
 from llm_quant.errors import InputError
 from llm_quant.notices import held_back
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from llm_quant.data import IGNORE_INDEX, TrainLoader, ValidationLoader, open_corpus, prepare
 from llm_quant.data.holdout import between, spread
-from llm_quant.data.tokens import Tokens
+from llm_quant.data.tokens.view import Tokens
 
 SOURCES = {"a": 0.5, "b": 0.3, "c": 0.15, "d": 0.05}
 LAYOUT = dict(batch_size=4, rank=0, world_size=1)

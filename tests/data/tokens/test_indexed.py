@@ -5,7 +5,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llm_quant.data import TrainLoader, encode, indexed, open_corpus, prepare, read_tokens
+from llm_quant.data import TrainLoader, open_corpus, prepare, read_tokens
+from llm_quant.data.tokens import encode, indexed
 from llm_quant.errors import InputError
 from llm_quant.notices import held_back
 

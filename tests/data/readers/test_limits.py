@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from llm_quant.data.documents import MAX_RECORD_CHARS
+from llm_quant.data.readers.documents import MAX_RECORD_CHARS
 from tests.memory_cap import run_capped
 
 pytestmark = pytest.mark.slow

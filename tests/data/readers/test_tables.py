@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from llm_quant.data import TrainLoader, open_corpus, prepare, read_tokens, tables
+from llm_quant.data import TrainLoader, open_corpus, prepare, read_tokens
+from llm_quant.data.readers import tables
 from llm_quant.errors import InputError
 from llm_quant.notices import held_back
 

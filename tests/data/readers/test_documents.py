@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from llm_quant.data import documents
+from llm_quant.data.readers import documents
 from llm_quant.errors import InputError
 from logging_hooks import text
 

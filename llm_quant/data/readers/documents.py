@@ -7,8 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from llm_quant.data.tables import column_names, is_table, read_batches
-from llm_quant.data.text import read_text
+from llm_quant.data.readers.tables import column_names, is_table, read_batches
+from llm_quant.data.readers.text import read_text
 from llm_quant.errors import InputError
 
 MAX_RECORD_CHARS = 64_000_000

@@ -20,8 +20,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from llm_quant.data.tokenizer import Tokenizer
-from llm_quant.data.tokens import Tokens
+from llm_quant.data.tokens.tokenizer import Tokenizer
+from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
 
 MAX_SEQUENCE_TOKENS = 2**31 - 1  # a longer document is stored as several sequences

@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_quant.data.documents import Document, OnBadRecord, read_documents
 from llm_quant.data.prefetch import map_ahead
-from llm_quant.data.tokenizer import ByteTokenizer, Tokenizer
+from llm_quant.data.readers.documents import Document, OnBadRecord, read_documents
+from llm_quant.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from llm_quant.errors import InputError
 
 PIECE_CHARS = 1 << 15

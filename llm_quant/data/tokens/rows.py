@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm_quant.data.indexed import first_outside
 from llm_quant.data.loaders import IGNORE_INDEX
-from llm_quant.data.tables import column_names, is_table, read_batches
-from llm_quant.data.tokenizer import Tokenizer
+from llm_quant.data.readers.tables import column_names, is_table, read_batches
+from llm_quant.data.tokens.indexed import first_outside
+from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from llm_quant.data import encode, load_tokenizer, prepare, read_tokens
+from llm_quant.data import load_tokenizer, prepare, read_tokens
+from llm_quant.data.tokens import encode
 from llm_quant.errors import InputError
 from logging_hooks import text
 from tests.data.conftest import load_trained, prose

@@ -12,7 +12,7 @@ from typing import Any
 import tokenizers
 
 from llm_quant import hub
-from llm_quant.data.text import read_text
+from llm_quant.data.readers.text import read_text
 from llm_quant.errors import InputError, did_you_mean
 
 GPT2_TOKENIZER = hub.GPT2

@@ -1,0 +1,1 @@
+"""What a file holds: text, JSON records or a table."""
