@@ -29,7 +29,7 @@ import psutil
 import tokenizers
 
 from llm_quant.data import TrainLoader, load_tokenizer, open_corpus, prepare
-from llm_quant.data.files import standard_library
+from llm_quant.data.files.find import standard_library
 
 DOCUMENT_CHARS, DOCUMENT_TOKENS = 4000, 1000  # about those of web text
 BARE_BATCH = 1000  # documents, as `datasets` hands them to a tokenizer
