@@ -1,5 +1,8 @@
 """From a user's files to batches of token ids: read, tokenize once, sample.
 
+`files` finds a corpus's files, `readers` gets their documents, and `tokens` makes and stores the ids.
+`convert` joins the three, `corpus` splits the result, and `loaders` cuts it into batches.
+
 Internal: `__all__` is for the other packages here.
 """
 

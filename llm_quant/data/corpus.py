@@ -104,6 +104,8 @@ def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: int) -> None:
+    if rules not in (1, RULES):  # they may come from a stored run, and not from the config
+        raise InputError(f"DATA_RULES is {rules}. Give 1 or {RULES}, or leave it out.")
     if val_data is not None and rules == 1:
         raise InputError("VAL_DATA cannot be used with DATA_RULES = 1. Start a new run without DATA_RULES.")
     if val_data is not None and split is not None and split[1]:
