@@ -111,12 +111,12 @@ def _fp16(fp16: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         mode = values.one_of("naive", "torch", "apex")("fp16.mode", getattr(mode, "value", mode))
     if (power := fp16.get("initial_scale_power")) is not None:
         fp16["initial_scale_power"] = 2 ** values.whole(0, 127)("fp16.initial_scale_power", power)
-    loss_scale = {key: value for key, value in fp16.items() if key in LOSS_SCALE}
-    for old, new in _FP16_RENAMED.items():
-        if old in fp16:
-            if new in loss_scale:
-                raise InputError(f"fp16.{old} sets {new} a second time. Keep one.")
-            loss_scale[new] = LOSS_SCALE[new](f"fp16.{old}", fp16[old])
+    loss_scale = {}
+    for key, value in fp16.items():
+        if (ours := _FP16_RENAMED.get(key, key)) in loss_scale:
+            raise InputError(f"fp16.{key} sets {ours} a second time. Keep one.")
+        if ours in LOSS_SCALE:  # checked now, so that a message has the name that the file uses
+            loss_scale[ours] = LOSS_SCALE[ours](f"fp16.{key}", value)
     if not all(switches):
         logger.warning("fp16 is switched off, so its loss scale is not used. model.dtype holds as it is.")
         return {}, None
