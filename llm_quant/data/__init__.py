@@ -1,13 +1,16 @@
 """From a user's files to batches of token ids: read, tokenize once, sample.
 
+`files` finds a corpus's files, `readers` gets their documents, and `tokens` makes and stores the ids.
+`convert` joins the three, `corpus` splits the result, and `loaders` cuts it into batches.
+
 Internal: `__all__` is for the other packages here.
 """
 
 from llm_quant.data.convert import Prepared, prepare
 from llm_quant.data.corpus import RULES, Corpus, open_corpus, read_tokens
 from llm_quant.data.loaders import IGNORE_INDEX, TrainLoader, ValidationLoader
-from llm_quant.data.tokenizer import GPT2_TOKENIZER, Tokenizer, load_tokenizer
-from llm_quant.data.tokens import Tokens
+from llm_quant.data.tokens.tokenizer import GPT2_TOKENIZER, Tokenizer, load_tokenizer
+from llm_quant.data.tokens.view import Tokens
 
 __all__ = [
     "GPT2_TOKENIZER",
