@@ -9,7 +9,7 @@ from huggingface_hub import constants, file_download, hf_hub_url
 
 from llm_quant.data import load_tokenizer
 from llm_quant.errors import InputError
-from llm_quant.models.transformers.files import find_config, find_weights
+from llm_quant.models.folders import find_config, find_weights
 from tests.data.conftest import train_tokenizer
 
 INDEX = b'{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}'

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from llm_quant.checkpoints import stored
 from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
+from llm_quant.models import folders
 from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import Reader, read_spec, read_transformers
-from llm_quant.models.transformers import files
 from llm_quant.precision.layers.apply import Choice
 from llm_quant.precision.recipes import storage
 from llm_quant.runs.folder import RunFolder
@@ -84,7 +84,7 @@ def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pr
             if source.caveat:
                 logger.warning(source.caveat)
             return source
-        return _from_folder(name, files.find_config(name), model_type)
+        return _from_folder(name, folders.find_config(name), model_type)
     except (InputError, SafetensorError) as error:
         raise InputError(f"{key} {name}: {error}") from None
 
@@ -98,7 +98,7 @@ def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
         else:
             spec, read, window = read_transformers(name, config, model_type)
             window = config.get("trained_seq_length", window)
-            source = Pretrained(name, "transformers", spec, read, files.tokenizer_source(name), window)
+            source = Pretrained(name, "transformers", spec, read, folders.tokenizer_source(name), window)
         for key, shape in source.spec.shapes().items():
             if (found := source.read(key).shape) != shape:
                 raise InputError(f"{key} has shape {list(found)}, and its config.json says {list(shape)}.")
@@ -154,7 +154,7 @@ def _outcome(folder: RunFolder) -> tuple[str | None, int]:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    config = files.read_config(path)
+    config = folders.read_config(path)
     if "imported" in config:
         raise InputError("it is an imported log, which has no weights.")
     if "run_folder_format" in config:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm_quant.config import values
+from llm_quant import values
 
 LOSS_SCALE: dict[str, values.Check] = {
     "initial_scale": values.positive,

@@ -7,7 +7,7 @@ or is not used. DeepSpeed's `fp16` dict, which GPT-NeoX's configs share, is tran
 import logging
 from typing import Any
 
-from llm_quant.config import values
+from llm_quant import values
 from llm_quant.config.fp16 import LOSS_SCALE
 from llm_quant.config.limits import MOST_SEQUENCES
 from llm_quant.errors import InputError

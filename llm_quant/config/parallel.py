@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from llm_quant.config import values
+from llm_quant import values
 from llm_quant.config.limits import MOST_RANKS, MOST_SEQUENCES
 from llm_quant.errors import InputError
 

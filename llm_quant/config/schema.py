@@ -6,16 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llm_quant.config import legacy, values
+from llm_quant import values
+from llm_quant.config import legacy
 from llm_quant.config.fp16 import read_loss_scale
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SECONDS, MOST_SEQUENCES, MOST_WORKERS
-from llm_quant.config.optimizer import read_optimizer
-from llm_quant.precision.optim.spec import OptimizerSpec
 from llm_quant.config.parallel import Parallel, read_parallel
-from llm_quant.config.values import flag, fraction, non_negative, one_of, positive, shares, text, whole
 from llm_quant.errors import InputError
 from llm_quant.precision.layers.apply import Choice, parse_quantization
+from llm_quant.precision.optim.choose import read_optimizer
 from llm_quant.precision.optim.protocol import UPDATES
+from llm_quant.precision.optim.spec import OptimizerSpec
+from llm_quant.values import flag, fraction, non_negative, one_of, positive, shares, text, whole
 
 
 def _setting(key: str, check: values.Check, default: Any = None) -> Any:

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from llm_quant.errors import InputError
-from llm_quant.models import convert
+from llm_quant.models import convert, folders
 from llm_quant.models.choose import is_transformers
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.protocol import Spec
-from llm_quant.models.transformers import files
 from llm_quant.models.transformers.spec import TransformersSpec
 
 _LONGEST_DEFAULT_WINDOW = 2048  # some models have a hundred thousand positions, or no limit
@@ -49,14 +48,14 @@ def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tup
             advice = 'To train it as it is, set model = dict(type="TransformersLM").'
             raise InputError(f"{error} {advice}") from None
     if ours is not None:
-        return ours, _converting(files.find_weights(name), ours), ours.max_position_embeddings
+        return ours, _converting(folders.find_weights(name), ours), ours.max_position_embeddings
     spec = TransformersSpec.from_arguments({"architectures": None, **config})
-    read = files.weight_reader(files.find_weights(name), spec.skeleton())
+    read = folders.weight_reader(folders.find_weights(name), spec.skeleton())
     return spec, read, min(spec.max_position_embeddings, _LONGEST_DEFAULT_WINDOW)
 
 
 def _converting(path: Path, spec: GPTSpec) -> Reader:
-    readers = files.open_weights(path)
+    readers = folders.open_weights(path)
     keys = {key.removeprefix("transformer."): key for key in readers}  # OpenAI's files lack the prefix
     for key in (convert.transformers_name(name, spec) for name in spec.shapes()):
         if key.removeprefix("transformer.") not in keys:

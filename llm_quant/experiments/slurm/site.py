@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_quant.config import values
+from llm_quant import values
 from llm_quant.config.source import run_source
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.slurm.script import SAVE_SECONDS

@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from llm_quant import compat
-from llm_quant.config import values
+from llm_quant import compat, values
 from llm_quant.config.overrides import Override
 from llm_quant.config.places import find_places, placed
 from llm_quant.config.source import Source, run_source

@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models import limits
-from llm_quant.models.transformers.files import find_config, read_config
+from llm_quant.models.folders import find_config, read_config
 
 Settings = dict[str, Any]
 

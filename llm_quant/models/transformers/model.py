@@ -14,11 +14,11 @@ from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
 from llm_quant.compat.modules import compute_with_ours, share_contents
 from llm_quant.errors import InputError
 from llm_quant.models.convert import our_layer_names
+from llm_quant.models.folders import find_weights, weight_reader
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model, Weights
 from llm_quant.models.transformers.anatomy import construct, dry_run, run
 from llm_quant.models.transformers.config import one_line
-from llm_quant.models.transformers.files import find_weights, weight_reader
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers

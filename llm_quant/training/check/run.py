@@ -16,8 +16,8 @@ from llm_quant.config.places import placed
 from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.choose import Chosen, choose_model
+from llm_quant.models.folders import tokenizer_source
 from llm_quant.models.protocol import COMPONENT_DTYPES, Model, Spec
-from llm_quant.models.transformers.files import tokenizer_source
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
 from llm_quant.training.check.init_from import check_fits, open_init_from

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from llm_quant.config import values
+from llm_quant import values
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.spec import OptimizerSpec
