@@ -1,6 +1,7 @@
 """The dtypes a component can be stored in, and whether a device really computes in them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,7 +57,16 @@ def _int_mm_is_exact() -> bool:
     return bool((torch._int_mm(largest, largest) == 64 * 127 * 127).all())
 
 
-@torch.compiler.assume_constant_result
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """torch 2.5 stores the result as a global under the function's name, so that must not be its own."""
+
+    def _constant_result(*arguments: Any) -> bool:
+        return function(*arguments)
+
+    return torch.compiler.assume_constant_result(_constant_result)
+
+
+@constant_when_compiled
 def is_native(dtype: torch.dtype, device_type: str) -> bool:
     """Whether the device multiplies matrices in this dtype. If not, we round to it and multiply in fp32."""
     return dtype == torch.float32 or _has_instructions(dtype, device_type)

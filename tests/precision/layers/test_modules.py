@@ -115,3 +115,11 @@ def test_this_cpu_is_said_to_have_only_the_instructions_it_lists():
         pytest.skip("needs Linux on x86")
     assert is_native(torch.int8, "cpu") == ("avx512_vnni" in flags)
     assert is_native(torch.bfloat16, "cpu") == ("avx512_bf16" in flags)
+
+
+@pytest.mark.slow
+def test_a_layer_still_runs_once_a_graph_break_has_had_it_compiled_by_itself():
+    layer, x = layers.Linear(4, 4), torch.randn(2, 4)
+    compiled = torch.compile(layer.forward, backend="eager")(x)
+    torch.compiler.reset()
+    assert_equal(layer(x), compiled)
