@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from llm_quant.precision.fusion import fused
+from llm_quant.precision.layers.matmuls import LinearMatmuls
 from llm_quant.precision.layers.modules import Linear, linear
-from llm_quant.precision.layers.products import Products
 
 # Logits held at a time. At GPT-2's vocabulary: 512 tokens on a CPU, 2048 on a GPU.
 CHUNK_LOGITS = {"cpu": 512 * 50304, "cuda": 2048 * 50304}
@@ -98,8 +98,8 @@ def _loss_and_gradients(
     scale: float | torch.Tensor | None,
 ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
     """The mean loss and, given a scale, the gradients of scale * loss for `x` and `weight`."""
-    products = Products(weight, head.recipe, head.probe, head.compiled)
-    x = products.round_straight_through("activations", x)
+    matmuls = LinearMatmuls(weight, head.recipe, head.probe, head.compiled)
+    x = matmuls.round_straight_through("activations", x)
     counted = (targets != Head.IGNORE).unsqueeze(1)
     shares = counted / counted.sum().clamp(min=1)
     targets = targets.unsqueeze(1)
@@ -110,11 +110,12 @@ def _loss_and_gradients(
     loss = x.new_zeros((), dtype=torch.float32)
     grad_x, grad_weight = torch.empty_like(x), None
     # On an integer grid that reaches the target's gradient, near -1, most other probabilities round to 0.
-    targets_apart = bool(head.recipe and head.recipe.gradients and head.recipe.gradients.format.is_integer)
+    quantizers = (head.recipe.gradients, head.recipe.operands("grad_weight")[0]) if head.recipe else ()
+    targets_apart = any(each.format.is_integer for each in quantizers if each)
     size = max(1, CHUNK_LOGITS[x.device.type] // len(weight))
     for start in range(0, len(x), size):
         part = slice(start, start + size)
-        logits = products.forward(x[part]).to(x.dtype)
+        logits = matmuls.fprop(x[part]).to(x.dtype)
         normalizers = _log_sum_exp(logits, head)
         log_probs = logits.gather(1, targets[part]) - normalizers
         loss -= (log_probs * shares[part] * counted[part]).sum()
@@ -126,8 +127,8 @@ def _loss_and_gradients(
             rows = torch.arange(len(logits), device=x.device).unsqueeze(1)
             # Nor a plain 0, which the host would send to a GPU, and wait for.
             logits[rows, targets[part]] = logits.new_zeros(()) if targets_apart else at_targets.to(x.dtype)
-            grad_x[part] = products.grad_input(logits)
-            grad_weight = products.grad_weight(logits, x[part], add_to=grad_weight)
+            grad_x[part] = matmuls.dgrad(logits)
+            grad_weight = matmuls.wgrad(logits, x[part], add_to=grad_weight)
             if targets_apart:
                 grad_x[part] += at_targets * weight[targets[part, 0]]
                 _add_to_rows(grad_weight, targets[part, 0], at_targets * x[part])

@@ -2,6 +2,7 @@
 
 from llm_quant.precision.formats.format import Format
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.layers.apply import apply_quantization
 from llm_quant.precision.layers.describe import describe_precision
 from llm_quant.precision.optim.adam import Adam, MasterWeights
@@ -14,6 +15,7 @@ __all__ = [
     "Format",
     "LossScaler",
     "MasterWeights",
+    "QuantizedTensor",
     "Quantizer",
     "Recipe",
     "apply_quantization",

@@ -1,8 +1,10 @@
-"""Number formats of a few bits, as rounding rules on fp32 values."""
+"""Number formats of a few bits: how fp32 values round to one, and the codes that stand for them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 _EXPONENT_BITS = 0x7F800000
 
@@ -34,6 +36,53 @@ class Format:
             return _round_to_integer_(x, noise)
         spacing = power_of_two_below(x).clamp_(min=2.0**self.min_exponent).mul_(2.0**-self.mantissa_bits)
         return _round_to_integer_(x.div_(spacing), noise).mul_(spacing)
+
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        """Codes for values on the grid: in `dtype` if there is one, else flat bytes, lowest bits first.
+
+        A packed integer is offset to be unsigned. A packed float is sign, exponent and mantissa.
+        """
+        if self.dtype is not None:
+            return values.to(self.dtype)
+        values, width = values.nan_to_num().flatten(), self._width()  # a NaN lives on in its block's scale
+        if self.mantissa_bits is None:
+            codes = values + math.ceil(self.largest)
+        else:
+            power = power_of_two_below(values).clamp_(min=2.0**self.min_exponent)
+            exponent = (power.view(torch.int32) >> 23) - 127 - self.min_exponent
+            magnitude = (exponent + values.abs() / power) * 2**self.mantissa_bits
+            codes = magnitude + values.signbit() * 2 ** (width - 1)
+        return _regroup_bits(codes, width, 8).to(torch.uint8)
+
+    def decode(self, codes: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        if self.dtype is not None:
+            return codes.float().reshape(shape)
+        width = self._width()
+        codes = _regroup_bits(codes, 8, width)[: math.prod(shape)].view(shape)
+        if self.mantissa_bits is None:
+            return codes.float() - math.ceil(self.largest)
+        magnitude = (codes & (2 ** (width - 1) - 1)) * 2.0**-self.mantissa_bits
+        exponent = (magnitude.floor() - 1).clamp_(min=0)
+        values = (magnitude - exponent) * (exponent + self.min_exponent).exp2()
+        return torch.where(codes >= 2 ** (width - 1), -values, values)
+
+    def _width(self) -> int:
+        """Of a packed code: `bits`, unless the grid needs more. Beyond a byte, whole nibbles."""
+        steps = self.largest  # from 0 up
+        if self.mantissa_bits is not None:
+            exponent = max(math.floor(math.log2(self.largest)), self.min_exponent)
+            steps = (exponent - self.min_exponent + self.largest / 2**exponent) * 2**self.mantissa_bits
+        width = math.ceil(max(self.bits, 1 + math.log2(math.ceil(steps) + 1)))
+        return width if width <= 8 else width + -width % 4
+
+
+def _regroup_bits(codes: torch.Tensor, old: int, new: int) -> torch.Tensor:
+    """The same stream of bits, cut every `new` bits instead of every `old`."""
+    word = math.lcm(old, new)
+    dtype = torch.uint8 if word == 8 else torch.int64
+    codes = F.pad(codes.to(dtype), (0, -len(codes) % (word // old))).view(-1, word // old)
+    left, right = (torch.arange(0, word, step, dtype=dtype, device=codes.device) for step in (old, new))
+    return (((codes << left).sum(1, keepdim=True, dtype=dtype) >> right) & (2**new - 1)).flatten()
 
 
 def _round_to_integer_(x: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:

@@ -2,42 +2,24 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.format import E4M3, FORMATS, Format, power_of_two_below
-
-_TINY = 1e-30  # stands in for the largest magnitude of an all-zero block
-_SCALINGS = ("absmax", "absmean", "mx", "nv")
-
-
-class Quantized(NamedTuple):
-    """A matrix as `codes * scales`. Codes are (rows, blocks, block size), and scales broadcast over them."""
-
-    codes: torch.Tensor
-    scales: torch.Tensor
-    columns: int
-
-    def dequantize(self) -> torch.Tensor:
-        return (self.codes * self.scales).flatten(1)[:, : self.columns]
+from llm_quant.precision.formats.format import FORMATS, Format
+from llm_quant.precision.formats.scaling import SCALINGS, SMALLEST_SCALE, Blocks, Scaled, ScalingRule
+from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded
 
 
 @dataclass(frozen=True)
 class Quantizer:
-    """Quantizes a matrix along its rows, which is the direction a matmul sums over.
-
-    `block`: the values that share a scale: `"tensor"`, `"row"`, or so many neighbours in a row.
-    `scaling`: `"absmax"` maps a block's largest magnitude to the format's, and `"absmean"` its mean
-    magnitude to 1. `"mx"` is the power of two of OCP Microscaling; `"nv"` is NVFP4's E4M3 scale
-    under an fp32 scale for the tensor.
-    """
+    """Quantizes a matrix along its rows, which is the direction a matmul sums over."""
 
     format: Format
-    block: Literal["tensor", "row"] | int = "row"
-    scaling: Literal["absmax", "absmean", "mx", "nv"] = "absmax"
+    block: Literal["tensor", "row"] | int = "row"  # what shares a scale; a number is of neighbours in a row
+    scaling: str | ScalingRule = "absmax"  # a name in `SCALINGS`, or a function like those
     rounding: Literal["nearest", "stochastic"] = "nearest"
 
     def __post_init__(self) -> None:
@@ -46,57 +28,51 @@ class Quantizer:
             object.__setattr__(self, "format", FORMATS[self.format])
         if self.block not in ("tensor", "row") and not (type(self.block) is int and self.block > 0):
             raise InputError(f'A block or group of {self.block!r}: use "tensor", "row" or a positive size.')
-        _check_choice("scaling", self.scaling, _SCALINGS)
+        if not callable(self.scaling):
+            _check_choice("scaling", self.scaling, tuple(SCALINGS))
         _check_choice("rounding", self.rounding, ("nearest", "stochastic"))
 
     def __str__(self) -> str:
-        details = [self.format.name, f"per {self.block}"]
-        return " ".join(
-            details + [d for d in (self.scaling, self.rounding) if d not in ("absmax", "nearest")]
-        )
+        unusual = [each for each in (self.scaling_name, self.rounding) if each not in ("absmax", "nearest")]
+        return " ".join([self.format.name, f"per {self.block}", *unusual])
 
-    def quantize(self, matrix: torch.Tensor) -> Quantized:
+    @property
+    def scaling_name(self) -> str:
+        rule = self.scaling
+        return rule if isinstance(rule, str) else getattr(rule, "__name__", type(rule).__name__)
+
+    def quantize(self, matrix: torch.Tensor) -> QuantizedTensor:
+        return self.round(matrix).pack(self.format)
+
+    def round(self, matrix: torch.Tensor) -> Rounded:
         scaled, scales = self.scale(matrix)
         noise = torch.rand_like(scaled) if self.rounding == "stochastic" else None
-        return Quantized(self.format.round(scaled, noise), scales, matrix.shape[1])
+        return Rounded(self.format.round(scaled, noise), scales, matrix.shape[1])
 
-    def scale(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The blocks in the format's range, not yet rounded, and the scales that undo this.
+    def scale(self, matrix: torch.Tensor) -> Scaled:
+        """The blocks in the format's range, not yet rounded, and the scales that undo this."""
+        dims = (0, 1, 2) if self.block == "tensor" else (2,)
+        blocks = Blocks(self._split(matrix.float()), dims, matrix.shape[1])
+        if isinstance(self.scaling, str):
+            found = SCALINGS[self.scaling](blocks, self.format)
+        else:
+            found = _uncompiled(self.scaling, blocks, self.format)
+        if isinstance(found, tuple):
+            return found
+        scales = torch.where(blocks.amax().isfinite(), found.float().clamp(min=SMALLEST_SCALE), math.nan)
+        return blocks.values / scales, scales
 
-        A value that is not finite makes its block's scale so too: an overflow is never hidden.
-        """
-        blocks = self._blocks(matrix.float())
-        over = (0, 1, 2) if self.block == "tensor" else (2,)
-        largest = self.format.largest
-        if self.scaling == "absmean":
-            real = self._blocks(torch.ones_like(matrix[:1], dtype=torch.float32))  # padding does not count
-            scales = (blocks.abs().mean(over, keepdim=True) / real.mean(over, keepdim=True)).clamp(min=_TINY)
-            return blocks / scales, scales
-
-        peaks = blocks.abs().amax(over, keepdim=True)
-        if self.scaling == "mx":
-            # E8M0 goes down to 2**-127, but that is a subnormal, and once a kernel from torch.compile is
-            # loaded the CPU may read those as 0. An all-zero block would then be 0 / 0.
-            scales = (power_of_two_below(peaks) * 2.0 ** -math.floor(math.log2(largest))).clamp(min=2.0**-126)
-            return blocks / scales, scales
-        if self.scaling == "nv":
-            overall = peaks.max().clamp(min=_TINY) / (E4M3.largest * largest)
-            scales = overall * E4M3.round((peaks / largest / overall).clamp(min=2.0**E4M3.min_exponent))
-            return blocks / scales, scales
-        # The two forms differ in the last bit, which decides ties. Each is the one its kind of kernel uses.
-        peaks = peaks.clamp(min=_TINY)
-        if self.format.is_integer:
-            scales = peaks / largest
-            return blocks * scales.reciprocal(), scales
-        factors = torch.full_like(peaks, largest) / peaks
-        return blocks * factors, factors.reciprocal()
-
-    def _blocks(self, matrix: torch.Tensor) -> torch.Tensor:
+    def _split(self, matrix: torch.Tensor) -> torch.Tensor:
         if isinstance(self.block, str) or self.block >= matrix.shape[1]:
             return matrix.unsqueeze(1)
         if missing := -matrix.shape[1] % self.block:
             matrix = F.pad(matrix, (0, missing))
         return matrix.unflatten(1, (-1, self.block))
+
+
+@torch.compiler.disable  # it would look for a config file's names in a module, and a config is none
+def _uncompiled(rule: ScalingRule, blocks: Blocks, number_format: Format) -> torch.Tensor | Scaled:
+    return rule(blocks, number_format)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -1,65 +1,36 @@
-"""Put recipes on the layers of any model, by component or by module-name pattern."""
+"""Find the layers of any model, and put recipes on them."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
+from llm_quant.errors import InputError
+from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
-from llm_quant.precision.recipes.recipe import Recipe, recipe
+from llm_quant.precision.recipes.choices import Choice, Layer, choose_layers, parse_quantization
+from llm_quant.precision.recipes.recipe import Recipe
 
-COMPONENTS = ("embed", "decoder", "layernorm", "head")
 _HEAD_NAMES = {"head", "lm_head", "embed_out"}
 # By name, since this package imports neither transformers nor ColossalAI. True: the weight is (in, out).
 _OTHER_LINEARS = {"Conv1D": True, "VanillaLinear": False, "VanillaClassifier": False}
 
-# A dtype or None stands for no recipe.
-Choice = Recipe | torch.dtype | None
 
-
-def parse_quantization(quantization: Any) -> dict[str, Choice]:
-    """Read a `quantization` setting. A single recipe means the decoder."""
-    if quantization is None:
-        return {}
-    if isinstance(quantization, str | Recipe):
-        quantization = {"decoder": quantization}
-    if not isinstance(quantization, Mapping) or not all(isinstance(key, str) for key in quantization):
-        raise InputError(f'quantization = {quantization!r}: expected a dict, such as dict(decoder="int8").')
-    choices = {}
-    for key, value in quantization.items():
-        try:
-            choices[key] = _parse_choice(value)
-        except InputError as error:
-            raise InputError(f"quantization[{key!r}]: {error}") from None
-    return choices
-
-
-def parse_quantization_flags(flags: list[str]) -> dict[str, Choice]:
-    """Each is `[PART=]RECIPE`, and `none` exempts a part."""
-    choices = (text.rpartition("=") for text in flags)
-    return parse_quantization(
-        {part or "decoder": None if name.lower() == "none" else name for part, _, name in choices}
-    )
-
-
-def _parse_choice(value: Any) -> Choice:
-    if value is None or isinstance(value, Recipe):
-        return value
-    if isinstance(value, Mapping):
-        if "type" not in value or "name" in value:
-            raise InputError('Name the recipe with type, as in dict(type="int8", grad_weight=False).')
-        options = dict(value)
-        return recipe(options.pop("type"), **options)
-    return find_dtype(value) or recipe(value)
+def layer_names(model: nn.Module) -> dict[str, str]:
+    """Our name for each module's path. A model with other paths has a method `layer_name` to translate."""
+    names, root, translate = {}, "", None
+    for path, module in model.named_modules():
+        if translate is None and hasattr(type(module), "layer_name"):  # not the instance's: FSDP forwards it
+            root, translate = f"{path}.".lstrip("."), module.layer_name
+        name = path.removeprefix(root).replace("._fsdp_wrapped_module", "")
+        names[path] = translate(name) if translate and name and path.startswith(root) else name
+    return names
 
 
 def weighted_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """The component, name and module of everything that holds parameters of its own."""
+    """The component, path and module of everything that holds parameters of its own."""
     for name, module in model.named_modules():
         if next(module.parameters(recurse=False), None) is None:
             continue
@@ -96,41 +67,19 @@ def compute_dtype(module: nn.Module) -> torch.dtype:
 
 
 def apply_quantization(model: nn.Module, quantization: Any) -> None:
-    """Give the chosen layers their recipes, in place. Parameters and state-dict keys stay as they are.
-
-    Components apply first, then patterns in their order, and the last match wins.
-    """
-    choices = parse_quantization(quantization)
-    candidates = [
-        entry for entry in weighted_modules(model) if is_linear(entry[2]) or _is_embedding(entry[2])
-    ]
-    winners: dict[str, str] = {}
-    for key in sorted(choices, key=lambda key: key not in COMPONENTS):
-        matched = [name for component, name, _ in candidates if _matches(key, component, name)]
-        if not matched:
-            names = [name for _, name, _ in candidates]
-            raise InputError(
-                f"quantization[{key!r}] matches no linear or embedding layer."
-                f"{did_you_mean(key, ['embed', 'decoder', 'head', *names])} Use embed, decoder, head "
-                f"or a pattern over names such as {', '.join(names[:6])}."
-            )
-        winners.update(dict.fromkeys(matched, key))
-    for key in choices.keys() - winners.values():
-        raise InputError(
-            f"quantization[{key!r}] has no effect: later entries cover all its layers. Remove it."
-        )
-    modules = {name: module for _, name, module in candidates}
-    for name, key in winners.items():
-        _check(key, choices[key], name, modules[name])
-    for name, key in winners.items():
+    """Give the chosen layers their recipes, in place. Parameters and state-dict keys stay as they are."""
+    choices, names = parse_quantization(quantization), layer_names(model)
+    modules = {
+        Layer(component, path, names[path]): module
+        for component, path, module in weighted_modules(model)
+        if is_linear(module) or _is_embedding(module)
+    }
+    winners = choose_layers(choices, list(modules))
+    for layer, key in winners.items():
+        _check(key, choices[key], layer.name, modules[layer])
+    for layer, key in winners.items():
         choice = choices[key]
-        _set_recipe(modules[name], choice if isinstance(choice, Recipe) else None)
-
-
-def _matches(key: str, component: str, name: str) -> bool:
-    if key in COMPONENTS:
-        return key == component
-    return fnmatchcase(name, key) or fnmatchcase(name, f"{key}.*")
+        _set_recipe(modules[layer], choice if isinstance(choice, Recipe) else None)
 
 
 def _check(key: str, choice: Choice, name: str, module: nn.Module) -> None:

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import dtype_name, is_native
-from llm_quant.precision.layers.apply import COMPONENTS, compute_dtype, is_linear, weighted_modules
+from llm_quant.precision.layers.apply import compute_dtype, is_linear, weighted_modules
 from llm_quant.precision.layers.kernels import has_kernel
-from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
+from llm_quant.precision.recipes.choices import COMPONENTS
+from llm_quant.precision.recipes.recipe import PRODUCTS
 
 
 @dataclass
@@ -51,7 +52,7 @@ def _products(module: nn.Module, device_type: str) -> list[tuple[str, bool]]:
         elif left is not None and has_kernel(left, right, device_type):
             products.append(("int8" if left.format.is_integer else "fp8", True))
         else:
-            straight_through = isinstance(recipe, Recipe) and recipe.gradients is None
+            straight_through = recipe is not None and recipe.straight_through
             products.append((plain[0] if straight_through else "fp32", False))
     return [(_as_run(precision, device_type), native) for precision, native in products]
 
@@ -69,8 +70,8 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
         else:
             computed = dtype_name(dtype) if is_native(dtype, device_type) else "fp32"
             native = is_native(dtype, device_type) and recipe is None
-        if not native:
-            computed += f", rounded to {dtype_name(dtype)}" if computed == "fp32" != dtype_name(dtype) else ""
+        if not native and computed == "fp32" and dtype != torch.float32:
+            computed += f", rounded to {dtype_name(dtype)}"
         key = (component, dtype_name(own[0].dtype), computed, recipe and recipe.name, native)
         part = parts.setdefault(key, Part(*key))
         part.layers += 1

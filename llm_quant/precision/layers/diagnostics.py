@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from llm_quant.precision.formats.quantizer import Quantized, Quantizer
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import weighted_modules
 from llm_quant.precision.layers.tracing import uncompiled
 from llm_quant.precision.optim.adam import Adam
@@ -48,15 +49,12 @@ def _add(sums: Sums, key: tuple[str, str], *values: torch.Tensor) -> None:
 
 @torch.no_grad()
 def _measure_operand(
-    sums: Sums, component: str, role: str, quantizer: Quantizer, matrix: torch.Tensor, quantized: Quantized
+    sums: Sums, component: str, role: str, quantizer: Quantizer, matrix: torch.Tensor, result: Rounded
 ) -> None:
     stride = (matrix.numel() // _SAMPLED_VALUES) | 1  # odd, so as not to meet one position of every sequence
-    codes, scales = quantized.codes[::stride], quantized.scales[::stride]
-    exact = matrix[::stride].double()
-    rounded = Quantized(codes, scales, quantized.columns).dequantize()
-    limits = Quantized(
-        torch.full_like(codes, quantizer.format.largest), scales, quantized.columns
-    ).dequantize()
+    sample = Rounded(result.values[::stride], result.scales[::stride], result.columns)
+    exact, rounded = matrix[::stride].double(), sample.dequantize()
+    limits = sample._replace(values=torch.full_like(sample.values, quantizer.format.largest)).dequantize()
     totals = torch.stack(
         [
             exact.square().sum(),

@@ -5,22 +5,23 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.formats.dtypes import constant_when_compiled, is_native
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.tensor import QuantizedTensor
 
 _LONGEST_INT32_SUM = 2**17  # of products up to 127 * 127
 # The row-wise fp8 kernel reads scales a whole tile at a time, even beyond their end.
 _ROWWISE_TILE = 256
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _has_kernel(left: torch.dtype, right: torch.dtype, device_type: str) -> bool:
     if torch.int8 in (left, right):
         return left == right and is_native(torch.int8, device_type)
     return device_type == "cuda" and _scaled_mm_works(left, right, False)
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _has_rowwise_kernel(left: torch.dtype, right: torch.dtype) -> bool:
     # torch 2.5 has it for Hopper only, and would launch it on an older GPU all the same.
     return torch.cuda.get_device_capability() >= (9, 0) and _scaled_mm_works(left, right, True)
@@ -47,6 +48,12 @@ def _scaled_mm_works(left: torch.dtype, right: torch.dtype, rowwise: bool) -> bo
     except (RuntimeError, ValueError):  # newer versions refuse with the second
         return False
     return bool((product == len(ones)).all())
+
+
+def low_bit_matmul(a: QuantizedTensor, b: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    """`a @ b.T`, in fp32 or in `dtype`, for operands that have a kernel."""
+    operands = (a.codes, a.scales[:, 0], b.codes, b.scales[:, 0])
+    return int8_matmul(*operands) if a.codes.dtype == torch.int8 else fp8_matmul(*operands, dtype)
 
 
 def int8_matmul(

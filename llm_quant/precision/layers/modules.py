@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import is_native
-from llm_quant.precision.layers.products import Probe, Products
+from llm_quant.precision.layers.matmuls import LinearMatmuls, Probe, round_operand
 from llm_quant.precision.recipes.recipe import Recipe
 
 
@@ -23,26 +23,26 @@ class _Linear(torch.autograd.Function):
         recipe: Recipe | None,
         probe: Probe | None,
     ) -> torch.Tensor:
-        products = Products(weight, recipe, probe)
-        rows = products.round_straight_through("activations", x)
-        if recipe and not recipe.gradients and recipe.weights and recipe.weights.rounding == "stochastic":
+        matmuls = LinearMatmuls(weight, recipe, probe)
+        rows = matmuls.round_straight_through("activations", x)
+        if recipe and recipe.straight_through and recipe.weights and recipe.weights.rounding == "stochastic":
             # Rounding again in the backward pass would draw other values, so these are kept.
-            weight, recipe = products.round_straight_through("weights", weight), None
-            products = Products(weight)
+            weight, recipe = matmuls.round_straight_through("weights", weight), None
+            matmuls = LinearMatmuls(weight)
         ctx.save_for_backward(rows, weight)
         ctx.recipe, ctx.probe = recipe, probe
-        y = products.forward(rows)
+        y = matmuls.fprop(rows)
         # Cast, or Inductor fuses a 16-bit bias into an fp32 matmul, which cannot take it.
         return (y if bias is None else y.add_(bias.to(y.dtype))).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        products = Products(weight, ctx.recipe, ctx.probe)
+        matmuls = LinearMatmuls(weight, ctx.recipe, ctx.probe)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         return (
-            products.grad_input(grad).to(x.dtype) if wants_x else None,
-            products.grad_weight(grad, x).to(weight.dtype) if wants_weight else None,
+            matmuls.dgrad(grad).to(x.dtype) if wants_x else None,
+            matmuls.wgrad(grad, x).to(weight.dtype) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
             None,
@@ -73,11 +73,9 @@ def embedding(
     """A look-up has no matmul, so a recipe rounds the table, and the gradient goes straight through."""
     if recipe is not None and recipe.weights is not None:
         with torch.no_grad():
-            quantized = recipe.weights.quantize(weight)
-            if probe is not None:
-                probe("weights", recipe.weights, weight, quantized)
+            rounded = round_operand("weights", recipe.weights, weight, probe)
         exact = embedding(ids, weight, padding_idx)
-        return F.embedding(ids, quantized.dequantize()).to(weight.dtype) + (exact - exact.detach())
+        return F.embedding(ids, rounded.dequantize()).to(weight.dtype) + (exact - exact.detach())
     if weight.dtype == torch.float32 or weight.is_cuda:
         return F.embedding(ids, weight, padding_idx)
     # The CPU kernel sums a repeated token's gradients in 16 bits, which loses most of a frequent token's.

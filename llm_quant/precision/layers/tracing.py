@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from llm_quant.precision.layers.apply import layer_names
+
 
 class Finding(NamedTuple):
     in_backward: bool
@@ -33,11 +35,12 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
 def first_non_finite(model: nn.Module) -> Iterator[list[Finding]]:
     """Watches every module. The list gets the first output or gradient that is not finite, if any."""
     found: list[Finding] = []
+    names = layer_names(model)
 
     def check(in_backward: bool, what: str, tensor: torch.Tensor) -> None:
         # Detached, or the check would save tensors, which a checkpointed block's second run does not match.
         if not found and not tensor.detach().isfinite().all():
-            found.append(Finding(in_backward, what.replace("._fsdp_wrapped_module", "")))
+            found.append(Finding(in_backward, what))
 
     def after_forward(name: str, module: nn.Module, args: Any, output: Any) -> None:
         for tensor in output if isinstance(output, tuple) else (output,):
@@ -48,13 +51,12 @@ def first_non_finite(model: nn.Module) -> Iterator[list[Finding]]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(uncompiled(model))
-        for name, module in model.named_modules():
-            stack.enter_context(
-                module.register_forward_hook(functools.partial(after_forward, name or "the model"))
-            )
-        for name, param in model.named_parameters():
+        for path, module in model.named_modules():
+            hook = functools.partial(after_forward, names[path] or "the model")
+            stack.enter_context(module.register_forward_hook(hook))
+        for key, param in model.named_parameters():
             if param.requires_grad:
-                stack.enter_context(
-                    param.register_hook(functools.partial(check, True, f"the gradient of {name}"))
-                )
+                path, _, own = key.rpartition(".")
+                what = f"the gradient of {names[path]}.{own}" if names[path] else f"the gradient of {own}"
+                stack.enter_context(param.register_hook(functools.partial(check, True, what)))
         yield found

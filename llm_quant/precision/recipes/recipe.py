@@ -1,22 +1,34 @@
-"""Recipes: which operands of a linear layer's three matmuls are quantized, and how."""
+"""Recipes: which operands of a linear layer's three matmuls are quantized, and how.
+
+    product              result          =  left                      @  right
+    forward (fprop)      (tokens, out)      activations (tokens, in)     weights (in, out)
+    grad_input (dgrad)   (tokens, in)       gradients (tokens, out)      weights (out, in)
+    grad_weight (wgrad)  (out, in)          gradients (out, tokens)      activations (tokens, in)
+
+So each role is an operand twice, and is quantized afresh each time, along the axis that is summed over.
+"""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.format import E2M1, E4M3, E5M2, INT4, INT8, TERNARY
 from llm_quant.precision.formats.quantizer import Quantizer
 
-PRODUCTS = ("forward", "grad_input", "grad_weight")
+PRODUCTS = {
+    "forward": ("activations", "weights"),
+    "grad_input": ("gradients", "weights"),
+    "grad_weight": ("gradients", "activations"),
+}
+_SECOND_USES = ("weights_for_grad_input", "activations_for_grad_weight", "gradients_for_grad_weight")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Quantizers for a linear layer's operands; None leaves one in the layer's dtype.
+    """A quantizer for each of the six operands; None leaves one in the layer's dtype.
 
-    With `gradients`, each of the three products quantizes both its operands along the axis it sums over,
-    and one that is switched off runs in the layer's dtype. Without, this is quantization-aware training:
-    the backward pass goes straight through the rounding, and uses the values the forward pass saw.
+    A role's second use has the quantizer of its first, unless `ROLE_for_PRODUCT` gives it another.
+    A product that is switched off runs in the layer's dtype.
     """
 
     name: str
@@ -26,28 +38,41 @@ class Recipe:
     forward: bool = True
     grad_input: bool = True
     grad_weight: bool = True
+    weights_for_grad_input: Quantizer | Literal["same"] | None = "same"
+    activations_for_grad_weight: Quantizer | Literal["same"] | None = "same"
+    gradients_for_grad_weight: Quantizer | Literal["same"] | None = "same"
 
     def __post_init__(self) -> None:
-        for role in ("weights", "activations", "gradients"):
-            if not isinstance(getattr(self, role), Quantizer | None):
-                raise InputError(f'Recipe {self.name!r}: {role} takes None or, say, Quantizer("int8").')
+        given = [key for key in _SECOND_USES if getattr(self, key) != "same"]
+        for key in ("weights", "activations", "gradients", *given):
+            if not isinstance(getattr(self, key), Quantizer | None):
+                raise InputError(f'Recipe {self.name!r}: {key} takes None or, say, Quantizer("int8").')
         for product in PRODUCTS:
             if not isinstance(getattr(self, product), bool):
                 raise InputError(f"Recipe {self.name!r}: {product} takes True or False.")
-        if self.gradients is None and not (self.forward and self.grad_input and self.grad_weight):
+        if self.straight_through and not (self.forward and self.grad_input and self.grad_weight):
             raise InputError(
                 f"Recipe {self.name!r} quantizes no gradients, so it has no product to switch off."
             )
         if not any(self.operands(product) != (None, None) for product in PRODUCTS):
             raise InputError(f"Recipe {self.name!r} quantizes nothing. Use None for no recipe.")
 
+    @property
+    def straight_through(self) -> bool:
+        """Quantization-aware training: the backward pass uses the values that the forward pass saw."""
+        return self.gradients is None and all(isinstance(getattr(self, key), str) for key in _SECOND_USES)
+
     def operands(self, product: str) -> tuple[Quantizer | None, Quantizer | None]:
         """The quantizers of the product's left and right operand."""
-        if not getattr(self, product) or (product != "forward" and self.gradients is None):
+        if not getattr(self, product) or (product != "forward" and self.straight_through):
             return None, None
-        if product == "forward":
-            return self.activations, self.weights
-        return self.gradients, self.weights if product == "grad_input" else self.activations
+        left, right = PRODUCTS[product]
+        return self._quantizer(left, product), self._quantizer(right, product)
+
+    def _quantizer(self, role: str, product: str) -> Quantizer | None:
+        key = f"{role}_for_{product}"
+        own: Any = getattr(self, key) if key in _SECOND_USES else "same"
+        return getattr(self, role) if isinstance(own, str) else own
 
 
 def _scaled(name: str, operands: Quantizer, **for_gradients: Any) -> Recipe:

@@ -1,29 +1,65 @@
-"""Recipes as JSON, and integer weights packed into as few bits as their format has."""
+"""Recipes as JSON, which is both what a checkpoint keeps and what tells one run from another.
+
+A recipe is spelt out in full, so that a change to a built-in one leaves stored runs as they are. A field
+added since the first release is written only where it differs from its default, for the same reason.
+"""
 
 import dataclasses
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from llm_quant.errors import InputError, first_line
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.formats.format import FORMATS, Format
-from llm_quant.precision.formats.quantizer import Quantized, Quantizer
-from llm_quant.precision.layers.apply import Choice
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.scaling import SCALINGS
+from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.recipes.recipe import Recipe
+
+_ALWAYS_WRITTEN = {  # never add to these
+    Recipe: ("name", "weights", "activations", "gradients", "forward", "grad_input", "grad_weight"),
+    Quantizer: ("format", "block", "scaling", "rounding"),
+    Format: ("name", "bits", "largest", "mantissa_bits", "min_exponent", "dtype"),
+}
 
 
 def quantization_to_json(quantization: dict[str, Choice]) -> dict[str, Any]:
-    """Recipes are spelt out in full, so that a change to a built-in one leaves stored runs as they are."""
     return {key: _to_json(choice) for key, choice in quantization.items()}
 
 
 def _to_json(value: Any) -> Any:
     if isinstance(value, Format) and FORMATS.get(value.name) == value:
         return value.name
-    if isinstance(value, Recipe | Quantizer | Format):
-        return {field.name: _to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return dtype_name(value) if isinstance(value, torch.dtype) else value
+    always = next((names for kind, names in _ALWAYS_WRITTEN.items() if isinstance(value, kind)), None)
+    if always is None:
+        return dtype_name(value) if isinstance(value, torch.dtype) else value
+    saved = {
+        field.name: _to_json(getattr(value, field.name))
+        for field in dataclasses.fields(value)
+        if field.name in always or getattr(value, field.name) != field.default
+    }
+    if isinstance(value, Quantizer) and callable(value.scaling):
+        saved["scaling"] = {"name": value.scaling_name, "fingerprint": _fingerprint(value)}
+    return saved
+
+
+def _fingerprint(quantizer: Quantizer) -> float:
+    """A user's scaling rule is known by what it does: the mean log scale that it gives one fixed matrix.
+
+    A hash of its code would change with a comment, and miss a change to a constant that it reads.
+    """
+    heavy_tailed = torch.arange(1, 64 * 500 + 1, dtype=torch.float64, device="cpu").tan().view(64, 500)
+    matrix = (heavy_tailed * torch.logspace(-6, 2, 64, dtype=torch.float64, device="cpu")[:, None]).float()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            scaled, scales = quantizer.scale(matrix)
+        if scales.shape != ((1, 1, 1) if quantizer.block == "tensor" else (*scaled.shape[:2], 1)):
+            raise ValueError("its scales must have the shape of blocks.amax()")
+    except Exception as error:
+        raise InputError(f"The scaling rule {quantizer.scaling_name} failed: {first_line(error)}.") from None
+    return round(scales.double().log().mean().item(), 4)  # few digits, on which all CPUs agree
 
 
 def quantization_from_json(saved: dict[str, Any]) -> dict[str, Choice]:
@@ -39,31 +75,21 @@ def _recipe(saved: dict[str, Any]) -> Recipe:
 
 
 def _quantizer(saved: dict[str, Any]) -> Quantizer:
-    number_format = saved["format"]
+    number_format, rule = saved["format"], saved["scaling"]
     if isinstance(number_format, dict):
         dtype = number_format["dtype"] and getattr(torch, number_format["dtype"].removeprefix("torch."))
-        number_format = Format(**{**number_format, "dtype": dtype})
-    return Quantizer(**{**saved, "format": number_format})
+        saved = {**saved, "format": Format(**{**number_format, "dtype": dtype})}
+    if isinstance(rule, str):
+        return Quantizer(**saved)
+    if rule["name"] in SCALINGS:  # it has been built in since
+        built_in = Quantizer(**{**saved, "scaling": rule["name"]})
+        if _fingerprint(built_in) == rule["fingerprint"]:
+            return built_in
 
+    def missing(*_: Any) -> torch.Tensor:  # refuses only when called, since most uses of a run need no rule
+        raise InputError(
+            f"This needs the scaling rule {rule['name']} from the run's config, and a checkpoint holds no "
+            "code. Add the rule, unchanged and under that name, to llm_quant/precision/formats/scaling.py."
+        )
 
-def pack(quantized: Quantized, number_format: Format) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """Codes as bytes, lowest bits first and offset to be unsigned; fp32 scales; and what `unpack` needs."""
-    bits = next(bits for bits in (2, 4, 8) if 2 * number_format.largest < 2**bits)
-    offset = int(number_format.largest)
-    codes = (quantized.codes.flatten() + offset).to(torch.uint8)
-    codes = F.pad(codes, (0, -len(codes) % (8 // bits))).view(-1, 8 // bits)
-    packed = (codes << torch.arange(0, 8, bits, dtype=torch.uint8)).sum(1, dtype=torch.uint8)
-    about = {
-        "bits": bits,
-        "offset": offset,
-        "shape": list(quantized.codes.shape),
-        "columns": quantized.columns,
-    }
-    return {"codes": packed, "scales": quantized.scales.contiguous()}, about
-
-
-def unpack(codes: torch.Tensor, scales: torch.Tensor, about: dict[str, Any]) -> torch.Tensor:
-    bits, shape = about["bits"], torch.Size(about["shape"])
-    values = (codes.unsqueeze(1) >> torch.arange(0, 8, bits, dtype=torch.uint8)) & (2**bits - 1)
-    values = values.flatten()[: shape.numel()].view(shape).float() - about["offset"]
-    return Quantized(values, scales, about["columns"]).dequantize()
+    return Quantizer(**{**saved, "scaling": missing})

@@ -98,6 +98,7 @@ def test_a_changed_recipe_is_named_after_its_changes():
         (lambda: Quantizer("int8", rounding="up"), "rounding 'up'"),
         (lambda: Recipe("mine"), "quantizes nothing"),
         (lambda: Recipe("mine", weights="int8"), "weights takes None or"),
+        (lambda: recipe("int8", weights_for_grad_input="int4"), "weights_for_grad_input takes None or"),
         (lambda: recipe("nvfp"), "Did you mean nvfp4"),
         (lambda: recipe("int8", grad_weights=False), "Did you mean grad_weight"),
         (lambda: recipe("int8", forward="no"), "forward takes True or False"),

@@ -4,7 +4,7 @@ import torch
 from llm_quant.precision import RECIPES, Quantizer
 from llm_quant.precision.formats import dtypes
 from llm_quant.precision.layers import kernels
-from llm_quant.precision.layers.kernels import fp8_matmul, has_kernel, int8_matmul
+from llm_quant.precision.layers.kernels import has_kernel, int8_matmul, low_bit_matmul
 from tests.precision.tools import (
     assert_equal,
     native_and_emulated,
@@ -90,8 +90,7 @@ def test_fp8_matmul_equals_its_emulation_for_any_shape(name, rowwise, role, dtyp
     for rows, inner, columns in SHAPES:
         a = left.quantize(torch.randn(rows, inner, device=device))
         b = right.quantize(torch.randn(inner, columns, device=device).T)
-        a_codes, b_codes = a.codes[:, 0].to(left.format.dtype), b.codes[:, 0].to(right.format.dtype)
-        product = fp8_matmul(a_codes, a.scales[:, 0], b_codes, b.scales[:, 0], dtype)
+        product = low_bit_matmul(a, b, dtype)
         # Tensor cores sum fp8 products in fewer bits than fp32 has.
         tolerance = 5e-3 if dtype == torch.bfloat16 else 2e-3
         assert relative_error(product, a.dequantize().double() @ b.dequantize().double().T) < tolerance

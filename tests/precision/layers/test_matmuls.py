@@ -86,6 +86,24 @@ def test_each_product_quantizes_its_operands_along_the_axis_it_sums_over(chosen)
     assert max(errors(products(chosen, x, weight, grad), expected)) < 1e-6
 
 
+@pytest.mark.parametrize("absent", [None, *range(6)])
+def test_each_of_the_six_operands_has_a_quantizer_of_its_own(absent):
+    six = [Quantizer(name, 8) for name in ("int4", "e2m1", "e2m3", "e3m2", "e4m3", "ternary")]
+    x_fprop, w_fprop, g_dgrad, w_dgrad, g_wgrad, x_wgrad = (
+        None if index == absent else each for index, each in enumerate(six)
+    )
+    second_uses = dict(
+        weights_for_grad_input=w_dgrad, activations_for_grad_weight=x_wgrad, gradients_for_grad_weight=g_wgrad
+    )
+    chosen, (x, weight, grad) = Recipe("six", w_fprop, x_fprop, g_dgrad, **second_uses), operands()
+    expected = (
+        rounded(x_fprop, x) @ rounded(w_fprop, weight).T,
+        rounded(g_dgrad, grad) @ rounded(w_dgrad, weight.T).T,
+        rounded(g_wgrad, grad.T) @ rounded(x_wgrad, x.T).T,
+    )
+    assert max(errors(products(chosen, x, weight, grad), expected)) < 1e-6
+
+
 @native_and_emulated
 @pytest.mark.parametrize("off", PRODUCTS)
 def test_each_int8_product_can_be_switched_off(off, native, monkeypatch):

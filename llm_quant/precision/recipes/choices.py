@@ -1,0 +1,90 @@
+"""A `quantization` setting: reading it, and which of its entries each layer gets."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+
+from llm_quant.errors import InputError, did_you_mean
+from llm_quant.precision.formats.dtypes import find_dtype
+from llm_quant.precision.recipes.recipe import Recipe, recipe
+
+COMPONENTS = ("embed", "decoder", "layernorm", "head")
+
+# A dtype or None stands for no recipe.
+Choice = Recipe | torch.dtype | None
+
+
+class Layer(NamedTuple):
+    component: str
+    path: str  # as `named_modules` gives it
+    name: str  # ours, whichever class holds the layer
+
+
+def parse_quantization(quantization: Any) -> dict[str, Choice]:
+    """Read a `quantization` setting. A single recipe means the decoder."""
+    if quantization is None:
+        return {}
+    if isinstance(quantization, str | Recipe):
+        quantization = {"decoder": quantization}
+    if not isinstance(quantization, Mapping) or not all(isinstance(key, str) for key in quantization):
+        raise InputError(f'quantization = {quantization!r}: expected a dict, such as dict(decoder="int8").')
+    choices = {}
+    for key, value in quantization.items():
+        try:
+            choices[key] = _parse_choice(value)
+        except InputError as error:
+            raise InputError(f"quantization[{key!r}]: {error}") from None
+    return choices
+
+
+def parse_quantization_flags(flags: list[str]) -> dict[str, Choice]:
+    """Each is `[PART=]RECIPE`, and `none` exempts a part."""
+    choices = (text.rpartition("=") for text in flags)
+    return parse_quantization(
+        {part or "decoder": None if name.lower() == "none" else name for part, _, name in choices}
+    )
+
+
+def _parse_choice(value: Any) -> Choice:
+    if value is None or isinstance(value, Recipe):
+        return value
+    if isinstance(value, Mapping):
+        if "type" not in value or "name" in value:
+            raise InputError('Name the recipe with type, as in dict(type="int8", grad_weight=False).')
+        options = dict(value)
+        return recipe(options.pop("type"), **options)
+    return find_dtype(value) or recipe(value)
+
+
+def choose_layers(choices: dict[str, Choice], layers: list[Layer]) -> dict[Layer, str]:
+    """The key that decides each layer. Components apply first, then patterns in order: the last one wins."""
+    winners: dict[Layer, str] = {}
+    for key in sorted(choices, key=lambda key: key not in COMPONENTS):
+        matched = _matching(key, layers)
+        if not matched:
+            names = [layer.name for layer in layers]
+            raise InputError(
+                f"quantization[{key!r}] matches no linear or embedding layer."
+                f"{did_you_mean(key, ['embed', 'decoder', 'head', *names])} Use embed, decoder, head "
+                f"or a pattern over names such as {', '.join(names[:6])}."
+            )
+        winners.update(dict.fromkeys(matched, key))
+    for key in choices.keys() - winners.values():
+        raise InputError(
+            f"quantization[{key!r}] has no effect: later entries cover all its layers. Remove it."
+        )
+    return winners
+
+
+def _matching(key: str, layers: list[Layer]) -> list[Layer]:
+    """Paths come first, so that a stored run's pattern never gains layers through their other names."""
+    if key in COMPONENTS:
+        return [layer for layer in layers if layer.component == key]
+    by_path = [layer for layer in layers if _matches(key, layer.path)]
+    return by_path or [layer for layer in layers if _matches(key, layer.name)]
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
