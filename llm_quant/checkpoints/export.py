@@ -18,7 +18,6 @@ from llm_quant.models import GPTSpec
 from llm_quant.models.gpt import convert
 from llm_quant.models.protocol import head_names, skeleton
 from llm_quant.models.transformers.model import TransformersLM
-from llm_quant.precision.recipes import storage
 from llm_quant.runs.folder import write_json
 
 Contents = tuple[dict[str, Any], dict[str, torch.Tensor]]
@@ -98,7 +97,7 @@ def _packed(source: Pretrained) -> Contents:
         if rounding is None:
             tensors[name] = value
         elif (kind := rounding.quantizer.format).is_integer and kind.largest < 128:
-            parts, packed[name] = storage.pack(rounding.quantize(value), kind)
+            parts, packed[name] = rounding.quantize(value).pack(kind).to_export()
             if rounding.transposed:
                 packed[name]["transposed"] = True
             tensors.update({f"{name}/{part}": tensor for part, tensor in parts.items()})

@@ -19,8 +19,9 @@ from llm_quant.models.gpt import convert
 from llm_quant.models.protocol import Spec, head_names, skeleton, untied
 from llm_quant.models.transformers import files
 from llm_quant.models.transformers.spec import TransformersSpec
-from llm_quant.precision.layers.apply import Choice
+from llm_quant.precision import QuantizedTensor
 from llm_quant.precision.recipes import storage
+from llm_quant.precision.recipes.choices import Choice
 from llm_quant.runs.folder import RunFolder
 from logging_hooks.jsonl import iter_metrics
 
@@ -190,7 +191,7 @@ def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
         if key not in config["packed"]:
             return file.get_tensor(key)
         codes, scales = (file.get_tensor(f"{key}/{part}") for part in ("codes", "scales"))
-        weight = storage.unpack(codes, scales, config["packed"][key])
+        weight = QuantizedTensor.from_export(codes, scales, config["packed"][key]).dequantize()
         return weight.T if config["packed"][key].get("transposed") else weight
 
     spec = _read_spec(config["model"])

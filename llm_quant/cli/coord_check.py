@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.config import load_config
     from llm_quant.experiments.coord_check import results
     from llm_quant.experiments.coord_check.check import MUP, NO_RECIPE, Check
-    from llm_quant.precision.layers.apply import parse_quantization_flags
+    from llm_quant.precision.recipes.choices import parse_quantization_flags
     from llm_quant.runs.folder import new_folder
 
     if find_placement().world_size > 1:

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.data import read_tokens
     from llm_quant.inference.evaluate import describe_rounding, evaluate, load_model, window_starts
-    from llm_quant.precision.layers.apply import parse_quantization_flags
+    from llm_quant.precision.recipes.choices import parse_quantization_flags
     from llm_quant.training.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
 

@@ -38,13 +38,9 @@ from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
 from llm_quant.models.transformers.model import TransformersLM
 from llm_quant.precision import LossScaler
-from llm_quant.precision.layers.apply import (
-    apply_quantization,
-    compute_dtype,
-    parse_quantization,
-    weighted_modules,
-)
+from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
 from llm_quant.precision.layers.cpu_sums import sum_in_fp32_on_cpu
+from llm_quant.precision.recipes.choices import parse_quantization
 
 
 class QuantPlugin(PipelinePluginBase):

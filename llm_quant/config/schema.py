@@ -12,8 +12,8 @@ from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SEQUENCES, MO
 from llm_quant.config.optimizer import OptimizerConfig, read_optimizer
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
-from llm_quant.precision.layers.apply import Choice, parse_quantization
 from llm_quant.precision.optim.adam import UPDATES
+from llm_quant.precision.recipes.choices import Choice, parse_quantization
 
 logger = logging.getLogger(__name__)
 

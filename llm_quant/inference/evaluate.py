@@ -17,8 +17,9 @@ from llm_quant.models.gpt.spec import COMPONENT_DTYPES
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model, head_names, skeleton
 from llm_quant.precision import Quantizer, apply_quantization
-from llm_quant.precision.formats.quantizer import Quantized
-from llm_quant.precision.layers.apply import Choice, is_transposed, weighted_modules
+from llm_quant.precision.formats.tensor import Rounded
+from llm_quant.precision.layers.apply import is_transposed, weighted_modules
+from llm_quant.precision.recipes.choices import Choice
 
 _BATCH_TOKENS = 2048
 
@@ -28,8 +29,8 @@ class Rounding:
     quantizer: Quantizer
     transposed: bool  # the weight is stored as (in, out), and its codes are (out, in)
 
-    def quantize(self, weight: torch.Tensor) -> Quantized:
-        return self.quantizer.quantize(weight.T.contiguous() if self.transposed else weight)
+    def quantize(self, weight: torch.Tensor) -> Rounded:
+        return self.quantizer.round(weight.T.contiguous() if self.transposed else weight)
 
     def round(self, weight: torch.Tensor) -> torch.Tensor:
         rounded = self.quantize(weight).dequantize()
@@ -40,7 +41,7 @@ def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
     rounding = {}
     for _, prefix, module in weighted_modules(model):
         recipe = getattr(module, "recipe", None)
-        if recipe and recipe.weights and recipe.forward and (every_recipe or recipe.gradients is None):
+        if recipe and recipe.weights and recipe.forward and (every_recipe or recipe.straight_through):
             nearest = dataclasses.replace(recipe.weights, rounding="nearest")
             rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module))
     return rounding
