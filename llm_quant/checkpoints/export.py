@@ -13,7 +13,6 @@ from transformers import GenerationConfig
 from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained
 from llm_quant.checkpoints.rounding import final_weights, stored_weights
 from llm_quant.errors import Diverged, InputError, RunError
-from llm_quant.precision.recipes import storage
 from llm_quant.runs.folder import write_json
 
 Contents = tuple[dict[str, Any], dict[str, torch.Tensor]]
@@ -79,7 +78,7 @@ def _packed(source: Pretrained) -> Contents:
         if rounding is None:
             tensors[name] = value
         elif (kind := rounding.quantizer.format).is_integer and kind.largest < 128:
-            parts, packed[name] = storage.pack(rounding.quantize(value), kind)
+            parts, packed[name] = rounding.quantize(value).pack(kind).to_export()
             if rounding.transposed:
                 packed[name]["transposed"] = True
             tensors.update({f"{name}/{part}": tensor for part, tensor in parts.items()})

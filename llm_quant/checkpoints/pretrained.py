@@ -15,8 +15,9 @@ from llm_quant.errors import InputError
 from llm_quant.models import folders
 from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import Reader, read_spec, read_transformers
-from llm_quant.precision.layers.apply import Choice
+from llm_quant.precision import QuantizedTensor
 from llm_quant.precision.recipes import storage
+from llm_quant.precision.recipes.choices import Choice
 from llm_quant.runs.folder import RunFolder
 from logging_hooks.jsonl import iter_metrics
 
@@ -173,7 +174,7 @@ def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
         if key not in config["packed"]:
             return file.get_tensor(key)
         codes, scales = (file.get_tensor(f"{key}/{part}") for part in ("codes", "scales"))
-        weight = storage.unpack(codes, scales, config["packed"][key])
+        weight = QuantizedTensor.from_export(codes, scales, config["packed"][key]).dequantize()
         return weight.T if config["packed"][key].get("transposed") else weight
 
     spec = read_spec(config["model"])

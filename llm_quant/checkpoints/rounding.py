@@ -9,7 +9,7 @@ import torch
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.models.protocol import Model
 from llm_quant.precision import Quantizer, apply_quantization
-from llm_quant.precision.formats.quantizer import Quantized
+from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import is_transposed, weighted_modules
 
 
@@ -18,8 +18,8 @@ class Rounding:
     quantizer: Quantizer
     transposed: bool  # the weight is stored as (in, out), and its codes are (out, in)
 
-    def quantize(self, weight: torch.Tensor) -> Quantized:
-        return self.quantizer.quantize(weight.T.contiguous() if self.transposed else weight)
+    def quantize(self, weight: torch.Tensor) -> Rounded:
+        return self.quantizer.round(weight.T.contiguous() if self.transposed else weight)
 
     def round(self, weight: torch.Tensor) -> torch.Tensor:
         rounded = self.quantize(weight).dequantize()
@@ -30,7 +30,7 @@ def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
     rounding = {}
     for _, prefix, module in weighted_modules(model):
         recipe = getattr(module, "recipe", None)
-        if recipe and recipe.weights and recipe.forward and (every_recipe or recipe.gradients is None):
+        if recipe and recipe.weights and recipe.forward and (every_recipe or recipe.straight_through):
             nearest = dataclasses.replace(recipe.weights, rounding="nearest")
             rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module))
     return rounding

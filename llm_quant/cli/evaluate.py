@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.data import read_tokens
     from llm_quant.inference.evaluate import evaluate, window_starts
     from llm_quant.inference.load import load_model
-    from llm_quant.precision.layers.apply import parse_quantization_flags
+    from llm_quant.precision.recipes.choices import parse_quantization_flags
     from llm_quant.training.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
 

@@ -39,12 +39,8 @@ from llm_quant.compat.plugins import checkpoint_io
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
-from llm_quant.precision.layers.apply import (
-    apply_quantization,
-    compute_dtype,
-    parse_quantization,
-    weighted_modules,
-)
+from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
+from llm_quant.precision.recipes.choices import parse_quantization
 
 
 class QuantPlugin(PipelinePluginBase):

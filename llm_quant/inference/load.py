@@ -8,7 +8,7 @@ from llm_quant.checkpoints.rounding import final_weights
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision import apply_quantization
-from llm_quant.precision.layers.apply import Choice
+from llm_quant.precision.recipes.choices import Choice
 
 
 def _device() -> torch.device:

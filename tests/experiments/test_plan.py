@@ -255,3 +255,13 @@ def test_the_plan_is_near_a_gpus_peak(tmp_path, plan):
     settings = {"model.depth": 4, "BATCH_SIZE": 4, "MAX_STEPS": 3, "TOKENIZER": "bytes", "DATA": None}
     measured = train(tmp_path, settings, config=MEGATRON).summary["peak_memory_bytes"]
     assert plan(MEGATRON, settings)["peak_memory_bytes"] == pytest.approx(measured, rel=0.15)
+
+
+def test_bf16_on_a_gpu_that_lacks_it_takes_the_room_of_its_emulation(plan):
+    def peak(gpu, dtype):
+        return plan(CONFIGS / "gpt2_small_bf16.py", {"model.dtype": dtype}, f"--gpu={gpu}")[
+            "peak_memory_bytes"
+        ]
+
+    assert peak("T4", "bf16") == peak("V100-32GB", "bf16") > peak("A40", "bf16")
+    assert peak("T4", "fp16") == peak("A40", "fp16")

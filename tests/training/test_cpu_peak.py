@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llm_quant.training import cpu_peak
-from llm_quant.training.cpu_peak import Seat, cached_peak_tflops, core_shares, measure_peak_tflops
+from llm_quant.training.cpu_peak import Seat, best_peak_tflops, core_shares, measure_peak_tflops
 from tests.logging_hooks.tools import FakeTime
 from tests.train import train, write_config
 
@@ -18,7 +18,9 @@ def rates(monkeypatch, tmp_path):
     monkeypatch.setenv("LLM_QUANT_CACHE", str(tmp_path / "cache"))
     pending = []
     monkeypatch.setattr(cpu_peak, "measure_peak_tflops", lambda precision, threads: pending.pop(0))
-    return pending
+    best_peak_tflops.cache_clear()
+    yield pending
+    best_peak_tflops.cache_clear()
 
 
 def test_the_rate_is_that_of_the_fastest_matmul_and_nothing_else_changes(monkeypatch):
@@ -37,32 +39,24 @@ def test_only_what_the_cpu_computes_in_has_a_peak(precision):
     assert measure_peak_tflops("fp8", 1) is None
 
 
-def test_a_busy_moment_is_outvoted_and_then_the_cache_answers(rates):
-    rates += [0.2, 1.0, 0.3]
-    assert [cached_peak_tflops("fp32", 1) for _ in range(4)] == [0.2, 1.0, 1.0, 1.0]
-    rates += [2.0, 4.0]
-    assert (cached_peak_tflops("fp32", 2), cached_peak_tflops("bf16", 1)) == (2.0, 4.0)
+def start(precision="fp32", threads=1):
+    best_peak_tflops.cache_clear()
+    return best_peak_tflops(precision, threads)
 
 
-def test_old_measurements_give_way(rates, monkeypatch):
-    monkeypatch.setattr(cpu_peak.time, "time", time := FakeTime())
-    rates += [0.2, 0.2, 0.2, 1.0, *[0.5] * 5]
-    found = []
-    while rates:
-        found.append(cached_peak_tflops("fp32", 1))
-        time.advance(4000)
-    assert found == [0.2] * 3 + [1.0] * 5 + [0.5]
+def test_a_busy_moment_is_outvoted(rates):
+    rates += [0.2, 1.0, 0.3, 0.4, 0.5]
+    assert [start(), start(), start(), start(threads=2), start("bf16")] == [0.2, 1.0, 1.0, 0.4, 0.5]
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"time": 0, "tflops": ["fast"]}'])
-def test_a_damaged_or_unwritable_cache_costs_a_measurement(rates, tmp_path, monkeypatch, damage):
+def test_a_damaged_or_unwritable_cache_leaves_the_fresh_measurement(rates, tmp_path, monkeypatch):
     rates += [9.0, 1.0, 2.0]
-    cached_peak_tflops("fp32", 1)
+    start()
     (file,) = (tmp_path / "cache").iterdir()
-    file.write_text(damage)
-    assert cached_peak_tflops("fp32", 1) == 1.0
+    file.write_text("fast")
+    assert start() == 1.0
     monkeypatch.setenv("LLM_QUANT_CACHE", str(file))
-    assert cached_peak_tflops("fp32", 1) == 2.0
+    assert start() == 2.0
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import torch
 
 from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.shape import Shape
+from llm_quant.experiments.plan.target import Target
 from llm_quant.models.head import CHUNK_LOGITS
 from llm_quant.models.protocol import Footprint
-from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.attention import holds_weights
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import has_own_loss
@@ -26,7 +26,11 @@ class MicroBatch:
     setup: Setup
     shape: Shape
     settings: Settings
-    device_type: str
+    target: Target
+
+    @property
+    def device_type(self) -> str:
+        return self.target.device_type
 
     @property
     def tokens(self) -> int:
@@ -51,9 +55,6 @@ class MicroBatch:
         is_probed = self.shape.recipes and self.setup.config.diagnostics_steps
         return "compiled" if self.settings.is_compiled and not is_probed else "eager"
 
-    def _computed_in(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype if self.device_type == "cuda" or is_native(dtype, "cpu") else torch.float32
-
     def kept(self, blocks: int) -> int:
         """By so many blocks, with the embedding's dropout and the last norm."""
         each = self.hidden if self.settings.checkpoint else self.block_kept()
@@ -73,7 +74,7 @@ class MicroBatch:
         # Around its two branches, every tensor-parallel rank holds the full width.
         whole = spec.hidden_size * 2 * (norm + size + mask)
         cut = (self.shape.linear_widths - 4 * spec.hidden_size) * size
-        cut += 4 * spec.hidden_size * (self._computed_in(spec.decoder_dtype).itemsize - size)
+        cut += 4 * spec.hidden_size * (self.target.computes_in(spec.decoder_dtype).itemsize - size)
         recomputes = self.device_type == "cpu" and self._mode == "compiled"
         if self._footprint.recomputes_when_compiled and recomputes and "decoder" not in self.shape.recipes:
             # The outputs of the norms and the activation. A recipe keeps quantized copies in their place.
@@ -97,13 +98,13 @@ class MicroBatch:
             return 0
         if attention == "sdpa":
             return 3 * FP32 if dropout else 0
-        dtype = self._computed_in(dtype)
+        dtype = self.target.computes_in(dtype)
         return dtype.itemsize * holds_weights(dtype, self.setup.config.seq_length, dropout)
 
     def block_working(self) -> int:
         """The most that a block's backward pass takes beyond what the forward pass kept."""
         spec, widest = self.setup.spec, self.shape.widest // self._tensor
-        computed = self._computed_in(spec.decoder_dtype)
+        computed = self.target.computes_in(spec.decoder_dtype)
         linear = 2 * self.tokens * widest * computed.itemsize
         if computed != spec.decoder_dtype:
             linear += 2 * spec.hidden_size * widest * FP32
@@ -122,7 +123,7 @@ class MicroBatch:
         """Logits, and copies of the weight and its gradient, beyond the gradient itself."""
         spec, count = self.setup.spec, self.shape.head.part(self._tensor)
         size, on_gpu = spec.head_dtype.itemsize, self.device_type == "cuda"
-        widened = FP32 * (self._computed_in(spec.head_dtype) != spec.head_dtype)
+        widened = FP32 * (self.target.computes_in(spec.head_dtype) != spec.head_dtype)
         logits = self.tokens * spec.vocab_size // self._tensor
         copies = count * (size * (spec.head_dtype != self.shape.head.dtype) + 2 * widened)
         if self._footprint.holds_logits or has_own_loss(self.setup.config):

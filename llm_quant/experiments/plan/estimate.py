@@ -56,7 +56,7 @@ class Planner:
         self._flops = setup.spec.flops_per_token(setup.config.seq_length)
 
     def _by_stage(self, settings: Settings, estimate: Callable) -> list:
-        batch = MicroBatch(self.setup, self._shape, settings, self.target.device_type)
+        batch = MicroBatch(self.setup, self._shape, settings, self.target)
         stages = self._stages(settings.layout.parallel.pipeline)
         return [estimate(batch, stage) for stage in stages]
 

@@ -150,7 +150,7 @@ def _signature(setup: Setup, defining: dict[str, Any], schedule: Schedule) -> st
         **{key: value for key, value in defining.items() if key != STARTING_WEIGHTS},
         "WEIGHT_UPDATE": None if is_exact else config.weight_update,
         "schedule": dataclasses.asdict(schedule),
-        "layout": dataclasses.asdict(setup.layout),
+        "layout": setup.layout.to_json(),
         "speed": [config.compile, spec.checkpoint, spec.activation_offload],
         **{key: True for key in ("tf32", "deterministic") if getattr(config, key)},  # older points lack them
         "fp16": config.loss_scale,

@@ -207,3 +207,22 @@ def test_the_code_in_a_model_folder_is_not_run(tmp_path):
 def test_mistakes_are_named(config, arguments, message):
     with pytest.raises(InputError, match=message), torch.device("meta"):
         TransformersLM(config, **{**SMALL, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("family", "theirs"),
+    [("gpt2", "transformer.h.1.attn.c_attn"), ("neox", "gpt_neox.layers.1.attention.query_key_value")],
+)
+def test_a_layer_answers_to_our_name_and_to_that_of_transformers(family, theirs):
+    for pattern in ("blocks.1.attn.query_key_value", theirs):
+        model = TransformersSpec.from_arguments(FAMILIES[family], **SMALL).skeleton()
+        apply_quantization(model, {pattern: "int8"})
+        assert [name for name, module in model.named_modules() if getattr(module, "recipe", None)] == [theirs]
+        assert model.layer_name(theirs) == "blocks.1.attn.query_key_value"
+
+
+def test_the_blocks_of_any_family_have_our_name():
+    model = TransformersSpec.from_arguments(FAMILIES["opt"], **SMALL).skeleton()
+    apply_quantization(model, {"blocks.1.fc1": "int8"})
+    assert model.get_submodule("model.decoder.layers.1.fc1").recipe.name == "int8"
+    assert model.layer_name("lm_head") == "head"
