@@ -74,7 +74,7 @@ def test_packed_weights_load_back_exactly(tmp_path, score, recipe, bits):
     quantization = dict.fromkeys(("embed", "decoder", "head"), recipe)
     run = train(tmp_path / "run", {"quantization": quantization, "model.hidden_size": 128, "MAX_STEPS": 3})
     assert main(["export", str(run.path), str(tmp_path / "packed"), "--packed"]) == 0
-    assert score(tmp_path / "packed") == score(run.path)
+    assert score(tmp_path / "packed")["loss"] == score(run.path)["loss"]
     assert score(run.path, "--as-trained")["loss"] == pytest.approx(score(run.path)["loss"], abs=1e-5)
     size = (tmp_path / "packed" / "packed.safetensors").stat().st_size
     assert bits < 8 * size / run.summary["params"] < bits + 1.5

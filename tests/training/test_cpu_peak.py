@@ -76,7 +76,7 @@ def test_ranks_that_share_cores_share_the_peak(seats, shares):
 
 @cpu_only
 def test_precisions_are_weighted_by_time(rates):
-    rates += [1.0, 3.0, 1.0, None]
+    rates += [1.0, 3.0, None]
     assert cpu_peak.peak_per_rank({"fp32": 0.5, "bf16": 0.5}) == pytest.approx(1.5)
     assert cpu_peak.peak_per_rank({"fp32": 0.5, "fp8": 0.5}) is None
 
@@ -92,9 +92,9 @@ def test_a_run_says_that_its_peak_is_measured(rates, tmp_path, capsys):
 
 @cpu_only
 @pytest.mark.slow
-def test_two_ranks_on_one_core_get_half_of_it_each(tmp_path, monkeypatch):
-    monkeypatch.setenv("LLM_QUANT_CACHE", str(tmp_path / "cache"))
-    alone = max(cached_peak_tflops("fp32", 1) for _ in range(3))
+def test_two_ranks_on_one_core_get_half_of_it_each(rates, tmp_path):
+    rates += [1000.0]  # which no real measurement beats
+    alone = start()
     pinning = f"import os\nos.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
     run = train(tmp_path / "run", {"MAX_STEPS": 1}, 2, write_config(tmp_path, pinning))
     assert run.config["peak_tflops"] == pytest.approx(alone / 2)

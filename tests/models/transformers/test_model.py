@@ -211,7 +211,7 @@ def test_mistakes_are_named(config, arguments, message):
 
 @pytest.mark.parametrize(
     ("family", "theirs"),
-    [("gpt2", "transformer.h.1.attn.c_attn"), ("neox", "gpt_neox.layers.1.attention.query_key_value")],
+    [("gpt2", "transformer.h.1.attn.c_attn"), ("gpt_neox", "gpt_neox.layers.1.attention.query_key_value")],
 )
 def test_a_layer_answers_to_our_name_and_to_that_of_transformers(family, theirs):
     for pattern in ("blocks.1.attn.query_key_value", theirs):
