@@ -25,6 +25,11 @@ def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
     return parse
 
 
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a Python config file (default: the demo)")
+    add_overrides(parser)
+
+
 def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",

@@ -7,25 +7,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rich.cells import cell_len
+from rich.table import Table
+from rich.text import Text
+
 from llm_quant.cli.arguments import at_least
-from llm_quant.cli.output import print_notice
+from llm_quant.cli.output import new_console, new_table, print_notice
 from llm_quant.cli.pipe import until_pipe_closes
 from llm_quant.errors import InputError
-from llm_quant.experiments.compare import (
-    Comparison,
-    compare,
-    draw_plots,
-    table,
-    to_csv,
-    to_html,
-    to_json,
-    to_latex,
-    to_markdown,
-)
+from llm_quant.experiments.compare import Comparison, compare, draw_plots, formats, table, to_html
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE
 
-_FILES = {"csv": "CSV", "markdown": "Markdown", "latex": "a LaTeX tabular", "html": "a report with plots"}
-_RENDERERS = {"json": to_json, "csv": to_csv, "markdown": to_markdown, "latex": to_latex, "html": to_html}
+_FILES = {  # by flag
+    "csv": ("CSV", formats.to_csv),
+    "markdown": ("Markdown", formats.to_markdown),
+    "latex": ("a LaTeX tabular", formats.to_latex),
+    "html": ("a report with plots", to_html),
+}
 _STANDARD_OUTPUT = "-"
 _NARROWEST_VERDICT = len("no measurable")
 _STYLES = {"good": "green", "poor": "yellow", "bad": "red", "": ""}
@@ -53,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the level of the intervals (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
-    for name, what in _FILES.items():
+    for name, (what, _) in _FILES.items():
         parser.add_argument(f"--{name}", metavar="FILE", help=f"write {what}; - prints it instead")
     parser.add_argument("--plots", type=Path, metavar="DIR", help="write the plots as SVG files")
     parser.add_argument("--wandb", action="store_true", help="log the table to W&B, as a run of its own")
@@ -70,8 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
         tolerance=arguments.tolerance,
         confidence=arguments.confidence,
     )
-    texts = {target: _RENDERERS[name](comparison) for name, target in targets.items()}
-    printed = texts.pop(_STANDARD_OUTPUT, None)
+    texts = {targets[name]: render(comparison) for name, (_, render) in _FILES.items() if name in targets}
+    printed = formats.to_json(comparison) if arguments.json else texts.pop(_STANDARD_OUTPUT, None)
     files = {Path(target): text for target, text in texts.items()}
     if arguments.plots:
         files |= {arguments.plots / f"{name}.svg": svg for name, svg in draw_plots(comparison).items()}
@@ -115,14 +113,10 @@ def _write(path: Path, text: str) -> None:
 
 
 def _print_table(comparison: Comparison) -> None:
-    from rich.console import Console
-
-    console = Console(highlight=False, markup=False, emoji=False)
     rows = table.cells(comparison)
     columns = list(rows[0])
     width = sum(_widths(rows, columns).values())
-    if not console.is_terminal:
-        console.width = width
+    console = new_console(log_width=width)
     if width <= console.width:
         parts = [columns]
     else:
@@ -144,20 +138,14 @@ def _print_table(comparison: Comparison) -> None:
 
 def _widths(rows: list[dict[str, str]], columns: list[str]) -> dict[str, int]:
     """Each with the space beside it."""
-    from rich.cells import cell_len
-
     return {column: max(cell_len(column), *(cell_len(row[column]) for row in rows)) + 2 for column in columns}
 
 
-def _table(rows: list[dict[str, str]], columns: list[str], room: int) -> Any:
-    from rich import box
-    from rich.table import Table
-    from rich.text import Text
-
+def _table(rows: list[dict[str, str]], columns: list[str], room: int) -> Table:
     def cell(column: str, text: str) -> Text:
         return Text(text, _STYLES[table.tone(text)] if column == "verdict" else "")
 
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    drawn = new_table()
     widths = _widths(rows, columns)
     lacking = sum(widths.values()) - room
     for column in columns:

@@ -1,10 +1,14 @@
-"""Plain messages. They hold users' text, so none passes through rich's markup."""
+"""Messages and tables. They hold users' text, so none passes through rich's markup."""
 
 import contextlib
 import re
 import sys
 import time
 from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 from llm_quant.errors import InputError
 from logging_hooks.redaction import scrub
@@ -26,6 +30,18 @@ def print_notice(text: str) -> None:
 
 def print_error(text: str) -> None:
     print_notice(f"llm-quant: {text}")
+
+
+def new_console(log_width: int, quiet: bool = False) -> Console:
+    """`log_width` is its width where the output is no terminal."""
+    console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = log_width
+    return console
+
+
+def new_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
 def size(count: float) -> str:

@@ -7,15 +7,14 @@ import sys
 from pathlib import Path
 
 from llm_quant import notices
-from llm_quant.cli.arguments import add_overrides, at_least
+from llm_quant.cli.arguments import add_config, at_least
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.signals import StopSignals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a Python config file (default: the demo)")
-    add_overrides(parser)
+    add_config(parser)
     parser.add_argument(
         "--steps", type=at_least(1), default=10, metavar="N", help="steps to time after warm-up (default: 10)"
     )

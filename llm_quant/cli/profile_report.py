@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llm_quant.cli.output import printable
+from llm_quant.cli.output import new_table, printable
 
 _LABELS = {"head": "head and loss", "all_reduce": "all-reduce"}
 _NOTES = {"head": "with their gradients", "all_reduce": "all waiting for other ranks"}
@@ -38,7 +37,7 @@ def _ms(seconds: float) -> str:
 
 def _table(first: str, *numbers: str) -> Table:
     """On a narrow terminal, rich cuts the numbers only if no other column may wrap."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = new_table()
     table.add_column(first, no_wrap=True, max_width=64)
     for name in numbers:
         table.add_column(name, justify="right", no_wrap=True)

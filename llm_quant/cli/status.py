@@ -5,19 +5,17 @@ import dataclasses
 import json
 from pathlib import Path
 
+from llm_quant.cli.sweep_report import count_states, print_status, status_console
+from llm_quant.experiments.sweep.status import read_status
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", type=Path, metavar="DIR", help="a sweep's --out, a run, or a folder of runs"
-    )
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a sweep, a run, or a folder of runs")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from llm_quant.cli.sweep_report import count_states, new_console, print_status
-    from llm_quant.experiments.sweep.status import read_status
-
-    console, points = new_console(), read_status(arguments.folder)
+    console, points = status_console(), read_status(arguments.folder)
     if arguments.json:
         rows = [{key: v for key, v in dataclasses.asdict(each).items() if v is not None} for each in points]
         console.out(json.dumps({"counts": count_states(points), "points": rows}, indent=1))

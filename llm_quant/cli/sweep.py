@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 from llm_quant.cli import wandb_agent
 from llm_quant.cli.arguments import add_overrides, at_least
 from llm_quant.cli.output import print_notice, printable
-from llm_quant.errors import STOPPED, Diverged, InputError, RunError
+from llm_quant.cli.sweep_report import print_status, progress, status_console
+from llm_quant.errors import STOPPED, Diverged, InputError, RunError, counted
+from llm_quant.experiments.slurm.client import require_sbatch
+from llm_quant.experiments.sweep.manifest import Manifest, Point, read_manifest
+from llm_quant.experiments.sweep.status import point_status, queued_tasks, sweep_status
+from llm_quant.runs.folder import RunFolder
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
+if TYPE_CHECKING:  # these load torch
     from llm_quant.experiments.slurm.site import Site
-    from llm_quant.experiments.sweep.manifest import Manifest, Point
     from llm_quant.experiments.sweep.plan import Plan
 
 _SITE_FLAGS = {
@@ -38,40 +40,14 @@ _SITE_FLAGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        nargs="+",
-        type=Path,
-        metavar="FILE",
-        help="config files, or sweep files with `base` and `axes`",
-    )
-    parser.add_argument(
-        "--out", required=True, type=Path, metavar="DIR", help="holds a run folder for each point"
-    )
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, metavar="FILE", help="configs, or sweep files with `base` and `axes`")
+    add("--out", required=True, type=Path, metavar="DIR", help="holds a run folder for each point")
     add_overrides(parser)
-    parser.add_argument(
-        "--seeds",
-        nargs="+",
-        type=at_least(0),
-        default=[],
-        metavar="N",
-        help="run each point once with each of these seeds",
-    )
-    parser.add_argument(
-        "--ranks",
-        type=at_least(1),
-        metavar="N",
-        help="processes for each point (default: the fewest that its layout takes)",
-    )
-    parser.add_argument(
-        "--jobs",
-        type=at_least(1),
-        metavar="N",
-        help="local points at once (default: 1, so that their speeds hold)",
-    )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check and write everything, but start nothing"
-    )
+    add("--seeds", nargs="+", type=at_least(0), default=[], metavar="N", help="run each point with each seed")
+    add("--ranks", type=at_least(1), metavar="N", help="for each point (default: the fewest that it takes)")
+    add("--jobs", type=at_least(1), metavar="N", help="local points at once (default: 1, for fair speeds)")
+    add("--dry-run", action="store_true", help="check and write everything, but start nothing")
     slurm = parser.add_argument_group("on a cluster (a flag wins over the site file)")
     slurm.add_argument("--slurm", action="store_true", help="write sbatch arrays and submit them")
     slurm.add_argument("--site", type=Path, metavar="FILE", help="a Python file that sets any of the below")
@@ -89,34 +65,29 @@ def run(arguments: argparse.Namespace) -> int:
     wandb_agent.refuse("sweep")
     site = _read_site(arguments)
 
-    from llm_quant.cli.sweep_report import new_console
     from llm_quant.experiments.sweep.grid import read_grid
     from llm_quant.experiments.sweep.local import find_gpus
-    from llm_quant.experiments.sweep.manifest import Manifest, read_manifest
     from llm_quant.experiments.sweep.plan import make_plan
     from llm_quant.experiments.sweep.resume import adopt
-    from llm_quant.runs.folder import RunFolder
 
-    out, console = arguments.out, new_console()
-    if RunFolder(out).read_config() is not None:
-        raise InputError(
-            f"{out} holds a single run. A sweep needs a folder of its own: choose another --out."
-        )
+    out = arguments.out
+    if RunFolder(out).read_metadata() is not None:
+        raise InputError(f"{out} holds a single run, and a sweep needs a folder of its own. Change --out.")
     candidates = read_grid(arguments.files, arguments.overrides, arguments.seeds, arguments.ranks)
     plan = make_plan(candidates, out, site)
     gpus = [] if site else find_gpus(plan.points)
     with RunFolder(out).locked():
         manifest = read_manifest(out) or Manifest(out)
         left = adopt(plan, manifest, only_looking=arguments.dry_run and site is None)
-        print(
-            printable(
-                f"{len(left):,} of {len(plan.points):,} points to run, in the W&B group {manifest.group}."
-            )
-        )
+        _say(f"{len(left):,} of {len(plan.points):,} points to run, in the W&B group {manifest.group}.")
         if site and left:
             _submit(plan, manifest, left, site, arguments.dry_run)
             return 0
-        return _run_here(plan, manifest, left, gpus, console, arguments)
+        return _run_here(plan, manifest, left, gpus, arguments)
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
 
 
 def _read_site(arguments: argparse.Namespace) -> "Site | None":
@@ -127,9 +98,6 @@ def _read_site(arguments: argparse.Namespace) -> "Site | None":
         return None
     if arguments.jobs:
         raise InputError("--jobs is for points that run here. With --slurm, use --throttle.")
-
-    from llm_quant.experiments.slurm.client import require_sbatch
-
     if not arguments.dry_run:
         require_sbatch()
 
@@ -140,15 +108,16 @@ def _read_site(arguments: argparse.Namespace) -> "Site | None":
     return read_site(arguments.site, flags)
 
 
-def _submit(plan: "Plan", manifest: "Manifest", left: "list[Point]", site: "Site", is_dry: bool) -> None:
+def _submit(plan: "Plan", manifest: Manifest, left: list[Point], site: "Site", is_dry: bool) -> None:
     from llm_quant.experiments.slurm.arrays import submit, write_scripts
 
     secrets = plan.snapshots.secrets
     scripts = write_scripts(manifest, left, plan.resources, site)
     for script in scripts if is_dry else submit(manifest, scripts, secrets):
-        shape = f"{script.resources.nodes} node(s) × {script.resources.tasks_per_node} rank(s)"
+        asked = script.resources
+        shape = f"{counted(asked.nodes, 'node')} × {counted(asked.tasks_per_node, 'rank')}"
         done = "Wrote" if is_dry else f"Submitted job {script.array.job_id} from"
-        print(printable(f"{done} {script.path}: {len(script.array.points):,} point(s), each on {shape}."))
+        _say(f"{done} {script.path}: {counted(len(script.array.points), 'point')}, each on {shape}.")
     if is_dry and secrets:
         print_notice(
             f"The settings hold secrets, which the scripts read from {', '.join(secrets)}. "
@@ -157,33 +126,24 @@ def _submit(plan: "Plan", manifest: "Manifest", left: "list[Point]", site: "Site
     if is_dry:
         print("Nothing is submitted. Give the scripts to sbatch, or run this again without --dry-run.")
     else:
-        print(printable(f"To follow it: llm-quant status {shlex.quote(str(manifest.path))}"))
+        _say(f"To follow it: llm-quant status {shlex.quote(str(manifest.path))}")
 
 
 def _run_here(
-    plan: "Plan",
-    manifest: "Manifest",
-    left: "list[Point]",
-    gpus: list[str],
-    console: "Console",
-    arguments: argparse.Namespace,
+    plan: "Plan", manifest: Manifest, left: list[Point], gpus: list[str], arguments: argparse.Namespace
 ) -> int:
-    from llm_quant.cli.sweep_report import print_status, progress
     from llm_quant.experiments.sweep.local import most_at_once, run_locally
-    from llm_quant.experiments.sweep.status import point_status, queued_tasks, sweep_status
 
-    asked, was_stopped = arguments.jobs or 1, False
+    console, asked, was_stopped = status_console(), arguments.jobs or 1, False
     names = {point.name for point in left}
     tasks = {name: task for name, task in (queued_tasks(manifest) or {}).items() if name not in names}
     if left and not arguments.dry_run:
         jobs = most_at_once(left, asked, gpus)
         if jobs < min(asked, len(left)):
-            print_notice(f"--jobs {asked} runs as {jobs}: each rank takes one of the {len(gpus)} GPU(s).")
+            print_notice(f"--jobs {asked} runs as {jobs}: each rank needs a GPU of its own.")
         if jobs > 1:
-            print_notice(
-                "Points that run side by side slow each other: compare their losses, not their speeds."
-            )
-        print(printable(f"Each point's output goes to {manifest.log('NAME')}."), flush=True)
+            print_notice("Points that run side by side slow each other: compare losses, not speeds.")
+        _say(f"Each point's output goes to {manifest.log('NAME')}.")
         read = functools.partial(point_status, manifest, tasks=tasks)
         with progress(console, sweep_status(manifest, tasks), read) as watch:
             was_stopped = run_locally(manifest, left, plan.snapshots.secrets, jobs, gpus, watch)
@@ -196,5 +156,5 @@ def _run_here(
     if states & {"failed", "stopped", "pending"}:
         print("To go on with what is unfinished, run the same command.")
         return RunError.exit_code if "failed" in states and not was_stopped else STOPPED
-    print(printable(f"To judge it: llm-quant compare {shlex.quote(str(manifest.path))}"))
+    _say(f"To judge it: llm-quant compare {shlex.quote(str(manifest.path))}")
     return Diverged.exit_code if "diverged" in states else 0

@@ -7,33 +7,33 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
-from rich import box
 from rich.console import Console, Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from llm_quant.cli.output import printable
-from llm_quant.experiments.sweep.status import STATES, Status
+from llm_quant.cli.output import new_console, new_table, printable
+from llm_quant.errors import counted
+from llm_quant.experiments.sweep.status import Status
 
-_STYLES = dict(zip(STATES, ("green", "magenta", "red", "yellow", "cyan", "blue", "dim"), strict=True))
+_STYLES = {  # in the order in which the states are counted
+    **dict(finished="green", imported="green", diverged="magenta", failed="red", stopped="yellow"),
+    **dict(running="cyan", queued="blue", pending="dim"),
+}
 _LOG_WIDTH = 300
 _REDRAW_SECONDS = 0.5
 _REPRINT_SECONDS = 60.0
 
 
-def new_console() -> Console:
+def status_console() -> Console:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not know the points' names
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _LOG_WIDTH
-    return console
+    return new_console(_LOG_WIDTH)
 
 
 def count_states(points: Collection[Status]) -> dict[str, int]:
     counts = Counter(point.state for point in points)
-    return {state: counts[state] for state in STATES if counts[state]}
+    return {state: counts[state] for state in _STYLES if counts[state]}
 
 
 def print_status(console: Console, points: Collection[Status]) -> None:
@@ -65,9 +65,7 @@ def progress(
         for name in dict.fromkeys([*before, *running]):
             latest[name] = point = read(name)
             if not is_live and (running == before or (name in before) != (name in running)):
-                console.print(
-                    Text(printable(f"{name}: {point.state} at step {_step(point)}")), soft_wrap=True
-                )
+                console.print(printable(f"{name}: {point.state} at step {_step(point)}"), soft_wrap=True)
         before, drawn_at = running, time.monotonic()
         if is_live:
             room = max(console.height - 7, 1)
@@ -81,20 +79,17 @@ def progress(
 
 
 def _table(points: Collection[Status]) -> Table:
-    has_jobs = any(point.job for point in points)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in ("point", "state", "step", "loss", "val loss", *["job"] * has_jobs):
+    columns = ["point", "state", "step", "loss", "val loss"]
+    if any(point.job for point in points):
+        columns.append("job")
+    table = new_table()
+    for column in columns:
         table.add_column(column, justify="left" if column in ("point", "state") else "right", overflow="fold")
     for point in points:
         reason = f" ({point.cause})" if point.state == "queued" and point.cause else ""
-        table.add_row(
-            Text(printable(point.name)),
-            Text(printable(point.state + reason), _STYLES[point.state]),
-            Text(_step(point)),
-            Text(_loss(point.loss)),
-            Text(_validation_loss(point)),
-            *[Text(point.job or "")] * has_jobs,
-        )
+        state = Text(printable(point.state + reason), _STYLES[point.state])
+        cells = (printable(point.name), state, _step(point), _loss(point.loss), _val_loss(point), point.job)
+        table.add_row(*cells[: len(columns)])
     return table
 
 
@@ -106,7 +101,7 @@ def _loss(loss: float | str | None) -> str:
     return "" if loss is None else f"{float(loss):.5g}"
 
 
-def _validation_loss(point: Status) -> str:
+def _val_loss(point: Status) -> str:
     if point.val_loss is None or point.val_step in (None, point.step):
         return _loss(point.val_loss)
     return f"{_loss(point.val_loss)} (step {point.val_step:,})"
@@ -114,4 +109,4 @@ def _validation_loss(point: Status) -> str:
 
 def _totals(points: Collection[Status]) -> Text:
     parts = [Text(f"{count:,} {state}", _STYLES[state]) for state, count in count_states(points).items()]
-    return Text(f"{len(points):,} point{'s' * (len(points) != 1)}: ") + Text(", ").join(parts)
+    return Text(f"{counted(len(points), 'point')}: ") + Text(", ").join(parts)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llm_quant import notices
 from llm_quant.cli import wandb_agent
-from llm_quant.cli.arguments import add_overrides
+from llm_quant.cli.arguments import add_config
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.errors import STOPPED
@@ -20,8 +20,7 @@ _RANK_FLAGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a Python config file (default: the demo)")
-    add_overrides(parser)
+    add_config(parser)
     parser.add_argument(
         "--out",
         type=Path,

@@ -6,16 +6,16 @@ import shlex
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
 from llm_quant.checkpoints.pretrained import open_pretrained
-from llm_quant.cli.output import print_error, printable, size
+from llm_quant.cli.output import new_console, new_table, print_error, printable, size
 from llm_quant.cli.profile_report import show_profile
+from llm_quant.errors import counted
 from llm_quant.inference.evaluate import generate, load_model
-from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.folder import Metadata, RunFolder
 from logging_hooks.redaction import scrub
 
 logger = logging.getLogger(__name__)
@@ -29,9 +29,7 @@ class TrainReport:
     keeps_folder = True
 
     def __init__(self, is_heard: bool, is_demo: bool) -> None:
-        self.console = Console(quiet=not is_heard, highlight=False, markup=False, emoji=False)
-        if not self.console.is_terminal:
-            self.console.width = _LOG_WIDTH
+        self.console = new_console(_LOG_WIDTH, quiet=not is_heard)
         self._is_demo = is_demo and is_heard
 
     def say(self, text: str, style: str = "") -> None:
@@ -43,40 +41,38 @@ class TrainReport:
     def error(self, text: str) -> None:
         print_error(text)
 
-    def started(self, record: dict[str, Any], folder: RunFolder) -> None:
-        model, data, device = record["model"], record["data"], record["devices"][0]
-        steps, batch = record["schedule"]["steps"], record["global_batch"]
-        threads = f", {device['threads']} thread(s) a rank" if "threads" in device else ""
+    def started(self, metadata: Metadata, folder: RunFolder) -> None:
+        model, data, device = metadata["model"], metadata["data"], metadata["devices"][0]
+        steps, batch = metadata["schedule"]["steps"], metadata["global_batch"]
+        threads = f", {counted(device['threads'], 'thread')} for each rank" if "threads" in device else ""
         lines = {
-            "model": f"{model['type']}: {record['params']:,} parameters, {model['depth']} layers, "
-            f"{model['hidden_size']} wide, {record['flops_per_token']:,} FLOPs per token",
+            "model": f"{model['type']}: {metadata['params']:,} parameters, {model['depth']} layers, "
+            f"{model['hidden_size']} wide, {metadata['flops_per_token']:,} FLOPs per token",
             "data": f"{data['source']}: {data['train_tokens']:,} training tokens ({data['tokenizer']})",
-            "valid.": _validation(record),
-            "steps": f"{steps:,} ({steps / record['steps_per_epoch']:.3g} epochs), "
-            f"at a global batch of {batch:,} × {record['seq_length']:,} tokens",
-            "layout": f"{record['layout']['summary']} on {device['name']}{threads}",
+            "valid.": _validation(metadata),
+            "steps": f"{steps:,} ({steps / metadata['steps_per_epoch']:.3g} epochs), "
+            f"at a global batch of {batch:,} × {metadata['seq_length']:,} tokens",
+            "layout": f"{metadata['layout']['summary']} on {device['name']}{threads}",
         }
         if self.keeps_folder:
             lines["folder"] = str(folder.path)
         for label, text in lines.items():
             self.console.print(Text.assemble((f"{label:8}", "bold"), printable(text)), soft_wrap=True)
-        self.console.print(precision_table(record["precision"]))
-        is_tied = any(part["component"] == "head" and not part["params"] for part in record["precision"])
+        self.console.print(precision_table(metadata["precision"]))
+        is_tied = any(part["component"] == "head" and not part["params"] for part in metadata["precision"])
         if is_tied and model["head_dtype"] != model["embed_dtype"]:
             self.say(
                 f"The head is tied: it casts the embedding's {model['embed_dtype']} weight to "
                 f"{model['head_dtype']} at each use, and its gradient is added in {model['embed_dtype']}."
             )
-        if not all(part["native"] for part in record["precision"]):
-            self.say(
-                "Emulated: the rounding is real, so the loss holds. The speed is not that of the format."
-            )
+        if not all(part["native"] for part in metadata["precision"]):
+            self.say("Emulated: the rounding and so the loss are the format's own, but the speed is not.")
 
-    def ended(self, record: dict[str, Any], summary: dict[str, Any], folder: RunFolder) -> None:
-        self.console.print(summary_table(record, summary))
-        show_profile(self.console, summary, record["devices"][0]["type"])
+    def ended(self, metadata: Metadata, summary: dict[str, Any], folder: RunFolder) -> None:
+        self.console.print(summary_table(metadata, summary))
+        show_profile(self.console, summary, metadata["devices"][0]["type"])
         if summary.get("worse_than_guessing"):
-            guessing = math.log(record["data"]["vocab_size"])
+            guessing = math.log(metadata["data"]["vocab_size"])
             self.say(
                 f"Warning: the loss is worse than guessing, which gives {guessing:.3g}. "
                 "Check the learning rate, the warm-up and the number of steps.",
@@ -90,9 +86,8 @@ class TrainReport:
             text = generate(
                 load_model(source), source.tokenizer(), _DEMO_PROMPT, window=source.window, max_tokens=240
             )
-            self.console.print(
-                Panel(Text(printable(_DEMO_PROMPT + text)), title="sample", title_align="left", width=80)
-            )
+            sample = Text(printable(_DEMO_PROMPT + text))
+            self.console.print(Panel(sample, title="sample", title_align="left", width=80))
         self.say(f"The run is in {folder.path}", "bold")
 
 
@@ -101,29 +96,29 @@ class ProfileReport(TrainReport):
 
     keeps_folder = False
 
-    def ended(self, record: dict[str, Any], summary: dict[str, Any], folder: RunFolder) -> None:
+    def ended(self, metadata: Metadata, summary: dict[str, Any], folder: RunFolder) -> None:
         pass
 
 
-def _validation(record: dict[str, Any]) -> str:
-    data, windows, length = record["data"], *(record["validation"][key] for key in ("windows", "length"))
+def _validation(metadata: Metadata) -> str:
+    data, windows, length = metadata["data"], *(metadata["validation"][key] for key in ("windows", "length"))
     if not windows:
         return "no validation tokens"
     source = f"{data['validation_source']}: " if data["validation_source"] else ""
     scored = f"each validation scores {windows * (length - 1):,}"
-    if length < record["seq_length"]:
+    if length < metadata["seq_length"]:
         scored += f", in windows of only {length:,}"
     return f"{source}{data['validation_tokens']:,} validation tokens, of which {scored}"
 
 
 def precision_table(parts: list[dict[str, Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = new_table()
     for column in ("component", "parameters", "stored as", "updates", "recipe", "computed in", ""):
         table.add_column(column, justify="right" if column == "parameters" else "left", overflow="fold")
     for part in parts:
         is_split = sum(other["component"] == part["component"] for other in parts) > 1
         table.add_row(
-            part["component"] + f" ({part['layers']} layers)" * is_split,
+            part["component"] + (f" ({counted(part['layers'], 'layer')})" if is_split else ""),
             f"{part['params']:,}" if part["params"] else "tied",
             part["stored"],
             _UPDATES[part["update"]],
@@ -134,10 +129,9 @@ def precision_table(parts: list[dict[str, Any]]) -> Table:
     return table
 
 
-def summary_table(record: dict[str, Any], summary: dict[str, Any]) -> Table:
-    is_emulated = not all(part["native"] for part in record["precision"])
-    speed = " (emulated)" * is_emulated
-    peak = ", of the measured peak" * (summary.get("peak_source") == "measured")
+def summary_table(metadata: Metadata, summary: dict[str, Any]) -> Table:
+    speed = "" if all(part["native"] for part in metadata["precision"]) else " (emulated)"
+    peak = ", of the measured peak" if summary.get("peak_source") == "measured" else ""
     val_step = summary.get("val_step", summary.get("steps"))
     when = "" if val_step == summary.get("steps") else f" at step {val_step:,}"
     rows: dict[str, tuple[str, Any]] = {

@@ -25,14 +25,9 @@ from logging_hooks.rates import WARMUP_STEPS, RateSummary
 
 FORMAT = 1
 _WRITERS = (Sink, SaveCheckpointHook, TensorboardHook)  # they may point at a real run's files
-_MEMORY = (
-    "peak_memory_bytes",
-    "memory/allocated_bytes",
-    "memory/reserved_bytes",
-    "memory/peak_reserved_bytes",
-)
+_MEMORY = ("memory/allocated_bytes", "memory/reserved_bytes", "memory/peak_reserved_bytes")
 _FROM_SUMMARY = ("loss_scale", "skipped_steps", "nan_steps", "state_bytes", "peak_tflops", "peak_source")
-_FROM_RECORD = ("name", "params", "precision", "global_batch", "seq_length", "layout", "compile", "devices")
+_FROM_METADATA = ("name", "params", "precision", "global_batch", "seq_length", "layout", "compile", "devices")
 
 
 class _StopHook(BaseHook):
@@ -81,9 +76,10 @@ class Profile(Run):
             f"Profiling the first {self._last} steps: {WARMUP_STEPS} to warm up, "
             f"{self._last_timed - WARMUP_STEPS} timed and {traced} traced."
         )
+        hooks += [PhaseHook(), _StopHook(self._last)]
         config = dataclasses.replace(
             setup.config,
-            hooks=(*hooks, PhaseHook(), _StopHook(self._last), *[self._trace] * bool(traced)),
+            hooks=(*hooks, self._trace) if traced else tuple(hooks),
             eval_steps=self._last_timed if setup.config.eval_steps else 0,
             save_steps=0,
             diagnostics_steps=0,
@@ -111,19 +107,19 @@ class Profile(Run):
         return strict_json(profile)
 
     def _results(self, folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
-        record = folder.read_config() or {}
+        metadata = folder.read_metadata() or {}
         # Not the summary's rates and memory: tracing costs both.
         timed = read_metrics(folder.metrics_file)[: self._last_timed]
         rates = RateSummary()
-        for row in timed:
-            rates.add(row)
+        for record in timed:
+            rates.add(record)
         return {
             "profile_format": FORMAT,
-            "bottleneck": find_bottleneck(self._real, record, summary["phases"]),
+            "bottleneck": find_bottleneck(self._real, metadata, summary["phases"]),
             **{key: summary[key] for key in ("phases", "operators", *_FROM_SUMMARY) if key in summary},
             **rates.result(),
-            **{key: timed[-1][key] for key in _MEMORY if key in timed[-1]},
-            "run": {key: record[key] for key in (*_FROM_RECORD, "versions")},
+            **{key: timed[-1][key] for key in ("peak_memory_bytes", *_MEMORY) if key in timed[-1]},
+            "run": {key: metadata[key] for key in (*_FROM_METADATA, "versions")},
         }
 
 
@@ -153,6 +149,4 @@ def _scratch_folder(destination: Path) -> tempfile.TemporaryDirectory:
             old.unlink(missing_ok=True)
         return tempfile.TemporaryDirectory(prefix=".scratch-", dir=destination, ignore_cleanup_errors=True)
     except OSError as error:
-        raise InputError(
-            f"{destination} cannot be written: {error.strerror}. Choose another --out."
-        ) from None
+        raise InputError(f"{destination} cannot be written: {error.strerror}. Use another --out.") from None

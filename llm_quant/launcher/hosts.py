@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError, counted, did_you_mean
 
 LOOPBACK = "127.0.0.1"
 
@@ -41,7 +41,9 @@ def choose_hosts(
     include, exclude = (_without_repeats(each) for each in (include, exclude))
     hosts = [Host(host.hostname, host.is_local_host) for host in parse_device_filter(pool, include, exclude)]
     if len(hosts) < max(count, 1):
-        raise InputError(f"The job needs {max(count, 1)} host(s), and {source} leaves it {len(hosts)}.")
+        raise InputError(
+            f"The job needs {counted(max(count, 1), 'host')}, and {source} leaves it {len(hosts)}."
+        )
     return hosts[:count] if count > 0 else hosts
 
 

@@ -1,4 +1,4 @@
-"""The run folder: its files, its format version and its lock. Imports without torch."""
+"""The run folder: its files, its format version and its lock."""
 
 import contextlib
 import errno
@@ -14,12 +14,20 @@ from pathlib import Path
 from typing import Any
 
 from llm_quant.errors import InputError, RunError
-from logging_hooks import strict_json
+from llm_quant.runs.log import SWEEP_FILE, log_of, tail
+from logging_hooks.jsonl import strict_json
+from logging_hooks.record import Record
 
 logger = logging.getLogger(__name__)
 
+Metadata = dict[str, Any]  # what config.json holds
+
 FORMAT = 2
 _LOCK_WAIT_SECONDS = 2.0  # a job that was just killed, or someone asking `is_running`, holds it that briefly
+
+
+class NewerFormat(InputError):
+    """A later llm-quant wrote the folder."""
 
 
 @dataclass(frozen=True)
@@ -46,22 +54,36 @@ class RunFolder:
     def tokenizer(self) -> Path:
         return self.path / "tokenizer"
 
-    def read_config(self) -> dict[str, Any] | None:
+    def find_log(self) -> Path | None:
+        """Only a point of a sweep has one."""
+        path = self.path.resolve() if self.path.name in ("", "..") else self.path
+        return log_of(path) if (path.parent / SWEEP_FILE).exists() else None
+
+    def holds_run(self) -> bool:
+        """Even a damaged one. An exported model has a config.json too."""
+        if self.metrics_file.exists() or not self.config_file.exists():
+            return self.metrics_file.exists()
+        is_marked = self.summary_file.exists() or (self.path / ".lock").exists()
+        return is_marked or b"run_folder_format" in self.config_file.read_bytes()
+
+    def read_metadata(self) -> Metadata | None:
         """None if no run has started here."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. A run needs a folder: choose another --out.")
         if not self.config_file.exists():
             return None
         try:
-            record = json.loads(self.config_file.read_bytes())
-            version = int(record["run_folder_format"])
+            metadata = json.loads(self.config_file.read_bytes())
+            version = int(metadata["run_folder_format"])
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(
                 f"{self.config_file} is damaged, or is not a run's. Use another folder."
             ) from None
         if version > FORMAT:
-            raise InputError(f"{self.path} has format {version}, from a newer llm-quant. Upgrade to open it.")
-        return record
+            raise NewerFormat(
+                f"{self.path} has format {version}, from a newer llm-quant. Upgrade to open it."
+            )
+        return metadata
 
     def read_summary(self) -> dict[str, Any] | None:
         """None while the run is going on, and after a kill."""
@@ -71,8 +93,15 @@ class RunFolder:
             return None
         return summary if isinstance(summary, dict) else None
 
-    def write_config(self, record: dict[str, Any]) -> None:
-        write_json(self.config_file, {"run_folder_format": FORMAT, **record})
+    def last_record(self) -> Record:
+        for line in reversed(tail(self.metrics_file, 1 << 16)):
+            with contextlib.suppress(ValueError):  # torn by a kill, or still being written
+                if isinstance(record := json.loads(line), dict) and type(record.get("step")) is int:
+                    return record
+        return {}
+
+    def write_metadata(self, metadata: Metadata) -> None:
+        write_json(self.config_file, {"run_folder_format": FORMAT, **metadata})
 
     def mark_failed(self, earlier: dict[str, Any], **facts: Any) -> None:
         """For a failure before the trainer's sinks are open, which would leave the `earlier` summary."""
@@ -99,16 +128,12 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a+")
         except OSError as error:
-            raise InputError(
-                f"{self.path} cannot be written: {error.strerror}. Choose another --out."
-            ) from None
+            raise InputError(f"{self.path} cannot be written: {error.strerror}. Use another --out.") from None
         with lock:
             try:
                 is_ours = _try_lock(lock, fcntl.LOCK_EX, _LOCK_WAIT_SECONDS)
             except OSError:
-                logger.warning(
-                    f"The file system of {self.path} has no locks: start only one job on this folder."
-                )
+                logger.warning(f"The file system of {self.path} has no locks: run only one job on it.")
                 is_ours = True
             lock.seek(0)
             if not is_ours:
@@ -129,11 +154,25 @@ class RunFolder:
         return lock.exists()
 
     def is_running(self) -> bool:
-        try:
-            with (self.path / ".lock").open() as lock:
-                return not _try_lock(lock, fcntl.LOCK_SH, 0)
-        except OSError:
-            return False
+        return is_locked(self.path / ".lock")
+
+
+def section(metadata: Metadata, key: str) -> dict[str, Any]:
+    """For readers that must outlive a file that was edited badly, as does `number`."""
+    return metadata[key] if isinstance(metadata.get(key), dict) else {}
+
+
+def number(value: Any) -> float | None:
+    """None for all that is not a finite number."""
+    return value if type(value) in (int, float) and abs(value) < 1e100 else None
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            return not _try_lock(file, fcntl.LOCK_SH, 0)
+    except OSError:
+        return False
 
 
 def _try_lock(file: Any, kind: int, seconds: float) -> bool:
@@ -164,9 +203,13 @@ def new_folder(name: str) -> RunFolder:
 
 
 def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(strict_json(value), indent=1, allow_nan=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     """Readers see the old content or the new, whatever happens meanwhile."""
     partial = path.with_name(f"{path.name}.tmp")
-    partial.write_text(json.dumps(strict_json(value), indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    partial.write_text(text, encoding="utf-8")
     sync(partial)
     partial.replace(path)
 

@@ -1,94 +1,156 @@
-"""Whether a start may go on from the steps in its folder, given that `identity` found them to be its own."""
+"""A start in a folder that already holds steps: whether it may go on, and what it takes over."""
 
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from llm_quant.errors import InputError
-from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.folder import Metadata, RunFolder
+from llm_quant.runs.identity import STARTING_WEIGHTS, Identity, differences, has_other_start
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import STARTING_WEIGHTS, conditions, own_hooks
+from llm_quant.runs.stages import SHAPING_THE_COST, changed_conditions, differing_in, earlier_stages
+from llm_quant.runs.state import has_all_steps
+from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
+from logging_hooks.jsonl import iter_metrics
+from logging_hooks.record import RATES, Record
 
-_SCHEDULE_KEYS = {
-    "steps": "steps",
-    "warmup_steps": "warm-up steps",
-    "decay": "LR_DECAY",
-    "floor": "MIN_LR's share",
-}
+logger = logging.getLogger(__name__)
+
+_NEEDED = {"wandb_id", "schedule", "settings", "model", "layout", "devices", "data", "earlier_stages"}
+_COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "memory/")  # how the names of these metrics start
 
 
-def check_resume(
-    folder: RunFolder,
-    earlier: dict[str, Any],
-    now: dict[str, Any],
-    start: int,
-    ended: dict[str, Any],
-    is_out_given: bool,
-) -> None:
-    """`earlier` and `now` are two starts' config.json. The first left a checkpoint of step `start`, or none
-    and 0, and the summary `ended`.
-    """
-    before, schedule = Schedule(**earlier["schedule"]), Schedule(**now["schedule"])
-    was_finished = ended.get("status") == "finished" and ended.get("steps") == before.steps
-    has_ended = start == before.steps or was_finished
-    changed = ", ".join(changes(earlier, now))
-    if start > schedule.steps:
+def read_earlier(folder: RunFolder, identity: Identity) -> Metadata | None:
+    """The folder's metadata, if it holds steps. They must be steps of the run with this identity."""
+    metadata = folder.read_metadata()
+    for path in (folder.tokenizer, folder.summary_file):
+        if metadata is None and path.exists():
+            raise InputError(f"{path} is not a run's, and a run would overwrite it. Choose another --out.")
+    has_metrics = folder.metrics_file.exists() and folder.metrics_file.stat().st_size > 0
+    if not has_metrics and not any(folder.checkpoints.glob("*")):
+        return None
+    if metadata is None:
+        raise InputError(f"{folder.path} holds metrics or checkpoints but no config.json. Use another --out.")
+    if "imported" in metadata:
+        raise InputError(f"{folder.path} is an imported log, which cannot be continued. Use another --out.")
+    metadata = upgraded_metadata(folder, metadata)
+    if not isinstance(metadata.get("identity"), dict) or not metadata.keys() >= _NEEDED:
+        raise InputError(f"{folder.config_file} is damaged. Restore a copy, or set INIT_FROM to that folder.")
+    if changes := differences(metadata["identity"], identity):
         raise InputError(
-            f"{folder.path} has already done {start} steps, and this run is {schedule.steps} long. "
-            "Raise MAX_STEPS, or choose another --out."
+            f"{folder.path} holds a run with other settings: {'; '.join(changes)}. "
+            "Restore them to continue it, or choose another --out. "
+            "To go on from its weights with new settings, set INIT_FROM to it."
         )
-    if changed and not is_out_given and not _is_same_file(earlier, now):
-        raise InputError(
-            f"LOG_PATH {folder.path} holds a run of {earlier['config_file'] or earlier['name']}, and this "
-            f"config differs from it ({changed}). Give it a LOG_PATH of its own, or name that folder with "
-            "--out to continue the run there."
-        )
-    if has_ended and (
-        (changed and schedule.steps == before.steps) or has_other_start(earlier, now["identity"])
-    ):
-        raise InputError(
-            f"{folder.path} holds a finished run with other settings ({changed}), so its results are not "
-            "this config's. Choose another --out."
-        )
-    if start and not schedule.warms_up_like(before):
-        raise InputError(
-            f"{folder.path} holds {start:,} steps of a run with a warm-up of {before.warmup_steps:,} steps, "
-            f"and this config has one of {schedule.warmup_steps:,}. Restore that to continue it, or choose "
-            "another --out."
-        )
-    is_unchanged = was_finished and schedule == before
-    if ended.get("status") in ("finished", "stopped") and not start and not is_unchanged:
-        raise InputError(
-            f"{folder.path} holds {ended.get('steps')} steps, but its checkpoints are gone, so it cannot "
-            "be continued. Choose another --out, or delete this one."
-        )
+    return metadata
 
 
-def has_other_start(earlier: dict[str, Any], defining: dict[str, Any]) -> bool:
-    """Whether the weights behind INIT_FROM are known to have changed since the run began."""
-    before, now = earlier["identity"].get(STARTING_WEIGHTS), defining.get(STARTING_WEIGHTS)
-    return bool(before and now and before != now)
+@dataclass
+class Resume:
+    folder: RunFolder
+    earlier: Metadata  # from `read_earlier`
+    now: Metadata  # as it would be for a first start
+    step: int  # of the last checkpoint, or 0 if there is none
+    ended: dict[str, Any]  # the earlier summary, or empty
+
+    def __post_init__(self) -> None:
+        self._before, self._schedule = Schedule(**self.earlier["schedule"]), Schedule(**self.now["schedule"])
+        self._was_finished = has_all_steps(self.earlier, self.ended)
+        self._has_other_start = has_other_start(self.earlier["identity"], self.now["identity"])
+
+    def check(self, is_out_given: bool) -> None:
+        """`is_out_given` is false for a LOG_PATH, which another config may share by accident."""
+        path, before, schedule = self.folder.path, self._before, self._schedule
+        changes = schedule.changes_from(before) + changed_conditions(self.earlier, self.now)
+        if self._has_other_start:
+            changes.append("the weights behind INIT_FROM")
+        source = "config_file" if self.earlier["config_file"] else "name"
+        has_ended = self.step == before.steps or self._was_finished
+        is_unchanged = self._was_finished and schedule == before
+        if self.step > schedule.steps:
+            raise InputError(
+                f"{path} has already done {self.step} steps, and this run is {schedule.steps} long. "
+                "Raise MAX_STEPS, or choose another --out."
+            )
+        if changes and not is_out_given and self.earlier[source] != self.now[source]:
+            raise InputError(
+                f"LOG_PATH {path} holds a run of {self.earlier[source]}, and this config differs from it "
+                f"({', '.join(changes)}). Give it a LOG_PATH of its own, or name that folder with --out to "
+                "continue the run there."
+            )
+        if has_ended and ((changes and schedule.steps == before.steps) or self._has_other_start):
+            raise InputError(
+                f"{path} holds a finished run with other settings ({', '.join(changes)}), so its results are "
+                "not this config's. Choose another --out."
+            )
+        if self.step and not schedule.warms_up_like(before):
+            raise InputError(
+                f"{path} holds {self.step:,} steps of a run with a warm-up of {before.warmup_steps:,} steps, "
+                f"and this config has one of {schedule.warmup_steps:,}. Restore that to continue it, or "
+                "choose another --out."
+            )
+        if self.ended.get("status") in ("finished", "stopped") and not self.step and not is_unchanged:
+            raise InputError(
+                f"{path} holds {self.ended.get('steps')} steps, but its checkpoints are gone, so it cannot "
+                "be continued. Choose another --out, or delete this one."
+            )
+
+    def final_summary(self) -> dict[str, Any] | None:
+        """The stored summary, if this start has neither a step nor the last validation left to do."""
+        if not self._was_finished or self._schedule != self._before:
+            return None
+        summary, last = upgraded_summary(self.folder, self.earlier, self.ended), self._schedule.steps
+        return summary if not self.step or self.step == summary.get("val_step", last) == last else None
+
+    def metadata(self) -> Metadata:
+        """This start's, with what it must remember of the starts before it."""
+        earlier, identity, finished_at = self.earlier, self.now["identity"], set(self.earlier["finished_at"])
+        if self.step == self._before.steps < self._schedule.steps:
+            finished_at.add(self.step)
+        if self.step:  # the run keeps the starting weights that it began from
+            identity = {key: value for key, value in identity.items() if key != STARTING_WEIGHTS}
+            identity |= {key: value for key, value in earlier["identity"].items() if key == STARTING_WEIGHTS}
+        return self.now | {
+            "identity": identity,
+            "earlier_stages": earlier_stages(earlier, self.now, self.step),
+            "finished_at": sorted(finished_at),
+            "steps_logged": earlier.get("steps_logged", 0),
+            "wandb_id": earlier["wandb_id"],
+        }
+
+    def announce(self) -> None:
+        if not self.step:
+            return logger.warning("No step was saved, so the run starts over.")
+        logger.warning(f"Continuing after step {self.step:,}.")
+        if changes := self._schedule.changes_from(self._before):
+            logger.warning(f"The schedule changes from here on: {', '.join(changes)}.")
+        if self._has_other_start:
+            logger.warning("The weights behind INIT_FROM have changed. The run goes on from its checkpoint.")
 
 
-def changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """What the config asks to be done otherwise. The devices are not its choice."""
-    before, current = (
-        {**conditions(each), "hooks": own_hooks(each["settings"]), "EVAL_BATCHES": each.get("validation")}
-        for each in (earlier, now)
-    )
-    found = schedule_changes(earlier["schedule"], now["schedule"])
-    found += [key for key in current if key not in ("schedule", "devices") and before[key] != current[key]]
-    if has_other_start(earlier, now["identity"]):
-        found.append("the weights behind INIT_FROM")
-    return found
+def check_metrics(folder: RunFolder, start: int) -> int:
+    """Warns of missing records. Returns the last logged step, which a kill leaves beyond the checkpoint."""
+    found = last = 0
+    for record in iter_metrics(folder.metrics_file):
+        last = record["step"]
+        found += last <= start
+    if found != start:
+        warning = f"Warning: metrics.jsonl has {found:,} of {start:,} steps."
+        if folder.metrics_file.exists():  # the lines that cannot be read are about to be dropped
+            copy = shutil.copy(folder.metrics_file, f"{folder.metrics_file}.damaged")
+            warning += f" A copy is kept as {copy}."
+        logger.warning(warning)
+    return last
 
 
-def schedule_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"{name} {before[key]} → {now[key]}"
-        for key, name in _SCHEDULE_KEYS.items()
-        if before[key] != now[key]
-    ]
-
-
-def _is_same_file(earlier: dict[str, Any], now: dict[str, Any]) -> bool:
-    key = "config_file" if earlier["config_file"] else "name"
-    return earlier[key] == now[key]
+def earlier_records(folder: RunFolder, metadata: Metadata, start: int) -> Iterator[Record]:
+    """Without the speed and memory of steps on another layout or device, which are not this start's."""
+    elsewhere = differing_in(metadata["earlier_stages"], SHAPING_THE_COST)
+    last_elsewhere = elsewhere[-1]["last_step"] if elsewhere else 0
+    for record in iter_metrics(folder.metrics_file):
+        if record["step"] <= last_elsewhere:
+            yield {name: value for name, value in record.items() if not name.startswith(_COSTS)}
+        elif record["step"] <= start:
+            yield record

@@ -1,4 +1,4 @@
-"""How long a run is, and its learning rate at each step. Imports without torch."""
+"""How long a run is, and its learning rate at each step."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from llm_quant.config import RunConfig
+
+_LABELS = {"warmup_steps": "warm-up steps", "decay": "LR_DECAY", "floor": "MIN_LR's share"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Schedule:
         done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
         left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.decay]
         return self.floor + (1 - self.floor) * left
+
+    def changes_from(self, before: "Schedule") -> list[str]:
+        pairs = {key: (getattr(before, key), value) for key, value in vars(self).items()}
+        return [f"{_LABELS.get(key, key)} {old} → {new}" for key, (old, new) in pairs.items() if old != new]
 
     def agrees_with(self, other: "Schedule", steps: range) -> bool:
         """Whether both give these steps the same rates, as a constant rate does at any length."""

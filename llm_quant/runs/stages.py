@@ -1,13 +1,15 @@
 """The conditions that may change from one start of a run to the next, and which held for its earlier steps.
 
 config.json describes the latest start. Its `earlier_stages` list the stretches of steps that were done
-otherwise, each with its `last_step` and what was different then. Imports without torch.
+otherwise, each with its `last_step` and what was different then.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 import logging_hooks
+from llm_quant.runs.defaults import without_defaults
+from llm_quant.runs.folder import Metadata
 from llm_quant.runs.schedule import Schedule
 
 Stage = dict[str, Any]
@@ -15,22 +17,29 @@ Stage = dict[str, Any]
 SHAPING_THE_LOSS = ("schedule", "TF32", "fp16")
 SHAPING_THE_COST = ("layout", "devices", "COMPILE", "DETERMINISTIC", "TF32", "activation checkpointing")
 UNKNOWN = "unknown"
-STARTING_WEIGHTS = "the starting weights"  # in a run's identity: a digest of those behind INIT_FROM
 
 
-def conditions(record: dict[str, Any]) -> dict[str, Any]:
-    """Of the start that wrote this config.json."""
-    given, model = record["settings"], record["model"]
+def _conditions(metadata: Metadata) -> dict[str, Any]:
+    given, model = metadata["settings"], metadata["model"]
     return {
-        "schedule": record["schedule"],
-        "TF32": record.get("tf32", False),
+        "schedule": without_defaults(metadata["schedule"], "schedule."),
+        "TF32": metadata.get("tf32", False),
         "fp16": given.get("fp16"),
-        "layout": record["layout"],
-        "devices": record["devices"],
+        "layout": without_defaults(metadata["layout"], "layout."),
+        "devices": metadata["devices"],
         "COMPILE": bool(given.get("COMPILE")),
-        "DETERMINISTIC": record.get("deterministic", False),
+        "DETERMINISTIC": metadata.get("deterministic", False),
         "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
     }
+
+
+def changed_conditions(earlier: Metadata, now: Metadata) -> list[str]:
+    """What the config asks to be done otherwise, beside the schedule. The devices are not its choice."""
+    before, current = (
+        {**_conditions(each), "hooks": own_hooks(each["settings"]), "EVAL_BATCHES": each.get("validation")}
+        for each in (earlier, now)
+    )
+    return [key for key in current if key not in ("schedule", "devices") and before[key] != current[key]]
 
 
 def own_hooks(settings: dict[str, Any]) -> list[str]:
@@ -39,9 +48,10 @@ def own_hooks(settings: dict[str, Any]) -> list[str]:
     return [str(name) for name in names if name not in logging_hooks.__all__]
 
 
-def earlier_stages(earlier: dict[str, Any], now: dict[str, Any], start: int) -> list[Stage]:
+def earlier_stages(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:
     """How steps 1 to `start` were done, for a run that goes on from there as `now` says."""
-    before, current = conditions(earlier), conditions(now)
+    before, current = _conditions(earlier), _conditions(now)
+    schedule = Schedule(**now["schedule"])
     stages: list[Stage] = []
     first = 1
     for stage in [*earlier["earlier_stages"], {"last_step": start}]:
@@ -51,19 +61,14 @@ def earlier_stages(earlier: dict[str, Any], now: dict[str, Any], start: int) -> 
         changed = {
             key: then for key, value in current.items() if (then := stage.get(key, before[key])) != value
         }
-        if "schedule" in changed and _same_rates(
-            changed["schedule"], now["schedule"], range(first, last + 1)
-        ):
+        other = changed.get("schedule", UNKNOWN)
+        if other != UNKNOWN and Schedule(**other).agrees_with(schedule, range(first, last + 1)):
             del changed["schedule"]
         if stages and stages[-1] == {**changed, "last_step": first - 1}:
             stages.pop()
         stages.append({"last_step": last, **changed})
         first = last + 1
     return stages[:-1] if stages and len(stages[-1]) == 1 else stages
-
-
-def _same_rates(before: Any, now: dict[str, Any], steps: range) -> bool:
-    return before != UNKNOWN and Schedule(**before).agrees_with(Schedule(**now), steps)
 
 
 def differing_in(stages: Iterable[Stage], keys: Iterable[str]) -> list[Stage]:

@@ -1,18 +1,23 @@
-"""What config.json says about a run: all that it resolved to, and what it ran on."""
+"""A run's metadata: all that it resolved to, and what it ran on."""
 
 import dataclasses
 import importlib.metadata
+import os
 import platform
+import secrets
 from typing import Any
 
 import torch
 
 import llm_quant
-from llm_quant.data import Corpus
+from llm_quant.colossal.world import gather
+from llm_quant.data import Corpus, ValidationLoader
 from llm_quant.precision import describe_precision
 from llm_quant.precision.formats.dtypes import parse_dtype
-from llm_quant.precision.layers.describe import matmul_shares
+from llm_quant.precision.layers.describe import matmul_shares, uses_tf32
 from llm_quant.precision.optim.adam import update_rule
+from llm_quant.runs.folder import Metadata
+from llm_quant.runs.identity import Identity
 from llm_quant.runs.schedule import Schedule
 from llm_quant.training.check.run import Setup
 from llm_quant.training.cpu_peak import cpu_name, peak_per_rank
@@ -22,16 +27,14 @@ from logging_hooks.redaction import scrub
 _PACKAGES = ("torch", "colossalai", "titans", "transformers", "bitsandbytes", "wandb")
 
 
-def describe_device(device: torch.device) -> dict[str, Any]:
+def _describe_device(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         return {"type": "cuda", "name": torch.cuda.get_device_name(device)}
     return {"type": "cpu", "name": cpu_name(), "threads": torch.get_num_threads()}
 
 
-def describe_peak(
-    given: float | None, devices: list[dict[str, Any]], shares: dict[str, float]
-) -> dict[str, Any]:
-    """The peak behind MFU, and where it is from. Every rank calls it."""
+def _describe_peak(given: float | None, devices: list[dict[str, Any]], shares: dict[str, float]) -> Metadata:
+    """The peak behind MFU, and where it is from."""
     peak, source = given, "config"
     if not given and devices[0]["type"] == "cpu":
         peak, source = peak_per_rank(shares), "measured"
@@ -41,16 +44,15 @@ def describe_peak(
     return {"peak_tflops": peak, "peak_source": peak and source}
 
 
-def describe_run(
-    setup: Setup, corpus: Corpus, schedule: Schedule, steps_per_epoch: int, devices: list[dict[str, Any]]
-) -> dict[str, Any]:
+def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: torch.device) -> Metadata:
+    """As for a first start, and without `describe_data`'s part. Every rank calls it."""
     config, spec, layout = setup.config, setup.spec, setup.layout
-    model, device_type = setup.skeleton(), devices[0]["type"]
-    shares = matmul_shares(model, device_type, spec.attention_flops(config.seq_length))
+    model, devices = setup.skeleton(), gather(_describe_device(device))
+    shares = matmul_shares(model, device.type, spec.attention_flops(config.seq_length))
     update = config.weight_update if config.optimizer.factory is None else "master"
     precision = [
         {**dataclasses.asdict(part), "update": update_rule(parse_dtype(part.stored, "dtype"), update)}
-        for part in describe_precision(model, device_type)
+        for part in describe_precision(model, device.type)
     ]
     return {
         "name": config.path.stem,
@@ -65,23 +67,36 @@ def describe_run(
         "seq_length": config.seq_length,
         "global_batch": layout.global_batch,
         "schedule": dataclasses.asdict(schedule),
-        "steps_per_epoch": steps_per_epoch,
         "layout": {"summary": str(layout), "world_size": layout.world_size, **dataclasses.asdict(layout)},
         "compile": config.compile,
-        "data": {
-            "source": scrub(corpus.source),
-            "validation_source": config.val_data and scrub(config.val_data),
-            "fingerprint": corpus.fingerprint,
-            "tokenizer": scrub(setup.tokenizer.name),
-            "vocab_size": setup.tokenizer.vocab_size,
-            "train_tokens": len(corpus.train),
-            "validation_tokens": len(corpus.validation),
-        },
+        "tf32": uses_tf32(device.type),
+        "deterministic": config.deterministic,
         "devices": devices,
-        **describe_peak(config.peak_tflops, devices, shares),
+        **_describe_peak(config.peak_tflops, devices, shares),
         "versions": {
             "llm-quant": llm_quant.__version__,
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _PACKAGES},
         },
+        "identity": identity,
+        "earlier_stages": [],
+        "finished_at": [],
+        "steps_logged": 0,
+        "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+    }
+
+
+def describe_data(setup: Setup, corpus: Corpus, rules: int, validation: ValidationLoader) -> Metadata:
+    return {
+        "data": {
+            "source": scrub(corpus.source),
+            "validation_source": setup.config.val_data and scrub(setup.config.val_data),
+            "fingerprint": corpus.fingerprint,
+            "tokenizer": scrub(setup.tokenizer.name),
+            "vocab_size": setup.tokenizer.vocab_size,
+            "train_tokens": len(corpus.train),
+            "validation_tokens": len(corpus.validation),
+            "rules": rules,
+        },
+        "validation": {"windows": validation.windows, "length": validation.seq_length},
     }

@@ -117,9 +117,9 @@ class Watchdog:
         deadline = threading.Timer(_CLOSING_SECONDS, self._exit, failure)  # the store itself may be silent
         deadline.start()
         store, is_heard = self._world.store, False
+        with contextlib.suppress(RuntimeError):
+            failure = json.loads(store.compare_set("failure", "", json.dumps(failure)))
         if self._world.rank == 0:
-            with contextlib.suppress(RuntimeError):
-                failure = json.loads(store.compare_set("failure", "", json.dumps(failure)))
             self.abort(_ERRORS[failure[0]](failure[1]))
             deadline.cancel()
             self._report(failure[1])
@@ -128,7 +128,6 @@ class Watchdog:
                 time.sleep(3 * _POLL_SECONDS)  # the store ends with this process
             self._exit(failure[0], None)
         with contextlib.suppress(RuntimeError):
-            failure = json.loads(store.compare_set("failure", "", json.dumps(failure)))
             while not store.check(["reported"]):  # or the launcher would end rank 0 before it has
                 time.sleep(_POLL_SECONDS / 4)
             is_heard = True

@@ -141,7 +141,7 @@ def test_ranks_merge_into_one_row_and_a_restart_replaces_its_steps(capsys):
     rows, summary = imported(lines)
     assert [row["loss"] for row in rows] == [9, 7.5]
     assert summary["imported"]["scope"] == {"tokens_per_sec": "per device"}
-    assert "repeated with another loss, as after a restart: 1." in capsys.readouterr().err
+    assert "repeats 1 step with another loss" in capsys.readouterr().err
 
 
 def test_nanogpts_steps_count_from_one_and_its_estimates_are_not_steps():

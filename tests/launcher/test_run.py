@@ -101,7 +101,7 @@ def test_a_reserved_port_can_be_served_and_is_not_handed_out():
         ("--hostfile spoilt own.py", "spoilt: no address is known for the host 'a..b'"),
         ("--hostfile hosts --exclude localhots own.py", "Did you mean localhost?"),
         ("--hostfile hosts --exclude localhost,127.0.0.1 own.py", "hosts leaves it 0"),
-        ("--hostfile hosts --num_nodes 3 own.py", "needs 3 host(s)"),
+        ("--hostfile hosts --num_nodes 3 own.py", "needs 3 hosts"),
         ("--extra_launch_args no_python own.py", "cannot hold no_python"),
         ("--master_port {taken} own.py", "Leave out --master_port"),
     ],

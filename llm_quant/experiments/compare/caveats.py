@@ -1,10 +1,12 @@
 """All that a reader should know before trusting the table, in sentences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS, Result, is_barely_validated
-from llm_quant.experiments.compare.runs import HISTORY, UNKNOWN, VALIDATION, visible
+from llm_quant.experiments.compare.runs import UNKNOWN, VALIDATION, visible
 from llm_quant.experiments.compare.variants import describe_history, grouped
+from llm_quant.runs.identity import HISTORY
 
 _NAMED = 8
 _UNSTEADY = 1.5  # the fastest seed's speed over the slowest's
@@ -22,7 +24,9 @@ _FIGURES = {"tokens_per_sec": "speed", "peak_memory_bytes": "peak memory"}
 def some(names: Iterable[str]) -> str:
     """Labels may hold commas, so semicolons part them."""
     names = list(names)
-    return "; ".join(names[:_NAMED]) + f"; and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+    if len(names) > _NAMED:
+        names[_NAMED:] = [f"and {len(names) - _NAMED:,} more"]
+    return "; ".join(names)
 
 
 def labels(results: Iterable[Result]) -> str:
@@ -47,7 +51,7 @@ def _of_imports(results: list[Result]) -> Iterator[str]:
     imported = [(result, result.variant.origin) for result in results if result.variant.origin]
     if imported:
         named = some(f"{result.label} ({origin.tool})" for result, origin in imported)
-        yield f"Imported from a log, with no seed, data or hardware, so no gap and no rank: {named}."
+        yield f"Imported from a log, which gives no seed, data or hardware, so not ranked: {named}."
     notes = [(result, *note) for result, origin in imported for note in origin.definitions.items()]
     for (metric, definition), group in grouped(notes, lambda each: each[1:]).items():
         yield f"{_NAMES.get(metric, metric)} is {definition}: {labels(each[0] for each in group)}."
@@ -59,16 +63,16 @@ def _of_runs(results: list[Result]) -> Iterator[str]:
     for (state, problem), group in grouped(odd, lambda each: (each[1].state, each[1].problem)).items():
         named = some(
             label
-            + f" seed {run.seed}" * (run.seed is not None)
+            + (f" seed {run.seed}" if run.seed is not None else "")
             + (f" at step {run.steps:,.0f}" if run.steps and state != "finished" else "")
             for label, run in group
         )
-        effect = "so not in any figure of loss"
+        effect = "so left out of the losses"
         if state == "diverged":
             effect = "so the variant has no mean loss"
         elif group[0][1].val_loss is not None:
             effect = "so the variant is not recommended"
-        yield f"{state.capitalize()}{f' ({problem})' * bool(problem)}, {effect}: {named}."
+        yield f"{state.capitalize()}{f' ({problem})' if problem else ''}, {effect}: {named}."
     if repeats := [run for result in results for run in result.variant.repeats]:
         named = some(f"{visible(run.path)} ({run.state})" for run in repeats)
         yield f"Not counted, since another run has the same settings and seed: {named}."
@@ -86,40 +90,35 @@ def _of_pairs(results: list[Result], baseline: Result) -> Iterator[str]:
 
 
 def _of_conditions(results: list[Result], baseline: Result) -> Iterator[str]:
-    def unlike(what: str) -> list[Result]:
-        return [result for result in results if what in result.unlike]
+    def unlike(what: str, key: Callable[[Result], Any]) -> Iterable[tuple[Any, list[Result]]]:
+        return grouped((result for result in results if what in result.unlike), key).items()
 
     def tokens(result: Result) -> str:
         count = result.variant.example.tokens
         return UNKNOWN if count is None else f"{count:,.0f}"
 
-    for data, group in grouped(unlike("data"), lambda each: each.variant.example.data).items():
+    for data, group in unlike("data", lambda each: each.variant.example.data):
         theirs = baseline.variant.example.data
-        what = (
-            f"{data}, against {theirs}"
-            if data != theirs
-            else f"{data}, with other content, VAL_DATA, SPLIT or DATA_RULES"
-        )
+        other = f"against {theirs}" if data != theirs else "with other content, VAL_DATA, SPLIT or DATA_RULES"
+        what = f"{data}, {other}"
         yield f"Other data than the baseline's ({what}), so the losses cannot be compared: {labels(group)}."
-    for count, group in grouped(unlike("tokens"), tokens).items():
+    for count, group in unlike("tokens", tokens):
         yield (
             f"Trained on {count} tokens and the baseline on {tokens(baseline)}, "
             f"so not recommended: {labels(group)}."
         )
-    for windows, group in grouped(
-        unlike("validation"), lambda each: each.variant.settings[VALIDATION]
-    ).items():
+    for windows, group in unlike("validation", lambda each: each.variant.settings[VALIDATION]):
         yield (
             f"Validated on {windows or UNKNOWN} and the baseline on "
             f"{baseline.variant.settings[VALIDATION] or UNKNOWN}, "
             f"so the losses cannot be compared. Match them with EVAL_BATCHES: {labels(group)}."
         )
-    for history, group in grouped(unlike("history"), _history).items():
+    for history, group in unlike("history", _history):
         yield (
             f"Another history ({history}) than the baseline's ({_history(baseline)}), so the losses cannot "
             f"be compared. Train both from the first step under their final settings: {labels(group)}."
         )
-    if group := unlike("start"):
+    if group := [result for result in results if "start" in result.unlike]:
         yield (
             "Not shown to start from the baseline's weights (INIT_FROM, by content), so the losses cannot be "
             f"compared: {labels(group)}."
@@ -140,7 +139,7 @@ def _of_evidence(results: list[Result]) -> Iterator[str]:
         )
     if group := [each for each in measured if not each.variant.example.is_start_known]:
         yield (
-            "Stored in format 1, which kept only the name of INIT_FROM. "
+            "Trained by llm-quant 0.1.0, which stored only the name of INIT_FROM. "
             f"The gaps hold only if those weights stayed the same: {labels(group)}."
         )
 
@@ -162,7 +161,7 @@ def _of_hardware(results: list[Result], baseline: Result) -> Iterator[str]:
         yield f"Seeds ran on different hardware, and the costs are of those on {hardware}: {labels(group)}."
     lacking = {
         "hardware": [each for each in measured if each.hardware == UNKNOWN],
-        "word on whether it ran natively": [each for each in measured if each.native is None],
+        "note of whether it ran natively": [each for each in measured if each.native is None],
         **{what: [each for each in measured if not each.costs[cost]] for cost, what in _FIGURES.items()},
     }
     for what, group in lacking.items():

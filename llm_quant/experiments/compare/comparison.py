@@ -8,8 +8,9 @@ from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
 from llm_quant.experiments.compare.recommendation import Recommendation, recommend
 from llm_quant.experiments.compare.results import Result, judge
-from llm_quant.experiments.compare.runs import HISTORY, find_runs
+from llm_quant.experiments.compare.runs import find_runs
 from llm_quant.experiments.compare.variants import Variant, group_variants
+from llm_quant.runs.identity import HISTORY
 
 TOLERANCE = 0.02  # nats per token: 2% of the perplexity
 CONFIDENCE = 0.95

@@ -128,11 +128,10 @@ def _gaps(comparison: Comparison) -> Figure | None:
     axes.set_yticks(range(len(shown)), [names[result.label] for result in shown])
     axes.set_ylim(len(shown) - 0.3, -0.7)
     axes.set_xlabel(f"validation loss less the baseline's ({unit})")
-    intervals = f", with {level(comparison)} intervals" * any(
-        each.gap and each.gap.pairs > 1 for each in shown
-    )
-    cut = f" (the first {len(shown)} of {len(others):,})" * (len(shown) < len(others))
-    _head(axes, f"Gap to {names[comparison.baseline.label]}{intervals}{cut}")
+    title = f"Gap to {names[comparison.baseline.label]}"
+    if any(each.gap and each.gap.pairs > 1 for each in shown):
+        title += f", with {level(comparison)} intervals"
+    _head(axes, f"{title} (the first {len(shown)} of {len(others):,})" if others[len(shown) :] else title)
     return figure
 
 
@@ -178,14 +177,13 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     axes.set_ylim(axes.get_ylim())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     measure = unit if cost == SPEED else f"peak memory ({unit})"
-    axes.set_xlabel(measure + "; after each name, bytes per parameter" * has_bytes)
+    axes.set_xlabel(f"{measure}; after each name, bytes per parameter" if has_bytes else measure)
     axes.set_ylabel(f"validation loss less the baseline's\n({gap_unit})")
     unnamed, absent = label_points(axes, points, _MOST_NAMED), len(comparison.results) - len(shown)
-    notes = [f"{unnamed:,} unnamed"] * bool(unnamed) + [f"{absent:,} left out for lack of a figure"] * bool(
-        absent
-    )
+    counts = {"unnamed": unnamed, "left out for lack of a figure": absent}
+    notes = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     what = "speed: lower right" if cost == SPEED else "memory: lower left"
-    _head(axes, f"Loss against {what} is better" + f" ({'; '.join(notes)})" * bool(notes))
+    _head(axes, f"Loss against {what} is better" + (f" ({notes})" if notes else ""))
     return figure
 
 
@@ -194,7 +192,7 @@ def _marker(result: Result, comparison: Comparison, cost: str) -> tuple[str, dic
         kind, style = "native", dict(marker="o", color=_BLUE)
     else:
         kind = "emulated" if result.native is False else "perhaps emulated"
-        kind += ": not the format's speed" * (cost == SPEED)
+        kind += ": not the format's speed" if cost == SPEED else ""
         style = dict(marker="o", color=_ORANGE, markerfacecolor="white")
     if is_elsewhere(result, comparison):
         return f"other hardware, {kind.partition(':')[0]}", {**style, "marker": "s"}
@@ -222,7 +220,8 @@ def _curves(comparison: Comparison) -> Figure | None:
     names = _names(comparison)
     # Matplotlib leaves out a name that starts with an underscore.
     entries = [f"\N{ZERO WIDTH SPACE}{names[result.label]}" for result in shown[: len(_LINES)]]
-    entries += [f"{len(shown) - len(_LINES):,} more"] * (len(shown) > len(_LINES))
+    if len(shown) > len(_LINES):
+        entries.append(f"{len(shown) - len(_LINES):,} more")
     lines = lines[: len(entries)]
     if any(run.history.loss and run.state not in WHOLE for each in shown for run in each.variant.runs):
         entries.append("a seed that did not finish")
@@ -242,7 +241,7 @@ def _draw_curves(axes: Axes, shown: list[Result], curve_of: Callable[[History], 
         runs = result.variant.runs
         mean = mean_curve(curve_of(run.history) for run in runs if run.state in WHOLE)
         values += mean.values()
-        lines += axes.plot(list(mean), list(mean.values()), marker="." * (len(mean) < 10), **style)
+        lines += axes.plot(list(mean), list(mean.values()), marker="." if len(mean) < 10 else "", **style)
         for curve in (curve_of(run.history) for run in runs if run.state not in WHOLE):
             axes.plot(list(curve), list(curve.values()), linestyle="--", **style)
     # A run that blew up would flatten all the others.

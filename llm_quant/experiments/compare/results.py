@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from llm_quant.experiments.compare.intervals import Gap, paired_gap
-from llm_quant.experiments.compare.runs import COSTS, HISTORY, VALIDATION, WHOLE, Run
+from llm_quant.experiments.compare.runs import COSTS, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.variants import Variant
+from llm_quant.runs.identity import HISTORY
 
 BASELINE, SAME, TOO_FEW = "baseline", "no measurable difference", "too few seeds to tell"
 IMPORTED = "not comparable: imported log"
@@ -123,7 +124,7 @@ def _verdict(
 ) -> str:
     if variant.diverged:
         count = len(variant.runs)
-        return "diverged" + f" in {variant.diverged} of {count} seeds" * (variant.diverged < count)
+        return f"diverged in {variant.diverged} of {count} seeds" if variant.diverged < count else "diverged"
     if variant.origin:
         return BASELINE if variant is baseline else IMPORTED
     if not variant.losses:

@@ -2,39 +2,32 @@
 
 import contextlib
 import functools
-import json
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, counted
 from llm_quant.experiments.compare.history import History, read_history
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, read_manifest
-from llm_quant.runs.folder import RunFolder
-from llm_quant.runs.stages import SHAPING_THE_LOSS, STARTING_WEIGHTS, differing_in, own_hooks
-from llm_quant.runs.upgrade import upgraded_config, upgraded_summary
+from llm_quant.experiments.sweep.status import known_tasks, with_queue
+from llm_quant.runs.folder import Metadata, RunFolder, number, section
+from llm_quant.runs.identity import STARTING_WEIGHTS, variant_settings
+from llm_quant.runs.log import SWEEP_FILE
+from llm_quant.runs.state import State, read_state
+from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
 
-COSTS = (
-    "tokens_per_sec",
-    "tflops",
-    "mfu",
-    "peak_memory_bytes",
-    "state_bytes",
-    "samples_per_sec",
-    "step_time_s",
-    "median_step_time_s",
-)
+_TIMES = ("samples_per_sec", "step_time_s", "median_step_time_s")
+COSTS = ("tokens_per_sec", "tflops", "mfu", "peak_memory_bytes", "state_bytes", *_TIMES)
 UNKNOWN = "unknown"
-HISTORY, VALIDATION = "earlier stages", "validation"  # among a run's settings
+VALIDATION = "validation"  # among a run's settings
 WHOLE = ("finished", "imported")  # the states of a run that is not known to have ended early
 _SEED = re.compile(r"(?:^|[-_])seed[-_=]?(\d+)$")
 _TIME = re.compile(r"-\d{8}-\d{6}(?:-\d+)?$")
-_ENDINGS = ("finished", "stopped", "diverged", "failed", "imported")
 
 
 @dataclass(frozen=True)
@@ -48,7 +41,7 @@ class Origin:
 
 @dataclass
 class Run:
-    """`state` is the summary's status, or else running, interrupted, not started or damaged."""
+    """`state` is one of `llm_quant.runs.state`, in the word that `_state_word` gives it."""
 
     path: Path
     state: str
@@ -89,17 +82,12 @@ class Run:
     def outcome(self) -> str:
         ended_early = self.state not in WHOLE and self.steps
         step = f" at step {self.steps:,.0f}" if ended_early else ""
-        return self.state + step + f" ({self.problem})" * bool(self.problem)
+        return self.state + step + (f" ({self.problem})" if self.problem else "")
 
 
 def visible(text: object) -> str:
     """On one line, and without the control characters and stray bytes that a file name may hold."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
-
-
-def number(value: Any) -> float | None:
-    """None for all that is not a finite number."""
-    return value if type(value) in (int, float) and abs(value) < 1e100 else None
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
@@ -125,41 +113,34 @@ def _search(path: Path, seen: set[Path]) -> list[Run]:
     if (real := path.resolve()) in seen:
         return []
     seen.add(real)
+    folder = RunFolder(path)
     try:
+        if folder.holds_run():
+            return [_read_run(path, read_state(folder))]
         with os.scandir(path) as listing:
-            entries = {entry.name: entry for entry in listing}
-        if _is_run(path, entries):
-            return [read_run(path)]
-        folders = [name for name, entry in entries.items() if name[0] != "." and entry.is_dir()]
+            names = {entry.name for entry in listing if entry.name[0] != "." and entry.is_dir()}
     except OSError as error:
         return [Run(path, "damaged", f"cannot be read: {error.strerror}", _seed_in_name(path))]
-    if "sweep.json" in entries:
-        folders = [name for name in folders if name != SUPERSEDED]
-    found = [run for name in sorted(folders) for run in _search(path / name, seen)]
-    if "sweep.json" in entries:
-        found += _not_started(path, found)
-    if not found and (seed := _seed_in_name(path)) is not None:
-        return [Run(path, "not started", seed=seed)]
+    found = _read_points(path)
+    if found:
+        names -= {SUPERSEDED, *(run.path.name for run in found)}
+    found += [run for name in sorted(names) for run in _search(path / name, seen)]
+    if not found and _seed_in_name(path) is not None:
+        return [_read_run(path, read_state(folder))]
     return found
 
 
-def _not_started(path: Path, found: list[Run]) -> list[Run]:
-    """A sweep's point has no folder until it starts."""
+def _read_points(path: Path) -> list[Run]:
+    """Of a sweep, as `status` sees them. A point has no folder until it starts."""
     try:
         manifest = read_manifest(path)
     except InputError:
-        return [Run(path / "sweep.json", "damaged", "the sweep's list of points cannot be read")]
-    known = {run.path for run in found}
-    points = (path / str(name) for name in (manifest.points if manifest else ()))
-    return [Run(point, "not started", seed=_seed_in_name(point)) for point in points if point not in known]
-
-
-def _is_run(path: Path, names: Container[str]) -> bool:
-    """An exported model has a config.json too."""
-    if "config.json" not in names or "metrics.jsonl" in names:
-        return "metrics.jsonl" in names
-    is_marked = "summary.json" in names or ".lock" in names
-    return is_marked or b"run_folder_format" in RunFolder(path).config_file.read_bytes()
+        return [Run(path / SWEEP_FILE, "damaged", "the sweep's list of points cannot be read")]
+    if manifest is None:
+        return []
+    states = {name: read_state(RunFolder(path / name)) for name in sorted(manifest.points)}
+    tasks = None if all(state.name == "finished" for state in states.values()) else known_tasks(manifest)
+    return [_read_run(path / name, with_queue(state, name, tasks)) for name, state in states.items()]
 
 
 def _seed_in_name(path: Path) -> int | None:
@@ -167,75 +148,54 @@ def _seed_in_name(path: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-def read_run(path: Path) -> Run:
-    folder = RunFolder(path)
-    run = Run(path, "damaged", seed=_seed_in_name(path))
-    try:
-        record = folder.read_config()
-        if record is None:
-            run.problem = "no config.json"
+def _state_word(state: State) -> str:
+    if state.name == "queued":
+        return "stopped" if state.step else "not started"
+    return "interrupted" if state.name == "killed" else state.name
+
+
+def _read_run(path: Path, state: State) -> Run:
+    run = Run(path, _state_word(state), seed=_seed_in_name(path), steps=state.step or None)
+    if state.name == "damaged":
+        run.problem = state.cause or ""
+    if state.metadata:
+        folder = RunFolder(path)
+        try:
+            metadata = upgraded_metadata(folder, state.metadata)
+            (_read_origin if "imported" in metadata else _read_metadata)(run, metadata)
+        except (KeyError, TypeError, AttributeError):
+            run.state, run.problem = "damaged", "config.json cannot be read"
             return run
-        record = upgraded_config(folder, record)
-        (_read_origin if "imported" in record else _read_config)(run, record)
-    except InputError as error:
-        is_newer = "newer llm-quant" in str(error)
-        run.problem = "written by a newer llm-quant" if is_newer else "config.json cannot be read"
-    except (KeyError, TypeError, AttributeError):
-        run.problem = "config.json lacks the run's identity or seed"
-    else:
-        _read_summary(run, folder, record)
+        if state.summary:
+            _read_summary(run, upgraded_summary(folder, metadata, state.summary))
     return run
 
 
-def _section(record: dict[str, Any], key: str) -> dict[str, Any]:
-    return record[key] if isinstance(record.get(key), dict) else {}
-
-
-def _read_origin(run: Run, record: dict[str, Any]) -> None:
+def _read_origin(run: Run, metadata: Metadata) -> None:
     """A log tells neither its seed nor its settings, so each is a variant of its own."""
-    imported = record["imported"]
+    imported = metadata["imported"]
     definitions = {visible(metric): visible(text) for metric, text in imported["definitions"].items()}
     per_device = imported["scope"].get("tokens_per_sec") == "per device"
     run.origin, run.seed = Origin(visible(imported["tool"]), definitions, per_device), None
 
 
-def _read_config(run: Run, record: dict[str, Any]) -> None:
-    identity = {**record["identity"]}
-    seed = identity.pop("SEED")
-    if type(seed) is not int:
-        raise TypeError
-    model, given, data = (_section(record, key) for key in ("model", "settings", "data"))
-    run.seed = seed
+def _read_metadata(run: Run, metadata: Metadata) -> None:
+    identity, data = metadata["identity"], section(metadata, "data")
+    run.seed, run.settings = identity["SEED"], {**variant_settings(metadata), VALIDATION: None}
     run.is_start_known = STARTING_WEIGHTS in identity or not identity.get("INIT_FROM")
-    identity["INIT_FROM"] = identity.pop(STARTING_WEIGHTS, identity.get("INIT_FROM"))
-    windows, length = (number(_section(record, "validation").get(key)) for key in ("windows", "length"))
-    validation = None
+    windows, length = (number(section(metadata, "validation").get(key)) for key in ("windows", "length"))
     if windows is not None and length is not None:
         run.validated_tokens = windows * (length - 1)
-        validation = f"{windows:,} windows of {length:,} tokens"
-    run.settings = {
-        # These leave the loss as it is, so they are no part of the identity, but they change the cost.
-        **{f"model.{key}": model.get(key, False) for key in ("checkpoint", "activation_offload")},
-        **identity,
-        **{f"schedule.{key}": value for key, value in _section(record, "schedule").items()},
-        **{f"layout.{key}": value for key, value in _section(record, "layout").items()},
-        "COMPILE": record.get("compile", False),
-        "TF32": record.get("tf32", False),
-        "DETERMINISTIC": record.get("deterministic", False),
-        "fp16": given.get("fp16"),
-        "hooks": own_hooks(given),
-        VALIDATION: validation,
-        HISTORY: differing_in(record["earlier_stages"], SHAPING_THE_LOSS),
-    }
-    run.params = number(record.get("params"))
+        run.settings[VALIDATION] = f"{windows:,} windows of {length:,} tokens"
+    run.params = number(metadata.get("params"))
     run.data = visible(f"{data.get('source', UNKNOWN)}, tokenizer {data.get('tokenizer', UNKNOWN)}")
     with contextlib.suppress(KeyError, TypeError):
-        factors = (record["schedule"]["steps"], record["global_batch"], record["seq_length"])
+        factors = (metadata["schedule"]["steps"], metadata["global_batch"], metadata["seq_length"])
         run.tokens = math.prod(map(float, factors)) if all(map(number, factors)) else None
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        run.hardware = visible(_hardware(metadata["devices"])) or UNKNOWN
     with contextlib.suppress(KeyError, TypeError, AttributeError):
-        run.hardware = visible(_hardware(record["devices"])) or UNKNOWN
-    with contextlib.suppress(KeyError, TypeError, AttributeError):
-        if parts := record["precision"]:
+        if parts := metadata["precision"]:
             run.precision = visible(_precision(parts))
             run.native = all(part["native"] is True for part in parts)
             run.native_recipe = {part["native"] for part in parts if part["recipe"]} == {True}
@@ -243,10 +203,10 @@ def _read_config(run: Run, record: dict[str, Any]) -> None:
 
 def _hardware(devices: list[dict[str, Any]]) -> str:
     kinds = Counter(
-        f"{device['name']}" + (f" ({device['threads']} thread(s))" if "threads" in device else "")
-        for device in devices
+        f"{each['name']} ({counted(each['threads'], 'thread')})" if "threads" in each else f"{each['name']}"
+        for each in devices
     )
-    return " + ".join(f"{count} × " * (count > 1) + kind for kind, count in sorted(kinds.items()))
+    return " + ".join(f"{count} × {kind}" if count > 1 else kind for kind, count in sorted(kinds.items()))
 
 
 def _precision(parts: list[dict[str, Any]]) -> str:
@@ -256,33 +216,13 @@ def _precision(parts: list[dict[str, Any]]) -> str:
     return f"{recipes} on {stored}" if recipes else stored
 
 
-def _read_summary(run: Run, folder: RunFolder, record: dict[str, Any]) -> None:
-    summary = folder.read_summary()
-    if summary is None and not folder.summary_file.exists():
-        run.state = "running" if folder.is_running() else "interrupted"
-        return
-    if not isinstance(summary, dict) or summary.get("status") not in _ENDINGS:
-        run.problem = "summary.json cannot be read"
-        return
-    summary = upgraded_summary(folder, record, summary)
-    run.state, run.steps = summary["status"], number(summary.get("steps"))
+def _read_summary(run: Run, summary: dict[str, Any]) -> None:
     run.costs = {key: value for key in COSTS if (value := number(summary.get(key))) and value > 0}
-    run.loss = number(summary.get("loss"))
-    if run.state == "imported":
-        run.val_loss = number(summary.get("val_loss"))
-    if run.state != "finished":
-        return
-    loss, planned = summary.get("val_loss"), number(run.settings.get("schedule.steps"))
-    if run.steps and planned and run.steps < planned:  # MAX_STEPS was raised, and that start did no step
-        run.state = "stopped"
-    elif json.dumps(loss).strip('"').lower() in ("nan", "inf", "infinity"):
-        run.state = "diverged"
-    elif loss is None:
+    run.loss, val_loss = number(summary.get("loss")), number(summary.get("val_loss"))
+    if run.state == "finished" and val_loss is None:
         run.problem = "no validation loss"
-    elif run.steps and summary.get("val_step", run.steps) != run.steps:
+    elif run.state == "finished" and summary.get("val_step", run.steps) != run.steps:
         run.problem = "not validated at its last step: run its command again"
-    elif number(loss) is None:
-        run.state, run.problem = "damaged", "val_loss in summary.json is not a number"
-    else:
-        run.val_loss = loss
-        run.problem = "worse than guessing" * (summary.get("worse_than_guessing") is True)
+    elif run.state in WHOLE:
+        run.val_loss = val_loss
+        run.problem = "worse than guessing" if summary.get("worse_than_guessing") is True else ""

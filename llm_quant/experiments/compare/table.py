@@ -19,7 +19,8 @@ _KERNELS = {True: "native", False: "emulated", None: UNKNOWN}
 def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
     """One row for programs: numbers in full, and None for what was not measured."""
     variant, gap, origin = result.variant, result.gap, result.variant.origin
-    has_tokens = bool(result.costs[SPEED])
+    unlike = (*result.unlike, "hardware") if is_elsewhere(result, comparison) else result.unlike
+    scope = "per device" if origin and origin.per_device else "whole job"
     return {
         "variant": result.label,
         "precision": variant.example.precision,
@@ -38,13 +39,11 @@ def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
         "bytes_per_param": result.bytes_per_param,
         "native": result.native,
         "hardware": result.hardware,
-        "differs_in": " ".join((*result.unlike, *["hardware"] * is_elsewhere(result, comparison))) or None,
+        "differs_in": " ".join(unlike) or None,
         "last_loss": result.last_loss,
         "imported_from": origin.tool if origin else None,
         "tflops_definition": origin.definitions.get("tflops") if origin else None,
-        "tokens_per_sec_scope": ("per device" if origin.per_device else "whole job")
-        if origin and has_tokens
-        else None,
+        "tokens_per_sec_scope": scope if origin and result.costs[SPEED] else None,
     }
 
 
@@ -64,7 +63,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
     row, origin = figures(result, comparison), result.variant.origin
 
     def show(key: str, template: str) -> str:
-        mark = "*" * bool(origin and key in origin.definitions)
+        mark = "*" if origin and key in origin.definitions else ""
         return ABSENT if row[key] is None else template.format(row[key]) + mark
 
     def speed(key: str, template: str) -> str:
@@ -73,7 +72,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
     def rate(key: str) -> str:
         return speed(key, "{:,.0f}" if (row[key] or 0) >= 99.5 else "{:#.3g}")
 
-    seeds = f"{row['finished']} of " * (row["finished"] < row["seeds"]) + str(row["seeds"])
+    seeds = f"{row['finished']} of {row['seeds']}" if row["finished"] < row["seeds"] else str(row["seeds"])
     spread = "" if row["val_loss_sd"] is None else show("val_loss_sd", " ± {:.4f}")
     interval = ABSENT if row["gap_low"] is None else f"{row['gap_low']:+.4f} to {row['gap_high']:+.4f}"
     return {
@@ -86,7 +85,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         "verdict": result.verdict,
         "s/step": rate("step_time_s"),
         "samples/s": rate("samples_per_sec"),
-        "tokens/s": speed(SPEED, "{:,.0f}" + "/device" * bool(origin and origin.per_device)),
+        "tokens/s": speed(SPEED, "{:,.0f}/device" if origin and origin.per_device else "{:,.0f}"),
         "TFLOP/s": rate("tflops"),
         "MFU": speed("mfu", "{:.1f}%"),
         "peak memory": show(MEMORY, size(row[MEMORY])),
@@ -136,10 +135,7 @@ def advice(comparison: Comparison) -> list[str]:
     if not chosen.within:
         lines = [f"No variant is shown to be {within}, so none is recommended."]
     else:
-        lines = [
-            f"Fastest {within}: {_fastest(comparison)}",
-            f"Smallest {within}: {_smallest(comparison)}",
-        ]
+        lines = [f"Fastest {within}: {_fastest(comparison)}", f"Smallest {within}: {_smallest(comparison)}"]
     if chosen.undecided:
         lines.append(f"More seeds are needed to tell whether these are {within}: {labels(chosen.undecided)}.")
     return lines
@@ -150,7 +146,7 @@ def _fastest(comparison: Comparison) -> str:
     if best is None:
         return "none, since no such variant has a native speed on the baseline's hardware."
     ratio = _ratio(best, comparison.baseline, SPEED) if comparison.baseline.native else ""
-    tied = f" As fast, within the spread of seeds: {labels(ties)}." * bool(ties)
+    tied = f" As fast, within the spread of seeds: {labels(ties)}." if ties else ""
     return f"{best.label}. It runs at {best.cost(SPEED):,.0f} tokens/s{ratio}.{tied}"
 
 
@@ -160,8 +156,8 @@ def _smallest(comparison: Comparison) -> str:
         return "none, since no such variant has a peak memory on the baseline's hardware."
     peak = size(best.cost(MEMORY)) + _ratio(best, comparison.baseline, MEMORY)
     state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
-    emulated = " It is emulated here." * (best.native is False)
-    tied = f" About as low a peak: {labels(ties)}." * bool(ties)
+    emulated = " It is emulated here." if best.native is False else ""
+    tied = f" About as low a peak: {labels(ties)}." if ties else ""
     return f"{best.label}. It peaks at {peak}{state}.{emulated}{tied}"
 
 

@@ -8,7 +8,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llm_quant.experiments.compare.runs import HISTORY, Origin, Run, visible
+from llm_quant.experiments.compare.runs import Origin, Run, visible
+from llm_quant.runs.defaults import DEFAULTS
+from llm_quant.runs.identity import HISTORY
 
 T = TypeVar("T")
 _OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
@@ -151,7 +153,7 @@ def _changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def _describe(settings: dict[str, Any], keys: Iterable[str]) -> list[str]:
-    shown = {key: settings.get(key) for key in keys if settings and key not in _LAYOUT_IN_FULL}
+    shown = {key: (DEFAULTS | settings).get(key) for key in keys if settings and key not in _LAYOUT_IN_FULL}
     dtypes = {key: str(value) for key, value in settings.items() if key.endswith("_dtype")}
     if shown.keys() >= dtypes.keys() and len(set(dtypes.values())) == 1:
         shown = {"model.dtype" if key in dtypes else key: value for key, value in shown.items()}

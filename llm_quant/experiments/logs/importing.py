@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from llm_quant import __version__
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, counted
 from llm_quant.experiments.logs.definitions import definition, scope
 from llm_quant.experiments.logs.steps import Steps, collect_steps
 from llm_quant.runs.folder import RunFolder, write_json
@@ -45,18 +45,18 @@ def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: 
     with folder.locked():
         try:
             folder.summary_file.unlink(missing_ok=True)
-            folder.write_config({"imported": imported, "versions": {"llm-quant": __version__}})
+            folder.write_metadata({"imported": imported, "versions": {"llm-quant": __version__}})
             with folder.metrics_file.open("w", encoding="utf-8") as file:
                 file.writelines(format_row({"step": step, **row}) for step, row in sorted(rows.items()))
             write_json(folder.summary_file, {"status": status, **steps.summary, "imported": imported})
         except OSError as error:
             raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
-    logger.warning(f"Wrote {out}: {len(rows):,} rows from {steps.main.tool}, to step {max(rows):,}.")
+    logger.warning(f"Wrote {out}: {len(rows):,} records from {steps.main.tool}, to step {max(rows):,}.")
     return folder
 
 
 def _check_free(folder: RunFolder, source: str | None) -> None:
-    earlier = (folder.read_config() or {}).get("imported")
+    earlier = (folder.read_metadata() or {}).get("imported")
     if source and isinstance(earlier, dict) and earlier.get("log") == source:
         return
     if any(path.name != ".lock" for path in folder.path.glob("*")):
@@ -75,5 +75,6 @@ def _report_numbering(steps: Steps, interval: int | None) -> None:
         logger.warning("--log-interval is not used: this log names its steps.")
     if main.replaced:
         logger.warning(
-            f"Steps repeated with another loss, as after a restart: {main.replaced:,}. The last counts."
+            f"The log repeats {counted(main.replaced, 'step')} with another loss, as after a restart. "
+            "The last loss is kept."
         )

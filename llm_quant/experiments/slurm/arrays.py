@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_quant.data.cache import cache_folder
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import InputError, RunError, counted
 from llm_quant.experiments.slurm import client
 from llm_quant.experiments.slurm.script import render, requeue_options
 from llm_quant.experiments.slurm.site import Resources, Site
-from llm_quant.experiments.sweep.log import SUBMITTED, mark
 from llm_quant.experiments.sweep.manifest import Array, Manifest, Point
+from llm_quant.runs.log import SUBMITTED, mark
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def _write(manifest: Manifest, points: Sequence[Point], resources: Resources) ->
         *requeue_options(site.save_seconds),
         "--export=ALL",
     ]
-    about = f"{len(points)} point(s) of a sweep, written by `llm-quant sweep`. Each task trains one."
+    about = f"{counted(len(points), 'point')} of a sweep, written by `llm-quant sweep`. Each task trains one."
     path = folder.with_suffix(".sbatch")
     path.write_text(render(about, options, _body(manifest, points, site)), "utf-8", "surrogateescape")
     manifest.arrays.append(array)

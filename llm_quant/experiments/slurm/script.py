@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llm_quant.errors import STOPPED
-from llm_quant.experiments.sweep.log import ENDED, STARTED
+from llm_quant.runs.log import ENDED, STARTED
 
 SAVE_SECONDS = 120
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from llm_quant.config import values
 from llm_quant.config.source import run_source
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError, counted, did_you_mean
 from llm_quant.experiments.slurm.script import SAVE_SECONDS
 from logging_hooks.redaction import holds_secret
 
@@ -105,9 +105,9 @@ def resources_for(site: Site, changes: Mapping[str, Any], ranks: int | None, lea
     ranks = ranks or math.lcm(site.nodes or 1, least)
     nodes = min(site.nodes, ranks) if site.nodes else math.ceil(ranks / (site.gpus or ranks))
     if ranks % nodes or ranks // nodes > (site.gpus or ranks):
-        each = f" of {site.gpus} GPU(s)" * bool(site.gpus)
+        each = f" of {counted(site.gpus, 'GPU')}" if site.gpus else ""
         raise InputError(
-            f"{ranks} ranks do not fit evenly on {nodes} node(s){each}. Change ranks, nodes or gpus."
+            f"{ranks} ranks do not fit evenly on {counted(nodes, 'node')}{each}. Change ranks, nodes or gpus."
         )
     return Resources(
         dataclasses.replace(site, nodes=None, gpus=site.gpus and ranks // nodes), nodes, ranks // nodes

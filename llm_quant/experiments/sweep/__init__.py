@@ -1,4 +1,4 @@
 """Plan a grid of runs, run it on this machine, and tell how far it is. See docs/sweeps.md.
 
-Internal. Import from the modules: `manifest`, `log`, `status` and `worker` must load without torch.
+Internal. Import from the modules: `manifest` and `status` must load without torch.
 """

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import isfunction
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,17 @@ class _Choice:
     settings: Settings
 
 
+@dataclass(frozen=True)
+class _Grid:
+    """What one file asks for. A plain config is a grid without axes."""
+
+    label: str
+    bases: dict[Path, str]  # each with its part of a point's name
+    settings: Settings = field(default_factory=dict)
+    axes: dict[str, list[_Choice]] = field(default_factory=dict)
+    exclude: Callable[[Settings], bool] = lambda point: False
+
+
 def read_grid(
     files: Sequence[Path], overrides: Sequence[str] = (), seeds: Sequence[int] = (), ranks: int | None = None
 ) -> list[Candidate]:
@@ -60,10 +71,9 @@ def read_grid(
     for path, label in zip(files, _file_labels(files), strict=True):
         source = run_source(path, ())
         try:
-            if "axes" in source.values or ("base" in source.values and "model" not in source.values):
-                found += _expand(*_read_sweep(source, label, len(files) > 1), given, seeds)
-            else:
-                found += _expand({path: label}, label, {}, {}, lambda point: False, given, seeds)
+            is_sweep = "axes" in source.values or ("base" in source.values and "model" not in source.values)
+            grid = _read_sweep(source, label, len(files) > 1) if is_sweep else _Grid(label, {path: label})
+            found += _expand(grid, given, seeds)
         except InputError as error:
             raise placed(error, find_places(source), path) from None
         _check_size("The files", len(found))
@@ -86,9 +96,7 @@ def _file_labels(files: Sequence[Path]) -> list[str]:
     return [f"{p.resolve().parent.name}-{p.stem}" if stems[p.stem] > 1 else p.stem for p in files]
 
 
-def _read_sweep(
-    source: Source, label: str, is_one_of_many: bool
-) -> tuple[dict[Path, str], str, Settings, dict[str, list[_Choice]], Callable[[Settings], bool]]:
+def _read_sweep(source: Source, label: str, is_one_of_many: bool) -> _Grid:
     defined = source.values
     in_functions = {name for each in defined.values() if isfunction(each) for name in each.__code__.co_names}
     for name in sorted(defined.keys() - _NAMES - source.read - in_functions):
@@ -107,14 +115,14 @@ def _read_sweep(
             raise InputError(f"base: there is no {path}. A relative path starts at the sweep file's folder.")
     prefix = [label] if is_one_of_many else []
     bases = {
-        path: "-".join(prefix + [own] * (len(paths) > 1))
+        path: "-".join([*prefix, own] if len(paths) > 1 else prefix)
         for path, own in zip(paths, _file_labels(paths), strict=True)
     }
     written = values.options("axes", defined.get("axes", {}))
     axes = {key: _read_axis(key, axis, defined) for key, axis in written.items()}
     settings = values.options("settings", defined.get("settings", {}))
     exclude = _read_exclude(defined.get("exclude", []), axes, [path.stem for path in paths])
-    return bases, label, settings, axes, exclude
+    return _Grid(label, bases, settings, axes, exclude)
 
 
 def _read_axis(key: str, axis: Any, defined: Settings) -> list[_Choice]:
@@ -125,7 +133,7 @@ def _read_axis(key: str, axis: Any, defined: Settings) -> list[_Choice]:
                 f"axes[{key!r}] has over {_MOST_POINTS:,} values, which is more than a sweep takes. Split it."
             )
     if not isinstance(axis, list if key == "SEED" else list | Mapping) or not axis:
-        wanted = "a list of values" + ", or a dict of named ones" * (key != "SEED")
+        wanted = "a list of values" if key == "SEED" else "a list of values, or a dict of named ones"
         raise values.refuse(f"axes[{key!r}]", axis, wanted)
     if key == "SEED":
         return [_Choice(seed, "", {key: values.whole(0)(key, seed)}) for seed in axis]
@@ -171,16 +179,9 @@ def _read_exclude(
     return lambda point: any(all(point.get(key) == each for key, each in rule.items()) for rule in exclude)
 
 
-def _expand(
-    bases: dict[Path, str],
-    fallback_name: str,
-    settings: Settings,
-    axes: dict[str, list[_Choice]],
-    exclude: Callable[[Settings], bool],
-    given: Settings,
-    seeds: Sequence[int],
-) -> list[tuple[int, Candidate]]:
+def _expand(grid: _Grid, given: Settings, seeds: Sequence[int]) -> list[tuple[int, Candidate]]:
     """Each point, with the place of its seed among the seeds."""
+    bases, settings, axes = grid.bases, grid.settings, grid.axes
     if seeds:
         axes = {**axes, "SEED": _read_axis("SEED", seeds, {})}
         settings = {key: value for key, value in settings.items() if key != "SEED"}
@@ -191,12 +192,12 @@ def _expand(
     for path, choices in itertools.product(bases, itertools.product(*axes.values())):
         chosen = dict(zip(axes, choices, strict=True))
         try:
-            if exclude({"base": path.stem, **{key: choice.value for key, choice in chosen.items()}}):
+            if grid.exclude({"base": path.stem, **{key: choice.value for key, choice in chosen.items()}}):
                 continue
         except Exception as error:
             raise InputError(f"exclude failed: {type(error).__name__}: {error}") from None
         labels = [bases[path], *(choice.label for choice in choices)]
-        name = re.sub(r"[^\w.=+-]+", "_", "-".join(filter(None, labels)) or fallback_name).lstrip("._-")
+        name = re.sub(r"[^\w.=+-]+", "_", "-".join(filter(None, labels)) or grid.label).lstrip("._-")
         seed = chosen.get("SEED")
         name = (name or "point") + (f"-seed{seed.settings['SEED']}" if seed else "")
         if len(name.encode()) > _LONGEST_NAME:
@@ -223,14 +224,13 @@ def _refuse_overlap(axes: dict[str, list[_Choice]], settings: Settings, given: S
 
 
 def _candidate(name: str, config: Path, settings: Settings) -> Candidate:
-    ranks = settings.pop("ranks", None)
+    if (ranks := settings.pop("ranks", None)) is not None:
+        ranks = values.whole(1)("ranks", ranks)
     slurm = values.options("slurm", settings.pop("slurm", {}))
     for key in [key for key in settings if key.startswith("slurm.")]:
         slurm[key.removeprefix("slurm.")] = settings.pop(key)
     overrides = tuple(as_override(key, value) for key, value in settings.items())
-    return Candidate(
-        name, config, overrides, None if ranks is None else values.whole(1)("ranks", ranks), slurm
-    )
+    return Candidate(name, config, overrides, ranks, slurm)
 
 
 def as_override(key: str, value: Any) -> str:

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from llm_quant.errors import STOPPED
-from llm_quant.experiments.sweep.log import ENDED, STARTED, mark
 from llm_quant.launcher.node import ENDED_ON_REQUEST, Node, Order, without_placement
 from llm_quant.launcher.ports import reserved_port
+from llm_quant.runs.log import ENDED, STARTED, mark
 
 
 class Launch:

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, counted
 from llm_quant.experiments.plan.target import count_gpus
 from llm_quant.experiments.sweep.launch import Launch
 from llm_quant.experiments.sweep.manifest import Manifest, Point
@@ -21,7 +21,7 @@ def find_gpus(points: Sequence[Point]) -> list[str]:
     for point in points:
         if 0 < count < point.ranks:
             raise InputError(
-                f"Point {point.name} has {point.ranks} ranks, and this machine {count} GPU(s). "
+                f"Point {point.name} has {point.ranks} ranks, and this machine has {counted(count, 'GPU')}. "
                 "Use --slurm, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
             )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -68,9 +68,7 @@ def run_locally(
                     if launch.poll() is not None:
                         del running[name]
                         free += own
-                free.sort(
-                    key=gpus.index
-                )  # points that run in turn get the same GPUs, so their speeds compare
+                free.sort(key=gpus.index)  # points that run in turn get the same GPUs, so speeds compare
             watch([])
         finally:
             _stop_and_wait([launch for launch, _ in running.values()])

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from llm_quant.errors import InputError
 from llm_quant.runs.folder import write_json
+from llm_quant.runs.log import SWEEP_FILE, log_of
 
 FORMAT = 1
 SUPERSEDED = "superseded"  # holds the points' folders from before the sweep was lengthened
-OWN_NAMES = ("sweep.json", "logs", "snapshots", "slurm", SUPERSEDED)
+OWN_NAMES = (SWEEP_FILE, "logs", "snapshots", "slurm", SUPERSEDED)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Manifest:
         return self.path / "snapshots"
 
     def log(self, name: str) -> Path:
-        return self.path / "logs" / f"{name}.log"
+        return log_of(self.path / name)
 
     def train_arguments(self, point: Point) -> list[str]:
         places = [
@@ -60,12 +61,12 @@ class Manifest:
             "points": [dataclasses.asdict(point) for point in self.points.values()],
             "arrays": [dataclasses.asdict(array) for array in self.arrays],
         }
-        write_json(self.path / "sweep.json", content)
+        write_json(self.path / SWEEP_FILE, content)
 
 
 def read_manifest(path: Path) -> Manifest | None:
     """None if no sweep was planned in this folder."""
-    file = path / "sweep.json"
+    file = path / SWEEP_FILE
     if not file.exists():
         return None
     try:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 
-from llm_quant.errors import RunError
+from llm_quant.errors import RunError, counted
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, Manifest, Point
 from llm_quant.experiments.sweep.plan import Plan
 from llm_quant.experiments.sweep.status import point_status, queued_tasks
@@ -48,8 +48,8 @@ def adopt(plan: Plan, manifest: Manifest, only_looking: bool = False) -> list[Po
                 )
     if restarted:
         logger.warning(
-            f"Points that start again from step 1, since a longer run has other rates: "
-            f"{restarted:,}. Their shorter runs are kept in {manifest.path / SUPERSEDED}."
+            f"A longer run has other learning rates, so {counted(restarted, 'point')} will start again from "
+            f"step 1. The shorter runs are kept in {manifest.path / SUPERSEDED}."
         )
     for name, point in earlier.items():  # a folder may gather several sweeps
         if name in tasks or (manifest.path / name).exists():

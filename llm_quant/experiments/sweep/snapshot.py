@@ -14,6 +14,7 @@ from typing import Any
 from llm_quant.config.overrides import Override
 from llm_quant.config.source import ORIGIN_MARK, run_source
 from llm_quant.errors import InputError
+from llm_quant.runs.folder import write_text
 from logging_hooks.redaction import redact_source
 
 
@@ -49,11 +50,8 @@ class Snapshots:
     def write(self, folder: Path) -> None:
         for snapshot in self._taken.values():
             for name, text in snapshot.files.items():
-                path = folder / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial = path.with_name(f"{path.name}.tmp")
-                partial.write_text(text, encoding="utf-8")
-                partial.replace(path)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                write_text(folder / name, text)
 
     def _copy(self, path: Path, values: Mapping[str, Any]) -> str:
         clean = redact_source(_read(path), values, self._fetch)

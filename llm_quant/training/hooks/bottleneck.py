@@ -8,6 +8,7 @@ import torch
 
 from llm_quant import notices
 from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.runs.folder import Metadata
 from llm_quant.training.build.numerics import wants_compile
 from llm_quant.training.check.run import Setup
 
@@ -28,11 +29,11 @@ _DOING = {
 }
 
 
-def find_bottleneck(setup: Setup, record: dict[str, Any], phases: dict[str, Any]) -> dict[str, Any]:
+def find_bottleneck(setup: Setup, metadata: Metadata, phases: dict[str, Any]) -> dict[str, Any]:
     """`phase`, a `sentence`, and `rank` if one holds the others up. `phases` is `PhaseHook`'s summary."""
     step = phases["step_time_s"]
     shares = {name: seconds / step for name, seconds in phases["seconds"].items()}
-    if found := _between_steps(setup, phases) or _straggler(setup, record, phases):
+    if found := _between_steps(setup, phases) or _straggler(setup, metadata, phases):
         return found
     if heavy := [name for name, limit in _TOO_MUCH.items() if shares.get(name, 0) >= limit]:
         name = max(heavy, key=shares.__getitem__)
@@ -41,7 +42,7 @@ def find_bottleneck(setup: Setup, record: dict[str, Any], phases: dict[str, Any]
         name = max(_MODEL, key=lambda each: shares.get(each, 0))
         total = sum(shares.get(each, 0) for each in _MODEL)
         what = f"the model itself, at {total:.0%} of a step, with {shares[name]:.0%} in {_DOING[name]}"
-    return {"phase": name, "sentence": f"The bottleneck is {what}: try {_advice(name, setup, record)}."}
+    return {"phase": name, "sentence": f"The bottleneck is {what}: try {_advice(name, setup, metadata)}."}
 
 
 def _between_steps(setup: Setup, phases: dict[str, Any]) -> dict[str, Any] | None:
@@ -61,7 +62,7 @@ def _between_steps(setup: Setup, phases: dict[str, Any]) -> dict[str, Any] | Non
     return {"phase": name, "sentence": f"The bottleneck is {what}, at {share:.0%} of the run: try {advice}."}
 
 
-def _straggler(setup: Setup, record: dict[str, Any], phases: dict[str, Any]) -> dict[str, Any] | None:
+def _straggler(setup: Setup, metadata: Metadata, phases: dict[str, Any]) -> dict[str, Any] | None:
     waiting = phases.get("wait_for_slowest_s", 0) / phases["step_time_s"]
     if waiting < _STRAGGLING:
         return None
@@ -70,7 +71,7 @@ def _straggler(setup: Setup, record: dict[str, Any], phases: dict[str, Any]) -> 
     working = (name for name in own if name != "all_reduce")
     name = max(working, key=lambda each: own[each] - fmean(other.get(each, 0) for other in others))
     if name in ("batch", "hooks"):
-        advice = _advice(name, setup, record)
+        advice = _advice(name, setup, metadata)
     elif name == "head" and setup.layout.parallel.pipeline > 1:
         advice = "fewer pipeline stages, with ZeRO to save the memory, since the last stage also has the head"
     else:
@@ -91,7 +92,7 @@ def _doing(name: str, phases: dict[str, Any]) -> str:
     return _DOING[name]
 
 
-def _advice(name: str, setup: Setup, record: dict[str, Any]) -> str:
+def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
     config, layout = setup.config, setup.layout
     if name == "batch":
         return f"LOADER_WORKERS = {2 * config.loader_workers or 2}, or DATA on a local disk"
@@ -102,9 +103,9 @@ def _advice(name: str, setup: Setup, record: dict[str, Any]) -> str:
             "more tokens a step (BATCH_SIZE or gradient_accumulation)": True,
             "zero = dict(stage=1), which shares the update out": layout.data > 1 and not layout.is_cut,
             # It fuses only the stochastic update of bf16 weights.
-            "COMPILE = True": _could_compile(setup, record)
+            "COMPILE = True": _could_compile(setup, metadata)
             and any(
-                (part["stored"], part["update"]) == ("bf16", "stochastic") for part in record["precision"]
+                (part["stored"], part["update"]) == ("bf16", "stochastic") for part in metadata["precision"]
             ),
         }
     elif name == "all_reduce":
@@ -117,27 +118,27 @@ def _advice(name: str, setup: Setup, record: dict[str, Any]) -> str:
             "a larger BATCH_SIZE": True,
         }
     else:
-        ideas = _model_ideas(setup, record)
+        ideas = _model_ideas(setup, metadata)
     return ", or ".join([idea for idea, applies in ideas.items() if applies][:2])
 
 
-def _could_compile(setup: Setup, record: dict[str, Any]) -> bool:
+def _could_compile(setup: Setup, metadata: Metadata) -> bool:
     """Whether COMPILE is off, and turning it on would be heeded."""
     if setup.config.compile or setup.layout.titans_layers:
         return False
     turned_on = replace(setup, config=replace(setup.config, compile=True))
     with notices.held_back():
-        return wants_compile(turned_on, torch.device(record["devices"][0]["type"]))
+        return wants_compile(turned_on, torch.device(metadata["devices"][0]["type"]))
 
 
-def _model_ideas(setup: Setup, record: dict[str, Any]) -> dict[str, bool]:
-    parts, device = record["precision"], record["devices"][0]["type"]
+def _model_ideas(setup: Setup, metadata: Metadata) -> dict[str, bool]:
+    parts, device = metadata["precision"], metadata["devices"][0]["type"]
     computed = {part["computed"] for part in parts if part["component"] == "decoder"}
     return {
         "a precision that is not emulated on this device": not all(part["native"] for part in parts),
         "bf16 in place of fp32": computed == {"fp32"} and is_native(torch.bfloat16, device),
-        "model.checkpoint = False, if the memory allows": bool(record["model"].get("checkpoint")),
-        "COMPILE = True": _could_compile(setup, record),
+        "model.checkpoint = False, if the memory allows": bool(metadata["model"].get("checkpoint")),
+        "COMPILE = True": _could_compile(setup, metadata),
         'quantization = dict(decoder="int8")': computed == {"bf16"} and is_native(torch.int8, device),
         "`llm-quant tune` for the best micro-batch and layout": True,
     }

@@ -14,7 +14,7 @@ from llm_quant.cli.main import main
 from llm_quant.experiments.sweep.manifest import Manifest, Point
 from llm_quant.experiments.sweep.status import Status
 from llm_quant.runs.folder import RunFolder
-from tests.experiments.compare.folders import edit, write_run
+from tests.experiments.compare.folders import config, edit, write_run
 from tests.experiments.sweeps import status
 from tests.train import train
 
@@ -29,6 +29,7 @@ def lay_out(out, log, summary=None, names=("a",)):
     for name in names:
         manifest.log(name).write_text(log)
         (out / name).mkdir()
+        (out / name / "config.json").write_text(json.dumps(config()))
         (out / name / "metrics.jsonl").write_text('{"step": 4, "loss": "nan"}\n{"step": 5, "lo')
         if summary:
             (out / name / "summary.json").write_text(json.dumps({"status": summary, "steps": 4}))
@@ -143,10 +144,10 @@ def test_a_log_hears_of_a_running_point_once_a_minute(monkeypatch, capsys):
     now = 0
 
     def read(name):
-        return Status(name, "running", now, 200, None, None, None, None, None)
+        return Status(name, "running", now, 200)
 
     monkeypatch.setattr(sweep_report, "time", SimpleNamespace(monotonic=lambda: now))
-    with sweep_report.progress(sweep_report.new_console(), [read("a")], read) as watch:
+    with sweep_report.progress(sweep_report.status_console(), [read("a")], read) as watch:
         while now < 150:
             watch(["a"])
             now += 1

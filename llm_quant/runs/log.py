@@ -1,7 +1,9 @@
-"""A point's log. Marks in it tell how the last attempt ended, so `status` needs no accounting database."""
+"""The log of a sweep's point. Marks in it tell how the last attempt ended, with no accounting database.
+
+A local sweep also locks it from the point's launch, which is seconds before the run locks its folder.
+"""
 
 import contextlib
-import fcntl
 import os
 import re
 import signal
@@ -9,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SUBMITTED, STARTED, ENDED = "== submitted", "== started", "== exit code"
+SWEEP_FILE = "sweep.json"
+NO_MESSAGE = "killed, with no message"
 _TAIL_BYTES = 1 << 15
 _SLURM_ENDS_IT = re.compile(
     r"(?:slurmstepd\S*|srun): error: (?:\*\*\* )?(.*(?:CANCELLED|oom|Out Of Memory)[^*]*)"
@@ -33,12 +37,16 @@ class Attempt:
         if message or raised:
             return message[1] if message else raised[-1]
         if self.code is None:
-            return "killed, with no message"
+            return NO_MESSAGE
         with contextlib.suppress(ValueError):
             name = signal.Signals(self.code - 128).name
-            return f"killed by {name}" + ", perhaps for lack of memory" * (name == "SIGKILL")
+            return f"killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
         said = [line for line in self.lines if line.strip() and not line.startswith("srun: ")]
         return f"exit code {self.code}" + (f": {said[-1]}" if said else "")
+
+
+def log_of(point: Path) -> Path:
+    return point.parent / "logs" / f"{point.name}.log"
 
 
 def tail(path: Path, size: int = _TAIL_BYTES) -> list[str]:
@@ -66,13 +74,3 @@ def mark(path: Path, line: str) -> None:
     is_torn = tail(path, 1) not in ([], [""])
     with path.open("a", encoding="utf-8") as file:
         file.write(f"\n{line}\n" if is_torn else f"{line}\n")
-
-
-def is_held(path: Path) -> bool:
-    """A local sweep locks the log of a point from its launch, seconds before the run locks its folder."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -1,0 +1,24 @@
+"""How a setting is added without breaking the runs and sweeps that were stored before it existed.
+
+They lack the setting, but behaved as one of its values does. Add a line with that value to `DEFAULTS`, and
+never change it. Resuming, `sweep` and `compare` then treat an absent setting and that value alike.
+"""
+
+from typing import Any
+
+# As JSON values. A dotted name also reaches into a dict, as in "layout.parallel.zero".
+DEFAULTS: dict[str, Any] = {
+    "DECAY_VECTORS": True,
+    "the frozen parameters": [],
+    "tf32": False,
+    "deterministic": False,
+}
+
+
+def without_defaults(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Leaving defaults out compares as filling them in does, and also keeps a stored hash valid."""
+    return {
+        key: without_defaults(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if (prefix + key, value) not in DEFAULTS.items()
+    }

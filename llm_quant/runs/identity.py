@@ -1,0 +1,72 @@
+"""When two runs are the same. Settings are added through `defaults`.
+
+A run's *identity* is what no later start may change: model, precision, optimizer, seed and data, each under
+the key that a user would set. A folder may go on with another schedule or layout (see `stages`), but those
+make another point of a sweep and another variant in a comparison.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+from llm_quant.runs.defaults import DEFAULTS, without_defaults
+from llm_quant.runs.folder import Metadata, section
+from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, own_hooks
+
+Identity = dict[str, Any]
+
+STARTING_WEIGHTS = "the starting weights"  # a digest of those behind INIT_FROM
+HISTORY = "earlier stages"  # among a variant's settings
+
+
+def differences(stored: Identity, now: Identity) -> list[str]:
+    """What keeps `now` from continuing the stored run. DATA counts only once `now` has it."""
+    stored, now = without_defaults(stored), without_defaults(now)
+    # A run with a checkpoint no longer needs its starting weights, which may have moved or changed since.
+    ignored = {STARTING_WEIGHTS} if "DATA" in now else {STARTING_WEIGHTS, "DATA"}
+    if STARTING_WEIGHTS in stored and stored[STARTING_WEIGHTS] == now.get(STARTING_WEIGHTS):
+        ignored.add("INIT_FROM")
+    keys = [key for key in stored | now if stored.get(key) != now.get(key) and key not in ignored]
+    return [_describe(key, (DEFAULTS | stored).get(key), (DEFAULTS | now).get(key)) for key in keys]
+
+
+def _describe(key: str, before: Any, now: Any) -> str:
+    if key == "DATA":
+        return "VAL_DATA, DATA or SPLIT gives other tokens"
+    if key == "the frozen parameters":
+        return f"{key} differ"
+    if key == "TOKENIZER" or isinstance(before, dict) or isinstance(now, dict):
+        return f"{key} differs"
+    before, now = ("not set" if value is None else value for value in (before, now))
+    return f"{key} was {before}, and is now {now}"
+
+
+def has_other_start(stored: Identity, now: Identity) -> bool:
+    """Whether the weights behind INIT_FROM are known to have changed since the run began."""
+    before, current = stored.get(STARTING_WEIGHTS), now.get(STARTING_WEIGHTS)
+    return bool(before and current and before != current)
+
+
+def signature(settings: dict[str, Any]) -> str:
+    """Of an identity and what else sets a sweep's point apart. sweep.json stores it."""
+    kept = {key: value for key, value in without_defaults(settings).items() if key != STARTING_WEIGHTS}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def variant_settings(metadata: Metadata) -> dict[str, Any]:
+    """What the seeds of one variant share."""
+    identity = {key: value for key, value in metadata["identity"].items() if key != "SEED"}
+    identity["INIT_FROM"] = identity.pop(STARTING_WEIGHTS, identity.get("INIT_FROM"))
+    model, given = section(metadata, "model"), section(metadata, "settings")
+    settings = {
+        # These leave the loss as it is, so they are no part of the identity, but they change the cost.
+        **{f"model.{key}": model.get(key, False) for key in ("checkpoint", "activation_offload")},
+        **identity,
+        **{f"schedule.{key}": value for key, value in section(metadata, "schedule").items()},
+        **{f"layout.{key}": value for key, value in section(metadata, "layout").items()},
+        **{key: metadata.get(key.lower(), False) for key in ("COMPILE", "TF32", "DETERMINISTIC")},
+        "fp16": given.get("fp16"),
+        "hooks": own_hooks(given),
+        HISTORY: differing_in(metadata["earlier_stages"], SHAPING_THE_LOSS),
+    }
+    return without_defaults(settings)
