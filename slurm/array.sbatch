@@ -4,7 +4,7 @@
 #   sbatch --array=0-2 --gres=gpu:1 -c 4 slurm/array.sbatch OUT a.py b.py c.py [--set KEY=VALUE]...
 #
 # It asks for no GPU, memory, time or partition: give those to sbatch, or add them to a copy.
-# Written by `python -m llm_quant.experiments.slurm.script slurm`.
+# `python -m llm_quant.experiments.slurm.script slurm` renews the parts that it shares with a sweep's scripts.
 #SBATCH --job-name=llm-quant
 #SBATCH --ntasks-per-node=1
 #SBATCH --signal=USR1@120

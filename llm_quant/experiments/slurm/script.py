@@ -1,6 +1,6 @@
-"""The text of every sbatch script: a sweep's arrays, and the ready ones in slurm/.
+"""What every sbatch script does before and after its own body, be it a sweep's array or a ready one.
 
-`python -m llm_quant.experiments.slurm.script slurm` writes the ready ones again.
+`python -m llm_quant.experiments.slurm.script slurm` brings those parts up to date in the ready ones.
 """
 
 import re
@@ -71,67 +71,12 @@ def _quoted(option: str) -> str:
     return name + '="' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-_SET_UP = """\
-# Put `module load` or `conda activate` here. The job inherits the environment that it was submitted from.
-python=${PYTHON:-python}
-"""
-
-_ONE = """\
-Train one config on any number of nodes, with one task per GPU:
-
-  sbatch --nodes=2 --ntasks-per-node=4 --gres=gpu:4 -c 4 slurm/train.sbatch CONFIG OUT [--set KEY=VALUE]...
-"""
-_ONE_BODY = """\
-if (($# < 2)) || [[ $2 == --* ]]; then
-    echo "llm-quant: give a config file and a run folder: sbatch slurm/train.sbatch CONFIG OUT" >&2
-    exit 2
-fi
-arguments=(--config="$1" --out="$2" "${@:3}")
-"""
-
-_MANY = """\
-Train a list of configs as an array, each into OUT/<the config's name>:
-
-  sbatch --array=0-2 --gres=gpu:1 -c 4 slurm/array.sbatch OUT a.py b.py c.py [--set KEY=VALUE]...
-"""
-_MANY_BODY = """\
-refuse() {
-    echo "llm-quant: $1" >&2
-    exit 2
-}
-(($# >= 2)) || refuse "give a folder and config files: sbatch --array=0-1 slurm/array.sbatch OUT a.py b.py"
-out=$1
-shift
-configs=()
-while (($#)) && [[ $1 != --* ]]; do
-    configs+=("$1")
-    shift
-done
-count=${#configs[@]}
-((${SLURM_ARRAY_TASK_ID:-count} < count)) || refuse "$count configs take --array=0-$((count - 1))."
-((SLURM_ARRAY_TASK_COUNT == count)) || echo "This array runs $SLURM_ARRAY_TASK_COUNT of the $count configs."
-config=${configs[SLURM_ARRAY_TASK_ID]}
-name=$(basename -- "$config" .py)
-(($(basename -a -s .py -- "${configs[@]}" | grep -cFx -- "$name") == 1)) ||
-    refuse "two configs are called $name, and would share a folder. Rename one."
-export WANDB_RUN_GROUP=${WANDB_RUN_GROUP:-${EXPERIMENT_START_TIME:-array-$SLURM_ARRAY_JOB_ID}}
-unset WANDB_RUN_ID
-arguments=(--config="$config" --out="$out/$name" "$@")
-"""
-
-
-def ready_scripts() -> dict[str, str]:
-    note = (
-        "\nIt asks for no GPU, memory, time or partition: give those to sbatch, or add them to a copy.\n"
-        f"Written by `python -m {__package__}.script slurm`."
-    )
-    options = ["--job-name=llm-quant", "--ntasks-per-node=1", *requeue_options(SAVE_SECONDS)]
-    return {
-        "train.sbatch": render(_ONE + note, options, f"{_SET_UP}\n{_ONE_BODY}"),
-        "array.sbatch": render(_MANY + note, options, f"{_SET_UP}\n{_MANY_BODY}"),
-    }
+def refreshed(script: str) -> str:
+    """A ready script keeps its options and its body, which begins with the place for `module load`."""
+    start, body, train = (script.index(mark) for mark in ("set -e", "# Put `module load`", "# One task per"))
+    return f"{script[:start]}{_START}\n{script[body:train]}{_TRAIN}"
 
 
 if __name__ == "__main__":
-    for file_name, text in ready_scripts().items():
-        Path(sys.argv[1], file_name).write_text(text)
+    for path in Path(sys.argv[1]).glob("*.sbatch"):
+        path.write_text(refreshed(path.read_text()))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_quant.experiments.slurm.script import ready_scripts
+from llm_quant.experiments.slurm.script import SAVE_SECONDS, refreshed, requeue_options
 from llm_quant.experiments.slurm.site import Site, read_site, resources_for
 from tests.experiments.sweeps import SECRET, files_with, states, sweep, write_sweep
 from tests.train import TINY, write_config
@@ -120,5 +120,8 @@ def test_no_secret_is_written(tmp_path, monkeypatch, capsys):
 
 
 def test_the_ready_files_are_current():
-    assert {path.name: path.read_text() for path in ROOT.glob("slurm/*.sbatch")} == ready_scripts()
+    for name in ("train", "array"):
+        text = (ROOT / f"slurm/{name}.sbatch").read_text()
+        assert refreshed(text) == refreshed(text.replace("--wait=60", "--wait=1")) == text
+        assert all(f"#SBATCH {option}\n" in text for option in requeue_options(SAVE_SECONDS))
     assert read_site(ROOT / "slurm/example_site.py", {}).gpus == 1
