@@ -30,31 +30,18 @@ _STYLES = {"good": "green", "poor": "yellow", "bad": "red", "": ""}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="run folders, or folders that hold them")
-    parser.add_argument(
-        "--baseline",
-        metavar="NAME",
-        help="the variant to judge against, or one of its run folders (default: plain fp32)",
-    )
-    parser.add_argument(
-        "--tolerance",
-        type=at_least(0, float),
-        default=TOLERANCE,
-        metavar="NATS",
-        help="the most loss that a recommended variant may give up (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--confidence",
-        type=float,
-        default=CONFIDENCE,
-        metavar="P",
-        help="the level of the intervals (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="run folders, or folders that hold them")
+    add("--baseline", metavar="NAME", help="the variant or run folder to judge against (default: plain fp32)")
+    loss = "the most loss that a recommended variant may give up (default: %(default)s)"
+    add("--tolerance", type=at_least(0, float), default=TOLERANCE, metavar="NATS", help=loss)
+    level = "the level of the intervals (default: %(default)s)"
+    add("--confidence", type=float, default=CONFIDENCE, metavar="P", help=level)
+    add("--json", action="store_true", help="print one JSON object instead of the table")
     for name, (what, _) in _FILES.items():
-        parser.add_argument(f"--{name}", metavar="FILE", help=f"write {what}; - prints it instead")
-    parser.add_argument("--plots", type=Path, metavar="DIR", help="write the plots as SVG files")
-    parser.add_argument("--wandb", action="store_true", help="log the table to W&B, as a run of its own")
+        add(f"--{name}", metavar="FILE", help=f"write {what}; - prints it instead")
+    add("--plots", type=Path, metavar="DIR", help="write the plots as SVG files")
+    add("--wandb", action="store_true", help="log the table to W&B, as a run of its own")
 
 
 def run(arguments: argparse.Namespace) -> int:

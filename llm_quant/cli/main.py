@@ -1,6 +1,7 @@
 """The `llm-quant` command."""
 
 import argparse
+import importlib
 import os
 import sys
 import traceback
@@ -8,23 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from llm_quant import __version__, notices
-from llm_quant.cli import (
-    compare,
-    coord_check,
-    evaluate,
-    export,
-    generate,
-    parse_log,
-    plan,
-    prepare,
-    profile,
-    run,
-    status,
-    sweep,
-    train,
-    tune,
-    wandb_agent,
-)
+from llm_quant.cli import wandb_agent
 from llm_quant.cli.output import print_error, print_notice
 from llm_quant.cli.threads import sleep_when_waiting
 from llm_quant.errors import OUT_OF_MEMORY, InputError, RunError, first_line, is_out_of_memory, lack_of_room
@@ -32,21 +17,12 @@ from llm_quant.launcher.messages import say_once
 from llm_quant.streams import is_output_lost, shield_streams
 from logging_hooks.redaction import scrub
 
+_FOR_ONE_RUN = ("train", "run", "prepare", "eval", "generate", "export", "plan", "profile", "tune")
+_FOR_MANY_RUNS = ("coord-check", "sweep", "status", "compare", "parse-log")
+# A command is a module of this package, with `add_arguments`, `run`, and its help as the docstring.
 COMMANDS = {
-    "train": train,
-    "run": run,
-    "prepare": prepare,
-    "eval": evaluate,
-    "generate": generate,
-    "export": export,
-    "plan": plan,
-    "profile": profile,
-    "tune": tune,
-    "coord-check": coord_check,
-    "sweep": sweep,
-    "status": status,
-    "compare": compare,
-    "parse-log": parse_log,
+    name: importlib.import_module(f"{__package__}.{'evaluate' if name == 'eval' else name.replace('-', '_')}")
+    for name in (*_FOR_ONE_RUN, *_FOR_MANY_RUNS)
 }
 _INTERRUPTED = 130
 _PRINT_ONLY_PROGRESS = ("train", "run", "sweep")  # their results are in folders

@@ -32,7 +32,7 @@ def print_error(text: str) -> None:
     print_notice(f"llm-quant: {text}")
 
 
-def new_console(log_width: int, quiet: bool = False) -> Console:
+def new_console(log_width: int = 300, quiet: bool = False) -> Console:
     """`log_width` is its width where the output is no terminal."""
     console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
     if not console.is_terminal:

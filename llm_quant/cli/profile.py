@@ -10,33 +10,22 @@ from llm_quant import notices
 from llm_quant.cli.arguments import add_config, at_least
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
+from llm_quant.cli.profile_report import show_profile
 from llm_quant.signals import StopSignals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument(
-        "--steps", type=at_least(1), default=10, metavar="N", help="steps to time after warm-up (default: 10)"
-    )
-    parser.add_argument(
-        "--trace-steps",
-        type=at_least(0),
-        default=2,
-        metavar="N",
-        help="steps to trace after those (default: 2); use 0 under Nsight",
-    )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="for profile.json and the traces (default: a new folder in runs/)",
-    )
-    parser.add_argument("--json", action="store_true", help="print profile.json in place of the tables")
+    add = parser.add_argument
+    add("--steps", type=at_least(1), default=10, metavar="N", help="to time after the warm-up (default: 10)")
+    traced = "to trace after those (default: 2); use 0 under Nsight"
+    add("--trace-steps", type=at_least(0), default=2, metavar="N", help=traced)
+    add("--out", type=Path, metavar="DIR", help="for profile.json and the traces (default: new, in runs/)")
+    add("--json", action="store_true", help="print profile.json in place of the tables")
 
 
 def run(arguments: argparse.Namespace) -> int:
     with StopSignals() as signals, contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        from llm_quant.cli.profile_report import show_profile
         from llm_quant.cli.train_report import ProfileReport, summary_table
         from llm_quant.colossal.placement import find_placement
         from llm_quant.config import DEMO, load_config

@@ -5,7 +5,8 @@ import dataclasses
 import json
 from pathlib import Path
 
-from llm_quant.cli.sweep_report import count_states, print_status, status_console
+from llm_quant.cli.output import new_console
+from llm_quant.cli.sweep_report import count_states, print_status
 from llm_quant.experiments.sweep.status import read_status
 
 
@@ -15,10 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    console, points = status_console(), read_status(arguments.folder)
+    points = read_status(arguments.folder)
     if arguments.json:
         rows = [{key: v for key, v in dataclasses.asdict(each).items() if v is not None} for each in points]
-        console.out(json.dumps({"counts": count_states(points), "points": rows}, indent=1))
+        new_console().out(json.dumps({"counts": count_states(points), "points": rows}, indent=1))
     else:
-        print_status(console, points)
+        print_status(new_console(), points)
     return 0

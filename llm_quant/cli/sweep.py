@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from llm_quant.cli import wandb_agent
 from llm_quant.cli.arguments import add_overrides, at_least
-from llm_quant.cli.output import print_notice, printable
-from llm_quant.cli.sweep_report import print_status, progress, status_console
+from llm_quant.cli.output import new_console, print_notice, printable
+from llm_quant.cli.sweep_report import print_status, progress
 from llm_quant.errors import STOPPED, Diverged, InputError, RunError, counted
 from llm_quant.experiments.slurm.client import require_sbatch
 from llm_quant.experiments.sweep.manifest import Manifest, Point, read_manifest
@@ -134,7 +134,7 @@ def _run_here(
 ) -> int:
     from llm_quant.experiments.sweep.local import most_at_once, run_locally
 
-    console, asked, was_stopped = status_console(), arguments.jobs or 1, False
+    console, asked, was_stopped = new_console(), arguments.jobs or 1, False
     names = {point.name for point in left}
     tasks = {name: task for name, task in (queued_tasks(manifest) or {}).items() if name not in names}
     if left and not arguments.dry_run:

@@ -1,8 +1,6 @@
 """The table of points that `status` prints, and that `sweep` keeps up to date."""
 
 import contextlib
-import io
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -12,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from llm_quant.cli.output import new_console, new_table, printable
+from llm_quant.cli.output import new_table, printable
 from llm_quant.errors import counted
 from llm_quant.experiments.sweep.status import Status
 
@@ -20,15 +18,8 @@ _STYLES = {  # in the order in which the states are counted
     **dict(finished="green", imported="green", diverged="magenta", failed="red", stopped="yellow"),
     **dict(running="cyan", queued="blue", pending="dim"),
 }
-_LOG_WIDTH = 300
 _REDRAW_SECONDS = 0.5
 _REPRINT_SECONDS = 60.0
-
-
-def status_console() -> Console:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not know the points' names
-    return new_console(_LOG_WIDTH)
 
 
 def count_states(points: Collection[Status]) -> dict[str, int]:

@@ -27,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run folder; one that exists is continued (default: LOG_PATH, or a new folder in runs/)",
     )
-    ranks = parser.add_argument_group(
-        "to start each rank by hand (llm-quant run, torchrun and srun need none)"
-    )
+    ranks = parser.add_argument_group("to start each rank by hand, with no launcher and no srun")
     ranks.add_argument("--host", help="the host of rank 0 (default: 127.0.0.1)")
     for name, text in _RANK_FLAGS.items():
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])

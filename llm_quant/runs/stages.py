@@ -61,7 +61,7 @@ def earlier_stages(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:
         changed = {
             key: then for key, value in current.items() if (then := stage.get(key, before[key])) != value
         }
-        other = changed.get("schedule", UNKNOWN)
+        other: Any = changed.get("schedule", UNKNOWN)
         if other != UNKNOWN and Schedule(**other).agrees_with(schedule, range(first, last + 1)):
             del changed["schedule"]
         if stages and stages[-1] == {**changed, "last_step": first - 1}:

@@ -73,15 +73,15 @@ def _from_files(folder: RunFolder) -> State:
             return State("damaged", step, "summary.json cannot be read", metadata)
         return State("killed", step, NO_MESSAGE, metadata)
 
-    name, cause, loss = summary["status"], None, summary.get("val_loss")
+    name, loss = summary["status"], summary.get("val_loss")
     if name == "finished":
         if not has_all_steps(metadata, summary):
             name = "stopped"
         elif str(loss).lower() in ("nan", "inf", "infinity"):
             name = "diverged"
         elif loss is not None and number(loss) is None:
-            name, cause = "damaged", "val_loss in summary.json is not a number"
-    return State(name, step, cause, metadata, summary)
+            return State("damaged", step, "val_loss in summary.json is not a number", metadata)
+    return State(name, step, None, metadata, summary)
 
 
 def _after_attempt(state: State, attempt: Attempt) -> State:

@@ -37,10 +37,7 @@ def check_folder(out: Path) -> None:
 
 
 def write_scripts(
-    manifest: Manifest,
-    points: Sequence[Point],
-    resources: Mapping[str, Resources],
-    site: Site,
+    manifest: Manifest, points: Sequence[Point], resources: Mapping[str, Resources], site: Site
 ) -> list[Script]:
     limit = site.array_limit or client.array_limit()
     if limit == 0:
@@ -85,13 +82,7 @@ def submit(manifest: Manifest, scripts: Sequence[Script], variables: Mapping[str
 
 
 def _tell_what_is_not_asked(sites: list[Site]) -> None:
-    nouns = {
-        "gpus": "GPU",
-        "memory": "memory",
-        "partition": "partition",
-        "time": "time limit",
-        "cpus": "cores",
-    }
+    nouns = dict(gpus="GPU", memory="memory", partition="partition", time="time limit", cpus="cores")
     if missing := [name for name in nouns if not any(getattr(site, name) for site in sites)]:
         logger.warning(
             f"The jobs ask for no {', no '.join(nouns[name] for name in missing)}, so the cluster's defaults "
