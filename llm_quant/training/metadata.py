@@ -15,7 +15,6 @@ from llm_quant.data import Corpus, ValidationLoader
 from llm_quant.precision import describe_precision
 from llm_quant.precision.formats.dtypes import parse_dtype
 from llm_quant.precision.layers.describe import matmul_shares, uses_tf32
-from llm_quant.precision.optim.adam import update_rule
 from llm_quant.runs.folder import Metadata
 from llm_quant.runs.identity import Identity
 from llm_quant.runs.schedule import Schedule
@@ -49,11 +48,10 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
     config, spec, layout = setup.config, setup.spec, setup.layout
     model, devices = setup.skeleton(), gather(_describe_device(device))
     shares = matmul_shares(model, device.type, spec.attention_flops(config.seq_length))
-    update = config.weight_update if config.optimizer.factory is None else "master"
-    precision = [
-        {**dataclasses.asdict(part), "update": update_rule(parse_dtype(part.stored, "dtype"), update)}
-        for part in describe_precision(model, device.type)
-    ]
+    precision = [dataclasses.asdict(part) for part in describe_precision(model, device.type)]
+    for part in precision:
+        stored = parse_dtype(part["stored"], "dtype")
+        part["update"] = config.optimizer.update_rule(stored, config.weight_update)
     return {
         "name": config.path.stem,
         "config_file": str(config.path.resolve()),
@@ -67,7 +65,7 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         "seq_length": config.seq_length,
         "global_batch": layout.global_batch,
         "schedule": dataclasses.asdict(schedule),
-        "layout": {"summary": str(layout), "world_size": layout.world_size, **dataclasses.asdict(layout)},
+        "layout": {"summary": str(layout), "world_size": layout.world_size, **layout.to_json()},
         "compile": config.compile,
         "tf32": uses_tf32(device.type),
         "deterministic": config.deterministic,

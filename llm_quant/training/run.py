@@ -1,7 +1,6 @@
 """One start of a run, on one rank: from a checked config to a summary."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -75,7 +74,7 @@ class Run:
             if world.size == 1:
                 held.callback(world.close)
             with numerics(config, world.device), watchdog:
-                plan = {"the schedule": self.schedule, "the layout": dataclasses.asdict(self.setup.layout)}
+                plan = {"the schedule": self.schedule, "the layout": self.setup.layout.to_json()}
                 check_ranks_agree(gather(self.identity | plan))
                 folder = self._claim_folder(world, held)
                 with folder.explaining_full_disk():

@@ -34,10 +34,8 @@ def add_to_optimizer(patch, value):
 
 
 def add_to_layout(patch, value):
-    later = dataclasses.make_dataclass(
-        "Layout", [("window", int, value)], bases=(layout.Layout,), frozen=True
-    )
-    patch.setattr(layout, "Layout", later)
+    stored = layout.Layout.to_json
+    patch.setattr(layout.Layout, "to_json", lambda own: {**stored(own), "window": value})
 
 
 @pytest.mark.parametrize(

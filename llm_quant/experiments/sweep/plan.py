@@ -137,14 +137,14 @@ def _is_outdated(before: Schedule, schedule: Schedule) -> bool:
 
 
 def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
-    config, model = setup.config, setup.spec.to_arguments()
-    is_exact = all(dtype.itemsize == 4 for dtype in setup.spec.dtypes)
+    config, spec = setup.config, setup.spec
+    is_exact = all(dtype.itemsize == 4 for dtype in spec.dtypes)
     run = {
         **identity,
         "WEIGHT_UPDATE": None if is_exact else config.weight_update,
         "schedule": dataclasses.asdict(schedule),
-        "layout": dataclasses.asdict(setup.layout),
-        "speed": [config.compile, model.get("checkpoint", False), model.get("activation_offload", False)],
+        "layout": setup.layout.to_json(),
+        "speed": [config.compile, spec.checkpoint, spec.activation_offload],
         "tf32": config.tf32,
         "deterministic": config.deterministic,
         "fp16": config.loss_scale,

@@ -17,15 +17,13 @@ def identity_of(setup: Setup) -> Identity:
     """The corpus's fingerprint joins it as DATA, once that is open. A new key needs a line in `DEFAULTS`."""
     config, model = setup.config, setup.model
     arguments = {key: value for key, value in model.spec.to_arguments().items() if key not in _MEMORY_ONLY}
-    kind = "titans' GPT" if model.is_titans else "QuantGPT"
-    if "config" in arguments:
-        kind, arguments = model.name, {**arguments.pop("config"), **arguments}
+    arguments = {**arguments.pop("config", {}), **arguments}
     identity = {
-        "model.type": kind,
+        "model.type": model.spec.family,
         **{f"model.{key}": value for key, value in arguments.items()},
         "quantization": quantization_to_json(config.quantization),
         "WEIGHT_UPDATE": config.weight_update,
-        "optimizer.type": config.optimizer.name if config.optimizer.factory else "Adam",
+        "optimizer.type": config.optimizer.family,
         **{f"optimizer.{key}": value for key, value in config.optimizer.arguments.items()},
         "DECAY_VECTORS": config.decay_vectors,
         "clip_grad_norm": config.clip_grad_norm,

@@ -124,7 +124,7 @@ def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
 
 def _could_compile(setup: Setup, metadata: Metadata) -> bool:
     """Whether COMPILE is off, and turning it on would be heeded."""
-    if setup.config.compile or setup.layout.titans_layers:
+    if setup.config.compile:
         return False
     turned_on = replace(setup, config=replace(setup.config, compile=True))
     with notices.held_back():
