@@ -19,7 +19,7 @@ from llm_quant.precision import QuantizedTensor
 from llm_quant.precision.recipes import storage
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.runs.folder import RunFolder
-from logging_hooks.jsonl import iter_metrics
+from llm_quant.runs.state import read_state
 
 logger = logging.getLogger(__name__)
 
@@ -123,10 +123,11 @@ def _from_run(name: str, path: Path) -> Pretrained:
     about = checkpoint.manifest
     folder = RunFolder(checkpoint.path.resolve().parents[1])
     tokenizer = folder.tokenizer
-    state, reached = _outcome(folder)
+    run = read_state(folder)
+    state = run.name if run.name in _TOLD else None  # a checkpoint that was copied elsewhere has none
     caveat = None
-    if state != "finished" or reached != checkpoint.step:
-        outcome = f": its run {_TOLD[state]} step {reached:,}" if state else ""
+    if state != "finished" or run.step != checkpoint.step:
+        outcome = f": its run {_TOLD[state]} step {run.step:,}" if state else ""
         planned = about["schedule"]["steps"]
         caveat = f"The weights of {name} are those of step {checkpoint.step:,} of {planned:,}{outcome}."
     return Pretrained(
@@ -141,17 +142,6 @@ def _from_run(name: str, path: Path) -> Pretrained:
         state,
         caveat,
     )
-
-
-def _outcome(folder: RunFolder) -> tuple[str | None, int]:
-    """The run's state and its last step. A checkpoint that was copied elsewhere has neither."""
-    if not folder.config_file.exists():
-        return None, 0
-    summary = folder.read_summary() or {}
-    if summary.get("status") in _TOLD and type(summary.get("steps")) is int:
-        return summary["status"], summary["steps"]
-    reached = max((row["step"] for row in iter_metrics(folder.metrics_file)), default=0)
-    return "running" if folder.is_running() else "killed", reached
 
 
 def _read_config(path: Path) -> dict[str, Any]:

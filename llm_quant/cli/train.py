@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llm_quant import notices
 from llm_quant.cli import wandb_agent
-from llm_quant.cli.arguments import add_overrides
+from llm_quant.cli.arguments import add_config
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.errors import STOPPED
@@ -20,17 +20,14 @@ _RANK_FLAGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a Python config file (default: the demo)")
-    add_overrides(parser)
+    add_config(parser)
     parser.add_argument(
         "--out",
         type=Path,
         metavar="DIR",
         help="the run folder; one that exists is continued (default: LOG_PATH, or a new folder in runs/)",
     )
-    ranks = parser.add_argument_group(
-        "to start each rank by hand (llm-quant run, torchrun and srun need none)"
-    )
+    ranks = parser.add_argument_group("to start each rank by hand, with no launcher and no srun")
     ranks.add_argument("--host", help="the host of rank 0 (default: 127.0.0.1)")
     for name, text in _RANK_FLAGS.items():
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
