@@ -12,7 +12,7 @@ from typing import Any
 from llm_quant.runs.defaults import DEFAULTS, without_defaults
 from llm_quant.runs.folder import Metadata, section
 from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, own_hooks
-from logging_hooks.redaction.text import REDACTED
+from logging_hooks.redaction import REDACTED
 
 Identity = dict[str, Any]
 

@@ -8,6 +8,7 @@ from llm_quant.config import optimizer
 from llm_quant.experiments.compare import compare
 from llm_quant.models import GPTSpec
 from llm_quant.runs.defaults import DEFAULTS
+from llm_quant.runs.identity import differences
 from llm_quant.training.check import layout
 from tests.experiments.sweeps import sweep
 from tests.train import TINY, train
@@ -77,3 +78,9 @@ def test_a_refusal_names_the_default_of_a_setting_that_was_not_stored(tmp_path, 
     assert "DECAY_VECTORS" not in train(tmp_path, {"MAX_STEPS": 1}).config["identity"]
     train(tmp_path, {"DECAY_VECTORS": False}, code=2)
     assert "DECAY_VECTORS was True, and is now False" in capsys.readouterr().err
+
+
+def test_a_value_that_was_stored_as_a_secret_keeps_no_run_from_resuming():
+    stored = {"quantization": {"*.key": "<redacted>", "head": "int8"}}
+    assert not differences(stored, {"quantization": {"*.key": "nvfp4", "head": "int8"}})
+    assert differences(stored, {"quantization": {"*.key": "nvfp4", "head": "fp8"}})

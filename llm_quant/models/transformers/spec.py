@@ -1,5 +1,7 @@
 """The settings and dtypes of a transformers model, checked."""
 
+# The sizes that are fields of other specs are properties here.
+# mypy: disable-error-code="override"
 import functools
 import logging
 import os
