@@ -58,13 +58,17 @@ def test_the_readme_leads_from_a_corpus_to_an_exported_model(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-def test_extending_with_a_recipe_a_hook_and_models(tmp_path, monkeypatch):
+def test_the_examples_of_extending(tmp_path, monkeypatch):
     make_clone(tmp_path, "docs/extending.md")
     follow("docs/extending.md", "llm-quant (train|eval|export)", monkeypatch)
     int6, gain, by_depth = (Folder(Path("runs", name)) for name in ("int6", "gain", "by-depth"))
 
     assert "int6" in [part["recipe"] for part in int6.config["precision"]]
     assert int6.column("loss") != gain.column("loss") == pytest.approx(int6.column("loss"), abs=0.05)
+    clipped, sign_sgd = Folder(Path("runs/clipped")), Folder(Path("runs/sign-sgd"))
+    assert "clipped_qat" in [part["recipe"] for part in clipped.config["precision"]]
+    assert clipped.column("loss")[0] != gain.column("loss")[0] == sign_sgd.column("loss")[0]
+    assert sign_sgd.column("loss")[-1] != gain.column("loss")[-1]
     assert Path("status.txt").read_text() == f"step 3: gain {gain.weights['norm.weight'].mean():.4f}\n"
     assert len(gain.column("final_gain")) == 3
     assert by_depth.config["model"]["hidden_size"] == 3 * 64
