@@ -120,7 +120,7 @@ def test_ranks_save_and_end_with_the_sweep(tmp_path, monkeypatch, number, ranks)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     out = tmp_path / "out"
     config = with_hook(tmp_path, WAIT_FOR_A_STOP)
-    config.write_text(f"{config.read_text()}\nHF_TOKEN = None")
+    config.write_text(f"{config.read_text()}\nHF_TOKEN = ''\nEVAL_BATCHES = 1 + len(HF_TOKEN)")
     job = start_sweep(config, out, f"--ranks={ranks}", f"--set=HF_TOKEN={SECRET}", "--seeds", 1, 2)
     try:
         wait_until(lambda: len(Folder(out / "own-seed1").rows) == 2, explain=lambda: logs(out))
