@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from llm_quant.config import optimizer
+from llm_quant.config import schema
 from llm_quant.experiments.compare import compare
 from llm_quant.models import GPTSpec
 from llm_quant.runs.defaults import DEFAULTS
@@ -20,7 +20,7 @@ def add_to_model(patch, value):
 
 def add_to_optimizer(patch, value):
     """Only what is stored has it: the optimizer itself could not be built with it."""
-    read = optimizer.read_optimizer
+    read = schema.read_optimizer
 
     class Arguments(dict):
         def items(self):
@@ -30,7 +30,7 @@ def add_to_optimizer(patch, value):
         config = read(*settings)
         return dataclasses.replace(config, arguments=Arguments(config.arguments))
 
-    patch.setattr("llm_quant.config.schema.read_optimizer", reading)
+    patch.setattr(schema, "read_optimizer", reading)
 
 
 def add_to_layout(patch, value):
