@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 MODEL_HELP = "a run folder, one of its checkpoints, a Hugging Face model folder or a hub name"
@@ -12,21 +13,38 @@ MODEL_HELP = "a run folder, one of its checkpoints, a Hugging Face model folder 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
-def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+def at_least(least: float) -> Callable[[str], Any]:
+    """Parses numbers of the same type as `least`."""
+
     def parse(text: str) -> Any:
         try:
-            if least <= (value := kind(text)) < math.inf:
+            if least <= (value := type(least)(text)) < math.inf:
                 return value
         except ValueError:
             pass
-        noun = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {noun} of at least {least}")
+        noun = "a whole number" if isinstance(least, int) else "a number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {noun} of at least {least:g}")
 
     return parse
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a Python config file (default: the demo)")
+def add_number(
+    parser: argparse.ArgumentParser, flag: str, text: str, default: float | None = None, *, least: float = 1
+) -> None:
+    """`flag` is written as in the usage, "--steps N". With a float as `least`, it takes fractions too."""
+    name, metavar = flag.split()
+    text += "" if default is None else f" (default: {default})"
+    parser.add_argument(name, type=at_least(least), default=default, metavar=metavar, help=text)
+
+
+def spellings(name: str) -> list[str]:
+    """ColossalAI's flags have underscores, and ours have hyphens."""
+    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+
+
+def add_config(parser: argparse.ArgumentParser, has_demo: bool = False) -> None:
+    text = "a Python config file (default: the demo)" if has_demo else "a Python config file"
+    parser.add_argument("--config", type=Path, required=not has_demo, metavar="FILE", help=text)
     add_overrides(parser)
 
 
@@ -66,12 +84,8 @@ def add_world_size(parser: argparse.ArgumentParser, text: str) -> None:
 
 
 def add_memory(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--memory",
-        type=_memory_size,
-        metavar="SIZE",
-        help="a cap on each rank's peak, such as 30GiB (default: what the device has room for)",
-    )
+    text = "a cap on each rank's peak, such as 30GiB (default: what the device has room for)"
+    parser.add_argument("--memory", type=_memory_size, metavar="SIZE", help=text)
 
 
 def _memory_size(text: str) -> int:

@@ -5,15 +5,13 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from llm_quant.cli.arguments import at_least
-from llm_quant.cli.output import new_console, new_table, print_notice
-from llm_quant.cli.pipe import until_pipe_closes
+from llm_quant.cli.arguments import add_number
+from llm_quant.cli.output import new_console, new_table, print_notice, until_pipe_closes
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare import Comparison, compare, draw_plots, formats, table, to_html
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE
@@ -33,10 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="run folders, or folders that hold them")
     add("--baseline", metavar="NAME", help="the variant or run folder to judge against (default: plain fp32)")
-    loss = "the most loss that a recommended variant may give up (default: %(default)s)"
-    add("--tolerance", type=at_least(0, float), default=TOLERANCE, metavar="NATS", help=loss)
-    level = "the level of the intervals (default: %(default)s)"
-    add("--confidence", type=float, default=CONFIDENCE, metavar="P", help=level)
+    add_number(parser, "--tolerance NATS", "the most loss that a pick may give up", TOLERANCE, least=0.0)
+    add_number(parser, "--confidence P", "the level of the intervals", CONFIDENCE, least=0.0)
     add("--json", action="store_true", help="print one JSON object instead of the table")
     for name, (what, _) in _FILES.items():
         add(f"--{name}", metavar="FILE", help=f"write {what}; - prints it instead")
@@ -61,7 +57,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plots:
         files |= {arguments.plots / f"{name}.svg": svg for name, svg in draw_plots(comparison).items()}
     for path, text in files.items():
-        _write(path, text)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a job's locale may know neither ± nor the runs' names
@@ -89,14 +89,6 @@ def _check_distinct(targets: dict[str, str]) -> None:
         place = "standard output" if target == _STANDARD_OUTPUT else os.path.realpath(target)
         if owners.setdefault(place, name) != name:
             raise InputError(f"--{owners[place]} and --{name} would both write to {place}. Give each a file.")
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def _print_table(comparison: Comparison) -> None:
@@ -132,14 +124,10 @@ def _table(rows: list[dict[str, str]], columns: list[str], room: int) -> Table:
     def cell(column: str, text: str) -> Text:
         return Text(text, _STYLES[table.tone(text)] if column == "verdict" else "")
 
-    drawn = new_table()
-    widths = _widths(rows, columns)
-    lacking = sum(widths.values()) - room
-    for column in columns:
-        # The verdict wraps before a figure or a name does.
-        most = max(widths[column] - 2 - lacking, _NARROWEST_VERDICT) if column == "verdict" else None
-        side: Any = "left" if column in table.TEXT_COLUMNS else "right"
-        drawn.add_column(column, justify=side, overflow="fold", max_width=most)
+    drawn = new_table(columns, numeric=set(columns) - set(table.TEXT_COLUMNS))
+    if "verdict" in columns:  # it wraps before a figure or a name does
+        others = sum(width for column, width in _widths(rows, columns).items() if column != "verdict")
+        drawn.columns[columns.index("verdict")].max_width = max(room - others - 2, _NARROWEST_VERDICT)
     for row in rows:
         drawn.add_row(*(cell(column, row[column]) for column in columns))
     return drawn

@@ -2,50 +2,26 @@
 
 import argparse
 import dataclasses
-import functools
 import math
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llm_quant.cli.arguments import add_overrides, add_quantization, at_least
-from llm_quant.cli.output import print_notice, printable
+from llm_quant.cli.arguments import add_config, add_number, add_quantization, at_least
+from llm_quant.cli.output import print_notice, printable, progress_bar, say
 from llm_quant.errors import InputError, RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exits with 0 if μP passes, and 1 if it fails. docs/mup.md explains the verdict."
-    parser.add_argument("--config", required=True, metavar="FILE", help="a Python config file")
-    add_overrides(parser)
-    parser.add_argument(
-        "--widths",
-        type=_widths,
-        nargs="+",
-        metavar="N",
-        help="hidden sizes (default: ½, 1, 2 and 4 times the base width)",
-    )
-    parser.add_argument(
-        "--steps",
-        type=at_least(1),
-        default=10,
-        metavar="N",
-        help="steps that each model trains (default: 10)",
-    )
-    parser.add_argument(
-        "--seeds", type=at_least(1), default=3, metavar="N", help="models at each width (default: 3)"
-    )
-    parser.add_argument(
-        "--tolerance",
-        type=at_least(0, float),
-        default=0.25,
-        metavar="X",
-        help="how far a slope may be from μP's (default: 0.25)",
-    )
+    add_config(parser)
+    add = parser.add_argument
+    add("--widths", type=_widths, nargs="+", metavar="N", help="hidden sizes (default: ½, 1, 2 and 4 × base)")
+    add_number(parser, "--steps N", "steps that each model trains", 10)
+    add_number(parser, "--seeds N", "models at each width", 3)
+    add_number(parser, "--tolerance X", "how far a slope may be from μP's", 0.25, least=0.0)
     add_quantization(parser, "train under a recipe, beside the config's")
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="for the plot and the table (default: a new folder in runs/)"
-    )
+    add("--out", type=Path, metavar="DIR", help="for the plot and the table (default: a new folder in runs/)")
 
 
 def _widths(text: str) -> list[int]:
@@ -53,9 +29,6 @@ def _widths(text: str) -> list[int]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.progress import Progress
-
     from llm_quant.colossal.placement import find_placement
     from llm_quant.config import load_config
     from llm_quant.experiments.coord_check import results
@@ -74,37 +47,26 @@ def run(arguments: argparse.Namespace) -> int:
         seeds=arguments.seeds,
         tolerance=arguments.tolerance,
     )
-    folder = _writable(arguments.out or new_folder(f"{config.path.stem}-coord-check").path)
-    print_notice(
-        f"Widths {', '.join(map(str, check.widths))} (base {check.base_width}); steps: {check.steps}, "
-        f"at a constant rate of {config.optimizer.lr:g}; seeds: {check.seeds}."
-    )
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-
-        def begin(label: str, trials: int) -> Callable[[], None]:
-            print_notice(f"Training {trials} models: {label}")
-            return functools.partial(progress.advance, progress.add_task("", total=trials))
-
-        outcomes = check.run(begin)
-    _print_table(list(outcomes.values()))
-    for outcome in outcomes.values():
-        print(printable(_verdict(outcome)))
-    if NO_RECIPE in outcomes:
-        print("The recipe breaks μP." if outcomes[NO_RECIPE].passes else "It fails with no recipe too.")
-    results.write_results(check, outcomes, folder)
-    print(printable(f"Plot: {folder / results.SVG}\nTable: {folder / results.TABLE}"), flush=True)
-    results.upload(check, outcomes, folder)
-    return 0 if outcomes[MUP].passes else RunError.exit_code
-
-
-def _writable(folder: Path) -> Path:
+    folder = arguments.out or new_folder(f"{config.path.stem}-coord-check").path
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"--out {folder} cannot be written: {error.strerror}. Choose another.") from None
-    return folder
+    print_notice(
+        f"Widths {', '.join(map(str, check.widths))} (base {check.base_width}); steps: {check.steps}, "
+        f"at a constant rate of {config.optimizer.lr:g}; seeds: {check.seeds}."
+    )
+    outcomes = check.run(progress_bar)
+    _print_table(list(outcomes.values()))
+    for outcome in outcomes.values():
+        say(_verdict(outcome))
+    if NO_RECIPE in outcomes:
+        print("The recipe breaks μP." if outcomes[NO_RECIPE].passes else "It fails with no recipe too.")
+    results.write_results(check, outcomes, folder)
+    say(f"Plot: {folder / results.SVG}\nTable: {folder / results.TABLE}")
+    results.upload(check, outcomes, folder)
+    return 0 if outcomes[MUP].passes else RunError.exit_code
 
 
 def _print_table(outcomes: list[Any]) -> None:

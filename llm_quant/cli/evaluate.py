@@ -5,40 +5,25 @@ import dataclasses
 import json
 from typing import Any
 
-from llm_quant.cli.arguments import MODEL_HELP, add_quantization, at_least
-from llm_quant.cli.output import printable
+from llm_quant.cli.arguments import MODEL_HELP, add_number, add_quantization
+from llm_quant.cli.output import progress_bar, say
 from llm_quant.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument(
-        "--data", required=True, metavar="FILE", help="JSON Lines, text, Arrow, Parquet or a prepared corpus"
-    )
-    parser.add_argument("--max-windows", type=at_least(1), metavar="N", help="score only the first N windows")
-    parser.add_argument(
-        "--window",
-        type=at_least(2),
-        metavar="N",
-        help="tokens in a window (default: the length it was trained on)",
-    )
-    parser.add_argument(
-        "--stride",
-        type=at_least(1),
-        metavar="N",
-        help="tokens from one window's start to the next (default: no overlap)",
-    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--data", required=True, metavar="FILE", help="JSON Lines, text, Arrow, Parquet or a prepared corpus")
+    add_number(parser, "--max-windows N", "score only the first N windows")
+    add_number(parser, "--window N", "tokens in a window (default: the length it was trained on)", least=2)
+    add_number(parser, "--stride N", "tokens from one window's start to the next (default: no overlap)")
     add_quantization(parser, "score under a recipe")
-    parser.add_argument(
-        "--as-trained", action="store_true", help="compute in the run's dtypes and recipes, not fp32"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add("--as-trained", action="store_true", help="compute in the run's dtypes and recipes, not fp32")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
     import torch
-    from rich.console import Console
-    from rich.progress import Progress
 
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.checkpoints.rounding import describe_rounding
@@ -53,24 +38,20 @@ def run(arguments: argparse.Namespace) -> int:
     source = open_pretrained(arguments.model)
     window = arguments.window or source.window
     stride = arguments.stride or window
-    if window > source.spec.max_position_embeddings:
-        raise InputError(
-            f"--window {window}: the model has only {source.spec.max_position_embeddings} positions."
-        )
+    if window > (positions := source.spec.max_position_embeddings):
+        raise InputError(f"--window {window}: the model has only {positions} positions.")
     if stride > window:
         raise InputError(f"--stride {stride} would skip text. It can be at most the window, {window}.")
     tokens = read_tokens(arguments.data, source.tokenizer())
     if len(tokens) < 2:
-        raise InputError(f"{arguments.data} has {len(tokens)} token, so there is nothing to predict.")
+        raise InputError(f"{arguments.data} has fewer than 2 tokens, so there is nothing to predict.")
 
     torch.manual_seed(0)  # a recipe may round stochastically
     model = load_model(source, quantization, arguments.as_trained)
     keep_freed_memory(model.head.weight.device)
     starts = window_starts(len(tokens), window, stride)[: arguments.max_windows]
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Scoring", total=len(starts))
-        score = evaluate(model, tokens, starts, window, lambda done: progress.advance(task, done))
+    with progress_bar("Scoring", len(starts)) as advance:
+        score = evaluate(model, tokens, starts, window, advance)
     precision = _precision(model)
     if rounding := describe_rounding(source):
         precision = f"{precision}, with {rounding}"
@@ -81,12 +62,10 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"loss {score.loss:.5f}   perplexity {score.perplexity:,.2f}")
         print(f"{score.tokens:,} tokens predicted in {score.windows:,} windows of {window}, stride {stride}")
-        print(printable(f"computed in: {precision}"))
+        say(f"computed in: {precision}")
         if source.step is not None:
-            print(
-                f"weights of step {source.step:,}"
-                + (f" (run {source.run_state})" if source.run_state else "")
-            )
+            state = f" (run {source.run_state})" if source.run_state else ""
+            print(f"weights of step {source.step:,}{state}")
     return 0
 
 
@@ -99,4 +78,6 @@ def _precision(model: Any) -> str:
         for part in parts
         if part.recipe or part.computed != "fp32"
     ]
-    return ", ".join([*named, "otherwise fp32"][: len(parts)]) if named else "fp32"
+    if len(named) < len(parts):
+        named.append("otherwise fp32" if named else "fp32")
+    return ", ".join(named)

@@ -3,17 +3,14 @@
 import argparse
 from pathlib import Path
 
-from llm_quant.cli.output import printable, size
+from llm_quant.cli.output import say, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, one of its checkpoints, or a packed export")
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument(
-        "--packed",
-        action="store_true",
-        help="store integer-trained weights in 8, 4 or 2 bits, for llm-quant and not for transformers",
-    )
+    text = "store integer-trained weights in 8, 4 or 2 bits, for llm-quant and not for transformers"
+    parser.add_argument("--packed", action="store_true", help=text)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -25,5 +22,5 @@ def run(arguments: argparse.Namespace) -> int:
     weights = export(source, arguments.folder, arguments.packed)
     what = describe_rounding(source) or "weights"
     when = "" if source.step is None else f", from step {source.step:,}"
-    print(printable(f"Wrote {arguments.folder}, with {size(weights.stat().st_size)} of {what}{when}."))
+    say(f"Wrote {arguments.folder}, with {size(weights.stat().st_size)} of {what}{when}.")
     return 0

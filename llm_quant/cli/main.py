@@ -11,7 +11,6 @@ from typing import NoReturn
 from llm_quant import __version__, notices
 from llm_quant.cli import wandb_agent
 from llm_quant.cli.output import print_error, print_notice
-from llm_quant.cli.threads import sleep_when_waiting
 from llm_quant.errors import OUT_OF_MEMORY, InputError, RunError, first_line, is_out_of_memory, lack_of_room
 from llm_quant.launcher.messages import say_once
 from llm_quant.streams import is_output_lost, shield_streams
@@ -26,6 +25,8 @@ COMMANDS = {
 }
 _INTERRUPTED = 130
 _PRINT_ONLY_PROGRESS = ("train", "run", "sweep")  # their results are in folders
+# Waiting threads spin 300,000 times by default. Beside a busy process, that starves the thread they await.
+_SLEEP_WHEN_WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "100"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,7 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     shield_streams()
-    sleep_when_waiting()
+    if not _SLEEP_WHEN_WAITING.keys() & os.environ.keys():
+        os.environ.update(_SLEEP_WHEN_WAITING)  # OpenMP reads it as torch is imported, and ranks inherit it
     sys.excepthook = _print_traceback
     parser = build_parser()
     arguments, unknown = parser.parse_known_args(argv)

@@ -1,16 +1,19 @@
 """Messages and tables. They hold users' text, so none passes through rich's markup."""
 
 import contextlib
+import functools
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 
 from llm_quant.errors import InputError
+from llm_quant.streams import raising_broken_pipe
 from logging_hooks.redaction import scrub
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 5.0
@@ -22,6 +25,10 @@ def printable(text: str) -> str:
     text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
 
 
 def print_notice(text: str) -> None:
@@ -40,8 +47,27 @@ def new_console(log_width: int = 300, quiet: bool = False) -> Console:
     return console
 
 
-def new_table() -> Table:
-    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+def new_table(columns: Sequence[str] = (), numeric: Collection[str] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(column, justify="right" if column in numeric else "left", overflow="fold")
+    return table
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Call what it gives with the amount just done. Only a terminal shows it."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        yield functools.partial(progress.advance, progress.add_task(label, total=total))
+
+
+@contextlib.contextmanager
+def until_pipe_closes() -> Iterator[None]:
+    """Ends the block quietly once a reader such as `head` has had enough."""
+    with contextlib.suppress(BrokenPipeError), raising_broken_pipe():
+        yield
+        sys.stdout.flush()
 
 
 def size(count: float) -> str:

@@ -7,36 +7,28 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from llm_quant.cli.arguments import at_least
-from llm_quant.cli.output import print_notice
-from llm_quant.cli.pipe import until_pipe_closes
+from llm_quant.cli.arguments import add_number
+from llm_quant.cli.output import print_notice, until_pipe_closes
 from llm_quant.errors import InputError
 
 T = TypeVar("T")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the log, plain or compressed; - for standard input")
-    parser.add_argument("--validation", action="store_true", help="print validation losses too, as val_loss")
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="write a run folder for `compare`, and print no records"
-    )
-    parser.add_argument(
-        "--log-interval",
-        type=at_least(1),
-        metavar="N",
-        help="with --out: the steps between records, for a log that names no steps (default: 1)",
-    )
-    parser.add_argument("--wandb", action="store_true", help="with --out: send the run to W&B")
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the log, plain or compressed; - for standard input")
+    add("--validation", action="store_true", help="print validation losses too, as val_loss")
+    add("--out", type=Path, metavar="DIR", help="write a run folder for `compare`, and print no records")
+    add_number(parser, "--log-interval N", "with --out: steps per record, if the log names none (default: 1)")
+    add("--wandb", action="store_true", help="with --out: send the run to W&B")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from logging_hooks.parsing.logs import read_entries, read_log
 
     if arguments.out is None and (arguments.wandb or arguments.log_interval):
-        raise InputError(
-            f"{'--wandb' if arguments.wandb else '--log-interval'} needs a run folder. Add --out DIR."
-        )
+        flag = "--wandb" if arguments.wandb else "--log-interval"
+        raise InputError(f"{flag} needs a run folder. Add --out DIR.")
     path = None if arguments.file == "-" else Path(arguments.file)
     log, name = (path, str(path)) if path else (sys.stdin.buffer, "Standard input")
     if arguments.out is None:

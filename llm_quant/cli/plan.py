@@ -3,31 +3,24 @@
 import argparse
 import json
 import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_quant.cli.arguments import add_memory, add_overrides, add_world_size
-from llm_quant.cli.output import print_notice, printable, size
+from llm_quant.cli.arguments import add_config, add_memory, add_world_size
+from llm_quant.cli.output import print_notice, say, size
 from llm_quant.errors import counted
 
 if TYPE_CHECKING:
     from llm_quant.training.check.run import Setup
 
 _STATE = ("weights", "gradients", "optimizer")
-_BEYOND_STATE = {
-    "activations": "activations",
-    "working": "working space",
-    "runtime": "runtime",
-    "reused": "memory reused",
-}
+_LABELS = {"working": "working space", "reused": "memory reused"}
 _NEVER_CHECKED = "The estimate for a GPU has never been checked on one."
 _AFTER_RUNNING_OUT = 0.75  # of the estimate, where that had said the run would fit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--config", type=Path, required=True, metavar="FILE", help="a Python config file")
-    add_overrides(parser)
+    add_config(parser)
     add_world_size(parser, "the job's ranks (default: the fewest that the layout takes)")
     add("--gpu", metavar="NAME", help="plan for this GPU, such as A40 or A100-80GB (default: this machine)")
     add_memory(parser)
@@ -50,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     plan = Planner(setup, target).summary()
     if target.device_type == "cuda":
         plan["caveat"] = _NEVER_CHECKED
-    print(json.dumps(plan, indent=2) if arguments.json else printable("\n".join(_report(plan, setup))))
+    say(json.dumps(plan, indent=2) if arguments.json else "\n".join(_report(plan, setup)))
     return 0
 
 
@@ -66,16 +59,14 @@ def _report(plan: dict[str, Any], setup: "Setup") -> list[str]:
         lines.append(f"sent    by a rank in a step: {by_kind}")
     lines += ["", f"Memory of the fullest rank, on {plan['device']}:"]
     memory = {**plan["memory_bytes"], "reused": -plan["memory_bytes"]["reused"]}
-    rows = [(kind, memory[kind]) for kind in _STATE]
+    rows = [(kind, memory.pop(kind)) for kind in _STATE]
     rows.append(("= state", sum(count for _, count in rows)))
-    rows += [(label, memory[kind]) for kind, label in _BEYOND_STATE.items() if memory[kind]]
+    rows += [(_LABELS.get(kind, kind), count) for kind, count in memory.items() if count]
     rows.append(("= peak", plan["peak_memory_bytes"]))
     lines += [f"  {label:17}{count / 2**20:>15,.2f} MiB" for label, count in rows]
     verdict = "fits" if plan["fits"] else "does not fit"
-    lines += [
-        "",
-        f"It {verdict}: about {size(plan['peak_memory_bytes'])}, of {size(plan['limit_bytes'])} a rank.",
-    ]
+    peak, limit = size(plan["peak_memory_bytes"]), size(plan["limit_bytes"])
+    lines += ["", f"It {verdict}: about {peak}, of {limit} a rank."]
     if not plan["fits"]:
         lines += _suggestions(plan["alternatives"], setup)
     return [*lines, plan["caveat"]] if "caveat" in plan else lines
@@ -90,9 +81,8 @@ def _suggestions(alternatives: list[dict[str, Any]], setup: "Setup") -> list[str
     else:
         lines = [f"No layout fits on {counted(layout.world_size, 'rank')}. These would fit on {ranks:,}:"]
     for each in alternatives:
-        batch = (
-            "" if each["global_batch"] == layout.global_batch else f", global batch {each['global_batch']:,}"
-        )
+        has_grown = each["global_batch"] != layout.global_batch
+        batch = f", global batch {each['global_batch']:,}" if has_grown else ""
         flags = " ".join(f"--set {shlex.quote(text)}" for text in each["set"])
         lines += [f"  {size(each['peak_memory_bytes']):>10}  {each['settings']}{batch}", f"{'':14}{flags}"]
     if setup.spec.decoder_dtype.itemsize == 4:
@@ -113,7 +103,7 @@ def advise_on_memory(setup: "Setup") -> str:
         lines = [f"It needs about {size(peak)} a rank, and {planner.target.name} allows {size(limit)}."]
         if peak <= limit:
             limit = int(peak * _AFTER_RUNNING_OUT)
-            lines.append(f"So the estimate is low, or some is taken. Suppose there is {size(limit)}.")
+            lines.append(f"Either the estimate is low, or the memory is shared. Planning for {size(limit)}:")
         return "\n".join([*lines, *_suggestions(planner.suggestions(limit), setup), pointer])
     except Exception:
         return pointer

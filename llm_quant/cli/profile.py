@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from llm_quant import notices
-from llm_quant.cli.arguments import add_config, at_least
+from llm_quant.cli.arguments import add_config, add_number
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.cli.profile_report import show_profile
@@ -15,11 +15,10 @@ from llm_quant.signals import StopSignals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config(parser)
+    add_config(parser, has_demo=True)
     add = parser.add_argument
-    add("--steps", type=at_least(1), default=10, metavar="N", help="to time after the warm-up (default: 10)")
-    traced = "to trace after those (default: 2); use 0 under Nsight"
-    add("--trace-steps", type=at_least(0), default=2, metavar="N", help=traced)
+    add_number(parser, "--steps N", "to time after the warm-up", 10)
+    add_number(parser, "--trace-steps N", "to trace after those; use 0 under Nsight", 2, least=0)
     add("--out", type=Path, metavar="DIR", help="for profile.json and the traces (default: new, in runs/)")
     add("--json", action="store_true", help="print profile.json in place of the tables")
 
@@ -35,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         placement = find_placement()
         report = ProfileReport(is_heard=placement.rank == 0, is_demo=False)
         with notices.sent_to(report.notice), one_message_a_node(placement.local_rank):
-            config = load_config(DEMO if arguments.config is None else arguments.config, arguments.overrides)
+            config = load_config(arguments.config or DEMO, arguments.overrides)
             setup = check_run(config, placement.world_size)
             job = Profile(setup, placement, arguments.out, report, arguments.steps, arguments.trace_steps)
         with notices.sent_to(report.notice):

@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from llm_quant.cli.arguments import at_least
+from llm_quant.cli.arguments import at_least, spellings
 from llm_quant.errors import InputError, RunError
 from logging_hooks.sinks import wandb_sweep
 
@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --nproc_per_node N [options] (-m MODULE | SCRIPT) [its arguments]"
 
     def add(name: str, *more: str, to: argparse._ActionsContainer = parser, **options: object) -> None:
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        to.add_argument(*spellings, *more, **options)  # type: ignore[arg-type]
+        to.add_argument(*spellings(name), *more, **options)  # type: ignore[arg-type]
 
     add("nproc_per_node", type=at_least(1), required=True, metavar="N", help="ranks on each host")
     where, which = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
@@ -35,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("master_port", type=_port, metavar="N", help="where the ranks meet (default: a free port)")
     add("ssh_port", type=_port, metavar="N", help="of the other hosts")
     add("extra_launch_args", default="", metavar="A=1,B", help="for torchrun, which gets --A=1 --B")
-    parser.add_argument(
-        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and all its arguments"
-    )
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and all its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="or a Python file, and all its arguments")
 
 

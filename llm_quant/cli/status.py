@@ -1,4 +1,4 @@
-"""Show each point of a sweep: its state, step and loss, and why it failed."""
+"""Show each run of a sweep: its state, step and loss, and why it failed."""
 
 import argparse
 import dataclasses

@@ -2,19 +2,20 @@
 
 import argparse
 import functools
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llm_quant.cli import wandb_agent
-from llm_quant.cli.arguments import add_overrides, at_least
-from llm_quant.cli.output import new_console, print_notice, printable
+from llm_quant.cli.arguments import add_number, add_overrides, at_least
+from llm_quant.cli.output import new_console, print_notice, say
 from llm_quant.cli.sweep_report import print_status, progress
 from llm_quant.errors import STOPPED, Diverged, InputError, RunError, counted
 from llm_quant.experiments.slurm.client import require_sbatch
 from llm_quant.experiments.sweep.manifest import Manifest, Point, read_manifest
 from llm_quant.experiments.sweep.status import point_status, queued_tasks, sweep_status
 from llm_quant.runs.folder import RunFolder
+from logging_hooks.sinks import wandb_sweep
 
 if TYPE_CHECKING:  # these load torch
     from llm_quant.experiments.slurm.site import Site
@@ -25,12 +26,12 @@ _SITE_FLAGS = {
     "account": ("NAME", "sbatch's --account"),
     "qos": ("NAME", "sbatch's --qos"),
     "time": ("H:M:S", "for each start of a job; a longer run saves and requeues itself"),
-    "nodes": ("N", "for each point"),
+    "nodes": ("N", "for each run"),
     "gpus": ("N", "on each node; one rank runs on each"),
     "gpu_type": ("NAME", "as the cluster names it, such as a100"),
     "cpus": ("N", "for each rank"),
     "memory": ("SIZE", "on each node, such as 64G"),
-    "throttle": ("N", "the most points that run at once"),
+    "throttle": ("N", "the most runs at once"),
     "array_limit": ("N", "the most tasks in an array (default: ask the cluster)"),
     "save_seconds": ("N", "how long before the time limit a job is told to save"),
     "python": ("PATH", "the jobs' interpreter (default: this one)"),
@@ -42,11 +43,11 @@ _SITE_FLAGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help="configs, or sweep files with `base` and `axes`")
-    add("--out", required=True, type=Path, metavar="DIR", help="holds a run folder for each point")
+    add("--out", required=True, type=Path, metavar="DIR", help="holds a folder for each run")
     add_overrides(parser)
-    add("--seeds", nargs="+", type=at_least(0), default=[], metavar="N", help="run each point with each seed")
-    add("--ranks", type=at_least(1), metavar="N", help="for each point (default: the fewest that it takes)")
-    add("--jobs", type=at_least(1), metavar="N", help="local points at once (default: 1, for fair speeds)")
+    add("--seeds", nargs="+", type=at_least(0), default=[], metavar="N", help="repeat each run for each seed")
+    add_number(parser, "--ranks N", "for each run (default: the fewest that it takes)")
+    add_number(parser, "--jobs N", "local runs at once (default: 1, for fair speeds)")
     add("--dry-run", action="store_true", help="check and write everything, but start nothing")
     slurm = parser.add_argument_group("on a cluster (a flag wins over the site file)")
     slurm.add_argument("--slurm", action="store_true", help="write sbatch arrays and submit them")
@@ -62,7 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    wandb_agent.refuse("sweep")
+    if os.environ.get(wandb_sweep.VARIABLE):
+        raise InputError("`sweep` cannot take a W&B sweep's values. Let `wandb agent` run `train`.")
     site = _read_site(arguments)
 
     from llm_quant.experiments.sweep.grid import read_grid
@@ -79,15 +81,11 @@ def run(arguments: argparse.Namespace) -> int:
     with RunFolder(out).locked():
         manifest = read_manifest(out) or Manifest(out)
         left = adopt(plan, manifest, only_looking=arguments.dry_run and site is None)
-        _say(f"{len(left):,} of {len(plan.points):,} points to run, in the W&B group {manifest.group}.")
+        say(f"{len(left):,} of {counted(len(plan.points), 'run')} to do, in the W&B group {manifest.group}.")
         if site and left:
             _submit(plan, manifest, left, site, arguments.dry_run)
             return 0
         return _run_here(plan, manifest, left, gpus, arguments)
-
-
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
 
 
 def _read_site(arguments: argparse.Namespace) -> "Site | None":
@@ -97,7 +95,7 @@ def _read_site(arguments: argparse.Namespace) -> "Site | None":
             raise InputError(f"--{name.replace('_', '-')} is for a cluster. Add --slurm, or remove it.")
         return None
     if arguments.jobs:
-        raise InputError("--jobs is for points that run here. With --slurm, use --throttle.")
+        raise InputError("--jobs is for runs on this machine. With --slurm, use --throttle.")
     if not arguments.dry_run:
         require_sbatch()
 
@@ -117,7 +115,7 @@ def _submit(plan: "Plan", manifest: Manifest, left: list[Point], site: "Site", i
         asked = script.resources
         shape = f"{counted(asked.nodes, 'node')} × {counted(asked.tasks_per_node, 'rank')}"
         done = "Wrote" if is_dry else f"Submitted job {script.array.job_id} from"
-        _say(f"{done} {script.path}: {counted(len(script.array.points), 'point')}, each on {shape}.")
+        say(f"{done} {script.path}: {counted(len(script.array.points), 'run')}, each on {shape}.")
     if is_dry and secrets:
         print_notice(
             f"The settings hold secrets, which the scripts read from {', '.join(secrets)}. "
@@ -126,7 +124,7 @@ def _submit(plan: "Plan", manifest: Manifest, left: list[Point], site: "Site", i
     if is_dry:
         print("Nothing is submitted. Give the scripts to sbatch, or run this again without --dry-run.")
     else:
-        _say(f"To follow it: llm-quant status {shlex.quote(str(manifest.path))}")
+        say(f"To follow it: llm-quant status {shlex.quote(str(manifest.path))}")
 
 
 def _run_here(
@@ -142,8 +140,8 @@ def _run_here(
         if jobs < min(asked, len(left)):
             print_notice(f"--jobs {asked} runs as {jobs}: each rank needs a GPU of its own.")
         if jobs > 1:
-            print_notice("Points that run side by side slow each other: compare losses, not speeds.")
-        _say(f"Each point's output goes to {manifest.log('NAME')}.")
+            print_notice("Runs side by side slow each other: compare losses, not speeds.")
+        say(f"Each run's output goes to {manifest.log('NAME')}.")
         read = functools.partial(point_status, manifest, tasks=tasks)
         with progress(console, sweep_status(manifest, tasks), read) as watch:
             was_stopped = run_locally(manifest, left, plan.snapshots.secrets, jobs, gpus, watch)
@@ -156,5 +154,5 @@ def _run_here(
     if states & {"failed", "stopped", "pending"}:
         print("To go on with what is unfinished, run the same command.")
         return RunError.exit_code if "failed" in states and not was_stopped else STOPPED
-    _say(f"To judge it: llm-quant compare {shlex.quote(str(manifest.path))}")
+    say(f"To judge it: llm-quant compare {shlex.quote(str(manifest.path))}")
     return Diverged.exit_code if "diverged" in states else 0

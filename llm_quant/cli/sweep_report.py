@@ -1,4 +1,4 @@
-"""The table of points that `status` prints, and that `sweep` keeps up to date."""
+"""The table of runs that `status` prints, and that `sweep` keeps up to date."""
 
 import contextlib
 import time
@@ -41,7 +41,7 @@ def print_status(console: Console, points: Collection[Status]) -> None:
 def progress(
     console: Console, points: Collection[Status], read: Callable[[str], Status]
 ) -> Iterator[Callable[[list[str]], None]]:
-    """Call what it gives with the running points. That redraws a table, or in a log prints lines."""
+    """Call what it gives with the runs under way. It redraws a table, or in a log prints lines."""
     latest = {point.name: point for point in points}
     before: list[str] = []
     drawn_at = 0.0
@@ -70,12 +70,10 @@ def progress(
 
 
 def _table(points: Collection[Status]) -> Table:
-    columns = ["point", "state", "step", "loss", "val loss"]
+    columns = ["run", "state", "step", "loss", "val loss"]
     if any(point.job for point in points):
         columns.append("job")
-    table = new_table()
-    for column in columns:
-        table.add_column(column, justify="left" if column in ("point", "state") else "right", overflow="fold")
+    table = new_table(columns, numeric=columns[2:])
     for point in points:
         reason = f" ({point.cause})" if point.state == "queued" and point.cause else ""
         state = Text(printable(point.state + reason), _STYLES[point.state])
@@ -100,4 +98,4 @@ def _val_loss(point: Status) -> str:
 
 def _totals(points: Collection[Status]) -> Text:
     parts = [Text(f"{count:,} {state}", _STYLES[state]) for state, count in count_states(points).items()]
-    return Text(f"{counted(len(points), 'point')}: ") + Text(", ").join(parts)
+    return Text(f"{counted(len(points), 'run')}: ") + Text(", ").join(parts)

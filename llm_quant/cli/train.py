@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llm_quant import notices
 from llm_quant.cli import wandb_agent
-from llm_quant.cli.arguments import add_config
+from llm_quant.cli.arguments import add_config, spellings
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.errors import STOPPED
@@ -20,18 +20,13 @@ _RANK_FLAGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="the run folder; one that exists is continued (default: LOG_PATH, or a new folder in runs/)",
-    )
+    add_config(parser, has_demo=True)
+    text = "the run folder; one that exists is continued (default: LOG_PATH, or a new folder in runs/)"
+    parser.add_argument("--out", type=Path, metavar="DIR", help=text)
     ranks = parser.add_argument_group("to start each rank by hand, with no launcher and no srun")
     ranks.add_argument("--host", help="the host of rank 0 (default: 127.0.0.1)")
     for name, text in _RANK_FLAGS.items():
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        ranks.add_argument(*spellings, type=int, metavar="N", help=text)
+        ranks.add_argument(*spellings(name), type=int, metavar="N", help=text)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -45,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         placement = find_placement(**{name: getattr(arguments, name) for name in ("host", *_RANK_FLAGS)})
         report = TrainReport(is_heard=placement.rank == 0, is_demo=arguments.config is None)
         with notices.sent_to(report.notice), one_message_a_node(placement.local_rank):
-            config = load_config(DEMO if arguments.config is None else arguments.config, arguments.overrides)
+            config = load_config(arguments.config or DEMO, arguments.overrides)
             out = arguments.out or (Path(config.log_path) if config.log_path else None)
             out = wandb_agent.trial_folder(out)
             setup = check_run(config, placement.world_size, out)

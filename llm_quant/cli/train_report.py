@@ -28,6 +28,7 @@ _LOG_WIDTH = 120
 
 class TrainReport:
     keeps_folder = True
+    error = staticmethod(print_error)
 
     def __init__(self, is_heard: bool, is_demo: bool) -> None:
         self.console = new_console(_LOG_WIDTH, quiet=not is_heard)
@@ -38,9 +39,6 @@ class TrainReport:
 
     def notice(self, text: str) -> None:
         self.say(scrub(text), "yellow")
-
-    def error(self, text: str) -> None:
-        print_error(text)
 
     def started(self, metadata: Metadata, folder: RunFolder) -> None:
         model, data, device = metadata["model"], metadata["data"], metadata["devices"][0]
@@ -113,9 +111,8 @@ def _validation(metadata: Metadata) -> str:
 
 
 def precision_table(parts: list[dict[str, Any]]) -> Table:
-    table = new_table()
-    for column in ("component", "parameters", "stored as", "updates", "recipe", "computed in", ""):
-        table.add_column(column, justify="right" if column == "parameters" else "left", overflow="fold")
+    columns = ("component", "parameters", "stored as", "updates", "recipe", "computed in", "")
+    table = new_table(columns, numeric=["parameters"])
     for part in parts:
         is_split = sum(other["component"] == part["component"] for other in parts) > 1
         table.add_row(

@@ -8,8 +8,8 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_quant.cli.arguments import add_memory, add_overrides, add_world_size, at_least
-from llm_quant.cli.output import print_notice, printable, size
+from llm_quant.cli.arguments import add_config, add_memory, add_number, add_world_size
+from llm_quant.cli.output import print_notice, say, size
 from llm_quant.errors import RunError
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--config", type=Path, required=True, metavar="FILE", help="a Python config file")
-    add_overrides(parser)
+    add_config(parser)
     add("--out", type=Path, metavar="FILE", help="the config to write (default: NAME_tuned.py beside it)")
     add_world_size(parser, "ranks on this machine (default: its GPUs, or the fewest that the layout takes)")
     add_memory(parser)
@@ -33,21 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("batch", "checkpoint", "compile", "layout"),
         help="leave this as the config has it; may be repeated",
     )
-    add("--trials", type=at_least(2), default=16, metavar="N", help="the most settings to try (default: 16)")
-    add(
-        "--pairs",
-        type=at_least(2),
-        default=5,
-        metavar="N",
-        help="pairs of trials that confirm the winner (default: 5)",
-    )
-    add(
-        "--seconds",
-        type=at_least(0, float),
-        default=2,
-        metavar="S",
-        help="how long each trial is timed (default: 2)",
-    )
+    add_number(parser, "--trials N", "the most settings to try", 16, least=2)
+    add_number(parser, "--pairs N", "pairs of trials that confirm the winner", 5, least=2)
+    add_number(parser, "--seconds S", "how long each trial is timed", 2, least=0.0)
     add("--json", action="store_true", help="print the result as JSON")
 
 
@@ -88,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(_as_json(job, search, verdict), indent=2))
     else:
-        print(printable(f"\n{_conclusion(job, search, verdict)}\nWrote {out}: {verdict.winner}."))
+        say(f"\n{_conclusion(job, search, verdict)}\nWrote {out}: {verdict.winner}.")
     return 0
 
 

@@ -38,8 +38,3 @@ def trial_folder(out: Path | None) -> Path | None:
     if out is None or not os.environ.get(wandb_sweep.VARIABLE):
         return out
     return out / os.environ.get("WANDB_RUN_ID", "")
-
-
-def refuse(command: str) -> None:
-    if os.environ.get(wandb_sweep.VARIABLE):
-        raise InputError(f"`{command}` cannot take a W&B sweep's values. Let `wandb agent` run `train`.")
