@@ -2,6 +2,8 @@ import json
 import math
 import multiprocessing.util
 import random
+import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -176,6 +178,13 @@ def test_real_trials_survive_failures_leave_nothing_and_keep_the_losses(
     tuned = train(tmp_path / "tuned", {"MAX_STEPS": 3}, config=result["config"])
     plain = train(tmp_path / "plain", {"MAX_STEPS": 3, "BATCH_SIZE": 8})
     assert tuned.column("loss") == pytest.approx(plain.column("loss"), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_module_that_trials_start_from_imports_in_silence():
+    command = [sys.executable, "-c", f"import {Step.__module__}"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout + done.stderr == ""
 
 
 def test_a_trial_pays_for_its_stalls():

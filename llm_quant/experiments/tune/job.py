@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_quant.config import load_config
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, counted
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.target import GIB, count_gpus, find_target
@@ -18,6 +18,7 @@ from llm_quant.training.check.run import check_run
 from llm_quant.training.run import build_loaders, open_data
 
 _PLAN_ERROR = 1.15  # an estimate this far over the limit still gets its trial
+_KEPT_FIELDS = {"batch": "micro_batch", "layout": "division"}  # where --keep has another word
 _MARK = '"""Written by `llm-quant tune`'
 
 
@@ -36,21 +37,21 @@ class Tuning:
         config, gpus = load_config(path, overrides), count_gpus()
         world_size = world_size or gpus or config.parallel.ranks_per_replica
         if 0 < gpus < world_size:
-            raise InputError(
-                f"--world-size {world_size}: trials run on this machine, which has {gpus} GPU(s)."
-            )
+            raise InputError(f"--world-size {world_size}: trials run here, on only {counted(gpus, 'GPU')}.")
         self.setup, self.overrides, self.out = check_run(config, world_size), overrides, out
         self.own, self.target = Settings.of(self.setup), find_target(None, cap, world_size)
         try:
             _check_out(out, (path, *config.base_files))
         except OSError as error:
             raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
-        self._text(self.own, out)
+        self._text(self.own, out)  # refuses a --set that cannot be written
 
         planner = Planner(self.setup, self.target)
         varied = sorted(variations(self.setup, world_size), key=planner.cost)
         every = [replace(each, compile=compile) for each in varied for compile in (False, True)]
-        self.possible = [each for each in dict.fromkeys([self.own, *every]) if self._keeps(each, kept)]
+        self.possible = list(dict.fromkeys([self.own, *every]))
+        for name in (_KEPT_FIELDS.get(each, each) for each in kept):
+            self.possible = [each for each in self.possible if getattr(each, name) == getattr(self.own, name)]
         peaks = {each: planner.memory(each).peak for each in self.possible}
         self.candidates = [each for each in self.possible if peaks[each] <= self.target.limit * _PLAN_ERROR]
         if not self.candidates:
@@ -60,11 +61,6 @@ class Tuning:
             )
         corpus = open_data(self.setup)  # once for all trials
         build_loaders(self.setup, corpus, 0)
-
-    def _keeps(self, settings: Settings, kept: Collection[str]) -> bool:
-        names = {"batch": "micro_batch", "layout": "division"}
-        fields = [names.get(each, each) for each in kept]
-        return all(getattr(settings, name) == getattr(self.own, name) for name in fields)
 
     def _text(self, settings: Settings, out: Path) -> str:
         return config_text(self.setup.config.path, self.overrides, settings.overrides(self.setup), out)
@@ -86,8 +82,7 @@ class Tuning:
             return search, search.run()
 
     def write(self, winner: Settings) -> None:
-        ranks = winner.layout.world_size
-        about = f'{_MARK} for {ranks} rank{"s" * (ranks > 1)}: {winner}."""'
+        about = f'{_MARK} for {counted(winner.layout.world_size, "rank")}: {winner}."""'
         self.out.parent.mkdir(parents=True, exist_ok=True)
         self.out.write_text(f"{about}\n\n{self._text(winner, self.out)}", encoding="utf-8")
 

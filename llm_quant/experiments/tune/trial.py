@@ -52,9 +52,8 @@ class Trials:
             folder = Path(held.enter_context(tempfile.TemporaryDirectory(dir=config.parent)))
             environment = {**without_placement(os.environ), "WANDB_MODE": "disabled"}
             port = held.enter_context(reserved_port())
-            order = worker.Order(
-                config, folder, self.world_size, port, self.target.reserved_limit, environment
-            )
+            limit = self.target.reserved_limit
+            order = worker.Order(config, folder, self.world_size, port, limit, environment)
             ranks = {}
             for rank in range(self.world_size):
                 receiver, sender = map(held.enter_context, context.Pipe(duplex=False))
@@ -73,9 +72,7 @@ class Trials:
                 step = _receive(connection, ranks[connection])
                 if isinstance(step, str):
                     return Outcome(failure=step)
-                if isinstance(step, worker.Notice):
-                    notice = step.text
-                    continue
+                notice = notice or step.notice
                 peak, heard_at = max(peak, step.peak_memory_bytes), time.monotonic()
                 if connection is first and step.is_update:
                     updates.append(step.seconds)
@@ -88,7 +85,7 @@ class Trials:
         return Outcome(statistics.fmean(timed), peak, notice=notice)
 
 
-def _receive(connection: Connection, process: BaseProcess) -> worker.Step | worker.Notice | str:
+def _receive(connection: Connection, process: BaseProcess) -> worker.Step | str:
     try:
         message = connection.recv()
     except (EOFError, OSError):

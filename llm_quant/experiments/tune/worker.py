@@ -14,7 +14,7 @@ import psutil
 import torch
 from rich.console import Console
 
-from llm_quant.training.hooks.optimizer import DiagnosticsHook  # first, since it adapts ColossalAI
+import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the import below reaches it
 
 # isort: split
 from colossalai.legacy.trainer.hooks import BaseHook
@@ -25,6 +25,7 @@ from llm_quant.config import load_config
 from llm_quant.errors import InputError, RunError
 from llm_quant.signals import StopSignals
 from llm_quant.training.check.run import check_run
+from llm_quant.training.hooks.optimizer import DiagnosticsHook
 from llm_quant.training.run import Run
 from logging_hooks import step_record
 from logging_hooks.record import SINK
@@ -46,22 +47,20 @@ class Step(NamedTuple):
     seconds: float
     peak_memory_bytes: int
     is_update: bool  # a step that overflowed in fp16 skips the optimizer
-
-
-class Notice(NamedTuple):
-    text: str
+    notice: str | None = None  # why the trial is not compiled, though it should be
 
 
 def run_rank(order: Order, rank: int, tuner: Connection) -> None:
-    """Sends a `Step` for each step, perhaps a `Notice` before, or the text of the error that ended it."""
+    """Sends a `Step` for each step, or the text of the error that ended it."""
     _detach(order, rank)
+    reporter = _Reporter(tuner)
     try:
         if torch.cuda.is_available():  # this caps reserved memory; the tuner watches what is allocated
             share = order.reserved_limit / torch.cuda.get_device_properties(rank).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, share), rank)
         config = dataclasses.replace(
             load_config(order.config),
-            hooks=(_ReportSteps(tuner),),  # the user's own may write or upload
+            hooks=(reporter,),  # the user's own may write or upload
             max_steps=_ENDLESS,
             eval_steps=0,
             save_steps=0,
@@ -70,14 +69,12 @@ def run_rank(order: Order, rank: int, tuner: Connection) -> None:
             peak_tflops=1.0,  # or it would be measured
         )
         placement = Placement(rank, order.world_size, port=order.port, local_rank=rank)
-        report = _Silent(tuner)
-        with notices.sent_to(report.notice):
-            Run(check_run(config, order.world_size), placement, order.folder / "run", report).train(
-                StopSignals()
-            )
+        with notices.sent_to(reporter.notice):
+            run = Run(check_run(config, order.world_size), placement, order.folder / "run", reporter)
+            run.train(StopSignals())
     except Exception as error:
         kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
-        tuner.send(scrub(f"{kind}{error}"))
+        reporter.error(f"{kind}{error}")
 
 
 def _detach(order: Order, rank: int) -> None:
@@ -100,10 +97,25 @@ def _detach(order: Order, rank: int) -> None:
     threading.Thread(target=end_with_the_tuner, daemon=True).start()
 
 
-class _ReportSteps(BaseHook):
+class _Reporter(BaseHook):
+    """Both a hook and the run's `Report`. It prints nothing, and tells the tuner."""
+
     def __init__(self, tuner: Connection) -> None:
         super().__init__(priority=SINK + 1)
-        self._tuner, self._uncounted = tuner, 0
+        self.console, self._tuner, self._uncounted = Console(quiet=True), tuner, 0
+        self._not_compiled: str | None = None
+
+    def error(self, text: str) -> None:
+        self._tuner.send(scrub(text))
+
+    def notice(self, text: str) -> None:
+        if text.startswith("COMPILE is not used"):
+            self._not_compiled = text
+
+    def started(self, *_: Any) -> None:
+        pass
+
+    ended = started
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         record = step_record(trainer)
@@ -113,7 +125,8 @@ class _ReportSteps(BaseHook):
         if record["step"] == 1 and not torch.cuda.is_available():
             self._uncounted = _libraries_not_touched()
         peak = record["peak_memory_bytes"] + self._uncounted
-        self._tuner.send(Step(record["step_time_s"], peak, not trainer.engine.optimizer.skipped))
+        is_update = not trainer.engine.optimizer.skipped
+        self._tuner.send(Step(record["step_time_s"], peak, is_update, self._not_compiled))
 
 
 def _libraries_not_touched() -> int:
@@ -121,20 +134,3 @@ def _libraries_not_touched() -> int:
     own = {each.path: each.rss for each in psutil.Process().memory_maps()}
     parents = psutil.Process(os.getppid()).memory_maps()
     return sum(max(0, each.rss - own[each.path]) for each in parents if each.path in own and "/" in each.path)
-
-
-class _Silent:
-    def __init__(self, tuner: Connection) -> None:
-        self.console, self._tuner = Console(quiet=True), tuner
-
-    def error(self, text: str) -> None:
-        self._tuner.send(scrub(text))
-
-    def notice(self, text: str) -> None:
-        if text.startswith("COMPILE is not used"):  # the trial is then not what it is called
-            self._tuner.send(Notice(text))
-
-    def started(self, *_: Any) -> None:
-        pass
-
-    ended = started
