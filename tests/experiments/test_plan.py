@@ -11,6 +11,7 @@ from llm_quant.config import load_config
 from llm_quant.experiments.plan.activations import MicroBatch
 from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
+from llm_quant.experiments.plan.target import Target
 from llm_quant.models import QuantGPT
 from llm_quant.precision import apply_quantization
 from llm_quant.training.check.run import check_run
@@ -143,7 +144,7 @@ def test_a_block_keeps_what_autograd_saves(settings):
         model.blocks[0](x)
     for param in model.parameters():
         saved.pop(param.data_ptr(), None)
-    planned = MicroBatch(setup, Shape.of(setup), Settings.of(setup), "cpu").block_kept()
+    planned = MicroBatch(setup, Shape.of(setup), Settings.of(setup), Target("CPU", "cpu", 0)).block_kept()
     assert planned == pytest.approx(sum(saved.values()), rel=0.1)
 
 
@@ -259,9 +260,7 @@ def test_the_plan_is_near_a_gpus_peak(tmp_path, plan):
 
 def test_bf16_on_a_gpu_that_lacks_it_takes_the_room_of_its_emulation(plan):
     def peak(gpu, dtype):
-        return plan(CONFIGS / "gpt2_small_bf16.py", {"model.dtype": dtype}, f"--gpu={gpu}")[
-            "peak_memory_bytes"
-        ]
+        return plan(MEGATRON, {"model.dtype": dtype}, f"--gpu={gpu}")["peak_memory_bytes"]
 
     assert peak("T4", "bf16") == peak("V100-32GB", "bf16") > peak("A40", "bf16")
     assert peak("T4", "fp16") == peak("A40", "fp16")

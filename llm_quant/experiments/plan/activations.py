@@ -59,18 +59,15 @@ class MicroBatch:
         """By so many blocks, with the embedding's dropout and the last norm."""
         each = self.hidden if self.settings.checkpoint else self.block_kept()
         is_offloaded = self.device_type == "cuda" and self.setup.spec.activation_offload
-        return blocks * each * (not is_offloaded) + 3 * self.hidden
+        return (0 if is_offloaded else blocks * each) + 3 * self.hidden
 
     def block_kept(self) -> int:
         """Each linear layer's input and output, which between them are all that norms and attention keep."""
         spec, size = self.setup.spec, self.setup.spec.decoder_dtype.itemsize
         on_cpu = self.device_type == "cpu" and self._mode == "eager"
         norm = FP32 if on_cpu and self._footprint.widens_norms else spec.layernorm_dtype.itemsize
-        mask = size if on_cpu else 1
-        if not self._footprint.residual_dropout or (
-            self._footprint.redraws_dropout and self.device_type == "cpu"
-        ):
-            mask = 0
+        is_redrawn = self._footprint.redraws_dropout and self.device_type == "cpu"
+        mask = (size if on_cpu else 1) if self._footprint.residual_dropout and not is_redrawn else 0
         # Around its two branches, every tensor-parallel rank holds the full width.
         whole = spec.hidden_size * 2 * (norm + size + mask)
         cut = (self.shape.linear_widths - 4 * spec.hidden_size) * size
@@ -99,7 +96,7 @@ class MicroBatch:
         if attention == "sdpa":
             return 3 * FP32 if dropout else 0
         dtype = self.target.computes_in(dtype)
-        return dtype.itemsize * holds_weights(dtype, self.setup.config.seq_length, dropout)
+        return dtype.itemsize if holds_weights(dtype, self.setup.config.seq_length, dropout) else 0
 
     def block_working(self) -> int:
         """The most that a block's backward pass takes beyond what the forward pass kept."""
@@ -111,8 +108,9 @@ class MicroBatch:
         if "decoder" in self.shape.recipes:
             linear += (self.tokens + spec.hidden_size) * widest * _QUANTIZING[self._mode]
         per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
-        attention = self._scores() * per_score * bool(self._bytes_per_score())
-        return self.block_kept() * self.settings.checkpoint + 2 * self.hidden + max(linear, attention)
+        attention = self._scores() * per_score if self._bytes_per_score() else 0
+        recomputed = self.block_kept() if self.settings.checkpoint else 0
+        return recomputed + 2 * self.hidden + max(linear, attention)
 
     @property
     def table(self) -> int:
@@ -123,9 +121,9 @@ class MicroBatch:
         """Logits, and copies of the weight and its gradient, beyond the gradient itself."""
         spec, count = self.setup.spec, self.shape.head.part(self._tensor)
         size, on_gpu = spec.head_dtype.itemsize, self.device_type == "cuda"
-        widened = FP32 * (self.target.computes_in(spec.head_dtype) != spec.head_dtype)
+        widened = FP32 if self.target.computes_in(spec.head_dtype) != spec.head_dtype else 0
         logits = self.tokens * spec.vocab_size // self._tensor
-        copies = count * (size * (spec.head_dtype != self.shape.head.dtype) + 2 * widened)
+        copies = count * ((size if spec.head_dtype != self.shape.head.dtype else 0) + 2 * widened)
         if self._footprint.holds_logits or has_own_loss(self.setup.config):
             return copies + logits * 4 * FP32  # the loss's input and log-probabilities, and their gradients
         chunk = min(logits, CHUNK_LOGITS[self.device_type])
@@ -133,10 +131,11 @@ class MicroBatch:
             copies += max(count, chunk) * _QUANTIZING[self._mode]
         if logits > 4 * chunk and size < FP32:  # many chunks add up in fp32
             copies += count * FP32
-        softmax = 2 * FP32 * (on_gpu and not self.settings.compile)  # a CPU converts a few rows at a time
+        softmax = 2 * FP32 if on_gpu and not self.settings.compile else 0  # a CPU converts a few rows at once
         places = _CHUNK_PLACES if logits > chunk and not on_gpu else 1
-        return copies + max(places * chunk * (size + softmax + widened), count * size * on_gpu)
+        return copies + max(places * chunk * (size + softmax + widened), count * size if on_gpu else 0)
 
     def embedding_working(self) -> int:
         """A recipe rounds the whole table."""
-        return self.shape.head.part(self._tensor) * _QUANTIZING["eager"] * ("embed" in self.shape.recipes)
+        per_element = _QUANTIZING["eager"] if "embed" in self.shape.recipes else 0
+        return self.shape.head.part(self._tensor) * per_element

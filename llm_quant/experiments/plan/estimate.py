@@ -30,22 +30,14 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
     """As `train` checks it. But the tokenizer, like the corpus, may exist only where the job will run."""
     try:
         return check_run(config, world_size)
-    except InputError:
-        if (reason := _tokenizer_fault(config)) is None:
-            raise
-    notices = (
-        *config.notices,
-        f"Warning: the sizes need no tokenizer, but `train` would stop here: {reason}",
-    )
-    return check_run(replace(config, tokenizer="bytes", notices=notices), world_size)
-
-
-def _tokenizer_fault(config: RunConfig) -> str | None:
-    try:
-        load_tokenizer(config.tokenizer or GPT2_TOKENIZER)
-    except InputError as error:
-        return str(error)
-    return None
+    except InputError as refusal:
+        try:
+            load_tokenizer(config.tokenizer or GPT2_TOKENIZER)
+        except InputError as reason:
+            warning = f"Warning: the sizes need no tokenizer, but `train` would stop here: {reason}"
+        else:
+            raise refusal
+    return check_run(replace(config, tokenizer="bytes", notices=(*config.notices, warning)), world_size)
 
 
 class Planner:
@@ -57,7 +49,7 @@ class Planner:
 
     def _by_stage(self, settings: Settings, estimate: Callable) -> list:
         batch = MicroBatch(self.setup, self._shape, settings, self.target)
-        stages = self._stages(settings.layout.parallel.pipeline)
+        stages = self._stages(settings.layout.parallel.pipeline, settings.layout.parallel.tensor)
         return [estimate(batch, stage) for stage in stages]
 
     def memory(self, settings: Settings) -> Memory:
@@ -78,7 +70,7 @@ class Planner:
         sending = sum(self.traffic(settings).values()) * _FLOPS_PER_BYTE / flops
         return recomputing * (1 + bubble) * (1 + starting) + sending
 
-    def alternatives(self, limit: int) -> list[Settings]:
+    def suggestions(self, limit: int) -> list[dict[str, Any]]:
         """The cheapest that fit, one for each layout; on more ranks, if none fits on these."""
         ranks = asked = self.own.layout.world_size
         lowest = math.inf
@@ -89,7 +81,8 @@ class Planner:
                 best.setdefault(settings.division, settings)
             earlier, lowest = lowest, min(peaks.values(), default=0)
             if best or ranks >= _MOST_RANKS or lowest > _NO_HELP * earlier:
-                return list(best.values())[:_SHOWN]
+                shown = list(best.values())[:_SHOWN]
+                return [{**self._describe(each), "set": each.overrides(self.setup)} for each in shown]
             ranks *= 2
 
     def summary(self) -> dict[str, Any]:
@@ -101,7 +94,7 @@ class Planner:
             "params": self.setup.spec.params,
             "flops_per_token": self._flops,
             "flops_per_step": self._flops * layout.global_batch * length,
-            **self.describe(self.own),
+            **self._describe(self.own),
             "seq_length": length,
             "state_bytes": max(each.state for each in self._by_stage(self.own, stage_memory)),
             "memory_bytes": vars(memory),
@@ -113,12 +106,7 @@ class Planner:
             "alternatives": [] if fits else self.suggestions(self.target.limit),
         }
 
-    def suggestions(self, limit: int) -> list[dict[str, Any]]:
-        return [
-            {**self.describe(each), "set": each.overrides(self.setup)} for each in self.alternatives(limit)
-        ]
-
-    def describe(self, settings: Settings) -> dict[str, Any]:
+    def _describe(self, settings: Settings) -> dict[str, Any]:
         return {
             "settings": str(settings),
             "world_size": settings.layout.world_size,

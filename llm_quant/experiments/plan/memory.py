@@ -7,7 +7,7 @@ from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
 from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
-from llm_quant.precision.optim.sums import FEW_PASSES, sum_dtype
+from llm_quant.precision.optim.sums import FEW_PASSES, FEW_RANKS
 
 MIB = 2**20
 # Measured on a CPU, where the peak is the resident set: see docs/planning.md.
@@ -50,15 +50,16 @@ class _Moment(NamedTuple):
 
 
 def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
-    config, layout = batch.setup.config, batch.settings.layout
-    tensor, zero = layout.parallel.tensor, layout.parallel.zero
-    whole, shares = bytes_of(stage.weights, tensor), layout.data if zero else 1
-    weights, gradients = whole // (shares if zero == 3 else 1), whole // (shares if zero > 1 else 1)
+    config, layout, zero = batch.setup.config, batch.settings.layout, batch.settings.layout.parallel.zero
+    # ZeRO shares out the optimizer's state from stage 1, the gradients from 2, and the weights at 3.
+    shares, gradient_shares, weight_shares = (layout.data if zero >= n else 1 for n in (1, 2, 3))
+    weights, gradients = bytes_of(stage.weights) // weight_shares, bytes_of(stage.weights) // gradient_shares
     optimizer = sum(
-        count * _optimizer_bytes(config, weight, -(-weight.part(tensor) // shares))
+        count * _optimizer_bytes(config, weight, -(-weight.size // shares))
         for weight, count in stage.weights.items()
     )
-    sums = _fp32_sums(batch, stage) // (shares if zero > 1 else 1)
+    # In a step of many passes, 16-bit gradients have fp32 sums beside them.
+    sums = FP32 * stage.narrow_size // gradient_shares if batch.settings.passes > FEW_PASSES else 0
     moments = _moments(batch, stage, gradients, sums)
     gradients += sums
     peak, activations = max(moments, key=sum), max(each.activations for each in moments)
@@ -73,34 +74,26 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     )
 
 
-def _fp32_sums(batch: MicroBatch, stage: Stage) -> int:
-    """16-bit gradients have them beside them, in a step of many passes."""
-    if batch.settings.passes <= FEW_PASSES:
-        return 0
-    tensor = batch.settings.layout.parallel.tensor
-    narrow = {weight: count for weight, count in stage.weights.items() if weight.dtype.itemsize < FP32}
-    return FP32 * sum(count * weight.part(tensor) for weight, count in narrow.items())
-
-
 def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Moment]:
     """Those at which the peak may lie."""
     settings, layout, parallel = batch.settings, batch.settings.layout, batch.settings.layout.parallel
     kept = batch.kept(stage.blocks)
     others = kept * (min(parallel.pipeline - stage.index, settings.passes) - 1)  # under way in a pipeline
     # DDP's buckets last for good, but gradients move into them only in the pass that reduces them.
-    buckets = gradients * (layout.data > 1 and not parallel.zero and parallel.pipeline == 1)
-    before = buckets + gradients * (settings.passes > 1) + sums
+    buckets = gradients if layout.data > 1 and not parallel.zero and parallel.pipeline == 1 else 0
+    before = buckets + (gradients if settings.passes > 1 else 0) + sums
     after = before or gradients
 
-    gathered, head = _gathered(batch), batch.table * stage.is_last  # the loss computes that gradient at once
+    # The loss computes the head's gradient at once.
+    head, loss = (batch.table, batch.head_working()) if stage.is_last else (0, 0)
     is_summed = batch.shape.is_tied and parallel.pipeline == 1  # the head's gradient awaits the embedding's
     is_extra = bool(before) or parallel.zero > 1  # a fresh gradient is then not yet the one that is kept
-    waiting = head * (is_summed and is_extra)
-    copies = (1 if parallel.zero else 2) if is_summed else is_extra
-    lookup = max(batch.table * copies, batch.embedding_working()) * (stage.index == 0)
-    block = batch.block_working()
+    waiting = head if is_summed and is_extra else 0
+    copies = (1 if parallel.zero else 2) if is_summed else int(is_extra)
+    lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
+    gathered, block = _gathered(batch), batch.block_working()
     return [
-        _Moment(before, others + kept, gathered + head + batch.head_working() * stage.is_last),  # the loss
+        _Moment(before, others + kept, gathered + head + loss),  # the loss
         _Moment(before, others + kept, gathered + head + block),  # backward, through the last block
         _Moment(after, others + batch.kept(1), gathered + waiting + block),  # through the first
         _Moment(after, others, gathered + waiting + lookup),  # through the embedding
@@ -112,12 +105,12 @@ def _runtime(batch: MicroBatch, stage: Stage, activations: int, freed: int) -> i
     if batch.device_type == "cuda":
         return _CUBLAS
     settings = batch.settings
-    block = batch.block_working()
-    holes = int(_HEAP_HOLES * (activations + block))
+    holes = int(_HEAP_HOLES * (activations + batch.block_working()))
     if settings.layout.parallel.zero:  # its large buffers lie outside the heap, so they reuse nothing in it
         holes += freed + _BUCKET_HOLES * min(_bucket(batch, stage), _LARGEST_IN_HEAP)
-    holes += batch.table * (settings.layout.parallel.pipeline > 1 and (stage.index == 0 or stage.is_last))
-    return _PROCESS + _COMPILER * settings.compile + holes
+    if settings.layout.parallel.pipeline > 1 and (stage.index == 0 or stage.is_last):
+        holes += batch.table
+    return _PROCESS + (_COMPILER if settings.compile else 0) + holes
 
 
 def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:
@@ -143,37 +136,27 @@ def _bucket(batch: MicroBatch, stage: Stage) -> int:
     parallel, shape = batch.settings.layout.parallel, batch.shape
     if parallel.zero == 3:
         return max(bytes_of(shape.embedding + shape.output), bytes_of(shape.blocks) // shape.depth)
-    largest = max(stage.weights, key=lambda weight: weight.part(parallel.tensor))
-    filled = max(largest.part(parallel.tensor), _ZERO_BUCKET) * largest.dtype.itemsize
-    return min(filled, bytes_of(stage.weights, parallel.tensor)) if parallel.zero else 0
+    largest = max(stage.weights, key=lambda weight: weight.size)
+    filled = max(largest.size, _ZERO_BUCKET) * largest.dtype.itemsize
+    return min(filled, bytes_of(stage.weights)) if parallel.zero else 0
 
 
 def _update_working(batch: MicroBatch, stage: Stage) -> int:
     """Buffers for reducing gradients and gathering weights, or the optimizer's fp32 temporaries."""
     layout, temporaries = batch.settings.layout, 0
     if batch.setup.config.optimizer.sample.widens_all_gradients:
-        sizes = {weight: weight.part(layout.parallel.tensor) for weight in stage.weights}
-        widened = sum(
-            count * sizes[each] for each, count in stage.weights.items() if each.dtype.itemsize < FP32
-        )
-        temporaries = (
-            FP32 * (widened + 2 * max(sizes.values())) // (layout.data if layout.parallel.zero else 1)
-        )
+        elements = stage.narrow_size + 2 * max(weight.size for weight in stage.weights)
+        temporaries = FP32 * elements // (layout.data if layout.parallel.zero else 1)
     return max(3 * _bucket(batch, stage) + _widened(batch, stage), temporaries)
 
 
 def _widened(batch: MicroBatch, stage: Stage) -> int:
     """The fp32 copies in which many ranks sum 16-bit gradients. All of DDP's may be under way at once."""
     layout, parallel = batch.settings.layout, batch.settings.layout.parallel
-    sizes = {
-        weight: FP32 * weight.part(parallel.tensor)
-        for weight in stage.weights
-        if sum_dtype(weight.dtype, layout.data) != weight.dtype
-    }
-    if not sizes:
+    if layout.data <= FEW_RANKS or not stage.narrow_size:
         return 0
     if parallel.zero:
         return 2 * _bucket(batch, stage)
     if parallel.pipeline > 1:
-        return max(sizes.values())
-    return sum(stage.weights[weight] * size for weight, size in sizes.items())
+        return FP32 * max(weight.size for weight in stage.weights if weight.dtype.itemsize < FP32)
+    return FP32 * stage.narrow_size

@@ -49,36 +49,32 @@ class Settings:
     def overrides(self, setup: Setup) -> list[str]:
         """The arguments of `--set` that turn the run of `setup` into this one."""
         config, layout, parallel = setup.config, self.layout, self.layout.parallel
-        changes: dict[str, Any] = {}
-
-        def change(key: str, old: Any, new: Any) -> None:
-            if new != old:
-                changes[key] = new
-
-        change("parallel.tensor", config.parallel.tensor, parallel.tensor)
-        change("parallel.pipeline", config.parallel.pipeline, parallel.pipeline)
+        changes: dict[str, tuple[Any, Any]] = {  # from and to; from None is always written
+            "parallel.tensor": (config.parallel.tensor, parallel.tensor),
+            "parallel.pipeline": (config.parallel.pipeline, parallel.pipeline),
+        }
         if layout.data > 1 or parallel.ranks_per_replica > 1:
             # ColossalAI 0.1's form names no stage, and gets one that depends on the layout.
             is_implied = "stage" not in (config.values.get("zero") or {}) and config.parallel.zero > 0
             is_moved = is_implied and self.division != Settings.of(setup).division
-            change("zero.stage", None if is_moved else config.parallel.zero, parallel.zero)
+            changes["zero.stage"] = (None if is_moved else config.parallel.zero, parallel.zero)
         if layout != setup.layout:
             batch = (layout.batch_size, layout.accumulation)
             if batch != (config.batch_size, config.accumulation):
                 # Both, since the file may derive one from the other.
-                changes["BATCH_SIZE"], changes["gradient_accumulation"] = batch
+                changes["BATCH_SIZE"], changes["gradient_accumulation"] = ((None, each) for each in batch)
             schedule = config.values.get("schedule") or {}
             implied = config.values.get("NUM_MICRO_BATCHES") or schedule.get("num_microbatches")
             count = parallel.micro_batches if parallel.pipeline > 1 else 1
             if count != (implied or parallel.pipeline) or (implied and "BATCH_SIZE" in changes):
-                changes["NUM_MICRO_BATCHES"] = count
+                changes["NUM_MICRO_BATCHES"] = (None, count)
                 if schedule.get("num_microbatches"):
-                    changes["schedule.num_microbatches"] = count
-        change("model.checkpoint", setup.spec.checkpoint, self.checkpoint)
-        change("COMPILE", config.compile, self.compile)
+                    changes["schedule.num_microbatches"] = (None, count)
+        changes["model.checkpoint"] = (setup.spec.checkpoint, self.checkpoint)
+        changes["COMPILE"] = (config.compile, self.compile)
         if setup.model.stands_in and parallel.pipeline == 1:  # or the config's own model would run again
-            changes["model.type"] = setup.model.name
-        return [f"{key}={value}" for key, value in changes.items()]
+            changes["model.type"] = (None, setup.model.name)
+        return [f"{key}={new}" for key, (old, new) in changes.items() if new != old]
 
 
 def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterator[Settings]:
@@ -89,9 +85,8 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
     config, global_batch = setup.config, setup.layout.global_batch
     is_offloaded = config.model.get("activation_offload")  # which needs checkpointing
     for tensor, pipeline, zero in _divisions(world_size):
-        if pipeline > setup.spec.depth or (
-            setup.spec.num_heads % tensor and tensor != config.parallel.tensor
-        ):
+        splits_a_head = setup.spec.num_heads % tensor and tensor != config.parallel.tensor
+        if splits_a_head or pipeline > setup.spec.depth:
             continue  # as `choose_layout` would find, but slowly
         data = world_size // (tensor * pipeline)
         own = max(-(-global_batch // data), pipeline)

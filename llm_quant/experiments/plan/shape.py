@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from llm_quant.precision.layers.apply import is_linear
-from llm_quant.precision.optim.sums import sum_dtype
 from llm_quant.training.check.run import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
@@ -31,7 +30,12 @@ class Stage:
     index: int
     blocks: int
     is_last: bool
-    weights: Counter[Weight]
+    weights: Counter[Weight]  # one rank's parts of them
+
+    @property
+    def narrow_size(self) -> int:
+        """The elements of its 16-bit weights."""
+        return sum(count * each.size for each, count in self.weights.items() if each.dtype.itemsize < 4)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Shape:
             recipes=frozenset(name for name, modules in components.items() if any(map(_has_recipe, modules))),
         )
 
-    def stages(self, pipeline: int) -> list[Stage]:
+    def stages(self, pipeline: int, tensor: int) -> list[Stage]:
         """Those that may be the fullest. ColossalAI gives left-over blocks to the middle ones."""
         each, left_over = divmod(self.depth, pipeline)
         first_longer = pipeline // 2 - left_over // 2
@@ -83,21 +87,16 @@ class Shape:
             if index == 0:
                 weights += self.embedding
             if index == pipeline - 1:
-                weights += self.output + Counter([self.head] * (self.is_tied and index > 0))
-            stages.append(Stage(index, blocks, index == pipeline - 1, weights))
+                weights += self.output
+                if self.is_tied and index > 0:
+                    weights[self.head] += 1
+            parts = Counter(each._replace(size=each.part(tensor)) for each in weights.elements())
+            stages.append(Stage(index, blocks, index == pipeline - 1, parts))
         return stages
 
 
-def bytes_of(weights: Counter[Weight], tensor: int = 1) -> int:
-    return sum(count * weight.part(tensor) * weight.dtype.itemsize for weight, count in weights.items())
-
-
-def bytes_summed(weights: Counter[Weight], tensor: int, ranks: int) -> int:
-    """Of their gradients, in the dtypes in which so many ranks add them up."""
-    return sum(
-        count * weight.part(tensor) * sum_dtype(weight.dtype, ranks).itemsize
-        for weight, count in weights.items()
-    )
+def bytes_of(weights: Counter[Weight]) -> int:
+    return sum(count * weight.size * weight.dtype.itemsize for weight, count in weights.items())
 
 
 def _has_recipe(module: nn.Module) -> bool:
