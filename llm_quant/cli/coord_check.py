@@ -40,13 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("coord-check runs in one process. Start it without a launcher.")
     config = load_config(arguments.config, arguments.overrides)
     added = parse_quantization_flags(arguments.quantization)
-    check = Check(
-        dataclasses.replace(config, quantization={**config.quantization, **added}),
-        widths=[width for given in arguments.widths or () for width in given],
-        steps=arguments.steps,
-        seeds=arguments.seeds,
-        tolerance=arguments.tolerance,
-    )
+    config = dataclasses.replace(config, quantization={**config.quantization, **added})
+    widths = [width for given in arguments.widths or () for width in given]
+    check = Check(config, widths, arguments.steps, arguments.seeds, arguments.tolerance)
     folder = arguments.out or new_folder(f"{config.path.stem}-coord-check").path
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from logging_hooks.jsonl import format_row
     from logging_hooks.parsing.logs import read_entries, read_log
 
     if arguments.out is None and (arguments.wandb or arguments.log_interval):
@@ -32,8 +33,13 @@ def run(arguments: argparse.Namespace) -> int:
     path = None if arguments.file == "-" else Path(arguments.file)
     log, name = (path, str(path)) if path else (sys.stdin.buffer, "Standard input")
     if arguments.out is None:
-        records = _explained(read_log(log, arguments.validation), name)
-        _print_records(records, name, is_live=not (path and os.path.isfile(path)))  # noqa: PTH113
+        is_live = not (path and os.path.isfile(path))  # noqa: PTH113
+        with until_pipe_closes():
+            record = None
+            for record in _explained(read_log(log, arguments.validation), name):
+                print(format_row(record), end="", flush=is_live)
+            if record is None:
+                print_notice(f"{name} has no training metrics in a format that docs/logs.md lists.")
         return 0
 
     from llm_quant.experiments.logs.importing import import_log
@@ -52,14 +58,3 @@ def _explained(records: Iterable[T], name: str) -> Iterator[T]:
         yield from records
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror or error}.") from None
-
-
-def _print_records(records: Iterable[dict[str, float]], name: str, is_live: bool) -> None:
-    from logging_hooks.jsonl import format_row
-
-    with until_pipe_closes():
-        record = None
-        for record in records:
-            print(format_row(record), end="", flush=is_live)
-        if record is None:
-            print_notice(f"{name} has no training metrics in a format that docs/logs.md lists.")

@@ -17,9 +17,8 @@ def show_profile(console: Console, summary: dict[str, Any], device_type: str) ->
     if "phases" in summary:
         console.print(_phase_table(summary["phases"]))
     if summary.get("operators"):
-        console.print(
-            _operator_table(summary["operators"], "kernel" if device_type == "cuda" else "operator")
-        )
+        kind = "kernel" if device_type == "cuda" else "operator"
+        console.print(_operator_table(summary["operators"], kind))
     if "slowest_rank" in (phases := summary.get("phases", {})):
         waiting = phases["wait_for_slowest_s"]
         console.print(

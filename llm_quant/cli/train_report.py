@@ -82,9 +82,8 @@ class TrainReport:
             logger.warning(f"Stopped and saved after step {summary['steps']:,}. To continue, run {again}")
         elif self._is_demo:
             source = open_pretrained(str(folder.path))
-            text = generate(
-                load_model(source), source.tokenizer(), _DEMO_PROMPT, window=source.window, max_tokens=240
-            )
+            model, tokenizer = load_model(source), source.tokenizer()
+            text = generate(model, tokenizer, _DEMO_PROMPT, window=source.window, max_tokens=240)
             sample = Text(printable(_DEMO_PROMPT + text))
             self.console.print(Panel(sample, title="sample", title_align="left", width=80))
         self.say(f"The run is in {folder.path}", "bold")

@@ -100,17 +100,15 @@ def _conclusion(job: "Tuning", search: "Search", verdict: "Verdict") -> str:
 
 
 def _as_json(job: "Tuning", search: "Search", verdict: "Verdict") -> dict[str, Any]:
-    assert verdict.winner is not None
-    trials = [
-        {"settings": str(settings), "set": settings.overrides(job.setup)}
-        | {key: value for key, value in vars(outcome).items() if value is not None}
+    def described(settings: Any) -> dict[str, Any]:
+        return {"settings": str(settings), "set": settings.overrides(job.setup)}
+
+    result = {"config": str(job.out), **described(verdict.winner)}
+    if verdict.speedup is not None and verdict.winner != job.own:
+        result["speedup"] = vars(verdict.speedup)
+    result["trials"] = [
+        described(settings) | {key: value for key, value in vars(outcome).items() if value is not None}
         for settings, outcomes in search.outcomes.items()
         for outcome in outcomes
     ]
-    result = {
-        "config": str(job.out),
-        "settings": str(verdict.winner),
-        "set": verdict.winner.overrides(job.setup),
-    }
-    is_confirmed = verdict.speedup is not None and verdict.winner != job.own
-    return {**result, **({"speedup": vars(verdict.speedup)} if is_confirmed else {}), "trials": trials}
+    return result

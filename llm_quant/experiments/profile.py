@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from colossalai.legacy.trainer.hooks import BaseHook, SaveCheckpointHook, TensorboardHook
 
@@ -96,7 +97,7 @@ class Profile(Run):
 
     def measure(self, signals: StopSignals, advise: Callable[[], str] = str) -> dict[str, Any] | None:
         """What profile.json holds; None on the other ranks."""
-        with contextlib.ExitStack() as self._scratch, _without_wandb():
+        with contextlib.ExitStack() as self._scratch, mock.patch.dict(os.environ, WANDB_MODE="disabled"):
             summary = self.train(signals, advise)
             if summary["steps"] < self._last:
                 raise RunError(f"The profile was stopped after {summary['steps']} of {self._last} steps.")
@@ -121,16 +122,6 @@ class Profile(Run):
             **{key: timed[-1][key] for key in ("peak_memory_bytes", *_MEMORY) if key in timed[-1]},
             "run": {key: metadata[key] for key in (*_FROM_METADATA, "versions")},
         }
-
-
-@contextlib.contextmanager
-def _without_wandb() -> Iterator[None]:
-    earlier, os.environ["WANDB_MODE"] = os.environ.get("WANDB_MODE"), "disabled"
-    try:
-        yield
-    finally:
-        del os.environ["WANDB_MODE"]
-        os.environ.update({} if earlier is None else {"WANDB_MODE": earlier})
 
 
 def _check_destination(path: Path) -> None:

@@ -3,17 +3,22 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, cast
 
+from llm_quant.colossal import launch
+from llm_quant.colossal.placement import Placement
 from llm_quant.config import RunConfig
 from llm_quant.config.parallel import Parallel
 from llm_quant.errors import InputError
 from llm_quant.experiments.coord_check.slopes import Slope, fit_slopes
-from llm_quant.experiments.coord_check.trials import Curves, Trials, one_process
+from llm_quant.experiments.coord_check.trials import Curves, Trials
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.precision import Recipe
+from llm_quant.training.build.engine import launch_config
+from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.run import build_loaders, open_data
 
@@ -42,13 +47,7 @@ class Check:
     """Creating it reads the data, and refuses what it can before anything trains."""
 
     def __init__(
-        self,
-        config: RunConfig,
-        *,
-        widths: Sequence[int] | None = None,
-        steps: int = 10,
-        seeds: int = 3,
-        tolerance: float = 0.25,
+        self, config: RunConfig, widths: Sequence[int], steps: int, seeds: int, tolerance: float
     ) -> None:
         self.config = config = _in_one_process(config)
         self.steps, self.seeds, self.tolerance = steps, seeds, tolerance
@@ -61,32 +60,17 @@ class Check:
             logger.warning(notice)
         self.base_width = given.spec.mup_base_width or given.spec.hidden_size
         if given.spec.mup_base_width is None:
-            logger.warning(
-                f"model.mup_base_width is not set, so the check takes the model's {self.base_width}."
-            )
+            logger.warning(f"model.mup_base_width is not set: the check takes the model's {self.base_width}.")
         self.spec = dataclasses.replace(cast(Any, given.spec), mup_base_width=self.base_width)
-        self.widths = sorted(set(widths or self._default_widths()))
+        smallest = self.base_width if self.base_width % (2 * self.spec.num_heads) else self.base_width // 2
+        self.widths = sorted(set(widths)) or [smallest * factor for factor in (1, 2, 4, 8)]
         if len(self.widths) < _FEWEST_WIDTHS:
             raise InputError(f"--widths needs at least {_FEWEST_WIDTHS} different widths, to fit a slope.")
-        self._setups = {
-            MUP: self._at_each_width(config),
-            STANDARD: self._at_each_width(
-                config, **{key: None for key in vars(self.spec) if key.startswith("mup_")}
-            ),
-        }
-        _check_fits(self._setups[MUP][-1])
+        no_mup = {key: None for key in vars(self.spec) if key.startswith("mup_")}
+        self._mup, self._standard = self._at_each_width(config), self._at_each_width(config, **no_mup)
+        _check_fits(self._mup[-1])
         self._corpus = open_data(given)
         build_loaders(given, self._corpus, 0)
-
-    @property
-    def recipes(self) -> list[str]:
-        chosen = self.config.quantization.values()
-        return list(dict.fromkeys(choice.name for choice in chosen if isinstance(choice, Recipe)))
-
-    def _default_widths(self) -> list[int]:
-        base = self.base_width
-        smallest = base if base % (2 * self.spec.num_heads) else base // 2
-        return [smallest * factor for factor in (1, 2, 4, 8)]
 
     def _at_each_width(self, config: RunConfig, **changes: Any) -> list[Setup]:
         setups = []
@@ -98,24 +82,26 @@ class Check:
                 raise InputError(f"At width {width}: {error}") from None
         return setups
 
-    def run(self, begin: Callable[[str, int], Callable[[], None]]) -> dict[str, Outcome]:
-        """`begin` is told a label and a number of trials, and returns what to call after each.
+    def run(self, progress_bar: Callable[[str, int], AbstractContextManager]) -> dict[str, Outcome]:
+        """`progress_bar` is told a label and a number of trials, and gives what to call after each.
 
         If μP fails under a recipe it is tried without, to tell whether the recipe is the cause.
         """
         mup = f"μP without its {self.spec.mup_without} rule" if self.spec.mup_without else "μP"
-        recipes = "".join(f", {name}" for name in self.recipes)
-        with one_process(self._setups[MUP][0]) as world:
-            trials = Trials(world, self._corpus, self.steps, self.seeds)
+        chosen = [choice for choice in self.config.quantization.values() if isinstance(choice, Recipe)]
+        recipes = "".join(dict.fromkeys(f", {recipe.name}" for recipe in chosen))
+        world = launch(launch_config(self._mup[0]), placement=Placement(), seed=self.config.seed)
+        trials = Trials(world, self._corpus, self.steps, self.seeds)
 
-            def outcome(label: str, setups: list[Setup]) -> Outcome:
-                curves = trials.run(setups, begin(label, len(setups) * self.seeds))
-                return Outcome(label, curves, fit_slopes(curves, self.tolerance))
+        def outcome(label: str, setups: list[Setup]) -> Outcome:
+            logger.info(f"Training {len(setups) * self.seeds} models: {label}")
+            with progress_bar("", len(setups) * self.seeds) as advance:
+                curves = trials.run(setups, advance)
+            return Outcome(label, curves, fit_slopes(curves, self.tolerance))
 
-            outcomes = {
-                MUP: outcome(mup + recipes, self._setups[MUP]),
-                STANDARD: outcome("standard" + recipes, self._setups[STANDARD]),
-            }
+        with closing(world), numerics(self.config, world.device):
+            outcomes = {MUP: outcome(mup + recipes, self._mup)}
+            outcomes[STANDARD] = outcome("standard" + recipes, self._standard)
             if recipes and not outcomes[MUP].passes:
                 plain = self._at_each_width(dataclasses.replace(self.config, quantization={}))
                 outcomes[NO_RECIPE] = outcome(f"{mup}, no recipe", plain)

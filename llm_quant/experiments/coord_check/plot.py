@@ -14,14 +14,8 @@ from llm_quant.experiments.coord_check.slopes import seed_mean
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "llm-quant"}
 
 
+@matplotlib.style.context(["default", _STYLE])
 def save_plot(outcomes: list[Outcome], paths: list[Path]) -> None:
-    with matplotlib.style.context(["default", _STYLE]):
-        figure = _draw(outcomes)
-        for path in paths:
-            figure.savefig(path, dpi=130, metadata={"Date": None, "Creator": None})
-
-
-def _draw(outcomes: list[Outcome]) -> Figure:
     figure = Figure(figsize=(12, 2.9 * len(outcomes) + 0.5), layout="constrained")
     grid: Any = figure.subplots(len(outcomes), 4, sharex=True, sharey="col", squeeze=False)
     kinds = [re.sub(r"blocks\.\d+\.", "", layer) for layer in outcomes[0].curves.layers]
@@ -54,4 +48,5 @@ def _draw(outcomes: list[Outcome]) -> Figure:
     for axes in grid[-1]:
         axes.set_xlabel("width")
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines), frameon=False)
-    return figure
+    for path in paths:
+        figure.savefig(path, dpi=130, metadata={"Date": None, "Creator": None})

@@ -17,7 +17,7 @@ from llm_quant.runs.folder import write_json
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-RECORD, TABLE, SVG, PNG = "coord_check.json", "slopes.csv", "coord_check.svg", "coord_check.png"
+JSON, TABLE, SVG, PNG = "coord_check.json", "slopes.csv", "coord_check.svg", "coord_check.png"
 _COLUMNS = ["parametrization", "layer", "measure", "slope", "passes"]
 
 
@@ -51,7 +51,7 @@ def write_results(check: Check, outcomes: dict[str, Outcome], folder: Path) -> N
     }
     layers = outcomes[MUP].curves.layers
     try:
-        write_json(folder / RECORD, {"format": FORMAT, **_settings(check), "layers": layers, **measured})
+        write_json(folder / JSON, {"format": FORMAT, **_settings(check), "layers": layers, **measured})
         with (folder / TABLE).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([_COLUMNS, *_rows(outcomes)])
         save_plot(list(outcomes.values()), [folder / SVG, folder / PNG])

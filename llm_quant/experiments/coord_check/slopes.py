@@ -21,9 +21,9 @@ class Slope:
     @property
     def excess(self) -> float:
         """How far outside the allowed range it is."""
-        return (
-            0.0 if self.allowed is None else max(self.allowed[0] - self.value, self.value - self.allowed[1])
-        )
+        if self.allowed is None:
+            return 0.0
+        return max(self.allowed[0] - self.value, self.value - self.allowed[1])
 
     @property
     def passes(self) -> bool:

@@ -1,23 +1,20 @@
 """Train a config's model for a few steps at each width and seed, on the engine that `train` uses."""
 
-import contextlib
 import dataclasses
 import gc
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from llm_quant.colossal import Engine, World, launch
-from llm_quant.colossal.placement import Placement
+from llm_quant.colossal import Engine, World
 from llm_quant.colossal.world import reseed
 from llm_quant.data import Corpus
 from llm_quant.errors import RunError, is_out_of_memory
 from llm_quant.experiments.coord_check.probe import Probe
-from llm_quant.training.build.engine import build_engine, launch_config
-from llm_quant.training.build.numerics import numerics
+from llm_quant.training.build.engine import build_engine
 from llm_quant.training.check.run import Setup
 from llm_quant.training.run import build_loaders
 
@@ -41,7 +38,7 @@ class Trials:
     steps: int
     seeds: int
 
-    def run(self, setups: Sequence[Setup], advance: Callable[[], None]) -> Curves:
+    def run(self, setups: Sequence[Setup], advance: Callable[[int], None]) -> Curves:
         """`setups` differ in width. One seed gives every width the same batches."""
         measured = []
         for setup, offset in itertools.product(setups, range(self.seeds)):
@@ -55,7 +52,7 @@ class Trials:
                 raise RunError(f"Width {setup.spec.hidden_size} ran out of memory. {advice}") from None
             if setup.spec.params > _LARGE:
                 gc.collect()  # an engine holds cycles, and the next model may need its memory
-            advance()
+            advance(1)
         values = np.array([list(sizes.values()) for sizes in measured])
         values = values.reshape(len(setups), self.seeds, self.steps + 1, -1, 2)
         widths = tuple(setup.spec.hidden_size for setup in setups)
@@ -87,10 +84,3 @@ def _update(engine: Engine, batches: list[Any]) -> bool:
         engine.step()
         if not (optimizer.skipped and can_retry):
             return not optimizer.skipped
-
-
-@contextlib.contextmanager
-def one_process(setup: Setup) -> Iterator[World]:
-    world = launch(launch_config(setup), placement=Placement(), seed=setup.config.seed)
-    with contextlib.closing(world), numerics(setup.config, world.device):
-        yield world
