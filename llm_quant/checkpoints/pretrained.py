@@ -14,7 +14,7 @@ from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models import folders
 from llm_quant.models.protocol import Spec
-from llm_quant.models.stored import Reader, read_spec, read_transformers
+from llm_quant.models.stored import read_spec, read_transformers
 from llm_quant.precision import QuantizedTensor
 from llm_quant.precision.recipes import storage
 from llm_quant.precision.recipes.choices import Choice
@@ -39,7 +39,7 @@ class Pretrained:
     name: str
     kind: Literal["run", "packed", "transformers"]
     spec: Spec
-    read: Reader
+    read: folders.Reader
     tokenizer_source: str | None  # None: it came without one
     window: int  # the longest sequence it was trained on
     quantization: dict[str, Choice] = field(default_factory=dict)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from colossalai.legacy import nn as col_nn
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
@@ -13,7 +12,7 @@ from colossalai.nn import init
 from torch import nn
 
 from llm_quant.colossal.parallel.shards import Shard
-from llm_quant.models.head import Head
+from llm_quant.models.head import Head, next_labels
 from llm_quant.models.regions import Region
 
 _1D = ParallelMode.PARALLEL_1D
@@ -112,7 +111,7 @@ class TitansLoss(nn.Module):
         self.per_token = col_nn.CrossEntropyLoss(reduction=False)
 
     def forward(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        targets = F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE).flatten()
+        targets = next_labels(labels).flatten()
         counted = targets != Head.IGNORE
         losses = self.per_token(logits.flatten(0, 1), targets)
         own = (losses * col_nn.partition_batch(counted)).sum() / counted.sum().clamp(min=1)

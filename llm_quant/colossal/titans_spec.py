@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,9 +28,10 @@ class TitansSpec(GPTSpec):
     grid: str | None = None  # the tensor mode, if that is what needs these layers
 
     cuts_itself = True
+    takes_mup = False
 
     @property
-    def family(self) -> str:
+    def family(self) -> str:  # type: ignore[override]
         return "titans' GPT" if self.named else super().family
 
     @property
@@ -38,10 +39,6 @@ class TitansSpec(GPTSpec):
         return Footprint(
             "unfused", self.dropout, self.attention_dropout, holds_logits=True, widens_norms=False
         )
-
-    @property
-    def takes_mup(self) -> bool:
-        return False
 
     def build(self) -> Any:
         """Cut as the launch's tensor mode says."""
@@ -115,9 +112,7 @@ def in_tensor_mode(spec: Spec, mode: str | None) -> Spec:
     """The model as it runs in that mode. Only titans' layers have those beyond 1D."""
     if mode in (None, "1d") or not isinstance(spec, GPTSpec):
         return spec
-    return (
-        replace(spec, grid=mode) if isinstance(spec, TitansSpec) else TitansSpec(**spec.arguments, grid=mode)
-    )
+    return TitansSpec(**vars(spec) | {"grid": mode})
 
 
 def _our_twin(name: str) -> str:

@@ -1,6 +1,5 @@
 """Join the other ranks, and share seeds and values with them."""
 
-import hashlib
 import json
 import logging
 import os
@@ -20,6 +19,7 @@ from llm_quant.colossal.devices import choose_device, claim_gpu, thread_count
 from llm_quant.colossal.placement import Placement, find_placement
 from llm_quant.compat.sharding import time_out_subgroups
 from llm_quant.errors import RunError
+from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.streams import shield_streams
 
 DEFAULT_TIMEOUT = 600.0
@@ -122,8 +122,7 @@ def reseed(seed: int, step: int = 0) -> None:
 
     def stream(*modes: ParallelMode) -> int:
         ranks = [gpc.get_local_rank(mode) if gpc.is_initialized(mode) else 0 for mode in modes]
-        digest = hashlib.blake2b(repr((seed, step, ranks)).encode(), digest_size=7).digest()
-        return int.from_bytes(digest, "little")
+        return seed_of(repr((seed, step, ranks)))
 
     differing = (ParallelMode.PIPELINE, ParallelMode.DATA) if step else (ParallelMode.PIPELINE,)
     torch.manual_seed(stream(*differing))
@@ -133,13 +132,13 @@ def reseed(seed: int, step: int = 0) -> None:
     random.set_mode(ParallelMode.DATA)
 
 
-def _is_alone() -> bool:
+def is_alone() -> bool:
     return not dist.is_initialized() or dist.get_world_size() == 1
 
 
 def gather(value: Any) -> list[Any]:
     """Every rank's value, on every rank."""
-    if _is_alone():
+    if is_alone():
         return [value]
     group = gpc.get_cpu_group(ParallelMode.GLOBAL) if gpc.is_initialized(ParallelMode.GLOBAL) else None
     gathered = [None] * dist.get_world_size()
@@ -148,6 +147,6 @@ def gather(value: Any) -> list[Any]:
 
 
 def sum_over_ranks(values: torch.Tensor) -> list[float]:
-    if not _is_alone():
+    if not is_alone():
         dist.all_reduce(values)
     return values.tolist()

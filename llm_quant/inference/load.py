@@ -33,7 +33,5 @@ def load_model(
     weights = final_weights(source, model)
     if model.head_names()[0] in weights:
         model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
-    for name, param in model.named_parameters():
-        value = weights.pop(name).to(device, param.dtype).contiguous()
-        torch.utils.swap_tensors(param, nn.Parameter(value))
-    return model.to(device).eval()
+    model.fill(lambda name, _: weights.pop(name), device)
+    return model.eval()

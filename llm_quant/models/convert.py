@@ -17,7 +17,8 @@ from llm_quant.models.transformers.config import with_older_rope
 HEAD = "head.weight"  # a name of its own only where the head is not the embedding
 _IN_A_BLOCK = ("norm1", "attn", "attn.query_key_value", "attn.dense", "norm2", "mlp.linear_1", "mlp.linear_2")
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
-_ALSO_CALLED = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "swish": "silu"}
+_ALSO_CALLED = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
+_OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()} | _ALSO_CALLED
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,6 @@ _NEOX = _Family(
     },
 )
 _FAMILIES = {"gpt2": _GPT2, "gpt_neox": _NEOX}
-MODEL_TYPES = tuple(_FAMILIES)
 
 
 def _family(spec: GPTSpec) -> _Family:
@@ -113,7 +113,7 @@ def _family(spec: GPTSpec) -> _Family:
 
 
 def spec_from_transformers(config: dict[str, Any]) -> GPTSpec:
-    if (kind := config.get("model_type", "gpt2")) not in MODEL_TYPES:
+    if (kind := config.get("model_type", "gpt2")) not in tuple(_FAMILIES):
         raise InputError(f"its model_type is {kind!r}, and only GPT-2's and GPT-NeoX's can be read.")
     family, config = _FAMILIES[kind], with_older_rope(config)
     for key, value in family.fixed.items():
@@ -121,12 +121,9 @@ def spec_from_transformers(config: dict[str, Any]) -> GPTSpec:
             raise InputError(f"its {key} is {config[key]!r}, and only {value!r} can be read.")
     arguments = {ours: config.get(*theirs) for ours, theirs in family.settings.items()}
     activation = config.get(*family.activation)
-    ours = {theirs: ours for ours, theirs in _ACTIVATIONS.items()}.get(
-        _ALSO_CALLED.get(activation, activation)
-    )
-    if ours is None:
+    if activation not in _OUR_ACTIVATIONS:
         raise InputError(f"its {family.activation[0]} {activation!r} is not one of ours.")
-    spec = GPTSpec.from_arguments(**arguments, activation=ours)
+    spec = GPTSpec.from_arguments(**arguments, activation=_OUR_ACTIVATIONS[activation])
     if _family(spec) is not family:
         raise InputError("its rotary_pct is 0, and a GPT-NeoX without positions cannot be read.")
     if (inner := config.get(*family.mlp_size)) is None:

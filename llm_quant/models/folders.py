@@ -1,8 +1,10 @@
 """Model folders as transformers saves them, on the disk or on the hub. No code in them is ever run."""
 
+import contextlib
+import functools
 import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from llm_quant import hub
 from llm_quant.errors import InputError
 
-Readers = dict[str, Callable[[str], torch.Tensor]]  # by the name of a tensor, what reads it
+Reader = Callable[[str], torch.Tensor]  # a whole tensor, by its name
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -79,44 +81,47 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"its {_WEIGHTS[0]} is missing, and it has no index of shards.")
 
 
-def open_weights(folder: Path) -> Readers:
-    readers: Readers = {}
+def _open_files(folder: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    """By the name of each tensor, what reads it."""
+    readers: dict[str, Any] = {}
     for file in _weight_files(folder):
         if not file.exists():
             raise InputError(f"its {file.name} is missing. Fetch it again.")
         try:
-            if file.suffix == ".bin":
-                tensors = torch.load(file, "cpu", weights_only=True)
-                readers.update(dict.fromkeys(tensors, tensors.get))
-            else:
-                opened = safe_open(file, "pt")
-                readers.update(dict.fromkeys(opened.keys(), opened.get_tensor))
+            is_pickle = file.suffix == ".bin"
+            opened = torch.load(file, "cpu", weights_only=True) if is_pickle else safe_open(file, "pt")
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError, SafetensorError):
             raise InputError(f"{file.name} is cut off, or only a link to weights. Fetch it again.") from None
+        read, keys = opened.get if is_pickle else opened.get_tensor, opened.keys()
+        readers.update({key: functools.partial(read, key) for key in keys})
     return readers
 
 
-def weight_reader(folder: Path, model: Any) -> Callable[[str], torch.Tensor]:
+def open_weights(folder: Path, prefix: str, needed: Iterable[list[str]], blocks: str, depth: int) -> Reader:
+    """`needed` has each parameter's names, as a tied one is stored under any of them. Read it by the first.
+
+    The files of a base model, such as OpenAI's, have names without `prefix`.
+    """
+    stored = {key.removeprefix(prefix): read for key, read in _open_files(folder).items()}
+    for names in needed:
+        keys = [name.removeprefix(prefix) for name in names]
+        if not (found := [stored[key] for key in keys if key in stored]):
+            raise InputError(f"its weights lack {names[0]}.")
+        stored[keys[0]] = found[0]
+    if any(key.startswith(f"{blocks}.{depth}.".removeprefix(prefix)) for key in stored):
+        raise InputError(f"its weights have more layers than the {depth} of its config.json.")
+    return lambda name: stored[name.removeprefix(prefix)]()
+
+
+def weight_reader(folder: Path, model: Any) -> Reader:
     """Reads the parameters of a `TransformersLM` by its names for them, after checking that all are there."""
-    readers, prefix = open_weights(folder), f"{model.wrapped.base_model_prefix}."
-    stored = {key.removeprefix(prefix): key for key in readers}  # a base model's files lack the prefix
-
-    def find(*names: str) -> str | None:
-        return next((stored[key] for name in names if (key := name.removeprefix(prefix)) in stored), None)
-
-    aliases: dict[torch.Tensor, list[str]] = {}  # a tied weight is stored under any one of its names
+    aliases: dict[torch.Tensor, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(param, []).append(name)
-    keys = {}
-    for names in aliases.values():
-        if (key := find(*names)) is None:
-            raise InputError(f"its weights lack {names[0]}.")
-        keys[names[0]] = key
-    beyond = f"{model.spec.anatomy.blocks}.{len(model.blocks)}.".removeprefix(prefix)
-    if any(key.startswith(beyond) for key in stored):
-        raise InputError(f"its weights have more layers than the {len(model.blocks)} of its config.json.")
+    prefix = f"{model.wrapped.base_model_prefix}."
+    read = open_weights(folder, prefix, aliases.values(), model.spec.anatomy.blocks, model.spec.depth)
     for name, value in model.stored_buffers().items():
-        key = find(name)
-        if key and not torch.allclose(readers[key](key).double(), value.double(), rtol=1e-2):
-            raise InputError(f"its {name} was trained but is no parameter, so checkpoints would lose it.")
-    return lambda name: readers[keys[name]](keys[name])
+        with contextlib.suppress(KeyError):  # it need not be stored
+            if not torch.allclose(read(name).double(), value.double(), rtol=1e-2):
+                raise InputError(f"its {name} was trained but is no parameter, so checkpoints would lose it.")
+    return read

@@ -35,11 +35,7 @@ class Head(Linear):
 
     def predict(self, x: torch.Tensor, labels: torch.Tensor | None, loss_scale: float | None) -> torch.Tensor:
         """Logits, or the loss of predicting each position's next label."""
-        return (
-            self(x)
-            if labels is None
-            else self(x, F.pad(labels[:, 1:], (0, 1), value=self.IGNORE), loss_scale)
-        )
+        return self(x) if labels is None else self(x, next_labels(labels), loss_scale)
 
     def forward(
         self, x: torch.Tensor, targets: torch.Tensor | None = None, loss_scale: float | None = None
@@ -60,6 +56,11 @@ class Head(Linear):
         return _CrossEntropy.apply(
             x.flatten(0, -2).to(weight.dtype), weight, targets.flatten(), self, loss_scale
         )
+
+
+def next_labels(labels: torch.Tensor) -> torch.Tensor:
+    """What each position must predict. The last has nothing."""
+    return F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE)
 
 
 class _CrossEntropy(torch.autograd.Function):

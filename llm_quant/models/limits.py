@@ -1,15 +1,8 @@
 """The largest sizes of a model. They are far above any that has been trained, and stop only a slip."""
 
-from llm_quant.errors import InputError
-
 MOST_LAYERS = 2**12
 MOST_WIDTH = 2**20  # and heads
 MOST_MLP_WIDTH = 2**24
 MOST_TOKEN_IDS = 2**26
 MOST_POSITIONS = 2**27
 MOST_EXPERTS = 2**18  # of all layers together
-
-
-def check_size(key: str, value: float, most: int) -> None:
-    if value > most:
-        raise InputError(f"model.{key} = {value!r}: it must be at most {most:,}.")

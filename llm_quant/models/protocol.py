@@ -8,17 +8,25 @@ import abc
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import nn
+
+from llm_quant.precision.formats.dtypes import dtype_name, parse_dtype
 
 COMPONENT_DTYPES = ("embed_dtype", "decoder_dtype", "layernorm_dtype", "head_dtype")
 
 # Gives the whole value of a parameter, by its name and shape.
 WeightSource = Callable[[str, torch.Size], torch.Tensor]
 Weights = dict[str, torch.Tensor]
+
+
+def read_dtypes(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Each component's, which defaults to the argument `dtype`, and that to fp32."""
+    default = parse_dtype(arguments.get("dtype") or torch.float32, "model.dtype")
+    return {key: parse_dtype(arguments.get(key) or default, f"model.{key}") for key in COMPONENT_DTYPES}
 
 
 class Feature(enum.Enum):
@@ -45,50 +53,36 @@ class Footprint(NamedTuple):
 
 
 class Spec(abc.ABC):
-    """Each family's is a frozen dataclass."""
+    """Each family's is a frozen dataclass, which has these as fields or as properties."""
 
+    family: str  # its name in a run's identity
     vocab_size: int
     max_position_embeddings: int
     hidden_size: int
     depth: int
     num_heads: int
+    mlp_size: int
+    params: int
+    multiplied_params: int  # those that a token meets, other than by a look-up
+    footprint: Footprint
     checkpoint: bool
     activation_offload: bool
     embed_dtype: torch.dtype
     decoder_dtype: torch.dtype
     layernorm_dtype: torch.dtype
     head_dtype: torch.dtype
-    mup_base_width: int | None
+    mup_base_width: int | None = None
+    skips_layers: bool = False  # a step may leave some parameters without a gradient
 
+    takes_mup: ClassVar[bool] = False
     cuts_itself: ClassVar[bool] = False  # for tensor parallelism, as its layers are built
     comes_with_tokenizer: ClassVar[bool] = False
     # The arguments that starting weights must agree in.
     fixed_by_weights: ClassVar[tuple[str, ...]] = ("hidden_size", "depth", "num_heads", "mlp_size")
 
-    @property
-    @abc.abstractmethod
-    def family(self) -> str:
-        """Its name in a run's identity."""
-
-    @property
-    @abc.abstractmethod
-    def mlp_size(self) -> int: ...
-
-    @property
-    @abc.abstractmethod
-    def params(self) -> int: ...
-
-    @property
-    @abc.abstractmethod
-    def footprint(self) -> Footprint: ...
-
     @abc.abstractmethod
     def attention_flops(self, seq_length: int) -> int:
         """The part of `flops_per_token` that involves no weight."""
-
-    @abc.abstractmethod
-    def flops_per_token(self, seq_length: int) -> int:
-        """Model FLOPs of a forward and backward pass, as in the PaLM paper. Recomputation is not counted."""
 
     @abc.abstractmethod
     def to_arguments(self) -> dict[str, Any]:
@@ -110,14 +104,12 @@ class Spec(abc.ABC):
     def dtypes(self) -> set[torch.dtype]:
         return {getattr(self, key) for key in COMPONENT_DTYPES}
 
-    @property
-    def skips_layers(self) -> bool:
-        """Whether a step may leave some parameters without a gradient."""
-        return False
+    def dtype_names(self) -> dict[str, str]:
+        return {key: dtype_name(getattr(self, key)) for key in COMPONENT_DTYPES}
 
-    @property
-    def takes_mup(self) -> bool:
-        return False
+    def flops_per_token(self, seq_length: int) -> int:
+        """Model FLOPs of a forward and backward pass, as in the PaLM paper. Recomputation is not counted."""
+        return 6 * self.multiplied_params + self.attention_flops(seq_length)
 
     def in_fp32(self: Any) -> "Spec":
         return dataclasses.replace(self, **dict.fromkeys(COMPONENT_DTYPES, torch.float32))
@@ -173,6 +165,13 @@ class Model(nn.Module, abc.ABC):
     @abc.abstractmethod
     def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
         """The config.json and the tensors from which transformers would load the model with these weights."""
+
+    def fill(self, source: WeightSource, device: torch.device | str) -> None:
+        """Give every parameter memory on `device`, and its value. It stays the same object, so ties hold."""
+        for name, param in self.named_parameters():
+            value = source(name, param.shape).to(device, param.dtype, copy=True).contiguous()
+            torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))
+        self.to(device)
 
     def layer_name(self, module_name: str) -> str:
         """The one name of a layer in patterns and tables, such as `blocks.5.attn.dense`."""

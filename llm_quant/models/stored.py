@@ -1,22 +1,18 @@
 """A model's spec and weights from what was stored: a run's arguments, or a folder of transformers."""
 
-import contextlib
-from collections.abc import Callable
+import functools
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from llm_quant.errors import InputError
 from llm_quant.models import convert, folders
 from llm_quant.models.choose import is_transformers
+from llm_quant.models.folders import Reader
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.protocol import Spec
 from llm_quant.models.transformers.spec import TransformersSpec
 
 _LONGEST_DEFAULT_WINDOW = 2048  # some models have a hundred thousand positions, or no limit
-
-Reader = Callable[[str], torch.Tensor]  # a whole parameter, by the model's name for it
 
 
 def read_spec(arguments: dict[str, Any]) -> Spec:
@@ -38,13 +34,11 @@ def check_family(source: str, spec: Spec, model_type: Any) -> None:
 def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tuple[Spec, Reader, int]:
     """With the window to score it in. For no particular `model.type`, it becomes our GPT if it can."""
     ours = None
-    if model_type is None:
-        with contextlib.suppress(InputError):
+    try:
+        if not is_transformers(model_type):
             ours = convert.spec_from_transformers(config)
-    elif not is_transformers(model_type):
-        try:
-            ours = convert.spec_from_transformers(config)
-        except InputError as error:
+    except InputError as error:
+        if model_type is not None:
             advice = 'To train it as it is, set model = dict(type="TransformersLM").'
             raise InputError(f"{error} {advice}") from None
     if ours is not None:
@@ -55,17 +49,7 @@ def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tup
 
 
 def _converting(path: Path, spec: GPTSpec) -> Reader:
-    readers = folders.open_weights(path)
-    keys = {key.removeprefix("transformer."): key for key in readers}  # OpenAI's files lack the prefix
-    for key in (convert.transformers_name(name, spec) for name in spec.shapes()):
-        if key.removeprefix("transformer.") not in keys:
-            raise InputError(f"its weights lack {key}.")
-    beyond = convert.transformers_name(f"blocks.{spec.depth}.", spec).removeprefix("transformer.")
-    if any(key.startswith(beyond) for key in keys):
-        raise InputError(f"its weights have more layers than the {spec.depth} of its config.json.")
-
-    def read(key: str) -> torch.Tensor:
-        key = keys[key.removeprefix("transformer.")]
-        return readers[key](key)
-
-    return lambda key: convert.weight_from_transformers(key, read, spec)
+    theirs = functools.partial(convert.transformers_name, spec=spec)
+    needed = ([theirs(name)] for name in spec.shapes())
+    read = folders.open_weights(path, "transformer.", needed, theirs("blocks.").rstrip("."), spec.depth)
+    return functools.partial(convert.weight_from_transformers, read=read, spec=spec)

@@ -1,7 +1,7 @@
 """titans' GPT on plain `torch.nn`, with a dtype per component and a loss that never holds full logits."""
 
 import contextlib
-import hashlib
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from llm_quant.errors import InputError
 from llm_quant.models import convert
 from llm_quant.models.gpt.mup import Scaling
-from llm_quant.models.gpt.rotary import rotate, rotation_table
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model, Weights
+from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.dropout import Dropout
 from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear
@@ -24,6 +24,23 @@ from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear
 
 def _scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
     return x if factor == 1 else x * factor
+
+
+def rotation_table(spec: GPTSpec, length: int, device: torch.device) -> torch.Tensor:
+    """Rotary cosines and sines by position and pair. In fp32: bf16 cannot tell position 257 from 256."""
+    exponents = torch.arange(0, spec.rotary_size, 2, dtype=torch.float32, device=device) / spec.rotary_size
+    positions = torch.arange(length, dtype=torch.float32, device=device)
+    angles = positions[:, None] * (1 / spec.rotary_base**exponents)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """`x` is (batch, heads, positions, head size). As in GPT-NeoX, its first `pairs` pair with the next."""
+    cos, sin, pairs = table[0], table[1], table.shape[-1]
+    first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+    first, second = first.float(), second.float()
+    turned = (first * cos - second * sin, second * cos + first * sin)
+    return torch.cat([*(half.to(x.dtype) for half in turned), rest], -1)
 
 
 class Embed(nn.Module):
@@ -130,8 +147,7 @@ class QuantGPT(Model):
             if not spec.tie_embeddings:
                 weight = nn.Parameter(torch.empty_like(weight, dtype=spec.head_dtype))
             self.head = Head(weight, spec.head_dtype)
-        device = torch.empty(()).device
-        if device.type != "meta":
+        if (device := torch.empty(()).device).type != "meta":
             self.initialize(int(torch.randint(2**62, (), device="cpu")), device)
 
     def forward(
@@ -141,10 +157,8 @@ class QuantGPT(Model):
 
         `loss_scale` is what the caller will multiply that loss by. See `Head`.
         """
-        return self.head.predict(self.hidden_states(input_ids), labels, loss_scale)
-
-    def hidden_states(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self.head_input(self.run_blocks(self.embed(input_ids), self.blocks))
+        x = self.run_blocks(self.embed(input_ids), self.blocks)
+        return self.head.predict(self.head_input(x), labels, loss_scale)
 
     def head_input(self, x: torch.Tensor) -> torch.Tensor:
         return _scaled(self.norm(x), self.scaling.output)
@@ -163,9 +177,7 @@ class QuantGPT(Model):
 
     def initialize(self, seed: int, device: torch.device | str = "cpu") -> None:
         """Give every parameter memory on `device`, and its initial value."""
-        for name, param in self.named_parameters():
-            value = self.initial_value(name, param.shape, seed).to(device, param.dtype)
-            torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))  # so that ties hold
+        self.fill(functools.partial(self.initial_value, seed=seed), device)
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
         """GPT-2's initialisation, in fp32. Each parameter has its own seed, so none depends on another."""
@@ -174,8 +186,7 @@ class QuantGPT(Model):
         std = self.spec.init_std * (self.scaling.init if name.startswith("blocks.") else 1)
         if name.endswith(("attn.dense.weight", "mlp.linear_2.weight")):  # they feed the residual stream
             std /= math.sqrt(2 * self.spec.depth)
-        own_seed = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=7).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(own_seed, "little"))
+        generator = torch.Generator().manual_seed(seed_of(f"{seed}/{name}"))
         value = torch.empty(shape, device="cpu").normal_(0, std, generator=generator)
         if name == "embed.word_embeddings.weight" and self.spec.padding_idx is not None:
             value[self.spec.padding_idx] = 0

@@ -1,5 +1,7 @@
 """The shape and dtypes of a GPT, checked, with its parameter and FLOP counts."""
 
+# Some sizes of the protocol are properties here.
+# mypy: disable-error-code="override"
 import functools
 import math
 from collections.abc import Callable
@@ -9,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from llm_quant import values
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models import limits
-from llm_quant.models.protocol import COMPONENT_DTYPES, Footprint, Model, Spec
-from llm_quant.precision.formats.dtypes import dtype_name, parse_dtype
+from llm_quant.models.protocol import Footprint, Model, Spec, read_dtypes
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 ACTIVATIONS: dict[str, Activation] = {
@@ -26,6 +28,18 @@ MUP_MULTIPLIERS = ("mup_embedding_multiplier", "mup_attention_multiplier", "mup_
 MUP_ARGUMENTS = ("mup_base_width", *MUP_MULTIPLIERS, "mup_without")
 NEOX_ARGUMENTS = ("rotary_pct", "rotary_base", "parallel_residual", "tie_embeddings")
 EXTENSIONS = (*NEOX_ARGUMENTS, "init_std", *MUP_ARGUMENTS)  # what titans' GPT does not take
+
+# A field's check is that of its name, or else of its type.
+_CHECKS: dict[Any, values.Check] = {
+    int: values.whole(1),
+    float: values.positive,
+    bool: values.flag,
+    "vocab_size": values.whole(1, limits.MOST_TOKEN_IDS),
+    "depth": values.whole(1, limits.MOST_LAYERS),
+    **dict.fromkeys(("hidden_size", "num_heads"), values.whole(1, limits.MOST_WIDTH)),
+    **dict.fromkeys(("dropout", "embedding_dropout", "attention_dropout"), values.fraction),
+    "rotary_pct": values.non_negative,
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,8 @@ class GPTSpec(Spec):
     mup_output_multiplier: float = 1.0
     mup_without: str | None = None  # a rule to leave out, to see the coordinate check catch it
 
+    family = "QuantGPT"
+    takes_mup = True
     # With other values of the last ones, the same weights compute something else.
     fixed_by_weights = (*Spec.fixed_by_weights, "bias", *NEOX_ARGUMENTS, *MUP_ARGUMENTS)
 
@@ -76,36 +92,27 @@ class GPTSpec(Spec):
         for key in arguments.keys() - known:
             hint = did_you_mean(key, known) or f" It takes {', '.join(known)}."
             raise InputError(f"model.{key} is not an argument of the model.{hint}")
-        default = parse_dtype(arguments.pop("dtype", None) or torch.float32, "model.dtype")
-        for key in COMPONENT_DTYPES:
-            arguments[key] = parse_dtype(arguments.get(key) or default, f"model.{key}")
+        arguments.update(read_dtypes(arguments))
+        arguments.pop("dtype", None)
         for name, function in ACTIVATIONS.items():
             if arguments.get("activation") is function:
                 arguments["activation"] = name
         return cls(**arguments)
 
     def __post_init__(self) -> None:
-        for key in ("vocab_size", "max_position_embeddings", "hidden_size", "num_heads", "depth"):
-            self._require(key, lambda value: type(value) is int and value > 0, "a positive whole number")
-        for key in ("dropout", "embedding_dropout", "attention_dropout"):
-            self._require(key, lambda value: _is_number(value) and 0 <= value < 1, "at least 0 and below 1")
-        for key in ("mlp_ratio", "layernorm_epsilon", "rotary_base", "init_std", *MUP_MULTIPLIERS):
-            self._require(key, lambda value: _is_number(value) and 0 < value < math.inf, "a positive number")
-        self._check_limits()
-        self._require("mlp_ratio", lambda _: self.mlp_size > 0, "at least 1 / model.hidden_size")
         for field in fields(self):
-            if field.type is bool:
-                self._require(field.name, lambda value: value in (True, False), "True or False")
-        self._require(
-            "padding_idx",
-            lambda value: value is None or (type(value) is int and 0 <= value < self.vocab_size),
-            "a token id",
-        )
-        self._require(
-            "activation",
-            lambda value: callable(value) or value in tuple(ACTIVATIONS),
-            f"a function or one of {', '.join(ACTIVATIONS)}",
-        )
+            key, value = f"model.{field.name}", getattr(self, field.name)
+            if check := _CHECKS.get(field.name) or _CHECKS.get(field.type):
+                check(key, value)
+            if field.type in (int, float) and not isinstance(value, int | field.type):  # as JSON holds it
+                raise values.refuse(key, value, f"of type {field.type.__name__}")
+        values.positive("model.mlp_ratio", self.mlp_ratio, most=limits.MOST_MLP_WIDTH // self.hidden_size)
+        self._require("mlp_ratio", self.mlp_size > 0, "at least 1 / model.hidden_size")
+        fits = self.rotary_pct > 0 or self.max_position_embeddings <= limits.MOST_POSITIONS  # in a table
+        self._require("max_position_embeddings", fits, f"at most {limits.MOST_POSITIONS:,}")
+        self._require("padding_idx", _is_none_or_within(self.padding_idx, 0, self.vocab_size), "a token id")
+        is_known = callable(self.activation) or self.activation in tuple(ACTIVATIONS)
+        self._require("activation", is_known, f"a function or one of {', '.join(ACTIVATIONS)}")
         if self.hidden_size % self.num_heads:
             divisors = [heads for heads in range(1, self.hidden_size + 1) if self.hidden_size % heads == 0]
             nearest = min(divisors, key=lambda heads: abs(heads - self.num_heads))
@@ -119,28 +126,16 @@ class GPTSpec(Spec):
             )
         self._check_extensions()
 
-    def _check_limits(self) -> None:
-        limits.check_size("depth", self.depth, limits.MOST_LAYERS)
-        limits.check_size("hidden_size", self.hidden_size, limits.MOST_WIDTH)
-        limits.check_size("num_heads", self.num_heads, limits.MOST_WIDTH)
-        limits.check_size("mlp_ratio", self.mlp_ratio, limits.MOST_MLP_WIDTH // self.hidden_size)
-        limits.check_size("vocab_size", self.vocab_size, limits.MOST_TOKEN_IDS)
-        if not self.rotary_pct:  # or there is no table of them
-            limits.check_size("max_position_embeddings", self.max_position_embeddings, limits.MOST_POSITIONS)
-
     def _check_extensions(self) -> None:
-        self._require("rotary_pct", lambda value: _is_number(value) and 0 <= value <= 1, "from 0 to 1")
+        self._require("rotary_pct", self.rotary_pct <= 1, "from 0 to 1")
         self._require(
             "rotary_pct",
-            lambda value: not value or 0 < self.rotary_size + self.rotary_size % 2 <= self.head_size,
+            not self.rotary_pct or 0 < self.rotary_size + self.rotary_size % 2 <= self.head_size,
             f"a share that gives whole pairs of a head's {self.head_size} dimensions",
         )
-        self._require(
-            "mup_base_width",
-            lambda value: value is None or (type(value) is int and value > 0),
-            "the model.hidden_size at which the rates were tuned",
-        )
-        self._require("mup_without", lambda value: value in (None, *MUP_RULES), f"one of {MUP_RULES}")
+        is_width = _is_none_or_within(self.mup_base_width, 1, math.inf)
+        self._require("mup_base_width", is_width, "the model.hidden_size at which the rates were tuned")
+        self._require("mup_without", self.mup_without in (None, *MUP_RULES), f"one of {MUP_RULES}")
         needs = {"rotary_base": "rotary_pct", **dict.fromkeys(MUP_ARGUMENTS, "mup_base_width")}
         for key in self.extensions:
             if key in needs and not getattr(self, needs[key]):
@@ -148,16 +143,15 @@ class GPTSpec(Spec):
         if self.parallel_residual and self.apply_post_layernorm:
             raise InputError("model.parallel_residual and model.apply_post_layernorm exclude each other.")
 
-    def _require(self, key: str, holds: Callable[[Any], bool], expected: str) -> None:
-        if not holds(getattr(self, key)):
-            raise InputError(f"model.{key} = {getattr(self, key)!r}: it must be {expected}.")
+    def _require(self, key: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise values.refuse(f"model.{key}", getattr(self, key), expected)
 
     def to_arguments(self) -> dict[str, Any]:
         """A function of the user's own is only named."""
         # Without unused extensions, so that runs from before an extension existed still count as the same.
         arguments = {key: value for key, value in self.arguments.items() if key not in EXTENSIONS}
-        arguments.update(self.extensions)
-        arguments.update({key: dtype_name(arguments[key]) for key in COMPONENT_DTYPES})
+        arguments.update(self.extensions | self.dtype_names())
         if callable(self.activation):
             arguments["activation"] = f"custom {getattr(self.activation, '__name__', 'function')}"
         return arguments
@@ -185,14 +179,6 @@ class GPTSpec(Spec):
             return QuantGPT(**self.arguments)
 
     @property
-    def family(self) -> str:
-        return "QuantGPT"
-
-    @property
-    def takes_mup(self) -> bool:
-        return True
-
-    @property
     def footprint(self) -> Footprint:
         return Footprint(
             "chunked",
@@ -215,25 +201,22 @@ class GPTSpec(Spec):
         return int(self.head_size * self.rotary_pct)
 
     @property
-    def lookup_params(self) -> int:
-        """Those that no matmul reads: learned positions, and an embedding that is not also the head."""
-        positions = 0 if self.rotary_pct else self.max_position_embeddings
-        return (positions + (0 if self.tie_embeddings else self.vocab_size)) * self.hidden_size
+    def multiplied_params(self) -> int:
+        hidden = self.hidden_size
+        matrices = 4 * hidden * hidden + 2 * hidden * self.mlp_size
+        biases = 5 * hidden + self.mlp_size if self.bias else hidden  # attention's output always has one
+        return (self.vocab_size + 2) * hidden + self.depth * (matrices + biases + 4 * hidden)
 
     @property
     def params(self) -> int:
-        hidden = self.hidden_size
-        matrices = 4 * hidden * hidden + 2 * hidden * self.mlp_size
-        biases = hidden + (4 * hidden + self.mlp_size) * self.bias  # attention's output always has one
-        block = matrices + biases + 4 * hidden
-        return self.lookup_params + (self.vocab_size + 2) * hidden + self.depth * block
+        """With what is only looked up: learned positions, and an embedding that is not also the head."""
+        positions = 0 if self.rotary_pct else self.max_position_embeddings
+        rows = positions if self.tie_embeddings else positions + self.vocab_size
+        return self.multiplied_params + rows * self.hidden_size
 
     def attention_flops(self, seq_length: int) -> int:
         return 12 * self.depth * self.hidden_size * seq_length
 
-    def flops_per_token(self, seq_length: int) -> int:
-        return 6 * (self.params - self.lookup_params) + self.attention_flops(seq_length)
 
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _is_none_or_within(value: Any, start: int, stop: float) -> bool:
+    return value is None or (type(value) is int and start <= value < stop)

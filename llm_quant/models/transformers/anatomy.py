@@ -90,12 +90,9 @@ class Anatomy:
     skips_layers: bool  # a step may leave some parameters without a gradient
 
 
-def anatomy_of(settings: Settings, attention: str | None) -> Anatomy:
-    return _examine(json.dumps(settings), attention)
-
-
 @functools.cache
-def _examine(written: str, attention: str | None) -> Anatomy:
+def examine(written: str, attention: str | None) -> Anatomy:
+    """`written` are the settings as JSON."""
     settings = json.loads(written)
     try:
         model, order = construct(settings, attention)

@@ -10,6 +10,7 @@ from typing import Any
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models import limits
 from llm_quant.models.folders import find_config, read_config
+from llm_quant.values import refuse
 
 Settings = dict[str, Any]
 
@@ -19,6 +20,7 @@ _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size
 _OF_EVERY_MODEL = ("tie_word_embeddings", "is_decoder", "pad_token_id", "bos_token_id", "eos_token_id")
 # How a folder was saved, or is to be run. They say nothing about the model.
 _INCIDENTAL = ("transformers_version", "architectures", "auto_map", "torch_dtype", "use_cache")
+_NOT_KEPT = (*_INCIDENTAL, "trained_seq_length", "_name_or_path", "_attn_implementation_autoset")
 _LAYERS = "(n|num|num_hidden|decoder|encoder)_layers?"
 _EXPERTS = "(n|num|moe_num)_(local_|routed_)?experts"
 # By the names that the families give to each size.
@@ -48,11 +50,7 @@ def read_settings(config: Any, overrides: Settings) -> Settings:
     except Exception as error:
         raise InputError(f"transformers refuses these settings: {one_line(error)}") from None
     _check_limits(settings)  # now with the family's defaults
-    return {
-        key: value
-        for key, value in settings.items()
-        if key not in (*_INCIDENTAL, "trained_seq_length", "_name_or_path", "_attn_implementation_autoset")
-    }
+    return {key: value for key, value in settings.items() if key not in _NOT_KEPT}
 
 
 def _as_dict(config: Any) -> Settings:
@@ -132,9 +130,9 @@ def _check_numbers(kind: Any, settings: Settings) -> None:
         if (value := settings.get(key)) is None:
             continue
         if key in sizes and (type(value) is not int or value < 1):
-            raise InputError(f"model.{key} = {value!r}: it must be a positive whole number.")
+            raise refuse(f"model.{key}", value, "a positive whole number")
         if isinstance(parameter.default, int | float) and isinstance(value, str):
-            raise InputError(f"model.{key} = {value!r}: it must be a value such as {parameter.default}.")
+            raise refuse(f"model.{key}", value, f"a value such as {parameter.default}")
 
 
 def _check_limits(settings: Settings, outer: str = "") -> None:
@@ -143,8 +141,8 @@ def _check_limits(settings: Settings, outer: str = "") -> None:
     layers = max((value for key, value in sizes.items() if re.fullmatch(_LAYERS, str(key))), default=1)
     for names, most in {**_LIMITS, _EXPERTS: limits.MOST_EXPERTS // max(layers, 1)}.items():
         for key, value in sizes.items():
-            if re.fullmatch(names, str(key)):
-                limits.check_size(f"{outer}{key}", value, most)
+            if re.fullmatch(names, str(key)) and value > most:
+                raise refuse(f"model.{outer}{key}", value, f"at most {most:,}")
     for key, value in settings.items():
         if isinstance(value, dict):  # such as text_config
             _check_limits(value, f"{outer}{key}.")

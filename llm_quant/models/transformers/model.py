@@ -1,7 +1,6 @@
 """Any causal model of transformers, with a dtype per component and the interface of `QuantGPT`."""
 
 import functools
-import hashlib
 import json
 import os
 from typing import Any
@@ -15,12 +14,13 @@ from llm_quant.compat.modules import compute_with_ours, share_contents
 from llm_quant.errors import InputError
 from llm_quant.models.convert import our_layer_names
 from llm_quant.models.folders import find_weights, weight_reader
-from llm_quant.models.head import Head
-from llm_quant.models.protocol import Model, Weights
+from llm_quant.models.head import Head, next_labels
+from llm_quant.models.protocol import Model, Weights, WeightSource
 from llm_quant.models.transformers.anatomy import construct, dry_run, run
 from llm_quant.models.transformers.config import one_line
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.formats.dtypes import dtype_name
+from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers import modules as layers
 from llm_quant.precision.layers.apply import weighted_modules
 
@@ -56,19 +56,19 @@ class TransformersLM(Model):
                 raise InputError(f"{spec.anatomy.architecture} has no checkpointing. Unset model.checkpoint.")
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if (device := torch.empty(()).device).type != "meta":
-            self._fill(device)
+            seed = int(torch.randint(2**62, (), device="cpu"))
+            drawn = functools.partial(self.initial_value, seed=seed)
+            self.fill(drawn if pretrained is None else self._stored_in(os.fspath(pretrained)), device)
 
-    def _fill(self, device: torch.device) -> None:
-        pretrained = self.pretrained
-        read = None if pretrained is None else weight_reader(find_weights(os.fspath(pretrained)), self)
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        for name, param in self.named_parameters():
-            value = self.initial_value(name, param.shape, seed) if read is None else read(name)
-            if value.shape != param.shape:
-                raise InputError(f"{name} of {pretrained} is {list(value.shape)}, not {list(param.shape)}.")
-            value = value.to(device, param.dtype, copy=True)
-            torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))  # so that ties hold
-        self.to(device)
+    def _stored_in(self, folder: str) -> WeightSource:
+        read = weight_reader(find_weights(folder), self)
+
+        def source(name: str, shape: torch.Size) -> torch.Tensor:
+            if (value := read(name)).shape != shape:
+                raise InputError(f"{name} of {folder} is {list(value.shape)}, not {list(shape)}.")
+            return value
+
+        return source
 
     @property
     def config(self) -> Any:
@@ -114,7 +114,7 @@ class TransformersLM(Model):
         """Logits; or, given `labels` (unshifted, -100 to ignore), the mean loss of predicting each next."""
         if labels is None:
             return run(self.wrapped, input_ids).logits
-        targets = F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE)
+        targets = next_labels(labels)
         if self.spec.anatomy.holds_logits:
             output = run(self.wrapped, input_ids)
             total = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
@@ -135,13 +135,8 @@ class TransformersLM(Model):
             inside = name.removeprefix(f"{anatomy.blocks}.")
             part = f"{anatomy.blocks}.{inside.partition('.')[0]}." if inside != name else name
             wanted = {key: number for key, number in anatomy.order.items() if key.startswith(part)}
-            own_seed = hashlib.blake2b(f"{seed}/{part}".encode(), digest_size=7).digest()
-            model = construct(
-                self.spec.config,
-                self.spec.attn_implementation,
-                real=set(wanted.values()),
-                seed=int.from_bytes(own_seed, "little"),
-            )[0]
+            settings, attention = self.spec.config, self.spec.attn_implementation
+            model = construct(settings, attention, set(wanted.values()), seed_of(f"{seed}/{part}"))[0]
             self._drawn = {(key, seed): model.get_parameter(key).detach() for key in wanted}
         return self._drawn.pop((name, seed))
 

@@ -3,24 +3,29 @@
 # The sizes that are fields of other specs are properties here.
 # mypy: disable-error-code="override"
 import functools
+import json
 import logging
-import os
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 
+from llm_quant import values
 from llm_quant.errors import InputError
-from llm_quant.models.protocol import COMPONENT_DTYPES, Feature, Footprint, Model, Spec
-from llm_quant.models.transformers.anatomy import Anatomy, anatomy_of
+from llm_quant.models.protocol import Feature, Footprint, Model, Spec, read_dtypes
+from llm_quant.models.transformers.anatomy import Anatomy, examine
 from llm_quant.models.transformers.config import Settings, read_settings
-from llm_quant.precision.formats.dtypes import dtype_name, is_native, parse_dtype
+from llm_quant.precision.formats.dtypes import is_native
 
 logger = logging.getLogger(__name__)
 
-_ATTENTIONS = ("sdpa", "eager")
 _UNLIMITED = 2**31
+
+
+def _of_anatomy(name: str) -> Any:
+    return property(attrgetter(f"anatomy.{name}"))
 
 
 @dataclass(frozen=True)
@@ -34,28 +39,25 @@ class TransformersSpec(Spec):
     head_dtype: torch.dtype = torch.float32
 
     activation_offload = False
-    mup_base_width = None
     comes_with_tokenizer = True
+    family = _of_anatomy("architecture")
+    vocab_size = _of_anatomy("vocab_size")
+    depth = _of_anatomy("depth")
+    params = _of_anatomy("params")
+    multiplied_params = _of_anatomy("multiplied")  # of a mixture of experts, those that a token is sent to
+    skips_layers = _of_anatomy("skips_layers")
 
     @classmethod
-    def from_arguments(
-        cls, config: Settings | str | os.PathLike | Any = None, dtype: Any = None, **arguments: Any
-    ) -> "TransformersSpec":
+    def from_arguments(cls, config: Any = None, dtype: Any = None, **arguments: Any) -> "TransformersSpec":
         """Arguments that are not fields replace settings of `config`."""
         own = {field.name: arguments.pop(field.name) for field in fields(cls) if field.name in arguments}
-        default = parse_dtype(dtype or torch.float32, "model.dtype")
-        for key in COMPONENT_DTYPES:
-            own[key] = parse_dtype(own.get(key) or default, f"model.{key}")
+        own.update(read_dtypes({**own, "dtype": dtype}))
         return cls(read_settings(config, arguments), **own)
 
     def __post_init__(self) -> None:
-        if self.checkpoint not in (True, False):
-            raise InputError(f"model.checkpoint = {self.checkpoint!r}: it must be True or False.")
-        if self.attn_implementation not in (None, *_ATTENTIONS):
-            raise InputError(
-                f"model.attn_implementation = {self.attn_implementation!r}: "
-                f"it must be one of {', '.join(_ATTENTIONS)}."
-            )
+        values.flag("model.checkpoint", self.checkpoint)
+        if self.attn_implementation not in (None, "sdpa", "eager"):
+            raise values.refuse("model.attn_implementation", self.attn_implementation, "one of sdpa, eager")
         if self.attn_implementation == "sdpa" and self.config.get("attn_logit_softcapping"):
             raise InputError(
                 'model.attn_implementation = "sdpa" would ignore attn_logit_softcapping. Unset it.'
@@ -65,14 +67,12 @@ class TransformersSpec(Spec):
 
     def to_arguments(self) -> dict[str, Any]:
         """With the sizes that reports show."""
-        dtypes = {key: dtype_name(getattr(self, key)) for key in COMPONENT_DTYPES}
         sizes = {key: getattr(self, key) for key in ("hidden_size", "depth", "num_heads", "vocab_size")}
-        return {**sizes, **{field.name: getattr(self, field.name) for field in fields(self)}, **dtypes}
+        return sizes | {field.name: getattr(self, field.name) for field in fields(self)} | self.dtype_names()
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "TransformersSpec":
-        dtypes: dict[str, Any] = {key: parse_dtype(stored[key], key) for key in COMPONENT_DTYPES}
-        return cls(**{field.name: stored[field.name] for field in fields(cls)} | dtypes)
+        return cls(**{field.name: stored[field.name] for field in fields(cls)} | read_dtypes(stored))
 
     def saved_config(self) -> Settings:
         """As a config.json holds it."""
@@ -130,26 +130,14 @@ class TransformersSpec(Spec):
             "batch's logits. That takes more memory."
         ]
 
-    @property
+    @functools.cached_property
     def anatomy(self) -> Anatomy:
-        return anatomy_of(self.config, self.attn_implementation)
+        return examine(json.dumps(self.config), self.attn_implementation)
 
     def _setting(self, *names: str) -> Any:
         """Each family has its own name for most things."""
-        values = (getattr(self.anatomy.config, name, None) for name in names)
-        return next((value for value in values if isinstance(value, int | float)), None)
-
-    @property
-    def family(self) -> str:
-        return self.anatomy.architecture
-
-    @property
-    def skips_layers(self) -> bool:
-        return self.anatomy.skips_layers
-
-    @functools.cached_property
-    def vocab_size(self) -> int:
-        return self.anatomy.vocab_size
+        found = (getattr(self.anatomy.config, name, None) for name in names)
+        return next((value for value in found if isinstance(value, int | float)), None)
 
     @functools.cached_property
     def max_position_embeddings(self) -> int:
@@ -158,10 +146,6 @@ class TransformersSpec(Spec):
     @functools.cached_property
     def hidden_size(self) -> int:
         return self._setting("hidden_size", "d_model")
-
-    @functools.cached_property
-    def depth(self) -> int:
-        return self.anatomy.depth
 
     @functools.cached_property
     def num_heads(self) -> int:
@@ -182,15 +166,7 @@ class TransformersSpec(Spec):
             self.anatomy.holds_logits,
         )
 
-    @property
-    def params(self) -> int:
-        return self.anatomy.params
-
     def attention_flops(self, seq_length: int) -> int:
         heads = self.num_heads
         width = heads * (self._setting("head_dim") or self.hidden_size // max(heads, 1))
         return 12 * self.depth * width * seq_length
-
-    def flops_per_token(self, seq_length: int) -> int:
-        """Of a mixture of experts, only those that a token is sent to."""
-        return 6 * self.anatomy.multiplied + self.attention_flops(seq_length)

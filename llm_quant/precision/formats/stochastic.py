@@ -11,6 +11,11 @@ PERIOD = 1 << 16
 _LARGEST_NAN = 0x7FFF0000  # of bf16, as the bits of an fp32
 
 
+def seed_of(key: str, size: int = 7) -> int:
+    """A number of `size` bytes that is the same in every process, as Python's own `hash` is not."""
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=size).digest(), "little")
+
+
 @functools.cache
 def _noise_table(length: int, device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
@@ -25,7 +30,7 @@ def noise(key: str, length: int, device: torch.device) -> torch.Tensor:
     16-bit values, read from an offset that the key hashes to. It has no state, so every replica, and a
     resumed run, rounds alike.
     """
-    offset = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=2).digest(), "little")
+    offset = seed_of(key, size=2)
     return _noise_table(max(PERIOD, 1 << (length - 1).bit_length()), device)[offset : offset + length]
 
 
