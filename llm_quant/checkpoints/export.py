@@ -32,17 +32,19 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
         scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=folder.resolve().parent))
     except OSError as error:
         raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another.") from None
+    partial = scratch / "model"
     try:
-        tokenizer.save(scratch / "model")
-        write_json(scratch / "model" / "config.json", config)
+        tokenizer.save(partial)
+        write_json(partial / "config.json", config)
         if not packed:
-            _generation_config(config, range(tokenizer.vocab_size, source.spec.vocab_size)).save_pretrained(
-                scratch / "model"
-            )
-        save_file(tensors, scratch / "model" / file_name, metadata={"format": "pt"})
+            # Ids that only pad the vocabulary stay, since the loss counts them, but are never sampled.
+            padding = list(range(tokenizer.vocab_size, source.spec.vocab_size))
+            special = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+            GenerationConfig(**special, suppress_tokens=padding or None).save_pretrained(partial)
+        save_file(tensors, partial / file_name, metadata={"format": "pt"})
         # safetensors ignores the umask, which would keep colleagues from reading the file.
-        shutil.copymode(scratch / "model" / "config.json", scratch / "model" / file_name)
-        (scratch / "model").replace(folder.resolve())
+        shutil.copymode(partial / "config.json", partial / file_name)
+        partial.replace(folder.resolve())
     except (OSError, SafetensorError) as error:
         raise RunError(f"{folder} could not be written: {error}") from None
     finally:
@@ -62,12 +64,6 @@ def _for_transformers(source: Pretrained, eos_id: int) -> Contents:
         config.update(bos_token_id=eos_id, eos_token_id=eos_id)
     config.update(tie_word_embeddings=is_tied, torch_dtype="float32", trained_seq_length=source.window)
     return config, tensors
-
-
-def _generation_config(config: dict[str, Any], padding: range) -> GenerationConfig:
-    """Ids that only pad the vocabulary stay in the model, whose loss counts them, but are never sampled."""
-    special = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return GenerationConfig(**special, suppress_tokens=list(padding) or None)
 
 
 def _packed(source: Pretrained) -> Contents:

@@ -46,7 +46,6 @@ class Pretrained:
     step: int | None = None  # of a run's checkpoint
     run_state: str | None = None  # what became of that run, if its folder is there
     caveat: str | None = None  # why these are not the weights that a run finished with
-    is_rounded: bool = False  # stored as the values that a quantizer gave
 
     def digest(self) -> str:
         """Of the weights' values, whichever files hold them."""
@@ -92,7 +91,11 @@ def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pr
 
 def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
     """A run's files are checked by their hashes. These have none, so they are checked against each other."""
-    config = _read_config(path)
+    config = folders.read_config(path)
+    if "imported" in config:
+        raise InputError("it is an imported log, which has no weights.")
+    if "run_folder_format" in config:
+        raise InputError("this run has no checkpoint yet.")
     try:
         if (path / PACKED_FILE).exists():
             source = _from_packed(name, path, config)
@@ -144,20 +147,9 @@ def _from_run(name: str, path: Path) -> Pretrained:
     )
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    config = folders.read_config(path)
-    if "imported" in config:
-        raise InputError("it is an imported log, which has no weights.")
-    if "run_folder_format" in config:
-        raise InputError("this run has no checkpoint yet.")
-    return config
-
-
 def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
-    if config["packed_format"] > PACKED_FORMAT:
-        raise InputError(
-            f"it has format {config['packed_format']}, from a newer llm-quant. Upgrade to open it."
-        )
+    if (version := config["packed_format"]) > PACKED_FORMAT:
+        raise InputError(f"it has format {version}, from a newer llm-quant. Upgrade to open it.")
     file = safe_open(path / PACKED_FILE, "pt")
 
     def read(key: str) -> torch.Tensor:
@@ -170,4 +162,4 @@ def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
     spec = read_spec(config["model"])
     if spec.skeleton().head_names()[0] in {*config["packed"], *file.keys()}:  # rounded unlike the embedding
         spec = spec.untied()
-    return Pretrained(name, "packed", spec, read, str(path), config["seq_length"], is_rounded=True)
+    return Pretrained(name, "packed", spec, read, str(path), config["seq_length"])

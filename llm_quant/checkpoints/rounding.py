@@ -65,7 +65,7 @@ def final_weights(source: Pretrained, model: Model | None = None) -> dict[str, t
 
 def describe_rounding(source: Pretrained) -> str | None:
     """How the weights that `eval` scores and `export` writes were rounded; None if they were not."""
-    if source.is_rounded:
+    if source.kind == "packed":
         return "weights rounded as they were packed"
     model = source.spec.skeleton()
     apply_quantization(model, source.quantization)

@@ -146,9 +146,10 @@ def restore_optimizer(checkpoint: Checkpoint, optimizer: QuantOptimizer) -> None
     optimizer.load_counters(saved["counters"])
     for group, values in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         group.update({key: tuple(each) if key == "betas" else each for key, each in values.items()})
+    unpack = optimizer.optim.unpack_state
     for shard in optimizer.partition.shards:
         # A hook may have frozen it, or thawed it, at a step that does not come again.
         if (frozen := checkpoint.manifest["parameters"][shard.name][0].get("frozen")) is not None:
             shard.param.requires_grad_(not frozen)
-        if shard.region.size and (state := checkpoint.optimizer_state(shard.name, shard.region)):
+        if shard.region.size and (state := checkpoint.optimizer_state(shard.name, shard.region, unpack)):
             optimizer.optim.import_state(shard.values, state)

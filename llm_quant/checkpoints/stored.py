@@ -14,7 +14,6 @@ from safetensors import safe_open
 
 from llm_quant.errors import InputError
 from llm_quant.models.regions import Region
-from llm_quant.precision.optim import eight_bit
 
 logger = logging.getLogger(__name__)
 
@@ -65,38 +64,23 @@ class Checkpoint:
         if (version := self.manifest["format"]) > FORMAT:
             raise InputError(f"{path} has format {version}, from a newer llm-quant. Upgrade to open it.")
         self.step: int = self.manifest["step"]
-        self.files: list[str] = list(self.manifest["files"])
         self._open = functools.cache(lambda kind, rank: safe_open(path / file_name(kind, rank), "pt"))
-
-    def verify(self, files: Iterable[str]) -> None:
-        for name in files:
-            try:
-                if file_digest(self.path / name) != self.manifest["files"][name]:
-                    raise Damaged(f"{name} does not match its checksum")
-            except FileNotFoundError:
-                raise Damaged(f"{name} is missing") from None
-            except OSError as error:
-                raise Damaged(f"{name} cannot be read ({error.strerror})") from None
 
     def _pieces(self, name: str) -> list[tuple[Region, dict[str, Any]]]:
         return [(Region.from_json(piece["region"]), piece) for piece in self.manifest["parameters"][name]]
 
     def weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
         """A whole parameter, in the dtype it was trained in."""
-        return _joined(
-            [
-                (region, self._open("weights", piece["rank"]).get_tensor(name))
-                for region, piece in self._pieces(name)
-            ]
-        )
+        files = [(region, self._open("weights", piece["rank"])) for region, piece in self._pieces(name)]
+        return _joined([(region, file.get_tensor(name)) for region, file in files])
 
-    def optimizer_state(self, name: str, wanted: Region) -> dict[str, Any]:
+    def optimizer_state(self, name: str, wanted: Region, unpack: Callable[[dict], dict]) -> dict[str, Any]:
         """The state of a part of a parameter: as it was saved if that part was, else cut from the whole."""
         pieces = self._pieces(name)
         for region, piece in pieces:
             if region == wanted:
                 return self._state(name, piece)
-        states = [(region, eight_bit.expand(self._state(name, piece))) for region, piece in pieces]
+        states = [(region, unpack(self._state(name, piece))) for region, piece in pieces]
         return {
             key: wanted.take(_joined([(region, state[key]) for region, state in states])).clone()
             if torch.is_tensor(value) and value.dim()
@@ -139,8 +123,15 @@ def newest_whole(
 def damage_in(path: Path, choose: Callable[[list[str]], Iterable[str]]) -> str | None:
     """What is wrong with the manifest, or with the files that `choose` picks."""
     try:
-        checkpoint = Checkpoint(path)
-        checkpoint.verify(choose(checkpoint.files))
+        digests = Checkpoint(path).manifest["files"]
     except Damaged as damage:
         return str(damage)
+    for name in choose(list(digests)):
+        try:
+            if file_digest(path / name) != digests[name]:
+                return f"{name} does not match its checksum"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
     return None

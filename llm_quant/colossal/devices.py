@@ -8,8 +8,6 @@ import torch
 
 from llm_quant.errors import InputError, first_line
 
-_ON_THE_CPU = 'To run on the CPU, set CUDA_VISIBLE_DEVICES="".'
-
 
 def choose_device(local_rank: int = 0) -> torch.device:
     """This rank's GPU, made the current one. The CPU only where the machine shows no GPU."""
@@ -27,17 +25,14 @@ def choose_device(local_rank: int = 0) -> torch.device:
         torch.cuda.set_device(device)
         torch.ones(1, device=device).item()  # a build has kernels for some generations of GPU only
     except RuntimeError as error:
+        remedy = "See with nvidia-smi whether another program holds it."
+        if "no kernel image" in str(error) or "driver" in str(error).lower():
+            remedy = "Install a build that fits this GPU and its driver, as docs/install.md shows."
         raise InputError(
             f"PyTorch {torch.__version__} cannot use GPU {local_rank}: {first_line(error)}. "
-            f"{_remedy(str(error))} {_ON_THE_CPU}"
+            f'{remedy} To run on the CPU, set CUDA_VISIBLE_DEVICES="".'
         ) from None
     return device
-
-
-def _remedy(error: str) -> str:
-    if "no kernel image" in error or "driver" in error.lower():
-        return "Install a build that fits this GPU and its driver, as docs/install.md shows."
-    return "See with nvidia-smi whether another program holds it."
 
 
 def claim_gpu(store: Any, rank: int, device: torch.device) -> None:

@@ -40,15 +40,12 @@ class AccumulationSchedule(BaseSchedule):
         with phase("batch"):
             self.batches = [self.load_batch(data_iter) for _ in range(self.accumulation)]
         self.batch_size: int = self.batch_size * self.accumulation  # the stock ThroughputHook reads it
-        return None, self.batches[-1][1], self._run_batches(engine)
-
-    @phase("forward", "schedule")  # the backward pass, the head and all waiting mark themselves
-    def _run_batches(self, engine: "Engine") -> torch.Tensor:
-        losses = []
-        for index, (inputs, labels) in enumerate(self.batches, 1):
-            with contextlib.nullcontext() if index == self.accumulation else engine.no_sync():
-                losses.append(engine.run_batch(inputs, labels, 1 / self.accumulation))
-        return torch.stack(losses).sum()
+        with phase("forward", "schedule"):  # the backward pass, the head and all waiting mark themselves
+            losses = []
+            for index, (inputs, labels) in enumerate(self.batches, 1):
+                with contextlib.nullcontext() if index == self.accumulation else engine.no_sync():
+                    losses.append(engine.run_batch(inputs, labels, 1 / self.accumulation))
+            return None, labels, torch.stack(losses).sum()
 
 
 class Engine(engine.Engine):

@@ -7,10 +7,8 @@ still computes a frozen parameter's gradient, and it is dropped before the norm 
 import contextlib
 from collections.abc import Iterator
 
-import torch.distributed as dist
-
 from llm_quant.colossal.parallel.shards import Shard
-from llm_quant.colossal.world import gather
+from llm_quant.colossal.world import gather, is_alone
 from llm_quant.errors import InputError
 
 
@@ -41,7 +39,12 @@ class Freezing:
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
         """Around the forward and backward passes of a step."""
-        self._refuse_unreduced_gradients()
+        thawed = [shard.name for shard in self._left_out if shard.param.requires_grad]
+        if thawed and not is_alone():
+            raise InputError(
+                f"{thawed[0]} was frozen when the model was boosted, so the ranks would not share its "
+                "gradient. To unfreeze it during the run, freeze it after boosting."
+            )
         frozen = [shard.param for shard in self._reduced if not shard.param.requires_grad]
         for param in frozen:
             param.requires_grad_(True)
@@ -56,11 +59,3 @@ class Freezing:
         for shard in self._reduced:
             if not shard.param.requires_grad:
                 shard.values.grad = None
-
-    def _refuse_unreduced_gradients(self) -> None:
-        thawed = [shard.name for shard in self._left_out if shard.param.requires_grad]
-        if thawed and dist.is_initialized() and dist.get_world_size() > 1:
-            raise InputError(
-                f"{thawed[0]} was frozen when the model was boosted, so the ranks would not share its "
-                "gradient. To unfreeze it during the run, freeze it after boosting."
-            )

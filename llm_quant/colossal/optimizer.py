@@ -1,6 +1,5 @@
 """The optimizer that `QuantPlugin` returns: loss scaling, clipping, and no step on non-finite gradients."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -142,9 +141,8 @@ class QuantOptimizer(OptimizerWrapper):
 
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, fit for JSON."""
-        scaler = {} if self.scaler is None else dataclasses.asdict(self.scaler)
-        kept = {key: scaler[key] for key in ("scale", "good_steps", "overflows") if key in scaler}
-        return {"skipped_steps": self.skipped_steps, "scaler": kept}
+        kept = () if self.scaler is None else ("scale", "good_steps", "overflows")
+        return dict(skipped_steps=self.skipped_steps, scaler={key: getattr(self.scaler, key) for key in kept})
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         self.skipped_steps = counters["skipped_steps"]
@@ -162,10 +160,7 @@ class QuantOptimizer(OptimizerWrapper):
 @torch.no_grad()
 def sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     tensors = [tensor for tensor in tensors if tensor.numel()]
-    if not tensors:
-        return torch.zeros((), dtype=torch.float64, device=device)
-    if device.type == "cuda":
+    if tensors and device.type == "cuda":
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).double().square().sum()
-    return torch.tensor(
-        sum(cpu_sum_of_squares(tensor.reshape(-1)) for tensor in tensors), dtype=torch.float64
-    )
+    total = sum(cpu_sum_of_squares(tensor.reshape(-1)) for tensor in tensors)
+    return torch.tensor(total, dtype=torch.float64, device=device)

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from colossalai.accelerator import get_accelerator
 from colossalai.booster.plugin import (
     HybridParallelPlugin,
@@ -34,6 +34,7 @@ from llm_quant.colossal.parallel.partition import (
 from llm_quant.colossal.parallel.policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
 from llm_quant.colossal.titans_gpt import locate_titans_shards
+from llm_quant.colossal.world import is_alone
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
 from llm_quant.compat.plugins import checkpoint_io
 from llm_quant.errors import InputError
@@ -60,7 +61,7 @@ class QuantPlugin(PipelinePluginBase):
         loss_scale: dict[str, Any] | None = None,
         weights: WeightSource | None = None,
     ) -> None:
-        if inner is None and dist.is_initialized() and dist.get_world_size() > 1:
+        if inner is None and not is_alone():
             inner = inner_plugins.data_parallel()
         inner_plugins.check(inner)
         self.inner = inner
@@ -94,17 +95,13 @@ class QuantPlugin(PipelinePluginBase):
         if optimizer is not None:
             # A layout that cuts anything does so on every rank, so they all agree on this.
             is_cut = self.stages is not None or any(
-                shard.region.size < torch.Size(shard.region.shape).numel() or shard.values is not shard.param
+                shard.region.size < math.prod(shard.region.shape) or shard.values is not shard.param
                 for shard in partition.shards
             )
             stepping = optimizer_for_shards(optimizer, partition.shards, self.weight_update, is_cut)
             inner_plugins.check_master_weights(self.inner, stepping)
-            optimizer = QuantOptimizer(
-                stepping,
-                LossScaler(**self.loss_scale) if has_fp16 or self.loss_scale else None,
-                partition,
-                is_cut,
-            )
+            scaler = LossScaler(**self.loss_scale) if has_fp16 or self.loss_scale else None
+            optimizer = QuantOptimizer(stepping, scaler, partition, is_cut)
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
 
     def _distribute(
@@ -118,11 +115,8 @@ class QuantPlugin(PipelinePluginBase):
         fills_itself = isinstance(inner, TorchFSDPPlugin | HybridParallelPlugin)
         device = get_accelerator().get_current_device()
         for param, shard in shards.items():
-            if (
-                source is not None
-                and not (fills_itself and param.is_meta)
-                and (self.weights or param.is_meta)
-            ):
+            needs_value = not fills_itself if param.is_meta else self.weights is not None
+            if source is not None and needs_value:
                 shard.fill(source, device)
 
         if isinstance(inner, TorchFSDPPlugin):
@@ -145,9 +139,6 @@ class QuantPlugin(PipelinePluginBase):
             stage = self.stages.stage
             partition.tied = [copies[stage] for copies in wrapped.shared_params if stage in copies]
         return wrapped, partition
-
-    def support_no_sync(self) -> bool:
-        return True
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module, optimizer: QuantOptimizer | None = None) -> Iterator[None]:
@@ -185,14 +176,11 @@ class QuantPlugin(PipelinePluginBase):
     def supported_precisions(self) -> list[str]:
         return ["fp32", "bf16", "fp16"]
 
-    def control_precision(self) -> bool:
+    def support_no_sync(self) -> bool:
         return True
 
-    def control_device(self) -> bool:
-        return True
-
-    def control_checkpoint_io(self) -> bool:
-        return True
+    # Booster asks these too, and then leaves all three to the plugin.
+    control_precision = control_device = control_checkpoint_io = support_no_sync
 
     def get_checkpoint_io(self) -> CheckpointIO:
         return checkpoint_io(self.inner or TorchDDPPlugin())

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class TitansSpec(GPTSpec):
         return "titans' GPT" if self.named else super().family
 
     @property
-    def footprint(self) -> Footprint:
+    def footprint(self) -> Footprint:  # type: ignore[override]
         return Footprint(
             "unfused", self.dropout, self.attention_dropout, holds_logits=True, widens_norms=False
         )
@@ -112,7 +112,7 @@ def in_tensor_mode(spec: Spec, mode: str | None) -> Spec:
     """The model as it runs in that mode. Only titans' layers have those beyond 1D."""
     if mode in (None, "1d") or not isinstance(spec, GPTSpec):
         return spec
-    return TitansSpec(**vars(spec) | {"grid": mode})
+    return replace(TitansSpec(**vars(spec)), grid=mode)
 
 
 def _our_twin(name: str) -> str:

@@ -19,7 +19,7 @@ from llm_quant.errors import Diverged, InputError
 from llm_quant.models.head import Head
 from llm_quant.precision.layers.tracing import first_non_finite, uncompiled
 from logging_hooks import paused, run_summary, step_record
-from logging_hooks.timeline import Timeline, labelled, phase
+from logging_hooks.timeline import labelled, phase
 
 PATIENCE = 10  # steps in a row that are not finite
 LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")  # what the summary keeps of a step
@@ -126,12 +126,10 @@ class Trainer(trainer.Trainer):
                         hook.on_error(self, error)
 
     def _call_hooks(self, func: str, output: tuple = ()) -> None:
-        if Timeline.active is None:
-            super()._call_hooks(func, output or None)
-            return
+        """Only those that do something there, so that a profile lists no others."""
         with phase("hooks"):
             for hook in self.hooks:
-                if getattr(type(hook), func) is not getattr(BaseHook, func) or func in vars(hook):
+                if getattr(type(hook), func, None) is not getattr(BaseHook, func) or func in vars(hook):
                     with phase(f"hooks/{type(hook).__name__}"):
                         getattr(hook, func)(self, *output)
 
@@ -198,7 +196,11 @@ class Trainer(trainer.Trainer):
 
     def _update(self, step: int, batches: Iterator) -> tuple[Any, torch.Tensor]:
         engine = self.engine
-        self._prepare(step)
+        with phase("trainer"):
+            if self._rates is not None:
+                self._rates.announce_takeover(step)
+            if self._seed is not None:
+                reseed(self._seed, step)
         loss_scale = engine.optimizer.loss_scale
         engine.zero_grad()
         _, labels, loss = engine.execute_schedule(batches)
@@ -206,13 +208,6 @@ class Trainer(trainer.Trainer):
         engine.step()
         self._record(mean_loss, loss_scale)
         return labels, loss
-
-    @phase("trainer")
-    def _prepare(self, step: int) -> None:
-        if self._rates is not None:
-            self._rates.announce_takeover(step)
-        if self._seed is not None:
-            reseed(self._seed, step)
 
     @phase("trainer")
     def _agree(self, loss: torch.Tensor) -> float:

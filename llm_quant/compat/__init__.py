@@ -21,24 +21,10 @@ def install() -> None:
     from llm_quant.compat import cpu, legacy, old_paths, sharding
 
     if not torch.cuda.is_available():
-        cpu.complete_cpu_accelerator()
-        cpu.track_seeds_on_cpu()
-        cpu.initialize_ddp_on_cpu()
-        cpu.place_fsdp_on_cpu()
-        cpu.log_memory_on_cpu()
-    legacy.accept_ipv4_hosts()
-    legacy.destroy_groups_without_deadlock()
-    legacy.skip_unset_clipping()
-    legacy.bind_activation_checkpoint()
-    legacy.checkpoint_only_in_training()
-    sharding.call_collectives_by_their_new_names()
-    sharding.hide_deprecations()
-    sharding.send_between_stages_on_gloo()
-    sharding.use_plain_layer_norm_in_1d()
-    sharding.cut_every_vocabulary_in_3d()
-    old_paths.restore_colossalai_paths()
-    old_paths.restore_titans()
-    old_paths.restore_titans_factories()
+        cpu.install()
+    legacy.install()
+    sharding.install()
+    old_paths.install()
 
 
 def import_colossalai_quietly() -> None:

@@ -46,40 +46,30 @@ class WorkingCpuAccelerator(CpuAccelerator):
         return torch.autocast("cpu", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
 
 
-def complete_cpu_accelerator() -> None:
+class CpuDDP(DistributedDataParallel):
+    def __init__(self, module: torch.nn.Module, device_ids: Any, **options: Any) -> None:
+        super().__init__(module, **options)
+
+
+def _replace_cuda(module: str, **changes: Any) -> None:
+    rebind(f"colossalai.{module}", torch=Overlay(torch, cuda=Overlay(torch.cuda, **changes)))
+
+
+def install() -> None:
     if get_accelerator().name == "cpu":
         set_accelerator(WorkingCpuAccelerator())
 
-
-def _torch_with_cuda(**changes: Any) -> Overlay:
-    return Overlay(torch, cuda=Overlay(torch.cuda, **changes))
-
-
-def track_seeds_on_cpu() -> None:
-    """The seed manager behind titans' dropout and checkpointing knows only CUDA's generator."""
-    stand_in = _torch_with_cuda(
-        get_rng_state=torch.get_rng_state, set_rng_state=torch.set_rng_state, manual_seed=torch.manual_seed
-    )
+    # The seed manager behind titans' dropout and checkpointing knows only CUDA's generator.
+    generator = {name: getattr(torch, name) for name in ("get_rng_state", "set_rng_state", "manual_seed")}
     for name in ("seed_manager", "_helper"):
-        rebind(f"colossalai.legacy.context.random.{name}", torch=stand_in)
+        _replace_cuda(f"legacy.context.random.{name}", **generator)
 
+    # The stock `initialize` hands DDP the current CUDA device, whether or not there is one.
+    rebind("colossalai.legacy.initialize", DDP=CpuDDP)
+    _replace_cuda("legacy.initialize", current_device=lambda: None)
 
-def initialize_ddp_on_cpu() -> None:
-    """The stock `initialize` hands DDP the current CUDA device, whether or not there is one."""
+    # The FSDP plugin asks CUDA for its device.
+    _replace_cuda("booster.plugin.torch_fsdp_plugin", current_device=lambda: torch.device("cpu"))
 
-    class CpuDDP(DistributedDataParallel):
-        def __init__(self, module: torch.nn.Module, device_ids: Any, **options: Any) -> None:
-            super().__init__(module, **options)
-
-    rebind("colossalai.legacy.initialize", DDP=CpuDDP, torch=_torch_with_cuda(current_device=lambda: None))
-
-
-def place_fsdp_on_cpu() -> None:
-    """The FSDP plugin asks CUDA for its device."""
-    stand_in = _torch_with_cuda(current_device=lambda: torch.device("cpu"))
-    rebind("colossalai.booster.plugin.torch_fsdp_plugin", torch=stand_in)
-
-
-def log_memory_on_cpu() -> None:
-    """`LogMemoryByEpochHook` ends its report by resetting CUDA's peak, which raises where there is none."""
-    rebind("colossalai.legacy.utils.memory", torch=_torch_with_cuda(reset_peak_memory_stats=lambda: None))
+    # `LogMemoryByEpochHook` ends its report by resetting CUDA's peak, which raises where there is none.
+    _replace_cuda("legacy.utils.memory", reset_peak_memory_stats=lambda: None)

@@ -50,7 +50,7 @@ class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.origin)
 
 
-def restore_colossalai_paths() -> None:
+def install() -> None:
     sys.meta_path.insert(0, _MovedModules())
     for name in _EMPTIED:
         old = importlib.import_module(f"colossalai.{name}")
@@ -58,9 +58,10 @@ def restore_colossalai_paths() -> None:
         for key, value in vars(new).items():
             if not key.startswith("_") and not isinstance(value, ModuleType):
                 vars(old).setdefault(key, value)
+    _restore_titans()
 
 
-def restore_titans() -> None:
+def _restore_titans() -> None:
     """titans does not import on ColossalAI 0.5.0. Its GPT does, once kept apart from its other models."""
     for name in _TITANS_PACKAGES:
         spec = importlib.util.find_spec(name)
@@ -75,18 +76,14 @@ def restore_titans() -> None:
     vars(moe_context)["MOE_CONTEXT"] = SimpleNamespace(is_initialized=False)
     sys.modules[moe_context.__name__] = moe_context
     vars(sys.modules["colossalai.nn.layer"])["MoeModule"] = None
+    vars(importlib.import_module("titans.model.gpt"))["__getattr__"] = _missing_factory
 
 
-def restore_titans_factories() -> None:
+def _missing_factory(name: str) -> Any:
     """titans exports only some of its sizes, and never released the `*_pipeline` ones that configs import."""
-    package = importlib.import_module("titans.model.gpt")
-
-    def missing_factory(name: str) -> Any:
-        size = name.removesuffix("_pipeline")
-        if not name.startswith("gpt") or not hasattr(package.gpt, size):
-            raise AttributeError(f"module {package.__name__!r} has no attribute {name!r}")
-        if size == name:
-            return getattr(package.gpt, name)
-        return getattr(importlib.import_module("titans.model.quant_gpt"), f"quant_{size}")
-
-    vars(package)["__getattr__"] = missing_factory
+    theirs, size = sys.modules["titans.model.gpt.gpt"], name.removesuffix("_pipeline")
+    if not name.startswith("gpt") or not hasattr(theirs, size):
+        raise AttributeError(f"module 'titans.model.gpt' has no attribute {name!r}")
+    if size == name:
+        return getattr(theirs, name)
+    return getattr(importlib.import_module("titans.model.quant_gpt"), f"quant_{size}")

@@ -11,12 +11,17 @@ import torch.distributed as dist
 from colossalai.accelerator import get_accelerator
 from colossalai.legacy.nn.layer.colossalai_layer import embedding, linear, normalization
 from colossalai.legacy.nn.layer.vanilla import VanillaLayerNorm
+from colossalai.shardformer.layer import _operation
 from colossalai.zero.low_level import LowLevelZeroOptimizer
 from colossalai.zero.low_level.bookkeeping import TensorBucket
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 from llm_quant.compat.overlay import Overlay, rebind
+
+# Collectives that autograd can pass through.
+gather_forward_split_backward = _operation.gather_forward_split_backward
+reduce_forward, reduce_backward = _operation.reduce_forward, _operation.reduce_backward
 
 
 class MixedDtypeZero(LowLevelZeroOptimizer):
@@ -133,40 +138,27 @@ def _is_hybrid(unit: Any) -> bool:
     return unit.sharding_strategy in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 
 
-def call_collectives_by_their_new_names() -> None:
-    """ZeRO and the 2D to 3D layers call two that a current torch has renamed, and warns about."""
-    if not hasattr(dist, "all_gather_single"):
-        return
-    gather, scatter = vars(dist)["all_gather_single"], vars(dist)["reduce_scatter_single"]
-    renamed = Overlay(dist, all_gather_into_tensor=gather, reduce_scatter_tensor=scatter)
-    for name in ("_utils", "low_level_optim"):
-        rebind(f"colossalai.zero.low_level.{name}", dist=renamed)
-    rebind(
-        "colossalai.legacy.communication.collective", _all_gather_func=gather, _reduce_scatter_func=scatter
-    )
+def install() -> None:
+    # ZeRO and the 2D to 3D layers call two collectives that a current torch has renamed, and warns about.
+    if hasattr(dist, "all_gather_single"):
+        gather, scatter = vars(dist)["all_gather_single"], vars(dist)["reduce_scatter_single"]
+        renamed = Overlay(dist, all_gather_into_tensor=gather, reduce_scatter_tensor=scatter)
+        for name in ("_utils", "low_level_optim"):
+            rebind(f"colossalai.zero.low_level.{name}", dist=renamed)
+        collective = "colossalai.legacy.communication.collective"
+        rebind(collective, _all_gather_func=gather, _reduce_scatter_func=scatter)
 
-
-def hide_deprecations() -> None:
-    """A current torch warns of an argument that the plugins give DDP, and a class that the pipeline sends."""
+    # It also warns of an argument that the plugins give DDP, and of a class that the pipeline sends.
     for subject in ("`broadcast_buffers`", r"`isinstance\(treespec, LeafSpec\)`"):
         warnings.filterwarnings("ignore", f"{subject} is deprecated", FutureWarning, module=r"colossalai\.")
 
+    # The pipeline's test for NCCL reads `Backend.HCCL`, which exists only with Huawei's extension.
+    rebind("colossalai.pipeline.p2p", _check_for_nccl_hccl_backend=lambda on: dist.get_backend(on) == "nccl")
 
-def send_between_stages_on_gloo() -> None:
-    """The pipeline's test for NCCL reads `Backend.HCCL`, which exists only with Huawei's extension."""
-    rebind(
-        "colossalai.pipeline.p2p",
-        _check_for_nccl_hccl_backend=lambda group: dist.get_backend(group) == "nccl",
-    )
-
-
-def use_plain_layer_norm_in_1d() -> None:
-    """The 1D layer norm is a fused CUDA extension that ColossalAI no longer ships. It shards nothing."""
+    # The 1D layer norm is a fused CUDA extension that ColossalAI no longer ships. It shards nothing.
     normalization._parallel_layernorm["1d"] = VanillaLayerNorm
 
-
-def cut_every_vocabulary_in_3d() -> None:
-    """The 3D layers for vocabularies up to 2048 fail in the backward pass when their weight is tied."""
+    # The 3D layers for vocabularies up to 2048 fail in the backward pass when their weight is tied.
     embedding._parallel_embedding["3d"] = embedding._vocab_parallel_embedding["3d"]
     linear._parallel_classifier["3d"] = linear._vocab_parallel_classifier["3d"]
 

@@ -49,6 +49,5 @@ def evaluate(
         predicted += count
         advance(len(batch))
     loss = total / predicted
-    return Score(
-        loss, math.inf if loss > 700 else math.exp(loss), predicted, len(starts), window, starts.step
-    )
+    perplexity = math.inf if loss > 700 else math.exp(loss)
+    return Score(loss, perplexity, predicted, len(starts), window, starts.step)

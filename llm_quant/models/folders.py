@@ -89,7 +89,7 @@ def _open_files(folder: Path) -> dict[str, Callable[[], torch.Tensor]]:
             raise InputError(f"its {file.name} is missing. Fetch it again.")
         try:
             is_pickle = file.suffix == ".bin"
-            opened = torch.load(file, "cpu", weights_only=True) if is_pickle else safe_open(file, "pt")
+            opened: Any = torch.load(file, "cpu", weights_only=True) if is_pickle else safe_open(file, "pt")
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError, SafetensorError):
             raise InputError(f"{file.name} is cut off, or only a link to weights. Fetch it again.") from None
         read, keys = opened.get if is_pickle else opened.get_tensor, opened.keys()

@@ -1,5 +1,6 @@
 """The ColossalAI plugins that `QuantPlugin` wraps: how to set them up, and what they must leave to it."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -14,17 +15,10 @@ from colossalai.booster.plugin import (
 
 from llm_quant.compat.plugins import INNER_PLUGINS, changed_arguments, over_group
 from llm_quant.errors import InputError
+from llm_quant.precision.optim.loss_scale import LossScaler
 from llm_quant.precision.optim.protocol import Optimizer
 
-_LOSS_SCALE = (
-    "initial_scale",
-    "min_scale",
-    "max_scale",
-    "growth_factor",
-    "backoff_factor",
-    "growth_interval",
-    "hysteresis",
-)
+_LOSS_SCALE = [field.name for field in fields(LossScaler) if field.init]
 _SHARDFORMER = "It replaces layers of transformers' models, and a QuantGPT has its own."
 # Arguments that cannot take effect inside QuantPlugin, and what to do in their place.
 _UNSUPPORTED = {

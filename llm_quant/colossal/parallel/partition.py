@@ -14,16 +14,9 @@ from torch import nn
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from llm_quant.colossal.parallel import reduction
 from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.compat import sharding
 from llm_quant.compat.plugins import with_fsdp_options
-from llm_quant.compat.sharding import (
-    MixedDtypeZero,
-    data_parallel_ranks,
-    fsdp_units,
-    own_parts,
-    reduce_in_fp32,
-)
 from llm_quant.models.protocol import WeightSource
 from llm_quant.precision.layers.apply import weighted_modules
 from llm_quant.precision.optim.sums import GradientSum, sum_dtype
@@ -86,8 +79,9 @@ class Partition:
 
     def _average(self, group: dist.ProcessGroup) -> None:
         for shard in self.shards if group.size() > 1 else ():
-            if shard.param.grad is not None:
-                reduction.average(shard.param.grad, group)
+            if (grad := shard.param.grad) is not None:
+                dist.all_reduce(share := _share(grad, group), group=group)
+                grad.copy_(share)
 
     def attach_gradients(self) -> None:
         """Make `shard.values.grad` the gradient of the whole step."""
@@ -117,7 +111,7 @@ class ReplicaPartition(Partition):
         self._will_average = True
         ddp.register_forward_pre_hook(self._note_decision)
         if _widens(shards, ddp.process_group):
-            reduction.average_in_fp32(ddp)
+            ddp.register_comm_hook(ddp.process_group, _average_bucket)
 
     def _note_decision(self, ddp: DistributedDataParallel, inputs: Any) -> None:
         if torch.is_grad_enabled():
@@ -135,7 +129,7 @@ class ZeroPartition(Partition):
     ) -> None:
         trained = [shard for shard in shards if shard.param.requires_grad]
         self.stage = stage
-        self.zero = MixedDtypeZero(
+        self.zero = sharding.MixedDtypeZero(
             (shard.param for shard in trained),
             stage,
             group,
@@ -186,11 +180,11 @@ class FullPartition(Partition):
     def __init__(self, shards: list[Shard], model: ModelWrapper) -> None:
         by_param = {shard.param: shard for shard in shards}
         flats = []
-        for unit, flat in fsdp_units(model):
+        for unit, flat in sharding.fsdp_units(model):
             flats.append(flat)
-            if sum_dtype(flat.dtype, data_parallel_ranks(unit)) != flat.dtype:
-                reduce_in_fp32(unit)
-            for param, values, start in own_parts(flat):
+            if sum_dtype(flat.dtype, sharding.data_parallel_ranks(unit)) != flat.dtype:
+                sharding.reduce_in_fp32(unit)
+            for param, values, start in sharding.own_parts(flat):
                 by_param[param].narrow(values, start)
         ignored = [shard.param for shard in shards if shard.values is shard.param]
         super().__init__(shards, flats + ignored)
@@ -208,6 +202,18 @@ class FullPartition(Partition):
 def _widens(shards: list[Shard], group: dist.ProcessGroup | None) -> bool:
     dtypes = {shard.param.dtype for shard in shards if shard.param.requires_grad}
     return any(sum_dtype(dtype, dist.get_world_size(group)) != dtype for dtype in dtypes)
+
+
+def _share(grad: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """This rank's term of the mean. A ring adds one at a time, so a 16-bit sum drifts as the ranks grow."""
+    ranks = dist.get_world_size(group)
+    return grad.to(sum_dtype(grad.dtype, ranks)).div_(ranks)  # first, or an fp16 sum could overflow
+
+
+def _average_bucket(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    grads = bucket.buffer()
+    summed = dist.all_reduce(_share(grads, group), group=group, async_op=True).get_future()
+    return summed.then(lambda done: grads.copy_(done.value()[0]))
 
 
 def shard_fully(

@@ -5,16 +5,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from colossalai.accelerator import get_accelerator
-from colossalai.shardformer.layer._operation import (
-    gather_forward_split_backward,
-    reduce_backward,
-    reduce_forward,
-)
 from colossalai.shardformer.policies.base_policy import ModulePolicyDescription, Policy
 from torch import nn
 
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.compat.modules import recast
+from llm_quant.compat.sharding import gather_forward_split_backward, reduce_backward, reduce_forward
 from llm_quant.models.gpt.model import Attention, QuantGPT
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import WeightSource

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -43,8 +42,8 @@ def measuring(
                 vars(each)["probe"] = None
 
 
-def _add(sums: Sums, key: tuple[str, str], *values: torch.Tensor) -> None:
-    sums[key] = torch.stack([value.double() for value in values]) + sums.get(key, 0)
+def _add(sums: Sums, key: tuple[str, str], values: torch.Tensor) -> None:
+    sums[key] = values.double() + sums.get(key, 0)
 
 
 @torch.no_grad()
@@ -64,22 +63,22 @@ def _measure_operand(
             exact.count_nonzero(),
         ]
     )
-    _add(sums, (component, role), *totals * (len(matrix) / len(exact)))
+    _add(sums, (component, role), totals * (len(matrix) / len(exact)))
 
 
 def _measure_update(
     sums: Sums, component: str, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor
 ) -> None:
     intended, applied = exact - before, stored - before
-    _add(sums, (component, "updates"), intended @ intended, intended @ applied)
+    _add(sums, (component, "updates"), torch.stack([intended @ intended, intended @ applied]))
 
 
 def summarize(*all_sums: Sums) -> dict[str, float]:
     """Metrics named `diagnostics/COMPONENT/...`; docs/precision.md defines them."""
-    totals: dict[tuple[str, str], torch.Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64))
+    totals: Sums = {}
     for sums in all_sums:
         for key, values in sums.items():
-            totals[key] = totals[key] + values.cpu()
+            _add(totals, key, values.cpu())
     metrics = {}
     for (component, kind), values in sorted(totals.items()):
         prefix = f"diagnostics/{component}/{kind}"

@@ -23,6 +23,7 @@ class Adam(Optimizer):
     """
 
     is_elementwise = True
+    unpack_state = staticmethod(eight_bit.expand)
 
     def __init__(
         self,
@@ -90,10 +91,9 @@ class Adam(Optimizer):
             for keys in compiled.values():
                 one_pass.update(group, self.state, keys, grad_factor, self.decoupled, self.probe)
             if in_place:
-                weights, grads, means, squares, steps = map(list, zip(*in_place, strict=True))
                 if grad_factor != 1:
-                    torch._foreach_mul_(grads, grad_factor)
-                self._fused(group, weights, grads, means, squares, steps)
+                    torch._foreach_mul_([grad for _, grad, *_ in in_place], grad_factor)
+                self._fused(group, in_place)
         return loss
 
     def _rounds_all_stochastically(self, param: torch.Tensor) -> bool:
@@ -117,7 +117,7 @@ class Adam(Optimizer):
             else:
                 stored = [state[name].view(-1)[part] for name in ("exp_avg", "exp_avg_sq")]
                 exact = [moment.float() for moment in stored]
-                self._fused(group, [weight], [grad], exact[:1], exact[1:], [state["step"]])
+                self._fused(group, [(weight, grad, *exact, state["step"])])
                 _store(stored[0], exact[0], rule, f"{key}/{start}/mean")
                 _store(stored[1], exact[1], rule, f"{key}/{start}/square")
             target = values.view(-1)[part]
@@ -130,22 +130,13 @@ class Adam(Optimizer):
         if values is not param:
             param.copy_(values)
 
-    def _fused(
-        self,
-        group: dict[str, Any],
-        weights: list[torch.Tensor],
-        grads: list[torch.Tensor],
-        means: list[torch.Tensor],
-        squares: list[torch.Tensor],
-        steps: list[int],
-    ) -> None:
-        counts = {step: weights[0].new_full((), step) for step in set(steps)}
-        kernel = torch._fused_adamw_ if self.decoupled else torch._fused_adam_
+    def _fused(self, group: dict[str, Any], rows: list[Any]) -> None:
+        """A row is a weight, its gradient and its two moments, all in fp32, and its step count."""
+        *tensors, steps = map(list, zip(*rows, strict=True))
+        counts = {step: rows[0][0].new_full((), step) for step in set(steps)}
+        kernel: Any = torch._fused_adamw_ if self.decoupled else torch._fused_adam_
         kernel(
-            weights,
-            grads,
-            means,
-            squares,
+            *tensors,
             [],
             [counts[step] for step in steps],
             lr=float(group["lr"]),
@@ -171,9 +162,7 @@ class Adam(Optimizer):
         if state["exp_avg"].dtype != torch.uint8:
             saved = eight_bit.expand(saved)
         elif saved["exp_avg"].dtype != torch.uint8:
-            saved = eight_bit.compress(
-                {**saved, **{key: saved[key].to(param.device) for key in eight_bit.SIGNED}}
-            )
+            saved = eight_bit.compress(saved, param.device)
         for name, value in state.items():
             state[name] = (
                 value.copy_(saved[name].reshape(value.shape)) if torch.is_tensor(value) else saved[name]

@@ -40,18 +40,16 @@ def expand(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def compress(state: dict[str, Any]) -> dict[str, Any]:
+def compress(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The inverse of `expand`. bitsandbytes' own, on a CPU, turns zero and values near it into 2**-16."""
     state = dict(state)
     for name, signed in SIGNED.items():
-        values = state[name].float().flatten()
-        book = _code_book(signed, values.device)
+        values = state[name].to(device, torch.float32).flatten()
+        book = _code_book(signed, device)
         blocks = F.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
-        peaks = blocks.abs().amax(1, keepdim=True)
-        codes = torch.bucketize(
-            blocks / peaks.where(peaks > 0, 1), (book[1:] + book[:-1]) / 2, out_int32=True
-        )
-        state[name], state[f"{name}_absmax"] = codes.flatten()[: len(values)].byte(), peaks.flatten()
+        amax = blocks.abs().amax(1, keepdim=True)
+        codes = torch.bucketize(blocks / amax.where(amax > 0, 1), (book[1:] + book[:-1]) / 2, out_int32=True)
+        state[name], state[f"{name}_absmax"] = codes.flatten()[: len(values)].byte(), amax.flatten()
     return state
 
 

@@ -69,14 +69,10 @@ def _chunks(param: torch.Tensor, state: dict[str, Any], key: str) -> Iterator[_O
     assert param.grad is not None
     flat = [tensor.view(-1) for tensor in (param, param.grad, state["exp_avg"], state["exp_avg_sq"])]
     size = _CHUNK[param.device.type]
-    whole = param.numel() <= size
-    for index, chunk in enumerate(
-        [flat] if whole else zip(*(each.split(size) for each in flat), strict=True)
-    ):
-        yield [
-            *chunk,
-            *(noise(f"{key}/{index}/{which}", chunk[0].numel(), param.device) for which in range(3)),
-        ]
+    chunks = [flat] if param.numel() <= size else zip(*(each.split(size) for each in flat), strict=True)
+    for index, chunk in enumerate(chunks):
+        noises = (noise(f"{key}/{index}/{which}", chunk[0].numel(), param.device) for which in range(3))
+        yield [*chunk, *noises]
 
 
 def _run(batch: list[_Operands], numbers: torch.Tensor) -> None:

@@ -38,9 +38,8 @@ class Optimizer(torch.optim.Optimizer):
             raise InputError(f"The weight update {chosen!r} is not one of {UPDATES}.{hint}")
         if dtype == torch.float32:
             return None
-        return chosen or (
-            "stochastic" if dtype == torch.bfloat16 and "stochastic" in self.updates else "master"
-        )
+        by_rounding = dtype == torch.bfloat16 and "stochastic" in self.updates
+        return chosen or ("stochastic" if by_rounding else "master")
 
     @property
     def mup_settings(self) -> dict[str, Any] | None:
@@ -58,6 +57,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def export_state(self, param: torch.Tensor) -> dict[str, Any]:
         return self.state.get(param, {})
+
+    @staticmethod
+    def unpack_state(state: dict[str, Any]) -> dict[str, Any]:
+        """An exported state with a value for each of the weight's, so that it can be cut anew."""
+        return state
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
         """Take over a state as exported, or as cut anew and flattened for another layout."""

@@ -6,7 +6,7 @@ import torch
 
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
-from llm_quant.models.gpt.spec import COMPONENT_DTYPES
+from llm_quant.models.protocol import COMPONENT_DTYPES
 from llm_quant.precision import RECIPES, Adam, apply_quantization
 from llm_quant.precision.formats.dtypes import DTYPES
 from tests.models.tools import TINY, all_gradients, tiny_gpt, tokens

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from llm_quant import models
 from llm_quant.models.gpt.sizes import SIZES
-from llm_quant.models.gpt.spec import COMPONENT_DTYPES, EXTENSIONS
+from llm_quant.models.gpt.spec import EXTENSIONS
+from llm_quant.models.protocol import COMPONENT_DTYPES
 from tests.models.tools import NO_DROPOUT, TINY, tiny_gpt, tokens
 from tests.precision.tools import gradients
 from tests.ranks import run_ranks

@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM, GPTNeoXConfig, OPTConfig
 
 from llm_quant.errors import InputError
 from llm_quant.models import TransformersLM, TransformersSpec
+from llm_quant.models.convert import spec_from_transformers
 from llm_quant.precision import apply_quantization, describe_precision
+from llm_quant.precision.layers.apply import weighted_modules
 
 SMALL = dict(hidden_size=32, depth=2, num_heads=4, vocab_size=256)
 LLAMA = dict(intermediate_size=48, num_key_value_heads=2)
@@ -219,6 +221,16 @@ def test_a_layer_answers_to_our_name_and_to_that_of_transformers(family, theirs)
         apply_quantization(model, {pattern: "int8"})
         assert [name for name, module in model.named_modules() if getattr(module, "recipe", None)] == [theirs]
         assert model.layer_name(theirs) == "blocks.1.attn.query_key_value"
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_every_layer_keeps_its_name_when_the_model_is_read_as_ours(family):
+    """`train` may hold such a model in transformers' class, and `eval` of its export holds it in ours."""
+    theirs = TransformersSpec.from_arguments(FAMILIES[family], **SMALL)
+    names = []
+    for model in theirs.skeleton(), spec_from_transformers(theirs.config).skeleton():
+        names.append({(component, model.layer_name(path)) for component, path, _ in weighted_modules(model)})
+    assert names[0] == names[1]
 
 
 def test_the_blocks_of_any_family_have_our_name():

@@ -194,7 +194,9 @@ def test_eight_bit_moments_can_be_cut_anew(size, device):
 def test_compressing_moments_keeps_zeros_and_small_values():
     """A second moment that became zero under a first that did not would blow up the next update."""
     square = torch.tensor([1.0, 0, 1e-3, 1e-4, 1e-5, 3e-6]).repeat(64)
-    state = eight_bit.expand(eight_bit.compress({"exp_avg": -square.sqrt(), "exp_avg_sq": square}))
+    state = eight_bit.expand(
+        eight_bit.compress({"exp_avg": -square.sqrt(), "exp_avg_sq": square}, square.device)
+    )
     torch.testing.assert_close(state["exp_avg_sq"], square, rtol=0.3, atol=0)
     torch.testing.assert_close(state["exp_avg"], -square.sqrt(), rtol=0.3, atol=0)
 
