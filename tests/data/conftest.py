@@ -10,6 +10,7 @@ import tokenizers
 import zstandard
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from llm_quant import hub
 from llm_quant.data import load_tokenizer, open_corpus
 from llm_quant.notices import held_back
 
@@ -75,6 +76,13 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("LLM_QUANT_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_hub(monkeypatch):
+    """For this process and its children. tests/test_hub.py has a hub of its own."""
+    monkeypatch.setattr(hub, "download", lambda name, file: pytest.fail(f"asked the hub for {name}"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture(scope="session")

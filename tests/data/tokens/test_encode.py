@@ -18,12 +18,9 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(encode, "_BATCH_CHARS", 5000)
 
 
-@pytest.mark.parametrize(
-    "family", ["bytes", "gpt2", "prefix-space", "llama", pytest.param("hub", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("family", ["bytes", "gpt2", "prefix-space", "llama"])
 def test_pieces_give_the_tokens_of_the_whole(family, tmp_path, write):
-    spec = {"bytes": "bytes", "hub": "gpt2"}.get(family)
-    tokenizer = load_tokenizer(spec) if spec else load_trained(family, tmp_path)
+    tokenizer = load_tokenizer(family) if family == "bytes" else load_trained(family, tmp_path)
     no_spaces = "".join(prose(1500, seed=1).split())
     whole = prose(8000) + no_spaces + " " * 1001 + "the" * 700 + "\n" * 999 + "." * 1000 + prose(2000, seed=2)
     expected = tokenizer.encode(whole)
