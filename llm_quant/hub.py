@@ -1,7 +1,8 @@
 """Files of a model on the Hugging Face hub. The messages here follow a caller's, which names the setting."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
+from itertools import product
 from pathlib import Path
 
 from llm_quant.errors import InputError
@@ -22,10 +23,10 @@ def full_name(name: str) -> str:
     return GPT2 if name == "gpt2" else name
 
 
-def fetch(name: str, *files: str) -> Path | None:
-    """The first of `files` in the cache, or else the first that the hub has."""
-    found = chain((cached(name, file) for file in files), (download(name, file) for file in files))
-    return next(filter(None, found), None)
+def fetch(name: str, *files: str, suffices: Callable[[Path], bool] = Path.is_file) -> Path | None:
+    """The first of `files` that `suffices`: in the cache, or else on the hub."""
+    found = (find(name, file) for find, file in product((cached, download), files))
+    return next((file for file in found if file and suffices(file)), None)
 
 
 def cached(name: str, file: str) -> Path | None:

@@ -6,7 +6,7 @@
 Internal: `__all__` is for the other packages here.
 """
 
-from llm_quant.data.convert import Prepared, prepare
+from llm_quant.data.convert import prepare
 from llm_quant.data.corpus import RULES, Corpus, open_corpus, read_tokens
 from llm_quant.data.loaders import IGNORE_INDEX, TrainLoader, ValidationLoader
 from llm_quant.data.tokens.tokenizer import GPT2_TOKENIZER, Tokenizer, load_tokenizer
@@ -17,7 +17,6 @@ __all__ = [
     "IGNORE_INDEX",
     "RULES",
     "Corpus",
-    "Prepared",
     "Tokenizer",
     "Tokens",
     "TrainLoader",

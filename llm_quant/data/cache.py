@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def cache_folder() -> Path:
 def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object]) -> IndexedCorpus:
     """The tokens of `files`. If missing or damaged, one process calls `write(prefix)` and others wait."""
     folder = cache_folder()
-    key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_remembered(_hash, files)}"
+    key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_digest(files, _stored_bytes(files))}"
     prefix = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
     with suppress(InputError):  # a hit takes no lock, so a read-only cache serves too
         return IndexedCorpus(prefix, tokenizer)
@@ -55,44 +55,34 @@ def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], obje
 
 def text_digest(file: Path) -> str:
     """The same for two files of the same text, however each is compressed."""
-    return _remembered(_hash_text, [file], ".text")
+    return _digest([file], map(str.encode, read_text(file)), ".text")
 
 
-def _remembered(hash_of: Callable[[list[Path]], str], files: list[Path], kind: str = "") -> str:
-    """A large corpus's hash is remembered until a file is touched, so that a restart need not read it."""
-    folder = cache_folder()
+def _digest(files: list[Path], content: Iterator[bytes], kind: str = "") -> str:
+    """A large corpus's is remembered until a file is touched, so that a restart need not read `content`."""
+    digest = hashlib.sha256()
     try:
         stats = [file.stat() for file in files]
-        if sum(stat.st_size for stat in stats) <= REMEMBER_ABOVE_BYTES:
-            return hash_of(files)
         state = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         identity = repr(([file.resolve() for file in files], state))
-        note = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}{kind}.sha256"
+        note = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}{kind}.sha256"
         with suppress(OSError):
-            if len(digest := note.read_text(errors="replace")) == 64:  # else it is being written just now
-                return digest
-        digest = hash_of(files)
+            if len(remembered := note.read_text(errors="replace")) == 64:  # else it is being written just now
+                return remembered
+        for block in content:
+            digest.update(block)
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
-    return digest
-
-
-def _hash_text(files: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        for chunk in read_text(path):
-            digest.update(chunk.encode())
+    if sum(stat.st_size for stat in stats) > REMEMBER_ABOVE_BYTES:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(digest.hexdigest())
     return digest.hexdigest()
 
 
-def _hash(files: list[Path]) -> str:
-    digest = hashlib.sha256()
+def _stored_bytes(files: list[Path]) -> Iterator[bytes]:
     for path in files:
-        digest.update(f"{path.stat().st_size}:".encode())  # where one file ends and the next starts matters
+        yield f"{path.stat().st_size}:".encode()  # where one file ends and the next starts matters
         with path.open("rb") as file:
             while block := file.read(1 << 20):
-                digest.update(block)
-    return digest.hexdigest()
+                yield block

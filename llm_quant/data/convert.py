@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_quant.data.files.find import describe, find, one_kind
+from llm_quant.data.files.find import find, one_kind
+from llm_quant.data.files.kinds import name_some
 from llm_quant.data.files.splits import locate
 from llm_quant.data.readers.documents import is_plain_text
 from llm_quant.data.tokens.encode import encode_files
@@ -28,7 +29,6 @@ _CONVERT = "To read one column of a CSV, convert it to JSON Lines or Parquet."
 class Prepared:
     documents: int
     tokens: int
-    skipped: int  # bad records
     bin_path: Path
     idx_path: Path
 
@@ -48,7 +48,7 @@ def prepare(
         raise InputError(f"--out {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}.")
     if prefix.suffix in (".bin", ".idx"):
         prefix = prefix.with_suffix("")
-    splits, data = find(*names, ignored=pair(prefix)), describe(*names)
+    splits, data = find(*names, ignored=pair(prefix)), name_some(names, 1)
     if len(splits) > 1:
         raise InputError(
             f"{data} has the splits {', '.join(splits)}, and an indexed corpus holds one. Give it as DATA, "
@@ -60,11 +60,6 @@ def prepare(
     if text_field is not None and all(map(is_plain_text, files)):
         raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields. {_CONVERT}")
     try:
-        for output in filter(Path.exists, pair(prefix)):
-            if not output.is_file() or any(output.samefile(file) for file in files):
-                raise InputError(
-                    f"--out {prefix} would overwrite {output}, an input or a folder. Choose another."
-                )
         if text_field is not None or not has_ids(files):
             return tokenize(files, data, tokenizer, prefix, skip_bad_records, text_field or "text")
         if skip_bad_records:
@@ -103,19 +98,17 @@ def tokenize(
         logger.warning(
             f"Warning: {sheet} is read as one document, with its header and all its columns. {_CONVERT}"
         )
-    runs = encode_files(files, tokenizer, count_skipped if skip else None, field)
-    documents, tokens = write_indexed(
-        prefix, _watched(runs, source, counts), tokenizer.vocab_size, tokenizer.eos_id
-    )
+    runs = _watched(encode_files(files, tokenizer, count_skipped if skip else None, field), source, counts)
+    documents, tokens = write_indexed(prefix, runs, tokenizer.vocab_size, tokenizer.eos_id)
     logger.info(f"Tokenized {counted(documents, 'document')} into {tokens:,} tokens{_list(counts)}")
-    return Prepared(documents, tokens, counts[_SKIPPED], *pair(prefix))
+    return Prepared(documents, tokens, *pair(prefix))
 
 
 def copy_rows(rows: Rows, prefix: Path) -> Prepared:
     runs = _watched(rows.runs(), rows.source, rows.counts)
     count, tokens = write_indexed(prefix, runs, rows.tokenizer.vocab_size, end_id=None)
     logger.info(f"Copied {counted(count, 'row')} of {rows.source}: {tokens:,} tokens{_list(rows.counts)}")
-    return Prepared(count, tokens, 0, *pair(prefix))
+    return Prepared(count, tokens, *pair(prefix))
 
 
 def _watched(runs: Iterable[Run], source: str, counts: Counter[str]) -> Iterator[Run]:

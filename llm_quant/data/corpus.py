@@ -28,8 +28,10 @@ from llm_quant.errors import InputError
 logger = logging.getLogger(__name__)
 
 RULES = 2  # which files are read and which tokens validate. A stored run keeps the rules that it began with
-_LAST_HUNDREDTH = (99, 1, 0)
+_LAST_HUNDREDTH = Fraction(99, 100), Fraction(1)
 _GIVE_OTHER_TEXT = "Give it text that is not trained on, or leave it out to hold out a part of DATA."
+
+Shares = tuple[Fraction, Fraction]  # of the tokens, up to the end of training and of validation
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,7 @@ def open_corpus(
     _check_settings(split, val_data, rules)
     val_data = None if val_data is None else str(val_data)
     val_files = [] if val_data is None else _files_to_score(val_data, "VAL_DATA", str(data) == val_data)
-    own_validation = None
+    validation = None
     if data is None:
         source = "the Python standard library"
         train_files, validation_files = standard_library()
@@ -77,7 +79,7 @@ def open_corpus(
         if held_out and split is None and val_data is None:
             which = f"the {held_out} split of {source}: {name_some(splits[held_out], 2)}"
             logger.warning(f"Validating on {which}.{_unread(splits, name, held_out)}")
-            own_validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer)
+            validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer)
         elif len(splits) > 1:
             action = "Training on" if split is None else "SPLIT divides"
             others = {key: each for key, each in splits.items() if each != val_files}
@@ -85,15 +87,32 @@ def open_corpus(
         indexed, block = _open(files, source, tokenizer)
 
     if val_data is not None:
-        end = _cut(shares[0] if shares else Fraction(1), len(indexed.tokens), block)
-        return _with_validation(indexed, end, _open_val_data(val_files, val_data, indexed, tokenizer), source)
-    if own_validation:
-        if own_validation.digest == indexed.digest:
-            logger.warning(f"Warning: the {held_out} split of {source} is a copy of its training split.")
-        return _with_validation(indexed, len(indexed.tokens), own_validation, source)
-    if shares is None and rules > 1 and (stretches := spread(len(indexed.tokens), block)):
-        return _with_stretches_held_out(indexed, stretches, source)
-    return _cut_in_order(indexed, shares or _split_points(_LAST_HUNDREDTH), block, source)
+        try:
+            validation, _ = _open(val_files, val_data, tokenizer)
+        except InputError as error:
+            raise InputError(f"VAL_DATA: {error}") from None
+        if validation.digest == indexed.digest:
+            raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")
+    elif validation and validation.digest == indexed.digest:
+        logger.warning(f"Warning: the {held_out} split of {source} is a copy of its training split.")
+    parts, cuts = _divide(indexed.tokens, block, validation, shares, rules)
+    fingerprint = hashlib.sha256(" ".join(map(str, [indexed.digest, *cuts])).encode()).hexdigest()[:16]
+    return Corpus(*parts, fingerprint, source)
+
+
+def _divide(
+    tokens: Tokens, block: int, validation: IndexedCorpus | None, shares: Shares | None, rules: int
+) -> tuple[tuple[Tokens, Tokens, Tokens], Sequence[object]]:
+    """The training, validation and test tokens, and what the fingerprint holds of that division."""
+    if validation:
+        end = _cut(shares[0], len(tokens), block) if shares else len(tokens)
+        cuts = [validation.digest] if end == len(tokens) else [validation.digest, str(end)]
+        return (tokens.part(0, end), validation.tokens, tokens.part(end)), cuts
+    if shares is None and rules > 1 and (stretches := spread(len(tokens), block)):
+        train = tokens.joined(between(stretches, len(tokens)))
+        return (train, tokens.joined(stretches), tokens.part(0, 0)), stretches
+    first, second = (_cut(share, len(tokens), block) for share in shares or _LAST_HUNDREDTH)
+    return (tokens.part(0, first), tokens.part(first, second), tokens.part(second)), [first, second]
 
 
 def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray:
@@ -115,7 +134,7 @@ def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: 
         )
 
 
-def _split_points(split: Sequence[float]) -> tuple[Fraction, Fraction]:
+def _split_points(split: Sequence[float]) -> Shares:
     train, validation, test = (Fraction(str(share)) for share in split)  # by way of str, 0.1 is a tenth
     total = train + validation + test
     return train / total, (train + validation) / total
@@ -124,10 +143,6 @@ def _split_points(split: Sequence[float]) -> tuple[Fraction, Fraction]:
 def _cut(share: Fraction, count: int, block: int) -> int:
     position = round(share * count)
     return position if position == count else position - position % block
-
-
-def _fingerprint(*parts: object) -> str:
-    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
 def _unread(splits: Splits, *read: str) -> str:
@@ -161,38 +176,6 @@ def _apart_from(val_files: list[Path], files: list[Path], source: str) -> list[P
     if inside:
         logger.warning(f"Left out of {source}, as part of VAL_DATA: {name_some(list(inside))}.")
     return [file for file in files if file not in inside]
-
-
-def _open_val_data(
-    files: list[Path], val_data: str, train: IndexedCorpus, tokenizer: Tokenizer
-) -> IndexedCorpus:
-    one_kind(files, val_data, "VAL_DATA")
-    try:
-        validation, _ = _open(files, val_data, tokenizer)
-    except InputError as error:
-        raise InputError(f"VAL_DATA: {error}") from None
-    if validation.digest == train.digest:
-        raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")
-    return validation
-
-
-def _with_validation(train: IndexedCorpus, end: int, validation: IndexedCorpus, source: str) -> Corpus:
-    cut = [] if end == len(train.tokens) else [end]
-    fingerprint = _fingerprint(train.digest, validation.digest, *cut)
-    return Corpus(train.tokens.part(0, end), validation.tokens, train.tokens.part(end), fingerprint, source)
-
-
-def _with_stretches_held_out(indexed: IndexedCorpus, stretches: list[range], source: str) -> Corpus:
-    tokens = indexed.tokens
-    parts = tokens.joined(between(stretches, len(tokens))), tokens.joined(stretches), tokens.part(0, 0)
-    return Corpus(*parts, _fingerprint(indexed.digest, *stretches), source)
-
-
-def _cut_in_order(indexed: IndexedCorpus, shares: Sequence[Fraction], block: int, source: str) -> Corpus:
-    tokens = indexed.tokens
-    first, second = (_cut(share, len(tokens), block) for share in shares)
-    parts = tokens.part(0, first), tokens.part(first, second), tokens.part(second)
-    return Corpus(*parts, _fingerprint(indexed.digest, first, second), source)
 
 
 def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[IndexedCorpus, int]:

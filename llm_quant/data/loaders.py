@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,34 +21,56 @@ if TYPE_CHECKING:
 IGNORE_INDEX = -100
 
 
-class TrainLoader:
+@dataclass(eq=False)
+class _Loader:
+    tokens: Tokens | np.ndarray
+    _: KW_ONLY
+    seq_length: int
+    batch_size: int
+    rank: int
+    world_size: int
+    vocab_size: int
+    workers: int = 0
+
+    def _rows(self, index: int) -> range:
+        """The ranks take turns at the rows, a batch at a time. These are this rank's in turn `index`."""
+        start = (index * self.world_size + self.rank) * self.batch_size
+        return range(start, start + self.batch_size)
+
+    def _batch(self, starts: Sequence[int]) -> tuple[Tensor, Tensor]:
+        import torch  # here, so that preparing a corpus does not wait for it
+
+        ids = np.zeros((self.batch_size, self.seq_length), np.int64)
+        for row, start in enumerate(starts):
+            ids[row] = self.tokens[start : start + self.seq_length]
+        # Opening a large corpus checks only a sample, and a GPU's assertion on a bad id names nothing.
+        if (at := first_outside(ids, self.vocab_size)) is not None:
+            raise InputError(
+                f"{getattr(self.tokens, 'path', 'The corpus')} holds id {ids.flat[at]}, outside the "
+                f"vocabulary of {self.vocab_size:,} ids. Set TOKENIZER to the one that made it."
+            )
+        labels = ids.copy()
+        labels[len(starts) :] = IGNORE_INDEX
+        return torch.from_numpy(ids), torch.from_numpy(labels)
+
+
+@dataclass(eq=False, kw_only=True)
+class TrainLoader(_Loader):
     """One rank's micro-batches `(input_ids, labels)`. The labels equal the inputs: the loss shifts them."""
 
-    def __init__(
-        self,
-        tokens: Tokens | np.ndarray,
-        *,
-        seq_length: int,
-        batch_size: int,
-        accumulation: int,
-        rank: int,
-        world_size: int,
-        seed: int,
-        vocab_size: int,
-        workers: int = 0,
-    ) -> None:
-        self.tokens, self.seq_length, self.vocab_size = tokens, seq_length, vocab_size
-        self.batch_size, self.accumulation, self.seed = batch_size, accumulation, seed
-        self.rank, self.world_size, self.workers = rank, world_size, workers
-        self.windows = len(tokens) // seq_length
-        global_batch = batch_size * accumulation * world_size
+    accumulation: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.windows = len(self.tokens) // self.seq_length
+        global_batch = self.batch_size * self.accumulation * self.world_size
         self.steps_per_epoch = self.windows // global_batch
         if not self.steps_per_epoch:
             raise InputError(
-                f"The corpus has {len(tokens):,} training tokens, and one step takes "
-                f"{global_batch * seq_length:,}: BATCH_SIZE {batch_size} × SEQ_LENGTH {seq_length} × "
-                f"accumulation {accumulation} × data-parallel ranks {world_size}. "
-                "Lower BATCH_SIZE or SEQ_LENGTH, or give more DATA."
+                f"The corpus has {len(self.tokens):,} training tokens, and one step takes "
+                f"{global_batch * self.seq_length:,}: BATCH_SIZE {self.batch_size} × SEQ_LENGTH "
+                f"{self.seq_length} × accumulation {self.accumulation} × data-parallel ranks "
+                f"{self.world_size}. Lower BATCH_SIZE or SEQ_LENGTH, or give more DATA."
             )
         self._position = 0  # in micro-batches, across epochs
 
@@ -66,33 +89,22 @@ class TrainLoader:
             yield batch
 
     def _read(self, epoch: int, index: int) -> tuple[Tensor, Tensor]:
-        start, key = (index * self.world_size + self.rank) * self.batch_size, f"{self.seed} {epoch}"
-        windows = [permute(start + row, self.windows, key) for row in range(self.batch_size)]
-        starts = [window * self.seq_length for window in windows]
-        return _batch(self.tokens, starts, self.batch_size, self.seq_length, self.vocab_size)
+        windows = [permute(row, self.windows, f"{self.seed} {epoch}") for row in self._rows(index)]
+        return self._batch([window * self.seq_length for window in windows])
 
 
-class ValidationLoader:
+@dataclass(eq=False, kw_only=True)
+class ValidationLoader(_Loader):
     """One rank's share of a fixed set of windows. Filler rows keep ranks in step and count for nothing."""
 
-    def __init__(
-        self,
-        tokens: Tokens | np.ndarray,
-        *,
-        seq_length: int,
-        batch_size: int,
-        rank: int,
-        world_size: int,
-        max_windows: int | None,
-        vocab_size: int,
-        workers: int = 0,
-    ) -> None:
-        self.tokens, self.batch_size, self.vocab_size = tokens, batch_size, vocab_size
-        self.rank, self.world_size, self.workers = rank, world_size, workers
+    max_windows: int | None
+
+    def __post_init__(self) -> None:
+        tokens, max_windows = self.tokens, self.max_windows
         # Stretches from all over a corpus are of one length. No window joins two, which are unrelated text.
         stretches = len(tokens.stretches) if isinstance(tokens, Tokens) and len(tokens) else 1
         self._stretch = len(tokens) // stretches
-        self.seq_length = min(seq_length, self._stretch)
+        self.seq_length = min(self.seq_length, self._stretch)
         self._in_stretch = self._stretch // self.seq_length if len(tokens) >= 2 else 0
         self._available = stretches * self._in_stretch
         self.windows = self._available if max_windows is None else min(self._available, max_windows)
@@ -104,11 +116,10 @@ class ValidationLoader:
         return map_ahead(self._read, range(len(self)), self.workers)
 
     def _read(self, index: int) -> tuple[Tensor, Tensor]:
-        start = (index * self.world_size + self.rank) * self.batch_size
-        rows = range(start, min(start + self.batch_size, self.windows))
+        rows = [row for row in self._rows(index) if row < self.windows]
         places = [divmod(row * self._available // self.windows, self._in_stretch) for row in rows]
         starts = [stretch * self._stretch + window * self.seq_length for stretch, window in places]
-        return _batch(self.tokens, starts, self.batch_size, self.seq_length, self.vocab_size)
+        return self._batch(starts)
 
 
 def permute(index: int, size: int, key: str) -> int:
@@ -127,22 +138,3 @@ def permute(index: int, size: int, key: str) -> int:
         index = left << half | right
         if index < size:
             return index
-
-
-def _batch(
-    tokens: Tokens | np.ndarray, starts: Sequence[int], rows: int, length: int, vocab_size: int
-) -> tuple[Tensor, Tensor]:
-    import torch  # here, so that preparing a corpus does not wait for it
-
-    ids = np.zeros((rows, length), np.int64)
-    for row, start in enumerate(starts):
-        ids[row] = tokens[start : start + length]
-    # A large corpus was only sampled on opening, and on a GPU a bad id is an assertion that names nothing.
-    if (at := first_outside(ids, vocab_size)) is not None:
-        raise InputError(
-            f"{getattr(tokens, 'path', 'The corpus')} holds id {ids.flat[at]}, outside the "
-            f"vocabulary of {vocab_size:,} ids. Set TOKENIZER to the one that made it."
-        )
-    labels = ids.copy()
-    labels[len(starts) :] = IGNORE_INDEX
-    return torch.from_numpy(ids), torch.from_numpy(labels)

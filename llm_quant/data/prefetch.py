@@ -14,14 +14,11 @@ def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], workers
     if not workers:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="llm-quant-data")
     pending: deque[Future[Result]] = deque()
-    try:
+    with ThreadPoolExecutor(workers, thread_name_prefix="llm-quant-data") as pool:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -44,7 +44,7 @@ def test_a_large_corpus_is_hashed_again_only_when_touched(as_bytes, write, monke
     data = write("one")
     assert tokenizes(data, as_bytes)
     with monkeypatch.context() as patch:
-        patch.setattr(cache_module, "_hash", None)
+        patch.setattr(cache_module, "_stored_bytes", lambda files: map(pytest.fail, ["read again"]))
         assert not tokenizes(data, as_bytes)
     os.utime(write("two"), (0, 0))
     assert as_bytes.decode(read_tokens(data, as_bytes)) == "two"

@@ -20,7 +20,7 @@ def test_documents_are_packed_with_an_end_id_after_each(bpe, write):
     data = write('{"text": "the cat"}\n{"text": "then"}\n')
     packed = [*bpe.encode("the cat"), bpe.eos_id, *bpe.encode("then"), bpe.eos_id]
     corpus = open_corpus(data, bpe, (2, 1, 1))
-    assert np.concatenate([corpus.train, corpus.validation, corpus.test]).tolist() == packed
+    assert np.concatenate([corpus.train[:], corpus.validation[:], corpus.test[:]]).tolist() == packed
     assert read_tokens(data, bpe).tolist() == packed[:-1]
 
 
@@ -82,7 +82,7 @@ def test_the_built_in_corpus_is_split_by_file_unless_told_otherwise(as_bytes):
     assert not set(train_files) & set(validation_files)
     assert 3e6 < len(corpus.train) < 7e6 and len(corpus.validation) > 1e5 and not len(corpus.test)
     held_out = b"".join(file.read_bytes().replace(b"\r\n", b"\n") + b"\0" for file in validation_files)
-    assert np.asarray(corpus.validation, np.uint8).tobytes() == held_out
+    assert corpus.validation[:].astype(np.uint8).tobytes() == held_out
     assert sizes(open_corpus(None, as_bytes, (2, 1, 1)))[2] == pytest.approx(sum(sizes(corpus)) / 4, abs=1)
 
 
@@ -99,7 +99,7 @@ def test_prepare_counts_what_it_is_told_to_skip(as_bytes, write, tmp_path):
     data = write('{"text": "a"}\n{"text": null}\n{"te')
     with held_back() as notices:
         done = prepare(data, as_bytes, tmp_path / "out", skip_bad_records=True)
-    assert (done.documents, done.skipped) == (1, 2)
+    assert done.documents == 1
     assert "skipped: 2" in notices[-1]
 
 

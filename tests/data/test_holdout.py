@@ -26,7 +26,7 @@ def validated(tokens, seq_length, max_windows=None, vocab_size=256):
 
 
 def shares(ids):
-    return {source: np.mean(np.asarray(ids) == ord(source)) for source in SOURCES}
+    return {source: np.mean(ids[:] == ord(source)) for source in SOURCES}
 
 
 def counting(path, count):

@@ -3,8 +3,8 @@
 import datasets
 import pytest
 import torch
-from llm_quant.inference.generate import generate
 
+from llm_quant.inference.generate import generate
 from llm_quant.models import QuantGPT
 from tests.train import TEXT, assert_same_weights, train
 

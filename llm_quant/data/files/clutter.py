@@ -32,13 +32,15 @@ _METADATA = re.compile(
     re.VERBOSE,
 )
 _LOG = re.compile(r".*\.log|nohup\.out|slurm-.*\.(out|err)|wget-log.*")
+_WANDB_NAME = re.compile(r"(offline-)?run-|debug.*log")
 # What runs, sweeps and the cache write. It matters where their folder is the corpus's own.
 _OUR_NAMES = re.compile(
     r"""(config|summary|sweep|profile)\.json | metrics\.jsonl(\..*)? | trace-rank.*\.json
     | checkpoints | tokenizer | tensorboard | logs | snapshots | slurm | [0-9a-f]{32}\.(bin|idx)""",
     re.VERBOSE,
 )
-_OUR_FORMATS = {
+_OUR_MARKS = {  # near the start of these files
+    ".lock": b"process ",  # all that a run has written as it starts
     "config.json": b'"run_folder_format"',
     "sweep.json": b'"sweep_format"',
     "profile.json": b'"profile_format"',
@@ -116,15 +118,9 @@ def _is_output(folder: Path) -> bool:
         names = {each.name for each in folder.iterdir()}
         has_weights = any(name.endswith((".safetensors", "pytorch_model.bin")) for name in names)
         return (
-            any(name in names and mark in _start(folder / name) for name, mark in _OUR_FORMATS.items())
+            any(name in names and mark in _start(folder / name) for name, mark in _OUR_MARKS.items())
             or (has_weights and bool(names & {"config.json", "checkpoint.json"}))
-            or (
-                ".lock" in names and _start(folder / ".lock").startswith(b"process ")
-            )  # a run that is starting
-            or (
-                folder.name == "wandb"
-                and any(re.match(r"(offline-)?run-|debug.*log", name) for name in names)
-            )
+            or (folder.name == "wandb" and any(map(_WANDB_NAME.match, names)))
             or bool(names & {"coord_check.json", "CACHEDIR.TAG", "pyvenv.cfg"})
             or folder.name in ("__pycache__", "__MACOSX")
             or folder.resolve() == cache_folder().resolve()

@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 import sysconfig
 import zlib
 from collections.abc import Collection
@@ -18,19 +19,7 @@ logger = logging.getLogger(__name__)
 _TABLE_CLUTTER = ("_", "LICENSE", "dataset_info")  # how the names start of what writers put beside tables
 
 _STDLIB_PACKAGES = ("collections", "concurrent/futures", "http", "json", "logging", "urllib")
-_STDLIB_NOT_WRITTEN = (
-    "_sysconfigdata",
-    "_opcode_metadata",
-    "keyword.",
-    "stringprep.",
-    "this.",
-    "token.",
-    "site",
-)
-
-
-def describe(*names: str) -> str:
-    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+_STDLIB_NOT_WRITTEN = re.compile(r"_sysconfigdata|_opcode_metadata|site|(keyword|stringprep|this|token)\.")
 
 
 def expand(name: str, key: str = "DATA") -> Path:
@@ -42,7 +31,7 @@ def expand(name: str, key: str = "DATA") -> Path:
 def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Splits:
     """The files of each split, in order. A file that is named outright is never taken for clutter."""
     paths = [expand(name, key) for name in names or [""]]
-    data, ignored = describe(*names), {file.resolve() for file in ignored}
+    data, ignored = name_some(names, 1), {file.resolve() for file in ignored}
     files: list[Path] = []
     named: set[Path] = set()
     left_out: list[Path] = []
@@ -77,13 +66,13 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
     return {name: [file for file in each if file in kept] for name, each in splits.items()}
 
 
-def one_kind(files: list[Path], data: str, key: str = "DATA") -> Path | list[Path]:
+def one_kind(files: list[Path], data: str) -> Path | list[Path]:
     """The prefix of the indexed corpus that `files` are, or else their tables, or else their text files."""
     if indexed := [file for file in files if file.suffix in INDEXED_SUFFIXES]:
         prefix = indexed[0].with_suffix("")
         if len(indexed) < len(files) or any(file.with_suffix("") != prefix for file in indexed):
             raise InputError(
-                f"{key} {data} holds the tokenized {indexed[0]} among other files. "
+                f"{data} holds the tokenized {indexed[0]} among other files. "
                 f"Give the prefix of one indexed corpus, as in {prefix}, or a glob that matches only text."
             )
         return prefix
@@ -91,7 +80,7 @@ def one_kind(files: list[Path], data: str, key: str = "DATA") -> Path | list[Pat
     for file in files:
         if tables and file.suffix not in TABLE_SUFFIXES and not file.name.startswith(_TABLE_CLUTTER):
             raise InputError(
-                f"{key} {data} holds both tables, such as {tables[0]}, and {file}. Give the folder that "
+                f"{data} holds both tables, such as {tables[0]}, and {file}. Give the folder that "
                 f"`save_to_disk` wrote, or a glob of one kind of file, such as *{tables[0].suffix}."
             )
     return tables or files
@@ -134,7 +123,7 @@ def standard_library() -> tuple[list[Path], list[Path]]:
     train: list[Path] = []
     validation: list[Path] = []
     for file in sorted(file for folder in (".", *_STDLIB_PACKAGES) for file in (root / folder).glob("*.py")):
-        if not file.name.startswith(_STDLIB_NOT_WRITTEN) and file.stat().st_size:
+        if not _STDLIB_NOT_WRITTEN.match(file.name) and file.stat().st_size:
             # Going by name keeps a module on the same side in every version of Python.
             held_out = zlib.crc32(file.relative_to(root).as_posix().encode()) % 20 == 0
             (validation if held_out else train).append(file)

@@ -41,7 +41,7 @@ def _files(data: str) -> list[Path]:
     files, root = matches(path)
     if root is None:
         return files
-    # A run's records were never readable as a corpus, so a run that wrote them here began without them.
+    # A run's own files were never readable as a corpus, so a run that wrote them here began without them.
     outputs = outputs_among(files, root)
     if any(file.name in ("config.json", "metrics.jsonl", "sweep.json") for file in outputs):
         files = [file for file in files if file not in outputs]

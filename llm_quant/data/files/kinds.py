@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 INDEXED_SUFFIXES = (".bin", ".idx")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+MARKUP_SUFFIXES = (".md", ".mdx", ".rst", ".html", ".tex")
 TABLE_SUFFIXES = (".arrow", ".parquet", ".feather")
 
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
@@ -22,12 +24,8 @@ def is_code(file: Path) -> bool:
     return bool(_CODE.fullmatch(file.name)) and not is_language
 
 
-def is_markup(file: Path) -> bool:
-    return file.suffix.lower() in (".md", ".mdx", ".rst", ".html", ".tex")
-
-
 def is_records(file: Path) -> bool:
-    return unpacked(file).suffix.lower() in (".jsonl", ".ndjson", *TABLE_SUFFIXES, *INDEXED_SUFFIXES)
+    return unpacked(file).suffix.lower() in (*JSON_LINES_SUFFIXES, *TABLE_SUFFIXES, *INDEXED_SUFFIXES)
 
 
 def unpacked(file: Path) -> Path:
@@ -35,6 +33,6 @@ def unpacked(file: Path) -> Path:
     return file.with_suffix("") if file.suffix.lower() in _COMPRESSED_SUFFIXES else file
 
 
-def name_some(paths: Sequence[Path], count: int = 5) -> str:
+def name_some(paths: Sequence[Path | str], count: int = 5) -> str:
     more = f" and {len(paths) - count:,} more" if len(paths) > count else ""
     return ", ".join(map(str, paths[:count])) + more

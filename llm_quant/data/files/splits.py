@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_quant.data.files.kinds import is_code, is_markup, name_some
+from llm_quant.data.files.kinds import MARKUP_SUFFIXES, is_code, name_some
 from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -35,13 +35,10 @@ class _Name(NamedTuple):
     """The name of a file or a folder that has a split's word in it."""
 
     word: str
+    split: str  # the one that the word stands for
     rest: tuple[str, ...]  # its other words, without numbers, filler and extensions
     is_last: bool
     is_title: bool
-
-    @property
-    def split(self) -> str:
-        return _SPELLINGS[self.word]
 
 
 def named_splits(files: list[Path]) -> Splits:
@@ -102,7 +99,8 @@ def _names(files: list[Path]) -> dict[Path, list[_Name]]:
     # A project's test/ and its manual's dev/ are parts of it, unless all of it is in such folders.
     is_project = 2 * sum(map(is_code, files)) > len(files)
     for file in files:
-        if is_code(file) or is_markup(file) or (is_project and len(file.absolute().parts) > depth + 1):
+        is_inside_project = is_project and len(file.absolute().parts) > depth + 1
+        if is_code(file) or file.suffix.lower() in MARKUP_SUFFIXES or is_inside_project:
             names[file] = []
     return names
 
@@ -122,7 +120,8 @@ def _parse(name: str, is_file: bool = False) -> _Name | None:
     if not found or (not is_file and len({_SPELLINGS[word] for word in found.values()}) > 1):
         return None  # a folder such as train_test_split holds both
     at = max(found)
-    return _Name(found[at], words[:at] + words[at + 1 :], at == len(words) - 1, " " in name)
+    word, rest = found[at], words[:at] + words[at + 1 :]
+    return _Name(word, _SPELLINGS[word], rest, at == len(words) - 1, " " in name)
 
 
 def saved_splits(folder: Path) -> Splits | None:

@@ -15,32 +15,23 @@ _FORMATS = {rb"PAR1\x15": "Parquet", rb"ARROW1\0\0": "Arrow file", rb"\xff{4}": 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def is_table(path: Path) -> bool:
-    return _format(path) is not None
-
-
 def column_names(path: Path) -> list[str]:
-    with _open(path) as reader:
-        return (reader.schema_arrow if _format(path) == "Parquet" else reader.schema).names
+    with _open(path) as (schema, _):
+        return schema.names
 
 
 def read_batches(path: Path, columns: list[str]) -> Iterator[tuple[int, Any]]:
     """Record batches of these columns, each with the index of its first row."""
     row = 0
-    with _open(path) as reader:
-        if (kind := _format(path)) == "Parquet":
-            stored = reader.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
-        else:
-            stored = (
-                reader if kind == "Arrow stream" else map(reader.get_batch, range(reader.num_record_batches))
-            )
+    with _open(path, columns) as (_, stored):
         for batch in stored:
             for start in range(0, len(batch), BATCH_ROWS):
                 yield row + start, batch.select(columns).slice(start, BATCH_ROWS)
             row += len(batch)
 
 
-def _format(path: Path) -> str | None:
+def table_format(path: Path) -> str | None:
+    """None if the file is no table."""
     try:
         with path.open("rb") as file:
             start = file.read(8)
@@ -50,20 +41,24 @@ def _format(path: Path) -> str | None:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path, columns: list[str] | None = None) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """The schema, and batches that have at least these columns."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    kind = _format(path)
+    kind = table_format(path)
     try:
         with pa.OSFile(os.fsencode(path)) as file:  # not mapped, or its pages would stay resident
             if kind == "Parquet":  # left to itself, it holds a whole row group, of any size
-                yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                yield reader.schema_arrow, reader.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
             elif kind == "Arrow file":
-                yield pa.ipc.open_file(file)
+                reader = pa.ipc.open_file(file)
+                yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
             elif file.read_at(8, max(0, file.size() - 8)) == _END_OF_STREAM:
                 file.seek(0)
-                yield pa.ipc.open_stream(file)
+                reader = pa.ipc.open_stream(file)
+                yield reader.schema, reader
             else:  # pyarrow takes a stream that was cut between two batches for a whole one
                 raise EOFError("it lacks the mark that ends an Arrow stream")
     except (pa.ArrowException, OSError, EOFError) as error:

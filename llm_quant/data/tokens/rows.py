@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from llm_quant.data.loaders import IGNORE_INDEX
-from llm_quant.data.readers.tables import column_names, is_table, read_batches
+from llm_quant.data.readers.tables import column_names, read_batches, table_format
 from llm_quant.data.tokens.indexed import first_outside
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.errors import InputError
@@ -23,13 +23,8 @@ _COLUMNS = ("input_ids", "attention_mask", "labels")
 _REPEATS_OF_PADDING = 4
 
 
-class _Row(NamedTuple):
-    ids: np.ndarray
-    padding: int  # how many tokens were dropped
-
-
 def has_ids(files: list[Path]) -> bool:
-    return bool(files) and is_table(files[0]) and "input_ids" in column_names(files[0])
+    return bool(files and table_format(files[0])) and "input_ids" in column_names(files[0])
 
 
 class Rows:
@@ -38,7 +33,7 @@ class Rows:
     def __init__(self, files: list[Path], source: str, tokenizer: Tokenizer) -> None:
         self.files, self.source, self.tokenizer = files, source, tokenizer
         self.counts: Counter[str] = Counter()  # of what `runs` changed
-        self._first = [row.ids for row in islice(self._read(), SURVEYED_ROWS) if len(row.ids)]
+        self._first = [ids for ids, _ in islice(self._read(), SURVEYED_ROWS) if len(ids)]
         longest = max(map(len, self._first), default=0)
         full = sum(len(ids) == longest for ids in self._first)
         are_blocks = full > 1 and len(self._first) - full <= max(1, full // 10)  # packing leaves remainders
@@ -81,7 +76,8 @@ class Rows:
                     ids = np.append(ids, end)
             yield ids, True
 
-    def _read(self) -> Iterator[_Row]:
+    def _read(self) -> Iterator[tuple[np.ndarray, int]]:
+        """Each row's ids without their padding, and how many tokens that was."""
         for file in self.files:
             if not has_ids([file]):
                 raise InputError(f"{file} is no table with input_ids, unlike {self.files[0]}. Leave it out.")
@@ -90,20 +86,16 @@ class Rows:
                 columns = [_lists(batch[name], name, file, first) for name in names]
                 for index, values in enumerate(zip(*columns, strict=True), first):
                     try:
-                        yield self._unpadded(**dict(zip(names, values, strict=True)))
+                        yield self._unpadded(dict(zip(names, values, strict=True)))
                     except InputError as error:
                         raise InputError(f"{file}, row {index}: {error}") from None
 
-    def _unpadded(
-        self,
-        input_ids: np.ndarray,
-        attention_mask: np.ndarray | None = None,
-        labels: np.ndarray | None = None,
-    ) -> _Row:
+    def _unpadded(self, row: dict[str, np.ndarray]) -> tuple[np.ndarray, int]:
         """Dropping these tokens changes no prediction that counts. Any other mask would, and is refused."""
+        input_ids, attention_mask, labels = row["input_ids"], row.get("attention_mask"), row.get("labels")
         start, stop = 0, len(input_ids)
-        for name, values in (("attention_mask", attention_mask), ("labels", labels)):
-            if values is not None and len(values) != stop:
+        for name, values in row.items():
+            if len(values) != stop:
                 raise InputError(f"{name} has {len(values)} values for {stop} input_ids. Tokenize it again.")
         if attention_mask is not None:
             start, stop = _extent(attention_mask != 0)
@@ -127,7 +119,7 @@ class Rows:
                 f"id {ids[outside]} is outside the vocabulary of {tokenizer.name} "
                 f"({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
             )
-        return _Row(ids, len(input_ids) - len(ids))
+        return ids, len(input_ids) - len(ids)
 
 
 def _extent(flags: np.ndarray) -> tuple[int, int]:
@@ -148,9 +140,7 @@ def _lists(column: Any, name: str, file: Path, first: int) -> list[np.ndarray]:
         ) from None
     values = column.flatten()
     if column.null_count or values.null_count:
-        index = next(
-            index for index, row in enumerate(column.to_pylist(), first) if row is None or None in row
-        )
+        index = next(at for at, row in enumerate(column.to_pylist(), first) if row is None or None in row)
         raise InputError(f"{file}, row {index}: {name} holds a null. Leave such rows out with `filter`.")
     offsets = column.offsets.to_numpy()
     return np.split(values.to_numpy(), offsets[1:-1] - offsets[0])

@@ -5,14 +5,12 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from llm_quant import hub
-from llm_quant.data.readers.text import read_text
 from llm_quant.errors import InputError, did_you_mean
 
 GPT2_TOKENIZER = hub.GPT2
@@ -173,16 +171,9 @@ def _read_json(file: Path) -> tokenizers.Tokenizer:
 
 def _read_vocab_and_merges(vocab: Path, merges: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     """GPT-2's byte-level BPE, which is what this pair of files means to Megatron and to transformers."""
-    pairs = []
-    for number, line in enumerate("".join(read_text(merges)).split("\n"), 1):
-        if line and not line.startswith("#version"):
-            pairs.append(tuple(line.split(" ")))
-            if len(pairs[-1]) != 2:
-                raise ValueError(f"{merges}, line {number} is not two tokens with a space between them")
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(json.loads(vocab.read_bytes()), pairs))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space"))
-    )
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
+    add_prefix_space = bool(settings.get("add_prefix_space"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     backend.decoder = tokenizers.decoders.ByteLevel()
     special = (_special_token(settings, key) for key in ("bos_token", "unk_token", "pad_token"))
     backend.add_special_tokens([each for each in special if each and backend.token_to_id(each) is not None])
@@ -193,9 +184,8 @@ def _on_the_hub(name: str) -> Path:
     # Settings come first, so that another rank never finds a vocabulary in the cache without them.
     files = (*_SETTINGS_FILES, "tokenizer.json", "merges.txt", "vocab.json")
     try:
-        for fetch, file in product((hub.cached, hub.download), files):
-            if (found := fetch(name, file)) and _has_tokenizer(found.parent):
-                return found.parent
+        if found := hub.fetch(name, *files, suffices=lambda file: _has_tokenizer(file.parent)):
+            return found.parent
     except hub.Unreachable as error:
         raise InputError(
             f"TOKENIZER {name}: {error}{did_you_mean(name, ['bytes'])} "

@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -66,6 +65,3 @@ class Tokens:
             stretch = self.stretches[index][span.start - self._starts[index] :][: len(span)]
             yield stretch
             span = span[len(stretch) :]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self[:], dtype)

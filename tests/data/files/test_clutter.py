@@ -79,7 +79,7 @@ def test_copies_that_differ_are_refused_and_large_ones_are_compared_once(write, 
     write("one\ntwo", "c.txt"), write(gzip.compress(b"one\ntwo"), "c.txt.gz")
     read(tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr(token_cache, "read_text")
+        patch.setattr(token_cache, "read_text", lambda file: map(pytest.fail, ["read again"]))
         assert read(tmp_path, ALL)[0] == ["one\ntwo"]
     write("one\n", "c.txt")
     with pytest.raises(InputError, match=r"c\.txt and .*c\.txt\.gz are named as copies"):

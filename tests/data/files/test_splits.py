@@ -179,7 +179,7 @@ def test_val_data_that_makes_no_sense_is_refused_by_name(write, tmp_path):
         (dict(val_data=write('{"text": "text"}', "copy.jsonl")), "VAL_DATA .* holds the same tokens"),
         (dict(val_data=""), "VAL_DATA is empty"),
         (dict(val_data=f"{tmp_path}/othre.txt"), "VAL_DATA .* Did you mean other.txt"),
-        (dict(val_data=f"{tmp_path}/mixed"), "VAL_DATA .* among other files"),
+        (dict(val_data=f"{tmp_path}/mixed"), "VAL_DATA: .* among other files"),
         (dict(val_data=write("", "empty")), "VAL_DATA: .* holds no text"),
         (dict(val_data=write("{}", "bad.jsonl")), "VAL_DATA: .*bad.jsonl, line 1"),
         (dict(rules=3), "DATA_RULES is 3"),

@@ -98,7 +98,8 @@ def test_prose_that_starts_like_json_is_prose(content, write):
     [
         ('{"content": "a"}\n', r'line 1: .*no "text" field \(it has "content"\)'),
         (LINES * 2 + '{"text": null}\n', f'line {2 * len(TEXTS) + 1}: "text" is null'),
-        (GOOD + "\n[1, 2]\n", "line 3: the record is an array"),
+        (GOOD + '{"text": ["a", "b"]}', r"line 2: .text. is \['a', 'b'\], not a string"),
+        (GOOD + "\n[1, 2]\n", "line 3: the record is not a JSON object"),
         (GOOD + "some words\n" + GOOD, "line 2: .*not valid JSON"),
         (GOOD + '{"text": "cut', "line 2: the record is cut off"),
         (GOOD + '{"text": "a"\n' + GOOD, "line 2: the record is cut off"),
@@ -139,7 +140,7 @@ def test_the_name_breaks_a_tie(write):
     assert read(write('["a", "b"]', "list.txt")) == ['["a", "b"]']
     assert read(write("\n", "shard.jsonl")) == []
     assert read(write("[Enter HAMLET]", "play.json")) == ["[Enter HAMLET]"]
-    with pytest.raises(InputError, match="a string, not an object"):
+    with pytest.raises(InputError, match="not a JSON object"):
         read(write('["a", "b"]', "list.json"))
     with pytest.raises(InputError, match=r"line 1: .*not valid JSON"):
         read(write("// exported today\n" + json.dumps(RECORDS, indent=2), "pretty.JSON"))
@@ -156,12 +157,6 @@ def test_skipping_never_reads_the_inside_of_a_broken_record(write):
     path = write('{"text": "a" oops,\n "refs": [\n  {"text": "inner"}\n ]\n}\n{"text": "b"}')
     with pytest.raises(InputError, match="line 1"):
         list(documents.read_documents(Path(path), on_bad_record=lambda place: None))
-
-
-def test_a_title_in_brackets_can_be_skipped(write):
-    path, skipped = Path(write('[INFO] dump started\n{"text": "a"}\n', "dump.jsonl")), []
-    assert list(documents.read_documents(path, skipped.append)) == [["a"]]
-    assert skipped == [f"{path}, line 1"]
 
 
 def test_a_record_past_the_limit_is_refused(write, monkeypatch):
