@@ -8,7 +8,6 @@ import logging
 from typing import Any
 
 from llm_quant import values
-from llm_quant.config.fp16 import LOSS_SCALE
 from llm_quant.config.limits import MOST_SEQUENCES
 from llm_quant.errors import InputError
 
@@ -19,6 +18,15 @@ ONLY_COMPARED = "TOTAL_BATCH_SIZE"  # no setting, but a run says if it is not th
 _ZERO_PARTS = ("model_config", "optimizer_config")
 _SCHEDULES = (None, "NonPipelineSchedule", "PipelineSchedule", "InterleavedPipelineSchedule")
 _SCHEDULE_HINTS = ("tensor_shape", "scatter_gather_tensors")
+_LOSS_SCALE: dict[str, values.Check] = {
+    "initial_scale": values.positive,
+    "min_scale": values.positive,
+    "max_scale": values.positive,
+    "growth_factor": values.positive,
+    "backoff_factor": values.fraction,
+    "growth_interval": values.whole(1),
+    "hysteresis": values.whole(1),
+}
 _FP16_SWITCHES = ("enabled", "fp16")  # DeepSpeed's and GPT-NeoX's
 _FP16_UNUSED = ("verbose", "log_num_zeros_in_grad", "dynamic_grad_scale", "opt_level", "loss_scale")
 _FP16_RENAMED = {
@@ -36,9 +44,7 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
         logger.warning("model.num_chunks is not used: each stage holds one run of consecutive blocks.")
     if "data" in parallel:
         del parallel["data"]
-        logger.warning(
-            "parallel.data is not used: as in ColossalAI, the ranks that remain are data parallel."
-        )
+        logger.warning("parallel.data is not used: as in ColossalAI, the remaining ranks are data parallel.")
     has_pipeline, has_tensor = (_is_split(parallel.get(key)) for key in ("pipeline", "tensor"))
     today = {**given, "model": model, "parallel": parallel}
     today["zero"] = _zero(given.get("zero", {}), has_pipeline or has_tensor)
@@ -46,7 +52,7 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     if count and today.setdefault("NUM_MICRO_BATCHES", count) != count:
         raise InputError("NUM_MICRO_BATCHES and schedule.num_microbatches differ. Keep one.")
 
-    known = ["mode", "clip_grad_norm", *LOSS_SCALE, *_FP16_RENAMED, *_FP16_SWITCHES, *_FP16_UNUSED]
+    known = ["mode", "clip_grad_norm", *_LOSS_SCALE, *_FP16_RENAMED, *_FP16_SWITCHES, *_FP16_UNUSED]
     fp16 = values.options("fp16", given.get("fp16") or {}, known)
     clipping = values.non_negative("fp16.clip_grad_norm", fp16.get("clip_grad_norm", 0))
     if clipping and today.setdefault("clip_grad_norm", clipping) != clipping:
@@ -82,9 +88,8 @@ def _zero(setting: Any, is_model_parallel: bool) -> dict[str, Any]:
 
 def _micro_batches(setting: Any, has_pipeline: bool) -> int | None:
     """Their number is all that is left of a `schedule`."""
-    schedule = values.options(
-        "schedule", setting, ("type", "num_microbatches", "num_model_chunks", *_SCHEDULE_HINTS)
-    )
+    known = ("type", "num_microbatches", "num_model_chunks", *_SCHEDULE_HINTS)
+    schedule = values.options("schedule", setting, known)
     kind = getattr(schedule.get("type"), "__name__", schedule.get("type"))
     if kind not in _SCHEDULES:
         raise values.refuse("schedule.type", kind, "PipelineSchedule")
@@ -102,9 +107,8 @@ def _fp16(fp16: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     """The loss scale's settings under our names, and the mode in lower case."""
     if fp16.get("loss_scale") == 0:  # DeepSpeed's way to ask for a dynamic one
         del fp16["loss_scale"]
-    _say_unused(
-        "fp16", [key for key in _FP16_UNUSED if key in fp16], "An fp16 loss is always scaled dynamically."
-    )
+    unused = [key for key in _FP16_UNUSED if key in fp16]
+    _say_unused("fp16", unused, "An fp16 loss is always scaled dynamically.")
     switches = [values.flag(f"fp16.{key}", fp16[key]) for key in _FP16_SWITCHES if key in fp16]
     mode = fp16.get("mode") or ("naive" if switches else None)
     if mode is not None:
@@ -115,8 +119,8 @@ def _fp16(fp16: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     for key, value in fp16.items():
         if (ours := _FP16_RENAMED.get(key, key)) in loss_scale:
             raise InputError(f"fp16.{key} sets {ours} a second time. Keep one.")
-        if ours in LOSS_SCALE:  # checked now, so that a message has the name that the file uses
-            loss_scale[ours] = LOSS_SCALE[ours](f"fp16.{key}", value)
+        if ours in _LOSS_SCALE:
+            loss_scale[ours] = _LOSS_SCALE[ours](f"fp16.{key}", value)
     if not all(switches):
         logger.warning("fp16 is switched off, so its loss scale is not used. model.dtype holds as it is.")
         return {}, None

@@ -133,6 +133,6 @@ def comparable(value: Any, depth: int = 8) -> Any:
         return [comparable(each, depth - 1) for each in value] if depth > 0 else None
     if hasattr(value, "__qualname__"):
         return value.__qualname__
-    return (
-        (type(value).__name__, comparable(vars(value), depth)) if hasattr(value, "__dict__") else repr(value)
-    )
+    if hasattr(value, "__dict__"):
+        return type(value).__name__, comparable(vars(value), depth)
+    return repr(value)

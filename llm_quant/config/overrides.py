@@ -38,17 +38,15 @@ class Override:
         other = {"SEQ_LEN": "SEQ_LENGTH", "SEQ_LENGTH": "SEQ_LEN"}.get(self.name)
         return replace(self, name=other) if other and other in defined and self.name not in defined else self
 
-    def apply(self, current: Any) -> Any:
-        """The value that `name` gets in place of `current`, which is left as it is."""
-        return self._replaced(current, self.path)
-
-    def _replaced(self, current: Any, path: tuple[str, ...]) -> Any:
-        if not path:
+    def apply(self, current: Any, depth: int = 0) -> Any:
+        """What takes the place of `current`, the value `depth` keys inside `name`, which is left as it is."""
+        if depth == len(self.path):
             return self.value
+        inner = self.path[depth]
         if not isinstance(current, dict | None):
-            raise InputError(f"--set {self.key}: what should hold {path[0]!r} is not a dict. Set it whole.")
+            raise InputError(f"--set {self.key}: what should hold {inner!r} is not a dict. Set it whole.")
         current = current or {}
-        return {**current, path[0]: self._replaced(current.get(path[0]), path[1:])}
+        return {**current, inner: self.apply(current.get(inner), depth + 1)}
 
 
 def _parse_value(written: str) -> Any:

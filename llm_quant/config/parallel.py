@@ -30,7 +30,7 @@ class Parallel:
 
 
 def read_parallel(given: dict[str, Any]) -> Parallel:
-    parallel = values.options("parallel", given.get("parallel", {}), ("pipeline", "tensor"))
+    parallel = values.options("parallel", given["parallel"], ("pipeline", "tensor"))
     pipeline = _sized("parallel.pipeline", parallel.get("pipeline"), ())["size"]
     tensor = _sized("parallel.tensor", parallel.get("tensor"), ("mode", "depth"))
     mode = values.one_of("1d", "2d", "2.5d", "3d")("parallel.tensor.mode", tensor.get("mode") or "1d")
@@ -40,16 +40,13 @@ def read_parallel(given: dict[str, Any]) -> Parallel:
     if mode != "1d" and tensor["size"] == 1:
         logger.warning(f'parallel.tensor.mode = "{mode}" is not used: parallel.tensor.size is 1.')
     micro_batches = given.get("NUM_MICRO_BATCHES", pipeline)
-    stage = values.options("zero", given.get("zero", {}), ["stage"]).get("stage", 0)
-    if stage not in (0, 1, 2, 3):
-        raise values.refuse("zero.stage", stage, "0, 1, 2 or 3")
     return Parallel(
         tensor=tensor["size"],
         mode=mode if tensor["size"] > 1 else None,
         depth=depth,
         pipeline=pipeline,
         micro_batches=values.whole(1, MOST_SEQUENCES)("NUM_MICRO_BATCHES", micro_batches),
-        zero=int(stage),
+        zero=values.whole(0, 3)("zero.stage", given["zero"]["stage"]),
     )
 
 

@@ -31,9 +31,8 @@ def _inner_keys(outer: str, node: ast.expr | None) -> Iterator[tuple[str, int]]:
     if isinstance(node, ast.Call):
         items = [(keyword.arg, keyword.value) for keyword in node.keywords]
     elif isinstance(node, ast.Dict):
-        items = [
-            (getattr(key, "value", None), value) for key, value in zip(node.keys, node.values, strict=True)
-        ]
+        keys = (getattr(key, "value", None) for key in node.keys)
+        items = list(zip(keys, node.values, strict=True))
     for key, value in items:
         yield f"{outer}.{key}", value.lineno
         yield from _inner_keys(f"{outer}.{key}", value)

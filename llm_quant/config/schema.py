@@ -6,9 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llm_quant import values
 from llm_quant.config import legacy
-from llm_quant.config.fp16 import read_loss_scale
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SECONDS, MOST_SEQUENCES, MOST_WORKERS
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
@@ -16,10 +14,21 @@ from llm_quant.precision.optim.choose import read_optimizer
 from llm_quant.precision.optim.protocol import UPDATES
 from llm_quant.precision.optim.spec import OptimizerSpec
 from llm_quant.precision.recipes.choices import Choice, parse_quantization
-from llm_quant.values import flag, fraction, non_negative, one_of, positive, shares, text, whole
+from llm_quant.values import (
+    Check,
+    flag,
+    fraction,
+    non_negative,
+    one_of,
+    positive,
+    refuse,
+    shares,
+    text,
+    whole,
+)
 
 
-def _setting(key: str, check: values.Check, default: Any = None) -> Any:
+def _setting(key: str, check: Check, default: Any = None) -> Any:
     """A field that holds the value of one key."""
     return field(default=default, metadata={"key": key, "check": check})
 
@@ -104,26 +113,26 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
     if model.get("pretrained") is not None:
         if "init_from" in settings:
             raise InputError("model.pretrained and INIT_FROM both name the weights to start from. Keep one.")
-        settings["init_from"] = values.text("model.pretrained", model["pretrained"])
+        settings["init_from"] = text("model.pretrained", model["pretrained"])
     hooks = given.get("hooks", ())
     if not isinstance(hooks, list | tuple):
-        raise values.refuse("hooks", hooks, "a list")
+        raise refuse("hooks", hooks, "a list")
 
     lr, decay = (given.get(key) for key in ("LEARNING_RATE", "WEIGHT_DECAY"))
     optimizer = read_optimizer(
         given.get("optimizer"),
-        None if lr is None else values.positive("LEARNING_RATE", lr),
-        None if decay is None else values.non_negative("WEIGHT_DECAY", decay),
+        None if lr is None else positive("LEARNING_RATE", lr),
+        None if decay is None else non_negative("WEIGHT_DECAY", decay),
     )
     if settings.get("min_lr", 0) > optimizer.lr:
-        raise values.refuse("MIN_LR", given["MIN_LR"], f"at most the learning rate, {optimizer.lr}")
+        raise refuse("MIN_LR", given["MIN_LR"], f"at most the learning rate, {optimizer.lr}")
     return RunConfig(
         path=path,
         model=model,
         optimizer=optimizer,
         quantization=parse_quantization(given.get("quantization")),
         amp_mode=amp_mode,
-        loss_scale=read_loss_scale(given["fp16"]),
+        loss_scale=given["fp16"],
         loss=given.get("loss"),
         hooks=tuple(hooks),
         parallel=read_parallel(given),
