@@ -41,14 +41,11 @@ def quiet_imports() -> Iterator[None]:
 @contextlib.contextmanager
 def _wrapping(*patches: tuple[Any, str, Wrap]) -> Iterator[None]:
     """Each patch names an object or a class, and its method."""
+    from unittest import mock
+
     with contextlib.ExitStack() as undo:
         for owner, name, wrap in patches:
-            own = vars(owner).get(name)
-            setattr(owner, name, wrap(getattr(owner, name)))
-            if own is None:
-                undo.callback(delattr, owner, name)
-            else:
-                undo.callback(setattr, owner, name, own)
+            undo.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         yield
 
 
@@ -67,27 +64,25 @@ def time_stock_trainer(trainer: Any, phase: Callable[..., Wrap], timed_backward:
     )
 
 
-def time_collectives(timed: Wrap) -> Patch:
-    """ZeRO, FSDP and pipelines wait for other ranks deep in their own code, and tell nobody."""
-    from torch import cuda, distributed
-
-    # From torch 2.8, NCCL runs a blocking collective on the compute stream, and leaves no `Work` to wait for.
-    group = distributed.ProcessGroup
-    return _wrapping(
-        *((group, name, timed) for name in vars(group) if _COLLECTIVE.match(name)),
-        (distributed.Work, "wait", timed),
-        (cuda.Stream, "wait_stream", timed),  # FSDP communicates on streams of its own
-    )
-
-
 @contextlib.contextmanager
-def time_compiled_waits(timed: Wrap, on_gpu: bool) -> Iterator[None]:
-    """Compiled code waits by an operator. A kernel for the device goes before that operator's general one."""
+def time_waits(phase: Wrap, on_gpu: bool) -> Iterator[None]:
+    """ZeRO, FSDP and pipelines wait for other ranks deep in their own code, and tell nobody."""
     import torch
 
+    def timed(wait: Callable) -> Callable:
+        return torch.compiler.disable(phase(wait))
+
+    # From torch 2.8, NCCL runs a blocking collective on the compute stream, and leaves no `Work` to wait for.
+    group = torch.distributed.ProcessGroup
+    eager_waits = _wrapping(
+        *((group, name, timed) for name in vars(group) if _COLLECTIVE.match(name)),
+        (torch.distributed.Work, "wait", timed),
+        (torch.cuda.Stream, "wait_stream", timed),  # FSDP communicates on streams of its own
+    )
+    # Compiled code waits by an operator. A kernel for the device goes before that operator's general one.
     general = torch._C.DispatchKey.CompositeExplicitAutograd
     wait = functools.partial(torch.ops._c10d_functional.wait_tensor.default._op_dk, general)
-    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+    with eager_waits, torch.library._scoped_library("_c10d_functional", "IMPL") as library:
         library.impl("wait_tensor", timed(wait), "CUDA" if on_gpu else "CPU")
         yield
 

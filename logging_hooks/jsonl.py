@@ -29,26 +29,26 @@ def format_row(record: Record) -> str:
 
 
 def read_metrics(path: str | os.PathLike[str]) -> list[Record]:
-    """The rows of a metrics.jsonl, with "nan" and "inf" as numbers again. A missing file has none."""
+    """The records of a metrics.jsonl, with "nan" and "inf" as numbers again. A missing file has none."""
     return list(iter_metrics(Path(path)))
 
 
 def iter_metrics(path: Path) -> Iterator[Record]:
-    for line, row in iter_lines(path):
+    for line, record in iter_lines(path):
         if b'nan"' in line or b'inf"' in line:
-            row.update({name: float(value) for name, value in row.items() if value in _NON_FINITE})
-        yield row
+            record.update({name: float(value) for name, value in record.items() if value in _NON_FINITE})
+        yield record
 
 
 def iter_lines(path: Path) -> Iterator[tuple[bytes, Record]]:
-    """Each line that is a row, and that row as written."""
+    """Each line that is a record, and that record as written."""
     if not path.exists():
         return
     with path.open("rb") as lines:
         for line in lines:
             try:
-                row = json.loads(line)
+                record = json.loads(line)
             except ValueError:  # torn by a kill, or still being written
                 continue
-            if isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield line, row
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield line, record

@@ -20,14 +20,14 @@ class WorkOverTime:
         self._work = dict.fromkeys(RATES, 0.0)
         self._time = dict.fromkeys(RATES, 0.0)
 
-    def add(self, row: Record) -> None:
-        seconds, per_second = _measured(row, "step_time_s"), _measured(row, "samples_per_sec")
+    def add(self, record: Record) -> None:
+        seconds, per_second = _measured(record, "step_time_s"), _measured(record, "samples_per_sec")
         if seconds:
             self._steps += 1
             self._seconds += seconds
         samples = seconds * per_second if seconds and per_second else 1  # if unknown, steps count alike
         for name in RATES:
-            if rate := _measured(row, name):
+            if rate := _measured(record, name):
                 self._work[name] += samples
                 self._time[name] += samples / rate
 
@@ -37,7 +37,7 @@ class WorkOverTime:
 
 
 class RateSummary:
-    """A run's rates, `step_time_s` and `median_step_time_s`, from its rows in order.
+    """A run's rates, `step_time_s` and `median_step_time_s`, from its records in order.
 
     Each start's warm-up steps are left out, or as many of them as a short run can spare.
     """
@@ -48,12 +48,12 @@ class RateSummary:
         self._times = [Counter[float]() for _ in range(warmup_steps + 1)]
         self._position = self._steps = 0
 
-    def add(self, row: Record) -> None:
-        if "resumed_from" in row:
+    def add(self, record: Record) -> None:
+        if "resumed_from" in record:
             self._position = 0
         self._steps += 1
-        self._rates[self._position].add(row)
-        if seconds := _measured(row, "step_time_s"):
+        self._rates[self._position].add(record)
+        if seconds := _measured(record, "step_time_s"):
             kept = seconds if self._steps <= _EXACT_STEPS else float(f"{seconds:.4g}")
             self._times[self._position][kept] += 1
         self._position = min(self._position + 1, len(self._rates) - 1)
@@ -67,6 +67,6 @@ class RateSummary:
         return result
 
 
-def _measured(row: Record, name: str) -> float | None:
-    value = row.get(name)
+def _measured(record: Record, name: str) -> float | None:
+    value = record.get(name)
     return value if isinstance(value, int | float) and 0 < value < math.inf else None

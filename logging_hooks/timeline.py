@@ -11,7 +11,7 @@ Phases nest, and each moment counts towards the innermost only. Entering or leav
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -122,15 +122,4 @@ def backward_phase(outputs: Any) -> Iterator[None]:
             queue = compat.after_last_gradient
             hook = first.register_hook(lambda _: queue(lambda: stack.enter_context(phase(WAITING))))
             stack.callback(hook.remove)
-        yield
-
-
-@contextlib.contextmanager
-def timing_waits(on_gpu: bool) -> Iterator[None]:
-    """Within the block, every wait for a collective or a message counts as communication."""
-
-    def timed(wait: Callable) -> Callable:
-        return torch.compiler.disable(phase(WAITING)(wait))
-
-    with compat.time_collectives(timed), compat.time_compiled_waits(timed, on_gpu):
         yield

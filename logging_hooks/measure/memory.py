@@ -2,7 +2,6 @@
 
 import re
 import resource
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +33,9 @@ class PeakMemoryHook(PerRankHook):
         self._rank_peaks: list[int] = []
         self._device: int | None = None
 
-    def recall(self, row: Record) -> None:
-        """A row of an earlier start counts towards the summary's peak."""
-        self._earlier_peak = max(self._earlier_peak, row.get(PEAK, 0))
+    def recall(self, record: Record) -> None:
+        """A record of an earlier start counts towards the summary's peak."""
+        self._earlier_peak = max(self._earlier_peak, record.get(PEAK, 0))
 
     def _read(self, trainer: Any) -> None:
         if ranks.on_gpu():
@@ -85,8 +84,8 @@ class PeakMemoryHook(PerRankHook):
 
 
 def peak_resident_bytes() -> int:
-    """This process's own peak. On Linux, `ru_maxrss` would start at the peak of whatever launched it."""
+    """This process's own peak. `ru_maxrss` would start at the peak of whatever launched it."""
     status = Path("/proc/self/status")
     if status.exists() and (match := re.search(rb"^VmHWM:\s*(\d+) kB", status.read_bytes(), re.MULTILINE)):
         return int(match[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

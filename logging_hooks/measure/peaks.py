@@ -41,16 +41,13 @@ def peak_tflops(device_name: str, shares: Mapping[str, float]) -> float | None:
     if any(share < 0 for share in shares.values()):
         raise ValueError(f"shares cannot be negative: {dict(shares)}")
     peaks = _device_peaks(device_name)
-    seconds = 0.0
-    for precision, share in shares.items():
-        if share:
-            if (peak := peaks.get(precision)) is None:
-                return None
-            seconds += share / peak
-    return sum(shares.values()) / seconds if seconds else None
+    used = {precision: share for precision, share in shares.items() if share}
+    if not used or not used.keys() <= peaks.keys():
+        return None
+    return sum(used.values()) / sum(share / peaks[precision] for precision, share in used.items())
 
 
-def _device_peaks(device_name: str) -> dict[str, float | None]:
+def _device_peaks(device_name: str) -> dict[str, float]:
     name = device_name.upper()
     if _PARTIAL.search(name):
         return {}
@@ -58,5 +55,5 @@ def _device_peaks(device_name: str) -> dict[str, float | None]:
     words = set(re.findall(r"[A-Z0-9]+", re.sub(r"SXM\d|HBM3\b", "SXM", name)))
     for model, peaks in _PEAKS.items():
         if words.issuperset(model.split()):
-            return dict(zip(_PRECISIONS, peaks, strict=True))
+            return {precision: peak for precision, peak in zip(_PRECISIONS, peaks, strict=True) if peak}
     return {}

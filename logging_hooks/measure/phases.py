@@ -13,7 +13,7 @@ from logging_hooks.measure.speed import SpeedHook
 from logging_hooks.rates import WARMUP_STEPS
 from logging_hooks.record import STEP_END, Record, run_summary, step_record, training_clock
 from logging_hooks.reduce import PerRankHook, require
-from logging_hooks.timeline import WAITING, Timeline, backward_phase, phase, timing_waits
+from logging_hooks.timeline import WAITING, Timeline, backward_phase, phase
 
 PHASES = ("batch", "forward", "head", "backward", WAITING, "optimizer", "hooks", "trainer")
 BETWEEN_STEPS = ("checkpoint", "validation")
@@ -49,7 +49,7 @@ class PhaseHook(PerRankHook):
         self._sums: Counter[str] = Counter()  # seconds by phase, and the `steps` that they are of
         self._pauses: dict[str, list[float]] = defaultdict(list)
         if ranks.world_size() > 1:
-            self._undo.enter_context(timing_waits(ranks.on_gpu()))
+            self._undo.enter_context(compat.time_waits(phase(WAITING), ranks.on_gpu()))
         own = getattr(trainer.engine, "timed_modules", None)
         for name, module in {"forward": trainer.engine.model, **(own or {})}.items():
             self._time_forward(module, name)

@@ -45,9 +45,9 @@ class SpeedHook(BaseHook):
             raise ValueError("peak_tflops needs flops_per_token")
         self._summary = RateSummary()
 
-    def recall(self, row: Record) -> None:
-        """A row of an earlier start counts towards the summary's rates."""
-        self._summary.add(row)
+    def recall(self, record: Record) -> None:
+        """A record of an earlier start counts towards the summary's rates."""
+        self._summary.add(record)
 
     def before_train(self, trainer: Any) -> None:
         self._resumed_from = steps_before_start(trainer)

@@ -24,10 +24,9 @@ class WeightNormHook(BaseHook):
     def __init__(self, every: int = 1) -> None:
         super().__init__(priority=MEASURE)
         self.every = check_count("every", every)
-        self._components: dict[str, list[nn.Module]] = {}
 
     def before_train(self, trainer: Any) -> None:
-        self._components = {}
+        self._components: dict[str, list[nn.Module]] = {}
         if ranks.rank() != 0:  # data-parallel ranks hold the same weights
             return
         if _is_sharded(trainer.engine.model):

@@ -22,7 +22,7 @@ _INDENT = re.compile(r" {8}|[^%]{0,64}?[:\])Z] {28}")  # the second follows a la
 def split_messages(pieces: Iterable[str]) -> Iterator[str]:
     """A line is held back only if it may be wrapped, so that a live log's records come out at once."""
     held = ""
-    for line in _split_lines(pieces):
+    for line in filter(None, map(str.rstrip, _split_lines(pieces))):
         if held:
             if len(held) < LONGEST and (rest := _continuation(held, line)):
                 held = f"{held} {rest}"
@@ -62,22 +62,18 @@ def _continuation(held: str, line: str) -> str:
 
 
 def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
-    """Without blank lines. Each redraw of a progress bar is a line."""
+    """Each redraw of a progress bar is a line."""
     unfinished = ""
     for piece in pieces:
         for offset in range(0, len(piece), LONGEST):
             text = ESCAPE.sub("", unfinished + piece[offset : offset + LONGEST])
             *lines, unfinished = text.replace("\N{NO-BREAK SPACE}", " ").replace("\r", "\n").split("\n")
-            for line in lines:
-                if line := line.rstrip():
-                    yield line
+            yield from lines
             if len(unfinished) > LONGEST:
                 cut = _place_to_cut(unfinished)
-                if line := unfinished[:cut].rstrip():
-                    yield line
+                yield unfinished[:cut]
                 unfinished = unfinished[cut:]
-    if line := unfinished.rstrip():
-        yield line
+    yield unfinished
 
 
 def _place_to_cut(text: str) -> int:

@@ -7,14 +7,8 @@ does, or takes all that it has scanned.
 import re
 from collections.abc import Iterable, Iterator
 
-from logging_hooks.redaction.names import (
-    is_ordinary,
-    is_plain,
-    is_revision,
-    is_secret,
-    may_be_secret,
-    names_secret,
-)
+from logging_hooks.redaction import names
+from logging_hooks.redaction.names import is_plain, is_revision, is_secret, may_be_secret
 
 REDACTED = "<redacted>"
 
@@ -139,14 +133,14 @@ def _after_names(text: str) -> Iterator[Span]:
             continue
         in_phrase = text[max(0, named.start() - 16) : named.end("name")]  # "per token", "forward pass"
         may_be_prose = named["space"] or named["sign"] == ":"
-        if may_be_prose and (_PROSE.match(text, position) or is_ordinary(in_phrase)):
+        if may_be_prose and (_PROSE.match(text, position) or names.is_ordinary(in_phrase)):
             continue
         if value := _VALUE.match(text, position):
             kind, position = value.lastgroup or "", value.end()
             start, end = value.span(kind)
             if kind == "bare":
                 end = start + len(value[kind].rstrip(",;:.)]}`"))
-            if names_secret(name, text[start:end]) and (kind != "listed" or is_secret(name)):
+            if names.names_secret(name, text[start:end]) and (kind != "listed" or is_secret(name)):
                 yield start, end
 
 

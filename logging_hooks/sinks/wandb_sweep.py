@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "WANDB_SWEEP_PARAM_PATH"
-_ABSENT = object()
 _applied_file: str | None = None
 
 
@@ -47,8 +46,8 @@ def check_applied(config: Mapping[str, Any]) -> None:
     if os.environ.get(VARIABLE) == _applied_file:
         return
     own = dict(flattened(config))
-    missed = [key for key, value in flattened(sweep_values()) if not _agree(own.get(key, _ABSENT), value)]
-    if missed:
+    swept = flattened(sweep_values())
+    if missed := [key for key, value in swept if key not in own or not _agree(own[key], value)]:
         raise ValueError(
             f"The W&B sweep sets {', '.join(missed)}, and this run's config has other values or none. Apply "
             "the sweep's values and pass them in WandBHook(config=...), or call wandb.init() first and read "

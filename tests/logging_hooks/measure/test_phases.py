@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from logging_hooks import PhaseHook, TraceHook, paused, record, run_summary, timeline
+from logging_hooks.compat import time_waits
 from logging_hooks.measure.phases import PHASES
-from logging_hooks.timeline import Timeline, phase, timing_waits
+from logging_hooks.timeline import WAITING, Timeline, phase
 from tests.logging_hooks.tools import (
     Collect,
     EachStep,
@@ -157,7 +158,7 @@ def wait_as_compiled_code_does(file):
     time = StallingTime(file).install()
     rank, operators = launch(), torch.ops._c10d_functional
     line = Timeline.active = Timeline(on_gpu=False)
-    with timing_waits(on_gpu=False), phase("forward"):
+    with time_waits(phase(WAITING), on_gpu=False), phase("forward"):
         if rank:
             time.stall()
         total = operators.wait_tensor(operators.all_reduce(torch.ones(1), "sum", dist.group.WORLD.group_name))
@@ -176,7 +177,7 @@ def communicate_without_calling_wait(file):
     time = StallingTime(file).install()
     rank, one, two = launch(), torch.ones(1), torch.ones(2)
     line = Timeline.active = Timeline(on_gpu=False)
-    with timing_waits(on_gpu=False), phase("forward"):
+    with time_waits(phase(WAITING), on_gpu=False), phase("forward"):
         if rank:
             time.stall()
         dist.monitored_barrier()  # it blocks within the call, as NCCL's collectives do

@@ -5,7 +5,7 @@ import pytest
 from rich.console import Console
 
 from logging_hooks import TerminalHook, WandBHook
-from logging_hooks.sinks.interval import Interval
+from logging_hooks.sinks.base import Interval
 from tests.logging_hooks.tools import Collect, EachStep, fail_at, fit, make_trainer, report_error
 
 NUMBERS = EachStep(lambda _, step: {"loss": float(step), "lr": step, "val_loss": 9.0 if step == 6 else None})
