@@ -55,10 +55,8 @@ def compare(
             each.label,
         )
     )
-    recommendation = recommend(results, results[0], tolerance)
-    return Comparison(
-        results, tolerance, confidence, recommendation, notes + find_caveats(results, results[0])
-    )
+    warnings = notes + find_caveats(results, results[0])
+    return Comparison(results, tolerance, confidence, recommend(results, results[0]), warnings)
 
 
 def _named(variants: list[Variant], name: str) -> Variant:

@@ -35,7 +35,7 @@ def to_json(comparison: Comparison) -> str:
     chosen, baseline = comparison.recommendation, comparison.baseline
     variants = [
         {
-            **_measured(figures(result, comparison)),
+            **_measured(figures(result)),
             "settings": differences(result.variant, baseline.variant),
             "runs": [_run(run) for run in result.variant.runs],
             "repeats": [_run(run) for run in result.variant.repeats],
@@ -68,7 +68,7 @@ def _measured(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_csv(comparison: Comparison) -> str:
-    rows = [figures(result, comparison) for result in comparison.results]
+    rows = [figures(result) for result in comparison.results]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(rows[0])

@@ -17,10 +17,9 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.history import Curve, History, mean_curve
 from llm_quant.experiments.compare.point_labels import label_points
-from llm_quant.experiments.compare.recommendation import MEMORY, SPEED
 from llm_quant.experiments.compare.results import Result
-from llm_quant.experiments.compare.runs import WHOLE
-from llm_quant.experiments.compare.table import is_elsewhere, level
+from llm_quant.experiments.compare.runs import MEMORY, SPEED, WHOLE
+from llm_quant.experiments.compare.table import level
 
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, in any script
@@ -116,12 +115,11 @@ def _gaps(comparison: Comparison) -> Figure | None:
     figure = Figure((_WIDTH - 1.5, 0.5 + 0.24 * len(shown)), dpi=72)
     axes = figure.add_axes((0, 0, 1, 1))
     unit = _gap_axis(axes, "x", _ends(shown), comparison.tolerance)
-    within = {result.label for result in comparison.recommendation.within}
     for row, result in enumerate(shown):
         if (gap := result.gap) is None:
             axes.text(0.01, row, result.verdict, transform=axes.get_yaxis_transform(), va="center")
             continue
-        colour, kind = (_GREEN, "shown") if result.label in within else ("#444444", "not shown")
+        colour, kind = (_GREEN, "shown") if result.is_within else ("#444444", "not shown")
         axes.plot(gap.mean, row, "o", color=colour, markersize=5, label=f"{kind} to be within it")
         if gap.low is not None and gap.high is not None:
             axes.plot([gap.low, gap.high], [row, row], color=colour, linewidth=1.6)
@@ -162,7 +160,7 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     for result in shown:
         gap, x = result.gap, (result.cost(cost) or 0) / scale
         y = gap.mean if gap else (result.val_loss or 0) - statistics.fmean(losses)
-        kind, style = _marker(result, comparison, cost)
+        kind, style = _marker(result, cost)
         if gap and gap.low is not None and gap.high is not None:
             axes.plot([x, x], [gap.low, gap.high], color=style["color"], linewidth=0.9, alpha=0.45)
         axes.plot(x, y, linestyle="none", markersize=6, label=kind, zorder=3, **style)
@@ -187,14 +185,14 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     return figure
 
 
-def _marker(result: Result, comparison: Comparison, cost: str) -> tuple[str, dict[str, Any]]:
+def _marker(result: Result, cost: str) -> tuple[str, dict[str, Any]]:
     if result.native:
         kind, style = "native", dict(marker="o", color=_BLUE)
     else:
         kind = "emulated" if result.native is False else "perhaps emulated"
         kind += ": not the format's speed" if cost == SPEED else ""
         style = dict(marker="o", color=_ORANGE, markerfacecolor="white")
-    if is_elsewhere(result, comparison):
+    if result.is_elsewhere:
         return f"other hardware, {kind.partition(':')[0]}", {**style, "marker": "s"}
     return kind, style
 

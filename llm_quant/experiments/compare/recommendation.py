@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from llm_quant.experiments.compare.results import BASELINE, Result
-from llm_quant.experiments.compare.runs import UNKNOWN
+from llm_quant.experiments.compare.results import Result
+from llm_quant.experiments.compare.runs import MEMORY, SPEED, UNKNOWN
 
-SPEED, MEMORY = "tokens_per_sec", "peak_memory_bytes"
 _SAME_PEAK = 0.02
 
 
@@ -20,25 +19,9 @@ class Recommendation:
     as_small: list[Result]
 
 
-def is_within(result: Result, tolerance: float) -> bool | None:
-    """True only if the whole interval is. None if the runs cannot tell."""
-    if result.variant.diverged or any(run.problem == "worse than guessing" for run in result.variant.runs):
-        return False
-    if result.variant.origin:
-        return None
-    if result.verdict == BASELINE:
-        return True
-    gap = result.gap
-    if result.unlike or gap is None or gap.low is None or gap.high is None:
-        return None
-    return True if gap.high <= tolerance else False if gap.low > tolerance else None
-
-
-def recommend(results: list[Result], baseline: Result, tolerance: float) -> Recommendation:
-    within = [each for each in results if is_within(each, tolerance)]
-    undecided = [
-        each for each in results if is_within(each, tolerance) is None and each.gap and not each.unlike
-    ]
+def recommend(results: list[Result], baseline: Result) -> Recommendation:
+    within = [each for each in results if each.is_within]
+    undecided = [each for each in results if each.is_within is None and each.gap and not each.unlike]
     ranked = [each for each in within if each.hardware == baseline.hardware != UNKNOWN]
     fast = _leaders([each for each in ranked if each.native], SPEED, sign=-1)
     # A small model's peak is mostly the process's own, and varies. The size of its state does not.

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from llm_quant import __version__
+from llm_quant.errors import counted
 from llm_quant.experiments.compare import table
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.history import Curve, mean_curve
@@ -34,6 +35,7 @@ def to_html(comparison: Comparison) -> str:
     plots = {name: base64.b64encode(svg.encode()).decode() for name, svg in draw_plots(comparison).items()}
     return environment.from_string(source).render(
         comparison=comparison,
+        counted=counted,
         runs=sum(len(result.variant.runs) for result in comparison.results),
         rows=table.cells(comparison),
         text_columns=table.TEXT_COLUMNS,

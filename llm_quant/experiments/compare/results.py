@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from llm_quant.experiments.compare.intervals import Gap, paired_gap
-from llm_quant.experiments.compare.runs import COSTS, VALIDATION, WHOLE, Run
+from llm_quant.experiments.compare.runs import COSTS, UNKNOWN, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.variants import Variant
 from llm_quant.runs.identity import HISTORY
 
@@ -32,7 +32,9 @@ class Result:
     val_loss_sd: float | None
     gap: Gap | None
     unlike: tuple[str, ...]  # where it is no fair match for the baseline
+    is_within: bool | None  # the tolerance, with its whole interval. None if the runs cannot tell
     hardware: str
+    is_elsewhere: bool  # than on the baseline's hardware
     native: bool | None
     native_recipe: bool
     costs: dict[str, list[float]]  # each seed's
@@ -72,7 +74,8 @@ def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: flo
     is_comparable = _NOT_COMPARABLE.keys().isdisjoint(unlike)
     if losses and variant is not baseline and is_comparable and not is_barely_validated(variant):
         gap = paired_gap(variant.losses, baseline.losses, confidence)
-    timed = _timed_runs(variant, _timed_runs(baseline)[0].hardware)
+    hardware = _timed_runs(baseline)[0].hardware
+    timed = _timed_runs(variant, hardware)
     natives = {run.native for run in timed}
     return Result(
         variant=variant,
@@ -81,7 +84,9 @@ def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: flo
         val_loss_sd=statistics.stdev(losses) if len(losses) > 1 else None,
         gap=gap,
         unlike=unlike,
+        is_within=_is_within(variant, baseline, None if unlike else gap, tolerance),
         hardware=timed[0].hardware,
+        is_elsewhere=timed[0].hardware not in (hardware, UNKNOWN),
         native=False if False in natives else None if None in natives else True,
         native_recipe=all(run.native_recipe for run in timed),
         costs={name: [run.costs[name] for run in timed if name in run.costs] for name in COSTS},
@@ -117,6 +122,16 @@ def _unlike(variant: Variant, baseline: Variant) -> tuple[str, ...]:
 def is_barely_validated(variant: Variant) -> bool:
     count = variant.example.validated_tokens
     return count is not None and count < FEWEST_VALIDATED_TOKENS
+
+
+def _is_within(variant: Variant, baseline: Variant, gap: Gap | None, tolerance: float) -> bool | None:
+    if variant.diverged or any(run.problem == "worse than guessing" for run in variant.runs):
+        return False
+    if variant is baseline and variant.losses:
+        return True
+    if gap is None or gap.low is None or gap.high is None:
+        return None
+    return True if gap.high <= tolerance else False if gap.low > tolerance else None
 
 
 def _verdict(

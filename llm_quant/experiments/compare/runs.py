@@ -22,7 +22,8 @@ from llm_quant.runs.state import State, read_state
 from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
 
 _TIMES = ("samples_per_sec", "step_time_s", "median_step_time_s")
-COSTS = ("tokens_per_sec", "tflops", "mfu", "peak_memory_bytes", "state_bytes", *_TIMES)
+SPEED, MEMORY = "tokens_per_sec", "peak_memory_bytes"
+COSTS = (SPEED, "tflops", "mfu", MEMORY, "state_bytes", *_TIMES)
 UNKNOWN = "unknown"
 VALIDATION = "validation"  # among a run's settings
 WHOLE = ("finished", "imported")  # the states of a run that is not known to have ended early
@@ -79,10 +80,9 @@ class Run:
         return read_history(RunFolder(self.path).metrics_file, number(self.settings.get("schedule.steps")))
 
     @property
-    def outcome(self) -> str:
-        ended_early = self.state not in WHOLE and self.steps
-        step = f" at step {self.steps:,.0f}" if ended_early else ""
-        return self.state + step + (f" ({self.problem})" if self.problem else "")
+    def at_step(self) -> str:
+        """For a sentence about a run that ended early, and else empty."""
+        return f" at step {self.steps:,.0f}" if self.steps and self.state not in WHOLE else ""
 
 
 def visible(text: object) -> str:
@@ -121,7 +121,7 @@ def _search(path: Path, seen: set[Path]) -> list[Run]:
             names = {entry.name for entry in listing if entry.name[0] != "." and entry.is_dir()}
     except OSError as error:
         return [Run(path, "damaged", f"cannot be read: {error.strerror}", _seed_in_name(path))]
-    found = _read_points(path)
+    found = _read_sweep(path)
     if found:
         names -= {SUPERSEDED, *(run.path.name for run in found)}
     found += [run for name in sorted(names) for run in _search(path / name, seen)]
@@ -130,12 +130,12 @@ def _search(path: Path, seen: set[Path]) -> list[Run]:
     return found
 
 
-def _read_points(path: Path) -> list[Run]:
-    """Of a sweep, as `status` sees them. A point has no folder until it starts."""
+def _read_sweep(path: Path) -> list[Run]:
+    """Its runs, as `status` sees them. A run has no folder until it starts."""
     try:
         manifest = read_manifest(path)
     except InputError:
-        return [Run(path / SWEEP_FILE, "damaged", "the sweep's list of points cannot be read")]
+        return [Run(path / SWEEP_FILE, "damaged", "the sweep's list of runs cannot be read")]
     if manifest is None:
         return []
     states = {name: read_state(RunFolder(path / name)) for name in sorted(manifest.points)}

@@ -4,9 +4,8 @@ from typing import Any
 
 from llm_quant.experiments.compare.caveats import labels
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.recommendation import MEMORY, SPEED, is_within
 from llm_quant.experiments.compare.results import UNDECIDED, Result
-from llm_quant.experiments.compare.runs import COSTS, UNKNOWN
+from llm_quant.experiments.compare.runs import COSTS, MEMORY, SPEED, UNKNOWN
 
 ABSENT = "–"
 TEXT_COLUMNS = ("variant", "verdict", "kernels")
@@ -16,10 +15,10 @@ _TONES = {"better": "good", "worse": "poor", "diverged": "bad"}
 _KERNELS = {True: "native", False: "emulated", None: UNKNOWN}
 
 
-def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
+def figures(result: Result) -> dict[str, Any]:
     """One row for programs: numbers in full, and None for what was not measured."""
     variant, gap, origin = result.variant, result.gap, result.variant.origin
-    unlike = (*result.unlike, "hardware") if is_elsewhere(result, comparison) else result.unlike
+    unlike = (*result.unlike, "hardware") if result.is_elsewhere else result.unlike
     scope = "per device" if origin and origin.per_device else "whole job"
     return {
         "variant": result.label,
@@ -34,7 +33,7 @@ def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
         "gap_low": gap.low if gap else None,
         "gap_high": gap.high if gap else None,
         "verdict": result.verdict,
-        "within_tolerance": is_within(result, comparison.tolerance),
+        "within_tolerance": result.is_within,
         **{name: result.cost(name) for name in COSTS},
         "bytes_per_param": result.bytes_per_param,
         "native": result.native,
@@ -47,10 +46,6 @@ def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def is_elsewhere(result: Result, comparison: Comparison) -> bool:
-    return result.hardware not in (comparison.baseline.hardware, UNKNOWN)
-
-
 def cells(comparison: Comparison) -> list[dict[str, str]]:
     """The rows for people, by column heading."""
     rows = [_cells(result, comparison) for result in comparison.results]
@@ -60,7 +55,7 @@ def cells(comparison: Comparison) -> list[dict[str, str]]:
 
 
 def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
-    row, origin = figures(result, comparison), result.variant.origin
+    row, origin = figures(result), result.variant.origin
 
     def show(key: str, template: str) -> str:
         mark = "*" if origin and key in origin.definitions else ""

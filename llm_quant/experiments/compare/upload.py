@@ -1,7 +1,6 @@
 """Log a comparison to W&B, as a run of its own."""
 
 import contextlib
-from typing import Any
 
 import wandb
 
@@ -14,7 +13,9 @@ from logging_hooks.redaction import scrub
 
 
 def upload(comparison: Comparison) -> None:
-    rows = [figures(result, comparison) for result in comparison.results]
+    rows = [figures(result) for result in comparison.results]
+    # A variant's label quotes the settings in which its runs differ.
+    cells = [[scrub(each) if isinstance(each, str) else each for each in row.values()] for row in rows]
     picks = {"fastest": comparison.recommendation.fastest, "smallest": comparison.recommendation.smallest}
     try:
         with wandb_run(
@@ -29,15 +30,9 @@ def upload(comparison: Comparison) -> None:
                 "confidence": comparison.confidence,
             },
         ) as run:
-            table = wandb.Table(columns=list(rows[0]), data=[list(map(_cell, row.values())) for row in rows])
-            run.log({"comparison": table})
+            run.log({"comparison": wandb.Table(columns=list(rows[0]), data=cells)})
     except Exception as error:
         raise RunError(f"The table was not logged. {error}") from None
-
-
-def _cell(value: Any) -> Any:
-    """A variant's label quotes the settings in which its runs differ."""
-    return scrub(value) if isinstance(value, str) else value
 
 
 def _sweep_group(comparison: Comparison) -> str | None:

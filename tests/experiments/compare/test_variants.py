@@ -128,7 +128,7 @@ def test_the_points_of_a_sweep_that_have_no_folder_yet_are_listed(tmp_path):
     assert seeds(tmp_path) == {"fp32": [1, 2], "int8": [1]}
     assert compare(tmp_path)["int8"].verdict == "no result: not started"
     (tmp_path / "sweep.json").write_text("{")
-    assert "list of points cannot be read" in compare(tmp_path).warnings[0]
+    assert "list of runs cannot be read" in compare(tmp_path).warnings[0]
 
 
 def test_a_run_in_progress_is_said_to_be_running(tmp_path):
