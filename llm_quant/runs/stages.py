@@ -4,7 +4,8 @@ config.json describes the latest start. Its `earlier_stages` list the stretches 
 otherwise, each with its `last_step` and what was different then.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import logging_hooks
@@ -71,16 +72,7 @@ def earlier_stages(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:
     return stages[:-1] if stages and len(stages[-1]) == 1 else stages
 
 
-def differing_in(stages: Iterable[Stage], keys: Iterable[str]) -> list[Stage]:
+def differing_in(stages: Iterable[Stage], keys: Sequence[str]) -> list[Stage]:
     """The stages as far as these keys tell them apart: those that differed in none are left out."""
-    keys = list(keys)
-    kept: list[Stage] = []
-    previous = None
-    for stage in stages:
-        changed = {key: stage[key] for key in keys if key in stage}
-        if changed and changed == previous:
-            kept.pop()
-        if changed:
-            kept.append({"last_step": stage["last_step"], **changed})
-        previous = changed
-    return kept
+    alike = itertools.groupby(stages, lambda stage: {key: stage[key] for key in keys if key in stage})
+    return [{"last_step": list(group)[-1]["last_step"], **changed} for changed, group in alike if changed]

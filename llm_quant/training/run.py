@@ -21,6 +21,7 @@ from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_e
 from llm_quant.runs.schedule import Schedule
 from llm_quant.signals import StopSignals
 from llm_quant.training.build.allocator import return_freed_memory
+from llm_quant.training.build.compilation import will_compile
 from llm_quant.training.build.engine import build_engine, launch_config
 from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.identity import check_ranks_agree, identity_of
@@ -120,6 +121,8 @@ class Run:
                 return summary
             metadata = resume.metadata()
 
+        return_freed_memory(world.device)
+        metadata["compile"] = will_compile(setup, world.device)
         gather(None)  # every rank has read config.json
         if world.rank == 0:
             metadata["steps_logged"] = max(metadata["steps_logged"], check_metrics(folder, start))
@@ -140,9 +143,8 @@ class Run:
                 folder.mark_failed(ended, steps=start, params=metadata["params"])
 
         watchdog.abort = abort
-        return_freed_memory(world.device)
         trainer = Trainer(
-            build_engine(setup, world, checkpoint),
+            build_engine(setup, world, checkpoint, metadata["compile"]),
             lr_factor=self.schedule.factor,
             eval_steps=config.eval_steps,
             save=functools.partial(self._save, world, folder, metadata),
@@ -151,10 +153,6 @@ class Run:
             start_step=start,
         )
         del checkpoint  # its files stay mapped for as long as it lives
-        if config.compile and not any(each._compiled_call_impl for each in trainer.engine.module.modules()):
-            metadata["compile"] = False  # known only now, and a notice has said why
-            if world.rank == 0:
-                folder.write_metadata(metadata)
 
         hooks = build_hooks(setup, folder, metadata, self.validation, self.report.console)
         if world.rank == 0:  # it replaces metrics.jsonl while the others could still be reading it

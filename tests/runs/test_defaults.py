@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from llm_quant.config import optimizer
 from llm_quant.experiments.compare import compare
 from llm_quant.models import GPTSpec
+from llm_quant.precision.optim.choose import read_optimizer
 from llm_quant.runs.defaults import DEFAULTS
 from llm_quant.runs.identity import differences
 from llm_quant.training.check import layout
@@ -21,14 +21,13 @@ def add_to_model(patch, value):
 
 def add_to_optimizer(patch, value):
     """Only what is stored has it: the optimizer itself could not be built with it."""
-    read = optimizer.read_optimizer
 
     class Arguments(dict):
         def items(self):
             return [*super().items(), ("window", value)]
 
     def reading(*settings):
-        config = read(*settings)
+        config = read_optimizer(*settings)
         return dataclasses.replace(config, arguments=Arguments(config.arguments))
 
     patch.setattr("llm_quant.config.schema.read_optimizer", reading)

@@ -11,22 +11,35 @@ import torch
 from llm_quant.errors import first_line
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
+from llm_quant.training.check.run import Setup
 
 logger = logging.getLogger(__name__)
 
 
-def can_compile(device: torch.device) -> bool:
+def will_compile(setup: Setup, device: torch.device) -> bool:
+    """Whether COMPILE is set and can be heeded. If it cannot, a notice says why."""
+    if not setup.config.compile:
+        return False
+    if reason := why_not_compiled(setup, device.type) or _trial_failure(device):
+        logger.warning(f"COMPILE is not used: {reason}.")
+    return not reason
+
+
+def why_not_compiled(setup: Setup, device_type: str) -> str | None:
+    if setup.config.deterministic and device_type == "cuda":
+        return "on a GPU it picks its kernels by timing them, and DETERMINISTIC wins. Unset that for speed"
+    return setup.spec.why_not_compiled(device_type)
+
+
+def _trial_failure(device: torch.device) -> str | None:
     with contextlib.redirect_stderr(io.StringIO()):  # on a CPU, importing it complains that CUDA is missing
         importlib.import_module("torch.utils.cpp_extension")
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:
         reason = first_line(getattr(error, "inner_exception", error))
-        logger.warning(
-            f"COMPILE is not used, so steps are slower: torch.compile does not work here ({reason})."
-        )
-        return False
-    return True
+        return f"torch.compile does not work here ({reason}), so steps are slower"
+    return None
 
 
 def compile_blocks(model: Model, device: torch.device) -> None:

@@ -15,9 +15,7 @@ from llm_quant.colossal import Engine, QuantPlugin, World
 from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.shards import whole_shards
 from llm_quant.models import parameter_groups
-from llm_quant.models.protocol import WeightSource
-from llm_quant.training.build.compilation import can_compile, compile_blocks
-from llm_quant.training.build.numerics import wants_compile
+from llm_quant.training.build.compilation import compile_blocks
 from llm_quant.training.check.layout import Layout
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import build_loss
@@ -32,15 +30,15 @@ def launch_config(setup: Setup) -> dict[str, Any]:
     return {**setup.config.values, "parallel": {"pipeline": parallel.pipeline, "tensor": tensor}}
 
 
-def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None) -> Engine:
+def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None, compiled: bool = False) -> Engine:
     config, layout, spec = setup.config, setup.layout, setup.spec
     model = spec.build()
-    weights: WeightSource | None = _weight_source(setup, model, checkpoint)
-    if not spec.cuts_itself and not layout.is_cut and weights is not None:
+    stored = checkpoint or setup.start
+    weights = stored.weight if stored else spec.first_weights(model, config.seed)
+    is_whole = not spec.cuts_itself and not layout.is_cut
+    if is_whole:
         for shard in whole_shards(model).values():  # some optimizers make their state at once
             shard.fill(weights, world.device)
-        weights = None
-    compiled = wants_compile(setup, world.device) and can_compile(world.device)
     if compiled:
         compile_blocks(model, world.device)
 
@@ -49,7 +47,7 @@ def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None) -> E
         config.quantization,
         weight_update=config.weight_update,
         loss_scale=config.loss_scale,
-        weights=weights,
+        weights=None if is_whole else weights,
     )
     booster = Booster(plugin=plugin)
     boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))
@@ -68,14 +66,6 @@ def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None) -> E
         clip_grad_norm=config.clip_grad_norm,
         accumulation=layout.accumulation,
     )
-
-
-def _weight_source(setup: Setup, model: nn.Module, checkpoint: Checkpoint | None) -> WeightSource:
-    if checkpoint is not None:
-        return checkpoint.weight
-    if setup.start is not None:
-        return setup.start.weight
-    return setup.spec.first_weights(model, setup.config.seed)
 
 
 def _optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:

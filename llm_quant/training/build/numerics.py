@@ -12,7 +12,6 @@ import torch.utils.deterministic
 from llm_quant.compat.compiler import compiler_settings
 from llm_quant.config import RunConfig
 from llm_quant.precision.layers.describe import uses_tf32
-from llm_quant.training.check.run import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +44,3 @@ def numerics(config: RunConfig, device: torch.device) -> Iterator[None]:
             switch(torch.backends.cudnn, "benchmark", False)
             switch(torch.utils.deterministic, "fill_uninitialized_memory", False)  # nothing reads any
         yield
-
-
-def wants_compile(setup: Setup, device: torch.device) -> bool:
-    if not setup.config.compile:
-        return False
-    reason = setup.spec.why_not_compiled(device.type)
-    if setup.config.deterministic and device.type == "cuda":
-        reason = "on a GPU it picks its kernels by timing them, and DETERMINISTIC wins. Unset that for speed"
-    if reason:
-        logger.warning(f"COMPILE is not used: {reason}.")
-    return reason is None

@@ -1,15 +1,13 @@
 """From the times of a step's phases, the one thing to work on, and what to try."""
 
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from llm_quant import notices
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.runs.folder import Metadata
-from llm_quant.training.build.numerics import wants_compile
+from llm_quant.training.build.compilation import why_not_compiled
 from llm_quant.training.check.run import Setup
 
 _STRAGGLING = 0.15  # of a step, that the other ranks spend waiting for one
@@ -124,11 +122,7 @@ def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
 
 def _could_compile(setup: Setup, metadata: Metadata) -> bool:
     """Whether COMPILE is off, and turning it on would be heeded."""
-    if setup.config.compile:
-        return False
-    turned_on = replace(setup, config=replace(setup.config, compile=True))
-    with notices.held_back():
-        return wants_compile(turned_on, torch.device(metadata["devices"][0]["type"]))
+    return not setup.config.compile and not why_not_compiled(setup, metadata["devices"][0]["type"])
 
 
 def _model_ideas(setup: Setup, metadata: Metadata) -> dict[str, bool]:

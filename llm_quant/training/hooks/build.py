@@ -10,9 +10,8 @@ from llm_quant.data import ValidationLoader
 from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import build, read_hooks
-from llm_quant.training.hooks.allocator import AllocatorHook
-from llm_quant.training.hooks.optimizer import DiagnosticsHook, ShardedWeightNormHook, StateSizeHook
-from llm_quant.training.hooks.summary import OutcomeHook, SummaryHook, ValidationStepHook
+from llm_quant.training.hooks.optimizer import DiagnosticsHook, FirstUpdateHook, ShardedWeightNormHook
+from llm_quant.training.hooks.summary import OutcomeHook, SummaryHook
 from logging_hooks import (
     JsonlHook,
     PeakMemoryHook,
@@ -76,13 +75,7 @@ def build_hooks(
             for key, value in _merge(defaults.pop(WandBHook), given_arguments(built)).items():
                 setattr(built, key, value)
 
-    hooks = [
-        OutcomeHook(setup, metadata),
-        AllocatorHook(layout.parallel.zero > 0),
-        StateSizeHook(),
-        SummaryHook(folder),
-        JsonlHook(folder.metrics_file),
-    ]
+    hooks = [FirstUpdateHook(layout.parallel.zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
     if layout.is_cut:
         hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
     if config.diagnostics_steps:
@@ -90,7 +83,7 @@ def build_hooks(
     for kind, arguments in defaults.items():
         hooks.append(built := build("hooks", (kind, arguments)))
         built.priority = priorities.get(kind, built.priority)
-    return [*hooks, *own, ValidationStepHook(validation)]
+    return [*hooks, *own, OutcomeHook(setup, metadata, validation)]
 
 
 def recall(hooks: list[BaseHook], records: Iterable[Record]) -> None:

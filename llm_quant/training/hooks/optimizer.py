@@ -6,11 +6,13 @@ import statistics
 from typing import Any
 
 import torch
+from colossalai.accelerator import get_accelerator
 from colossalai.legacy.trainer.hooks import BaseHook
 
 from llm_quant.colossal.optimizer import sum_of_squares
 from llm_quant.colossal.world import gather, sum_over_ranks
 from llm_quant.precision.layers import diagnostics
+from llm_quant.training.build.allocator import keep_freed_memory
 from logging_hooks import run_summary, step_record
 from logging_hooks.record import MEASURE, STEP_END
 
@@ -69,18 +71,23 @@ class DiagnosticsHook(BaseHook):
             self._told.add(name)
 
 
-class StateSizeHook(BaseHook):
-    """Puts `state_bytes` in the summary: weights, gradients and optimizer state on the fullest rank."""
+class FirstUpdateHook(BaseHook):
+    """Once the first update has made the optimizer's state, a run's memory has settled.
 
-    def __init__(self) -> None:
+    It then puts `state_bytes` in the summary: weights, gradients and optimizer state on the fullest rank.
+    And it tells the allocator to keep what later steps free.
+    """
+
+    def __init__(self, is_sharded: bool) -> None:
         super().__init__(priority=MEASURE)
-        self._measured = False
+        self._is_sharded, self._is_done = is_sharded, False
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         optimizer = trainer.engine.optimizer
-        if not self._measured and not optimizer.skipped:
+        if not self._is_done and not optimizer.skipped:
             run_summary(trainer)["state_bytes"] = max(gather(optimizer.state_bytes()))
-            self._measured = True
+            keep_freed_memory(get_accelerator().get_current_device(), self._is_sharded)
+            self._is_done = True
 
 
 class ShardedWeightNormHook(BaseHook):

@@ -7,6 +7,7 @@ from colossalai.legacy.trainer.hooks import BaseHook
 
 from llm_quant.colossal.trainer import LATEST
 from llm_quant.colossal.world import gather
+from llm_quant.data import ValidationLoader
 from llm_quant.runs.folder import Metadata, RunFolder, write_json
 from llm_quant.training.check.run import Setup
 from llm_quant.training.hooks.bottleneck import find_bottleneck
@@ -15,11 +16,14 @@ from logging_hooks.record import MEASURE, SINK, Record
 
 
 class OutcomeHook(BaseHook):
-    """Starts the summary from what earlier starts did, and ends it with verdicts on the loss and the time."""
+    """Starts the summary from what earlier starts did, and ends it with verdicts on the loss and the time.
 
-    def __init__(self, setup: Setup, metadata: Metadata) -> None:
-        super().__init__(priority=MEASURE)
-        self._setup, self._metadata = setup, metadata
+    It keeps `val_step` too, and validates a run whose end was moved to the step that it had reached.
+    """
+
+    def __init__(self, setup: Setup, metadata: Metadata, validation: ValidationLoader) -> None:
+        super().__init__(priority=MEASURE + 1)  # the hooks that measure must be ready for that validation
+        self._setup, self._metadata, self._validation = setup, metadata, validation
         self._start: Record = {"steps": 0, "params": metadata["params"]}
         if metadata["peak_tflops"]:
             self._start.update(peak_tflops=metadata["peak_tflops"], peak_source=metadata["peak_source"])
@@ -28,10 +32,21 @@ class OutcomeHook(BaseHook):
     def recall(self, record: Record) -> None:
         self._start.update({key: record[key] for key in LATEST if key in record}, steps=record["step"])
         self._nan_steps += not math.isfinite(record.get("loss", 0))
+        if "val_loss" in record:
+            self._start["val_step"] = record["step"]
 
     def before_train(self, trainer: Any) -> None:
-        run_summary(trainer).update(self._start)
+        summary = run_summary(trainer)
+        summary.update(self._start)
         trainer.nan_steps = self._nan_steps
+        # Every rank validates or none does, and only rank 0 has read the earlier records.
+        is_due = trainer.cur_step == trainer.max_steps != summary.get("val_step")
+        if gather(is_due)[0] and len(self._validation):
+            summary.update(val_loss=trainer.validate(self._validation), val_step=trainer.cur_step)
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        if "val_loss" in (record := step_record(trainer)):
+            run_summary(trainer)["val_step"] = record["step"]
 
     def after_train(self, trainer: Any) -> None:
         summary = run_summary(trainer)
@@ -61,29 +76,3 @@ class SummaryHook(Sink):
         except OSError:
             if not failed:  # or the full disk may be the failure itself, which is on its way to the user
                 raise
-
-
-class ValidationStepHook(BaseHook):
-    """Puts `val_step` in the summary, and validates a run whose end was moved to the step it had reached."""
-
-    def __init__(self, loader: Any) -> None:
-        super().__init__(priority=MEASURE + 1)  # after the summary has been started from earlier records
-        self._loader = loader
-        self._step: int | None = None
-
-    def recall(self, record: Record) -> None:
-        if "val_loss" in record:
-            self._step = record["step"]
-
-    def before_train(self, trainer: Any) -> None:
-        summary = run_summary(trainer)
-        if self._step is not None:
-            summary["val_step"] = self._step
-        # Every rank validates or none does, and only rank 0 has read the earlier records.
-        is_due = trainer.cur_step == trainer.max_steps and self._step != trainer.cur_step
-        if gather(is_due)[0] and len(self._loader):
-            summary.update(val_loss=trainer.validate(self._loader), val_step=trainer.cur_step)
-
-    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
-        if "val_loss" in (record := step_record(trainer)):
-            run_summary(trainer)["val_step"] = record["step"]

@@ -6,7 +6,8 @@ import torch
 from llm_quant.config import load_config
 from llm_quant.notices import held_back
 from llm_quant.precision.layers.describe import matmul_shares
-from llm_quant.training.build.numerics import numerics, wants_compile
+from llm_quant.training.build.compilation import why_not_compiled, will_compile
+from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.run import check_run
 from tests.train import DROPOUT, TINY, assert_same_weights, train, with_hook
 from tests.training.test_transformers import model
@@ -35,22 +36,26 @@ def test_tf32_changes_the_peak_that_fp32_matmuls_count_against(monkeypatch, capa
 
 def test_determinism_wins_over_compilation_on_a_gpu_only():
     setup = check_run(load_config(TINY, ["COMPILE=True", "DETERMINISTIC=True"]), 1)
+    assert why_not_compiled(setup, "cpu") is None
     with held_back() as notices:
-        assert wants_compile(setup, torch.device("cpu")) and not notices
-        assert not wants_compile(setup, CUDA) and "DETERMINISTIC wins" in notices[0]
+        assert not will_compile(setup, CUDA) and "DETERMINISTIC wins" in notices[0]
 
 
 def test_an_emulated_transformers_model_says_that_it_is_not_compiled(monkeypatch):
-    monkeypatch.setattr("llm_quant.training.build.numerics.is_native", lambda *_: False)
+    monkeypatch.setattr("llm_quant.models.transformers.spec.is_native", lambda *_: False)
     overrides = ["COMPILE=True", f"model={model('opt', dtype='fp16')['model']}"]
     with held_back() as notices:
-        assert not wants_compile(check_run(load_config(TINY, overrides), 1), torch.device("cpu"))
+        assert not will_compile(check_run(load_config(TINY, overrides), 1), torch.device("cpu"))
     assert "only emulates" in notices[0]
 
 
-def test_a_run_that_could_not_compile_records_that(tmp_path, monkeypatch):
-    monkeypatch.setattr("llm_quant.training.build.engine.can_compile", lambda *_: False)
+def test_a_run_that_could_not_compile_records_that(tmp_path, monkeypatch, capsys):
+    def no_compiler(function):
+        raise RuntimeError("No C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", no_compiler)
     assert train(tmp_path, dict(COMPILE=True, MAX_STEPS=1)).config["compile"] is False
+    assert "torch.compile does not work here (No C++ compiler)" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
