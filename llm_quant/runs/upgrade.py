@@ -60,14 +60,11 @@ def _stages(metrics: Path, schedule: Schedule) -> list[Stage]:
     """It kept only the last schedule. Rates that this one does not give show that there was another."""
     peaks, resumed = {}, []
     for record in iter_metrics(metrics):
+        step = record["step"]
         if "resumed_from" in record:
-            resumed.append(record["step"] - 1)
-        if (
-            "lr" in record
-            and record["step"] <= schedule.steps
-            and (factor := schedule.factor(record["step"]))
-        ):
-            peaks[record["step"]] = record["lr"] / factor
+            resumed.append(step - 1)
+        if "lr" in record and step <= schedule.steps and (factor := schedule.factor(step)):
+            peaks[step] = record["lr"] / factor
     if not peaks:
         return []
     # Where no step followed the change of schedule, there is no resumed record to end the stage.
@@ -75,6 +72,5 @@ def _stages(metrics: Path, schedule: Schedule) -> list[Stage]:
     odd = [step for step, peak in peaks.items() if not math.isclose(peak, reference, rel_tol=1e-6)]
     if not odd:
         return []
-    return [
-        {"last_step": min([step for step in resumed if step >= odd[-1]] or [max(peaks)]), "schedule": UNKNOWN}
-    ]
+    last = min((step for step in resumed if step >= odd[-1]), default=max(peaks))
+    return [{"last_step": last, "schedule": UNKNOWN}]

@@ -120,9 +120,7 @@ def core_shares(seats: list[Seat]) -> list[float]:
 
 
 def _weighted_peak(shares: Mapping[str, float], threads: int) -> float | None:
-    seconds = 0.0
-    for precision, share in shares.items():
-        if (peak := best_peak_tflops(precision, threads)) is None:
-            return None
-        seconds += share / peak
-    return sum(shares.values()) / seconds
+    peaks = {precision: peak for precision in shares if (peak := best_peak_tflops(precision, threads))}
+    if peaks.keys() != shares.keys():
+        return None
+    return sum(shares.values()) / sum(share / peaks[precision] for precision, share in shares.items())

@@ -188,9 +188,9 @@ class Run:
         save_checkpoint(folder, world, optimizer, trainer.cur_step, about, keep, metadata["finished_at"])
 
 
-def open_data(setup: Setup, rules: int | None = None) -> Corpus:
-    config = setup.config
-    rules = rules or config.data_rules or RULES
+def open_data(setup: Setup, rules: int = RULES) -> Corpus:
+    """By these `rules`, unless the config sets DATA_RULES."""
+    config, rules = setup.config, setup.config.data_rules or rules
     return open_corpus(config.data, setup.tokenizer, config.split, val_data=config.val_data, rules=rules)
 
 

@@ -1,4 +1,4 @@
-"""From run folders to a comparison."""
+"""From run folders to a comparison: its baseline, a result for each variant, and a recommendation."""
 
 import math
 import os
@@ -6,15 +6,27 @@ from dataclasses import dataclass
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
-from llm_quant.experiments.compare.recommendation import Recommendation, recommend
 from llm_quant.experiments.compare.results import Result, judge
-from llm_quant.experiments.compare.runs import find_runs
+from llm_quant.experiments.compare.runs import MEMORY, SPEED, UNKNOWN, find_runs
 from llm_quant.experiments.compare.variants import Variant, group_variants
 from llm_quant.runs.identity import HISTORY
 
 TOLERANCE = 0.02  # nats per token: 2% of the perplexity
 CONFIDENCE = 0.95
+_SAME_PEAK = 0.02
 _PLAIN = ("fp32", "bf16/fp32", "fp16/fp32", "bf16", "fp16")  # without a recipe, the most precise first
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """The fastest and the smallest variant among those shown to be within the loss tolerance."""
+
+    within: list[Result]
+    undecided: list[Result]  # more seeds could show these to be within the tolerance
+    fastest: Result | None
+    as_fast: list[Result]  # others whose speeds, from seed to seed, overlap the fastest's
+    smallest: Result | None
+    as_small: list[Result]
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ def compare(
         )
     )
     warnings = notes + find_caveats(results, results[0])
-    return Comparison(results, tolerance, confidence, recommend(results, results[0]), warnings)
+    return Comparison(results, tolerance, confidence, _recommend(results, results[0]), warnings)
 
 
 def _named(variants: list[Variant], name: str) -> Variant:
@@ -98,3 +110,26 @@ def _default_baseline(variants: list[Variant]) -> tuple[Variant, list[str]]:
         return chosen, []
     reason = f"{candidates:,} variants are" if candidates else "No variant with a result is"
     return chosen, [f"{reason} plain fp32. The baseline is {chosen.label}; --baseline picks another."]
+
+
+def _recommend(results: list[Result], baseline: Result) -> Recommendation:
+    within = [each for each in results if each.is_within]
+    undecided = [each for each in results if each.is_within is None and each.gap and not each.unlike]
+    ranked = [each for each in within if each.hardware == baseline.hardware != UNKNOWN]
+    fast = _leaders([each for each in ranked if each.native], SPEED, sign=-1)
+    # A small model's peak is mostly the process's own, and varies. The size of its state does not.
+    small = _leaders(ranked, MEMORY, sign=1, slack=_SAME_PEAK)
+    small.sort(key=lambda each: each.cost("state_bytes") or math.inf)
+    return Recommendation(
+        within, undecided, next(iter(fast), None), fast[1:], next(iter(small), None), small[1:]
+    )
+
+
+def _leaders(results: list[Result], cost: str, sign: int, slack: float = 0) -> list[Result]:
+    """The one with the least `sign` × cost, then those whose range over seeds comes within `slack` of its."""
+    measured = [each for each in results if each.costs[cost]]
+    measured.sort(key=lambda each: sign * (each.cost(cost) or 0))
+    if not measured:
+        return []
+    reach = max((sign + slack) * value for value in measured[0].costs[cost])
+    return [each for each in measured if min(sign * value for value in each.costs[cost]) <= reach]

@@ -1,6 +1,7 @@
 """What the plots and the report take from a run's metrics.jsonl. The tables never open it."""
 
 import contextlib
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -39,12 +40,9 @@ def read_history(path: Path, planned_steps: float | None) -> History:
     history.diagnostics = {key: statistics.median(values) for key, values in measured.items()}
     # From the plan, so that a run that ended early has the same stretches as the other seeds.
     width = max(1, math.ceil((planned_steps or max(losses, default=1)) / _POINTS))
-    stretches = defaultdict(list)
-    for step in sorted(losses):
-        stretches[(step - 1) // width].append(step)
-    history.loss = {
-        steps[-1]: statistics.fmean([losses[step] for step in steps]) for steps in stretches.values()
-    }
+    for _, stretch in itertools.groupby(sorted(losses), lambda step: (step - 1) // width):
+        steps = list(stretch)
+        history.loss[steps[-1]] = statistics.fmean(losses[step] for step in steps)
     return history
 
 

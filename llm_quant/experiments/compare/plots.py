@@ -1,6 +1,7 @@
 """The plots of a comparison, each a standalone SVG on a white ground."""
 
 import io
+import itertools
 import statistics
 import warnings
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
@@ -16,7 +18,6 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.history import Curve, History, mean_curve
-from llm_quant.experiments.compare.point_labels import label_points
 from llm_quant.experiments.compare.results import Result
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, WHOLE
 from llm_quant.experiments.compare.table import level
@@ -42,6 +43,13 @@ _LINES = ("#000000", *(colour for name, colour in TABLEAU_COLORS.items() if name
 _WIDTH = 10  # inches
 _MOST_NAMED = 64
 _LONGEST_NAME = 36
+_LABEL_SIZE, _LABEL_HEIGHT = 8.5, 11  # in points, as are the offsets
+_LEADER = dict(arrowstyle="-", color="#999999", linewidth=0.5, shrinkA=0, shrinkB=3)
+# Sideways and up from the point, the nearest first.
+_OFFSETS = sorted(
+    itertools.product((7, -7, 30, -30, 70, -70), [_LABEL_HEIGHT * row for row in range(-7, 8)]),
+    key=lambda offset: abs(offset[0]) + 1.5 * abs(offset[1] - 1),
+)
 
 
 def draw_plots(comparison: Comparison) -> dict[str, str]:
@@ -177,12 +185,46 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     measure = unit if cost == SPEED else f"peak memory ({unit})"
     axes.set_xlabel(f"{measure}; after each name, bytes per parameter" if has_bytes else measure)
     axes.set_ylabel(f"validation loss less the baseline's\n({gap_unit})")
-    unnamed, absent = label_points(axes, points, _MOST_NAMED), len(comparison.results) - len(shown)
+    unnamed, absent = _label_points(axes, points), len(comparison.results) - len(shown)
     counts = {"unnamed": unnamed, "left out for lack of a figure": absent}
     notes = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     what = "speed: lower right" if cost == SPEED else "memory: lower left"
     _head(axes, f"Loss against {what} is better" + (f" ({notes})" if notes else ""))
     return figure
+
+
+def _label_points(axes: Axes, points: list[tuple[float, float, str]]) -> int:
+    """Names them so that no name covers a point or another name, and returns how many found no place.
+
+    Earlier points get the better places. The figure must be at 72 dpi.
+    """
+    centres = axes.transData.transform([point[:2] for point in points])
+    taken = np.hstack([centres - 4, centres + 4])  # boxes: left, bottom, right, top
+    frame, unnamed = axes.get_window_extent(), len(points)
+    for (x, y, text), centre in zip(points[:_MOST_NAMED], centres, strict=False):
+        size = np.array(
+            [0.58 * _LABEL_SIZE * len(text), _LABEL_HEIGHT - 0.5]
+        )  # an estimate: the viewer picks the font
+        for right, up in _OFFSETS:
+            low = centre + np.array([right - size[0] * (right < 0), up - _LABEL_HEIGHT / 2])
+            high = low + size
+            overlaps = ((taken[:, :2] < high) & (taken[:, 2:] > low)).all(1).any()
+            if overlaps or not (frame.contains(*low) and frame.contains(*high)):
+                continue
+            axes.annotate(
+                text,
+                (x, y),
+                (right, up),
+                textcoords="offset points",
+                ha="left" if right > 0 else "right",
+                va="center",
+                fontsize=_LABEL_SIZE,
+                bbox=dict(facecolor="white", edgecolor="none", alpha=0.75, pad=0.5),
+                arrowprops=dict(_LEADER, relpos=(right < 0, 0.5)) if abs(right) + abs(up) > 7 else None,
+            )
+            taken, unnamed = np.vstack([taken, [*low, *high]]), unnamed - 1
+            break
+    return unnamed
 
 
 def _marker(result: Result, cost: str) -> tuple[str, dict[str, Any]]:

@@ -83,7 +83,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         "tokens/s": speed(SPEED, "{:,.0f}/device" if origin and origin.per_device else "{:,.0f}"),
         "TFLOP/s": rate("tflops"),
         "MFU": speed("mfu", "{:.1f}%"),
-        "peak memory": show(MEMORY, size(row[MEMORY])),
+        "peak memory": show(MEMORY, _size(row[MEMORY] or 0)),
         "bytes/param": show("bytes_per_param", "{:.1f}"),
         "kernels": _KERNELS[result.native],
     }
@@ -98,9 +98,7 @@ def level(comparison: Comparison) -> str:
     return f"{100 * comparison.confidence:g}%"
 
 
-def size(count: float | None) -> str:
-    if count is None:
-        return ABSENT
+def _size(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
 
 
@@ -149,7 +147,7 @@ def _smallest(comparison: Comparison) -> str:
     best, ties = comparison.recommendation.smallest, comparison.recommendation.as_small
     if best is None:
         return "none, since no such variant has a peak memory on the baseline's hardware."
-    peak = size(best.cost(MEMORY)) + _ratio(best, comparison.baseline, MEMORY)
+    peak = _size(best.cost(MEMORY) or 0) + _ratio(best, comparison.baseline, MEMORY)
     state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
     emulated = " It is emulated here." if best.native is False else ""
     tied = f" About as low a peak: {labels(ties)}." if ties else ""

@@ -1,9 +1,10 @@
 """Group runs that differ only in their seed, and give each group a name of its own."""
 
+import itertools
 import json
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -115,13 +116,10 @@ def _make_labels_distinct(variants: list[Variant]) -> None:
                 for variant, label in zip(clash, labels, strict=True):
                     variant.label = label
     taken = {variant.label for variant in variants}
-    counts: Counter[str] = Counter()
-    for variant in variants:
-        counts[label := variant.label] += 1
-        if counts[label] > 1:
-            while f"{label} #{counts[label]}" in taken:
-                counts[label] += 1
-            variant.label = f"{label} #{counts[label]}"
+    for label, (_, *others) in grouped(variants, lambda variant: variant.label).items():
+        numbered = (f"{label} #{number}" for number in itertools.count(2))
+        for variant in others:
+            variant.label = next(name for name in numbered if name not in taken)
 
 
 def _by_precision(clash: list[Variant]) -> list[str]:

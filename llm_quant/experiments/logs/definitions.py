@@ -35,7 +35,6 @@ def definition(tool: str, metric: str) -> str | None:
     if (tool, metric) in _OTHERS:
         return _OTHERS[tool, metric]
     if metric in ("tflops", "mfu"):
-        return f"by {tool}'s own definition" + (
-            f", {_FLOPS[tool]}" if metric == "tflops" and tool in _FLOPS else ""
-        )
+        how = f", {_FLOPS[tool]}" if metric == "tflops" and tool in _FLOPS else ""
+        return f"by {tool}'s own definition{how}"
     return _PER_DEVICE if scope(tool, metric) == "per device" else None

@@ -62,7 +62,16 @@ class Steps:
 
     main: Series
     summary: Record
-    tools: dict[str, str]  # that gave each cost in the summary
+    tools: dict[str, str] = field(default_factory=dict)  # that gave each cost in the summary
+
+    def take_costs(self, series: Series) -> None:
+        """The rates that the summary still lacks, and a memory peak that is higher than its own."""
+        costs = {name: value for name, value in series.rates().items() if name not in self.tools}
+        peak = max((value for value in series.column(MEMORY) if value < math.inf), default=0)
+        if peak > self.summary.get(MEMORY, 0):
+            costs[MEMORY] = peak
+        self.summary |= costs
+        self.tools |= dict.fromkeys(costs, series.tool)
 
 
 def collect_steps(entries: Iterable[Entry], interval: int = 1) -> Steps | None:
@@ -87,17 +96,7 @@ def collect_steps(entries: Iterable[Entry], interval: int = 1) -> Steps | None:
             main.rows.setdefault(step, {"step": step})["val_loss"] = values["loss"]
     summary: Record = {"steps": max(main.rows, default=0)}
     summary |= {name: column[-1] for name in ("loss", "val_loss") if (column := main.column(name))}
-    costs = _costs([main, *others])
-    summary |= {metric: value for metric, (value, _) in costs.items()}
-    return Steps(main, summary, {metric: tool for metric, (_, tool) in costs.items()})
-
-
-def _costs(by_rank: list[Series]) -> dict[str, tuple[float, str]]:
-    """Each rate in the first series that has it, and the highest memory peak in any."""
-    costs: dict[str, tuple[float, str]] = {}
-    for series in by_rank:
-        for metric, value in series.rates().items():
-            costs.setdefault(metric, (value, series.tool))
-        if peaks := [value for value in series.column(MEMORY) if 0 < value < math.inf]:
-            costs[MEMORY] = max(costs.get(MEMORY, (0, "")), (max(peaks), series.tool))
-    return costs
+    steps = Steps(main, summary)
+    for series in (main, *others):
+        steps.take_costs(series)
+    return steps

@@ -42,7 +42,6 @@ def write_scripts(
     limit = site.array_limit or client.array_limit()
     if limit == 0:
         raise InputError("This cluster allows no job arrays. Submit each config with slurm/train.sbatch.")
-    limit = limit or client.DEFAULT_ARRAY_LIMIT
     shapes = defaultdict(list)
     for point in points:
         shapes[resources[point.name]].append(point)
@@ -107,7 +106,7 @@ def _write(manifest: Manifest, points: Sequence[Point], resources: Resources) ->
         *requeue_options(site.save_seconds),
         "--export=ALL",
     ]
-    about = f"{counted(len(points), 'point')} of a sweep, written by `llm-quant sweep`. Each task trains one."
+    about = f"{counted(len(points), 'run')} of a sweep, written by `llm-quant sweep`. Each task trains one."
     path = folder.with_suffix(".sbatch")
     path.write_text(render(about, options, _body(manifest, points, site)), "utf-8", "surrogateescape")
     manifest.arrays.append(array)

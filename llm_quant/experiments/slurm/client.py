@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llm_quant.errors import InputError, RunError
 
-DEFAULT_ARRAY_LIMIT = 1001  # SLURM's own MaxArraySize: indices 0 to 1000
+_DEFAULT_ARRAY_LIMIT = 1001  # SLURM's own MaxArraySize: indices 0 to 1000
 _TIMEOUT_SECONDS = 90
 # What says how to reach the cluster. Inside a job, SLURM's other variables describe that job.
 _ABOUT_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET")
@@ -62,13 +62,14 @@ def _indices(text: str) -> list[int]:
     return [index for first, last in spans for index in range(int(first), int(last or first) + 1)]
 
 
-def array_limit() -> int | None:
-    """The most tasks that an array may have here. None if SLURM cannot be asked."""
+def array_limit() -> int:
+    """The most tasks that an array may have here, or by default if SLURM cannot be asked."""
     try:
         settings = _run("scontrol", "show", "config")
     except RunError:
-        return None
-    return min(map(int, re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", settings)), default=None)
+        return _DEFAULT_ARRAY_LIMIT
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", settings)
+    return min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT)
 
 
 def require_sbatch() -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from llm_quant import values
 from llm_quant.config.source import run_source
@@ -30,25 +30,83 @@ _OUR_OPTIONS = {
 }
 
 
+def _word(key: str, value: Any) -> str:
+    if not isinstance(value, str | int) or not re.fullmatch(r"\S+", str(value).strip()):
+        raise values.refuse(key, value, "a name without spaces")
+    return str(value).strip()
+
+
+def _time(key: str, value: Any) -> str:
+    text = str(value).strip()
+    if not _TIME.fullmatch(text) and text.lower() not in ("infinite", "unlimited"):
+        raise values.refuse(key, value, 'minutes, "HOURS:MINUTES:SECONDS" or "DAYS-HOURS"')
+    return text
+
+
+def _seconds(time: str) -> float:
+    """SLURM reads 4:30 as minutes and seconds, but 1-4:30 as a day, hours and minutes. 0 is no limit."""
+    if not (found := _TIME.fullmatch(time)):
+        return math.inf
+    days, *clock = found.groups()
+    units = (3600, 60, 1) if days or clock[2] else (60, 1, 0)
+    within_day = sum(int(count or 0) * unit for count, unit in zip(clock, units, strict=True))
+    return int(days or 0) * 86400 + within_day or math.inf
+
+
+def _memory(key: str, value: Any) -> str:
+    if not (found := re.fullmatch(r"(\d+) ?([KMGT])I?B?|0", str(value).strip().upper())):
+        raise values.refuse(key, value, 'a whole number with a unit, such as "64G"')
+    return "".join(filter(None, found.groups())) or "0"
+
+
+def _lines(key: str, value: Any) -> tuple[str, ...]:
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise values.refuse(key, value, "text, or a list of lines")
+    lines = tuple(line for text in texts for line in text.strip().splitlines())
+    for number, line in enumerate(lines, 1):
+        if holds_secret([line], {}):
+            raise InputError(
+                f"{key}: line {number} holds a secret, which would end up in the scripts. "
+                "Export it before running `sweep`: jobs inherit the environment."
+            )
+    return lines
+
+
+def _options(key: str, value: Any) -> tuple[str, ...]:
+    options = tuple(line.strip() for line in _lines(key, value))
+    for option in options:
+        if not re.fullmatch(r"--[\w-]+(=.+)?", option):
+            raise values.refuse(key, option, 'a long option of sbatch, such as "--constraint=a100"')
+        for name, setting in _OUR_OPTIONS.items():
+            if re.match(rf"--{name}($|[=:])", option):
+                fix = f"Use {setting}" if setting else "Remove it"
+                raise InputError(f"{key}: the sweep sets --{name} itself. {fix}.")
+    return options
+
+
 @dataclass(frozen=True)
 class Site:
-    """docs/slurm.md explains each field."""
+    """Each setting, with the check of its value. docs/slurm.md explains them."""
 
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    time: str | None = None
-    nodes: int | None = None
-    gpus: int | None = None
-    gpu_type: str | None = None
-    cpus: int | None = None
-    memory: str | None = None
-    throttle: int | None = None
-    array_limit: int | None = None
-    save_seconds: int = SAVE_SECONDS
-    python: str = sys.executable
-    setup: tuple[str, ...] = ()
-    options: tuple[str, ...] = ()
+    partition: Annotated[str | None, _word] = None
+    account: Annotated[str | None, _word] = None
+    qos: Annotated[str | None, _word] = None
+    time: Annotated[str | None, _time] = None
+    nodes: Annotated[int | None, values.whole(1)] = None
+    gpus: Annotated[int | None, values.whole(0)] = None
+    gpu_type: Annotated[str | None, _word] = None
+    cpus: Annotated[int | None, values.whole(1)] = None
+    memory: Annotated[str | None, _memory] = None
+    throttle: Annotated[int | None, values.whole(1)] = None
+    array_limit: Annotated[int | None, values.whole(1)] = None
+    save_seconds: Annotated[int, values.whole(1, most=65535)] = SAVE_SECONDS
+    python: Annotated[str, values.text] = sys.executable
+    setup: Annotated[tuple[str, ...], _lines] = ()
+    options: Annotated[tuple[str, ...], _options] = ()
+
+
+_CHECKS: dict[str, values.Check] = {name: kind.__metadata__[0] for name, kind in Site.__annotations__.items()}
 
 
 @dataclass(frozen=True)
@@ -125,81 +183,3 @@ def _changed(site: Site, changes: Mapping[str, Any], prefix: str) -> Site:
         if isinstance(checked[name], tuple):
             checked[name] = getattr(site, name) + checked[name]
     return dataclasses.replace(site, **checked)
-
-
-def _word(key: str, value: Any) -> str:
-    if not isinstance(value, str | int) or not re.fullmatch(r"\S+", str(value).strip()):
-        raise values.refuse(key, value, "a name without spaces")
-    return str(value).strip()
-
-
-def _time(key: str, value: Any) -> str:
-    text = str(value).strip()
-    if not _TIME.fullmatch(text) and text.lower() not in ("infinite", "unlimited"):
-        raise values.refuse(key, value, 'minutes, "HOURS:MINUTES:SECONDS" or "DAYS-HOURS"')
-    return text
-
-
-def _seconds(time: str) -> float:
-    """SLURM reads 4:30 as minutes and seconds, but 1-4:30 as a day, hours and minutes. 0 is no limit."""
-    if not (found := _TIME.fullmatch(time)):
-        return math.inf
-    days, *clock = found.groups()
-    units = (3600, 60, 1) if days or clock[2] else (60, 1, 0)
-    return (
-        int(days or 0) * 86400 + sum(int(n or 0) * unit for n, unit in zip(clock, units, strict=True))
-        or math.inf
-    )
-
-
-def _memory(key: str, value: Any) -> str:
-    if not (found := re.fullmatch(r"(\d+) ?([KMGT])I?B?|0", str(value).strip().upper())):
-        raise values.refuse(key, value, 'a whole number with a unit, such as "64G"')
-    return "".join(filter(None, found.groups())) or "0"
-
-
-def _lines(key: str, value: Any) -> tuple[str, ...]:
-    texts = [value] if isinstance(value, str) else value
-    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
-        raise values.refuse(key, value, "text, or a list of lines")
-    lines = tuple(line for text in texts for line in text.strip().splitlines())
-    for number, line in enumerate(lines, 1):
-        if holds_secret([line], {}):
-            raise InputError(
-                f"{key}: line {number} holds a secret, which would end up in the scripts. "
-                "Export it before running `sweep`: jobs inherit the environment."
-            )
-    return lines
-
-
-def _options(key: str, value: Any) -> tuple[str, ...]:
-    options = tuple(line.strip() for line in _lines(key, value))
-    for option in options:
-        if not re.fullmatch(r"--[\w-]+(=.+)?", option):
-            raise values.refuse(key, option, 'a long option of sbatch, such as "--constraint=a100"')
-        for name, setting in _OUR_OPTIONS.items():
-            if re.match(rf"--{name}($|[=:])", option):
-                raise InputError(
-                    f"{key}: the sweep sets --{name} itself. "
-                    + (f"Use {setting}." if setting else "Remove it.")
-                )
-    return options
-
-
-def _save_seconds(key: str, value: Any) -> int:
-    if values.whole(1)(key, value) > 65535:
-        raise values.refuse(key, value, "at most 65535")
-    return int(value)
-
-
-_CHECKS: dict[str, values.Check] = {
-    **dict.fromkeys(("partition", "account", "qos", "gpu_type"), _word),
-    **dict.fromkeys(("nodes", "cpus", "throttle", "array_limit"), values.whole(1)),
-    "gpus": values.whole(0),
-    "time": _time,
-    "memory": _memory,
-    "save_seconds": _save_seconds,
-    "python": values.text,
-    "setup": _lines,
-    "options": _options,
-}

@@ -79,7 +79,7 @@ def read_grid(
     for name, count in Counter(point.name.lower() for _, point in found).items():
         if count > 1:
             raise InputError(
-                f"{count} points are called {name}. List each file, seed and value once, and give "
+                f"{count} runs are called {name}. List each file, seed and value once, and give "
                 'values that look alike names of their own, as in {"KEY": {"first": ..., "second": ...}}.'
             )
     return [point for _, point in sorted(found, key=lambda each: each[0])]
@@ -87,7 +87,7 @@ def read_grid(
 
 def _check_size(what: str, count: int) -> None:
     if count > _MOST_POINTS:
-        raise InputError(f"{what} give {count:,} points, and a sweep takes {_MOST_POINTS:,}. Split it.")
+        raise InputError(f"{what} give {count:,} runs, and a sweep takes {_MOST_POINTS:,}. Split it.")
 
 
 def _file_labels(files: Sequence[Path]) -> list[str]:
@@ -100,7 +100,7 @@ def _read_sweep(source: Source, label: str, is_one_of_many: bool) -> _Grid:
     in_functions = {name for each in defined.values() if isfunction(each) for name in each.__code__.co_names}
     for name in sorted(defined.keys() - _NAMES - source.read - in_functions):
         if not callable(defined[name]) or did_you_mean(name, _NAMES):
-            hint = did_you_mean(name, _NAMES) or f' To set it for every point: settings = {{"{name}": ...}}.'
+            hint = did_you_mean(name, _NAMES) or f' To set it for every run: settings = {{"{name}": ...}}.'
             if name.upper() in ("SEED", "SEEDS"):
                 hint = ' Seeds are an axis: axes = {"SEED": [1, 2, 3]}.'
             raise InputError(f"{name} is not read: a sweep file has {', '.join(_NAMES)}.{hint}")
@@ -169,7 +169,7 @@ def _read_exclude(
     if callable(exclude):
         return exclude
     if not isinstance(exclude, list | tuple):
-        raise values.refuse("exclude", exclude, "a list of dicts, or a function of a point")
+        raise values.refuse("exclude", exclude, "a list of dicts, or a function of a run's values")
     known = {"base": bases, **{key: [choice.value for choice in axis] for key, axis in axes.items()}}
     for index, rule in enumerate(exclude):
         for key, value in values.options(f"exclude[{index}]", rule, known).items():
@@ -206,7 +206,7 @@ def _expand(grid: _Grid, given: Settings, seeds: Sequence[int]) -> list[tuple[in
         place = places[seed.value] if seed else 0
         points.append((place, _candidate(name, path, {**kept, **given, **varied})))
     if not points:
-        raise InputError("exclude leaves no point.")
+        raise InputError("exclude leaves no run.")
     return points
 
 

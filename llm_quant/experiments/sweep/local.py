@@ -61,7 +61,7 @@ def find_gpus(points: Sequence[Point]) -> list[str]:
     for point in points:
         if 0 < count < point.ranks:
             raise InputError(
-                f"Point {point.name} has {point.ranks} ranks, and this machine has {counted(count, 'GPU')}. "
+                f"Run {point.name} has {point.ranks} ranks, and this machine has {counted(count, 'GPU')}. "
                 "Use --slurm, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
             )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -82,7 +82,7 @@ def run_locally(
     watch: Callable[[list[str]], None],
 ) -> bool:
     """`watch` hears again and again which points are running. Returns whether a signal stopped the sweep."""
-    waiting, free = deque(points), list(gpus)
+    waiting = deque(points)
     running: dict[str, tuple[Launch, list[str]]] = {}
     with SignalRelay() as signals:
         try:
@@ -90,25 +90,22 @@ def run_locally(
                 for number in signals.take():
                     for launch, _ in running.values():
                         launch.stop(signal.SIGKILL if number == signal.SIGKILL else signal.SIGTERM)
-                while (
-                    waiting
-                    and not signals.was_signalled
-                    and len(running) < jobs
-                    and (not gpus or waiting[0].ranks <= len(free))
-                ):
+                while waiting and not signals.was_signalled and len(running) < jobs:
+                    busy = {gpu for _, own in running.values() for gpu in own}
+                    # The first free ones: points that run in turn get the same GPUs, so speeds compare.
+                    own = [gpu for gpu in gpus if gpu not in busy][: waiting[0].ranks]
+                    if gpus and len(own) < waiting[0].ranks:
+                        break
                     point = waiting.popleft()
-                    own, free = free[: point.ranks], free[point.ranks :]
                     environment = {**_environment(manifest, point, jobs, own), **secrets}
                     arguments = manifest.train_arguments(point)
                     launch = Launch(arguments, environment, point.ranks, manifest.log(point.name))
                     running[point.name] = (launch, own)
                 watch(list(running))
                 time.sleep(POLL_SECONDS)
-                for name, (launch, own) in list(running.items()):
+                for name, (launch, _) in list(running.items()):
                     if launch.poll() is not None:
                         del running[name]
-                        free += own
-                free.sort(key=gpus.index)  # points that run in turn get the same GPUs, so speeds compare
             watch([])
         finally:
             _stop_and_wait([launch for launch, _ in running.values()])

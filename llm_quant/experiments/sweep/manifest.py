@@ -18,6 +18,8 @@ OWN_NAMES = (SWEEP_FILE, "logs", "snapshots", "slurm", SUPERSEDED)
 
 @dataclass(frozen=True)
 class Point:
+    """One run of the sweep, as planned. Messages and the manual call it a run."""
+
     name: str
     config: str  # in the folder of snapshots
     overrides: list[str]  # `$NAME` stands for one that holds a secret, and travels in that variable

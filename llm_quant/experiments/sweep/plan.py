@@ -28,7 +28,7 @@ from logging_hooks.redaction import holds_secret, redact
 
 logger = logging.getLogger(__name__)
 
-_TO_RESTART = "To start the point again, delete its folder."
+_TO_RESTART = "To start the run again, delete its folder."
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
         with _blaming(candidate):
             key = (config.data, config.val_data, config.data_rules, setup.tokenizer.fingerprint, config.split)
             if key not in corpora:
-                corpora[key] = open_data(setup, config.data_rules or rules)
+                corpora[key] = open_data(setup, rules)
             identity["DATA"] = corpora[key].fingerprint
             schedule = Schedule.of(config, build_loaders(setup, corpora[key], 0)[0].steps_per_epoch)
             earlier = _check_folder(out / candidate.name, identity)
@@ -84,7 +84,7 @@ def _blaming(candidate: Candidate) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Point {candidate.name}: {error}") from None
+        raise InputError(f"Run {candidate.name}: {error}") from None
 
 
 def _check(candidate: Candidate, site: Site | None, plan: Plan, folder: Path) -> Setup:
@@ -118,7 +118,7 @@ def _check_folder(path: Path, identity: Identity) -> Metadata | None:
         raise InputError(f"{error} {_TO_RESTART}") from None
     if earlier and has_other_start(earlier["identity"], identity):
         raise InputError(
-            f"the weights behind INIT_FROM have changed since {path} started from them, so the points would "
+            f"the weights behind INIT_FROM have changed since {path} started from them, so the runs would "
             f"not compare. Restore them, or choose another --out. {_TO_RESTART}"
         )
     return earlier
@@ -130,7 +130,7 @@ def _is_outdated(before: Schedule, schedule: Schedule) -> bool:
         return not before.agrees_with(schedule, range(1, before.steps + 1))
     if changed := schedule.changes_from(before):
         raise InputError(
-            f"it was trained under another schedule ({', '.join(changed)}), so the points would not compare. "
+            f"it was trained under another schedule ({', '.join(changed)}), so the runs would not compare. "
             f"Restore that, or choose another --out. {_TO_RESTART}"
         )
     return False

@@ -28,7 +28,7 @@ def adopt(plan: Plan, manifest: Manifest, only_looking: bool = False) -> list[Po
     try:
         tasks = queued_tasks(manifest) or {}
     except RunError as error:
-        raise RunError(f"{error} Points may still be in the queue, so nothing is started.") from None
+        raise RunError(f"{error} Runs may still be in the queue, so nothing is started.") from None
     earlier, manifest.points = manifest.points, {point.name: point for point in plan.points}
     left, restarted = [], 0
     for point in plan.points:
@@ -48,7 +48,7 @@ def adopt(plan: Plan, manifest: Manifest, only_looking: bool = False) -> list[Po
                 )
     if restarted:
         logger.warning(
-            f"A longer run has other learning rates, so {counted(restarted, 'point')} will start again from "
+            f"A longer run has other learning rates, so {counted(restarted, 'run')} will start again from "
             f"step 1. The shorter runs are kept in {manifest.path / SUPERSEDED}."
         )
     for name, point in earlier.items():  # a folder may gather several sweeps
@@ -76,4 +76,4 @@ def _choose_group(manifest: Manifest) -> None:
         logger.warning(f"WANDB_RUN_GROUP is not used: this sweep's runs are in the group {manifest.group}.")
     for variable in ("WANDB_NAME", "WANDB_RUN_ID"):
         if os.environ.get(variable):
-            logger.warning(f"{variable} is not used: each point is a W&B run of its own, named after it.")
+            logger.warning(f"{variable} is not used: each run has its own name and id in W&B.")

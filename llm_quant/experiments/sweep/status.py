@@ -95,11 +95,8 @@ def sweep_status(manifest: Manifest, tasks: Tasks) -> list[Status]:
 
 
 def point_status(manifest: Manifest, name: str, tasks: Tasks) -> Status:
-    folder, steps, task = (
-        RunFolder(manifest.path / name),
-        manifest.points[name].steps,
-        (tasks or {}).get(name),
-    )
+    folder, steps = RunFolder(manifest.path / name), manifest.points[name].steps
+    task = tasks.get(name) if tasks else None
     status = _status(folder, name, with_queue(read_state(folder, steps), name, tasks))
     return replace(status, steps=steps, job=f"{task.job_id}_{task.index}" if task else None)
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -104,9 +103,10 @@ def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
     if asked < stages:
         return f"NUM_MICRO_BATCHES = {asked} cannot fill {stages} stages. Use at least {counts[0]}."
     if asked not in counts:
+        nearest = sorted(sorted(counts, key=lambda count: abs(count - asked))[:2])
         return (
             f"NUM_MICRO_BATCHES = {asked} does not divide BATCH_SIZE = {batch_size}. "
-            f"The nearest that do: {_nearest(counts, asked)}."
+            f"The nearest that do: {', '.join(map(str, nearest))}."
         )
     return None
 
@@ -184,7 +184,3 @@ def _alternatives(asked: Parallel, config: RunConfig, spec: Spec, batch_size: in
 def divisors_of(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
-
-
-def _nearest(values: Iterable[int], target: int) -> str:
-    return ", ".join(map(str, sorted(sorted(values, key=lambda value: abs(value - target))[:2])))

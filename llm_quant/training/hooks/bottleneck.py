@@ -50,10 +50,8 @@ def _between_steps(setup: Setup, phases: dict[str, Any]) -> dict[str, Any] | Non
         "validation": (config.eval_steps, "validation", "a larger EVAL_STEPS, or fewer EVAL_BATCHES"),
     }
     per_step = {name: phases.get(f"{name}_s", 0) / every for name, (every, *_) in kinds.items() if every}
-    name = max(per_step, key=per_step.__getitem__, default=None)
-    if name is None:
-        return None
-    share = per_step[name] / (phases["step_time_s"] + sum(per_step.values()))
+    name = max(per_step, key=per_step.__getitem__, default="")
+    share = per_step.get(name, 0) / (phases["step_time_s"] + sum(per_step.values()))
     if share < _TOO_MUCH_BETWEEN:
         return None
     _, what, advice = kinds[name]

@@ -60,7 +60,7 @@ def test_ranks_follow_the_layout_unless_given(tmp_path):
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
-        ('axes = {"model.num_heads": [4, 5]}', [], "Point num_heads=5: "),
+        ('axes = {"model.num_heads": [4, 5]}', [], "Run num_heads=5: "),
         ('axes = {"MAX_STEP": [1]}', [], "Did you mean MAX_STEPS?"),
         (
             'axes = {"model.dtype": ["bf16", "bfloat16"]}',
@@ -69,7 +69,7 @@ def test_ranks_follow_the_layout_unless_given(tmp_path):
         ),
         ('axes = {"SAVE_STEPS": [1, 2]}', [], "are the same run"),
         ('axes = {"WEIGHT_UPDATE": ["master", "nearest"]}', [], "are the same run"),
-        ('axes = {"SEED": [1, 1]}', [], "2 points are called grid-seed1"),
+        ('axes = {"SEED": [1, 1]}', [], "2 runs are called grid-seed1"),
         ('axes = {\n"SEED": 3}', [], "grid.py, line 3: axes['SEED'] = 3: it must be a list of values"),
         ('axes = {"SEED": []}', [], "a list of values"),
         ('axes = {"SEED": {"a": 1}}', [], "a list of values."),
@@ -78,13 +78,13 @@ def test_ranks_follow_the_layout_unless_given(tmp_path):
         ('axes = {"a": {"x": {"SEED": 1}}, "SEED": [2]}', [], "both the axis a and the axis SEED"),
         ('axes = {"SEED": [1]}\nexclude = [{"SEED": 2}]', [], "one of [1]"),
         ('axes = {"SEED": [1]}\nexclude = [{"SEEDS": 1}]', [], "Did you mean SEED?"),
-        ('axes = {"SEED": [1]}\nexclude = [{"SEED": 1}]', [], "leaves no point"),
+        ('axes = {"SEED": [1]}\nexclude = [{"SEED": 1}]', [], "leaves no run"),
         ('axes = {"SEED": [1]}\nexclude = lambda point: point["x"]', [], "exclude failed: KeyError"),
         ('axis = {"SEED": [1]}', [], "Did you mean axes?"),
         ("MAX_STEPS = 3", [], 'settings = {"MAX_STEPS": ...}'),
         ('axes = {"loss": [print]}', [], "Build other objects in the base config"),
         ('axes = {"p": {"logs": {}}}', [], "uses that name itself"),
-        ('axes = {"BATCH_SIZE": [4, 4000]}', [], "Point BATCH_SIZE=4000: The corpus has"),
+        ('axes = {"BATCH_SIZE": [4, 4000]}', [], "Run BATCH_SIZE=4000: The corpus has"),
         ('base = "gone.py"', [], "base: there is no"),
         ("axes = {", [], "line 2"),
         ("", ["--partition=gpu"], "Add --slurm"),
@@ -102,7 +102,7 @@ def test_the_limit_on_points_counts_all_files_and_seeds(tmp_path, monkeypatch, c
     files = [TINY, write_config(tmp_path, "BATCH_SIZE = 2")]
     assert len(sweep(files, tmp_path / "fits", "--dry-run", "--seeds", 1, 2).points) == 4
     sweep(files, tmp_path / "out", "--dry-run", "--seeds", 1, 2, 3, code=2)
-    assert "6 points, and a sweep takes 4" in capsys.readouterr().err
+    assert "6 runs, and a sweep takes 4" in capsys.readouterr().err
 
 
 @pytest.mark.full
@@ -112,7 +112,7 @@ def test_the_limit_on_points_counts_all_files_and_seeds(tmp_path, monkeypatch, c
         pytest.param('{"SEED": range(10**12)}', "has over 100,000 values", marks=pytest.mark.slow),
         pytest.param(
             'dict.fromkeys(["SEED", "MAX_STEPS", "model.depth"], range(1, 10_001))',
-            "axes give 1,000,000,000,000 points",
+            "axes give 1,000,000,000,000 runs",
             marks=pytest.mark.full,
         ),
     ],
