@@ -35,10 +35,8 @@ def choose_hosts(
             raise InputError(f"{name} is not in {source}.{did_you_mean(name, pool)}")
     chosen = named if include and named else [name for name in pool if name not in named]
     hosts = [pool[name] for name in chosen]
-    if len(hosts) < max(count, 1):
-        raise InputError(
-            f"The job needs {counted(max(count, 1), 'host')}, and {source} leaves it {len(hosts)}."
-        )
+    if len(hosts) < (needed := max(count, 1)):
+        raise InputError(f"The job needs {counted(needed, 'host')}, and {source} leaves it {len(hosts)}.")
     return hosts[:count] if count > 0 else hosts
 
 

@@ -1,7 +1,6 @@
 """The run folder: its files, its format version and its lock."""
 
 import contextlib
-import errno
 import fcntl
 import json
 import logging
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import InputError
 from llm_quant.runs.log import SWEEP_FILE, log_of, tail
 from logging_hooks.jsonl import strict_json
 from logging_hooks.record import Record
@@ -108,18 +107,6 @@ class RunFolder:
         if (self.read_summary() or {}) == earlier:
             with contextlib.suppress(OSError):
                 write_json(self.summary_file, {"status": "failed", **facts})
-
-    @contextlib.contextmanager
-    def explaining_full_disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise RunError(
-                f"{error.filename or self.path} could not be written: {error.strerror}. "
-                "Make room, and run the same command again: it continues from the last checkpoint."
-            ) from None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

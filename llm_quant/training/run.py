@@ -78,8 +78,7 @@ class Run:
                 plan = {"the schedule": self.schedule, "the layout": self.setup.layout.to_json()}
                 check_ranks_agree(gather(self.identity | plan))
                 folder = self._claim_folder(world, held)
-                with folder.explaining_full_disk():
-                    summary = self._train(world, folder, signals, watchdog)
+                summary = self._train(world, folder, signals, watchdog)
                 gather(None)  # the others may leave only once rank 0 has closed its sinks
             if world.size > 1:
                 world.close()

@@ -14,14 +14,16 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from llm_quant import errors
 from llm_quant.colossal import World
-from llm_quant.errors import OUT_OF_MEMORY, Diverged, InputError, RunError, first_line, is_out_of_memory
+from llm_quant.errors import Diverged, InputError, RunError, first_line
 
 _POLL_SECONDS = 0.2
 _CLOSING_SECONDS = 25.0  # more than W&B can take to close
 _FOR_EVER = timedelta(days=3650)
 _ERRORS = {kind.exit_code: kind for kind in (InputError, RunError, Diverged)}
 _LOST_CONTACT = ("gloo/transport", "ncclRemoteError", "Connection reset", "Broken pipe")
+_TO_GO_ON = "The same command continues from the last checkpoint."
 
 
 class Watchdog:
@@ -53,8 +55,8 @@ class Watchdog:
         if error is not None:
             self.abort(error)
         self._stand_down()
-        if error is not None and is_out_of_memory(error):
-            raise RunError(self._explain_memory("The run", error)) from None
+        if error is not None and (shortage := self._explain_shortage("The run", error)):
+            raise RunError(shortage) from None
 
     def _stand_down(self) -> None:
         self._done.set()
@@ -69,20 +71,23 @@ class Watchdog:
         if isinstance(error, InputError | RunError):
             return error.exit_code, str(error)
         if isinstance(error, KeyboardInterrupt):
-            return 1, f"Rank {rank} was interrupted. The same command continues from the last checkpoint."
-        if is_out_of_memory(error):
-            return 1, self._explain_memory(f"Rank {rank}", error)
+            return 1, f"Rank {rank} was interrupted. {_TO_GO_ON}"
+        if shortage := self._explain_shortage(f"Rank {rank}", error):
+            return 1, shortage
         if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_CONTACT):
-            return 1, (
-                f"Rank {rank} lost another rank, killed or silent for TIMEOUT = {self._timeout:g} s. "
-                f"The same command continues from the last checkpoint. ({first_line(error)})"
-            )
+            lost = f"Rank {rank} lost another rank, killed or silent for TIMEOUT = {self._timeout:g} s."
+            return 1, f"{lost} {_TO_GO_ON} ({first_line(error)})"
         return 1, f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
 
-    def _explain_memory(self, who: str, error: BaseException) -> str:
+    def _explain_shortage(self, who: str, error: BaseException) -> str | None:
+        """None if the error is not for lack of disk space or memory."""
+        if isinstance(error, OSError) and (reason := errors.lack_of_room(error)):
+            return f"{who} could not write {error.filename or 'a file'}: {reason}. Make room. {_TO_GO_ON}"
+        if not errors.is_out_of_memory(error):
+            return None
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors, and advice needs room
         advice = self.advise() or "`llm-quant plan` shows which settings would fit."
-        return f"{who} {OUT_OF_MEMORY}. ({first_line(error)})\n{advice}"
+        return f"{who} {errors.OUT_OF_MEMORY}. ({first_line(error)})\n{advice}"
 
     def _watch_next_rank(self, wait_for_farewell: Callable[[timedelta], Any]) -> None:
         """A killed rank's sockets close. NCCL may not notice until its timeout, which aborts the process."""
@@ -94,7 +99,7 @@ class Watchdog:
                 if rank + 1 == self._world.size:
                     self._speak_for_rank_0()
                 lost = f"Rank {rank} lost rank {(rank + 1) % self._world.size}, which was killed or cut off."
-                self._end((1, f"{lost} The same command continues from the last checkpoint."))
+                self._end((1, f"{lost} {_TO_GO_ON}"))
 
     def _speak_for_rank_0(self) -> None:
         """Under torchrun the store outlives rank 0, and the others would wait there for its report."""

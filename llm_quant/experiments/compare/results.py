@@ -32,6 +32,7 @@ class Result:
     val_loss_sd: float | None
     gap: Gap | None
     unlike: tuple[str, ...]  # where it is no fair match for the baseline
+    is_comparable: bool  # whether its loss can still stand beside the baseline's
     is_within: bool | None  # the tolerance, with its whole interval. None if the runs cannot tell
     hardware: str
     is_elsewhere: bool  # than on the baseline's hardware
@@ -42,11 +43,6 @@ class Result:
     @property
     def label(self) -> str:
         return self.variant.label
-
-    @property
-    def is_comparable(self) -> bool:
-        """Whether its loss can stand beside the baseline's."""
-        return _NOT_COMPARABLE.keys().isdisjoint(self.unlike)
 
     def cost(self, name: str) -> float | None:
         """`name` is a rate, step_time_s, peak_memory_bytes or state_bytes."""
@@ -84,6 +80,7 @@ def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: flo
         val_loss_sd=statistics.stdev(losses) if len(losses) > 1 else None,
         gap=gap,
         unlike=unlike,
+        is_comparable=is_comparable,
         is_within=_is_within(variant, baseline, None if unlike else gap, tolerance),
         hardware=timed[0].hardware,
         is_elsewhere=timed[0].hardware not in (hardware, UNKNOWN),

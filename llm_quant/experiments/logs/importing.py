@@ -7,16 +7,38 @@ from pathlib import Path
 
 from llm_quant import __version__
 from llm_quant.errors import InputError, counted
-from llm_quant.experiments.logs.definitions import definition, scope
-from llm_quant.experiments.logs.steps import Steps, collect_steps
+from llm_quant.experiments.logs.steps import Series, collect_steps
 from llm_quant.runs.folder import RunFolder, write_json
 from logging_hooks.jsonl import format_row
+from logging_hooks.parsing import formats as tools
 from logging_hooks.parsing.records import Entry
 from logging_hooks.redaction import scrub
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+# Where another tool's metric is not ours, as its source code has it. Each completes "This metric is ...".
+_RECOMPUTED = "per GPU and with recomputed activations counted"
+_FLOPS = {
+    tools.COLOSSALAI: "from the script's count, often 8 × parameters × tokens, per GPU or per job",
+    tools.MEGATRON: "per GPU",
+    tools.MEGATRON_BRIDGE: "per GPU",
+    tools.MEGATRON_DEEPSPEED: _RECOMPUTED,
+    tools.NEOX: _RECOMPUTED,
+    tools.TORCHTITAN: "per device",
+}
+_OTHERS = {
+    (tools.COLOSSALAI, "samples_per_sec"): (
+        "as ColossalAI printed it, which is too high on several ranks if two hooks read the metric"
+    ),
+    (tools.NANOGPT, "mfu"): "nanoGPT's own: a running mean, and of an A100's peak whatever the device",
+    (tools.TORCHTITAN, "mfu"): (
+        "torchtitan's own: of the bf16 peak, or of an A100's on a device that it does not know"
+    ),
+    (tools.TORCHTITAN, "peak_memory_bytes"): "the memory that was reserved, where ours is what was allocated",
+    (tools.TRANSFORMERS, "samples_per_sec"): "a mean since the start, with validation and saving in it",
+    (tools.TRANSFORMERS, "tokens_per_sec"): "a mean since the start, with validation and saving in it",
+}
 
 
 def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: int | None) -> RunFolder:
@@ -26,10 +48,10 @@ def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: 
     steps = collect_steps(entries, interval or 1)
     if steps is None or not steps.main.rows:
         raise InputError(f"{log or 'The input'} has no training steps in a format that docs/logs.md lists.")
-    _report_numbering(steps, interval)
+    _report_numbering(steps.main, interval)
 
     rows = steps.main.rows
-    definitions = {name: text for name, tool in steps.tools.items() if (text := definition(tool, name))}
+    definitions = {name: text for name, tool in steps.tools.items() if (text := _definition(tool, name))}
     if steps.main.counted and interval is None:
         definitions["step"] = "a count of the log's records, as it was imported without --log-interval"
     rates = [name for name in ("samples_per_sec", "tokens_per_sec") if name in steps.tools]
@@ -38,7 +60,7 @@ def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: 
         "log": source,
         "tool": steps.main.tool,
         "steps": f"counted, {interval or 1} a record" if steps.main.counted else "as logged",
-        "scope": {name: scope(steps.tools[name], name) for name in rates},
+        "scope": {name: _scope(steps.tools[name], name) for name in rates},
         "definitions": definitions,
     }
     status = "imported" if math.isfinite(steps.summary.get("loss", 0)) else "diverged"
@@ -55,6 +77,20 @@ def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: 
     return folder
 
 
+def _scope(tool: str, rate: str) -> str:
+    is_per_device = rate == "tokens_per_sec" and tool not in (tools.TRANSFORMERS, tools.COLOSSALAI)
+    return "per device" if is_per_device else "whole job"
+
+
+def _definition(tool: str, metric: str) -> str | None:
+    if (tool, metric) in _OTHERS:
+        return _OTHERS[tool, metric]
+    if metric in ("tflops", "mfu"):
+        how = f", {_FLOPS[tool]}" if metric == "tflops" and tool in _FLOPS else ""
+        return f"by {tool}'s own definition{how}"
+    return "per device, where ours is the whole job's" if _scope(tool, metric) == "per device" else None
+
+
 def _check_free(folder: RunFolder, source: str | None) -> None:
     earlier = (folder.read_metadata() or {}).get("imported")
     if source and isinstance(earlier, dict) and earlier.get("log") == source:
@@ -64,8 +100,7 @@ def _check_free(folder: RunFolder, source: str | None) -> None:
         raise InputError(f"{folder.path} holds {what}. Choose a new or empty folder for --out.")
 
 
-def _report_numbering(steps: Steps, interval: int | None) -> None:
-    main = steps.main
+def _report_numbering(main: Series, interval: int | None) -> None:
     if main.counted and interval is None:
         logger.warning(
             "This log names no steps, so its records are numbered 1, 2, 3 and on. "

@@ -87,17 +87,14 @@ def sbatch(script: Path, options: Sequence[str], variables: Mapping[str, str]) -
     return found[1]
 
 
-def _environment() -> dict[str, str]:
-    """Without what would hide our jobs from squeue, or give them the resources of the job that we are in."""
-    foreign = ("SQUEUE_", "SLURM_") if "SLURM_JOB_ID" in os.environ else ("SQUEUE_",)
-    return {k: v for k, v in os.environ.items() if k in _ABOUT_THE_CLUSTER or not k.startswith(foreign)}
-
-
 def _run(*command: str, variables: Mapping[str, str] | None = None) -> str:
+    # These would hide our jobs from squeue, or give them the resources of the job that we are in.
+    foreign = ("SQUEUE_", "SLURM_") if "SLURM_JOB_ID" in os.environ else ("SQUEUE_",)
+    kept = {k: v for k, v in os.environ.items() if k in _ABOUT_THE_CLUSTER or not k.startswith(foreign)}
     try:
         done = subprocess.run(
             command,
-            env={**_environment(), **(variables or {})},
+            env={**kept, **(variables or {})},
             capture_output=True,
             errors="replace",
             timeout=_TIMEOUT_SECONDS,

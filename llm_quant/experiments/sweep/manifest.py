@@ -50,11 +50,8 @@ class Manifest:
         return log_of(self.path / name)
 
     def train_arguments(self, point: Point) -> list[str]:
-        places = [
-            f"--config={self.snapshots.absolute() / point.config}",
-            f"--out={self.path.absolute() / point.name}",
-        ]
-        return [*places, *(f"--set={each}" for each in point.overrides)]
+        config, out = self.snapshots.absolute() / point.config, self.path.absolute() / point.name
+        return [f"--config={config}", f"--out={out}", *(f"--set={each}" for each in point.overrides)]
 
     def write(self) -> None:
         content = {

@@ -79,9 +79,8 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
         raise InputError(f"{reason} {_alternatives(parallel, config, spec, batch_size, world_size)}")
 
     data = world_size // parallel.ranks_per_replica
-    layout = Layout(
-        data, parallel, batch_size, config.accumulation * splits, in_tensor_mode(spec, parallel.mode)
-    )
+    accumulation = config.accumulation * splits
+    layout = Layout(data, parallel, batch_size, accumulation, in_tensor_mode(spec, parallel.mode))
     if layout.global_batch > MOST_SEQUENCES:
         raise InputError(
             f"BATCH_SIZE × gradient_accumulation × data-parallel ranks is {layout.global_batch:,}: "

@@ -101,19 +101,16 @@ class ShardedWeightNormHook(BaseHook):
         self.parts = [frozenset(names[param] for param in module.parameters()) for module in modules]
 
     def before_train(self, trainer: Any) -> None:
-        self._values: list[list[torch.Tensor]] = [[] for _ in self.parts]
-        for shard in trainer.engine.optimizer.partition.shards:
-            self._device = shard.values.device
-            for part, values in zip(self.parts, self._values, strict=True):
-                if shard.owned and shard.name in part:
-                    values.append(shard.values)
+        shards = trainer.engine.optimizer.partition.shards
+        self._device = shards[0].values.device
+        owned = [shard for shard in shards if shard.owned]
+        self._values = [[shard.values for shard in owned if shard.name in part] for part in self.parts]
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         if step_record(trainer)["step"] % self.every:
             return
         squares = torch.stack([sum_of_squares(values, self._device) for values in self._values])
         embed, head, *blocks = (total**0.5 for total in sum_over_ranks(squares))
-        norms = dict(
+        step_record(trainer).update(
             embed_layer_norm=embed, head_layer_norm=head, decoder_layer_norm_mean=statistics.fmean(blocks)
         )
-        step_record(trainer).update(norms)

@@ -52,7 +52,7 @@ def test_points_take_the_first_free_gpus(tmp_path, monkeypatch, capsys, flags, e
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1,2")
     sweep(TINY, tmp_path / "out", "--seeds", 1, 2, 3, *flags, code=75)
     assert given == expected
-    assert re.findall(r"--jobs \d runs as \d", capsys.readouterr().err) == [notice] * bool(notice)
+    assert re.findall(r"--jobs \d runs as \d", capsys.readouterr().err) == ([notice] if notice else [])
 
 
 def test_a_driver_that_is_too_old_is_refused_before_any_point(monkeypatch):
