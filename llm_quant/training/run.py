@@ -21,6 +21,7 @@ from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_e
 from llm_quant.runs.schedule import Schedule
 from llm_quant.signals import StopSignals
 from llm_quant.training.build.allocator import return_freed_memory
+from llm_quant.training.build.compilation import will_compile
 from llm_quant.training.build.engine import build_engine, launch_config
 from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.identity import check_ranks_agree, identity_of
@@ -77,8 +78,7 @@ class Run:
                 plan = {"the schedule": self.schedule, "the layout": self.setup.layout.to_json()}
                 check_ranks_agree(gather(self.identity | plan))
                 folder = self._claim_folder(world, held)
-                with folder.explaining_full_disk():
-                    summary = self._train(world, folder, signals, watchdog)
+                summary = self._train(world, folder, signals, watchdog)
                 gather(None)  # the others may leave only once rank 0 has closed its sinks
             if world.size > 1:
                 world.close()
@@ -120,6 +120,8 @@ class Run:
                 return summary
             metadata = resume.metadata()
 
+        return_freed_memory(world.device)
+        metadata["compile"] = will_compile(setup, world.device)
         gather(None)  # every rank has read config.json
         if world.rank == 0:
             metadata["steps_logged"] = max(metadata["steps_logged"], check_metrics(folder, start))
@@ -140,9 +142,8 @@ class Run:
                 folder.mark_failed(ended, steps=start, params=metadata["params"])
 
         watchdog.abort = abort
-        return_freed_memory(world.device)
         trainer = Trainer(
-            build_engine(setup, world, checkpoint),
+            build_engine(setup, world, checkpoint, metadata["compile"]),
             lr_factor=self.schedule.factor,
             eval_steps=config.eval_steps,
             save=functools.partial(self._save, world, folder, metadata),
@@ -151,10 +152,6 @@ class Run:
             start_step=start,
         )
         del checkpoint  # its files stay mapped for as long as it lives
-        if config.compile and not any(each._compiled_call_impl for each in trainer.engine.module.modules()):
-            metadata["compile"] = False  # known only now, and a notice has said why
-            if world.rank == 0:
-                folder.write_metadata(metadata)
 
         hooks = build_hooks(setup, folder, metadata, self.validation, self.report.console)
         if world.rank == 0:  # it replaces metrics.jsonl while the others could still be reading it
@@ -190,9 +187,9 @@ class Run:
         save_checkpoint(folder, world, optimizer, trainer.cur_step, about, keep, metadata["finished_at"])
 
 
-def open_data(setup: Setup, rules: int | None = None) -> Corpus:
-    config = setup.config
-    rules = rules or config.data_rules or RULES
+def open_data(setup: Setup, rules: int = RULES) -> Corpus:
+    """By these `rules`, unless the config sets DATA_RULES."""
+    config, rules = setup.config, setup.config.data_rules or rules
     return open_corpus(config.data, setup.tokenizer, config.split, val_data=config.val_data, rules=rules)
 
 

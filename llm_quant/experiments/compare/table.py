@@ -4,9 +4,8 @@ from typing import Any
 
 from llm_quant.experiments.compare.caveats import labels
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.recommendation import MEMORY, SPEED, is_within
 from llm_quant.experiments.compare.results import UNDECIDED, Result
-from llm_quant.experiments.compare.runs import COSTS, UNKNOWN
+from llm_quant.experiments.compare.runs import COSTS, MEMORY, SPEED, UNKNOWN
 
 ABSENT = "–"
 TEXT_COLUMNS = ("variant", "verdict", "kernels")
@@ -16,10 +15,10 @@ _TONES = {"better": "good", "worse": "poor", "diverged": "bad"}
 _KERNELS = {True: "native", False: "emulated", None: UNKNOWN}
 
 
-def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
+def figures(result: Result) -> dict[str, Any]:
     """One row for programs: numbers in full, and None for what was not measured."""
     variant, gap, origin = result.variant, result.gap, result.variant.origin
-    unlike = (*result.unlike, "hardware") if is_elsewhere(result, comparison) else result.unlike
+    unlike = (*result.unlike, "hardware") if result.is_elsewhere else result.unlike
     scope = "per device" if origin and origin.per_device else "whole job"
     return {
         "variant": result.label,
@@ -34,7 +33,7 @@ def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
         "gap_low": gap.low if gap else None,
         "gap_high": gap.high if gap else None,
         "verdict": result.verdict,
-        "within_tolerance": is_within(result, comparison.tolerance),
+        "within_tolerance": result.is_within,
         **{name: result.cost(name) for name in COSTS},
         "bytes_per_param": result.bytes_per_param,
         "native": result.native,
@@ -47,10 +46,6 @@ def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def is_elsewhere(result: Result, comparison: Comparison) -> bool:
-    return result.hardware not in (comparison.baseline.hardware, UNKNOWN)
-
-
 def cells(comparison: Comparison) -> list[dict[str, str]]:
     """The rows for people, by column heading."""
     rows = [_cells(result, comparison) for result in comparison.results]
@@ -60,7 +55,7 @@ def cells(comparison: Comparison) -> list[dict[str, str]]:
 
 
 def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
-    row, origin = figures(result, comparison), result.variant.origin
+    row, origin = figures(result), result.variant.origin
 
     def show(key: str, template: str) -> str:
         mark = "*" if origin and key in origin.definitions else ""
@@ -88,7 +83,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         "tokens/s": speed(SPEED, "{:,.0f}/device" if origin and origin.per_device else "{:,.0f}"),
         "TFLOP/s": rate("tflops"),
         "MFU": speed("mfu", "{:.1f}%"),
-        "peak memory": show(MEMORY, size(row[MEMORY])),
+        "peak memory": show(MEMORY, _size(row[MEMORY] or 0)),
         "bytes/param": show("bytes_per_param", "{:.1f}"),
         "kernels": _KERNELS[result.native],
     }
@@ -103,9 +98,7 @@ def level(comparison: Comparison) -> str:
     return f"{100 * comparison.confidence:g}%"
 
 
-def size(count: float | None) -> str:
-    if count is None:
-        return ABSENT
+def _size(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
 
 
@@ -154,7 +147,7 @@ def _smallest(comparison: Comparison) -> str:
     best, ties = comparison.recommendation.smallest, comparison.recommendation.as_small
     if best is None:
         return "none, since no such variant has a peak memory on the baseline's hardware."
-    peak = size(best.cost(MEMORY)) + _ratio(best, comparison.baseline, MEMORY)
+    peak = _size(best.cost(MEMORY) or 0) + _ratio(best, comparison.baseline, MEMORY)
     state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
     emulated = " It is emulated here." if best.native is False else ""
     tied = f" About as low a peak: {labels(ties)}." if ties else ""

@@ -18,6 +18,8 @@ OWN_NAMES = (SWEEP_FILE, "logs", "snapshots", "slurm", SUPERSEDED)
 
 @dataclass(frozen=True)
 class Point:
+    """One run of the sweep, as planned. Messages and the manual call it a run."""
+
     name: str
     config: str  # in the folder of snapshots
     overrides: list[str]  # `$NAME` stands for one that holds a secret, and travels in that variable
@@ -48,11 +50,8 @@ class Manifest:
         return log_of(self.path / name)
 
     def train_arguments(self, point: Point) -> list[str]:
-        places = [
-            f"--config={self.snapshots.absolute() / point.config}",
-            f"--out={self.path.absolute() / point.name}",
-        ]
-        return [*places, *(f"--set={each}" for each in point.overrides)]
+        config, out = self.snapshots.absolute() / point.config, self.path.absolute() / point.name
+        return [f"--config={config}", f"--out={out}", *(f"--set={each}" for each in point.overrides)]
 
     def write(self) -> None:
         content = {

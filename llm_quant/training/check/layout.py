@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -80,9 +79,8 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
         raise InputError(f"{reason} {_alternatives(parallel, config, spec, batch_size, world_size)}")
 
     data = world_size // parallel.ranks_per_replica
-    layout = Layout(
-        data, parallel, batch_size, config.accumulation * splits, in_tensor_mode(spec, parallel.mode)
-    )
+    accumulation = config.accumulation * splits
+    layout = Layout(data, parallel, batch_size, accumulation, in_tensor_mode(spec, parallel.mode))
     if layout.global_batch > MOST_SEQUENCES:
         raise InputError(
             f"BATCH_SIZE × gradient_accumulation × data-parallel ranks is {layout.global_batch:,}: "
@@ -104,9 +102,10 @@ def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
     if asked < stages:
         return f"NUM_MICRO_BATCHES = {asked} cannot fill {stages} stages. Use at least {counts[0]}."
     if asked not in counts:
+        nearest = sorted(sorted(counts, key=lambda count: abs(count - asked))[:2])
         return (
             f"NUM_MICRO_BATCHES = {asked} does not divide BATCH_SIZE = {batch_size}. "
-            f"The nearest that do: {_nearest(counts, asked)}."
+            f"The nearest that do: {', '.join(map(str, nearest))}."
         )
     return None
 
@@ -184,7 +183,3 @@ def _alternatives(asked: Parallel, config: RunConfig, spec: Spec, batch_size: in
 def divisors_of(number: int) -> list[int]:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
-
-
-def _nearest(values: Iterable[int], target: int) -> str:
-    return ", ".join(map(str, sorted(sorted(values, key=lambda value: abs(value - target))[:2])))

@@ -6,11 +6,13 @@ import statistics
 from typing import Any
 
 import torch
+from colossalai.accelerator import get_accelerator
 from colossalai.legacy.trainer.hooks import BaseHook
 
 from llm_quant.colossal.optimizer import sum_of_squares
 from llm_quant.colossal.world import gather, sum_over_ranks
 from llm_quant.precision.layers import diagnostics
+from llm_quant.training.build.allocator import keep_freed_memory
 from logging_hooks import run_summary, step_record
 from logging_hooks.record import MEASURE, STEP_END
 
@@ -69,18 +71,23 @@ class DiagnosticsHook(BaseHook):
             self._told.add(name)
 
 
-class StateSizeHook(BaseHook):
-    """Puts `state_bytes` in the summary: weights, gradients and optimizer state on the fullest rank."""
+class FirstUpdateHook(BaseHook):
+    """Once the first update has made the optimizer's state, a run's memory has settled.
 
-    def __init__(self) -> None:
+    It then puts `state_bytes` in the summary: weights, gradients and optimizer state on the fullest rank.
+    And it tells the allocator to keep what later steps free.
+    """
+
+    def __init__(self, is_sharded: bool) -> None:
         super().__init__(priority=MEASURE)
-        self._measured = False
+        self._is_sharded, self._is_done = is_sharded, False
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         optimizer = trainer.engine.optimizer
-        if not self._measured and not optimizer.skipped:
+        if not self._is_done and not optimizer.skipped:
             run_summary(trainer)["state_bytes"] = max(gather(optimizer.state_bytes()))
-            self._measured = True
+            keep_freed_memory(get_accelerator().get_current_device(), self._is_sharded)
+            self._is_done = True
 
 
 class ShardedWeightNormHook(BaseHook):
@@ -94,19 +101,16 @@ class ShardedWeightNormHook(BaseHook):
         self.parts = [frozenset(names[param] for param in module.parameters()) for module in modules]
 
     def before_train(self, trainer: Any) -> None:
-        self._values: list[list[torch.Tensor]] = [[] for _ in self.parts]
-        for shard in trainer.engine.optimizer.partition.shards:
-            self._device = shard.values.device
-            for part, values in zip(self.parts, self._values, strict=True):
-                if shard.owned and shard.name in part:
-                    values.append(shard.values)
+        shards = trainer.engine.optimizer.partition.shards
+        self._device = shards[0].values.device
+        owned = [shard for shard in shards if shard.owned]
+        self._values = [[shard.values for shard in owned if shard.name in part] for part in self.parts]
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         if step_record(trainer)["step"] % self.every:
             return
         squares = torch.stack([sum_of_squares(values, self._device) for values in self._values])
         embed, head, *blocks = (total**0.5 for total in sum_over_ranks(squares))
-        norms = dict(
+        step_record(trainer).update(
             embed_layer_norm=embed, head_layer_norm=head, decoder_layer_norm_mean=statistics.fmean(blocks)
         )
-        step_record(trainer).update(norms)
