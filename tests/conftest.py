@@ -50,6 +50,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    torch.set_flush_denormal(False)  # loading an earlier test's compiled kernel switches it on
 
 
 @pytest.fixture(scope="session")

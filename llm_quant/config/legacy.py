@@ -67,7 +67,7 @@ def _is_split(setting: Any) -> bool:
 
 def _say_unused(setting: str, keys: list[str], why: str) -> None:
     if keys:
-        logger.warning(f"Not used, of {setting}: {', '.join(keys)}. {why}")
+        logger.warning(f"Not used: {', '.join(f'{setting}.{key}' for key in keys)}. {why}")
 
 
 def _zero(setting: Any, is_model_parallel: bool) -> dict[str, Any]:

@@ -78,6 +78,7 @@ def test_sharded_runs_are_quiet(tmp_path, layout):
 CONFIG = [f"--config={TINY}", f"--set=DATA={TEXT}"]
 ARGUMENTS = {
     "train": [*CONFIG, "--set=COMPILE=True"],
+    "run": ["--nproc_per_node=2", "-m", "llm_quant", "train", *CONFIG],
     "prepare": [TEXT, "--tokenizer=bytes", "--out=tokens"],
     "eval": ["run", f"--data={TEXT}", "--max-windows=2"],
     "generate": ["run", "--prompt=a"],

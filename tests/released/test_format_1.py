@@ -69,7 +69,7 @@ def test_a_sweep_gives_its_new_points_the_split_of_its_old_ones(capsys):
     assert states("sweep") == {"config-seed1": "finished"}
     manifest = sweep("config.py", "sweep", "--dry-run", "--seeds", 1, 2, data=None)
     printed = capsys.readouterr()
-    assert "1 of 2 points to run" in printed.out and "earlier settings" not in printed.err
+    assert "1 of 2 runs to do" in printed.out and "earlier settings" not in printed.err
     go_on("sweep/config-seed2", SEED=2, DATA_RULES=config_of(manifest, "config-seed2").data_rules)
     (result,) = compare("sweep").results
     assert result.variant.losses.keys() == {1, 2}

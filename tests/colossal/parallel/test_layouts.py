@@ -122,8 +122,12 @@ def test_a_layout_does_not_change_the_result(tmp_path, alone, name, precision):
     assert run.config["global_batch"] == GLOBAL_BATCH
     assert min(reference.column("grad_norm")[:3]) > BASE["clip_grad_norm"]
     tolerance = 1e-4 if precision == "fp32" else 0.01
-    for metric in ("loss", "val_loss", "embed_layer_norm", "head_layer_norm", "decoder_layer_norm_mean"):
+    for metric in ("loss", "val_loss"):
         assert run.column(metric) == pytest.approx(reference.column(metric), abs=tolerance), metric
+    # A layout that cuts a 16-bit weight otherwise also draws other noise to round it with.
+    closeness = dict(abs=tolerance) if precision == "fp32" else dict(rel=2**-8)
+    for metric in ("embed_layer_norm", "head_layer_norm", "decoder_layer_norm_mean"):
+        assert run.column(metric) == pytest.approx(reference.column(metric), **closeness), metric
     assert run.column("grad_norm")[0] == pytest.approx(reference.column("grad_norm")[0], rel=tolerance)
     for row in run.rows:
         assert row["samples_per_sec"] * row["step_time_s"] == pytest.approx(GLOBAL_BATCH)

@@ -213,11 +213,11 @@ def test_planning_again_keeps_what_is_done(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("EXPERIMENT_START_TIME", "second")
     assert plan(tmp_path, "", "--seeds", 1, 3, "--set=model.checkpoint=True").group == "first"
     printed = capsys.readouterr()
-    assert "1 of 2 points to run" in printed.out and "finished with its earlier settings" in printed.err
+    assert "1 of 2 runs to do" in printed.out and "finished with its earlier settings" in printed.err
     assert states(tmp_path / "out") == {"grid-seed1": "finished", "grid-seed3": "pending"}
 
     plan(tmp_path, "", "--seeds", 1, "--set=MAX_STEPS=12")
-    assert "1 of 1 points to run" in capsys.readouterr().out
+    assert "1 of 1 run to do" in capsys.readouterr().out
     plan(tmp_path, "", "--seeds", 1, "--set=model.depth=1", code=2)
     assert "model.depth was 2, and is now 1" in capsys.readouterr().err
 

@@ -137,7 +137,7 @@ def test_a_thousand_points_need_no_torch(tmp_path):
     lay_out(tmp_path, "== started\n== exit code 75\n", "stopped", [f"p{index}" for index in range(1000)])
     command = [sys.executable, "-X", "importtime", "-m", "llm_quant", "status", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "1,000 points: 1,000 stopped" in done.stdout
+    assert "1,000 runs: 1,000 stopped" in done.stdout
     assert not re.search(r"\| +(torch|numpy|colossalai)$", done.stderr, re.MULTILINE)
 
 

@@ -123,7 +123,7 @@ MISTRAL = (
     ("overrides", "world_size", "notice"),
     [
         (["parallel.tensor.mode=2d"], 1, 'parallel.tensor.mode = "2d" is not used'),
-        (["schedule.scatter_gather_tensors=True"], 1, "Not used, of schedule: scatter_gather_tensors"),
+        (["schedule.scatter_gather_tensors=True"], 1, "Not used: schedule.scatter_gather_tensors"),
         (["schedule.type=NonPipelineSchedule", "parallel.pipeline=2"], 2, "schedule.type is not used"),
         (["model.type=GPT", "model.fuse_scale_mask_softmax=True"], 1, "fuse_scale_mask_softmax is not used"),
         pytest.param([MISTRAL], 1, "torch_dtype = bfloat16 is not used", marks=pytest.mark.slow),
