@@ -2,7 +2,7 @@
 
 import atexit
 import contextlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import sys
@@ -29,6 +29,16 @@ def free_port():
     return _ports.enter_context(reserved_port())
 
 
+def _start_fork_server():
+    """From the project's root. From a test's own folder it would skip its preload, and say nothing."""
+    here = Path.cwd()
+    os.chdir(Path(__file__).parents[1])
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        os.chdir(here)
+
+
 def _rank_main(function, args, environment, cwd, result):
     os.environ.clear()
     os.environ.update(environment)
@@ -43,6 +53,8 @@ class Ranks:
     """Started processes with torchrun's variables set. `function` must be defined at module level."""
 
     def __init__(self, function, world_size, *args, env=None):
+        if not _ON_GPU:
+            _start_fork_server()
         self._folder = tempfile.TemporaryDirectory()
         self._results = [Path(self._folder.name, f"{rank}.pickle") for rank in range(world_size)]
         held = contextlib.ExitStack()

@@ -41,7 +41,7 @@ def load(tmp_path):
         (
             "fp16 = dict(init_scale=8, clip_grad_norm=0.5, verbose=True)",
             "fp16 = dict(initial_scale=8); clip_grad_norm = 0.5",
-            "of fp16: verbose",
+            "fp16.verbose",
         ),
     ],
 )

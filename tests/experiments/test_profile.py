@@ -51,13 +51,13 @@ def assert_adds_up(phases):
 
 
 def test_a_slow_loader_is_named(tmp_path, clock, monkeypatch, capsys):
-    read_batch, calls = loaders._batch, []
+    read_batch, calls = loaders.TrainLoader._read, []
 
     def slowly(*arguments):
         calls.append(clock.stall() if len(calls) == 3 else None)
         return read_batch(*arguments)
 
-    monkeypatch.setattr(loaders, "_batch", slowly)
+    monkeypatch.setattr(loaders.TrainLoader, "_read", slowly)
     assert main(command(tmp_path, traced=1)) == 0
     profile, output = read(tmp_path), capsys.readouterr().out
     assert "The bottleneck is loading batches" in output and "LOADER_WORKERS = 2" in output
