@@ -39,7 +39,7 @@ def test_the_demo_shows_precision_progress_summary_sample_and_folder(capsys):
 
 @pytest.mark.slow
 def test_the_demo_learns_more_than_byte_frequencies():
-    counts = np.bincount(open_corpus(None, load_tokenizer("bytes")).train)
+    counts = np.bincount(open_corpus(None, load_tokenizer("bytes")).train[:])
     shares = counts[counts > 0] / counts.sum()
     assert demo("MAX_STEPS=300").summary["val_loss"] < -(shares * np.log(shares)).sum() - 0.5
 
