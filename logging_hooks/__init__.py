@@ -1,88 +1,44 @@
 """ColossalAI hooks that measure a run and report it to W&B, a file and the terminal. See docs/hooks.md.
 
+In each step, the hooks of `measure/` put numbers in one shared dict, the step's record (`record`). `reduce`
+exchanges those that differ between ranks, and the hooks of `sinks/` write the record down on rank 0.
+
 The names in `__all__` are the public interface. The modules behind them are internal.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from logging_hooks.quiet import quiet_imports
+from logging_hooks.compat import quiet_imports
 
-if TYPE_CHECKING:
-    from logging_hooks.base import Sink
-    from logging_hooks.jsonl import read_metrics, strict_json
-    from logging_hooks.jsonl_hook import JsonlHook
-    from logging_hooks.memory import PeakMemoryHook
-    from logging_hooks.parsing import Throughput, parse_log, parse_throughput, read_log
-    from logging_hooks.peaks import peak_tflops
-    from logging_hooks.phases import PhaseHook
-    from logging_hooks.record import paused, run_summary, step_record
-    from logging_hooks.redaction import redact
-    from logging_hooks.speed import SpeedHook
-    from logging_hooks.tensorboard_hook import TensorBoardHook
-    from logging_hooks.terminal import TerminalHook
-    from logging_hooks.timeline import phase
-    from logging_hooks.trace import TraceHook
-    from logging_hooks.wandb_hook import WandBHook
-    from logging_hooks.weight_norms import WeightNormHook
-
-__all__ = [
-    "JsonlHook",
-    "PeakMemoryHook",
-    "PhaseHook",
-    "Sink",
-    "SpeedHook",
-    "TensorBoardHook",
-    "TerminalHook",
-    "Throughput",
-    "TraceHook",
-    "WandBHook",
-    "WeightNormHook",
-    "parse_log",
-    "parse_throughput",
-    "paused",
-    "peak_tflops",
-    "phase",
-    "read_log",
-    "read_metrics",
-    "redact",
-    "run_summary",
-    "step_record",
-    "strict_json",
-]
-
-# Names resolve on first use: the hooks import ColossalAI, which takes seconds, and reading a log need not.
-_MODULES = {
-    "JsonlHook": "jsonl_hook",
-    "PeakMemoryHook": "memory",
-    "PhaseHook": "phases",
-    "Sink": "base",
-    "SpeedHook": "speed",
-    "TensorBoardHook": "tensorboard_hook",
-    "TerminalHook": "terminal",
-    "Throughput": "parsing",
-    "TraceHook": "trace",
-    "WandBHook": "wandb_hook",
-    "WeightNormHook": "weight_norms",
-    "parse_log": "parsing",
-    "parse_throughput": "parsing",
-    "paused": "record",
-    "peak_tflops": "peaks",
-    "phase": "timeline",
-    "read_log": "parsing",
-    "read_metrics": "jsonl",
-    "redact": "redaction",
-    "run_summary": "record",
-    "step_record": "record",
-    "strict_json": "jsonl",
+# Each is imported on first use: ColossalAI takes seconds to load, and reading a log needs none of it.
+_EXPORTS = {
+    "jsonl": ["read_metrics", "strict_json"],
+    "measure.memory": ["PeakMemoryHook"],
+    "measure.peaks": ["peak_tflops"],
+    "measure.phases": ["PhaseHook"],
+    "measure.speed": ["SpeedHook"],
+    "measure.trace": ["TraceHook"],
+    "measure.weight_norms": ["WeightNormHook"],
+    "parsing.logs": ["Throughput", "parse_log", "parse_throughput", "read_log"],
+    "record": ["paused", "run_summary", "step_record"],
+    "redaction": ["redact"],
+    "sinks.base": ["Sink"],
+    "sinks.jsonl": ["JsonlHook"],
+    "sinks.tensorboard": ["TensorBoardHook"],
+    "sinks.terminal": ["TerminalHook"],
+    "sinks.wandb_hook": ["WandBHook"],
+    "timeline": ["phase"],
 }
+_MODULES = {name: f"{__name__}.{module}" for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with quiet_imports():
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -5,58 +5,39 @@ import io
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
-from llm_quant.cli.arguments import at_least
-from llm_quant.cli.output import print_notice
-from llm_quant.cli.pipe import until_pipe_closes
+from rich.cells import cell_len
+from rich.table import Table
+from rich.text import Text
+
+from llm_quant.cli.arguments import add_number
+from llm_quant.cli.output import new_console, new_table, print_notice, until_pipe_closes
 from llm_quant.errors import InputError
-from llm_quant.experiments.compare import (
-    Comparison,
-    compare,
-    draw_plots,
-    table,
-    to_csv,
-    to_html,
-    to_json,
-    to_latex,
-    to_markdown,
-)
+from llm_quant.experiments.compare import Comparison, compare, draw_plots, formats, table, to_html
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE
 
-_FILES = {"csv": "CSV", "markdown": "Markdown", "latex": "a LaTeX tabular", "html": "a report with plots"}
-_RENDERERS = {"json": to_json, "csv": to_csv, "markdown": to_markdown, "latex": to_latex, "html": to_html}
+_FILES = {  # by flag
+    "csv": ("CSV", formats.to_csv),
+    "markdown": ("Markdown", formats.to_markdown),
+    "latex": ("a LaTeX tabular", formats.to_latex),
+    "html": ("a report with plots", to_html),
+}
 _STANDARD_OUTPUT = "-"
 _NARROWEST_VERDICT = len("no measurable")
 _STYLES = {"good": "green", "poor": "yellow", "bad": "red", "": ""}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="run folders, or folders that hold them")
-    parser.add_argument(
-        "--baseline",
-        metavar="NAME",
-        help="the variant to judge against, or one of its run folders (default: plain fp32)",
-    )
-    parser.add_argument(
-        "--tolerance",
-        type=at_least(0, float),
-        default=TOLERANCE,
-        metavar="NATS",
-        help="the most loss that a recommended variant may give up (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--confidence",
-        type=float,
-        default=CONFIDENCE,
-        metavar="P",
-        help="the level of the intervals (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
-    for name, what in _FILES.items():
-        parser.add_argument(f"--{name}", metavar="FILE", help=f"write {what}; - prints it instead")
-    parser.add_argument("--plots", type=Path, metavar="DIR", help="write the plots as SVG files")
-    parser.add_argument("--wandb", action="store_true", help="log the table to W&B, as a run of its own")
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="run folders, or folders that hold them")
+    add("--baseline", metavar="NAME", help="the variant or run folder to judge against (default: plain fp32)")
+    add_number(parser, "--tolerance NATS", "the loss a recommendation may give up", TOLERANCE, least=0.0)
+    add_number(parser, "--confidence P", "the level of the intervals", CONFIDENCE, least=0.0)
+    add("--json", action="store_true", help="print one JSON object instead of the table")
+    for name, (what, _) in _FILES.items():
+        add(f"--{name}", metavar="FILE", help=f"write {what}; - prints it instead")
+    add("--plots", type=Path, metavar="DIR", help="write the plots as SVG files")
+    add("--wandb", action="store_true", help="log the table to W&B, as a run of its own")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -70,13 +51,17 @@ def run(arguments: argparse.Namespace) -> int:
         tolerance=arguments.tolerance,
         confidence=arguments.confidence,
     )
-    texts = {target: _RENDERERS[name](comparison) for name, target in targets.items()}
-    printed = texts.pop(_STANDARD_OUTPUT, None)
+    texts = {targets[name]: render(comparison) for name, (_, render) in _FILES.items() if name in targets}
+    printed = formats.to_json(comparison) if arguments.json else texts.pop(_STANDARD_OUTPUT, None)
     files = {Path(target): text for target, text in texts.items()}
     if arguments.plots:
         files |= {arguments.plots / f"{name}.svg": svg for name, svg in draw_plots(comparison).items()}
     for path, text in files.items():
-        _write(path, text)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a job's locale may know neither ± nor the runs' names
@@ -106,23 +91,11 @@ def _check_distinct(targets: dict[str, str]) -> None:
             raise InputError(f"--{owners[place]} and --{name} would both write to {place}. Give each a file.")
 
 
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
-
-
 def _print_table(comparison: Comparison) -> None:
-    from rich.console import Console
-
-    console = Console(highlight=False, markup=False, emoji=False)
     rows = table.cells(comparison)
     columns = list(rows[0])
     width = sum(_widths(rows, columns).values())
-    if not console.is_terminal:
-        console.width = width
+    console = new_console(log_width=width)
     if width <= console.width:
         parts = [columns]
     else:
@@ -144,27 +117,17 @@ def _print_table(comparison: Comparison) -> None:
 
 def _widths(rows: list[dict[str, str]], columns: list[str]) -> dict[str, int]:
     """Each with the space beside it."""
-    from rich.cells import cell_len
-
     return {column: max(cell_len(column), *(cell_len(row[column]) for row in rows)) + 2 for column in columns}
 
 
-def _table(rows: list[dict[str, str]], columns: list[str], room: int) -> Any:
-    from rich import box
-    from rich.table import Table
-    from rich.text import Text
-
+def _table(rows: list[dict[str, str]], columns: list[str], room: int) -> Table:
     def cell(column: str, text: str) -> Text:
         return Text(text, _STYLES[table.tone(text)] if column == "verdict" else "")
 
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    widths = _widths(rows, columns)
-    lacking = sum(widths.values()) - room
-    for column in columns:
-        # The verdict wraps before a figure or a name does.
-        most = max(widths[column] - 2 - lacking, _NARROWEST_VERDICT) if column == "verdict" else None
-        side: Any = "left" if column in table.TEXT_COLUMNS else "right"
-        drawn.add_column(column, justify=side, overflow="fold", max_width=most)
+    drawn = new_table(columns, numeric=set(columns) - set(table.TEXT_COLUMNS))
+    if "verdict" in columns:  # it wraps before a figure or a name does
+        others = sum(width for column, width in _widths(rows, columns).items() if column != "verdict")
+        drawn.columns[columns.index("verdict")].max_width = max(room - others - 2, _NARROWEST_VERDICT)
     for row in rows:
         drawn.add_row(*(cell(column, row[column]) for column in columns))
     return drawn

@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
+from llm_quant import notices
 from llm_quant.cli import wandb_agent
-from llm_quant.cli.arguments import add_overrides
+from llm_quant.cli.arguments import add_config, spellings
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.errors import STOPPED
-from llm_quant.training.signals import StopSignals
+from llm_quant.signals import StopSignals
 
 _RANK_FLAGS = {
     "port": "where rank 0 listens (default: 29500)",
@@ -19,21 +20,13 @@ _RANK_FLAGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a Python config file (default: the demo)")
-    add_overrides(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="the run folder; one that exists is continued (default: LOG_PATH, or a new folder in runs/)",
-    )
-    ranks = parser.add_argument_group(
-        "to start each rank by hand (llm-quant run, torchrun and srun need none)"
-    )
+    add_config(parser, has_demo=True)
+    text = "the run folder; one that exists is continued (default: LOG_PATH, or a new folder in runs/)"
+    parser.add_argument("--out", type=Path, metavar="DIR", help=text)
+    ranks = parser.add_argument_group("to start each rank by hand, with no launcher and no srun")
     ranks.add_argument("--host", help="the host of rank 0 (default: 127.0.0.1)")
     for name, text in _RANK_FLAGS.items():
-        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        ranks.add_argument(*spellings, type=int, metavar="N", help=text)
+        ranks.add_argument(*spellings(name), type=int, metavar="N", help=text)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,16 +34,17 @@ def run(arguments: argparse.Namespace) -> int:
         from llm_quant.cli.train_report import TrainReport
         from llm_quant.colossal.placement import find_placement
         from llm_quant.config import DEMO, load_config
+        from llm_quant.training.check.run import check_run
         from llm_quant.training.run import Run
-        from llm_quant.training.setup import check_run
 
         placement = find_placement(**{name: getattr(arguments, name) for name in ("host", *_RANK_FLAGS)})
         report = TrainReport(is_heard=placement.rank == 0, is_demo=arguments.config is None)
-        with one_message_a_node(placement.local_rank):
-            config = load_config(DEMO if arguments.config is None else arguments.config, arguments.overrides)
+        with notices.sent_to(report.notice), one_message_a_node(placement.local_rank):
+            config = load_config(arguments.config or DEMO, arguments.overrides)
             out = arguments.out or (Path(config.log_path) if config.log_path else None)
             out = wandb_agent.trial_folder(out)
             setup = check_run(config, placement.world_size, out)
             job = Run(setup, placement, out, report, is_out_given=arguments.out is not None)
-        summary = job.train(signals, advise=lambda: advise_on_memory(job.setup))
+        with notices.sent_to(report.notice):
+            summary = job.train(signals, advise=lambda: advise_on_memory(job.setup))
         return STOPPED if summary["status"] == "stopped" else 0

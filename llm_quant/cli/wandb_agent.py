@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from llm_quant.errors import InputError
-from logging_hooks import wandb_sweep
+from logging_hooks.sinks import wandb_sweep
 
 
 def take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:
@@ -38,8 +38,3 @@ def trial_folder(out: Path | None) -> Path | None:
     if out is None or not os.environ.get(wandb_sweep.VARIABLE):
         return out
     return out / os.environ.get("WANDB_RUN_ID", "")
-
-
-def refuse(command: str) -> None:
-    if os.environ.get(wandb_sweep.VARIABLE):
-        raise InputError(f"`{command}` cannot take a W&B sweep's values. Let `wandb agent` run `train`.")

@@ -1,22 +1,19 @@
-"""titans' GPT, whose layers are the way to 2D, 2.5D and 3D tensor parallelism."""
+"""titans' GPT from the inside: its first weights, how its layers are cut, and its loss."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from colossalai.legacy import nn as col_nn
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
 from colossalai.nn import init
-from titans.model.gpt import GPT
 from torch import nn
 
-from llm_quant.colossal.shards import Shard
-from llm_quant.models.head import Head
+from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.models.head import Head, next_labels
 from llm_quant.models.regions import Region
-from llm_quant.models.spec import ACTIVATIONS, COMPONENT_DTYPES, EXTENSIONS, GPTSpec
 
 _1D = ParallelMode.PARALLEL_1D
 _ROW, _COL = ParallelMode.PARALLEL_2D_ROW, ParallelMode.PARALLEL_2D_COL
@@ -44,15 +41,6 @@ _CUTS: dict[str, tuple[list[tuple[Any, int]], list[Any]]] = {
     "VocabParallelEmbedding3D": ([(_OUT, 1), (_IN, 0), (_WEIGHT, 0)], []),
 }
 _STORED_TRANSPOSED = ("Linear2D", "Linear2p5D", "Linear3D")
-
-
-def build_titans_gpt(spec: GPTSpec) -> nn.Module:
-    """titans' real model, cut as the launch's tensor mode says."""
-    arguments = {key: value for key, value in vars(spec).items() if key not in COMPONENT_DTYPES + EXTENSIONS}
-    if isinstance(spec.activation, str):
-        arguments["activation"] = ACTIVATIONS[spec.activation]
-    arguments["fuse_scale_mask_softmax"] = False  # ColossalAI no longer ships that kernel
-    return GPT(**arguments, dtype=spec.decoder_dtype)
 
 
 class TitansWeights:
@@ -123,7 +111,7 @@ class TitansLoss(nn.Module):
         self.per_token = col_nn.CrossEntropyLoss(reduction=False)
 
     def forward(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        targets = F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE).flatten()
+        targets = next_labels(labels).flatten()
         counted = targets != Head.IGNORE
         losses = self.per_token(logits.flatten(0, 1), targets)
         own = (losses * col_nn.partition_batch(counted)).sum() / counted.sum().clamp(min=1)

@@ -17,10 +17,9 @@ from llm_quant.colossal.skips import SkippedSteps
 from llm_quant.colossal.world import gather, reseed, sum_over_ranks
 from llm_quant.errors import Diverged, InputError
 from llm_quant.models.head import Head
-from llm_quant.precision.tracing import first_non_finite, uncompiled
+from llm_quant.precision.layers.tracing import first_non_finite, uncompiled
 from logging_hooks import paused, run_summary, step_record
-from logging_hooks.ranks import notice
-from logging_hooks.timeline import Timeline, labelled, phase
+from logging_hooks.timeline import labelled, phase
 
 PATIENCE = 10  # steps in a row that are not finite
 LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")  # what the summary keeps of a step
@@ -31,7 +30,6 @@ class Trainer(trainer.Trainer):
 
     `save(trainer)` is called on every rank: every `save_steps` steps, at the last, and on stopping.
     With a `seed`, each step's random streams follow from it and the step, so there are none to save.
-    `notify` is told of what the user should know before the run ends.
     """
 
     _timer: MultiTimer | None
@@ -48,17 +46,16 @@ class Trainer(trainer.Trainer):
         save_steps: int = 0,
         seed: int | None = None,
         start_step: int = 0,
-        notify: Callable[[str], None] = notice,
     ) -> None:
         if save_steps and save is None:
             raise InputError("save_steps has no effect without `save`, the function that writes the state.")
         super().__init__(engine, timer, logger)
-        self._rates = None if lr_factor is None else Rates(engine.optimizer, lr_factor, notify)
+        self._rates = None if lr_factor is None else Rates(engine.optimizer, lr_factor)
         self._eval_steps = eval_steps
         self._save, self._save_steps = save, save_steps
         self._seed, self._cur_step = seed, start_step
         self._is_save_owed = False
-        self._skips = SkippedSteps(notify)
+        self._skips = SkippedSteps()
         self.nan_steps = 0  # whose loss was not finite
         self._bad_steps = 0
         self._stop_asked = self._stopping = False
@@ -129,12 +126,10 @@ class Trainer(trainer.Trainer):
                         hook.on_error(self, error)
 
     def _call_hooks(self, func: str, output: tuple = ()) -> None:
-        if Timeline.active is None:
-            super()._call_hooks(func, output or None)
-            return
+        """Only those that do something there, so that a profile lists no others."""
         with phase("hooks"):
             for hook in self.hooks:
-                if getattr(type(hook), func) is not getattr(BaseHook, func) or func in vars(hook):
+                if getattr(type(hook), func, None) is not getattr(BaseHook, func) or func in vars(hook):
                     with phase(f"hooks/{type(hook).__name__}"):
                         getattr(hook, func)(self, *output)
 
@@ -201,7 +196,11 @@ class Trainer(trainer.Trainer):
 
     def _update(self, step: int, batches: Iterator) -> tuple[Any, torch.Tensor]:
         engine = self.engine
-        self._prepare(step)
+        with phase("trainer"):
+            if self._rates is not None:
+                self._rates.announce_takeover(step)
+            if self._seed is not None:
+                reseed(self._seed, step)
         loss_scale = engine.optimizer.loss_scale
         engine.zero_grad()
         _, labels, loss = engine.execute_schedule(batches)
@@ -209,13 +208,6 @@ class Trainer(trainer.Trainer):
         engine.step()
         self._record(mean_loss, loss_scale)
         return labels, loss
-
-    @phase("trainer")
-    def _prepare(self, step: int) -> None:
-        if self._rates is not None:
-            self._rates.announce_takeover(step)
-        if self._seed is not None:
-            reseed(self._seed, step)
 
     @phase("trainer")
     def _agree(self, loss: torch.Tensor) -> float:

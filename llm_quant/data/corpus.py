@@ -1,7 +1,8 @@
 """A corpus as token ids: opened and split for training, or read whole for evaluation."""
 
+import contextlib
 import hashlib
-import math
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,22 +11,27 @@ from pathlib import Path
 
 import numpy as np
 
+from llm_quant import notices
 from llm_quant.data.cache import cached
-from llm_quant.data.convert import copy_rows, survey, tokenize
-from llm_quant.data.files import Notify, find, one_kind, silent, standard_library
-from llm_quant.data.first_rules import find_by_first_rules
+from llm_quant.data.convert import copy_rows, tokenize
+from llm_quant.data.files.find import find, one_kind, standard_library
+from llm_quant.data.files.first_rules import find_by_first_rules
+from llm_quant.data.files.kinds import INDEXED_SUFFIXES, name_some, unpacked
+from llm_quant.data.files.splits import Splits, training_split, validation_split
 from llm_quant.data.holdout import between, spread
-from llm_quant.data.indexed import IndexedCorpus, pair
-from llm_quant.data.kinds import INDEXED_SUFFIXES, name_some, unpacked
-from llm_quant.data.rows import has_ids
-from llm_quant.data.splits import Splits, training_split, validation_split
-from llm_quant.data.tokenizer import Tokenizer
-from llm_quant.data.tokens import Tokens
+from llm_quant.data.tokens.indexed import IndexedCorpus, pair
+from llm_quant.data.tokens.rows import Rows, has_ids
+from llm_quant.data.tokens.tokenizer import Tokenizer
+from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 RULES = 2  # which files are read and which tokens validate. A stored run keeps the rules that it began with
-_LAST_HUNDREDTH = (99, 1, 0)
+_LAST_HUNDREDTH = Fraction(99, 100), Fraction(1)
 _GIVE_OTHER_TEXT = "Give it text that is not trained on, or leave it out to hold out a part of DATA."
+
+Shares = tuple[Fraction, Fraction]  # of the tokens, up to the end of training and of validation
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +49,6 @@ def open_corpus(
     data: str | None,
     tokenizer: Tokenizer,
     split: tuple[float, float, float] | None = None,
-    notify: Notify = silent,
     *,
     val_data: str | None = None,
     rules: int = RULES,
@@ -55,57 +60,70 @@ def open_corpus(
     shares = None if split is None else _split_points(split)
     _check_settings(split, val_data, rules)
     val_data = None if val_data is None else str(val_data)
-    val_files = (
-        [] if val_data is None else _files_to_score(val_data, "VAL_DATA", notify, str(data) == val_data)
-    )
-    own_validation = None
+    val_files = [] if val_data is None else _files_to_score(val_data, "VAL_DATA", str(data) == val_data)
+    validation = None
     if data is None:
         source = "the Python standard library"
         train_files, validation_files = standard_library()
-        indexed, block = _open(train_files + validation_files, source, tokenizer, notify)
+        indexed, block = _open(train_files + validation_files, source, tokenizer)
         if shares is None:  # each file is one sequence
             shares = Fraction(indexed.sequence_start(len(train_files)), len(indexed.tokens)), Fraction(1)
     else:
         source = str(data)
         if rules == 1:
-            splits, held_out = find_by_first_rules(source, notify)
+            splits, held_out = find_by_first_rules(source)
         else:
-            held_out = validation_split(splits := find(source, notify=notify))
+            held_out = validation_split(splits := find(source))
         name = training_split(splits, source)
-        files = _apart_from(val_files, splits[name], source, notify)
+        files = _apart_from(val_files, splits[name], source)
         if held_out and split is None and val_data is None:
             which = f"the {held_out} split of {source}: {name_some(splits[held_out], 2)}"
-            notify(f"Validating on {which}.{_unread(splits, name, held_out)}")
-            own_validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer, notify)
+            logger.warning(f"Validating on {which}.{_unread(splits, name, held_out)}")
+            validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer)
         elif len(splits) > 1:
             action = "Training on" if split is None else "SPLIT divides"
             others = {key: each for key, each in splits.items() if each != val_files}
-            notify(f"{action} the {name} split of {source}.{_unread(others, name)}")
-        indexed, block = _open(files, source, tokenizer, notify)
+            logger.warning(f"{action} the {name} split of {source}.{_unread(others, name)}")
+        indexed, block = _open(files, source, tokenizer)
 
     if val_data is not None:
-        end = _cut(shares[0] if shares else Fraction(1), len(indexed.tokens), block)
-        return _with_validation(
-            indexed, end, _open_val_data(val_files, val_data, indexed, tokenizer, notify), source
-        )
-    if own_validation:
-        if own_validation.digest == indexed.digest:
-            notify(f"Warning: the {held_out} split of {source} is a copy of its training split.")
-        return _with_validation(indexed, len(indexed.tokens), own_validation, source)
-    if shares is None and rules > 1 and (stretches := spread(len(indexed.tokens), block)):
-        return _with_stretches_held_out(indexed, stretches, source)
-    return _cut_in_order(indexed, shares or _split_points(_LAST_HUNDREDTH), block, source)
+        try:
+            validation, _ = _open(val_files, val_data, tokenizer)
+        except InputError as error:
+            raise InputError(f"VAL_DATA: {error}") from None
+        if validation.digest == indexed.digest:
+            raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")
+    elif validation and validation.digest == indexed.digest:
+        logger.warning(f"Warning: the {held_out} split of {source} is a copy of its training split.")
+    parts, cuts = _divide(indexed.tokens, block, validation, shares, rules)
+    fingerprint = hashlib.sha256(" ".join(map(str, [indexed.digest, *cuts])).encode()).hexdigest()[:16]
+    return Corpus(*parts, fingerprint, source)
 
 
-def read_tokens(data: str, tokenizer: Tokenizer, notify: Notify = silent) -> np.ndarray:
+def _divide(
+    tokens: Tokens, block: int, validation: IndexedCorpus | None, shares: Shares | None, rules: int
+) -> tuple[tuple[Tokens, Tokens, Tokens], Sequence[object]]:
+    """The training, validation and test tokens, and what the fingerprint holds of that division."""
+    if validation:
+        end = _cut(shares[0], len(tokens), block) if shares else len(tokens)
+        cuts = [validation.digest] if end == len(tokens) else [validation.digest, str(end)]
+        return (tokens.part(0, end), validation.tokens, tokens.part(end)), cuts
+    if shares is None and rules > 1 and (stretches := spread(len(tokens), block)):
+        train = tokens.joined(between(stretches, len(tokens)))
+        return (train, tokens.joined(stretches), tokens.part(0, 0)), stretches
+    first, second = (_cut(share, len(tokens), block) for share in shares or _LAST_HUNDREDTH)
+    return (tokens.part(0, first), tokens.part(first, second), tokens.part(second)), [first, second]
+
+
+def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray:
     """All the ids of `data` but a final end-of-document id, which is no part of the text to score."""
-    indexed, block = _open(_files_to_score(data, "DATA", notify), data, tokenizer, notify)
+    indexed, block = _open(_files_to_score(data, "DATA"), data, tokenizer)
     tokens = np.memmap(indexed.bin_path, indexed.tokens.dtype, mode="r")
     return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and block == 1 else tokens
 
 
 def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: int) -> None:
-    if rules not in (1, RULES):
+    if rules not in (1, RULES):  # they may come from a stored run, and not from the config
         raise InputError(f"DATA_RULES is {rules}. Give 1 or {RULES}, or leave it out.")
     if val_data is not None and rules == 1:
         raise InputError("VAL_DATA cannot be used with DATA_RULES = 1. Start a new run without DATA_RULES.")
@@ -116,11 +134,7 @@ def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: 
         )
 
 
-def _split_points(split: Sequence[float]) -> tuple[Fraction, Fraction]:
-    if len(split) != 3 or not all(0 <= share < math.inf for share in split) or split[0] == 0:
-        raise InputError(
-            f"SPLIT is {split}. Give shares for training (above 0), validation and test, as in (98, 1, 1)."
-        )
+def _split_points(split: Sequence[float]) -> Shares:
     train, validation, test = (Fraction(str(share)) for share in split)  # by way of str, 0.1 is a tenth
     total = train + validation + test
     return train / total, (train + validation) / total
@@ -131,25 +145,22 @@ def _cut(share: Fraction, count: int, block: int) -> int:
     return position if position == count else position - position % block
 
 
-def _fingerprint(*parts: object) -> str:
-    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
-
-
 def _unread(splits: Splits, *read: str) -> str:
     unread = [name for name in splits if name not in read]
     return f" Splits that are not read: {', '.join(unread)}." if unread else ""
 
 
-def _files_to_score(data: str, key: str, notify: Notify, is_data_too: bool = False) -> list[Path]:
+def _files_to_score(data: str, key: str, is_data_too: bool = False) -> list[Path]:
     """Those of the validation split, if there are several splits."""
-    splits = find(data, key=key, notify=silent if is_data_too else notify)
+    with notices.held_back() if is_data_too else contextlib.nullcontext():  # DATA will say the same
+        splits = find(data, key=key)
     name = validation_split(splits) or training_split(splits, data, key)
     if len(splits) > 1 and not is_data_too:
-        notify(f"Reading the {name} split of {data}.{_unread(splits, name)}")
+        logger.warning(f"Reading the {name} split of {data}.{_unread(splits, name)}")
     return splits[name]
 
 
-def _apart_from(val_files: list[Path], files: list[Path], source: str, notify: Notify) -> list[Path]:
+def _apart_from(val_files: list[Path], files: list[Path], source: str) -> list[Path]:
     """The training files without VAL_DATA's, nor their links and compressed copies."""
     if not val_files:
         return files
@@ -163,56 +174,24 @@ def _apart_from(val_files: list[Path], files: list[Path], source: str, notify: N
     if len(inside) == len(files):
         raise InputError(f"VAL_DATA holds all the training files of DATA {source}. {_GIVE_OTHER_TEXT}")
     if inside:
-        notify(f"Left out of {source}, as part of VAL_DATA: {name_some(list(inside))}.")
+        logger.warning(f"Left out of {source}, as part of VAL_DATA: {name_some(list(inside))}.")
     return [file for file in files if file not in inside]
 
 
-def _open_val_data(
-    files: list[Path], val_data: str, train: IndexedCorpus, tokenizer: Tokenizer, notify: Notify
-) -> IndexedCorpus:
-    one_kind(files, val_data, "VAL_DATA")
-    try:
-        validation, _ = _open(files, val_data, tokenizer, notify)
-    except InputError as error:
-        raise InputError(f"VAL_DATA: {error}") from None
-    if validation.digest == train.digest:
-        raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")
-    return validation
-
-
-def _with_validation(train: IndexedCorpus, end: int, validation: IndexedCorpus, source: str) -> Corpus:
-    cut = [] if end == len(train.tokens) else [end]
-    fingerprint = _fingerprint(train.digest, validation.digest, *cut)
-    return Corpus(train.tokens.part(0, end), validation.tokens, train.tokens.part(end), fingerprint, source)
-
-
-def _with_stretches_held_out(indexed: IndexedCorpus, stretches: list[range], source: str) -> Corpus:
-    tokens = indexed.tokens
-    parts = tokens.joined(between(stretches, len(tokens))), tokens.joined(stretches), tokens.part(0, 0)
-    return Corpus(*parts, _fingerprint(indexed.digest, *stretches), source)
-
-
-def _cut_in_order(indexed: IndexedCorpus, shares: Sequence[Fraction], block: int, source: str) -> Corpus:
-    tokens = indexed.tokens
-    first, second = (_cut(share, len(tokens), block) for share in shares)
-    parts = tokens.part(0, first), tokens.part(first, second), tokens.part(second)
-    return Corpus(*parts, _fingerprint(indexed.digest, first, second), source)
-
-
-def _open(files: list[Path], source: str, tokenizer: Tokenizer, notify: Notify) -> tuple[IndexedCorpus, int]:
+def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[IndexedCorpus, int]:
     """The ids, and the length of the blocks that they come in: 1 if they may be cut anywhere."""
     found = one_kind(files, source)
     if isinstance(found, Path):
         indexed = IndexedCorpus(found, tokenizer)
         # The format does not name its tokenizer, and this is the one sign of a smaller one.
         if indexed.tokens[-1:].item() != tokenizer.eos_id:
-            notify(
+            logger.warning(
                 f"{indexed.bin_path} does not end with id {tokenizer.eos_id}, the end of a document in "
                 f"{tokenizer.name}. Either it was made without such marks, or TOKENIZER is not the right one."
             )
         return indexed, 1
     if has_ids(found):
-        rows = survey(found, source, tokenizer, notify)
-        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, source, prefix, notify))
+        rows = Rows(found, source, tokenizer)
+        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, prefix))
         return indexed, rows.block_length or 1
-    return cached(found, tokenizer, lambda prefix: tokenize(found, source, tokenizer, prefix, notify)), 1
+    return cached(found, tokenizer, lambda prefix: tokenize(found, source, tokenizer, prefix)), 1

@@ -1,13 +1,12 @@
 """A CPU has no datasheet peak that holds for a share of its cores, so its matmul rate is measured."""
 
 import contextlib
+import functools
 import hashlib
-import json
 import math
 import os
 import platform
 import re
-import secrets
 import socket
 import time
 from collections import Counter
@@ -21,15 +20,12 @@ import torch
 
 from llm_quant.colossal.world import gather
 from llm_quant.data.cache import cache_folder
-from llm_quant.precision.dtypes import DTYPES, is_native
-from llm_quant.training.allocator import return_freed_memory
+from llm_quant.precision.formats.dtypes import DTYPES, is_native
+from llm_quant.training.build.allocator import return_freed_memory
 
-FORMAT = 1
 _DTYPES = {**DTYPES, "int8": torch.int8}
 _SIDE = 512  # operands that stay in cache: larger ones are no faster, and would show in a run's peak memory
 _TRIES = 32  # at least, so that on a busy machine one is likely to run undisturbed
-# Load can only lower a measurement. So the best of the last few counts, and they keep being renewed.
-_AT_LEAST, _KEPT, _RENEW_SECONDS = 3, 5, 3600.0
 
 
 class Seat(NamedTuple):
@@ -81,29 +77,19 @@ def _fastest_rate(dtype: torch.dtype, threads: int, seconds: float) -> float:
     return 2 * rows * _SIDE * _SIDE / min(times) / 1e12
 
 
-def cached_peak_tflops(precision: str, threads: int) -> float | None:
-    """The best of this machine's last few measurements, after a new one if they are too few or too old."""
-    key = repr((FORMAT, socket.gethostname(), cpu_name(), torch.__version__, precision, threads))
-    file = cache_folder() / f"peak-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    rates, age = _read(file)
-    if len(rates) < _AT_LEAST or not 0 <= age < _RENEW_SECONDS:
-        if (rate := measure_peak_tflops(precision, threads)) is None:
-            return None
-        rates = [*rates, rate][-_KEPT:]
-        with contextlib.suppress(OSError):  # without a cache, each start measures
-            file.parent.mkdir(parents=True, exist_ok=True)
-            partial = file.with_suffix(f".{secrets.token_hex(4)}.tmp")
-            partial.write_text(json.dumps({"time": time.time(), "tflops": rates}))
-            partial.replace(file)
-    return max(rates)
-
-
-def _read(file: Path) -> tuple[list[float], float]:
-    try:
-        stored = json.loads(file.read_bytes())
-        return [rate for rate in stored["tflops"] if 0 < rate < math.inf], time.time() - stored["time"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return [], 0.0
+@functools.cache
+def best_peak_tflops(precision: str, threads: int) -> float | None:
+    """Load can only lower a measurement, so the best that this machine has ever given counts."""
+    if (rate := measure_peak_tflops(precision, threads)) is None:
+        return None
+    key = repr((socket.gethostname(), cpu_name(), torch.__version__, precision, threads))
+    file = cache_folder() / f"peak-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
+    with contextlib.suppress(OSError, ValueError):
+        rate = max(rate, float(file.read_bytes()))
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(repr(rate))
+    return rate
 
 
 def peak_per_rank(shares: Mapping[str, float]) -> float | None:
@@ -134,9 +120,7 @@ def core_shares(seats: list[Seat]) -> list[float]:
 
 
 def _weighted_peak(shares: Mapping[str, float], threads: int) -> float | None:
-    seconds = 0.0
-    for precision, share in shares.items():
-        if (peak := cached_peak_tflops(precision, threads)) is None:
-            return None
-        seconds += share / peak
-    return sum(shares.values()) / seconds
+    peaks = {precision: peak for precision in shares if (peak := best_peak_tflops(precision, threads))}
+    if peaks.keys() != shares.keys():
+        return None
+    return sum(shares.values()) / sum(share / peaks[precision] for precision, share in shares.items())

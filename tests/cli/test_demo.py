@@ -9,8 +9,8 @@ import pytest
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.data import load_tokenizer, open_corpus
-from llm_quant.training.setup import check_run
-from tests.runs import Folder, train
+from llm_quant.training.check.run import check_run
+from tests.train import Folder, train
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("gpt2_small_*.py"))
 
@@ -39,7 +39,7 @@ def test_the_demo_shows_precision_progress_summary_sample_and_folder(capsys):
 
 @pytest.mark.slow
 def test_the_demo_learns_more_than_byte_frequencies():
-    counts = np.bincount(open_corpus(None, load_tokenizer("bytes")).train)
+    counts = np.bincount(open_corpus(None, load_tokenizer("bytes")).train[:])
     shares = counts[counts > 0] / counts.sum()
     assert demo("MAX_STEPS=300").summary["val_loss"] < -(shares * np.log(shares)).sum() - 0.5
 

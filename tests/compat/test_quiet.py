@@ -10,7 +10,7 @@ import pytest
 
 from llm_quant.cli.main import COMMANDS
 from tests.ranks import free_port
-from tests.runs import INHERITED, TEXT, TINY, Folder, arguments, train, write_config
+from tests.train import INHERITED, TEXT, TINY, Folder, arguments, train, write_config
 
 # A Python warning, a logger's prefix, a line from C++, and what bitsandbytes, gloo and W&B's client say.
 NOISE = re.compile(
@@ -78,6 +78,7 @@ def test_sharded_runs_are_quiet(tmp_path, layout):
 CONFIG = [f"--config={TINY}", f"--set=DATA={TEXT}"]
 ARGUMENTS = {
     "train": [*CONFIG, "--set=COMPILE=True"],
+    "run": ["--nproc_per_node=2", "-m", "llm_quant", "train", *CONFIG],
     "prepare": [TEXT, "--tokenizer=bytes", "--out=tokens"],
     "eval": ["run", f"--data={TEXT}", "--max-windows=2"],
     "generate": ["run", "--prompt=a"],

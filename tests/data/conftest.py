@@ -10,7 +10,9 @@ import tokenizers
 import zstandard
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from llm_quant import hub
 from llm_quant.data import load_tokenizer, open_corpus
+from llm_quant.notices import held_back
 
 _WORDS = ["the", "then", "it's", "we'll", "naïve", "漢字", "🙂", "12345", "x=1;", "...", "<|endoftext|>", "Ā"]
 _GAPS = [" ", " ", " ", "", "  ", "\n", "\n\n", " \n ", "\t", "\n    "]
@@ -64,8 +66,8 @@ def documents(tokens):
 
 def read(data, split=None, **options):
     """The documents that train and those that validate, and the notices."""
-    notices = []
-    corpus = open_corpus(str(data), load_tokenizer("bytes"), split, notices.append, **options)
+    with held_back() as notices:
+        corpus = open_corpus(str(data), load_tokenizer("bytes"), split, **options)
     return documents(corpus.train), documents(corpus.validation), "\n".join(notices)
 
 
@@ -74,6 +76,13 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("LLM_QUANT_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_hub(monkeypatch):
+    """For this process and its children. tests/test_hub.py has a hub of its own."""
+    monkeypatch.setattr(hub, "download", lambda name, file: pytest.fail(f"asked the hub for {name}"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture(scope="session")

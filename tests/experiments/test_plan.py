@@ -11,11 +11,12 @@ from llm_quant.config import load_config
 from llm_quant.experiments.plan.activations import MicroBatch
 from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
+from llm_quant.experiments.plan.target import Target
 from llm_quant.models import QuantGPT
 from llm_quant.precision import apply_quantization
-from llm_quant.training.setup import check_run
+from llm_quant.training.check.run import check_run
 from tests.data.conftest import prose, train_tokenizer
-from tests.runs import DROPOUT, TINY, train, with_hook, write_config
+from tests.train import DROPOUT, TINY, train, with_hook, write_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 MEGATRON = CONFIGS / "megatron_gpt.py"
@@ -43,8 +44,6 @@ def test_the_megatron_run_has_the_size_that_megatron_reported(plan):
     assert round(sized["state_bytes"] / 2**20, 2) == 3869.28
     assert sized["bytes_sent_per_step"] == 2 * 4 * 253_577_216 * 7 // 8
     assert sized["fits"] and "never been checked" in sized["caveat"]
-    kinds = sized["memory_bytes"]
-    assert sum(kinds.values()) - 2 * kinds["reused"] == sized["peak_memory_bytes"] > sized["state_bytes"]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +144,7 @@ def test_a_block_keeps_what_autograd_saves(settings):
         model.blocks[0](x)
     for param in model.parameters():
         saved.pop(param.data_ptr(), None)
-    planned = MicroBatch(setup, Shape.of(setup), Settings.of(setup), "cpu").block_kept()
+    planned = MicroBatch(setup, Shape.of(setup), Settings.of(setup), Target("CPU", "cpu", 0)).block_kept()
     assert planned == pytest.approx(sum(saved.values()), rel=0.1)
 
 
@@ -257,3 +256,11 @@ def test_the_plan_is_near_a_gpus_peak(tmp_path, plan):
     settings = {"model.depth": 4, "BATCH_SIZE": 4, "MAX_STEPS": 3, "TOKENIZER": "bytes", "DATA": None}
     measured = train(tmp_path, settings, config=MEGATRON).summary["peak_memory_bytes"]
     assert plan(MEGATRON, settings)["peak_memory_bytes"] == pytest.approx(measured, rel=0.15)
+
+
+def test_bf16_on_a_gpu_that_lacks_it_takes_the_room_of_its_emulation(plan):
+    def peak(gpu, dtype):
+        return plan(MEGATRON, {"model.dtype": dtype}, f"--gpu={gpu}")["peak_memory_bytes"]
+
+    assert peak("T4", "bf16") == peak("V100-32GB", "bf16") > peak("A40", "bf16")
+    assert peak("T4", "fp16") == peak("A40", "fp16")

@@ -11,13 +11,13 @@ from llm_quant.cli.main import main
 from llm_quant.cli.profile_report import show_profile
 from llm_quant.config import load_config
 from llm_quant.data import loaders
-from llm_quant.training.bottleneck import find_bottleneck
-from llm_quant.training.setup import check_run
+from llm_quant.training.check.run import check_run
+from llm_quant.training.hooks.bottleneck import find_bottleneck
 from logging_hooks import record, timeline
-from logging_hooks.phases import PHASES
+from logging_hooks.measure.phases import PHASES
 from tests.logging_hooks.tools import FakeTime, StallingTime
 from tests.ranks import Ranks
-from tests.runs import TINY, arguments, exit_with_main, train, with_hook, write_config
+from tests.train import TINY, arguments, exit_with_main, train, with_hook, write_config
 
 SLOW_RANK = """
 from pathlib import Path
@@ -51,13 +51,13 @@ def assert_adds_up(phases):
 
 
 def test_a_slow_loader_is_named(tmp_path, clock, monkeypatch, capsys):
-    read_batch, calls = loaders._batch, []
+    read_batch, calls = loaders.TrainLoader._read, []
 
     def slowly(*arguments):
         calls.append(clock.stall() if len(calls) == 3 else None)
         return read_batch(*arguments)
 
-    monkeypatch.setattr(loaders, "_batch", slowly)
+    monkeypatch.setattr(loaders.TrainLoader, "_read", slowly)
     assert main(command(tmp_path, traced=1)) == 0
     profile, output = read(tmp_path), capsys.readouterr().out
     assert "The bottleneck is loading batches" in output and "LOADER_WORKERS = 2" in output

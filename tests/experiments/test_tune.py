@@ -2,6 +2,8 @@ import json
 import math
 import multiprocessing.util
 import random
+import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +19,8 @@ from llm_quant.experiments.tune.search import Search
 from llm_quant.experiments.tune.trial import Outcome, Trials
 from llm_quant.experiments.tune.worker import Step
 from llm_quant.experiments.tune.written import config_text
-from llm_quant.training.setup import check_run
-from tests.runs import TEXT, TINY, train, with_hook, write_config
+from llm_quant.training.check.run import check_run
+from tests.train import TEXT, TINY, train, with_hook, write_config
 
 SLOW_START = ["BATCH_SIZE=1", "gradient_accumulation=8", "model.checkpoint=True"]
 
@@ -176,6 +178,13 @@ def test_real_trials_survive_failures_leave_nothing_and_keep_the_losses(
     tuned = train(tmp_path / "tuned", {"MAX_STEPS": 3}, config=result["config"])
     plain = train(tmp_path / "plain", {"MAX_STEPS": 3, "BATCH_SIZE": 8})
     assert tuned.column("loss") == pytest.approx(plain.column("loss"), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_module_that_trials_start_from_imports_in_silence():
+    command = [sys.executable, "-c", f"import {Step.__module__}"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout + done.stderr == ""
 
 
 def test_a_trial_pays_for_its_stalls():

@@ -28,7 +28,7 @@ from tests.processes import (
     started,
     take_terminal,
 )
-from tests.runs import Folder, arguments, train, with_hook
+from tests.train import Folder, arguments, train, with_hook
 
 TWO = ("run", "--nproc_per_node", "2")
 # Each rank starts a child, writes its number when it is ready, and then the first signal that it hears.
@@ -96,12 +96,12 @@ def test_a_reserved_port_can_be_served_and_is_not_handed_out():
         ("missing.py", "There is no script missing.py"),
         ("-m llm_qaunt train", "There is no module llm_qaunt"),
         ("--include a own.py", "Add --hostfile"),
-        ("--hostfile missing own.py", "missing: Unable to find the hostfile"),
-        ("--hostfile twice own.py", "duplicate host localhost"),
+        ("--hostfile missing own.py", "hostfile missing cannot be read"),
+        ("--hostfile twice own.py", "twice names localhost twice"),
         ("--hostfile spoilt own.py", "spoilt: no address is known for the host 'a..b'"),
         ("--hostfile hosts --exclude localhots own.py", "Did you mean localhost?"),
         ("--hostfile hosts --exclude localhost,127.0.0.1 own.py", "hosts leaves it 0"),
-        ("--hostfile hosts --num_nodes 3 own.py", "needs 3 host(s)"),
+        ("--hostfile hosts --num_nodes 3 own.py", "needs 3 hosts"),
         ("--extra_launch_args no_python own.py", "cannot hold no_python"),
         ("--master_port {taken} own.py", "Leave out --master_port"),
     ],

@@ -16,7 +16,7 @@ from llm_quant.cli.main import main
 from llm_quant.data import load_tokenizer, open_corpus
 from llm_quant.experiments.compare import compare
 from tests.experiments.sweeps import config_of, states, sweep
-from tests.runs import train
+from tests.train import train
 
 STORED = Path(__file__).with_name("format_1")
 REFERENCE = json.loads((STORED / "losses.json").read_text())
@@ -69,7 +69,7 @@ def test_a_sweep_gives_its_new_points_the_split_of_its_old_ones(capsys):
     assert states("sweep") == {"config-seed1": "finished"}
     manifest = sweep("config.py", "sweep", "--dry-run", "--seeds", 1, 2, data=None)
     printed = capsys.readouterr()
-    assert "1 of 2 points to run" in printed.out and "earlier settings" not in printed.err
+    assert "1 of 2 runs to do" in printed.out and "earlier settings" not in printed.err
     go_on("sweep/config-seed2", SEED=2, DATA_RULES=config_of(manifest, "config-seed2").data_rules)
     (result,) = compare("sweep").results
     assert result.variant.losses.keys() == {1, 2}

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from llm_quant.training import cpu_peak
-from llm_quant.training.cpu_peak import Seat, cached_peak_tflops, core_shares, measure_peak_tflops
+from llm_quant.training.cpu_peak import Seat, best_peak_tflops, core_shares, measure_peak_tflops
 from tests.logging_hooks.tools import FakeTime
-from tests.runs import train, write_config
+from tests.train import train, write_config
 
 cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has a datasheet")
 
@@ -18,7 +18,9 @@ def rates(monkeypatch, tmp_path):
     monkeypatch.setenv("LLM_QUANT_CACHE", str(tmp_path / "cache"))
     pending = []
     monkeypatch.setattr(cpu_peak, "measure_peak_tflops", lambda precision, threads: pending.pop(0))
-    return pending
+    best_peak_tflops.cache_clear()
+    yield pending
+    best_peak_tflops.cache_clear()
 
 
 def test_the_rate_is_that_of_the_fastest_matmul_and_nothing_else_changes(monkeypatch):
@@ -37,32 +39,24 @@ def test_only_what_the_cpu_computes_in_has_a_peak(precision):
     assert measure_peak_tflops("fp8", 1) is None
 
 
-def test_a_busy_moment_is_outvoted_and_then_the_cache_answers(rates):
-    rates += [0.2, 1.0, 0.3]
-    assert [cached_peak_tflops("fp32", 1) for _ in range(4)] == [0.2, 1.0, 1.0, 1.0]
-    rates += [2.0, 4.0]
-    assert (cached_peak_tflops("fp32", 2), cached_peak_tflops("bf16", 1)) == (2.0, 4.0)
+def start(precision="fp32", threads=1):
+    best_peak_tflops.cache_clear()
+    return best_peak_tflops(precision, threads)
 
 
-def test_old_measurements_give_way(rates, monkeypatch):
-    monkeypatch.setattr(cpu_peak.time, "time", time := FakeTime())
-    rates += [0.2, 0.2, 0.2, 1.0, *[0.5] * 5]
-    found = []
-    while rates:
-        found.append(cached_peak_tflops("fp32", 1))
-        time.advance(4000)
-    assert found == [0.2] * 3 + [1.0] * 5 + [0.5]
+def test_a_busy_moment_is_outvoted(rates):
+    rates += [0.2, 1.0, 0.3, 0.4, 0.5]
+    assert [start(), start(), start(), start(threads=2), start("bf16")] == [0.2, 1.0, 1.0, 0.4, 0.5]
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"time": 0, "tflops": ["fast"]}'])
-def test_a_damaged_or_unwritable_cache_costs_a_measurement(rates, tmp_path, monkeypatch, damage):
+def test_a_damaged_or_unwritable_cache_leaves_the_fresh_measurement(rates, tmp_path, monkeypatch):
     rates += [9.0, 1.0, 2.0]
-    cached_peak_tflops("fp32", 1)
+    start()
     (file,) = (tmp_path / "cache").iterdir()
-    file.write_text(damage)
-    assert cached_peak_tflops("fp32", 1) == 1.0
+    file.write_text("fast")
+    assert start() == 1.0
     monkeypatch.setenv("LLM_QUANT_CACHE", str(file))
-    assert cached_peak_tflops("fp32", 1) == 2.0
+    assert start() == 2.0
 
 
 @pytest.mark.parametrize(
@@ -82,7 +76,7 @@ def test_ranks_that_share_cores_share_the_peak(seats, shares):
 
 @cpu_only
 def test_precisions_are_weighted_by_time(rates):
-    rates += [1.0, 3.0, 1.0, None]
+    rates += [1.0, 3.0, None]
     assert cpu_peak.peak_per_rank({"fp32": 0.5, "bf16": 0.5}) == pytest.approx(1.5)
     assert cpu_peak.peak_per_rank({"fp32": 0.5, "fp8": 0.5}) is None
 
@@ -98,9 +92,9 @@ def test_a_run_says_that_its_peak_is_measured(rates, tmp_path, capsys):
 
 @cpu_only
 @pytest.mark.slow
-def test_two_ranks_on_one_core_get_half_of_it_each(tmp_path, monkeypatch):
-    monkeypatch.setenv("LLM_QUANT_CACHE", str(tmp_path / "cache"))
-    alone = max(cached_peak_tflops("fp32", 1) for _ in range(3))
+def test_two_ranks_on_one_core_get_half_of_it_each(rates, tmp_path):
+    rates += [1000.0]  # which no real measurement beats
+    alone = start()
     pinning = f"import os\nos.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
     run = train(tmp_path / "run", {"MAX_STEPS": 1}, 2, write_config(tmp_path, pinning))
     assert run.config["peak_tflops"] == pytest.approx(alone / 2)

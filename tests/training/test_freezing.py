@@ -9,9 +9,9 @@ from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
+from llm_quant.training.check.run import check_run
 from llm_quant.training.run import build_loaders, open_data
-from llm_quant.training.setup import check_run
-from tests.runs import TEXT, assert_same_weights, train, with_hook, write_config
+from tests.train import TEXT, assert_same_weights, train, with_hook, write_config
 
 # The head is tied to the embedding, and a pipeline's whole first stage is among these.
 FROZEN = ("embed.", "blocks.0.", "blocks.1.mlp.linear_1.weight")
@@ -53,7 +53,7 @@ def by_pytorch(tmp_path_factory):
     gpt.initialize(setup.config.seed)
     exec(FREEZE, {"gpt": gpt})
     optimizer = torch.optim.SGD(gpt.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
-    batches = iter(build_loaders(setup, open_data(setup, print), 0)[0])
+    batches = iter(build_loaders(setup, open_data(setup), 0)[0])
     for _ in range(SHORT["MAX_STEPS"]):
         ids, _ = next(batches)
         optimizer.zero_grad()

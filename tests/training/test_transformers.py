@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, OPTConfig
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.data import load_tokenizer, open_corpus
+from llm_quant.training.check.run import check_run
 from llm_quant.training.run import build_loaders
-from llm_quant.training.setup import check_run
-from tests.models.test_transformers import FAMILIES, SMALL
-from tests.runs import TEXT, TINY, assert_same_weights, train
+from tests.models.transformers.test_model import FAMILIES, SMALL
+from tests.train import TEXT, TINY, assert_same_weights, train
 
 OPT_125M = Path(__file__).parents[2] / "configs/opt_125m.py"
 MIXED = dict(decoder_dtype="bf16", head_dtype="bf16")
@@ -43,7 +43,7 @@ def losses_in_transformers(folder, settings, rates):
     """One process, torch's AdamW, and transformers' own model and loss, on each whole global batch."""
     overrides = {**settings, "DATA": TEXT, "zero": None, "BATCH_SIZE": 8, "gradient_accumulation": 1}
     setup = check_run(load_config(TINY, [f"{key}={value}" for key, value in overrides.items()]), 1)
-    batches, _ = build_loaders(setup, open_corpus(str(TEXT), setup.tokenizer, None, print), 0)
+    batches, _ = build_loaders(setup, open_corpus(str(TEXT), setup.tokenizer, None), 0)
     reference = AutoModelForCausalLM.from_pretrained(folder).train()
     groups = {True: [], False: []}  # the Trainer's rule for what decays
     for name, param in reference.named_parameters():

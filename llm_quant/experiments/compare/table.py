@@ -4,9 +4,8 @@ from typing import Any
 
 from llm_quant.experiments.compare.caveats import labels
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.recommendation import MEMORY, SPEED, is_within
 from llm_quant.experiments.compare.results import UNDECIDED, Result
-from llm_quant.experiments.compare.runs import COSTS, UNKNOWN
+from llm_quant.experiments.compare.runs import COSTS, MEMORY, SPEED, UNKNOWN
 
 ABSENT = "–"
 TEXT_COLUMNS = ("variant", "verdict", "kernels")
@@ -16,10 +15,11 @@ _TONES = {"better": "good", "worse": "poor", "diverged": "bad"}
 _KERNELS = {True: "native", False: "emulated", None: UNKNOWN}
 
 
-def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
+def figures(result: Result) -> dict[str, Any]:
     """One row for programs: numbers in full, and None for what was not measured."""
     variant, gap, origin = result.variant, result.gap, result.variant.origin
-    has_tokens = bool(result.costs[SPEED])
+    unlike = (*result.unlike, "hardware") if result.is_elsewhere else result.unlike
+    scope = "per device" if origin and origin.per_device else "whole job"
     return {
         "variant": result.label,
         "precision": variant.example.precision,
@@ -33,23 +33,17 @@ def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
         "gap_low": gap.low if gap else None,
         "gap_high": gap.high if gap else None,
         "verdict": result.verdict,
-        "within_tolerance": is_within(result, comparison.tolerance),
+        "within_tolerance": result.is_within,
         **{name: result.cost(name) for name in COSTS},
         "bytes_per_param": result.bytes_per_param,
         "native": result.native,
         "hardware": result.hardware,
-        "differs_in": " ".join((*result.unlike, *["hardware"] * is_elsewhere(result, comparison))) or None,
+        "differs_in": " ".join(unlike) or None,
         "last_loss": result.last_loss,
         "imported_from": origin.tool if origin else None,
         "tflops_definition": origin.definitions.get("tflops") if origin else None,
-        "tokens_per_sec_scope": ("per device" if origin.per_device else "whole job")
-        if origin and has_tokens
-        else None,
+        "tokens_per_sec_scope": scope if origin and result.costs[SPEED] else None,
     }
-
-
-def is_elsewhere(result: Result, comparison: Comparison) -> bool:
-    return result.hardware not in (comparison.baseline.hardware, UNKNOWN)
 
 
 def cells(comparison: Comparison) -> list[dict[str, str]]:
@@ -61,10 +55,10 @@ def cells(comparison: Comparison) -> list[dict[str, str]]:
 
 
 def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
-    row, origin = figures(result, comparison), result.variant.origin
+    row, origin = figures(result), result.variant.origin
 
     def show(key: str, template: str) -> str:
-        mark = "*" * bool(origin and key in origin.definitions)
+        mark = "*" if origin and key in origin.definitions else ""
         return ABSENT if row[key] is None else template.format(row[key]) + mark
 
     def speed(key: str, template: str) -> str:
@@ -73,7 +67,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
     def rate(key: str) -> str:
         return speed(key, "{:,.0f}" if (row[key] or 0) >= 99.5 else "{:#.3g}")
 
-    seeds = f"{row['finished']} of " * (row["finished"] < row["seeds"]) + str(row["seeds"])
+    seeds = f"{row['finished']} of {row['seeds']}" if row["finished"] < row["seeds"] else str(row["seeds"])
     spread = "" if row["val_loss_sd"] is None else show("val_loss_sd", " ± {:.4f}")
     interval = ABSENT if row["gap_low"] is None else f"{row['gap_low']:+.4f} to {row['gap_high']:+.4f}"
     return {
@@ -86,10 +80,10 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         "verdict": result.verdict,
         "s/step": rate("step_time_s"),
         "samples/s": rate("samples_per_sec"),
-        "tokens/s": speed(SPEED, "{:,.0f}" + "/device" * bool(origin and origin.per_device)),
+        "tokens/s": speed(SPEED, "{:,.0f}/device" if origin and origin.per_device else "{:,.0f}"),
         "TFLOP/s": rate("tflops"),
         "MFU": speed("mfu", "{:.1f}%"),
-        "peak memory": show(MEMORY, size(row[MEMORY])),
+        "peak memory": show(MEMORY, _size(row[MEMORY] or 0)),
         "bytes/param": show("bytes_per_param", "{:.1f}"),
         "kernels": _KERNELS[result.native],
     }
@@ -104,9 +98,7 @@ def level(comparison: Comparison) -> str:
     return f"{100 * comparison.confidence:g}%"
 
 
-def size(count: float | None) -> str:
-    if count is None:
-        return ABSENT
+def _size(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
 
 
@@ -136,10 +128,7 @@ def advice(comparison: Comparison) -> list[str]:
     if not chosen.within:
         lines = [f"No variant is shown to be {within}, so none is recommended."]
     else:
-        lines = [
-            f"Fastest {within}: {_fastest(comparison)}",
-            f"Smallest {within}: {_smallest(comparison)}",
-        ]
+        lines = [f"Fastest {within}: {_fastest(comparison)}", f"Smallest {within}: {_smallest(comparison)}"]
     if chosen.undecided:
         lines.append(f"More seeds are needed to tell whether these are {within}: {labels(chosen.undecided)}.")
     return lines
@@ -150,7 +139,7 @@ def _fastest(comparison: Comparison) -> str:
     if best is None:
         return "none, since no such variant has a native speed on the baseline's hardware."
     ratio = _ratio(best, comparison.baseline, SPEED) if comparison.baseline.native else ""
-    tied = f" As fast, within the spread of seeds: {labels(ties)}." * bool(ties)
+    tied = f" As fast, within the spread of seeds: {labels(ties)}." if ties else ""
     return f"{best.label}. It runs at {best.cost(SPEED):,.0f} tokens/s{ratio}.{tied}"
 
 
@@ -158,10 +147,10 @@ def _smallest(comparison: Comparison) -> str:
     best, ties = comparison.recommendation.smallest, comparison.recommendation.as_small
     if best is None:
         return "none, since no such variant has a peak memory on the baseline's hardware."
-    peak = size(best.cost(MEMORY)) + _ratio(best, comparison.baseline, MEMORY)
+    peak = _size(best.cost(MEMORY) or 0) + _ratio(best, comparison.baseline, MEMORY)
     state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
-    emulated = " It is emulated here." * (best.native is False)
-    tied = f" About as low a peak: {labels(ties)}." * bool(ties)
+    emulated = " It is emulated here." if best.native is False else ""
+    tied = f" About as low a peak: {labels(ties)}." if ties else ""
     return f"{best.label}. It peaks at {peak}{state}.{emulated}{tied}"
 
 

@@ -1,14 +1,17 @@
 """Group runs that differ only in their seed, and give each group a name of its own."""
 
+import itertools
 import json
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llm_quant.experiments.compare.runs import HISTORY, Origin, Run, visible
+from llm_quant.experiments.compare.runs import Origin, Run, visible
+from llm_quant.runs.defaults import DEFAULTS
+from llm_quant.runs.identity import HISTORY
 
 T = TypeVar("T")
 _OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
@@ -113,13 +116,10 @@ def _make_labels_distinct(variants: list[Variant]) -> None:
                 for variant, label in zip(clash, labels, strict=True):
                     variant.label = label
     taken = {variant.label for variant in variants}
-    counts: Counter[str] = Counter()
-    for variant in variants:
-        counts[label := variant.label] += 1
-        if counts[label] > 1:
-            while f"{label} #{counts[label]}" in taken:
-                counts[label] += 1
-            variant.label = f"{label} #{counts[label]}"
+    for label, (_, *others) in grouped(variants, lambda variant: variant.label).items():
+        numbered = (f"{label} #{number}" for number in itertools.count(2))
+        for variant in others:
+            variant.label = next(name for name in numbered if name not in taken)
 
 
 def _by_precision(clash: list[Variant]) -> list[str]:
@@ -151,7 +151,7 @@ def _changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def _describe(settings: dict[str, Any], keys: Iterable[str]) -> list[str]:
-    shown = {key: settings.get(key) for key in keys if settings and key not in _LAYOUT_IN_FULL}
+    shown = {key: (DEFAULTS | settings).get(key) for key in keys if settings and key not in _LAYOUT_IN_FULL}
     dtypes = {key: str(value) for key, value in settings.items() if key.endswith("_dtype")}
     if shown.keys() >= dtypes.keys() and len(set(dtypes.values())) == 1:
         shown = {"model.dtype" if key in dtypes else key: value for key, value in shown.items()}

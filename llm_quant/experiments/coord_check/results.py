@@ -1,6 +1,7 @@
 """Write a check's results into a folder, and log them to W&B."""
 
 import csv
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from llm_quant.errors import RunError
 from llm_quant.experiments.coord_check.check import MUP, Check, Outcome
 from llm_quant.experiments.coord_check.plot import save_plot
 from llm_quant.experiments.publish import Disabled, wandb_run
-from llm_quant.precision.storage import quantization_to_json
-from llm_quant.training.folder import write_json
+from llm_quant.precision.recipes.storage import quantization_to_json
+from llm_quant.runs.folder import write_json
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
-RECORD, TABLE, SVG, PNG = "coord_check.json", "slopes.csv", "coord_check.svg", "coord_check.png"
+JSON, TABLE, SVG, PNG = "coord_check.json", "slopes.csv", "coord_check.svg", "coord_check.png"
 _COLUMNS = ["parametrization", "layer", "measure", "slope", "passes"]
 
 
@@ -48,7 +51,7 @@ def write_results(check: Check, outcomes: dict[str, Outcome], folder: Path) -> N
     }
     layers = outcomes[MUP].curves.layers
     try:
-        write_json(folder / RECORD, {"format": FORMAT, **_settings(check), "layers": layers, **measured})
+        write_json(folder / JSON, {"format": FORMAT, **_settings(check), "layers": layers, **measured})
         with (folder / TABLE).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([_COLUMNS, *_rows(outcomes)])
         save_plot(list(outcomes.values()), [folder / SVG, folder / PNG])
@@ -67,4 +70,4 @@ def upload(check: Check, outcomes: dict[str, Outcome], folder: Path) -> None:
     except Disabled:
         pass
     except Exception as error:
-        check.notify(f"W&B: the results were not logged ({error}).")
+        logger.warning(f"W&B: the results were not logged ({error}).")

@@ -1,17 +1,18 @@
 """The bytes that one micro-batch keeps for its backward pass, and those that a layer takes while it runs."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 
 from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.shape import Shape
-from llm_quant.models import GPTSpec
+from llm_quant.experiments.plan.target import Target
 from llm_quant.models.head import CHUNK_LOGITS
-from llm_quant.precision.attention import holds_weights
-from llm_quant.precision.dtypes import is_native
-from llm_quant.training.extras import has_own_loss
-from llm_quant.training.setup import Setup
+from llm_quant.models.protocol import Footprint
+from llm_quant.precision.layers.attention import holds_weights
+from llm_quant.training.check.run import Setup
+from llm_quant.training.check.user_code import has_own_loss
 
 FP32 = 4
 # Bytes that exist at once for each element, read off the code and checked against benchmarks/memory.py.
@@ -25,7 +26,11 @@ class MicroBatch:
     setup: Setup
     shape: Shape
     settings: Settings
-    device_type: str
+    target: Target
+
+    @property
+    def device_type(self) -> str:
+        return self.target.device_type
 
     @property
     def tokens(self) -> int:
@@ -40,39 +45,35 @@ class MicroBatch:
     def _tensor(self) -> int:
         return self.settings.layout.parallel.tensor
 
-    @property
-    def _is_ours(self) -> bool:
-        return isinstance(self.setup.spec, GPTSpec) and not self.settings.layout.titans_layers
+    @functools.cached_property
+    def _footprint(self) -> Footprint:
+        return self.settings.layout.spec.footprint
 
     @property
     def _mode(self) -> str:
         # A step that measures a recipe's rounding runs uncompiled.
         is_probed = self.shape.recipes and self.setup.config.diagnostics_steps
-        is_compiled = self.settings.compile and not self.settings.layout.titans_layers and not is_probed
-        return "compiled" if is_compiled else "eager"
-
-    def _computed_in(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype if self.device_type == "cuda" or is_native(dtype, "cpu") else torch.float32
+        return "compiled" if self.settings.is_compiled and not is_probed else "eager"
 
     def kept(self, blocks: int) -> int:
         """By so many blocks, with the embedding's dropout and the last norm."""
         each = self.hidden if self.settings.checkpoint else self.block_kept()
         is_offloaded = self.device_type == "cuda" and self.setup.spec.activation_offload
-        return blocks * each * (not is_offloaded) + 3 * self.hidden
+        return (0 if is_offloaded else blocks * each) + 3 * self.hidden
 
     def block_kept(self) -> int:
         """Each linear layer's input and output, which between them are all that norms and attention keep."""
         spec, size = self.setup.spec, self.setup.spec.decoder_dtype.itemsize
         on_cpu = self.device_type == "cpu" and self._mode == "eager"
-        norm = FP32 if on_cpu and not self.settings.layout.titans_layers else spec.layernorm_dtype.itemsize
-        keeps_mask = self.shape.residual_dropout and not (self._is_ours and self.device_type == "cpu")
-        mask = (size if on_cpu else 1) * keeps_mask
+        norm = FP32 if on_cpu and self._footprint.widens_norms else spec.layernorm_dtype.itemsize
+        is_redrawn = self._footprint.redraws_dropout and self.device_type == "cpu"
+        mask = (size if on_cpu else 1) if self._footprint.residual_dropout and not is_redrawn else 0
         # Around its two branches, every tensor-parallel rank holds the full width.
         whole = spec.hidden_size * 2 * (norm + size + mask)
         cut = (self.shape.linear_widths - 4 * spec.hidden_size) * size
-        cut += 4 * spec.hidden_size * (self._computed_in(spec.decoder_dtype).itemsize - size)
+        cut += 4 * spec.hidden_size * (self.target.computes_in(spec.decoder_dtype).itemsize - size)
         recomputes = self.device_type == "cpu" and self._mode == "compiled"
-        if isinstance(spec, GPTSpec) and recomputes and "decoder" not in self.shape.recipes:
+        if self._footprint.recomputes_when_compiled and recomputes and "decoder" not in self.shape.recipes:
             # The outputs of the norms and the activation. A recipe keeps quantized copies in their place.
             whole, cut = whole - 2 * spec.hidden_size * size, cut - spec.mlp_size * size
         if self.settings.layout.parallel.mode not in (None, "1d"):
@@ -84,30 +85,32 @@ class MicroBatch:
 
     def _bytes_per_score(self) -> int:
         """0 where attention is fused."""
-        dropout, dtype = self.shape.attention_dropout, self.setup.spec.decoder_dtype
-        if self.settings.layout.titans_layers:
+        dropout, dtype = self._footprint.attention_dropout, self.setup.spec.decoder_dtype
+        attention = self._footprint.attention
+        if attention == "unfused":
             return dtype.itemsize * (3 if dropout else 1)
-        if getattr(self.setup.spec, "attn_implementation", None) == "eager":
+        if attention == "eager":
             return FP32 + dtype.itemsize * (2 if dropout else dtype != torch.float32)
         if self.device_type == "cuda":
             return 0
-        if not self._is_ours:
+        if attention == "sdpa":
             return 3 * FP32 if dropout else 0
-        dtype = self._computed_in(dtype)
-        return dtype.itemsize * holds_weights(dtype, self.setup.config.seq_length, dropout)
+        dtype = self.target.computes_in(dtype)
+        return dtype.itemsize if holds_weights(dtype, self.setup.config.seq_length, dropout) else 0
 
     def block_working(self) -> int:
         """The most that a block's backward pass takes beyond what the forward pass kept."""
         spec, widest = self.setup.spec, self.shape.widest // self._tensor
-        computed = self._computed_in(spec.decoder_dtype)
+        computed = self.target.computes_in(spec.decoder_dtype)
         linear = 2 * self.tokens * widest * computed.itemsize
         if computed != spec.decoder_dtype:
             linear += 2 * spec.hidden_size * widest * FP32
         if "decoder" in self.shape.recipes:
             linear += (self.tokens + spec.hidden_size) * widest * _QUANTIZING[self._mode]
-        per_score = _ATTENTION_BACKWARD[self._mode] if self._is_ours else 2 * FP32
-        attention = self._scores() * per_score * bool(self._bytes_per_score())
-        return self.block_kept() * self.settings.checkpoint + 2 * self.hidden + max(linear, attention)
+        per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
+        attention = self._scores() * per_score if self._bytes_per_score() else 0
+        recomputed = self.block_kept() if self.settings.checkpoint else 0
+        return recomputed + 2 * self.hidden + max(linear, attention)
 
     @property
     def table(self) -> int:
@@ -118,21 +121,21 @@ class MicroBatch:
         """Logits, and copies of the weight and its gradient, beyond the gradient itself."""
         spec, count = self.setup.spec, self.shape.head.part(self._tensor)
         size, on_gpu = spec.head_dtype.itemsize, self.device_type == "cuda"
-        widened = FP32 * (self._computed_in(spec.head_dtype) != spec.head_dtype)
+        widened = FP32 if self.target.computes_in(spec.head_dtype) != spec.head_dtype else 0
         logits = self.tokens * spec.vocab_size // self._tensor
-        copies = count * (size * (spec.head_dtype != self.shape.head.dtype) + 2 * widened)
-        is_chunked = not (self.settings.layout.titans_layers or getattr(spec, "holds_logits", False))
-        if not is_chunked or has_own_loss(self.setup.config):
+        copies = count * ((size if spec.head_dtype != self.shape.head.dtype else 0) + 2 * widened)
+        if self._footprint.holds_logits or has_own_loss(self.setup.config):
             return copies + logits * 4 * FP32  # the loss's input and log-probabilities, and their gradients
         chunk = min(logits, CHUNK_LOGITS[self.device_type])
         if "head" in self.shape.recipes:
             copies += max(count, chunk) * _QUANTIZING[self._mode]
         if logits > 4 * chunk and size < FP32:  # many chunks add up in fp32
             copies += count * FP32
-        softmax = 2 * FP32 * (on_gpu and not self.settings.compile)  # a CPU converts a few rows at a time
+        softmax = 2 * FP32 if on_gpu and not self.settings.compile else 0  # a CPU converts a few rows at once
         places = _CHUNK_PLACES if logits > chunk and not on_gpu else 1
-        return copies + max(places * chunk * (size + softmax + widened), count * size * on_gpu)
+        return copies + max(places * chunk * (size + softmax + widened), count * size if on_gpu else 0)
 
     def embedding_working(self) -> int:
         """A recipe rounds the whole table."""
-        return self.shape.head.part(self._tensor) * _QUANTIZING["eager"] * ("embed" in self.shape.recipes)
+        per_element = _QUANTIZING["eager"] if "embed" in self.shape.recipes else 0
+        return self.shape.head.part(self._tensor) * per_element

@@ -11,12 +11,12 @@ from llm_quant.config import RunConfig
 from llm_quant.data import GPT2_TOKENIZER, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import MicroBatch
-from llm_quant.experiments.plan.memory import Memory, foreign_state, stage_memory
+from llm_quant.experiments.plan.memory import Memory, stage_memory
 from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.experiments.plan.traffic import stage_traffic
-from llm_quant.training.setup import Setup, check_run
+from llm_quant.training.check.run import Setup, check_run
 
 _SHOWN = 4
 _MOST_RANKS = 4096
@@ -30,39 +30,31 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
     """As `train` checks it. But the tokenizer, like the corpus, may exist only where the job will run."""
     try:
         return check_run(config, world_size)
-    except InputError:
-        if (reason := _tokenizer_fault(config)) is None:
-            raise
-    notices = (
-        *config.notices,
-        f"Warning: the sizes need no tokenizer, but `train` would stop here: {reason}",
-    )
-    return check_run(replace(config, tokenizer="bytes", notices=notices), world_size)
-
-
-def _tokenizer_fault(config: RunConfig) -> str | None:
-    try:
-        load_tokenizer(config.tokenizer or GPT2_TOKENIZER)
-    except InputError as error:
-        return str(error)
-    return None
+    except InputError as refusal:
+        try:
+            load_tokenizer(config.tokenizer or GPT2_TOKENIZER)
+        except InputError as reason:
+            warning = f"Warning: the sizes need no tokenizer, but `train` would stop here: {reason}"
+        else:
+            raise refusal
+    return check_run(replace(config, tokenizer="bytes", notices=(*config.notices, warning)), world_size)
 
 
 class Planner:
     def __init__(self, setup: Setup, target: Target) -> None:
         self.setup, self.target, self.own = setup, target, Settings.of(setup)
-        self._shape, self._foreign = Shape.of(setup), foreign_state(setup.config)
+        self._shape = Shape.of(setup)
         self._stages = functools.cache(self._shape.stages)
         self._flops = setup.spec.flops_per_token(setup.config.seq_length)
 
-    def _by_stage(self, settings: Settings, estimate: Callable, *arguments: Any) -> list:
-        batch = MicroBatch(self.setup, self._shape, settings, self.target.device_type)
-        stages = self._stages(settings.layout.parallel.pipeline)
-        return [estimate(batch, stage, *arguments) for stage in stages]
+    def _by_stage(self, settings: Settings, estimate: Callable) -> list:
+        batch = MicroBatch(self.setup, self._shape, settings, self.target)
+        stages = self._stages(settings.layout.parallel.pipeline, settings.layout.parallel.tensor)
+        return [estimate(batch, stage) for stage in stages]
 
     def memory(self, settings: Settings) -> Memory:
         """Of the rank with the highest peak."""
-        return max(self._by_stage(settings, stage_memory, self._foreign), key=lambda each: each.peak)
+        return max(self._by_stage(settings, stage_memory), key=lambda each: each.peak)
 
     def traffic(self, settings: Settings) -> dict[str, int]:
         """Of the rank that sends most."""
@@ -78,7 +70,7 @@ class Planner:
         sending = sum(self.traffic(settings).values()) * _FLOPS_PER_BYTE / flops
         return recomputing * (1 + bubble) * (1 + starting) + sending
 
-    def alternatives(self, limit: int) -> list[Settings]:
+    def suggestions(self, limit: int) -> list[dict[str, Any]]:
         """The cheapest that fit, one for each layout; on more ranks, if none fits on these."""
         ranks = asked = self.own.layout.world_size
         lowest = math.inf
@@ -89,7 +81,8 @@ class Planner:
                 best.setdefault(settings.division, settings)
             earlier, lowest = lowest, min(peaks.values(), default=0)
             if best or ranks >= _MOST_RANKS or lowest > _NO_HELP * earlier:
-                return list(best.values())[:_SHOWN]
+                shown = list(best.values())[:_SHOWN]
+                return [{**self._describe(each), "set": each.overrides(self.setup)} for each in shown]
             ranks *= 2
 
     def summary(self) -> dict[str, Any]:
@@ -101,9 +94,9 @@ class Planner:
             "params": self.setup.spec.params,
             "flops_per_token": self._flops,
             "flops_per_step": self._flops * layout.global_batch * length,
-            **self.describe(self.own),
+            **self._describe(self.own),
             "seq_length": length,
-            "state_bytes": max(each.state for each in self._by_stage(self.own, stage_memory, self._foreign)),
+            "state_bytes": max(each.state for each in self._by_stage(self.own, stage_memory)),
             "memory_bytes": vars(memory),
             "bytes_sent_by_kind": traffic,
             "device": self.target.name,
@@ -113,12 +106,7 @@ class Planner:
             "alternatives": [] if fits else self.suggestions(self.target.limit),
         }
 
-    def suggestions(self, limit: int) -> list[dict[str, Any]]:
-        return [
-            {**self.describe(each), "set": each.overrides(self.setup)} for each in self.alternatives(limit)
-        ]
-
-    def describe(self, settings: Settings) -> dict[str, Any]:
+    def _describe(self, settings: Settings) -> dict[str, Any]:
         return {
             "settings": str(settings),
             "world_size": settings.layout.world_size,

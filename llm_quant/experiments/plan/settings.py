@@ -1,13 +1,14 @@
 """The settings that change a run's speed and memory, but not what it learns."""
 
-import math
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llm_quant import notices
 from llm_quant.errors import InputError
-from llm_quant.training.layout import Layout, choose_layout
-from llm_quant.training.setup import Setup
+from llm_quant.training.check.layout import Layout, choose_layout, divisors_of
+from llm_quant.training.check.run import Setup
 
 
 @dataclass(frozen=True)
@@ -35,46 +36,45 @@ class Settings:
         parallel = self.layout.parallel
         return parallel.tensor, parallel.pipeline, parallel.zero
 
+    @functools.cached_property
+    def is_compiled(self) -> bool:
+        """Leaving aside the dtypes that a device may lack."""
+        return self.compile and not self.layout.spec.in_fp32().why_not_compiled("cpu")
+
     def __str__(self) -> str:
         parts = [str(self.layout), f"{self.passes} × micro-batch {self.micro_batch}"]
-        is_compiled = self.compile and not self.layout.titans_layers
-        return ", ".join(parts + ["checkpointing"] * self.checkpoint + ["compiled"] * is_compiled)
+        switches = {"checkpointing": self.checkpoint, "compiled": self.is_compiled}
+        return ", ".join(parts + [name for name, is_on in switches.items() if is_on])
 
     def overrides(self, setup: Setup) -> list[str]:
         """The arguments of `--set` that turn the run of `setup` into this one."""
         config, layout, parallel = setup.config, self.layout, self.layout.parallel
-        changes: dict[str, Any] = {}
-
-        def change(key: str, old: Any, new: Any) -> None:
-            if new != old:
-                changes[key] = new
-
-        change("parallel.tensor", config.parallel.tensor, parallel.tensor)
-        change("parallel.pipeline", config.parallel.pipeline, parallel.pipeline)
+        changes: dict[str, tuple[Any, Any]] = {  # from and to; from None is always written
+            "parallel.tensor": (config.parallel.tensor, parallel.tensor),
+            "parallel.pipeline": (config.parallel.pipeline, parallel.pipeline),
+        }
         if layout.data > 1 or parallel.ranks_per_replica > 1:
             # ColossalAI 0.1's form names no stage, and gets one that depends on the layout.
             is_implied = "stage" not in (config.values.get("zero") or {}) and config.parallel.zero > 0
             is_moved = is_implied and self.division != Settings.of(setup).division
-            change("zero.stage", None if is_moved else config.parallel.zero, parallel.zero)
+            changes["zero.stage"] = (None if is_moved else config.parallel.zero, parallel.zero)
         if layout != setup.layout:
             batch = (layout.batch_size, layout.accumulation)
             if batch != (config.batch_size, config.accumulation):
                 # Both, since the file may derive one from the other.
-                changes["BATCH_SIZE"], changes["gradient_accumulation"] = batch
+                changes["BATCH_SIZE"], changes["gradient_accumulation"] = ((None, each) for each in batch)
             schedule = config.values.get("schedule") or {}
             implied = config.values.get("NUM_MICRO_BATCHES") or schedule.get("num_microbatches")
             count = parallel.micro_batches if parallel.pipeline > 1 else 1
             if count != (implied or parallel.pipeline) or (implied and "BATCH_SIZE" in changes):
-                changes["NUM_MICRO_BATCHES"] = count
+                changes["NUM_MICRO_BATCHES"] = (None, count)
                 if schedule.get("num_microbatches"):
-                    changes["schedule.num_microbatches"] = count
-        change("model.checkpoint", setup.spec.checkpoint, self.checkpoint)
-        change("COMPILE", config.compile, self.compile)
-        if (
-            setup.model.stands_in and parallel.pipeline == 1
-        ):  # or the config would give titans' own model again
-            changes["model.type"] = setup.model.name
-        return [f"{key}={value}" for key, value in changes.items()]
+                    changes["schedule.num_microbatches"] = (None, count)
+        changes["model.checkpoint"] = (setup.spec.checkpoint, self.checkpoint)
+        changes["COMPILE"] = (config.compile, self.compile)
+        if setup.model.stands_in and parallel.pipeline == 1:  # or the config's own model would run again
+            changes["model.type"] = (None, setup.model.name)
+        return [f"{key}={new}" for key, (old, new) in changes.items() if new != old]
 
 
 def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterator[Settings]:
@@ -85,9 +85,8 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
     config, global_batch = setup.config, setup.layout.global_batch
     is_offloaded = config.model.get("activation_offload")  # which needs checkpointing
     for tensor, pipeline, zero in _divisions(world_size):
-        if pipeline > setup.spec.depth or (
-            setup.spec.num_heads % tensor and tensor != config.parallel.tensor
-        ):
+        splits_a_head = setup.spec.num_heads % tensor and tensor != config.parallel.tensor
+        if splits_a_head or pipeline > setup.spec.depth:
             continue  # as `choose_layout` would find, but slowly
         data = world_size // (tensor * pipeline)
         own = max(-(-global_batch // data), pipeline)
@@ -96,7 +95,7 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
         parallel = replace(config.parallel, pipeline=pipeline, zero=zero)
         if tensor != parallel.tensor:
             parallel = replace(parallel, tensor=tensor, mode="1d" if tensor > 1 else None, depth=1)
-        for passes in (count for count in _divisors(own) if count >= pipeline):
+        for passes in (count for count in divisors_of(own) if count >= pipeline):
             inside = passes if pipeline > 1 else 1
             varied = replace(
                 config,
@@ -106,7 +105,8 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
                 values={**config.values, "zero": {"stage": zero}},
             )
             try:
-                layout = choose_layout(varied, setup.model, world_size, [])
+                with notices.held_back():
+                    layout = choose_layout(varied, setup.model.spec, world_size)
             except InputError:
                 if parallel.mode in (None, "1d"):
                     break  # only a grid of ranks asks anything of the micro-batch
@@ -116,12 +116,7 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
 
 
 def _divisions(world_size: int) -> Iterator[tuple[int, int, int]]:
-    for tensor in _divisors(world_size):
-        for pipeline in _divisors(world_size // tensor):
+    for tensor in divisors_of(world_size):
+        for pipeline in divisors_of(world_size // tensor):
             for zero in range(4 if tensor * pipeline < world_size else 1):
                 yield tensor, pipeline, zero
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})

@@ -7,10 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from llm_quant.models import GPTSpec
-from llm_quant.precision.apply import is_linear
-from llm_quant.precision.sums import sum_dtype
-from llm_quant.training.setup import Setup
+from llm_quant.precision.layers.apply import is_linear
+from llm_quant.training.check.run import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
 _CUT_BIASES = ("query_key_value.bias", "linear_1.bias")
@@ -32,7 +30,12 @@ class Stage:
     index: int
     blocks: int
     is_last: bool
-    weights: Counter[Weight]
+    weights: Counter[Weight]  # one rank's parts of them
+
+    @property
+    def narrow_size(self) -> int:
+        """The elements of its 16-bit weights."""
+        return sum(count * each.size for each, count in self.weights.items() if each.dtype.itemsize < 4)
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,6 @@ class Shape:
     depth: int
     linear_widths: int  # inputs and outputs of a block's linear layers, summed
     widest: int
-    residual_dropout: bool
-    attention_dropout: float
     recipes: frozenset[str]  # the components that have one
 
     @classmethod
@@ -64,7 +65,6 @@ class Shape:
         # A mixture of experts sends a token through only some of them.
         multiplied = spec.flops_per_token(0) // 6 - head.numel()
         active = min(1.0, multiplied / sum(param.numel() for param in in_blocks))
-        residual, attention = _dropouts(setup)
         components = {"embed": [model.embed], "decoder": blocks, "head": [model.head]}
         return cls(
             **parts,
@@ -73,12 +73,10 @@ class Shape:
             depth=spec.depth,
             linear_widths=round(active * sum(map(sum, linears)) / spec.depth),
             widest=max(map(max, linears), default=spec.hidden_size),
-            residual_dropout=residual > 0,
-            attention_dropout=attention,
             recipes=frozenset(name for name, modules in components.items() if any(map(_has_recipe, modules))),
         )
 
-    def stages(self, pipeline: int) -> list[Stage]:
+    def stages(self, pipeline: int, tensor: int) -> list[Stage]:
         """Those that may be the fullest. ColossalAI gives left-over blocks to the middle ones."""
         each, left_over = divmod(self.depth, pipeline)
         first_longer = pipeline // 2 - left_over // 2
@@ -89,32 +87,17 @@ class Shape:
             if index == 0:
                 weights += self.embedding
             if index == pipeline - 1:
-                weights += self.output + Counter([self.head] * (self.is_tied and index > 0))
-            stages.append(Stage(index, blocks, index == pipeline - 1, weights))
+                weights += self.output
+                if self.is_tied and index > 0:
+                    weights[self.head] += 1
+            parts = Counter(each._replace(size=each.part(tensor)) for each in weights.elements())
+            stages.append(Stage(index, blocks, index == pipeline - 1, parts))
         return stages
 
 
-def bytes_of(weights: Counter[Weight], tensor: int = 1) -> int:
-    return sum(count * weight.part(tensor) * weight.dtype.itemsize for weight, count in weights.items())
-
-
-def bytes_summed(weights: Counter[Weight], tensor: int, ranks: int) -> int:
-    """Of their gradients, in the dtypes in which so many ranks add them up."""
-    return sum(
-        count * weight.part(tensor) * sum_dtype(weight.dtype, ranks).itemsize
-        for weight, count in weights.items()
-    )
+def bytes_of(weights: Counter[Weight]) -> int:
+    return sum(count * weight.size * weight.dtype.itemsize for weight, count in weights.items())
 
 
 def _has_recipe(module: nn.Module) -> bool:
     return any(getattr(each, "recipe", None) for each in module.modules())
-
-
-def _dropouts(setup: Setup) -> tuple[float, float]:
-    """On the residual branches and on the attention weights. Each transformers model has its own names."""
-    if isinstance(setup.spec, GPTSpec):
-        return setup.spec.dropout, setup.spec.attention_dropout
-    settings = setup.spec.anatomy.config
-    names = (("dropout", "resid_pdrop", "hidden_dropout"), ("attention_dropout", "attn_pdrop"))
-    residual, attention = (max(getattr(settings, name, None) or 0.0 for name in each) for each in names)
-    return residual, attention

@@ -10,6 +10,7 @@ import torch
 
 from llm_quant.colossal.devices import choose_device
 from llm_quant.errors import InputError, did_you_mean
+from llm_quant.precision.formats.dtypes import is_native
 
 GIB = 2**30
 # GiB of PyTorch's `total_memory`, which is less than nvidia-smi shows and varies a little with the driver:
@@ -20,6 +21,7 @@ GPUS = {
     **{"A100-40GB": 39.3, "A100-80GB": 79.1, "H100": 79.0, "H100-NVL": 93.0, "H200": 139.8, "B200": 178.3},
 }
 _ALSO_CALLED = {"A100": "A100-40GB", "V100": "V100-16GB", "H100-80GB": "H100", "RTXA6000": "A6000"}
+_BEFORE_AMPERE = r"\b(T4|V100S?|P100|RTX ?20\d\d)\b"
 _CUDA_CONTEXT = GIB  # with NCCL's buffers
 _USABLE = 0.93  # of the rest: the allocator reserves more than it hands out
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -30,6 +32,12 @@ class Target:
     name: str
     device_type: str
     limit: int  # on a rank's `peak_memory_bytes`
+
+    def computes_in(self, dtype: torch.dtype) -> torch.dtype:
+        """A dtype that the device lacks is emulated in fp32."""
+        if self.device_type == "cpu":
+            return dtype if is_native(dtype, "cpu") else torch.float32
+        return torch.float32 if dtype == torch.bfloat16 and re.search(_BEFORE_AMPERE, self.name) else dtype
 
     @property
     def reserved_limit(self) -> int:

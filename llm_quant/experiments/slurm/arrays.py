@@ -1,21 +1,24 @@
 """A sweep's points as sbatch arrays: one for each shape of resources, split at the cluster's limit."""
 
+import logging
 import os
 import re
 import secrets
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from llm_quant.data.cache import cache_folder
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import InputError, RunError, counted
 from llm_quant.experiments.slurm import client
 from llm_quant.experiments.slurm.script import render, requeue_options
 from llm_quant.experiments.slurm.site import Resources, Site
-from llm_quant.experiments.sweep.log import SUBMITTED, mark
 from llm_quant.experiments.sweep.manifest import Array, Manifest, Point
+from llm_quant.runs.log import SUBMITTED, mark
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,20 +37,15 @@ def check_folder(out: Path) -> None:
 
 
 def write_scripts(
-    manifest: Manifest,
-    points: Sequence[Point],
-    resources: Mapping[str, Resources],
-    site: Site,
-    notify: Callable[[str], None],
+    manifest: Manifest, points: Sequence[Point], resources: Mapping[str, Resources], site: Site
 ) -> list[Script]:
     limit = site.array_limit or client.array_limit()
     if limit == 0:
         raise InputError("This cluster allows no job arrays. Submit each config with slurm/train.sbatch.")
-    limit = limit or client.DEFAULT_ARRAY_LIMIT
     shapes = defaultdict(list)
     for point in points:
         shapes[resources[point.name]].append(point)
-    _tell_what_is_not_asked([shape.site for shape in shapes], notify)
+    _tell_what_is_not_asked([shape.site for shape in shapes])
     scripts = [
         _write(manifest, members[start : start + limit], shape)
         for shape, members in shapes.items()
@@ -82,16 +80,10 @@ def submit(manifest: Manifest, scripts: Sequence[Script], variables: Mapping[str
         yield script
 
 
-def _tell_what_is_not_asked(sites: list[Site], notify: Callable[[str], None]) -> None:
-    nouns = {
-        "gpus": "GPU",
-        "memory": "memory",
-        "partition": "partition",
-        "time": "time limit",
-        "cpus": "cores",
-    }
+def _tell_what_is_not_asked(sites: list[Site]) -> None:
+    nouns = dict(gpus="GPU", memory="memory", partition="partition", time="time limit", cpus="cores")
     if missing := [name for name in nouns if not any(getattr(site, name) for site in sites)]:
-        notify(
+        logger.warning(
             f"The jobs ask for no {', no '.join(nouns[name] for name in missing)}, so the cluster's defaults "
             f"apply. Set them in a --site file, or with {', '.join(f'--{name}' for name in missing)}."
         )
@@ -114,7 +106,7 @@ def _write(manifest: Manifest, points: Sequence[Point], resources: Resources) ->
         *requeue_options(site.save_seconds),
         "--export=ALL",
     ]
-    about = f"{len(points)} point(s) of a sweep, written by `llm-quant sweep`. Each task trains one."
+    about = f"{counted(len(points), 'run')} of a sweep, written by `llm-quant sweep`. Each task trains one."
     path = folder.with_suffix(".sbatch")
     path.write_text(render(about, options, _body(manifest, points, site)), "utf-8", "surrogateescape")
     manifest.arrays.append(array)

@@ -8,15 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_quant.errors import InputError
-from llm_quant.training.folder import write_json
+from llm_quant.runs.folder import write_json
+from llm_quant.runs.log import SWEEP_FILE, log_of
 
 FORMAT = 1
 SUPERSEDED = "superseded"  # holds the points' folders from before the sweep was lengthened
-OWN_NAMES = ("sweep.json", "logs", "snapshots", "slurm", SUPERSEDED)
+OWN_NAMES = (SWEEP_FILE, "logs", "snapshots", "slurm", SUPERSEDED)
 
 
 @dataclass(frozen=True)
 class Point:
+    """One run of the sweep, as planned. Messages and the manual call it a run."""
+
     name: str
     config: str  # in the folder of snapshots
     overrides: list[str]  # `$NAME` stands for one that holds a secret, and travels in that variable
@@ -44,14 +47,11 @@ class Manifest:
         return self.path / "snapshots"
 
     def log(self, name: str) -> Path:
-        return self.path / "logs" / f"{name}.log"
+        return log_of(self.path / name)
 
     def train_arguments(self, point: Point) -> list[str]:
-        places = [
-            f"--config={self.snapshots.absolute() / point.config}",
-            f"--out={self.path.absolute() / point.name}",
-        ]
-        return [*places, *(f"--set={each}" for each in point.overrides)]
+        config, out = self.snapshots.absolute() / point.config, self.path.absolute() / point.name
+        return [f"--config={config}", f"--out={out}", *(f"--set={each}" for each in point.overrides)]
 
     def write(self) -> None:
         content = {
@@ -60,12 +60,12 @@ class Manifest:
             "points": [dataclasses.asdict(point) for point in self.points.values()],
             "arrays": [dataclasses.asdict(array) for array in self.arrays],
         }
-        write_json(self.path / "sweep.json", content)
+        write_json(self.path / SWEEP_FILE, content)
 
 
 def read_manifest(path: Path) -> Manifest | None:
     """None if no sweep was planned in this folder."""
-    file = path / "sweep.json"
+    file = path / SWEEP_FILE
     if not file.exists():
         return None
     try:

@@ -7,7 +7,7 @@ import pytest
 
 from llm_quant.experiments.compare import compare
 from llm_quant.experiments.sweep.manifest import Manifest, Point
-from llm_quant.training.folder import RunFolder
+from llm_quant.runs.folder import RunFolder
 from tests.experiments.compare.folders import edit, write_run, write_variant
 
 
@@ -128,11 +128,11 @@ def test_the_points_of_a_sweep_that_have_no_folder_yet_are_listed(tmp_path):
     assert seeds(tmp_path) == {"fp32": [1, 2], "int8": [1]}
     assert compare(tmp_path)["int8"].verdict == "no result: not started"
     (tmp_path / "sweep.json").write_text("{")
-    assert "list of points cannot be read" in compare(tmp_path).warnings[0]
+    assert "list of runs cannot be read" in compare(tmp_path).warnings[0]
 
 
 def test_a_run_in_progress_is_said_to_be_running(tmp_path):
-    with RunFolder(write_run(tmp_path / "fp32", status=None)).locked(print):
+    with RunFolder(write_run(tmp_path / "fp32", status=None)).locked():
         assert compare(tmp_path).baseline.verdict == "no result: running"
 
 

@@ -1,0 +1,165 @@
+"""Trained weights, from a run, a checkpoint, a Hugging Face folder, a packed export or the hub."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from llm_quant.checkpoints import stored
+from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
+from llm_quant.errors import InputError
+from llm_quant.models import folders
+from llm_quant.models.protocol import Spec
+from llm_quant.models.stored import read_spec, read_transformers
+from llm_quant.precision import QuantizedTensor
+from llm_quant.precision.recipes import storage
+from llm_quant.precision.recipes.choices import Choice
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.state import read_state
+
+logger = logging.getLogger(__name__)
+
+PACKED_FILE, PACKED_FORMAT = "packed.safetensors", 1
+_TOLD = {
+    "finished": "finished at",
+    "stopped": "was stopped at",
+    "diverged": "diverged at",
+    "failed": "failed after",
+    "killed": "was killed after",
+    "running": "is still going, at",
+}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    kind: Literal["run", "packed", "transformers"]
+    spec: Spec
+    read: folders.Reader
+    tokenizer_source: str | None  # None: it came without one
+    window: int  # the longest sequence it was trained on
+    quantization: dict[str, Choice] = field(default_factory=dict)
+    step: int | None = None  # of a run's checkpoint
+    run_state: str | None = None  # what became of that run, if its folder is there
+    caveat: str | None = None  # why these are not the weights that a run finished with
+
+    def digest(self) -> str:
+        """Of the weights' values, whichever files hold them."""
+        digest = hashlib.sha256()
+        for name in sorted(self.spec.shapes()):
+            digest.update(self.read(name).float().contiguous().numpy().data)
+        return digest.hexdigest()[:16]
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
+        if tokenizer.vocab_size > self.spec.vocab_size:
+            raise InputError(
+                f"{self.name} has {self.spec.vocab_size:,} token ids, and the tokenizer {tokenizer.name} has "
+                f"{tokenizer.vocab_size:,}. Save the model's own tokenizer into its folder."
+            )
+        if self.tokenizer_source is None:
+            logger.warning(f"{self.name} holds no tokenizer, so GPT-2's is used.")
+        return tokenizer
+
+    def weight(self, name: str, shape: torch.Size) -> torch.Tensor:
+        """For a model that may have a larger vocabulary and fewer positions."""
+        value = self.read(name)
+        if value.shape == shape or len(value) > shape[0]:
+            return value[tuple(map(slice, shape))]
+        # GPT-2's logits lie near -100, so rows of zeros would take all the probability.
+        mean = value.float().mean(0).to(value.dtype)
+        return torch.cat([value, mean.expand(shape[0] - len(value), *shape[1:])])
+
+
+def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pretrained:
+    """A folder of transformers is read for the config's `model.type`, if there is one."""
+    path = Path(name)
+    try:
+        if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
+            source = _from_run(name, path)
+            if source.caveat:
+                logger.warning(source.caveat)
+            return source
+        return _from_folder(name, folders.find_config(name), model_type)
+    except (InputError, SafetensorError) as error:
+        raise InputError(f"{key} {name}: {error}") from None
+
+
+def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
+    """A run's files are checked by their hashes. These have none, so they are checked against each other."""
+    config = folders.read_config(path)
+    if "imported" in config:
+        raise InputError("it is an imported log, which has no weights.")
+    if "run_folder_format" in config:
+        raise InputError("this run has no checkpoint yet.")
+    try:
+        if (path / PACKED_FILE).exists():
+            source = _from_packed(name, path, config)
+        else:
+            spec, read, window = read_transformers(name, config, model_type)
+            window = config.get("trained_seq_length", window)
+            source = Pretrained(name, "transformers", spec, read, folders.tokenizer_source(name), window)
+        for key, shape in source.spec.shapes().items():
+            if (found := source.read(key).shape) != shape:
+                raise InputError(f"{key} has shape {list(found)}, and its config.json says {list(shape)}.")
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise InputError(f"its config.json does not describe its weights ({error!r}).") from None
+    if type(source.window) is not int or not 2 <= source.window <= source.spec.max_position_embeddings:
+        raise InputError(f"its config.json gives a sequence length of {source.window!r}, which cannot be.")
+    return source
+
+
+def _from_run(name: str, path: Path) -> Pretrained:
+    def find_damage(path: Path) -> str | None:
+        return stored.damage_in(path, lambda names: [file for file in names if file.startswith("weights")])
+
+    if (path / stored.MANIFEST).exists():
+        if damage := find_damage(path):
+            raise InputError(f"it is damaged: {damage}.")
+        checkpoint: Any = stored.Checkpoint(path)
+    elif (checkpoint := stored.newest_whole(path / "checkpoints", find_damage)[0]) is None:
+        raise InputError("this run has no checkpoint yet.")
+    about = checkpoint.manifest
+    folder = RunFolder(checkpoint.path.resolve().parents[1])
+    tokenizer = folder.tokenizer
+    run = read_state(folder)
+    state = run.name if run.name in _TOLD else None  # a checkpoint that was copied elsewhere has none
+    caveat = None
+    if state != "finished" or run.step != checkpoint.step:
+        outcome = f": its run {_TOLD[state]} step {run.step:,}" if state else ""
+        planned = about["schedule"]["steps"]
+        caveat = f"The weights of {name} are those of step {checkpoint.step:,} of {planned:,}{outcome}."
+    return Pretrained(
+        name,
+        "run",
+        read_spec(about["model"]),
+        checkpoint.weight,
+        str(tokenizer) if tokenizer.exists() else about["tokenizer"],
+        about["seq_length"],
+        storage.quantization_from_json(about["quantization"]),
+        checkpoint.step,
+        state,
+        caveat,
+    )
+
+
+def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
+    if (version := config["packed_format"]) > PACKED_FORMAT:
+        raise InputError(f"it has format {version}, from a newer llm-quant. Upgrade to open it.")
+    file = safe_open(path / PACKED_FILE, "pt")
+
+    def read(key: str) -> torch.Tensor:
+        if key not in config["packed"]:
+            return file.get_tensor(key)
+        codes, scales = (file.get_tensor(f"{key}/{part}") for part in ("codes", "scales"))
+        weight = QuantizedTensor.from_export(codes, scales, config["packed"][key]).dequantize()
+        return weight.T if config["packed"][key].get("transposed") else weight
+
+    spec = read_spec(config["model"])
+    if spec.skeleton().head_names()[0] in {*config["packed"], *file.keys()}:  # rounded unlike the embedding
+        spec = spec.untied()
+    return Pretrained(name, "packed", spec, read, str(path), config["seq_length"])

@@ -1,0 +1,131 @@
+"""The ColossalAI plugins that `QuantPlugin` wraps: how to set them up, and what they must leave to it."""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from colossalai.booster.plugin import (
+    HybridParallelPlugin,
+    LowLevelZeroPlugin,
+    Plugin,
+    TorchDDPPlugin,
+    TorchFSDPPlugin,
+)
+
+from llm_quant.compat.plugins import INNER_PLUGINS, changed_arguments, over_group
+from llm_quant.errors import InputError
+from llm_quant.precision.optim.loss_scale import LossScaler
+from llm_quant.precision.optim.protocol import Optimizer
+
+_LOSS_SCALE = [field.name for field in fields(LossScaler) if field.init]
+_SHARDFORMER = "It replaces layers of transformers' models, and a QuantGPT has its own."
+# Arguments that cannot take effect inside QuantPlugin, and what to do in their place.
+_UNSUPPORTED = {
+    "max_norm": "Call optimizer.clip_grad_by_norm before each step.",
+    "fp8_communication": "In ColossalAI 0.5.0 it fails, gives wrong gradients or sends no less.",
+    "use_fp8": 'Give QuantPlugin quantization="fp8".',
+    "communication_dtype": "Gradients are sent in their own dtype, or in fp32 where their sum needs that.",
+    "cpu_offload": "",
+    "overlap_allgather": "",
+    "extra_dp_size": "",
+    "verbose": "optimizer.skipped says whether a step overflowed.",
+    "param_init_fn": "Give QuantPlugin `weights` to fill a model on the meta device.",
+    "enable_sequence_parallelism": "",
+    "sequence_parallelism_mode": "",
+    "inner_ring_size": "",
+    "enable_all_optimization": _SHARDFORMER,
+    "enable_fused_normalization": _SHARDFORMER,
+    "enable_flash_attention": _SHARDFORMER,
+    "enable_jit_fused": _SHARDFORMER,
+    "custom_policy": "A QuantGPT is cut by a policy of its own.",
+    "num_model_chunks": 'A pipeline runs with pp_style="1f1b".',
+    "gradient_checkpoint_config": "Give the QuantGPT checkpoint=True.",
+    "make_vocab_size_divisible_by": "Give the QuantGPT the vocab_size that you want.",
+}
+_DDP_ONLY = (
+    "ddp_bucket_cap_mb",
+    "find_unused_parameters",
+    "check_reduction",
+    "gradient_as_bucket_view",
+    "static_graph",
+)
+
+
+def data_parallel(
+    zero: int = 0, group: dist.ProcessGroup | None = None, skips_layers: bool = False
+) -> Plugin:
+    """DDP or a ZeRO stage over `group`, which is all ranks by default. Only DDP takes skipped layers."""
+    if zero == 3:
+        return TorchFSDPPlugin(process_group=group)
+    if zero:
+        # "fp32" means: cast nothing. With overlap, the host would wait for a GPU after every pass.
+        return over_group(
+            LowLevelZeroPlugin(stage=zero, precision="fp32", overlap_communication=False), group
+        )
+    options = dict(broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=skips_layers)
+    return over_group(TorchDDPPlugin(**options), group)
+
+
+def model_parallel(tensor: int, pipeline: int, micro_batches: int, zero: int) -> Plugin:
+    return HybridParallelPlugin(
+        tp_size=tensor,
+        pp_size=pipeline,
+        num_microbatches=micro_batches,
+        zero_stage=zero,
+        precision="fp32",
+        broadcast_buffers=False,
+        gradient_as_bucket_view=pipeline == 1 and not zero,  # or there is no DDP
+        overlap_communication=False,
+    )
+
+
+def check(inner: Plugin | None) -> None:
+    """Every argument of the inner plugin takes effect, or is refused here."""
+    if inner is None:
+        return
+    if not isinstance(inner, INNER_PLUGINS):
+        raise InputError(
+            "QuantPlugin wraps TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin or HybridParallelPlugin, "
+            f"not {type(inner).__name__}."
+        )
+    name, changed = type(inner).__name__, changed_arguments(inner)
+    if getattr(inner, "precision", "fp32") != "fp32" or "mixed_precision" in changed:
+        raise InputError(
+            f"{name} would cast every weight. Give the model its dtypes yourself, and leave the plugin "
+            'at precision="fp32" (FSDP: no mixed_precision), which casts nothing.'
+        )
+    unsupported = dict(_UNSUPPORTED)
+    if isinstance(inner, HybridParallelPlugin):
+        if inner.pp_size > 1 or (inner.zero_stage and inner.dp_size > 1):
+            unsupported.update(dict.fromkeys(_DDP_ONLY, "It is DDP's, which a pipeline and ZeRO do not use."))
+        if not inner.zero_stage:
+            unsupported["zero_bucket_size_in_m"] = "It needs a zero_stage."
+    for argument, advice in unsupported.items():
+        if argument in changed:
+            message = f"QuantPlugin does not support {name}'s {argument}, so leave it out. {advice}"
+            raise InputError(message.strip())
+
+
+def loss_scale(inner: Plugin | None, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, and the arguments for the loss scale that the inner plugin was given."""
+    changed = {} if inner is None else changed_arguments(inner)
+    theirs = {key: changed[key] for key in _LOSS_SCALE if key in changed}
+    for key, value in theirs.items():
+        if given.get(key, value) != value:
+            raise InputError(
+                f"{type(inner).__name__} has {key}={value}, and QuantPlugin's loss_scale has "
+                f"{key}={given[key]}. Give it in one place."
+            )
+    return {**theirs, **given}
+
+
+def check_master_weights(inner: Plugin | None, optimizer: Optimizer) -> None:
+    if inner is None or "master_weights" not in changed_arguments(inner):
+        return
+    dtypes: set[torch.dtype] = {param.dtype for group in optimizer.param_groups for param in group["params"]}
+    if any(optimizer.update_rule(dtype, optimizer.update) == "master" for dtype in dtypes):
+        raise InputError(
+            f"{type(inner).__name__} has master_weights=False, but these 16-bit weights would get fp32 "
+            'copies. Leave it out, or use Adam and give QuantPlugin weight_update="stochastic".'
+        )

@@ -1,0 +1,217 @@
+"""The documents in a file: the `text` of each JSON record or table row, or else the whole file as one."""
+
+import json
+import re
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from llm_quant.data.files.kinds import JSON_LINES_SUFFIXES, unpacked
+from llm_quant.data.readers.tables import column_names, read_batches, table_format
+from llm_quant.data.readers.text import read_text
+from llm_quant.errors import InputError
+
+MAX_RECORD_CHARS = 64_000_000
+MAX_RECORD_VALUES = 2_000_000  # parsed, each takes up to a hundred bytes
+
+Document = Iterable[str]  # in chunks, so that a text file of any size is never in memory whole
+OnBadRecord = Callable[[str], None]
+
+_HEAD_CHARS = 1 << 16
+# What makes a file with .json in its name JSON. With none of these, it is text that was misnamed.
+_SIGN_OF_JSON = re.compile(
+    r"""\A\s*( \Z | \{\s*["'}] | \[\s*(["{\[\]]|\d+\s*,) | (".*"|null)\s*(\n|$) )  # nothing, or a value
+    | \A\s*<  # an error page in the place of a download
+    | \{\s*("[^"\n]*"|'[^'\n]*')\s*:  # an object anywhere, as after a comment""",
+    re.VERBOSE,
+)
+_TEXT_KEY = re.compile(r"""["']text["']\s*:""", re.IGNORECASE)
+_RECORD_START = re.compile(r"""\s*(?:\[\s*)?(\{)\s*["'][^"'\n]*["']\s*:""")
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")  # files joined with `cat` keep their byte-order marks
+_SEVERAL_LINES = re.compile(r"\{([ \t]*\n|.*[,{\[]\n[ \t]+\S)")
+_decode = json.JSONDecoder(parse_int=float).raw_decode  # int() refuses very long numbers
+
+
+def read_documents(
+    path: Path, on_bad_record: OnBadRecord | None = None, field: str = "text"
+) -> Iterator[Document]:
+    """A bad record raises `InputError`, unless `on_bad_record` is there to be told that it was skipped."""
+    if table_format(path):
+        yield from ([text] for text in _table_texts(path, on_bad_record, field))
+    elif _is_json(path):
+        yield from ([text] for text in _Records(path, on_bad_record, field))
+    else:
+        yield read_text(path)
+
+
+def is_plain_text(path: Path) -> bool:
+    return not table_format(path) and not _is_json(path)
+
+
+def _is_json(path: Path) -> bool:
+    """Content decides, and the name breaks ties. Damaged JSON counts, or it would be trained on as text."""
+    if unpacked(path).suffix.lower() in JSON_LINES_SUFFIXES:
+        return True
+    head, chunks = "", read_text(path)
+    while len(head) < _HEAD_CHARS and (chunk := next(chunks, None)) is not None:
+        head += chunk[: _HEAD_CHARS - len(head)]
+    if {".json", *JSON_LINES_SUFFIXES} & set(map(str.lower, path.suffixes)) and _SIGN_OF_JSON.search(head):
+        return True
+    start = _RECORD_START.match(head)
+    if not start:  # prose, unless most of its other lines are records
+        lines = [line for line in head.split("\n") if line.strip()]
+        records = [line for line in lines if _RECORD_START.match(line) and _TEXT_KEY.search(line)]
+        return 2 * len(records) >= len(lines) > 0
+    try:
+        _, end = _decode(head, start.start(1))
+    except json.JSONDecodeError as error:
+        return _ran_out(error) or bool(_TEXT_KEY.search(head))
+    except RecursionError:
+        return True
+    # Prose may open by quoting an object. A record is followed by another, or at least ends its line.
+    ends_line = re.match(r"[ \t]*\n", head[end:]) and _TEXT_KEY.search(head[:end])
+    return bool(ends_line or re.match(r"[\s,\ufeff]*(\{|\]|$)", head[end:]))
+
+
+def _table_texts(path: Path, on_bad_record: OnBadRecord | None, field: str) -> Iterator[str]:
+    names = column_names(path)
+    if len(keys := _keys(names, field)) != 1:
+        raise InputError(
+            f'{path} needs one column named "input_ids" or "{field}", and has {_quoted(names)}. '
+            "Rename one, or name the one with the text with `llm-quant prepare --text-field`."
+        )
+    for first, batch in read_batches(path, keys):
+        for row, record in enumerate(batch.to_pylist(), first):
+            if problem := _problem(record, field, keys):
+                _reject(f"{path}, row {row}", problem, on_bad_record)
+            else:
+                yield record[keys[0]]
+
+
+def _keys(names: Collection[str], field: str) -> list[str]:
+    return [field] if field in names else [name for name in names if name.lower() == field.lower()]
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in islice(names, 8)) or "none"
+
+
+def _reject(place: str, problem: str, on_bad_record: OnBadRecord | None) -> None:
+    if on_bad_record is None:
+        way_out = "or leave such records out with `llm-quant prepare --skip-bad-records`"
+        raise InputError(f"{place}: {problem}, {way_out}.") from None
+    on_bad_record(place)
+
+
+def _ran_out(error: json.JSONDecodeError) -> bool:
+    """Whether more text could mend it. A cut inside a literal or an escape is reported at its start."""
+    return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - len("\\ud83d\\ude00")
+
+
+def _count_values(source: str) -> int:
+    """Roughly, by the commas and brackets outside strings."""
+    outside = "".join(source.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    return sum(map(outside.count, ",[{"))
+
+
+def _problem(record: Any, field: str, keys: list[str]) -> str | None:
+    """What keeps a record from being a document, given those of its keys that match `field`."""
+    if not isinstance(record, dict):
+        return f'the record is not a JSON object. Write it as {{"{field}": "..."}}'
+    if not keys:
+        return (
+            f'the record has no "{field}" field (it has {_quoted(record)}). Rename the field with the text '
+            f'to "{field}", or name it with `llm-quant prepare --text-field`'
+        )
+    if len(keys) > 1:
+        return f'the record has "{field}" in several letter cases. Keep one'
+    if not isinstance(text := record[keys[0]], str):
+        return f'"{field}" is {"null" if text is None else reprlib.repr(text)}, not a string. Correct it'
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return f'"{field}" holds {error.object[error.start]!a}, half of a surrogate pair. Remove it'
+    return None
+
+
+class _Records:
+    """The texts of JSON objects that follow one another, bare or in an array, laid out in any way."""
+
+    def __init__(self, path: Path, on_bad_record: OnBadRecord | None, field: str) -> None:
+        self.path, self.chunks, self.on_bad_record, self.field = path, read_text(path), on_bad_record, field
+        self.buffer = ""
+        self.position = 0  # in the buffer, of the record being read
+        self.first_line = 1  # of the buffer
+
+    def __iter__(self) -> Iterator[str]:
+        has_arrays = in_array = has_records = False
+        while char := self._skip_to(_NEXT_VALUE):
+            has_arrays |= char == "[" and not has_records
+            if has_arrays and char == ("]" if in_array else "["):
+                in_array = not in_array
+                self.position += 1
+                continue
+            try:
+                record, end = _decode(self.buffer, self.position)
+            except json.JSONDecodeError as error:
+                if not (_ran_out(error) and self._read_more()):
+                    self._reject_syntax(error, in_array)
+                continue
+            except RecursionError:
+                raise InputError(f"{self._where()}: the record is nested too deeply. Flatten it.") from None
+            has_records = True
+            keys = _keys(record, self.field) if isinstance(record, dict) else []
+            if problem := _problem(record, self.field, keys):
+                _reject(self._where(), problem, self.on_bad_record)
+            else:
+                yield record[keys[0]]
+            self.position = end
+        if in_array:
+            raise InputError(f"{self._where()}: the array is cut off before its ]. Copy the file again.")
+
+    def _where(self) -> str:
+        line = self.first_line + self.buffer.count("\n", 0, self.position)
+        return f"{self.path}, line {line}"
+
+    def _read_more(self) -> bool:
+        """Drop what was read and double the rest, so that a long record is parsed only a few times."""
+        rest = self.buffer[self.position :]
+        if len(rest) > MAX_RECORD_CHARS:
+            raise InputError(
+                f"{self._where()}: the record is longer than {MAX_RECORD_CHARS:,} characters. "
+                "Split it, or give it as a plain text file, which may be of any size."
+            )
+        if len(rest) > MAX_RECORD_VALUES and _count_values(rest) > MAX_RECORD_VALUES:
+            raise InputError(
+                f"{self._where()}: the record holds over {MAX_RECORD_VALUES:,} values. "
+                "Make each document a record of its own, and remove large fields that are not text."
+            )
+        parts, size = [rest], len(rest)
+        while size <= min(2 * len(rest), MAX_RECORD_CHARS) and (chunk := next(self.chunks, None)) is not None:
+            parts.append(chunk)
+            size += len(chunk)
+        if size == len(rest):
+            return False
+        self.first_line += self.buffer.count("\n", 0, self.position)
+        self.buffer, self.position = "".join(parts), 0
+        return True
+
+    def _skip_to(self, character: re.Pattern[str]) -> str:
+        """Move to the next such character, and return it; an empty string at the end of the file."""
+        while not (found := character.search(self.buffer, self.position)):
+            self.position = len(self.buffer)
+            if not self._read_more():
+                return ""
+        self.position = found.start()
+        return found[0]
+
+    def _reject_syntax(self, error: json.JSONDecodeError, in_array: bool) -> None:
+        reason = error.msg.removesuffix(" at").removesuffix(" starting")
+        place = f"line {self.first_line + error.lineno - 1}"
+        problem = f"the record is cut off or is not valid JSON ({reason}, {place}). Correct or remove it"
+        if in_array or _SEVERAL_LINES.match(self.buffer, self.position):  # the next may start anywhere
+            raise InputError(f"{self._where()}: {problem}.") from None
+        _reject(self._where(), problem, self.on_bad_record)
+        self._skip_to(re.compile("\n"))

@@ -1,0 +1,53 @@
+"""A model's loss on a text."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from llm_quant.models.head import Head
+from llm_quant.models.protocol import Model
+
+_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    perplexity: float
+    tokens: int  # that were predicted
+    windows: int
+    window: int
+    stride: int
+
+
+def window_starts(tokens: int, window: int, stride: int) -> range:
+    """The last window may be short, but has something new to predict."""
+    return range(0, max(1, tokens - max(1, window - stride)), stride)
+
+
+@torch.no_grad()
+def evaluate(
+    model: Model, tokens: np.ndarray, starts: range, window: int, advance: Callable[[int], None]
+) -> Score:
+    """Where windows overlap, each token is predicted once, in the first window that can."""
+    device, overlap = model.head.weight.device, window - starts.step
+    total, predicted = 0.0, 0
+    rows = max(1, _BATCH_TOKENS // window)
+    for first in range(0, len(starts), rows):
+        batch = starts[first : first + rows]
+        ids = torch.zeros(len(batch), min(window, len(tokens) - batch[0]), dtype=torch.int64)
+        labels = torch.full_like(ids, Head.IGNORE)
+        for row, start in enumerate(batch):
+            text = torch.from_numpy(tokens[start : start + window].astype(np.int64))
+            seen = max(1, overlap if start else 0)
+            ids[row, : len(text)], labels[row, seen : len(text)] = text, text[seen:]
+        count = int((labels != Head.IGNORE).sum())
+        total += model(ids.to(device), labels.to(device)).item() * count
+        predicted += count
+        advance(len(batch))
+    loss = total / predicted
+    perplexity = math.inf if loss > 700 else math.exp(loss)
+    return Score(loss, perplexity, predicted, len(starts), window, starts.step)

@@ -1,0 +1,55 @@
+"""A model's spec and weights from what was stored: a run's arguments, or a folder of transformers."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from llm_quant.errors import InputError
+from llm_quant.models import convert, folders
+from llm_quant.models.choose import is_transformers
+from llm_quant.models.folders import Reader
+from llm_quant.models.gpt.spec import GPTSpec
+from llm_quant.models.protocol import Spec
+from llm_quant.models.transformers.spec import TransformersSpec
+
+_LONGEST_DEFAULT_WINDOW = 2048  # some models have a hundred thousand positions, or no limit
+
+
+def read_spec(arguments: dict[str, Any]) -> Spec:
+    if "config" in arguments:
+        return TransformersSpec.from_stored(arguments)
+    if arguments["activation"].startswith("custom"):
+        raise InputError("its activation is a function of its config file, which stored weights cannot run.")
+    return GPTSpec.from_arguments(**arguments)
+
+
+def check_family(source: str, spec: Spec, model_type: Any) -> None:
+    """That a config's `model.type` can start from weights of this spec."""
+    if isinstance(spec, TransformersSpec) and not is_transformers(model_type):
+        raise InputError(f'{source} is a transformers model. Set model = dict(type="TransformersLM").')
+    if isinstance(spec, GPTSpec) and is_transformers(model_type):
+        raise InputError(f"{source} is a QuantGPT. Set model.type to that, or export it first.")
+
+
+def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tuple[Spec, Reader, int]:
+    """With the window to score it in. For no particular `model.type`, it becomes our GPT if it can."""
+    ours = None
+    try:
+        if not is_transformers(model_type):
+            ours = convert.spec_from_transformers(config)
+    except InputError as error:
+        if model_type is not None:
+            advice = 'To train it as it is, set model = dict(type="TransformersLM").'
+            raise InputError(f"{error} {advice}") from None
+    if ours is not None:
+        return ours, _converting(folders.find_weights(name), ours), ours.max_position_embeddings
+    spec = TransformersSpec.from_arguments({"architectures": None, **config})
+    read = folders.weight_reader(folders.find_weights(name), spec.skeleton())
+    return spec, read, min(spec.max_position_embeddings, _LONGEST_DEFAULT_WINDOW)
+
+
+def _converting(path: Path, spec: GPTSpec) -> Reader:
+    theirs = functools.partial(convert.transformers_name, spec=spec)
+    needed = ([theirs(name)] for name in spec.shapes())
+    read = folders.open_weights(path, "transformer.", needed, theirs("blocks.").rstrip("."), spec.depth)
+    return functools.partial(convert.weight_from_transformers, read=read, spec=spec)

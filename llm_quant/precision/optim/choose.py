@@ -1,0 +1,67 @@
+"""The `optimizer` setting."""
+
+from typing import Any
+
+import torch
+
+from llm_quant import values
+from llm_quant.errors import InputError, did_you_mean
+from llm_quant.precision.optim.adam import Adam
+from llm_quant.precision.optim.spec import OptimizerSpec
+
+# These run as our Adam: whether weight decay is decoupled, and its default.
+_ADAMS = {
+    "Adam": (False, 0.0),
+    "AdamW": (True, 0.01),
+    "HybridAdam": (True, 0.0),
+    "FusedAdam": (True, 0.0),
+    "CPUAdam": (True, 0.0),
+    "Adam8bit": (True, 0.0),  # bitsandbytes decouples it whatever the name
+    "AdamW8bit": (True, 0.01),
+}
+_ADAM_HOMES = ("torch.", "colossalai.", "bitsandbytes.")
+_KERNEL_CHOICES = ("fused", "foreach", "set_grad_none")  # they change no result, and ours is always fused
+_AS_DEFAULT = {"amsgrad": False, "maximize": False, "bias_correction": True, "nvme_offload_fraction": 0}
+_DEFAULT_RATE = 6e-4  # GPT-3 Small's
+
+
+def read_optimizer(setting: Any, lr: float | None, weight_decay: float | None) -> OptimizerSpec:
+    """`lr` and `weight_decay` are the file's constants, which fill in what the dict leaves out."""
+    arguments = values.options("optimizer", setting or {})
+    kind = arguments.pop("type", "AdamW")
+    arguments["lr"] = values.positive("optimizer.lr", arguments.get("lr", lr or _DEFAULT_RATE))
+    if weight_decay is not None:
+        arguments.setdefault("weight_decay", weight_decay)
+    name = kind if isinstance(kind, str) else getattr(kind, "__name__", repr(kind))
+    is_adam = name in _ADAMS and (isinstance(kind, str) or kind.__module__.startswith(_ADAM_HOMES))
+    beyond_ours = any(arguments.get(key, default) != default for key, default in _AS_DEFAULT.items())
+    if is_adam and not beyond_ours:
+        return OptimizerSpec(name, _adam_arguments(name, arguments), Adam)
+
+    factory = getattr(torch.optim, kind, None) if isinstance(kind, str) else kind
+    if not callable(factory):
+        hint = did_you_mean(name, [*_ADAMS, *(each for each in dir(torch.optim) if each[0].isupper())])
+        raise InputError(f"optimizer.type = {kind!r} is not an optimizer.{hint}")
+    spec = OptimizerSpec(name, arguments, factory)
+    try:
+        _ = spec.sample
+    except Exception as error:
+        raise InputError(f"optimizer: {name} cannot be built with these arguments: {error}") from None
+    return spec
+
+
+def _adam_arguments(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    known = ["lr", "betas", "eps", "weight_decay", "adamw_mode", *_KERNEL_CHOICES, *_AS_DEFAULT]
+    values.options("optimizer", given, known)
+    decoupled, weight_decay = _ADAMS[name]
+    betas = given.get("betas", (0.9, 0.999))
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise values.refuse("optimizer.betas", betas, "a pair, such as (0.9, 0.95)")
+    return dict(
+        lr=given["lr"],
+        betas=tuple(values.fraction("optimizer.betas", beta) for beta in betas),
+        eps=values.positive("optimizer.eps", given.get("eps", 1e-8)),
+        weight_decay=values.non_negative("optimizer.weight_decay", given.get("weight_decay", weight_decay)),
+        decoupled=values.flag("optimizer.adamw_mode", given.get("adamw_mode", decoupled)),
+        eight_bit=name.endswith("8bit"),
+    )

@@ -1,0 +1,95 @@
+"""Recipes as JSON, which is both what a checkpoint keeps and what tells one run from another.
+
+A recipe is spelt out in full, so that a change to a built-in one leaves stored runs as they are. A field
+added since the first release is written only where it differs from its default, for the same reason.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from llm_quant.errors import InputError, first_line
+from llm_quant.precision.formats.dtypes import dtype_name
+from llm_quant.precision.formats.format import FORMATS, Format
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.scaling import SCALINGS
+from llm_quant.precision.recipes.choices import Choice
+from llm_quant.precision.recipes.recipe import Recipe
+
+_ALWAYS_WRITTEN = {  # never add to these
+    Recipe: ("name", "weights", "activations", "gradients", "forward", "grad_input", "grad_weight"),
+    Quantizer: ("format", "block", "scaling", "rounding"),
+    Format: ("name", "bits", "largest", "mantissa_bits", "min_exponent", "dtype"),
+}
+
+
+def quantization_to_json(quantization: dict[str, Choice]) -> dict[str, Any]:
+    return {key: _to_json(choice) for key, choice in quantization.items()}
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Format) and FORMATS.get(value.name) == value:
+        return value.name
+    always = next((names for kind, names in _ALWAYS_WRITTEN.items() if isinstance(value, kind)), None)
+    if always is None:
+        return dtype_name(value) if isinstance(value, torch.dtype) else value
+    saved = {
+        field.name: _to_json(getattr(value, field.name))
+        for field in dataclasses.fields(value)
+        if field.name in always or getattr(value, field.name) != field.default
+    }
+    if isinstance(value, Quantizer) and callable(value.scaling):
+        saved["scaling"] = {"name": value.scaling_name, "fingerprint": _fingerprint(value)}
+    return saved
+
+
+def _fingerprint(quantizer: Quantizer) -> float:
+    """A user's scaling rule is known by what it does: the mean log scale that it gives one fixed matrix.
+
+    A hash of its code would change with a comment, and miss a change to a constant that it reads.
+    """
+    heavy_tailed = torch.arange(1, 64 * 500 + 1, dtype=torch.float64, device="cpu").tan().view(64, 500)
+    matrix = (heavy_tailed * torch.logspace(-6, 2, 64, dtype=torch.float64, device="cpu")[:, None]).float()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            scaled, scales = quantizer.scale(matrix)
+        if scales.shape != ((1, 1, 1) if quantizer.block == "tensor" else (*scaled.shape[:2], 1)):
+            raise ValueError("its scales must have the shape of blocks.amax()")
+    except Exception as error:
+        raise InputError(f"The scaling rule {quantizer.scaling_name} failed: {first_line(error)}.") from None
+    return round(scales.double().log().mean().item(), 4)  # few digits, on which all CPUs agree
+
+
+def quantization_from_json(saved: dict[str, Any]) -> dict[str, Choice]:
+    """An entry that named a dtype meant no recipe."""
+    return {key: _recipe(each) if isinstance(each, dict) else None for key, each in saved.items()}
+
+
+def _recipe(saved: dict[str, Any]) -> Recipe:
+    fields: dict[str, Any] = {
+        key: _quantizer(each) if isinstance(each, dict) else each for key, each in saved.items()
+    }
+    return Recipe(**fields)
+
+
+def _quantizer(saved: dict[str, Any]) -> Quantizer:
+    number_format, rule = saved["format"], saved["scaling"]
+    if isinstance(number_format, dict):
+        dtype = number_format["dtype"] and getattr(torch, number_format["dtype"].removeprefix("torch."))
+        saved = {**saved, "format": Format(**{**number_format, "dtype": dtype})}
+    if isinstance(rule, str):
+        return Quantizer(**saved)
+    if rule["name"] in SCALINGS:  # it has been built in since
+        built_in = Quantizer(**{**saved, "scaling": rule["name"]})
+        if _fingerprint(built_in) == rule["fingerprint"]:
+            return built_in
+
+    def missing(*_: Any) -> torch.Tensor:  # refuses only when called, since most uses of a run need no rule
+        raise InputError(
+            f"This needs the scaling rule {rule['name']} from the run's config, and a checkpoint holds no "
+            "code. Add the rule, unchanged and under that name, to llm_quant/precision/formats/scaling.py."
+        )
+
+    return Quantizer(**{**saved, "scaling": missing})

@@ -1,0 +1,78 @@
+"""The conditions that may change from one start of a run to the next, and which held for its earlier steps.
+
+config.json describes the latest start. Its `earlier_stages` list the stretches of steps that were done
+otherwise, each with its `last_step` and what was different then.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import logging_hooks
+from llm_quant.runs.defaults import without_defaults
+from llm_quant.runs.folder import Metadata
+from llm_quant.runs.schedule import Schedule
+
+Stage = dict[str, Any]
+
+SHAPING_THE_LOSS = ("schedule", "TF32", "fp16")
+SHAPING_THE_COST = ("layout", "devices", "COMPILE", "DETERMINISTIC", "TF32", "activation checkpointing")
+UNKNOWN = "unknown"
+
+
+def _conditions(metadata: Metadata) -> dict[str, Any]:
+    given, model = metadata["settings"], metadata["model"]
+    return {
+        "schedule": without_defaults(metadata["schedule"], "schedule."),
+        "TF32": metadata.get("tf32", False),
+        "fp16": given.get("fp16"),
+        "layout": without_defaults(metadata["layout"], "layout."),
+        "devices": metadata["devices"],
+        "COMPILE": bool(given.get("COMPILE")),
+        "DETERMINISTIC": metadata.get("deterministic", False),
+        "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
+    }
+
+
+def changed_conditions(earlier: Metadata, now: Metadata) -> list[str]:
+    """What the config asks to be done otherwise, beside the schedule. The devices are not its choice."""
+    before, current = (
+        {**_conditions(each), "hooks": own_hooks(each["settings"]), "EVAL_BATCHES": each.get("validation")}
+        for each in (earlier, now)
+    )
+    return [key for key in current if key not in ("schedule", "devices") and before[key] != current[key]]
+
+
+def own_hooks(settings: dict[str, Any]) -> list[str]:
+    """The names of the config's hooks that might change the training, as ours never do."""
+    names = (hook.get("type") if isinstance(hook, dict) else hook for hook in settings.get("hooks") or ())
+    return [str(name) for name in names if name not in logging_hooks.__all__]
+
+
+def earlier_stages(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:
+    """How steps 1 to `start` were done, for a run that goes on from there as `now` says."""
+    before, current = _conditions(earlier), _conditions(now)
+    schedule = Schedule(**now["schedule"])
+    stages: list[Stage] = []
+    first = 1
+    for stage in [*earlier["earlier_stages"], {"last_step": start}]:
+        last = min(stage["last_step"], start)
+        if last < first:  # these steps are about to be done again
+            continue
+        changed = {
+            key: then for key, value in current.items() if (then := stage.get(key, before[key])) != value
+        }
+        other: Any = changed.get("schedule", UNKNOWN)
+        if other != UNKNOWN and Schedule(**other).agrees_with(schedule, range(first, last + 1)):
+            del changed["schedule"]
+        if stages and stages[-1] == {**changed, "last_step": first - 1}:
+            stages.pop()
+        stages.append({"last_step": last, **changed})
+        first = last + 1
+    return stages[:-1] if stages and len(stages[-1]) == 1 else stages
+
+
+def differing_in(stages: Iterable[Stage], keys: Sequence[str]) -> list[Stage]:
+    """The stages as far as these keys tell them apart: those that differed in none are left out."""
+    alike = itertools.groupby(stages, lambda stage: {key: stage[key] for key in keys if key in stage})
+    return [{"last_step": list(group)[-1]["last_step"], **changed} for changed, group in alike if changed]

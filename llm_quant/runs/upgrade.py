@@ -1,0 +1,76 @@
+"""Run folders of format 1, read as the current format. Nothing here writes."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+from llm_quant.runs.folder import Metadata, RunFolder
+from llm_quant.runs.schedule import Schedule
+from llm_quant.runs.stages import UNKNOWN, Stage
+from logging_hooks.jsonl import iter_metrics
+from logging_hooks.rates import RateSummary
+from logging_hooks.redaction import redact
+
+_EVAL_BATCHES = 20  # the default of that time
+
+
+def _is_format_1(metadata: Metadata) -> bool:
+    return metadata["run_folder_format"] == 1 and "imported" not in metadata
+
+
+def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
+    """Adds what format 1 left unsaid. What a damaged file does not tell stays absent."""
+    if not _is_format_1(metadata):
+        return metadata
+    metadata = {**metadata, "config_file": None, "finished_at": [], "earlier_stages": []}
+    damaged = contextlib.suppress(OSError, KeyError, TypeError, AttributeError, ArithmeticError)
+    for key in ("identity", "settings", "data"):  # it may hold what was not known for a secret then
+        with damaged:
+            metadata[key] = redact(metadata[key])
+    with damaged:
+        metadata["data"] = {**metadata["data"], "rules": 1}
+        metadata["validation"] = _validation(metadata)
+    with damaged:
+        metadata["earlier_stages"] = _stages(folder.metrics_file, Schedule(**metadata["schedule"]))
+    return metadata
+
+
+def upgraded_summary(folder: RunFolder, metadata: Metadata, summary: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 gave the rates as medians, and did not say of which step its validation loss was."""
+    if not _is_format_1(metadata):
+        return summary
+    rates, found = RateSummary(), {}
+    with contextlib.suppress(OSError):
+        for record in iter_metrics(folder.metrics_file):
+            rates.add(record)
+            if "val_loss" in record:
+                found["val_step"] = record["step"]
+    return {**summary, **rates.result(), **found}
+
+
+def _validation(metadata: Metadata) -> dict[str, int]:
+    tokens = metadata["data"]["validation_tokens"]
+    length = min(metadata["seq_length"], tokens)
+    most = (metadata["settings"].get("EVAL_BATCHES") or _EVAL_BATCHES) * metadata["global_batch"]
+    return {"windows": min(tokens // length, most) if tokens >= 2 else 0, "length": length}
+
+
+def _stages(metrics: Path, schedule: Schedule) -> list[Stage]:
+    """It kept only the last schedule. Rates that this one does not give show that there was another."""
+    peaks, resumed = {}, []
+    for record in iter_metrics(metrics):
+        step = record["step"]
+        if "resumed_from" in record:
+            resumed.append(step - 1)
+        if "lr" in record and step <= schedule.steps and (factor := schedule.factor(step)):
+            peaks[step] = record["lr"] / factor
+    if not peaks:
+        return []
+    # Where no step followed the change of schedule, there is no resumed record to end the stage.
+    reference = peaks[max(peaks)] if resumed else peaks[min(peaks)]
+    odd = [step for step, peak in peaks.items() if not math.isclose(peak, reference, rel_tol=1e-6)]
+    if not odd:
+        return []
+    last = min((step for step in resumed if step >= odd[-1]), default=max(peaks))
+    return [{"last_step": last, "schedule": UNKNOWN}]

@@ -1,0 +1,59 @@
+"""What `COMPILE` does to a model, and whether it can here."""
+
+import contextlib
+import importlib
+import io
+import logging
+from typing import Any
+
+import torch
+
+from llm_quant.errors import first_line
+from llm_quant.models.head import Head
+from llm_quant.models.protocol import Model
+from llm_quant.training.check.run import Setup
+
+logger = logging.getLogger(__name__)
+
+
+def will_compile(setup: Setup, device: torch.device) -> bool:
+    """Whether COMPILE is set and can be heeded. If it cannot, a notice says why."""
+    if not setup.config.compile:
+        return False
+    if reason := why_not_compiled(setup, device.type) or _trial_failure(device):
+        logger.warning(f"COMPILE is not used: {reason}.")
+    return not reason
+
+
+def why_not_compiled(setup: Setup, device_type: str) -> str | None:
+    if setup.config.deterministic and device_type == "cuda":
+        return "on a GPU it picks its kernels by timing them, and DETERMINISTIC wins. Unset that for speed"
+    return setup.spec.why_not_compiled(device_type)
+
+
+def _trial_failure(device: torch.device) -> str | None:
+    with contextlib.redirect_stderr(io.StringIO()):  # on a CPU, importing it complains that CUDA is missing
+        importlib.import_module("torch.utils.cpp_extension")
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        reason = first_line(getattr(error, "inner_exception", error))
+        return f"torch.compile does not work here ({reason}), so steps are slower"
+    return None
+
+
+def compile_blocks(model: Model, device: torch.device) -> None:
+    """Blocks, which share one compilation, and the loss. Run them under `compiler_settings`.
+
+    Not the embeddings, which torch 2.5 miscompiles for one thread.
+    """
+    options: dict[str, Any] = {}
+    if device.type == "cpu":
+        # PyTorch's own random numbers are the faster ones, and drop what the plain path would.
+        options["fallback_random"] = True
+        # A kernel is written for a number of threads, which only as an option is part of its cache key.
+        options["cpp.threads"] = torch.get_num_threads()
+    for block in model.blocks:
+        block.compile(dynamic=False, options=options)
+    if isinstance(model.head, Head):
+        model.head.compiled = True

@@ -1,0 +1,97 @@
+"""Build the model, its optimizer and the ColossalAI plugins that a layout needs, as an `Engine`."""
+
+from typing import Any
+
+import torch
+from colossalai.booster import Booster
+from colossalai.booster.plugin import Plugin
+from colossalai.legacy.context import ParallelMode
+from colossalai.legacy.core import global_context as gpc
+from torch import nn
+
+from llm_quant.checkpoints.saving import restore_optimizer
+from llm_quant.checkpoints.stored import Checkpoint
+from llm_quant.colossal import Engine, QuantPlugin, World
+from llm_quant.colossal.parallel import inner_plugins
+from llm_quant.colossal.parallel.shards import whole_shards
+from llm_quant.models import parameter_groups
+from llm_quant.training.build.compilation import compile_blocks
+from llm_quant.training.check.layout import Layout
+from llm_quant.training.check.run import Setup
+from llm_quant.training.check.user_code import build_loss
+
+
+def launch_config(setup: Setup) -> dict[str, Any]:
+    """What `gpc.config` holds: the file's values, for users' hooks, and the layout as ColossalAI takes it."""
+    parallel = setup.layout.parallel
+    tensor = {"size": parallel.tensor, "mode": parallel.mode}
+    if parallel.mode == "2.5d":
+        tensor["depth"] = parallel.depth
+    return {**setup.config.values, "parallel": {"pipeline": parallel.pipeline, "tensor": tensor}}
+
+
+def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None, compiled: bool = False) -> Engine:
+    config, layout, spec = setup.config, setup.layout, setup.spec
+    model = spec.build()
+    stored = checkpoint or setup.start
+    weights = stored.weight if stored else spec.first_weights(model, config.seed)
+    is_whole = not spec.cuts_itself and not layout.is_cut
+    if is_whole:
+        for shard in whole_shards(model).values():  # some optimizers make their state at once
+            shard.fill(weights, world.device)
+    if compiled:
+        compile_blocks(model, world.device)
+
+    plugin = QuantPlugin(
+        _inner_plugin(layout),
+        config.quantization,
+        weight_update=config.weight_update,
+        loss_scale=config.loss_scale,
+        weights=None if is_whole else weights,
+    )
+    booster = Booster(plugin=plugin)
+    boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))
+    frozen = set(setup.model.frozen)
+    for shard in optimizer.partition.shards:  # only now: see `Freezing`
+        if shard.name in frozen:
+            shard.param.requires_grad_(False)
+    if checkpoint is not None:
+        restore_optimizer(checkpoint, optimizer)
+    criterion = build_loss(config) or spec.criterion()
+    return Engine(
+        boosted,
+        optimizer,
+        criterion,
+        booster=booster,
+        clip_grad_norm=config.clip_grad_norm,
+        accumulation=layout.accumulation,
+    )
+
+
+def _optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:
+    chosen = setup.config.optimizer
+    groups = [{"params": list(model.parameters())}]
+    if setup.spec.mup_base_width and (settings := chosen.sample.mup_settings):
+        groups = parameter_groups(model, **settings)
+    if not setup.config.decay_vectors:
+        groups = [part for group in groups for part in _sparing_vectors(group) if part["params"]]
+    return chosen.build(groups, setup.config.seed, compiled)
+
+
+def _sparing_vectors(group: dict[str, Any]) -> list[dict[str, Any]]:
+    matrices = [param for param in group["params"] if param.dim() > 1]
+    vectors = [param for param in group["params"] if param.dim() <= 1]
+    return [{**group, "params": matrices}, {**group, "params": vectors, "weight_decay": 0.0}]
+
+
+def _inner_plugin(layout: Layout) -> Plugin | None:
+    parallel = layout.parallel
+    if layout.world_size == 1:
+        return None
+    if parallel.ranks_per_replica == 1 or layout.spec.cuts_itself:
+        return inner_plugins.data_parallel(
+            parallel.zero, gpc.get_group(ParallelMode.DATA), layout.spec.skips_layers
+        )
+    return inner_plugins.model_parallel(
+        parallel.tensor, parallel.pipeline, parallel.micro_batches, parallel.zero
+    )

@@ -1,0 +1,92 @@
+"""The size of each component's weights: the first place where too little precision shows."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import torch
+from colossalai.legacy.trainer.hooks import BaseHook
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from logging_hooks import compat, ranks
+from logging_hooks.record import MEASURE, check_count, step_record
+
+logger = ranks.get_logger(__name__)
+_ATTRIBUTES = {"embed_layer_norm": "embed", "head_layer_norm": "head", "decoder_layer_norm_mean": "blocks"}
+_CPU_CHUNK = 2**18  # elements: the fp32 copy of one stays in cache
+_ROW = 256
+
+
+class WeightNormHook(BaseHook):
+    """Records the L2 norms of a GPT's `embed`, its `head` and (as a mean) its `blocks`, every few steps."""
+
+    def __init__(self, every: int = 1) -> None:
+        super().__init__(priority=MEASURE)
+        self.every = check_count("every", every)
+
+    def before_train(self, trainer: Any) -> None:
+        self._components: dict[str, list[nn.Module]] = {}
+        if ranks.rank() != 0:  # data-parallel ranks hold the same weights
+            return
+        if _is_sharded(trainer.engine.model):
+            logger.warning("Weight norms are not recorded: no rank holds the whole model.")
+            return
+        model = _unwrap(trainer.engine.model)
+        for metric, attribute in _ATTRIBUTES.items():
+            found = getattr(model, attribute, None)
+            modules: list[Any] = list(found) if attribute == "blocks" and found is not None else [found]
+            if modules and all(isinstance(module, nn.Module) and _weights(module) for module in modules):
+                self._components[metric] = modules
+            else:
+                kind = type(model).__name__
+                logger.warning(f"{metric} is not recorded: {kind} has no weights in .{attribute}.")
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        record = step_record(trainer)
+        if not self._components or record["step"] % self.every:
+            return
+        groups = {metric: list(map(_weights, modules)) for metric, modules in self._components.items()}
+        # By identity, so that a head tied to the embedding is read once.
+        unique = {id(weight): weight for group in groups.values() for part in group for weight in part}
+        norms = dict(zip(unique, _norms(list(unique.values())), strict=True))
+        for metric, group in groups.items():
+            record[metric] = fmean(math.hypot(*(norms[id(weight)] for weight in part)) for part in group)
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    # A tied head may refer to the embedding's weight without registering it.
+    weights = {id(weight): weight for weight in (*module.parameters(), getattr(module, "weight", None))}
+    return [weight for weight in weights.values() if isinstance(weight, Tensor)]
+
+
+@torch.no_grad()
+def _norms(weights: list[Tensor]) -> list[float]:
+    if all(weight.is_cuda for weight in weights):
+        return compat.fused_norms(weights)
+    return [math.sqrt(cpu_sum_of_squares(weight.reshape(-1))) for weight in weights]
+
+
+def cpu_sum_of_squares(values: Tensor) -> float:
+    if values.dtype == torch.bfloat16 and len(values) > _CPU_CHUNK and len(values) % _ROW == 0:
+        # The one CPU kernel that reads bf16 at the speed of memory. It sums a row in fp32 and rounds the
+        # result to bf16; over thousands of rows those errors average out, to four or five digits.
+        values = torch.linalg.vector_norm(values.view(-1, _ROW), dim=1)
+    # The others convert a whole tensor to fp32 before they reduce it.
+    chunks = (chunk.float() for chunk in values.split(_CPU_CHUNK))
+    return sum(chunk.dot(chunk).item() for chunk in chunks)
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    """DDP and Booster keep the model in `.module`; ColossalAI's AMP wrappers keep it in `.model`."""
+    while not hasattr(model, "blocks"):
+        inner = getattr(model, "module", getattr(model, "model", None))
+        if not isinstance(inner, nn.Module):
+            break
+        model = inner
+    return model
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    fully_sharded = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+    return fully_sharded or ranks.data_parallel_size() < ranks.world_size()
