@@ -13,6 +13,8 @@ CURRENT_TORCH := 2.13.0
 READ_TORCH := from importlib.metadata import version; print(version("torch").partition("+")[0])
 TORCH := $(or $(shell $(BIN)/python -c '$(READ_TORCH)' 2> /dev/null),$(CAPPED_TORCH))
 
+ORACLES := transformer-engine==2.20.2 torchao==0.18.0
+
 .PHONY: demo test test-slow test-full test-gpu test-current-torch lint install
 
 demo: install
@@ -51,6 +53,8 @@ else
 	$(INSTALL) -r constraints.txt
 	$(INSTALL) --no-deps colossalai==0.5.0 titans==0.0.7 -e .
 endif
+	@# Tests read their reference code. Where Python could import them, transformers would try to.
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/oracles $(ORACLES)
 	@# Built for another torch, either would break the import of transformers.
 	for name in torchao torchvision; do \
 	    $(BIN)/python -c "import $$name" 2> /dev/null || $(PIP) uninstall -qqy $$name; \

@@ -39,7 +39,7 @@ class WorkOverTime:
 class RateSummary:
     """A run's rates, `step_time_s` and `median_step_time_s`, from its records in order.
 
-    Each start's warm-up steps are left out, or as many of them as a short run can spare.
+    The warm-up steps of each start and `stage` are left out, or as many as a short run can spare.
     """
 
     def __init__(self, warmup_steps: int = WARMUP_STEPS) -> None:
@@ -47,10 +47,11 @@ class RateSummary:
         self._rates = [WorkOverTime() for _ in range(warmup_steps + 1)]
         self._times = [Counter[float]() for _ in range(warmup_steps + 1)]
         self._position = self._steps = 0
+        self._stage = None
 
     def add(self, record: Record) -> None:
-        if "resumed_from" in record:
-            self._position = 0
+        if "resumed_from" in record or record.get("stage") != self._stage:
+            self._position, self._stage = 0, record.get("stage")
         self._steps += 1
         self._rates[self._position].add(record)
         if seconds := _measured(record, "step_time_s"):

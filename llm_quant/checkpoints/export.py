@@ -73,7 +73,7 @@ def _packed(source: Pretrained) -> Contents:
     for name, value, rounding in stored_weights(source, every_recipe=True):
         if rounding is None:
             tensors[name] = value
-        elif (kind := rounding.quantizer.format).is_integer and kind.largest < 128:
+        elif (kind := rounding.quantizer.format).is_integer and kind.largest < 128 and not rounding.rotation:
             parts, packed[name] = rounding.quantize(value).pack(kind).to_export()
             if rounding.transposed:
                 packed[name]["transposed"] = True
@@ -82,8 +82,8 @@ def _packed(source: Pretrained) -> Contents:
             tensors[name] = rounding.round(value)
     if not packed:
         raise InputError(
-            f"{source.name} was not trained with integer weights (int8, int8_qat, int4_qat or ternary), "
-            "so there is nothing to pack. Leave out --packed."
+            f"{source.name} was not trained with integer weights (int8, int8_qat, int4_qat, ternary or "
+            "bitnet), so there is nothing to pack. Leave out --packed."
         )
     about = {"model": source.spec.to_arguments(), "seq_length": source.window}
     return {"packed_format": PACKED_FORMAT, **about, "packed": packed}, tensors

@@ -45,6 +45,7 @@ class Pretrained:
     quantization: dict[str, Choice] = field(default_factory=dict)
     step: int | None = None  # of a run's checkpoint
     run_state: str | None = None  # what became of that run, if its folder is there
+    histories: dict[str, Any] = field(default_factory=dict)  # of delayed scaling, by layer
     caveat: str | None = None  # why these are not the weights that a run finished with
 
     def digest(self) -> str:
@@ -143,6 +144,7 @@ def _from_run(name: str, path: Path) -> Pretrained:
         storage.quantization_from_json(about["quantization"]),
         checkpoint.step,
         state,
+        about["optimizer"]["counters"].get("histories", {}),
         caveat,
     )
 

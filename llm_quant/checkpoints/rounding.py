@@ -8,21 +8,24 @@ import torch
 
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.models.protocol import Model
-from llm_quant.precision import Quantizer, apply_quantization
+from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import is_transposed, weighted_modules
+from llm_quant.precision.layers.matmuls import LinearMatmuls
 
 
 @dataclass(frozen=True)
 class Rounding:
     quantizer: Quantizer
     transposed: bool  # the weight is stored as (in, out), and its codes are (out, in)
+    rotation: Hadamard | None = None
 
     def quantize(self, weight: torch.Tensor) -> Rounded:
         return self.quantizer.round(weight.T.contiguous() if self.transposed else weight)
 
     def round(self, weight: torch.Tensor) -> torch.Tensor:
-        rounded = self.quantize(weight).dequantize()
+        recipe = Recipe("stored", self.quantizer, forward_rotation=self.rotation)
+        rounded = LinearMatmuls((weight.T if self.transposed else weight).float(), recipe).rounded_weight()
         return (rounded.T if self.transposed else rounded).contiguous()
 
 
@@ -32,7 +35,10 @@ def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
         recipe = getattr(module, "recipe", None)
         if recipe and recipe.weights and recipe.forward and (every_recipe or recipe.straight_through):
             nearest = dataclasses.replace(recipe.weights, rounding="nearest")
-            rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module))
+            rotation = recipe.forward_rotation
+            if rotation is not None and rotation.is_random:
+                rotation = Hadamard(rotation.size)
+            rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module), rotation)
     return rounding
 
 

@@ -1,6 +1,7 @@
 """Write a running job's state as a checkpoint, and put one back. Every rank takes part in both."""
 
 import dataclasses
+import functools
 import shutil
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,7 +16,7 @@ from llm_quant.checkpoints import stored
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.world import World, gather
-from llm_quant.errors import RunError
+from llm_quant.errors import InputError, RunError
 from llm_quant.runs.folder import RunFolder, sync, write_json
 
 _PARTIAL = "partial"
@@ -127,18 +128,25 @@ def _commit(
 
 
 def find_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
-    """The ranks share the work of verifying. Damaged checkpoints are renamed, and kept."""
-
-    def find_damage(path: Path) -> str | None:
-        own = stored.damage_in(path, lambda files: files[world.rank :: world.size])
-        return next(filter(None, gather(own)), None)
-
-    checkpoint, damaged = stored.newest_whole(folder.checkpoints, find_damage)
+    """Damaged checkpoints are renamed, and kept."""
+    checkpoint, damaged = stored.newest_whole(folder.checkpoints, functools.partial(_find_damage, world))
     for path in damaged if world.rank == 0 else ():
         aside = path.with_suffix(".damaged")
         shutil.rmtree(aside, ignore_errors=True)
         path.rename(aside)
     return checkpoint
+
+
+def verified(path: Path, world: World) -> Checkpoint:
+    if damage := _find_damage(world, path):
+        raise InputError(f"{path} is damaged: {damage}. Name another checkpoint.")
+    return Checkpoint(path)
+
+
+def _find_damage(world: World, path: Path) -> str | None:
+    """The ranks share the work."""
+    own = stored.damage_in(path, lambda files: files[world.rank :: world.size])
+    return next(filter(None, gather(own)), None)
 
 
 def restore_optimizer(checkpoint: Checkpoint, optimizer: QuantOptimizer) -> None:
@@ -152,4 +160,8 @@ def restore_optimizer(checkpoint: Checkpoint, optimizer: QuantOptimizer) -> None
         if (frozen := checkpoint.manifest["parameters"][shard.name][0].get("frozen")) is not None:
             shard.param.requires_grad_(not frozen)
         if shard.region.size and (state := checkpoint.optimizer_state(shard.name, shard.region, unpack)):
+            if "master" not in state and optimizer.optim.keeps_master(shard.values):  # in a branch
+                state["master"] = (
+                    shard.region.take(checkpoint.weight(shard.name)).float().view(shard.values.shape)
+                )
             optimizer.optim.import_state(shard.values, state)

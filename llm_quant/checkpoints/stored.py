@@ -17,7 +17,7 @@ from llm_quant.models.regions import Region
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "checkpoint.json"
 
 
@@ -73,6 +73,14 @@ class Checkpoint:
         """A whole parameter, in the dtype it was trained in."""
         files = [(region, self._open("weights", piece["rank"])) for region, piece in self._pieces(name)]
         return _joined([(region, file.get_tensor(name)) for region, file in files])
+
+    def exact_weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
+        """Its fp32 master copy, if it has one."""
+        pieces = self._pieces(name)
+        if not all("master" in piece["state_tensors"] for _, piece in pieces):
+            return self.weight(name)
+        files = [(region, self._open("optimizer", piece["rank"])) for region, piece in pieces]
+        return _joined([(region, file.get_tensor(f"{name}/master")) for region, file in files])
 
     def optimizer_state(self, name: str, wanted: Region, unpack: Callable[[dict], dict]) -> dict[str, Any]:
         """The state of a part of a parameter: as it was saved if that part was, else cut from the whole."""

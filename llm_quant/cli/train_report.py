@@ -17,6 +17,7 @@ from llm_quant.errors import counted
 from llm_quant.inference.generate import generate
 from llm_quant.inference.load import load_model
 from llm_quant.runs.folder import Metadata, RunFolder
+from llm_quant.runs.stages import all_parts, precision_stages, stage_names
 from logging_hooks.redaction import scrub
 
 logger = logging.getLogger(__name__)
@@ -57,14 +58,18 @@ class TrainReport:
             lines["folder"] = str(folder.path)
         for label, text in lines.items():
             self.console.print(Text.assemble((f"{label:8}", "bold"), printable(text)), soft_wrap=True)
-        self.console.print(precision_table(metadata["precision"]))
+        stages = precision_stages(metadata)
+        for stage, name in zip(stages, stage_names(metadata), strict=True):
+            if len(stages) > 1:
+                self.say(name.capitalize(), "bold")
+            self.console.print(precision_table(stage["precision"]))
         is_tied = any(part["component"] == "head" and not part["params"] for part in metadata["precision"])
         if is_tied and model["head_dtype"] != model["embed_dtype"]:
             self.say(
                 f"The head is tied: it casts the embedding's {model['embed_dtype']} weight to "
                 f"{model['head_dtype']} at each use, and its gradient is added in {model['embed_dtype']}."
             )
-        if not all(part["native"] for part in metadata["precision"]):
+        if not all(part["native"] for part in all_parts(metadata)):
             self.say("Emulated: the rounding and so the loss are the format's own, but the speed is not.")
 
     def ended(self, metadata: Metadata, summary: dict[str, Any], folder: RunFolder) -> None:
@@ -113,9 +118,9 @@ def precision_table(parts: list[dict[str, Any]]) -> Table:
     columns = ("component", "parameters", "stored as", "updates", "recipe", "computed in", "")
     table = new_table(columns, numeric=["parameters"])
     for part in parts:
-        is_split = sum(other["component"] == part["component"] for other in parts) > 1
+        names = "" if part["names"] == "all" else f": {part['names']}"
         table.add_row(
-            part["component"] + (f" ({counted(part['layers'], 'layer')})" if is_split else ""),
+            Text(printable(part["component"] + names), overflow="fold"),
             f"{part['params']:,}" if part["params"] else "tied",
             part["stored"],
             _UPDATES[part["update"]],
@@ -127,7 +132,7 @@ def precision_table(parts: list[dict[str, Any]]) -> Table:
 
 
 def summary_table(metadata: Metadata, summary: dict[str, Any]) -> Table:
-    speed = "" if all(part["native"] for part in metadata["precision"]) else " (emulated)"
+    speed = "" if all(part["native"] for part in all_parts(metadata)) else " (emulated)"
     peak = ", of the measured peak" if summary.get("peak_source") == "measured" else ""
     val_step = summary.get("val_step", summary.get("steps"))
     when = "" if val_step == summary.get("steps") else f" at step {val_step:,}"

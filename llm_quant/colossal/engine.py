@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from llm_quant.colossal.optimizer import QuantOptimizer
+from llm_quant.colossal.parallel.partition import FullPartition
 from llm_quant.errors import InputError
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
@@ -40,7 +41,8 @@ class AccumulationSchedule(BaseSchedule):
         with phase("batch"):
             self.batches = [self.load_batch(data_iter) for _ in range(self.accumulation)]
         self.batch_size: int = self.batch_size * self.accumulation  # the stock ThroughputHook reads it
-        with phase("forward", "schedule"):  # the backward pass, the head and all waiting mark themselves
+        # The backward pass, the head and all waiting mark their own phases.
+        with phase("forward", "schedule"), engine.sharing_weights():
             losses = []
             for index, (inputs, labels) in enumerate(self.batches, 1):
                 with contextlib.nullcontext() if index == self.accumulation else engine.no_sync():
@@ -93,6 +95,13 @@ class Engine(engine.Engine):
     def execute_schedule(self, data_iter: Iterator, **options: Any) -> Any:
         with self.optimizer.freezing.lifted():
             return super().execute_schedule(data_iter, **options)
+
+    def sharing_weights(self) -> Any:
+        """Several micro-batches quantize the weights once. Not under ZeRO 3, where no rank keeps them."""
+        has_several = self.schedule.accumulation > 1 or self._stages is not None
+        if not has_several or isinstance(self.optimizer.partition, FullPartition):
+            return contextlib.nullcontext()
+        return self.optimizer.recipes.weights_quantized_once()
 
     def no_sync(self) -> Any:
         return self._booster.no_sync(self.model, self.optimizer)

@@ -10,9 +10,11 @@ from colossalai.interface import OptimizerWrapper
 from llm_quant.colossal.freezing import Freezing
 from llm_quant.colossal.parallel.partition import Partition
 from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.colossal.recipes import Recipes
 from llm_quant.compat.plugins import mark_as_stepped
 from llm_quant.errors import InputError
 from llm_quant.precision import LossScaler
+from llm_quant.precision.layers.history import load_histories
 from llm_quant.precision.optim.protocol import Optimizer
 from llm_quant.precision.optim.spec import adopt
 from logging_hooks.measure.weight_norms import cpu_sum_of_squares
@@ -45,10 +47,15 @@ class QuantOptimizer(OptimizerWrapper):
     """
 
     def __init__(
-        self, optimizer: Optimizer, scaler: LossScaler | None, partition: Partition, is_cut: bool
+        self,
+        optimizer: Optimizer,
+        scaler: LossScaler | None,
+        partition: Partition,
+        is_cut: bool,
+        recipes: Recipes,
     ) -> None:
         super().__init__(optimizer)
-        self.scaler, self.partition, self.is_cut = scaler, partition, is_cut
+        self.scaler, self.partition, self.is_cut, self.recipes = scaler, partition, is_cut, recipes
         self.freezing = Freezing(partition.shards)
         self.grad_norm: float | None = None
         self.skipped = False
@@ -115,6 +122,7 @@ class QuantOptimizer(OptimizerWrapper):
             self._known_writes = self._writes()
         if self.scaler is not None:
             self.scaler.update(overflowed=self.skipped)
+        self.recipes.end_step()
         self._max_norm, self._measured = 0.0, None
 
     def _writes(self) -> int:
@@ -142,10 +150,15 @@ class QuantOptimizer(OptimizerWrapper):
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, fit for JSON."""
         kept = () if self.scaler is None else ("scale", "good_steps", "overflows")
-        return dict(skipped_steps=self.skipped_steps, scaler={key: getattr(self.scaler, key) for key in kept})
+        return {
+            "skipped_steps": self.skipped_steps,
+            "scaler": {key: getattr(self.scaler, key) for key in kept},
+            "histories": {name: history.to_json() for name, history in self.recipes.histories.items()},
+        }
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         self.skipped_steps = counters["skipped_steps"]
+        load_histories(self.recipes.histories, counters.get("histories", {}))
         if self.scaler is not None:
             vars(self.scaler).update(counters["scaler"])
 

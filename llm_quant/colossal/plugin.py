@@ -33,6 +33,7 @@ from llm_quant.colossal.parallel.partition import (
 )
 from llm_quant.colossal.parallel.policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
+from llm_quant.colossal.recipes import Recipes
 from llm_quant.colossal.titans_gpt import locate_titans_shards
 from llm_quant.colossal.world import is_alone
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
@@ -84,6 +85,7 @@ class QuantPlugin(PipelinePluginBase):
         lr_scheduler: Any = None,
     ) -> tuple[Any, ...]:
         apply_quantization(model, self.quantization)
+        recipes = Recipes(model, get_accelerator().get_current_device())
         shards = whole_shards(model)
         locate_titans_shards(model, shards)
         dtypes = {compute_dtype(module) for _, _, module in weighted_modules(model)}
@@ -101,7 +103,7 @@ class QuantPlugin(PipelinePluginBase):
             stepping = optimizer_for_shards(optimizer, partition.shards, self.weight_update, is_cut)
             inner_plugins.check_master_weights(self.inner, stepping)
             scaler = LossScaler(**self.loss_scale) if has_fp16 or self.loss_scale else None
-            optimizer = QuantOptimizer(stepping, scaler, partition, is_cut)
+            optimizer = QuantOptimizer(stepping, scaler, partition, is_cut, recipes)
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
 
     def _distribute(

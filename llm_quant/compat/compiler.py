@@ -17,6 +17,8 @@ def compiler_settings(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # A block is smaller than DDP's graph splitting assumes.
         stack.enter_context(dynamo.patch(optimize_ddp=False))
+        # Blocks with other recipes, and each stage of a schedule, need a compilation of their own.
+        stack.enter_context(dynamo.patch(cache_size_limit=128))
         if device.type == "cpu":
             # What norms, activations and dropout hand to a matmul is computed again, and not kept.
             stack.enter_context(autograd.patch(ban_recompute_materialized_backward=False))

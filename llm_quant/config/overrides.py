@@ -9,7 +9,7 @@ from llm_quant.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None}
 # These stay text, because a folder may be called 2024.
-_PATH_KEYS = {"DATA", "VAL_DATA", "TOKENIZER", "LOG_PATH", "INIT_FROM", "model.pretrained"}
+_PATH_KEYS = {"DATA", "VAL_DATA", "TOKENIZER", "LOG_PATH", "INIT_FROM", "BRANCH_FROM", "model.pretrained"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Override:
             raise InputError(f"--set {key}: expected KEY=VALUE, such as MAX_STEPS=100 or model.depth=4.")
         # The keys of `quantization` are module names, which have dots of their own.
         path = () if not rest else (rest,) if name == "quantization" else tuple(rest.split("."))
+        if name == "quantization_schedule" and rest:
+            raise InputError(f"--set {key}: set it whole, as in 'quantization_schedule={{0.85: None}}'.")
         value = _parse_value(written)
         return cls(name, path, written if key in _PATH_KEYS and not isinstance(value, str | None) else value)
 
@@ -62,6 +64,9 @@ def _parse_value(written: str) -> Any:
 def _literal(node: ast.expr) -> Any:
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
         return {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    if isinstance(node, ast.Dict) and None not in node.keys:
+        pairs: Any = zip(node.keys, node.values, strict=True)
+        return {ast.literal_eval(key): _literal(value) for key, value in pairs}
     if isinstance(node, ast.List):
         return [_literal(each) for each in node.elts]
     return ast.literal_eval(node)

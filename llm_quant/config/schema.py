@@ -14,6 +14,7 @@ from llm_quant.precision.optim.choose import read_optimizer
 from llm_quant.precision.optim.protocol import UPDATES
 from llm_quant.precision.optim.spec import OptimizerSpec
 from llm_quant.precision.recipes.choices import Choice, parse_quantization
+from llm_quant.precision.recipes.schedule import QuantizationSchedule, parse_schedule
 from llm_quant.values import (
     Check,
     flag,
@@ -43,6 +44,7 @@ class RunConfig:
     batch_size: int = _setting("BATCH_SIZE", whole(1, MOST_SEQUENCES), MISSING)
     seq_length: int = _setting("SEQ_LENGTH", whole(2, MOST_LENGTH), MISSING)
     quantization: dict[str, Choice] = field(default_factory=dict)
+    quantization_schedule: QuantizationSchedule = field(default_factory=dict)
     weight_update: str | None = _setting("WEIGHT_UPDATE", one_of(*UPDATES))
     parallel: Parallel = field(default_factory=Parallel)
     timeout: float = _setting("TIMEOUT", partial(positive, most=MOST_SECONDS), 600.0)
@@ -63,6 +65,7 @@ class RunConfig:
     tf32: bool = _setting("TF32", flag, False)
     deterministic: bool = _setting("DETERMINISTIC", flag, False)
     init_from: str | None = _setting("INIT_FROM", text)
+    branch_from: str | None = _setting("BRANCH_FROM", text)
     data: str | None = _setting("DATA", text)
     val_data: str | None = _setting("VAL_DATA", text)
     data_rules: int | None = _setting("DATA_RULES", whole(1, 2))
@@ -85,12 +88,18 @@ class RunConfig:
     notices: tuple[str, ...] = ()
     places: dict[str, str] = field(default_factory=dict, compare=False)  # each key's file and line
 
+    @property
+    def quantizations(self) -> list[dict[str, Choice]]:
+        """`quantization`, and then each entry of its schedule."""
+        return [self.quantization, *self.quantization_schedule.values()]
+
 
 _FIELDS = {each.metadata["key"]: each for each in fields(RunConfig) if each.metadata}
 _FIELDS["SEQ_LEN"] = _FIELDS["SEQ_LENGTH"]
-_COMPOUND = ("model", "quantization", "optimizer", "LEARNING_RATE", "WEIGHT_DECAY", "fp16", "loss", "hooks")
+_PRECISION = ("quantization", "quantization_schedule", "fp16")
+_COMPOUND = ("model", "optimizer", "LEARNING_RATE", "WEIGHT_DECAY", "loss", "hooks")
 _LAYOUT = ("parallel", "zero", "schedule", "NUM_MICRO_BATCHES")
-KEYS = (*_FIELDS, *_COMPOUND, *_LAYOUT)
+KEYS = (*_FIELDS, *_PRECISION, *_COMPOUND, *_LAYOUT)
 
 
 def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
@@ -131,6 +140,7 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
         model=model,
         optimizer=optimizer,
         quantization=parse_quantization(given.get("quantization")),
+        quantization_schedule=parse_schedule(given.get("quantization_schedule")),
         amp_mode=amp_mode,
         loss_scale=given["fp16"],
         loss=given.get("loss"),

@@ -77,6 +77,10 @@ class Profile(Run):
             f"Profiling the first {self._last} steps: {WARMUP_STEPS} to warm up, "
             f"{self._last_timed - WARMUP_STEPS} timed and {traced} traced."
         )
+        if setup.config.quantization_schedule or setup.config.branch_from:
+            notices.append(
+                "Not used: quantization_schedule, BRANCH_FROM. It profiles `quantization`, from step 1."
+            )
         hooks += [PhaseHook(), _StopHook(self._last)]
         config = dataclasses.replace(
             setup.config,
@@ -85,8 +89,9 @@ class Profile(Run):
             save_steps=0,
             diagnostics_steps=0,
             tensorboard=False,
+            quantization_schedule={},
         )
-        return dataclasses.replace(setup, config=config, notices=tuple(notices))
+        return dataclasses.replace(setup, config=config, branch=None, notices=tuple(notices))
 
     def _claim_folder(self, world: World, held: contextlib.ExitStack) -> RunFolder:
         if world.rank == 0:

@@ -8,6 +8,8 @@ from llm_quant.checkpoints.rounding import final_weights
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision import apply_quantization
+from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.layers.history import load_histories
 from llm_quant.precision.recipes.choices import Choice
 
 
@@ -28,6 +30,7 @@ def load_model(
     model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()
     if as_trained:
         apply_quantization(model, source.quantization)
+        load_histories(QuantizableLayers(model).histories(), source.histories)
     apply_quantization(model, quantization)
     device = _device()
     weights = final_weights(source, model)

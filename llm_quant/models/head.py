@@ -48,7 +48,7 @@ class Head(Linear):
         """
         weight = self.weight.to(self.compute_dtype)
         if targets is None:
-            return linear(x, weight, None, self.recipe, self.probe)
+            return linear(x, weight, None, self.recipe, self.quant_state)
         if not torch.is_grad_enabled():
             loss_scale = None
         elif loss_scale is None and weight.dtype != torch.float16:
@@ -99,8 +99,8 @@ def _loss_and_gradients(
     scale: float | torch.Tensor | None,
 ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
     """The mean loss and, given a scale, the gradients of scale * loss for `x` and `weight`."""
-    matmuls = LinearMatmuls(weight, head.recipe, head.probe, head.compiled)
-    x = matmuls.round_straight_through("activations", x)
+    matmuls = LinearMatmuls(weight, head.recipe, head.quant_state, head.compiled)
+    x = matmuls.round_straight_through(x)
     counted = (targets != Head.IGNORE).unsqueeze(1)
     shares = counted / counted.sum().clamp(min=1)
     targets = targets.unsqueeze(1)
@@ -128,14 +128,15 @@ def _loss_and_gradients(
             rows = torch.arange(len(logits), device=x.device).unsqueeze(1)
             # Nor a plain 0, which the host would send to a GPU, and wait for.
             logits[rows, targets[part]] = logits.new_zeros(()) if targets_apart else at_targets.to(x.dtype)
-            grad_x[part] = matmuls.dgrad(logits)
-            grad_weight = matmuls.wgrad(logits, x[part], add_to=grad_weight)
+            grad_x[part], grad_weight = matmuls.backward(logits, x[part], add_to=grad_weight)
             if targets_apart:
                 grad_x[part] += at_targets * weight[targets[part, 0]]
                 _add_to_rows(grad_weight, targets[part, 0], at_targets * x[part])
             if len(x) > _FEW_CHUNKS * size:
                 grad_weight = grad_weight.float()
         del logits
+    if scale is not None:
+        matmuls.end_backward()
     if head.group is not None:
         dist.all_reduce(loss, group=head.group)
     return loss, () if grad_weight is None else (grad_x, grad_weight.to(weight.dtype))

@@ -10,6 +10,9 @@ from typing import Any
 DEFAULTS: dict[str, Any] = {
     "DECAY_VECTORS": True,
     "the frozen parameters": [],
+    "quantization_schedule": {},
+    "schedule.switches": [],
+    "BRANCH_FROM": None,
     "tf32": False,
     "deterministic": False,
 }

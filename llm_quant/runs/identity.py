@@ -17,6 +17,7 @@ from logging_hooks.redaction import REDACTED
 Identity = dict[str, Any]
 
 STARTING_WEIGHTS = "the starting weights"  # a digest of those behind INIT_FROM
+BRANCH = "BRANCH_FROM"
 HISTORY = "earlier stages"  # among a variant's settings
 
 
@@ -65,6 +66,8 @@ def variant_settings(metadata: Metadata) -> dict[str, Any]:
     """What the seeds of one variant share."""
     identity = {key: value for key, value in metadata["identity"].items() if key != "SEED"}
     identity["INIT_FROM"] = identity.pop(STARTING_WEIGHTS, identity.get("INIT_FROM"))
+    if branch := metadata.get("branch"):  # each seed has a trunk of its own, so what counts is how it trained
+        identity[BRANCH] = {key: branch[key] for key in ("step", "before")}
     model, given = section(metadata, "model"), section(metadata, "settings")
     settings = {
         # These leave the loss as it is, so they are no part of the identity, but they change the cost.

@@ -19,11 +19,11 @@ from logging_hooks.record import RATES, Record
 logger = logging.getLogger(__name__)
 
 _NEEDED = {"wandb_id", "schedule", "settings", "model", "layout", "devices", "data", "earlier_stages"}
-_COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "memory/")  # how the names of these metrics start
+COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "memory/")  # how the names of these metrics start
 
 
-def read_earlier(folder: RunFolder, identity: Identity) -> Metadata | None:
-    """The folder's metadata, if it holds steps. They must be steps of the run with this identity."""
+def read_continuable(folder: RunFolder) -> Metadata | None:
+    """The folder's metadata, if it holds steps."""
     metadata = folder.read_metadata()
     for path in (folder.tokenizer, folder.summary_file):
         if metadata is None and path.exists():
@@ -38,11 +38,18 @@ def read_earlier(folder: RunFolder, identity: Identity) -> Metadata | None:
     metadata = upgraded_metadata(folder, metadata)
     if not isinstance(metadata.get("identity"), dict) or not metadata.keys() >= _NEEDED:
         raise InputError(f"{folder.config_file} is damaged. Restore a copy, or set INIT_FROM to that folder.")
-    if changes := differences(metadata["identity"], identity):
+    return metadata
+
+
+def read_earlier(folder: RunFolder, identity: Identity) -> Metadata | None:
+    """Likewise, and they must be steps of the run with this identity."""
+    metadata = read_continuable(folder)
+    if metadata is not None and (changes := differences(metadata["identity"], identity)):
         raise InputError(
             f"{folder.path} holds a run with other settings: {'; '.join(changes)}. "
             "Restore them to continue it, or choose another --out. "
-            "To go on from its weights with new settings, set INIT_FROM to it."
+            "To go on from it under another precision or rate, set BRANCH_FROM to it. "
+            "To take only its weights, set INIT_FROM to it."
         )
     return metadata
 
@@ -118,6 +125,7 @@ class Resume:
             "finished_at": sorted(finished_at),
             "steps_logged": earlier.get("steps_logged", 0),
             "wandb_id": earlier["wandb_id"],
+            **{key: earlier[key] for key in ("branch",) if key in earlier},
         }
 
     def announce(self) -> None:
@@ -151,6 +159,6 @@ def earlier_records(folder: RunFolder, metadata: Metadata, start: int) -> Iterat
     last_elsewhere = elsewhere[-1]["last_step"] if elsewhere else 0
     for record in iter_metrics(folder.metrics_file):
         if record["step"] <= last_elsewhere:
-            yield {name: value for name, value in record.items() if not name.startswith(_COSTS)}
+            yield {name: value for name, value in record.items() if not name.startswith(COSTS)}
         elif record["step"] <= start:
             yield record

@@ -34,6 +34,22 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
     }
 
 
+def precision_stages(metadata: Metadata) -> list[Stage]:
+    """Each stretch of one precision: its `first_step`, and its `precision` and `peak_tflops`."""
+    first = {"first_step": 1, "precision": metadata["precision"], "peak_tflops": metadata.get("peak_tflops")}
+    return [first, *metadata.get("later_precision", ())]
+
+
+def stage_names(metadata: Metadata) -> list[str]:
+    firsts = [stage["first_step"] for stage in precision_stages(metadata)]
+    ends = [*firsts[1:], metadata["schedule"]["steps"] + 1]
+    return [f"steps {first:,} to {end - 1:,}" for first, end in zip(firsts, ends, strict=True)]
+
+
+def all_parts(metadata: Metadata) -> list[dict[str, Any]]:
+    return [part for stage in precision_stages(metadata) for part in stage["precision"]]
+
+
 def changed_conditions(earlier: Metadata, now: Metadata) -> list[str]:
     """What the config asks to be done otherwise, beside the schedule. The devices are not its choice."""
     before, current = (

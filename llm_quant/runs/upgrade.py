@@ -13,6 +13,7 @@ from logging_hooks.rates import RateSummary
 from logging_hooks.redaction import redact
 
 _EVAL_BATCHES = 20  # the default of that time
+_REDEFINED = ("fp8_rowwise", "mxfp8", "mxfp4", "nvfp4")  # since then
 
 
 def _is_format_1(metadata: Metadata) -> bool:
@@ -32,6 +33,8 @@ def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
         metadata["data"] = {**metadata["data"], "rules": 1}
         metadata["validation"] = _validation(metadata)
     with damaged:
+        metadata["precision"] = [_with_version(part) for part in metadata["precision"]]
+    with damaged:
         metadata["earlier_stages"] = _stages(folder.metrics_file, Schedule(**metadata["schedule"]))
     return metadata
 
@@ -47,6 +50,11 @@ def upgraded_summary(folder: RunFolder, metadata: Metadata, summary: dict[str, A
             if "val_loss" in record:
                 found["val_step"] = record["step"]
     return {**summary, **rates.result(), **found}
+
+
+def _with_version(part: dict[str, Any]) -> dict[str, Any]:
+    is_redefined = (part["recipe"] or "").partition("(")[0] in _REDEFINED
+    return {**part, "recipe": f"{part['recipe']} v1"} if is_redefined else part
 
 
 def _validation(metadata: Metadata) -> dict[str, int]:

@@ -43,15 +43,21 @@ def _describe_peak(given: float | None, devices: list[dict[str, Any]], shares: d
     return {"peak_tflops": peak, "peak_source": peak and source}
 
 
-def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: torch.device) -> Metadata:
-    """As for a first start, and without `describe_data`'s part. Every rank calls it."""
-    config, spec, layout = setup.config, setup.spec, setup.layout
-    model, devices = setup.skeleton(), gather(_describe_device(device))
-    shares = matmul_shares(model, device.type, spec.attention_flops(config.seq_length))
-    precision = [dataclasses.asdict(part) for part in describe_precision(model, device.type)]
+def _describe_stage(setup: Setup, entry: int, devices: list[dict[str, Any]]) -> Metadata:
+    config, model, device_type = setup.config, setup.skeleton(entry), devices[0]["type"]
+    precision = [dataclasses.asdict(part) for part in describe_precision(model, device_type)]
     for part in precision:
         stored = parse_dtype(part["stored"], "dtype")
         part["update"] = config.optimizer.update_rule(stored, config.weight_update)
+    shares = matmul_shares(model, device_type, setup.spec.attention_flops(config.seq_length))
+    return {"precision": precision, **_describe_peak(config.peak_tflops, devices, shares)}
+
+
+def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: torch.device) -> Metadata:
+    """As for a first start, and without `describe_data`'s part. Every rank calls it."""
+    config, spec, layout = setup.config, setup.spec, setup.layout
+    devices = gather(_describe_device(device))
+    stages = {step: _describe_stage(setup, schedule.entry(step), devices) for step in schedule.stage_starts}
     return {
         "name": config.path.stem,
         "config_file": str(config.path.resolve()),
@@ -59,7 +65,8 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         "model": redact({"type": setup.model.name, **spec.to_arguments()}),
         "params": spec.params,
         "flops_per_token": spec.flops_per_token(config.seq_length),
-        "precision": precision,
+        **stages.pop(1),
+        "later_precision": [{"first_step": step, **stage} for step, stage in stages.items()],
         "optimizer": redact({"type": config.optimizer.name, **config.optimizer.arguments}),
         "seed": config.seed,
         "seq_length": config.seq_length,
@@ -70,7 +77,6 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         "tf32": uses_tf32(device.type),
         "deterministic": config.deterministic,
         "devices": devices,
-        **_describe_peak(config.peak_tflops, devices, shares),
         "versions": {
             "llm-quant": llm_quant.__version__,
             "python": platform.python_version(),

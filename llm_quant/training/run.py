@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from rich.console import Console
 
-from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint
+from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint, verified
 from llm_quant.colossal import Trainer, World, launch
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import gather
@@ -54,11 +54,18 @@ class Run:
         config, self.out, self.is_out_given = setup.config, out, is_out_given
         self.identity = identity_of(setup)
         earlier = None if out is None else read_earlier(RunFolder(out), self.identity)
+        self.trunk = None if setup.branch is None else setup.branch.trunk
+        if self.trunk is not None:
+            self.trunk.check(self.identity)
+            earlier = self.trunk.metadata
         self.data_rules = config.data_rules or (earlier["data"]["rules"] if earlier else RULES)
         self.corpus = open_data(setup, self.data_rules)
         self.identity["DATA"] = self.corpus.fingerprint
         self.batches, self.validation = build_loaders(setup, self.corpus, placement.rank)
         self.schedule = Schedule.of(config, self.batches.steps_per_epoch)
+        if self.trunk is not None:
+            self.trunk.check(self.identity)
+            self.trunk.check_length(self.schedule)
 
     def train(self, signals: StopSignals, advise: Callable[[], str] = str) -> dict[str, Any]:
         """Returns the summary. With several ranks, an error ends the process: see `Watchdog`.
@@ -119,19 +126,26 @@ class Run:
                 self.report.ended(resume.earlier, summary, folder)
                 return summary
             metadata = resume.metadata()
+        trunk = self.trunk if checkpoint is None else None
+        if trunk is not None and setup.branch is not None:
+            checkpoint, start = verified(setup.branch.checkpoint, world), trunk.step
+            metadata = trunk.branched(metadata)
 
         return_freed_memory(world.device)
         metadata["compile"] = will_compile(setup, world.device)
         gather(None)  # every rank has read config.json
         if world.rank == 0:
+            if trunk is not None:
+                folder.write_metadata(metadata)  # metrics with no config.json would be taken for another's
+                trunk.copy_losses(folder)
             metadata["steps_logged"] = max(metadata["steps_logged"], check_metrics(folder, start))
             folder.write_metadata(metadata)
             if not resume:
                 setup.tokenizer.save(folder.tokenizer)
         self.report.started(metadata, folder)
         self._warn_of_settings()
-        if resume:
-            resume.announce()
+        if earlier_steps := trunk or resume:
+            earlier_steps.announce()
 
         trainer: Trainer | None = None
 
@@ -143,7 +157,7 @@ class Run:
 
         watchdog.abort = abort
         trainer = Trainer(
-            build_engine(setup, world, checkpoint, metadata["compile"]),
+            build_engine(setup, world, checkpoint, metadata["compile"], self.schedule.entry(start)),
             lr_factor=self.schedule.factor,
             eval_steps=config.eval_steps,
             save=functools.partial(self._save, world, folder, metadata),
@@ -172,6 +186,13 @@ class Run:
                 f"so the rate reaches only {schedule.factor(schedule.steps):.1%} of its value. "
                 "Set WARMUP_STEPS."
             )
+        used = {schedule.entry(step) for step in schedule.stage_starts}
+        for entry, when in enumerate(self.setup.config.quantization_schedule, 1):
+            if entry not in used:
+                logger.warning(
+                    f"quantization_schedule[{when}] is not used: "
+                    f"none of the run's {schedule.steps:,} steps is left for it."
+                )
         if not len(self.validation):
             logger.warning("There is no validation loss: SPLIT leaves no tokens for it.")
 
@@ -179,7 +200,7 @@ class Run:
         config = self.setup.config
         about = {
             "model": self.setup.spec.to_arguments(),
-            "quantization": quantization_to_json(config.quantization),
+            "quantization": quantization_to_json(config.quantizations[self.schedule.entry(trainer.cur_step)]),
             "tokenizer": metadata["data"]["tokenizer"],
             **{key: metadata[key] for key in ("seq_length", "global_batch", "seed", "schedule", "wandb_id")},
         }

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 
-_PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "fp8", "int8")
+_PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "fp8", "int8", "fp4")
 
 # 10¹² operations a second, without sparsity, by the words in a device's name. The first match wins.
 # fmt: off
 _PEAKS: dict[str, tuple[float | None, ...]] = {
-    #              fp32  tf32   bf16    fp16    fp8     int8
+    #              fp32  tf32   bf16    fp16    fp8     int8    fp4
     "V100 SXM":   (15.7, None,  None,   125,    None,   None),
     "V100 PCIE":  (14,   None,  None,   112,    None,   None),
     "V100S":      (16.4, None,  None,   130,    None,   None),
@@ -25,7 +25,7 @@ _PEAKS: dict[str, tuple[float | None, ...]] = {
     "H200 NVL":   (60,   417.5, 835.5,  835.5,  1670.5, 1670.5),
     "H200":       (66.9, 494.7, 989.4,  989.4,  1978.9, 1978.9),
     "GH200":      (66.9, 494.7, 989.4,  989.4,  1978.9, 1978.9),
-    "B200":       (75,   1125,  2250,   2250,   4500,   4500),
+    "B200":       (75,   1125,  2250,   2250,   4500,   4500,   9000),
 }
 # fmt: on
 
@@ -55,5 +55,5 @@ def _device_peaks(device_name: str) -> dict[str, float]:
     words = set(re.findall(r"[A-Z0-9]+", re.sub(r"SXM\d|HBM3\b", "SXM", name)))
     for model, peaks in _PEAKS.items():
         if words.issuperset(model.split()):
-            return {precision: peak for precision, peak in zip(_PRECISIONS, peaks, strict=True) if peak}
+            return {precision: peak for precision, peak in zip(_PRECISIONS, peaks, strict=False) if peak}
     return {}

@@ -39,7 +39,7 @@ class RowLinear(Linear):
     group: dist.ProcessGroup
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = _summed(linear(x, self.weight, None, self.recipe, self.probe), self.group)
+        y = _summed(linear(x, self.weight, None, self.recipe, self.quant_state), self.group)
         return y if self.bias is None else y + self.bias
 
 
@@ -52,7 +52,7 @@ class VocabEmbedding(Embedding):
         held = (ids >= first) & (ids < first + rows)
         padding = self.padding_idx
         padding = padding - first if padding is not None and 0 <= padding - first < rows else None
-        found = embedding((ids - first) * held, self.weight, padding, self.recipe, self.probe)
+        found = embedding((ids - first) * held, self.weight, padding, self.recipe, self.quant_state)
         return _summed(found * held.unsqueeze(-1), self.group)
 
 

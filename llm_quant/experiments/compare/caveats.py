@@ -123,6 +123,8 @@ def _of_loss(result: Result, baseline: Result) -> Iterator[str]:
             f"Validated on {variant.example.validated_tokens:,} tokens, and a verdict takes "
             f"{FEWEST_VALIDATED_TOKENS:,}. Set VAL_DATA, or raise EVAL_BATCHES or SPLIT's second share"
         )
+    if " v1" in variant.example.precision:
+        yield "Trained under a recipe's first definition (v1), not the published one (see CHANGELOG.md)"
     if not variant.example.is_start_known:
         yield (
             "Trained by llm-quant 0.1.0, which stored only the name of INIT_FROM. "

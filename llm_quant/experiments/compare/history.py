@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from logging_hooks.jsonl import iter_metrics
 
@@ -16,12 +17,19 @@ _POINTS = 80
 _LARGEST = 1e30  # a loss beyond it is as good as infinite, and would overflow an axis
 
 
+class Measure(NamedTuple):
+    stage: int
+    place: str  # a component, or with a product, a layer
+    product: str
+    name: str
+
+
 @dataclass
 class History:
     loss: Curve = field(default_factory=dict)  # means over stretches of steps, each at its stretch's end
     val_loss: Curve = field(default_factory=dict)
-    # By component and name. Medians: at the last step the rate is near 0, and its updates say little.
-    diagnostics: dict[tuple[str, str], float] = field(default_factory=dict)
+    # Medians: at the last step the rate is near 0, and its updates say little.
+    diagnostics: dict[Measure, float] = field(default_factory=dict)
 
 
 def read_history(path: Path, planned_steps: float | None) -> History:
@@ -35,8 +43,10 @@ def read_history(path: Path, planned_steps: float | None) -> History:
                     curve[row["step"]] = row[name]
             for name, value in row.items():
                 if name.startswith("diagnostics/") and type(value) in (int, float) and not math.isnan(value):
-                    component, _, what = name.removeprefix("diagnostics/").rpartition("/")
-                    measured[component, what].append(value)
+                    where, _, what = name.removeprefix("diagnostics/").rpartition("/")
+                    place, _, product = where.partition("/")
+                    stage = row["stage"] if type(row.get("stage")) is int and row["stage"] > 0 else 0
+                    measured[Measure(stage, place, product, what)].append(value)
     history.diagnostics = {key: statistics.median(values) for key, values in measured.items()}
     # From the plan, so that a run that ended early has the same stretches as the other seeds.
     width = max(1, math.ceil((planned_steps or max(losses, default=1)) / _POINTS))

@@ -1,9 +1,6 @@
 """A comparison as one HTML file, which needs no script and no network."""
 
 import base64
-import math
-import statistics
-from collections import defaultdict
 from importlib import resources
 from typing import Any
 
@@ -11,7 +8,7 @@ import jinja2
 
 from llm_quant import __version__
 from llm_quant.errors import counted
-from llm_quant.experiments.compare import table
+from llm_quant.experiments.compare import diagnostics, table
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.history import Curve, mean_curve
 from llm_quant.experiments.compare.plots import draw_plots
@@ -19,9 +16,6 @@ from llm_quant.experiments.compare.results import Result
 from llm_quant.experiments.compare.runs import visible
 from llm_quant.experiments.compare.variants import differences
 
-_OPERANDS = ("weights", "activations", "gradients")
-_MEASURES = {"snr_db": "SNR, dB", "underflow": "underflow", "saturated": "saturated"}
-_POOR_SNR_DB, _MUCH = 10.0, 0.25
 _CARD_WIDTH, _CARD_HEIGHT = 300, 90
 
 
@@ -39,39 +33,14 @@ def to_html(comparison: Comparison) -> str:
         runs=sum(len(result.variant.runs) for result in comparison.results),
         table=table,
         plots=plots,
-        operands=_OPERANDS,
-        measures=_MEASURES.values(),
-        diagnostics=[row for result in comparison.results for row in _diagnostics(result)],
+        operands=diagnostics.ROLES,
+        products=diagnostics.OPERANDS,
+        measures=diagnostics.MEASURES.values(),
+        diagnostics=[row for result in comparison.results for row in diagnostics.component_rows(result)],
+        maps=[each for result in comparison.results for each in diagnostics.layer_maps(result)],
         cards=[_card(result, comparison.baseline) for result in comparison.results],
         version=__version__,
     )
-
-
-def _diagnostics(result: Result) -> list[dict[str, Any]]:
-    """A row for each component, of medians over seeds."""
-    values = defaultdict(list)
-    for run in result.variant.runs:
-        for key, value in run.history.diagnostics.items():
-            values[key].append(value)
-    names = [*(f"{operand}_{measure}" for operand in _OPERANDS for measure in _MEASURES), "updates_lost"]
-    return [
-        {
-            "variant": result.label,
-            "component": visible(component),
-            "cells": [_diagnostic(name, values.get((component, name))) for name in names],
-        }
-        for component in sorted({component for component, _ in values})
-    ]
-
-
-def _diagnostic(name: str, values: list[float] | None) -> tuple[str, bool]:
-    """The cell's text, and whether it is poor."""
-    if not values:
-        return table.ABSENT, False
-    value = statistics.median(values)
-    if name.endswith("_snr_db"):
-        return "exact" if value == math.inf else f"{value:.1f}", value < _POOR_SNR_DB
-    return f"{value:.1%}".replace("-0.0%", "0.0%"), value > _MUCH
 
 
 def _card(result: Result, baseline: Result) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from llm_quant.experiments.sweep.status import known_tasks, with_queue
 from llm_quant.runs.folder import Metadata, RunFolder, number, section
 from llm_quant.runs.identity import STARTING_WEIGHTS, variant_settings
 from llm_quant.runs.log import SWEEP_FILE
+from llm_quant.runs.stages import all_parts, precision_stages, stage_names
 from llm_quant.runs.state import State, read_state
 from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
 
@@ -50,6 +51,7 @@ class Run:
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # what makes its variant; empty if unreadable
     precision: str = UNKNOWN
+    stage_names: list[str] = field(default_factory=list)  # of the stretches of one precision
     native: bool | None = None
     native_recipe: bool = False  # whatever the dtype around its matmuls is
     hardware: str = UNKNOWN
@@ -195,8 +197,9 @@ def _read_metadata(run: Run, metadata: Metadata) -> None:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         run.hardware = visible(_hardware(metadata["devices"])) or UNKNOWN
     with contextlib.suppress(KeyError, TypeError, AttributeError):
-        if parts := metadata["precision"]:
-            run.precision = visible(_precision(parts))
+        if parts := all_parts(metadata):
+            run.precision = visible(_precision_over_time(metadata))
+            run.stage_names = stage_names(metadata)
             run.native = all(part["native"] is True for part in parts)
             run.native_recipe = {part["native"] for part in parts if part["recipe"]} == {True}
 
@@ -207,6 +210,14 @@ def _hardware(devices: list[dict[str, Any]]) -> str:
         for each in devices
     )
     return " + ".join(f"{count} × {kind}" if count > 1 else kind for kind, count in sorted(kinds.items()))
+
+
+def _precision_over_time(metadata: Metadata) -> str:
+    first, *later = precision_stages(metadata)
+    texts = [_precision(first["precision"])]
+    texts += [f"{_precision(each['precision'])} after step {each['first_step'] - 1:,}" for each in later]
+    branch = metadata.get("branch")
+    return ", then ".join(texts) + (f", branched after step {branch['step']:,}" if branch else "")
 
 
 def _precision(parts: list[dict[str, Any]]) -> str:

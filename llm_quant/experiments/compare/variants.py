@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from llm_quant.experiments.compare.runs import Origin, Run, visible
 from llm_quant.runs.defaults import DEFAULTS
-from llm_quant.runs.identity import HISTORY
+from llm_quant.runs.identity import BRANCH, HISTORY
 
 T = TypeVar("T")
 _OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
-_LAYOUT_IN_FULL = ("layout.data", "layout.world_size")  # layout.summary says the same
+_SAID_TWICE = ("layout.data", "layout.world_size", "schedule.switches")  # by the summary and the schedule
 
 
 @dataclass
@@ -151,7 +151,7 @@ def _changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def _describe(settings: dict[str, Any], keys: Iterable[str]) -> list[str]:
-    shown = {key: (DEFAULTS | settings).get(key) for key in keys if settings and key not in _LAYOUT_IN_FULL}
+    shown = {key: (DEFAULTS | settings).get(key) for key in keys if settings and key not in _SAID_TWICE}
     dtypes = {key: str(value) for key, value in settings.items() if key.endswith("_dtype")}
     if shown.keys() >= dtypes.keys() and len(set(dtypes.values())) == 1:
         shown = {"model.dtype" if key in dtypes else key: value for key, value in shown.items()}
@@ -171,6 +171,11 @@ def _setting(key: str, value: Any) -> str:
     if key == "quantization" and isinstance(value, dict):
         recipes = {part: each.get("name") if isinstance(each, dict) else each for part, each in value.items()}
         return ", ".join(f"quantization.{part}={name}" for part, name in recipes.items()) or "no quantization"
+    if key == "quantization_schedule" and isinstance(value, dict):
+        entries = (f"after {when}: {_setting('quantization', each)}" for when, each in value.items())
+        return ", ".join(entries) or "no quantization_schedule"
+    if key == BRANCH:
+        return f"branched after step {value['step']}" if isinstance(value, dict) else "not a branch"
     if key == HISTORY:
         return describe_history(value)
     return f"{key}={str(value)[:8] if key in _OPAQUE else value}"

@@ -125,6 +125,8 @@ def _in_one_process(config: RunConfig) -> RunConfig:
         "zero": parallel.zero,
         "COMPILE": config.compile,
         "INIT_FROM": config.init_from,
+        "BRANCH_FROM": config.branch_from,
+        "quantization_schedule": config.quantization_schedule,
         "hooks": config.hooks,
     }
     if keys := [key for key, is_set in unused.items() if is_set]:
@@ -132,4 +134,12 @@ def _in_one_process(config: RunConfig) -> RunConfig:
             f"Not used: {', '.join(keys)}. The check trains fresh models, uncompiled, in one process."
         )
     alone = Parallel(micro_batches=parallel.micro_batches)
-    return dataclasses.replace(config, parallel=alone, compile=False, init_from=None, hooks=())
+    return dataclasses.replace(
+        config,
+        parallel=alone,
+        compile=False,
+        init_from=None,
+        branch_from=None,
+        quantization_schedule={},
+        hooks=(),
+    )

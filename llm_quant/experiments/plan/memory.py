@@ -91,7 +91,7 @@ def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list
     waiting = head if is_summed and is_extra else 0
     copies = (1 if parallel.zero else 2) if is_summed else int(is_extra)
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
-    gathered, block = _gathered(batch), batch.block_working()
+    gathered, block = _gathered(batch) + _shared_weights(batch), batch.block_working()
     return [
         _Moment(before, others + kept, gathered + head + loss),  # the loss
         _Moment(before, others + kept, gathered + head + block),  # backward, through the last block
@@ -129,6 +129,13 @@ def _gathered(batch: MicroBatch) -> int:
         return 0
     shape = batch.shape
     return bytes_of(shape.embedding + shape.output) + 3 * bytes_of(shape.blocks) // shape.depth
+
+
+def _shared_weights(batch: MicroBatch) -> int:
+    parallel = batch.settings.layout.parallel
+    if parallel.zero == 3 or (batch.settings.passes == 1 and parallel.pipeline == 1):
+        return 0
+    return batch.shape.shared_weights // parallel.ranks_per_replica
 
 
 def _bucket(batch: MicroBatch, stage: Stage) -> int:

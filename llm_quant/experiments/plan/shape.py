@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from llm_quant.precision.layers.apply import is_linear
+from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
+from llm_quant.precision.layers.operands import is_exact_in_bf16
+from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.training.check.run import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
@@ -48,7 +50,8 @@ class Shape:
     depth: int
     linear_widths: int  # inputs and outputs of a block's linear layers, summed
     widest: int
-    recipes: frozenset[str]  # the components that have one
+    recipes: frozenset[str]  # the components that have one, in any stage
+    shared_weights: int  # the bytes of quantized weights that a step's micro-batches share
 
     @classmethod
     def of(cls, setup: Setup) -> "Shape":
@@ -65,7 +68,11 @@ class Shape:
         # A mixture of experts sends a token through only some of them.
         multiplied = spec.flops_per_token(0) // 6 - head.numel()
         active = min(1.0, multiplied / sum(param.numel() for param in in_blocks))
-        components = {"embed": [model.embed], "decoder": blocks, "head": [model.head]}
+        found = QuantizableLayers(model)
+        stages = [
+            {layer: recipe for layer, recipe in found.choose(each).items() if recipe}
+            for each in setup.config.quantizations
+        ]
         return cls(
             **parts,
             head=Weight(head.numel(), head.dtype, True),
@@ -73,7 +80,11 @@ class Shape:
             depth=spec.depth,
             linear_widths=round(active * sum(map(sum, linears)) / spec.depth),
             widest=max(map(max, linears), default=spec.hidden_size),
-            recipes=frozenset(name for name, modules in components.items() if any(map(_has_recipe, modules))),
+            recipes=frozenset(layer.component for stage in stages for layer in stage),
+            shared_weights=max(
+                sum(_shared_bytes(found.modules[layer], recipe) for layer, recipe in stage.items())
+                for stage in stages
+            ),
         )
 
     def stages(self, pipeline: int, tensor: int) -> list[Stage]:
@@ -99,5 +110,13 @@ def bytes_of(weights: Counter[Weight]) -> int:
     return sum(count * weight.size * weight.dtype.itemsize for weight, count in weights.items())
 
 
-def _has_recipe(module: nn.Module) -> bool:
-    return any(getattr(each, "recipe", None) for each in module.modules())
+def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:
+    """As `reusable_weights` keeps them for emulation. A low-bit kernel's take less."""
+    size, own = module.weight.numel(), module.weight.element_size()
+    if recipe.straight_through or is_embedding(module):
+        return size * own
+    kept = [
+        recipe.operands(each)[1] for each in ("forward", "grad_input") if recipe.is_deterministic(each, 1)
+    ]
+    widths = [2 if is_exact_in_bf16(each) else 4 for each in kept if each]
+    return size * (sum(widths) + (own + 1 if recipe.retraces_forward else 0))

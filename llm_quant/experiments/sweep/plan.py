@@ -51,6 +51,8 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
             snapshot = plan.snapshots.take(candidate.config, candidate.overrides)
         checked.append((candidate, setup, identity, snapshot))
 
+    trunks = [setup.branch.trunk for _, setup, *_ in checked if setup.branch is not None]
+    rules = trunks[0].metadata["data"]["rules"] if trunks else rules
     corpora: dict[tuple, Corpus] = {}
     names: dict[str, str] = {}
     for candidate, setup, identity, snapshot in checked:
@@ -61,6 +63,9 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
                 corpora[key] = open_data(setup, rules)
             identity["DATA"] = corpora[key].fingerprint
             schedule = Schedule.of(config, build_loaders(setup, corpora[key], 0)[0].steps_per_epoch)
+            if setup.branch is not None:
+                setup.branch.trunk.check(identity)
+                setup.branch.trunk.check_length(schedule)
             earlier = _check_folder(out / candidate.name, identity)
             if earlier and _is_outdated(Schedule(**earlier["schedule"]), schedule):
                 plan.outdated[candidate.name] = earlier["schedule"]["steps"]

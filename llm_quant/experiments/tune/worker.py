@@ -66,6 +66,8 @@ def run_rank(order: Order, rank: int, tuner: Connection) -> None:
             save_steps=0,
             log_steps=1,
             tensorboard=False,
+            quantization_schedule={},  # it times the first stage
+            branch_from=None,
             peak_tflops=1.0,  # or it would be measured
         )
         placement = Placement(rank, order.world_size, port=order.port, local_rank=rank)

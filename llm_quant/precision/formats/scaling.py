@@ -2,7 +2,7 @@
 
 A rule takes `Blocks` and a `Format`, and returns a scale for each block. The quantizer then divides, and
 sees to it that zeros stay zeros and that an overflow makes its scale NaN. A rule that does both by itself,
-as these do, returns the scaled values and the scales instead, which saves a pass over the matrix.
+as these do, returns `Scaled` instead, which saves a pass over the matrix.
 """
 
 import math
@@ -18,24 +18,52 @@ _TINY = 1e-30  # stands in for the amax of an all-zero block
 # E8M0 goes down to 2**-127, but that is a subnormal, and once a kernel from torch.compile is loaded the CPU
 # may read those as 0. An all-zero block would then be 0 / 0.
 SMALLEST_SCALE = 2.0**-126
+_LARGEST_FP32 = torch.finfo(torch.float32).max
+_GAUSSIAN_CLIP = 2.92247856  # in standard deviations: where E2M1's error on a Gaussian is least
 
 
 class Blocks(NamedTuple):
     values: torch.Tensor  # fp32: (rows, blocks, block size), the last block padded with zeros
     dims: tuple[int, ...]  # those along which values share a scale
     columns: int
+    tile_rows: int = 1  # so many rows share their blocks' scales, and each is given its own copy
+    eps: float = 0.0
+    known_amax: torch.Tensor | None = None  # from earlier steps; 0 while there were none
 
     def amax(self) -> torch.Tensor:
-        return self.values.abs().amax(self.dims, keepdim=True)
+        amax = self.values.abs().amax(self.dims, keepdim=True)
+        if self.tile_rows > 1:
+            amax = self._to_rows(self._in_tiles(amax).amax(1))
+        if self.known_amax is not None:  # an overflow must still show, or fp16's loss scale would miss it
+            amax = torch.where((self.known_amax > 0) & amax.isfinite(), self.known_amax, amax)
+        return amax.clamp(min=self.eps) if self.eps else amax
 
     def mean(self, x: torch.Tensor) -> torch.Tensor:
         """Each block's mean of `x`, such as `values.abs()`, which is 0 in the padding. That is left out."""
         _, count, size = x.shape
         real = F.pad(x.new_ones(self.columns), (0, count * size - self.columns)).view(1, count, size)
-        return x.mean(self.dims, keepdim=True) / real.mean(self.dims, keepdim=True)
+        means = x.mean(self.dims, keepdim=True) / real.mean(self.dims, keepdim=True)
+        if self.tile_rows == 1:
+            return means
+        return self._to_rows(self._in_tiles(means).sum(1) / self._in_tiles(torch.ones_like(means)).sum(1))
+
+    def _in_tiles(self, by_row: torch.Tensor) -> torch.Tensor:
+        if missing := -by_row.shape[0] % self.tile_rows:
+            by_row = F.pad(by_row, (0, 0, 0, 0, 0, missing))
+        return by_row.unflatten(0, (-1, self.tile_rows))
+
+    def _to_rows(self, by_tile: torch.Tensor) -> torch.Tensor:
+        return by_tile.repeat_interleave(self.tile_rows, 0)[: self.values.shape[0]]
 
 
-Scaled = tuple[torch.Tensor, torch.Tensor]
+class Scaled(NamedTuple):
+    """values × scales × tensor_scale is the matrix again."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+    tensor_scale: torch.Tensor | None = None
+
+
 ScalingRule = Callable[[Blocks, Format], torch.Tensor | Scaled]
 
 
@@ -45,30 +73,108 @@ def absmax(blocks: Blocks, number_format: Format) -> Scaled:
     # The two forms differ in the last bit, which decides ties. Each is the one its kind of kernel uses.
     if number_format.is_integer:
         scales = amax / number_format.largest
-        return blocks.values * scales.reciprocal(), scales
+        return Scaled(blocks.values * scales.reciprocal(), scales)
     factors = torch.full_like(amax, number_format.largest) / amax
-    return blocks.values * factors, factors.reciprocal()
+    return Scaled(blocks.values * factors, factors.reciprocal())
 
 
 def absmean(blocks: Blocks, number_format: Format) -> Scaled:
     """A block's mean magnitude becomes 1."""
-    scales = blocks.mean(blocks.values.abs()).clamp(min=_TINY)
-    return blocks.values / scales, scales
+    scales = blocks.mean(blocks.values.abs()).clamp(min=max(blocks.eps, _TINY))
+    return Scaled(blocks.values / scales, scales)
+
+
+def pow2(blocks: Blocks, number_format: Format) -> Scaled:
+    """`absmax`'s scale, rounded up to a power of two, so that nothing is clipped."""
+    exact = blocks.amax() / number_format.largest
+    below = power_of_two_below(exact)
+    scales = torch.where(below < exact, 2 * below, below).clamp(min=SMALLEST_SCALE)
+    return Scaled(blocks.values / scales, scales)
+
+
+def _ocp_scales(blocks: Blocks, number_format: Format) -> torch.Tensor:
+    largest_exponent = math.floor(math.log2(number_format.largest))
+    return (power_of_two_below(blocks.amax()) * 2.0**-largest_exponent).clamp(min=SMALLEST_SCALE)
 
 
 def mx(blocks: Blocks, number_format: Format) -> Scaled:
-    """OCP Microscaling: the power of two that gives a block's amax the format's largest exponent."""
-    largest_exponent = math.floor(math.log2(number_format.largest))
-    scales = (power_of_two_below(blocks.amax()) * 2.0**-largest_exponent).clamp(min=SMALLEST_SCALE)
-    return blocks.values / scales, scales
+    """OCP Microscaling: the power of two that gives a block's amax the format's largest exponent.
+
+    E2M1 ends at 6, so this clips an amax that lands between 6 and 8.
+    """
+    scales = _ocp_scales(blocks, number_format)
+    return Scaled(blocks.values / scales, scales)
+
+
+def mx_unclipped(blocks: Blocks, number_format: Format) -> Scaled:
+    """`mx`, with every value shrunk until the worst case fits: by 3/4 for E2M1."""
+    scales = _ocp_scales(blocks, number_format)
+    shrink = number_format.largest / 2 ** (math.floor(math.log2(number_format.largest)) + 1)
+    return Scaled(blocks.values * (shrink / scales), scales, scales.new_full((), 1 / shrink))
+
+
+def mx_std(blocks: Blocks, number_format: Format) -> Scaled:
+    """QuEST's, for rotated and so nearly Gaussian values: a power of two from the standard deviation."""
+    variance = blocks.mean(blocks.values.square()) - blocks.mean(blocks.values).square()
+    scales = power_of_two_below(
+        variance.clamp(min=0).sqrt() * (_GAUSSIAN_CLIP / number_format.largest) + 1e-8
+    )
+    return Scaled(blocks.values / scales, scales)
+
+
+def _under_tensor_scale(blocks: Blocks, exact: torch.Tensor, tensor_scale: torch.Tensor) -> Scaled:
+    scales = E4M3.round(exact)  # which may be 0, and the block is then lost
+    factors = (scales * tensor_scale).reciprocal().clamp(max=_LARGEST_FP32)
+    return Scaled(blocks.values * factors, scales, tensor_scale)
+
+
+def _tensor_factor(amax: torch.Tensor, reach: float) -> torch.Tensor:
+    largest = amax.max().clamp(min=_TINY)
+    return torch.full_like(largest, reach) / largest
+
+
+def two_level(blocks: Blocks, number_format: Format) -> Scaled:
+    """NVFP4, in Transformer Engine's arithmetic: an E4M3 scale for each block, under one for the tensor."""
+    amax, largest = blocks.amax(), number_format.largest
+    factor = _tensor_factor(amax, E4M3.largest * largest)
+    return _under_tensor_scale(blocks, amax * (factor * (1 / largest)), factor.reciprocal())
+
+
+def four_over_six(blocks: Blocks, number_format: Format) -> Scaled:
+    """`two_level`, but a block's amax goes to 4 and not to 6 where that leaves less squared error.
+
+    E2M1 has nothing between the two. The tensor's scale leaves room for block scales that are 1.5 × larger.
+    """
+    amax, largest = blocks.amax(), number_format.largest
+    factor = _tensor_factor(amax, 256 * largest)
+    tensor_scale, exact = factor.reciprocal(), amax / largest * factor
+    six, four = (_under_tensor_scale(blocks, each, tensor_scale) for each in (exact, 1.5 * exact))
+
+    def error(choice: Scaled) -> torch.Tensor:  # relative to the tensor's scale, so that no square overflows
+        return blocks.mean(
+            (number_format.round(choice.values) * choice.scales - blocks.values * factor).square()
+        )
+
+    to_four = error(four) < error(six)
+    return Scaled(
+        four.values.where(to_four, six.values), four.scales.where(to_four, six.scales), tensor_scale
+    )
 
 
 def nv(blocks: Blocks, number_format: Format) -> Scaled:
-    """NVFP4: an E4M3 scale for each block, under an fp32 scale for the tensor."""
+    """`two_level` as torchao has it: no block's scale falls below E4M3's smallest normal value."""
     amax, largest = blocks.amax(), number_format.largest
-    overall = amax.max().clamp(min=_TINY) / (E4M3.largest * largest)
-    scales = overall * E4M3.round((amax / largest / overall).clamp(min=2.0**E4M3.min_exponent))
-    return blocks.values / scales, scales
+    tensor_scale = amax.max().clamp(min=_TINY) / (E4M3.largest * largest)
+    scales = E4M3.round((amax / largest / tensor_scale).clamp(min=2.0**E4M3.min_exponent))
+    return Scaled(blocks.values / (tensor_scale * scales), scales, tensor_scale)
 
 
-SCALINGS: dict[str, ScalingRule] = {"absmax": absmax, "absmean": absmean, "mx": mx, "nv": nv}
+SCALINGS: dict[str, ScalingRule] = {
+    rule.__name__: rule
+    for rule in (absmax, absmean, pow2, mx, mx_unclipped, mx_std, two_level, four_over_six, nv)
+}
+# The format that a rule's block scales fit, where that is narrower than fp32. It decides on the kernel.
+SCALE_FORMATS = {
+    **dict.fromkeys(("pow2", "mx", "mx_unclipped", "mx_std"), "e8m0"),
+    **dict.fromkeys(("two_level", "four_over_six", "nv"), "e4m3"),
+}

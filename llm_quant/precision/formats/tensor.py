@@ -9,6 +9,7 @@ a `QuantizedTensor`.
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from llm_quant.precision.formats.format import Format
 
@@ -17,9 +18,13 @@ class Rounded(NamedTuple):
     values: torch.Tensor  # on the format's grid: (rows, blocks, block size), the last block padded with zeros
     scales: torch.Tensor  # fp32: (rows, blocks, 1), or (1, 1, 1) for the whole tensor
     columns: int
+    tensor_scale: torch.Tensor | None = None  # above the scales, where those are of a narrow format
+
+    def whole_scales(self) -> torch.Tensor:
+        return self.scales if self.tensor_scale is None else self.tensor_scale * self.scales
 
     def dequantize(self) -> torch.Tensor:
-        return (self.values * self.scales).flatten(1)[:, : self.columns]
+        return (self.values * self.whole_scales()).flatten(1)[:, : self.columns]
 
     def pack(self, number_format: Format, column_major: bool = False) -> "QuantizedTensor":
         """`column_major` lets a compiled kernel leave a transposed matrix as it lies: twice as fast."""
@@ -28,7 +33,9 @@ class Rounded(NamedTuple):
             codes = number_format.encode(matrix.T).T
         else:
             codes = number_format.encode(matrix)
-        return QuantizedTensor(codes, self.scales, number_format, self.values.shape, self.columns)
+        return QuantizedTensor(
+            codes, self.scales, number_format, self.values.shape, self.columns, self.tensor_scale
+        )
 
 
 class QuantizedTensor(NamedTuple):
@@ -37,16 +44,19 @@ class QuantizedTensor(NamedTuple):
     format: Format
     blocks_shape: torch.Size
     columns: int
+    tensor_scale: torch.Tensor | None = None
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes
+        return sum(part.nbytes for part in self if torch.is_tensor(part))
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
-        return self._replace(codes=self.codes.to(device), scales=self.scales.to(device))
+        parts: list[Any] = [part.to(device) if torch.is_tensor(part) else part for part in self]
+        return QuantizedTensor(*parts)
 
     def unpack(self) -> Rounded:
-        return Rounded(self.format.decode(self.codes, self.blocks_shape), self.scales, self.columns)
+        values = self.format.decode(self.codes, self.blocks_shape)
+        return Rounded(values, self.scales, self.columns, self.tensor_scale)
 
     def dequantize(self) -> torch.Tensor:
         return self.unpack().dequantize()
@@ -55,11 +65,18 @@ class QuantizedTensor(NamedTuple):
         """Integers as a packed export holds them: unsigned even in 8 bits, and never across two bytes."""
         offset = int(self.format.largest)
         bits = next(bits for bits in (2, 4, 8) if 2 * offset < 2**bits)
-        codes = self.unpack().pack(Format("exported", bits, offset)).codes
+        rounded = self.unpack()
+        codes = rounded.pack(Format("exported", bits, offset)).codes
         about = {"bits": bits, "offset": offset, "shape": list(self.blocks_shape), "columns": self.columns}
-        return {"codes": codes, "scales": self.scales.contiguous()}, about
+        return {"codes": codes, "scales": rounded.whole_scales().contiguous()}, about
 
     @classmethod
     def from_export(cls, codes: torch.Tensor, scales: torch.Tensor, about: dict) -> "QuantizedTensor":
         number_format = Format("exported", about["bits"], about["offset"])
         return cls(codes, scales, number_format, torch.Size(about["shape"]), about["columns"])
+
+
+def pad_matrix(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
+    """Row-major, with zeros added up to the given multiples."""
+    rows, columns = -matrix.shape[0] % row_multiple, -matrix.shape[1] % column_multiple
+    return (F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix).contiguous()

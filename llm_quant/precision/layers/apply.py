@@ -10,6 +10,8 @@ from torch import nn
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.layers.history import AmaxHistory
+from llm_quant.precision.layers.matmuls import LayerState
 from llm_quant.precision.recipes.choices import Choice, Layer, choose_layers, parse_quantization
 from llm_quant.precision.recipes.recipe import Recipe
 
@@ -55,7 +57,7 @@ def is_transposed(module: nn.Module) -> bool:
     return _OTHER_LINEARS.get(type(module).__name__, False)
 
 
-def _is_embedding(module: nn.Module) -> bool:
+def is_embedding(module: nn.Module) -> bool:
     if type(module).forward is nn.Embedding.forward:
         return module.max_norm is None and not (module.sparse or module.scale_grad_by_freq)
     return isinstance(module, layers.Embedding)
@@ -66,41 +68,65 @@ def compute_dtype(module: nn.Module) -> torch.dtype:
     return getattr(module, "compute_dtype", None) or next(module.parameters(recurse=False)).dtype
 
 
+class QuantizableLayers:
+    """Those of a model, found while it is whole, so that they are still known once a layout has cut it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        names = layer_names(model)
+        self.modules = {
+            Layer(component, path, names[path]): module
+            for component, path, module in weighted_modules(model)
+            if is_linear(module) or is_embedding(module)
+        }
+        self._dtypes = {layer: compute_dtype(module) for layer, module in self.modules.items()}
+
+    def choose(self, quantization: Any) -> dict[Layer, Recipe | None]:
+        """The layers that a `quantization` setting reaches, with their recipes."""
+        choices, chosen = parse_quantization(quantization), {}
+        for layer, key in choose_layers(choices, list(self.modules)).items():
+            choice = choices[key]
+            self._check(key, choice, layer)
+            chosen[layer] = choice if isinstance(choice, Recipe) else None
+        return chosen
+
+    def histories(self) -> dict[str, AmaxHistory]:
+        states = {layer.name: getattr(module, "quant_state", None) for layer, module in self.modules.items()}
+        return {name: state.history for name, state in states.items() if state and state.history}
+
+    def _check(self, key: str, choice: Choice, layer: Layer) -> None:
+        if isinstance(choice, torch.dtype) and choice != self._dtypes[layer]:
+            raise InputError(
+                f"quantization[{key!r}] asks for {dtype_name(choice)}, but {layer.name} is "
+                f"{dtype_name(self._dtypes[layer])}. Set the model's dtype to match, or use None for no "
+                "recipe."
+            )
+        if isinstance(choice, Recipe) and choice.weights is None and is_embedding(self.modules[layer]):
+            raise InputError(
+                f"quantization[{key!r}]: {layer.name} has only weights, and {choice.name} leaves those alone."
+            )
+
+
 def apply_quantization(model: nn.Module, quantization: Any) -> None:
     """Give the chosen layers their recipes, in place. Parameters and state-dict keys stay as they are."""
-    choices, names = parse_quantization(quantization), layer_names(model)
-    modules = {
-        Layer(component, path, names[path]): module
-        for component, path, module in weighted_modules(model)
-        if is_linear(module) or _is_embedding(module)
-    }
-    winners = choose_layers(choices, list(modules))
-    for layer, key in winners.items():
-        _check(key, choices[key], layer.name, modules[layer])
-    for layer, key in winners.items():
-        choice = choices[key]
-        _set_recipe(modules[layer], choice if isinstance(choice, Recipe) else None)
+    found = QuantizableLayers(model)
+    for layer, chosen in found.choose(quantization).items():
+        module = found.modules[layer]
+        set_recipe(module, chosen, torch.device("cpu") if module.weight.is_meta else module.weight.device)
 
 
-def _check(key: str, choice: Choice, name: str, module: nn.Module) -> None:
-    if isinstance(choice, torch.dtype) and choice != compute_dtype(module):
-        raise InputError(
-            f"quantization[{key!r}] asks for {dtype_name(choice)}, but {name} is "
-            f"{dtype_name(compute_dtype(module))}. Set the model's dtype to match, or use None for no recipe."
-        )
-    if isinstance(choice, Recipe) and choice.weights is None and _is_embedding(module):
-        raise InputError(
-            f"quantization[{key!r}]: {name} has only weights, and {choice.name} leaves those alone."
-        )
-
-
-def _set_recipe(module: nn.Module, chosen: Recipe | None) -> None:
-    vars(module).update(recipe=chosen, probe=None)
+def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -> None:
+    """A history of amaxes goes on if the new recipe has one of the same length."""
+    earlier, state = getattr(module, "quant_state", None), LayerState()
+    if chosen is not None and chosen.history:
+        state.history = AmaxHistory(chosen.history, device)
+        if earlier is not None and earlier.history is not None and earlier.history.length == chosen.history:
+            state.history.load(earlier.history.to_json())
+    vars(module).update(recipe=chosen, quant_state=None if chosen is None else state)
     if isinstance(module, layers.Linear | layers.Embedding):
         return
     vars(module).pop("forward", None)
     if chosen is not None:
-        forward = _embedding_forward if _is_embedding(module) else _linear_forward
+        forward = _embedding_forward if is_embedding(module) else _linear_forward
         vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
         if _must_be_called not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_must_be_called)
@@ -119,8 +145,8 @@ def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
         dtype = torch.get_autocast_dtype(device_type)
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(device_type, enabled=False):  # or it would round the emulation's fp32 operands
-        return layers.linear(input, weight, bias, module.recipe, module.probe)
+        return layers.linear(input, weight, bias, module.recipe, module.quant_state)
 
 
 def _embedding_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
-    return layers.embedding(input, module.weight, module.padding_idx, module.recipe, module.probe)
+    return layers.embedding(input, module.weight, module.padding_idx, module.recipe, module.quant_state)

@@ -1,14 +1,17 @@
 """What precision a model really has, read off its layers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import dtype_name, is_native
-from llm_quant.precision.layers.apply import compute_dtype, is_linear, weighted_modules
+from llm_quant.precision.layers.apply import compute_dtype, is_linear, layer_names, weighted_modules
 from llm_quant.precision.layers.kernels import has_kernel
+from llm_quant.precision.layers.names import brief
+from llm_quant.precision.layers.operands import emulation_dtype
+from llm_quant.precision.recipes.built_in import shown_name
 from llm_quant.precision.recipes.choices import COMPONENTS
 from llm_quant.precision.recipes.recipe import PRODUCTS
 
@@ -24,6 +27,7 @@ class Part:
     native: bool
     params: int = 0
     layers: int = 0
+    names: str = "all"  # of the component's layers
 
 
 def uses_tf32(device_type: str) -> bool:
@@ -49,18 +53,20 @@ def _products(module: nn.Module, device_type: str) -> list[tuple[str, bool]]:
         left, right = (None, None) if recipe is None else recipe.operands(product)
         if left is None and right is None:
             products.append(plain)
-        elif left is not None and has_kernel(left, right, device_type):
-            products.append(("int8" if left.format.is_integer else "fp8", True))
+        elif left is not None and has_kernel(left, right, device_type, dtype):
+            products.append((f"{'int' if left.format.is_integer else 'fp'}{left.format.bits}", True))
+        elif recipe is not None and recipe.straight_through:
+            products.append((plain[0], False))
         else:
-            straight_through = recipe is not None and recipe.straight_through
-            products.append((plain[0] if straight_through else "fp32", False))
+            products.append((dtype_name(emulation_dtype(left, right, dtype, device_type)), False))
     return [(_as_run(precision, device_type), native) for precision, native in products]
 
 
 def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
     parts: dict[tuple, Part] = {}
     counted: set[torch.Tensor] = set()
-    for component, _, module in weighted_modules(model):
+    names, members = layer_names(model), defaultdict(list)
+    for component, path, module in weighted_modules(model):
         own = list(module.parameters(recurse=False))
         dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
         if is_linear(module):
@@ -72,11 +78,17 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
             native = is_native(dtype, device_type) and recipe is None
         if not native and computed == "fp32" and dtype != torch.float32:
             computed += f", rounded to {dtype_name(dtype)}"
-        key = (component, dtype_name(own[0].dtype), computed, recipe and recipe.name, native)
+        key = (component, dtype_name(own[0].dtype), computed, recipe and shown_name(recipe), native)
         part = parts.setdefault(key, Part(*key))
         part.layers += 1
         part.params += sum(param.numel() for param in own if param not in counted)
         counted.update(own)
+        members[key].append(names[path])
+    for key, part in parts.items():
+        if others := [
+            name for each in members if each != key and each[0] == part.component for name in members[each]
+        ]:
+            part.names = brief(members[key], others)
     return sorted(parts.values(), key=lambda part: COMPONENTS.index(part.component))
 
 

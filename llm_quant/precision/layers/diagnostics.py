@@ -1,21 +1,31 @@
-"""What quantization and rounding do to one training step, per component."""
+"""What quantization and rounding do to one training step, by layer and by component."""
 
 import contextlib
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import Rounded
-from llm_quant.precision.layers.apply import weighted_modules
+from llm_quant.precision.layers.apply import layer_names, weighted_modules
 from llm_quant.precision.layers.tracing import uncompiled
 from llm_quant.precision.optim.protocol import Optimizer
 
-# Sums by component and kind (a role, or "updates"). They add up over layers, and over ranks.
-Sums = dict[tuple[str, str], torch.Tensor]
+
+class Place(NamedTuple):
+    component: str
+    kind: str  # a role, or "updates", which are measured by component only
+    recipe: str = ""
+    layer: str = ""
+    product: str = ""
+
+
+Sums = dict[Place, torch.Tensor]  # they add up over micro-batches, layers and ranks
 
 _SAMPLED_VALUES = 1 << 16  # per operand, in whole rows spread evenly
 
@@ -27,10 +37,12 @@ def measuring(
     """Measures the step inside, without changing it. `components` are of the optimizer's tensors."""
     sums: Sums = {}
     probed: list[object] = []
-    for component, _, module in weighted_modules(model):
+    names = layer_names(model)
+    for component, path, module in weighted_modules(model):
         if getattr(module, "recipe", None) is not None:
-            vars(module)["probe"] = functools.partial(_measure_operand, sums, component)
-            probed.append(module)
+            place = Place(component, "", module.recipe.name, names[path] or "layer")
+            module.quant_state.probe = functools.partial(_measure_operand, sums, place)
+            probed.append(module.quant_state)
     with uncompiled(model) if probed else contextlib.nullcontext():
         if isinstance(optimizer, Optimizer):
             optimizer.probe = lambda param, *values: _measure_update(sums, components[param], *values)
@@ -42,16 +54,22 @@ def measuring(
                 vars(each)["probe"] = None
 
 
-def _add(sums: Sums, key: tuple[str, str], values: torch.Tensor) -> None:
+def _add(sums: Sums, key: Place, values: torch.Tensor) -> None:
     sums[key] = values.double() + sums.get(key, 0)
 
 
 @torch.no_grad()
 def _measure_operand(
-    sums: Sums, component: str, role: str, quantizer: Quantizer, matrix: torch.Tensor, result: Rounded
+    sums: Sums,
+    place: Place,
+    product: str,
+    role: str,
+    quantizer: Quantizer,
+    matrix: torch.Tensor,
+    result: Rounded,
 ) -> None:
     stride = (matrix.numel() // _SAMPLED_VALUES) | 1  # odd, so as not to meet one position of every sequence
-    sample = Rounded(result.values[::stride], result.scales[::stride], result.columns)
+    sample = result._replace(values=result.values[::stride], scales=result.scales[::stride])
     exact, rounded = matrix[::stride].double(), sample.dequantize()
     limits = sample._replace(values=torch.full_like(sample.values, quantizer.format.largest)).dequantize()
     totals = torch.stack(
@@ -59,36 +77,49 @@ def _measure_operand(
             exact.square().sum(),
             (exact - rounded).square().sum(),
             ((rounded == 0) & (exact != 0)).sum(),
-            (exact.abs() > limits * (1 + 1e-6)).sum(),
+            ((exact.abs() > limits * (1 + 1e-6)) & (limits > 0)).sum(),
             exact.count_nonzero(),
         ]
     )
-    _add(sums, (component, role), totals * (len(matrix) / len(exact)))
+    _add(sums, place._replace(kind=role, product=product), totals * (len(matrix) / len(exact)))
 
 
 def _measure_update(
     sums: Sums, component: str, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor
 ) -> None:
     intended, applied = exact - before, stored - before
-    _add(sums, (component, "updates"), torch.stack([intended @ intended, intended @ applied]))
+    _add(sums, Place(component, "updates"), torch.stack([intended @ intended, intended @ applied]))
 
 
 def summarize(*all_sums: Sums) -> dict[str, float]:
-    """Metrics named `diagnostics/COMPONENT/...`; docs/precision.md defines them."""
-    totals: Sums = {}
+    """`diagnostics/LAYER/PRODUCT/...` and `diagnostics/COMPONENT/...`, as docs/precision.md defines them."""
+    by_layer: Sums = {}
+    by_recipe: Sums = {}
     for sums in all_sums:
-        for key, values in sums.items():
-            _add(totals, key, values.cpu())
-    metrics = {}
-    for (component, kind), values in sorted(totals.items()):
-        prefix = f"diagnostics/{component}/{kind}"
-        if not values.isfinite().all() or values[0] == 0:
-            continue  # an fp16 overflow, or nothing but zeros
-        if kind == "updates":
-            metrics[f"{prefix}_lost"] = 1 - (values[1] / values[0]).item()
-            continue
-        signal, noise, underflowed, saturated, count = values.tolist()
-        metrics[f"{prefix}_snr_db"] = 10 * math.log10(signal / noise) if noise else math.inf
-        metrics[f"{prefix}_underflow"] = underflowed / count
-        metrics[f"{prefix}_saturated"] = saturated / count
+        for place, values in sums.items():
+            _add(by_recipe, place._replace(layer="", product=""), values.cpu())
+            if place.layer:
+                _add(by_layer, place, values.cpu())
+    # Only layers with one recipe are pooled. A component with several has the worst of their figures.
+    pooled = defaultdict(list)
+    for place, values in sorted(by_recipe.items()):
+        for name, value in _figures(place.kind, values).items():
+            pooled[f"diagnostics/{place.component}/{name}"].append(value)
+    metrics = {name: (min if name.endswith("_snr_db") else max)(each) for name, each in pooled.items()}
+    for place, values in by_layer.items():
+        for name, value in _figures(place.kind, values).items():
+            metrics[f"diagnostics/{place.layer}/{place.product}/{name}"] = value
     return metrics
+
+
+def _figures(kind: str, values: torch.Tensor) -> dict[str, float]:
+    if not values.isfinite().all() or values[0] == 0:
+        return {}  # an fp16 overflow, or nothing but zeros
+    if kind == "updates":
+        return {"updates_lost": 1 - (values[1] / values[0]).item()}
+    signal, noise, underflowed, saturated, count = values.tolist()
+    return {
+        f"{kind}_snr_db": 10 * math.log10(signal / noise) if noise else math.inf,
+        f"{kind}_underflow": underflowed / count,
+        f"{kind}_saturated": saturated / count,
+    }

@@ -3,11 +3,11 @@
 import functools
 
 import torch
-import torch.nn.functional as F
 
 from llm_quant.precision.formats.dtypes import constant_when_compiled, is_native
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.formats.tensor import QuantizedTensor
+from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded, pad_matrix
+from llm_quant.precision.layers.block_kernels import block_scaled_matmul, has_block_kernel, pack_blocks
 
 _LONGEST_INT32_SUM = 2**17  # of products up to 127 * 127
 # The row-wise fp8 kernel reads scales a whole tile at a time, even beyond their end.
@@ -27,13 +27,28 @@ def _has_rowwise_kernel(left: torch.dtype, right: torch.dtype) -> bool:
     return torch.cuda.get_device_capability() >= (9, 0) and _scaled_mm_works(left, right, True)
 
 
-def has_kernel(left: Quantizer | None, right: Quantizer | None, device_type: str) -> bool:
-    """Whether the device multiplies these two operands as they are stored."""
-    if left is None or right is None or left.format.dtype is None or right.format.dtype is None:
+def has_kernel(
+    left: Quantizer | None, right: Quantizer | None, device_type: str, dtype: torch.dtype = torch.bfloat16
+) -> bool:
+    """Whether the device multiplies these two operands as they are stored, for a layer of this dtype."""
+    if left is None or right is None:
         return False
-    if not isinstance(left.block, str) or not isinstance(right.block, str):
-        return False  # scales that change along the sum cannot be applied after it
+    if left.block_size is not None or right.block_size is not None:
+        return has_block_kernel(left, right, dtype, device_type)
+    if left.format.dtype is None or right.format.dtype is None:
+        return False
     return _has_kernel(left.format.dtype, right.format.dtype, device_type)
+
+
+def for_kernel(quantizer: Quantizer, rounded: Rounded, is_transposed: bool) -> QuantizedTensor:
+    if quantizer.block_size is not None:
+        return pack_blocks(quantizer, rounded)
+    rounded = Rounded(rounded.values, rounded.whole_scales(), rounded.columns, None)
+    if rounded.values.device.type != "cuda":
+        return rounded.pack(quantizer.format, column_major=is_transposed)
+    # A GPU's kernels take rows only, so a weight is turned here, once for all chunks.
+    packed = rounded.pack(quantizer.format)
+    return QuantizedTensor(packed.codes.contiguous(), *packed[1:])  # `_replace` does not compile
 
 
 @functools.cache
@@ -50,8 +65,12 @@ def _scaled_mm_works(left: torch.dtype, right: torch.dtype, rowwise: bool) -> bo
     return bool((product == len(ones)).all())
 
 
-def low_bit_matmul(a: QuantizedTensor, b: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+def low_bit_matmul(
+    a: QuantizedTensor, b: QuantizedTensor, dtype: torch.dtype, is_blocked: bool = False
+) -> torch.Tensor:
     """`a @ b.T`, in fp32 or in `dtype`, for operands that have a kernel."""
+    if is_blocked:
+        return block_scaled_matmul(a, b, dtype)
     operands = (a.codes, a.scales[:, 0], b.codes, b.scales[:, 0])
     return int8_matmul(*operands) if a.codes.dtype == torch.int8 else fp8_matmul(*operands, dtype)
 
@@ -100,9 +119,3 @@ def fp8_matmul(
     a, b = (pad_matrix(matrix.view(torch.uint8), *multiples).view(matrix.dtype) for matrix in (a, b))
     product = torch._scaled_mm(a, b.T, a_scales, b_scales, out_dtype=dtype)
     return product[:rows, :columns].detach()  # autograd forbids in-place work on a Function's view
-
-
-def pad_matrix(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
-    """Row-major, with zeros added up to the given multiples."""
-    rows, columns = -matrix.shape[0] % row_multiple, -matrix.shape[1] % column_multiple
-    return (F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix).contiguous()

@@ -1,22 +1,42 @@
 """The three matmuls of a linear layer, in its dtype or under a recipe.
 
-Each is computed as `left @ right.T`, so that both operands are quantized along their rows.
+Each is computed as `left @ right.T`, so that both operands are rotated and quantized along their rows.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from llm_quant.precision.formats.dtypes import computable
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.rotation import rotate, rotate_back
 from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded
 from llm_quant.precision.fusion import fused
-from llm_quant.precision.layers.kernels import has_kernel, low_bit_matmul
+from llm_quant.precision.layers.history import AmaxHistory
+from llm_quant.precision.layers.kernels import for_kernel, has_kernel, low_bit_matmul
+from llm_quant.precision.layers.operands import (
+    Emulated,
+    Operand,
+    emulated_matmul,
+    emulation_dtype,
+    for_emulation,
+    is_exact_in_bf16,
+)
 from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
 
-# Told of each quantization: the role ("weights", "activations" or "gradients"), the rule, before, after.
-Probe = Callable[[str, Quantizer, torch.Tensor, Rounded], None]
-_Operand = torch.Tensor | QuantizedTensor
+# Told of each quantization: the product, the role, the rule, and the operand before and after.
+Probe = Callable[[str, str, Quantizer, torch.Tensor, Rounded], None]
+_Retraced = tuple[torch.Tensor, torch.Tensor | None]  # an operand's values, and which of them were clipped
+
+
+class LayerState:
+    """What a layer with a recipe holds beside its parameters."""
+
+    def __init__(self) -> None:
+        self.probe: Probe | None = None
+        self.history: AmaxHistory | None = None
+        self.is_stepped = False  # whether an optimizer advances the history. If not, each backward pass does
+        self.step_weights: dict[str, Any] = {}  # `reusable_weights`, by dtype, while a step shares them
 
 
 class LinearMatmuls:
@@ -30,89 +50,202 @@ class LinearMatmuls:
         self,
         weight: torch.Tensor,
         recipe: Recipe | None = None,
-        probe: Probe | None = None,
+        state: LayerState | None = None,
         compiled: bool = False,
     ) -> None:
-        self._weight, self._recipe, self._probe = weight, recipe, probe
-        self._compiled = compiled and probe is None
+        self._weight, self._recipe, self._state = weight, recipe, state
+        self._probe = None if state is None else state.probe
+        self._history = None if state is None else state.history
+        self._compiled = compiled and self._probe is None
         self._straight_through = recipe is not None and recipe.straight_through
-        self._plain: torch.Tensor | None = None
-        self._converted: dict[str, _Operand] = {}
-
-    def round_straight_through(self, role: str, matrix: torch.Tensor) -> torch.Tensor:
-        """For quantization-aware recipes: the rounded values, which all three products then use."""
-        quantizer = getattr(self._recipe, role) if self._straight_through else None
-        if quantizer is None:
-            return matrix
-        return round_operand(role, quantizer, matrix, self._probe).dequantize().to(matrix.dtype)
+        self._rotations: dict[str, torch.Tensor] = {}
+        self._known: dict[str, Any] = {}  # the weight, in each form that has been needed
+        if state is not None and str(weight.dtype) in state.step_weights:
+            self._known.update(state.step_weights[str(weight.dtype)])
 
     def fprop(self, x: torch.Tensor) -> torch.Tensor:
-        return self._multiply(self._operand("forward", 0, x), self._weight_operand("forward"))
+        return self._multiply("forward", self._operand("forward", 0, x), self._weight_operand("forward"))
 
-    def dgrad(self, grad: torch.Tensor) -> torch.Tensor:
-        return self._multiply(self._operand("grad_input", 0, grad), self._weight_operand("grad_input"))
+    def backward(
+        self,
+        grad: torch.Tensor,
+        x: torch.Tensor,
+        wants_x: bool = True,
+        wants_weight: bool = True,
+        add_to: torch.Tensor | None = None,
+    ) -> tuple[Any, Any]:
+        """The gradients of `x` and of the weight, or None. The second may be added to an earlier one."""
+        if self._history is not None:
+            self._history.record(self._weight, x, grad)
+        if self._recipe is None or not self._recipe.retraces_forward:
+            return self._dgrad(grad) if wants_x else None, self._wgrad(
+                grad, x, add_to
+            ) if wants_weight else None
+        # Both products then work on the forward one's rotated operands, and their results are turned back.
+        x, clipped = self._retrace(0, x)
+        grad_x = self._untrace(self._dgrad(grad), clipped) if wants_x else None
+        if not wants_weight:
+            return grad_x, None
+        grad_weight = self._untrace(self._wgrad(grad, x, None), self._retraced_weight()[1])
+        return grad_x, grad_weight if add_to is None else add_to.add_(grad_weight)
 
-    def wgrad(self, grad: torch.Tensor, x: torch.Tensor, add_to: torch.Tensor | None = None) -> torch.Tensor:
+    def end_backward(self) -> None:
+        if self._state is not None and self._history is not None and not self._state.is_stepped:
+            self._history.advance(self._history.seen.clone())
+
+    def round_straight_through(self, x: torch.Tensor) -> torch.Tensor:
+        """For quantization-aware recipes: the rounded activations, which all three products then use."""
+        return self._in_own_basis(0, x) if self._straight_through else x
+
+    def rounded_weight(self) -> torch.Tensor:
+        """For quantization-aware recipes and embeddings, in the weight's dtype."""
+        if "rounded" not in self._known:
+            self._known["rounded"] = self._in_own_basis(1, self._weight)
+        return self._known["rounded"]
+
+    def reusable_weights(self, is_embedding: bool) -> dict[str, Any]:
+        """The weight's forms that every micro-batch of a step would compute alike, in few bytes."""
+        recipe = self._recipe
+        assert recipe is not None
+        if is_embedding or self._straight_through:
+            is_fixed = recipe.weights is not None and recipe.weights.rounding == "nearest"
+            return (
+                {"rounded": self.rounded_weight()}
+                if is_fixed and recipe.is_deterministic("forward", 1)
+                else {}
+            )
+        kept: dict[str, Any] = {"retraced": self._retraced_weight()} if recipe.retraces_forward else {}
+        for product in ("forward", "grad_input"):
+            quantizer = recipe.operands(product)[1]
+            if quantizer is not None and recipe.is_deterministic(product, 1):
+                operand = self._weight_operand(product)
+                if isinstance(operand, Emulated) and is_exact_in_bf16(quantizer):
+                    operand = Emulated(operand.matrix.bfloat16(), operand.scales)
+                kept[product] = operand
+        return kept
+
+    def _dgrad(self, grad: torch.Tensor) -> torch.Tensor:
+        left = self._operand("grad_input", 0, grad)
+        return self._multiply("grad_input", left, self._weight_operand("grad_input"))
+
+    def _wgrad(self, grad: torch.Tensor, x: torch.Tensor, add_to: torch.Tensor | None) -> torch.Tensor:
         left, right = self._operand("grad_weight", 0, grad.T), self._operand("grad_weight", 1, x.T)
         if add_to is None:
-            return self._multiply(left, right)
-        if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor) and left.dtype == add_to.dtype:
-            return add_to.addmm_(left, right.T)
-        return add_to.add_(self._multiply(left, right))
+            return self._multiply("grad_weight", left, right)
+        if self._is_plain("grad_weight") and left[0].dtype == add_to.dtype:
+            return add_to.addmm_(left[0], right[0].T)
+        return add_to.add_(self._multiply("grad_weight", left, right))
 
     def _quantizers(self, product: str) -> tuple[Quantizer | None, Quantizer | None]:
         if self._recipe is None or self._straight_through:
             return None, None
         return self._recipe.operands(product)
 
-    def _weight_operand(self, product: str) -> _Operand:
-        if self._quantizers(product) == (None, None):
-            if self._plain is None:
-                self._plain = computable(self.round_straight_through("weights", self._weight))
-            return self._plain if product == "forward" else self._plain.T
-        if product not in self._converted:
-            weight = self._weight if product == "forward" else self._weight.T
-            self._converted[product] = self._operand(product, 1, weight)
-        return self._converted[product]
+    def _is_plain(self, product: str) -> bool:
+        left, right = self._quantizers(product)
+        return left is None and right is None
 
-    def _operand(self, product: str, side: int, matrix: torch.Tensor) -> _Operand:
-        quantizers, role = self._quantizers(product), PRODUCTS[product][side]
+    def _dtype(self, product: str) -> torch.dtype:
+        return emulation_dtype(*self._quantizers(product), self._weight.dtype, self._weight.device.type)
+
+    def _rotation(self, product: str) -> torch.Tensor | None:
+        rotation = None if self._recipe is None else self._recipe.rotation(product)
+        if rotation is not None and product not in self._rotations:
+            self._rotations[product] = rotation.draw(self._weight.device)
+        return self._rotations.get(product)
+
+    def _amax(self, quantizer: Quantizer, role: str) -> torch.Tensor | None:
+        if self._history is None or not quantizer.history:
+            return None
+        return self._history.amax(role, self._weight.device)
+
+    def _round(self, product: str, side: int, quantizer: Quantizer, matrix: torch.Tensor) -> Rounded:
+        role = PRODUCTS[product][side]
+        rounded = quantizer.round(matrix, self._amax(quantizer, role))
+        if self._probe is not None:
+            self._probe(product, role, quantizer, matrix, rounded)
+        return rounded
+
+    def _weight_operand(self, product: str) -> Operand:
+        is_retraced = product != "forward" and self._recipe is not None and self._recipe.retraces_forward
+        if self._is_plain(product) and not is_retraced:
+            if "plain" not in self._known:
+                weight = self.rounded_weight() if self._straight_through else self._weight
+                self._known["plain"] = weight.to(self._dtype(product))
+            return Emulated(self._known["plain"] if product == "forward" else self._known["plain"].T, None)
+        if product not in self._known:
+            weight = self._retraced_weight()[0] if is_retraced else self._weight
+            self._known[product] = self._operand(product, 1, weight if product == "forward" else weight.T)
+        return self._known[product]
+
+    def _operand(self, product: str, side: int, matrix: torch.Tensor) -> Operand:
+        quantizers = self._quantizers(product)
         quantizer = quantizers[side]
-        if quantizer is None:
-            return computable(matrix) if quantizers[1 - side] is None else matrix.float()
-        if not has_kernel(quantizers[0], quantizers[1], matrix.device.type):
-            return round_operand(role, quantizer, matrix, self._probe).dequantize()
         is_transposed = product == "grad_weight" or (product, side) == ("grad_input", 1)
+        rotation = None if self._is_plain(product) else self._rotation(product)
+        if rotation is not None:
+            matrix = rotate(matrix, rotation, is_transposed)
+        if quantizer is None:
+            return Emulated(matrix.to(self._dtype(product)), None)
+        if not has_kernel(quantizers[0], quantizers[1], matrix.device.type, self._weight.dtype):
+            return for_emulation(
+                quantizer, self._round(product, side, quantizer, matrix), self._dtype(product)
+            )
         if self._compiled:
-            return fused(_quantize_for_kernel)(quantizer, matrix.detach(), is_transposed)
-        return _for_kernel(quantizer, round_operand(role, quantizer, matrix, self._probe), is_transposed)
+            amax = self._amax(quantizer, PRODUCTS[product][side])
+            return fused(_quantize_for_kernel)(quantizer, matrix.detach(), amax, is_transposed)
+        return for_kernel(quantizer, self._round(product, side, quantizer, matrix), is_transposed)
 
-    def _multiply(self, left: _Operand, right: _Operand) -> torch.Tensor:
-        if not isinstance(left, QuantizedTensor) and not isinstance(right, QuantizedTensor):
-            return left @ right.T
-        assert isinstance(left, QuantizedTensor) and isinstance(right, QuantizedTensor)
+    def _multiply(self, product: str, left: Any, right: Any) -> torch.Tensor:
+        if isinstance(left, Emulated):
+            return emulated_matmul(left, right, self._dtype(product))
+        quantizer = self._quantizers(product)[0]
+        is_blocked = quantizer is not None and quantizer.block_size is not None
         if self._compiled and left.codes.dtype == torch.int8:
             return fused(_rounded_matmul)(left, right, self._weight.dtype)
-        return low_bit_matmul(left, right, self._weight.dtype)
+        return low_bit_matmul(left, right, self._weight.dtype, is_blocked)
+
+    def _in_own_basis(self, side: int, matrix: torch.Tensor) -> torch.Tensor:
+        """An operand of the forward product: rotated, rounded, and rotated back."""
+        quantizer, rotation = getattr(self._recipe, PRODUCTS["forward"][side]), self._rotation("forward")
+        if quantizer is None:
+            return matrix
+        if rotation is None:
+            return self._round("forward", side, quantizer, matrix).dequantize().to(matrix.dtype)
+        rounded = self._round("forward", side, quantizer, rotate(matrix, rotation)).dequantize()
+        return rotate_back(rounded, rotation, matrix.shape[1]).to(matrix.dtype)
+
+    def _retrace(self, side: int, matrix: torch.Tensor) -> _Retraced:
+        """Rounds an operand as the forward product did. Keeping it from then would cost memory."""
+        recipe, rotation = self._recipe, self._rotation("forward")
+        assert recipe is not None
+        quantizer = recipe.operands("forward")[side]
+        matrix = matrix if rotation is None else rotate(matrix, rotation)
+        if quantizer is None:
+            return matrix, None
+        scaled = quantizer.scale(matrix, self._amax(quantizer, PRODUCTS["forward"][side]))
+        columns, clipped = matrix.shape[1], None
+        if recipe.mask_clipped:
+            clipped = (scaled.values.abs() >= quantizer.format.largest).flatten(1)[:, :columns]
+        if recipe.reuse_forward:
+            matrix = quantizer.round_scaled(scaled, columns).dequantize().to(matrix.dtype)
+        return matrix, clipped
+
+    def _retraced_weight(self) -> _Retraced:
+        if "retraced" not in self._known:
+            self._known["retraced"] = self._retrace(1, self._weight)
+        return self._known["retraced"]
+
+    def _untrace(self, grad: torch.Tensor, clipped: torch.Tensor | None) -> torch.Tensor:
+        rotation = self._rotation("forward")
+        grad = grad if clipped is None else grad * ~clipped  # a product, so that an overflow stays NaN
+        return grad if rotation is None else rotate_back(grad, rotation, self._weight.shape[1])
 
 
-def round_operand(role: str, quantizer: Quantizer, matrix: torch.Tensor, probe: Probe | None) -> Rounded:
-    rounded = quantizer.round(matrix)
-    if probe is not None:
-        probe(role, quantizer, matrix, rounded)
-    return rounded
-
-
-def _for_kernel(quantizer: Quantizer, rounded: Rounded, is_transposed: bool) -> QuantizedTensor:
-    if rounded.values.device.type != "cuda":
-        return rounded.pack(quantizer.format, column_major=is_transposed)
-    # A GPU's kernels take rows only, so a weight is turned here, once for all chunks.
-    packed = rounded.pack(quantizer.format)
-    return QuantizedTensor(packed.codes.contiguous(), *packed[1:])  # `_replace` does not compile
-
-
-def _quantize_for_kernel(quantizer: Quantizer, matrix: torch.Tensor, is_transposed: bool) -> QuantizedTensor:
-    return _for_kernel(quantizer, quantizer.round(matrix), is_transposed)
+def _quantize_for_kernel(
+    quantizer: Quantizer, matrix: torch.Tensor, amax: torch.Tensor | None, is_transposed: bool
+) -> QuantizedTensor:
+    return for_kernel(quantizer, quantizer.round(matrix, amax), is_transposed)
 
 
 def _rounded_matmul(left: QuantizedTensor, right: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Layers that compute in the dtype of their weights, natively or emulated, and take a recipe."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import is_native
-from llm_quant.precision.layers.matmuls import LinearMatmuls, Probe, round_operand
+from llm_quant.precision.layers.history import AmaxHistory
+from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
 from llm_quant.precision.recipes.recipe import Recipe
 
 
@@ -21,16 +23,16 @@ class _Linear(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         recipe: Recipe | None,
-        probe: Probe | None,
+        state: LayerState | None,
     ) -> torch.Tensor:
-        matmuls = LinearMatmuls(weight, recipe, probe)
-        rows = matmuls.round_straight_through("activations", x)
+        matmuls = LinearMatmuls(weight, recipe, state)
+        rows = matmuls.round_straight_through(x)
         if recipe and recipe.straight_through and recipe.weights and recipe.weights.rounding == "stochastic":
             # Rounding again in the backward pass would draw other values, so these are kept.
-            weight, recipe = matmuls.round_straight_through("weights", weight), None
+            weight, recipe = matmuls.rounded_weight(), None
             matmuls = LinearMatmuls(weight)
         ctx.save_for_backward(rows, weight)
-        ctx.recipe, ctx.probe = recipe, probe
+        ctx.recipe, ctx.state = recipe, state
         y = matmuls.fprop(rows)
         # Cast, or Inductor fuses a 16-bit bias into an fp32 matmul, which cannot take it.
         return (y if bias is None else y.add_(bias.to(y.dtype))).to(x.dtype)
@@ -38,11 +40,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        matmuls = LinearMatmuls(weight, ctx.recipe, ctx.probe)
+        matmuls = LinearMatmuls(weight, ctx.recipe, ctx.state)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        grad_x, grad_weight = matmuls.backward(grad, x, wants_x, wants_weight)
+        matmuls.end_backward()
         return (
-            matmuls.dgrad(grad).to(x.dtype) if wants_x else None,
-            matmuls.wgrad(grad, x).to(weight.dtype) if wants_weight else None,
+            grad_x.to(x.dtype) if wants_x else None,
+            grad_weight.to(weight.dtype) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
             None,
@@ -54,12 +58,12 @@ def linear(
     weight: torch.Tensor,
     bias: torch.Tensor | None = None,
     recipe: Recipe | None = None,
-    probe: Probe | None = None,
+    state: LayerState | None = None,
 ) -> torch.Tensor:
     x = x.to(weight.dtype)
     if x.numel() == 0 or (recipe is None and is_native(weight.dtype, x.device.type)):
         return F.linear(x, weight, bias)
-    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, recipe, probe)
+    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, recipe, state)
     return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
 
 
@@ -68,14 +72,15 @@ def embedding(
     weight: torch.Tensor,
     padding_idx: int | None = None,
     recipe: Recipe | None = None,
-    probe: Probe | None = None,
+    state: LayerState | None = None,
 ) -> torch.Tensor:
     """A look-up has no matmul, so a recipe rounds the table, and the gradient goes straight through."""
     if recipe is not None and recipe.weights is not None:
-        with torch.no_grad():
-            rounded = round_operand("weights", recipe.weights, weight, probe)
-        exact = embedding(ids, weight, padding_idx)
-        return F.embedding(ids, rounded.dequantize()).to(weight.dtype) + (exact - exact.detach())
+        matmuls, exact = LinearMatmuls(weight.detach(), recipe, state), embedding(ids, weight, padding_idx)
+        rounded = F.embedding(ids, matmuls.rounded_weight())
+        if exact.requires_grad and state is not None and state.history is not None:
+            exact.register_hook(functools.partial(_record_table, matmuls, state.history, weight))
+        return rounded + (exact - exact.detach())
     if weight.dtype == torch.float32 or weight.is_cuda:
         return F.embedding(ids, weight, padding_idx)
     # The CPU kernel sums a repeated token's gradients in 16 bits, which loses most of a frequent token's.
@@ -83,20 +88,28 @@ def embedding(
     return F.embedding(places, F.embedding(distinct, weight, padding_idx).float()).to(weight.dtype)
 
 
+def _record_table(
+    matmuls: LinearMatmuls, history: AmaxHistory, weight: torch.Tensor, grad: torch.Tensor
+) -> None:
+    none = weight.new_zeros(1)
+    history.record(weight, none, none)
+    matmuls.end_backward()
+
+
 class Linear(nn.Linear):
     recipe: Recipe | None = None
-    probe: Probe | None = None
+    quant_state: LayerState | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self.weight, self.bias, self.recipe, self.probe)
+        return linear(x, self.weight, self.bias, self.recipe, self.quant_state)
 
 
 class Embedding(nn.Embedding):
     recipe: Recipe | None = None
-    probe: Probe | None = None
+    quant_state: LayerState | None = None
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return embedding(ids, self.weight, self.padding_idx, self.recipe, self.probe)
+        return embedding(ids, self.weight, self.padding_idx, self.recipe, self.quant_state)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -93,8 +93,9 @@ class MasterWeights(Optimizer):
                 state[name] = value.to(param.device, copy=True).reshape(shape)
             elif torch.is_tensor(value):
                 state[name] = value.to(param.device if counts_on_device else "cpu", copy=True)
+        master = state.pop("master", None)
         if param in self.masters:
-            self.masters[param].copy_(state.pop("master"))
+            self.masters[param].copy_(master)
         self.inner.state[self.masters.get(param, param)] = state
 
     def state_dict(self) -> dict[str, Any]:

@@ -41,6 +41,9 @@ class Optimizer(torch.optim.Optimizer):
         by_rounding = dtype == torch.bfloat16 and "stochastic" in self.updates
         return chosen or ("stochastic" if by_rounding else "master")
 
+    def keeps_master(self, param: torch.Tensor) -> bool:
+        return self.update_rule(param.dtype, self.update) == "master"
+
     @property
     def mup_settings(self) -> dict[str, Any] | None:
         """The arguments of `parameter_groups`. None unless its groups scale with the width as Adam's do."""

@@ -8,7 +8,8 @@ import torch
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.dtypes import find_dtype
-from llm_quant.precision.recipes.recipe import Recipe, recipe
+from llm_quant.precision.recipes.built_in import recipe
+from llm_quant.precision.recipes.recipe import Recipe
 
 COMPONENTS = ("embed", "decoder", "layernorm", "head")
 

@@ -8,19 +8,21 @@
 So each role is an operand twice, and is quantized afresh each time, along the axis that is summed over.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.format import E2M1, E4M3, E5M2, INT4, INT8, TERNARY
+from llm_quant.errors import InputError
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.rotation import Hadamard
 
+ROLES = ("weights", "activations", "gradients")
 PRODUCTS = {
     "forward": ("activations", "weights"),
     "grad_input": ("gradients", "weights"),
     "grad_weight": ("gradients", "activations"),
 }
-_SECOND_USES = ("weights_for_grad_input", "activations_for_grad_weight", "gradients_for_grad_weight")
+SECOND_USES = ("weights_for_grad_input", "activations_for_grad_weight", "gradients_for_grad_weight")
+ROTATIONS = tuple(f"{product}_rotation" for product in PRODUCTS)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Recipe:
     """A quantizer for each of the six operands; None leaves one in the layer's dtype.
 
     A role's second use has the quantizer of its first, unless `ROLE_for_PRODUCT` gives it another.
-    A product that is switched off runs in the layer's dtype.
+    A product that is switched off runs in the layer's dtype. `PRODUCT_rotation` turns both its operands.
     """
 
     name: str
@@ -41,26 +43,67 @@ class Recipe:
     weights_for_grad_input: Quantizer | Literal["same"] | None = "same"
     activations_for_grad_weight: Quantizer | Literal["same"] | None = "same"
     gradients_for_grad_weight: Quantizer | Literal["same"] | None = "same"
+    forward_rotation: Hadamard | None = None
+    grad_input_rotation: Hadamard | None = None
+    grad_weight_rotation: Hadamard | None = None
+    reuse_forward: bool = False  # the backward products start from the values that the forward one rounded
+    mask_clipped: bool = False  # a value that the forward product clipped gets no gradient
+    version: int = 1  # of a built-in recipe's definition
 
     def __post_init__(self) -> None:
-        given = [key for key in _SECOND_USES if getattr(self, key) != "same"]
-        for key in ("weights", "activations", "gradients", *given):
-            if not isinstance(getattr(self, key), Quantizer | None):
-                raise InputError(f'Recipe {self.name!r}: {key} takes None or, say, Quantizer("int8").')
-        for product in PRODUCTS:
-            if not isinstance(getattr(self, product), bool):
-                raise InputError(f"Recipe {self.name!r}: {product} takes True or False.")
+        self._check_types()
         if self.straight_through and not (self.forward and self.grad_input and self.grad_weight):
-            raise InputError(
-                f"Recipe {self.name!r} quantizes no gradients, so it has no product to switch off."
-            )
+            self._refuse("quantizes no gradients, so it has no product to switch off")
+        if self.straight_through and (
+            self.grad_input_rotation or self.grad_weight_rotation or self.mask_clipped
+        ):
+            self._refuse("quantizes no gradients, so it takes no mask_clipped, and only a forward_rotation")
         if not any(self.operands(product) != (None, None) for product in PRODUCTS):
-            raise InputError(f"Recipe {self.name!r} quantizes nothing. Use None for no recipe.")
+            self._refuse("quantizes nothing. Use None for no recipe")
+        if (self.straight_through or self.retraces_forward) and self._rotates_at_random("forward"):
+            self._refuse("repeats the forward rotation in the backward pass, so its signs cannot be random")
+        if self.retraces_forward and not all(self.is_deterministic("forward", side) for side in (0, 1)):
+            self._refuse("repeats the forward rounding in the backward pass, so that cannot be stochastic")
+        if len({each.history for each in self.quantizers.values()} - {0}) > 1:
+            self._refuse("has histories of several lengths. Give them one")
+        if self.history and (self.reuse_forward or any(map(self.rotation, PRODUCTS))):
+            self._refuse("has a history of its inputs' amaxes, so it takes no rotation and no reuse_forward")
+
+    def _check_types(self) -> None:
+        for key in (*ROLES, *SECOND_USES):
+            value = getattr(self, key)
+            if not isinstance(value, Quantizer | None) and (key in ROLES or value != "same"):
+                raise InputError(f'Recipe {self.name!r}: {key} takes None or, say, Quantizer("int8").')
+        for key in (*PRODUCTS, "reuse_forward", "mask_clipped"):
+            if not isinstance(getattr(self, key), bool):
+                raise InputError(f"Recipe {self.name!r}: {key} takes True or False.")
+        for key in ROTATIONS:
+            if not isinstance(getattr(self, key), Hadamard | None):
+                raise InputError(f"Recipe {self.name!r}: {key} takes None or, say, Hadamard(32).")
+
+    def _refuse(self, why: str) -> None:
+        raise InputError(f"Recipe {self.name!r} {why}.")
+
+    @property
+    def quantizers(self) -> dict[str, Quantizer]:
+        """By field."""
+        given = {key: getattr(self, key) for key in (*ROLES, *SECOND_USES)}
+        return {key: each for key, each in given.items() if isinstance(each, Quantizer)}
+
+    @property
+    def history(self) -> int:
+        """For how many steps a layer keeps its amaxes."""
+        return max(each.history for each in self.quantizers.values())
 
     @property
     def straight_through(self) -> bool:
         """Quantization-aware training: the backward pass uses the values that the forward pass saw."""
-        return self.gradients is None and all(isinstance(getattr(self, key), str) for key in _SECOND_USES)
+        return self.gradients is None and all(isinstance(getattr(self, key), str) for key in SECOND_USES)
+
+    @property
+    def retraces_forward(self) -> bool:
+        """Whether the backward products need to know how the forward one rounded its operands."""
+        return (self.reuse_forward or self.mask_clipped) and self.forward and not self.straight_through
 
     def operands(self, product: str) -> tuple[Quantizer | None, Quantizer | None]:
         """The quantizers of the product's left and right operand."""
@@ -71,46 +114,18 @@ class Recipe:
 
     def _quantizer(self, role: str, product: str) -> Quantizer | None:
         key = f"{role}_for_{product}"
-        own: Any = getattr(self, key) if key in _SECOND_USES else "same"
+        own: Any = getattr(self, key) if key in SECOND_USES else "same"
         return getattr(self, role) if isinstance(own, str) else own
 
+    def rotation(self, product: str) -> Hadamard | None:
+        left, right = self.operands(product)
+        return None if left is None and right is None else getattr(self, f"{product}_rotation")
 
-def _scaled(name: str, operands: Quantizer, **for_gradients: Any) -> Recipe:
-    return Recipe(name, operands, operands, replace(operands, **for_gradients))
+    def _rotates_at_random(self, product: str) -> bool:
+        rotation = self.rotation(product)
+        return rotation is not None and rotation.is_random
 
-
-RECIPES = {
-    each.name: each
-    for each in (
-        _scaled("int8", Quantizer(INT8, "row")),
-        _scaled("fp8", Quantizer(E4M3, "tensor"), format=E5M2),
-        _scaled("fp8_rowwise", Quantizer(E4M3, "row"), format=E5M2),
-        _scaled("mxfp8", Quantizer(E4M3, 32, "mx")),
-        # Four bits are too few to round gradients to the nearest value: the bias adds up over steps.
-        _scaled("mxfp4", Quantizer(E2M1, 32, "mx"), rounding="stochastic"),
-        _scaled("nvfp4", Quantizer(E2M1, 16, "nv"), rounding="stochastic"),
-        Recipe("int8_qat", weights=Quantizer(INT8, "row")),
-        Recipe("int4_qat", weights=Quantizer(INT4, 32)),
-        Recipe("ternary", weights=Quantizer(TERNARY, "tensor", "absmean")),
-    )
-}
-
-
-def recipe(name: str, **changes: Any) -> Recipe:
-    """A built-in recipe with some fields changed. `group_size` sets the block of its weights."""
-    if not isinstance(name, str) or name.lower() not in RECIPES:
-        hint = did_you_mean(str(name), RECIPES)
-        raise InputError(f"There is no recipe {name!r}.{hint} The recipes are {', '.join(RECIPES)}.")
-    base = RECIPES[name.lower()]
-    options = [*(field.name for field in fields(Recipe) if field.name != "name"), "group_size"]
-    for key in changes.keys() - options:
-        raise InputError(f"A recipe has no option {key!r}.{did_you_mean(key, options)}")
-    if not changes:
-        return base
-    label = f"{base.name}({', '.join(f'{key}={value}' for key, value in changes.items())})"
-    changed = replace(base, name=label, **{key: changes[key] for key in changes.keys() - {"group_size"}})
-    if "group_size" not in changes:
-        return changed
-    if changed.weights is None:
-        raise InputError(f"Recipe {label!r} does not quantize weights, so it takes no group_size.")
-    return replace(changed, weights=replace(changed.weights, block=changes["group_size"]))
+    def is_deterministic(self, product: str, side: int) -> bool:
+        """Whether quantizing this operand again would give the same values."""
+        quantizer = self.operands(product)[side]
+        return (quantizer is None or quantizer.rounding == "nearest") and not self._rotates_at_random(product)

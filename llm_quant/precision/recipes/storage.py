@@ -13,13 +13,15 @@ from llm_quant.errors import InputError, first_line
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.formats.format import FORMATS, Format
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.rotation import Hadamard
 from llm_quant.precision.formats.scaling import SCALINGS
 from llm_quant.precision.recipes.choices import Choice
-from llm_quant.precision.recipes.recipe import Recipe
+from llm_quant.precision.recipes.recipe import ROTATIONS, Recipe
 
 _ALWAYS_WRITTEN = {  # never add to these
     Recipe: ("name", "weights", "activations", "gradients", "forward", "grad_input", "grad_weight"),
     Quantizer: ("format", "block", "scaling", "rounding"),
+    Hadamard: ("size", "signs"),
     Format: ("name", "bits", "largest", "mantissa_bits", "min_exponent", "dtype"),
 }
 
@@ -54,7 +56,7 @@ def _fingerprint(quantizer: Quantizer) -> float:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            scaled, scales = quantizer.scale(matrix)
+            scaled, scales, _ = quantizer.scale(matrix)
         if scales.shape != ((1, 1, 1) if quantizer.block == "tensor" else (*scaled.shape[:2], 1)):
             raise ValueError("its scales must have the shape of blocks.amax()")
     except Exception as error:
@@ -67,10 +69,22 @@ def quantization_from_json(saved: dict[str, Any]) -> dict[str, Choice]:
     return {key: _recipe(each) if isinstance(each, dict) else None for key, each in saved.items()}
 
 
+def with_stored_definitions(quantization: dict[str, Choice], saved: dict[str, Any]) -> dict[str, Choice]:
+    """Where `saved` has an earlier version of the same built-in recipe, that takes its place."""
+    kept = dict(quantization)
+    for key, choice in quantization.items():
+        stored = saved.get(key)
+        is_same = isinstance(choice, Recipe) and isinstance(stored, dict) and stored["name"] == choice.name
+        if is_same and saved[key].get("version", 1) < getattr(choice, "version", 1):
+            kept[key] = _recipe(saved[key])
+    return kept
+
+
 def _recipe(saved: dict[str, Any]) -> Recipe:
-    fields: dict[str, Any] = {
-        key: _quantizer(each) if isinstance(each, dict) else each for key, each in saved.items()
-    }
+    fields = dict(saved)
+    for key, each in saved.items():
+        if isinstance(each, dict):
+            fields[key] = Hadamard(**each) if key in ROTATIONS else _quantizer(each)
     return Recipe(**fields)
 
 

@@ -30,11 +30,16 @@ def launch_config(setup: Setup) -> dict[str, Any]:
     return {**setup.config.values, "parallel": {"pipeline": parallel.pipeline, "tensor": tensor}}
 
 
-def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None, compiled: bool = False) -> Engine:
+def build_engine(
+    setup: Setup, world: World, checkpoint: Checkpoint | None, compiled: bool = False, entry: int = 0
+) -> Engine:
+    """With the recipes of that `entry` of the config's `quantizations`."""
     config, layout, spec = setup.config, setup.layout, setup.spec
     model = spec.build()
     stored = checkpoint or setup.start
     weights = stored.weight if stored else spec.first_weights(model, config.seed)
+    if checkpoint is not None and setup.branch is not None:  # its dtypes may be wider than the trunk's
+        weights = checkpoint.exact_weight
     is_whole = not spec.cuts_itself and not layout.is_cut
     if is_whole:
         for shard in whole_shards(model).values():  # some optimizers make their state at once
@@ -44,13 +49,14 @@ def build_engine(setup: Setup, world: World, checkpoint: Checkpoint | None, comp
 
     plugin = QuantPlugin(
         _inner_plugin(layout),
-        config.quantization,
+        config.quantizations[entry],
         weight_update=config.weight_update,
         loss_scale=config.loss_scale,
         weights=None if is_whole else weights,
     )
     booster = Booster(plugin=plugin)
     boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))
+    optimizer.recipes.compiled = compiled
     frozen = set(setup.model.frozen)
     for shard in optimizer.partition.shards:  # only now: see `Freezing`
         if shard.name in frozen:

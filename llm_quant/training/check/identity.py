@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from llm_quant.errors import InputError
+from llm_quant.precision.recipes.schedule import schedule_to_json
 from llm_quant.precision.recipes.storage import quantization_to_json
 from llm_quant.runs.defaults import without_defaults
 from llm_quant.runs.identity import STARTING_WEIGHTS, Identity
@@ -22,6 +23,7 @@ def identity_of(setup: Setup) -> Identity:
         "model.type": model.spec.family,
         **{f"model.{key}": value for key, value in arguments.items()},
         "quantization": quantization_to_json(config.quantization),
+        "quantization_schedule": schedule_to_json(config.quantization_schedule),
         "WEIGHT_UPDATE": config.weight_update,
         "optimizer.type": config.optimizer.family,
         **{f"optimizer.{key}": value for key, value in config.optimizer.arguments.items()},
@@ -29,6 +31,7 @@ def identity_of(setup: Setup) -> Identity:
         "clip_grad_norm": config.clip_grad_norm,
         "loss": config.loss,
         "INIT_FROM": config.init_from,
+        "BRANCH_FROM": config.branch_from,
         "SEED": config.seed,
         "SEQ_LENGTH": config.seq_length,
         "the global batch": setup.layout.global_batch,

@@ -11,17 +11,17 @@ from llm_quant.models.stored import check_family
 from llm_quant.runs.folder import RunFolder
 
 
-def open_init_from(config: RunConfig, out: Path | None) -> Pretrained | None:
-    """A run that has a checkpoint no longer needs its source, which may since have been purged."""
+def open_init_from(config: RunConfig, out: Path | None, trunk: Path | None) -> Pretrained | None:
+    """With a checkpoint, its own or a trunk's, a run no longer needs its source, which may be gone."""
     if config.init_from is None:
         return None
     key = "model.pretrained" if "pretrained" in config.model else "INIT_FROM"
     try:
         start = open_pretrained(config.init_from, key, config.model["type"])
     except InputError:
-        if out is None or not list_checkpoints(RunFolder(out).checkpoints):
+        if trunk is None and (out is None or not list_checkpoints(RunFolder(out).checkpoints)):
             raise
-        start = open_pretrained(str(out), "--out")
+        start = open_pretrained(str(trunk or out), "BRANCH_FROM" if trunk else "--out")
     check_family(f"{key} {start.name}", start.spec, config.model["type"])
     return start
 

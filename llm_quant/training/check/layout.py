@@ -121,7 +121,7 @@ def _conflict(parallel: Parallel, config: RunConfig, spec: Spec) -> str | None:
         Feature.PIPELINE: parallel.pipeline > 1,
         Feature.ZERO: parallel.zero > 0,
         Feature.ZERO_3: parallel.zero == 3,
-        Feature.CUT_RECIPES: parallel.tensor > 1 and any(config.quantization.values()),
+        Feature.CUT_RECIPES: parallel.tensor > 1 and any(any(each.values()) for each in config.quantizations),
         Feature.CUT_LOSS: parallel.tensor > 1 and has_own_loss(config),
     }
     return in_tensor_mode(spec, parallel.mode).refusal([each for each in asked if asked[each]])

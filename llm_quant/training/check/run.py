@@ -20,6 +20,9 @@ from llm_quant.models.folders import tokenizer_source
 from llm_quant.models.protocol import COMPONENT_DTYPES, Model, Spec
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
+from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.recipes.schedule import in_entry
+from llm_quant.training.check.branch_from import Branch, keep_definitions, open_branch_from
 from llm_quant.training.check.init_from import check_fits, open_init_from
 from llm_quant.training.check.layout import Layout, choose_layout
 from llm_quant.training.check.user_code import check_user_code
@@ -36,16 +39,17 @@ class Setup:
     layout: Layout
     tokenizer: Tokenizer
     start: Pretrained | None  # the weights behind INIT_FROM
+    branch: Branch | None = None  # where BRANCH_FROM is yet to be taken up
     notices: tuple[str, ...] = ()  # shown once the run starts, since many a check leads to none
 
     @property
     def spec(self) -> Spec:
         return self.layout.spec
 
-    def skeleton(self) -> Model:
-        """The whole model with its recipes, on the meta device."""
+    def skeleton(self, entry: int = 0) -> Model:
+        """The whole model on the meta device, with the recipes of one of the config's `quantizations`."""
         model = self.spec.skeleton()
-        apply_quantization(model, self.config.quantization)
+        apply_quantization(model, self.config.quantizations[entry])
         return model
 
 
@@ -59,7 +63,9 @@ def check_run(config: RunConfig, world_size: int, out: Path | None = None) -> Se
 
 
 def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
-    start = open_init_from(config, out)
+    branch = open_branch_from(config, out)
+    config = keep_definitions(config, out, branch)
+    start = open_init_from(config, out, branch.checkpoint if branch else None)
     model = _choose_model(config, start.spec.inherited_arguments() if start else {})
     layout = choose_layout(config, model.spec, world_size)
     spec = layout.spec
@@ -86,10 +92,20 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     for notice in spec.notices(start.spec if start else None):
         logger.warning(notice)
     spec.check_builds()
-    setup = Setup(config, model, layout, tokenizer, start)
-    if config.quantization:
-        setup.skeleton()  # which refuses a pattern that matches nothing
-    return setup
+    if any(config.quantizations):
+        _check_recipes(config, spec)
+    return Setup(config, model, layout, tokenizer, start, branch)
+
+
+def _check_recipes(config: RunConfig, spec: Spec) -> None:
+    """Now, and not at the step where an entry of the schedule would fail."""
+    layers = QuantizableLayers(spec.skeleton())
+    layers.choose(config.quantization)
+    for when, quantization in config.quantization_schedule.items():
+        try:
+            layers.choose(quantization)
+        except InputError as error:
+            raise in_entry(when, error) from None
 
 
 def _choose_model(config: RunConfig, inherited: dict[str, Any]) -> Chosen:

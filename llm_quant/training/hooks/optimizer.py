@@ -55,8 +55,8 @@ class DiagnosticsHook(BaseHook):
         # Stochastic rounding loses nothing on average, but its figure is noisy when updates are tiny.
         is_biased = getattr(trainer.engine.optimizer.optim, "update", None) == "nearest"
         for name, value in metrics.items():
-            _, component, what = name.split("/")
-            if name in self._told:
+            _, component, what = name.split("/", 2)
+            if name in self._told or "/" in what:  # a layer's figure
                 continue
             if what == "updates_lost" and is_biased and value > _MUCH_LOST:
                 advice = 'Set WEIGHT_UPDATE to "stochastic" or "master", or keep it in fp32.'

@@ -53,6 +53,8 @@ class OutcomeHook(BaseHook):
         loss = summary.get("val_loss", summary.get("loss"))
         if summary["status"] == "finished" and loss is not None:
             summary["worse_than_guessing"] = loss > math.log(self._setup.tokenizer.vocab_size)
+        if self._metadata["later_precision"] and summary.get("mfu"):  # the stages' peaks, weighted by time
+            summary["peak_tflops"] = 100 * summary["tflops"] / summary["mfu"]
         if "phases" in summary:
             summary["bottleneck"] = find_bottleneck(self._setup, self._metadata, summary["phases"])
 

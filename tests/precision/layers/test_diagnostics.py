@@ -44,6 +44,10 @@ def operand_sums(chosen, x, weight=None, grad=None, device="cpu"):
     return sums
 
 
+def by_component(*sums):
+    return {name: value for name, value in summarize(*sums).items() if name.count("/") == 2}
+
+
 def expected(role, signal, noise, underflow, saturated):
     values = dict(snr_db=10 * math.log10(signal / noise), underflow=underflow, saturated=saturated)
     return {f"diagnostics/decoder/{role}_{name}": value for name, value in values.items()}
@@ -54,19 +58,36 @@ def test_each_role_is_measured_as_by_hand(device):
     chosen = Recipe("mine", Quantizer("e2m1", 32, "mx"), Quantizer("int4"))
     # The weights round to 6, 0, 0, 3 and the activations to 7, 0, 0, 2. Zeros are not counted.
     sums = operand_sums(chosen, [[7, 0.25, -0.25, 1.75]], weight=[[7, 0.125, 0, 3]], device=device)
-    assert summarize(sums) == pytest.approx(
+    assert by_component(sums) == pytest.approx(
         expected("weights", 49 + 1 / 64 + 9, 1 + 1 / 64, 1 / 3, 1 / 3)
         | expected("activations", 49 + 2 / 16 + 1.75**2, 3 / 16, 2 / 4, 0)
     )
     chosen = Recipe("mine", gradients=Quantizer("int4", "tensor"))
     sums = operand_sums(chosen, [[1.0], [1.0]], grad=[[14], [0.5]], device=device)
-    assert summarize(sums) == pytest.approx(expected("gradients", 196.25, 0.25, 1 / 2, 0))
+    assert by_component(sums) == pytest.approx(expected("gradients", 196.25, 0.25, 1 / 2, 0))
+
+
+def test_figures_are_kept_by_layer_and_product_and_recipes_are_not_pooled():
+    def measure(quantization):
+        model = gpt(quantization)
+        with measured(model, torch.optim.SGD(model.parameters())) as sums:
+            backward(model)
+        return summarize(sums)
+
+    found = measure({"blocks.0": "fp8", "blocks.1.mlp": dict(type="nvfp4", grad_input=False)})
+    places = {tuple(name.split("/")[1:3]) for name in found if name.count("/") == 3}
+    assert len(places) == 4 * 3 + 2 * 2 and ("blocks.1.mlp.linear_1", "grad_input") not in places
+    assert 29 < found["diagnostics/blocks.0.attn.dense/grad_input/weights_snr_db"] < 34
+    four_bits = [found[f"diagnostics/blocks.1.mlp.linear_{n}/forward/weights_snr_db"] for n in (1, 2)]
+    assert 17 < min(four_bits) < found["diagnostics/decoder/weights_snr_db"] < max(four_bits) < 21
 
 
 def test_ranks_add_up_before_ratios_are_taken():
     chosen = Recipe("mine", activations=Quantizer("int4"))
     first, second = operand_sums(chosen, [[7, 0.25]]), operand_sums(chosen, [[14.0, 2, 4]])
-    assert summarize(first, second) == pytest.approx(expected("activations", 265 + 1 / 16, 1 / 16, 1 / 5, 0))
+    assert by_component(first, second) == pytest.approx(
+        expected("activations", 265 + 1 / 16, 1 / 16, 1 / 5, 0)
+    )
     assert summarize(second)["diagnostics/decoder/activations_snr_db"] == math.inf
 
 

@@ -1,0 +1,75 @@
+"""The recipes of a distributed model: changing them, and what their layers keep within and between steps."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from llm_quant.colossal.world import is_alone
+from llm_quant.precision.fusion import fused
+from llm_quant.precision.layers.apply import (
+    QuantizableLayers,
+    compute_dtype,
+    is_embedding,
+    is_transposed,
+    set_recipe,
+)
+from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
+from llm_quant.precision.recipes.recipe import Recipe
+
+
+class Recipes:
+    """Made from the whole model. So every rank has every layer's history, whichever parameters it holds."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._layers, self._device = QuantizableLayers(model), device
+        self.compiled = False  # whether the weights are quantized by compiled code
+        self._set({layer: getattr(module, "recipe", None) for layer, module in self._layers.modules.items()})
+
+    def switch(self, quantization: Any) -> None:
+        """Between two steps, on every rank. Layers that `quantization` does not name lose their recipe."""
+        self._set(self._layers.choose(quantization))
+
+    def _set(self, chosen: dict[Any, Recipe | None]) -> None:
+        for layer, module in self._layers.modules.items():
+            if chosen.get(layer) or getattr(module, "recipe", None):
+                set_recipe(module, chosen.get(layer), self._device)
+        self._with_recipe = [each for each in self._layers.modules.values() if getattr(each, "recipe", None)]
+        for module in self._with_recipe:
+            module.quant_state.is_stepped = True
+        self.histories = self._layers.histories()
+
+    def end_step(self) -> None:
+        """The step's amaxes, the largest over all ranks, enter the histories."""
+        if not self.histories:
+            return
+        seen = torch.stack([history.seen for history in self.histories.values()])
+        if not is_alone():
+            dist.all_reduce(seen, dist.ReduceOp.MAX)
+        for history, row in zip(self.histories.values(), seen, strict=True):
+            history.advance(row)
+
+    @contextlib.contextmanager
+    def weights_quantized_once(self) -> Iterator[None]:
+        """For the micro-batches of one step, during which no weight changes."""
+        # Not those of another stage of a pipeline, nor a weight that a hook computes for each pass.
+        held = [each for each in self._with_recipe if "weight" in dict(each.named_parameters(recurse=False))]
+        try:
+            for module in held:
+                state, weight = module.quant_state, module.weight.detach().to(compute_dtype(module))
+                convert = fused(_reusable) if self.compiled and state.probe is None else _reusable
+                matrix = weight.T if is_transposed(module) else weight
+                state.step_weights = {
+                    str(weight.dtype): convert(matrix, module.recipe, state, is_embedding(module))
+                }
+            yield
+        finally:
+            for module in held:
+                module.quant_state.step_weights = {}
+
+
+def _reusable(weight: torch.Tensor, recipe: Recipe, state: LayerState, is_table: bool) -> dict[str, Any]:
+    return LinearMatmuls(weight, recipe, state).reusable_weights(is_table)

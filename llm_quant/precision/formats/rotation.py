@@ -1,0 +1,81 @@
+"""Hadamard rotations, which spread an outlier over its neighbours before they share a scale.
+
+H is orthogonal, so (A H) @ (B H).T = A @ B.T: rotating both operands along the axis that is summed over
+changes only what rounding does to them.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from llm_quant.errors import InputError
+from llm_quant.precision.formats.dtypes import computable
+
+_LARGEST = 4096
+
+
+@dataclass(frozen=True)
+class Hadamard:
+    """diag(signs) · H / √size, on every `size` neighbours. `signs` is a text of + and -, or "random"."""
+
+    size: int
+    signs: str | None = None
+
+    def __post_init__(self) -> None:
+        size, signs = self.size, self.signs
+        if type(size) is not int or not 2 <= size <= _LARGEST or size.bit_count() != 1:
+            raise InputError(f"A Hadamard size of {size!r}: use a power of two from 2 to {_LARGEST}.")
+        is_spelt_out = isinstance(signs, str) and len(signs) == size and not signs.strip("+-")
+        if not is_spelt_out and signs not in (None, "random"):
+            raise InputError(
+                f'Hadamard signs {signs!r}: use None, "random", or {size} of + and - in one text.'
+            )
+
+    def __str__(self) -> str:
+        return f"Hadamard {self.size}" + (f" {self.signs}" if self.signs else "")
+
+    @property
+    def is_random(self) -> bool:
+        return self.signs == "random"
+
+    def draw(self, device: torch.device) -> torch.Tensor:
+        """The matrix, in fp32. Random signs are new at each call, so both operands must share one."""
+        build = _matrix if torch.compiler.is_compiling() else _remembered_matrix
+        if not self.is_random:
+            return build(self.size, self.signs, device)
+        matrix = build(self.size, None, device)
+        return torch.where(torch.rand(self.size, 1, device=device) < 0.5, matrix, -matrix)
+
+
+def _matrix(size: int, signs: str | None, device: torch.device) -> torch.Tensor:
+    """Sylvester's: entry (i, j) is negative where i and j share an odd number of bits."""
+    indices = torch.arange(size, device=device)
+    shared = indices.unsqueeze(1) & indices
+    flips = sum((shared >> bit for bit in range(1, size.bit_length() - 1)), shared)
+    if signs is not None:
+        flips = flips + torch.tensor([[int(sign == "-")] for sign in signs], device=device)
+    return (1 - 2 * (flips & 1)).float() * size**-0.5
+
+
+_remembered_matrix = functools.cache(_matrix)
+
+
+def rotate(matrix: torch.Tensor, rotation: torch.Tensor, is_transposed: bool = False) -> torch.Tensor:
+    """Along the rows, which are first padded to a multiple of the rotation's size. It keeps the dtype.
+
+    `is_transposed` says that the columns lie together in memory, and they are then left so.
+    """
+    size, values = rotation.shape[0], computable(matrix)
+    missing, rotation = -matrix.shape[1] % size, rotation.to(values.dtype)
+    if is_transposed:
+        values = F.pad(values.T, (0, 0, 0, missing)) if missing else values.T
+        groups = values.unflatten(0, (-1, size))
+        return torch.bmm(rotation.T.expand(groups.shape[0], -1, -1), groups).flatten(0, 1).T.to(matrix.dtype)
+    values = F.pad(values, (0, missing)) if missing else values
+    return (values.reshape(-1, size) @ rotation).view(values.shape).to(matrix.dtype)
+
+
+def rotate_back(matrix: torch.Tensor, rotation: torch.Tensor, columns: int) -> torch.Tensor:
+    return rotate(matrix, rotation.T)[:, :columns]

@@ -1,0 +1,94 @@
+"""A branch: a new run that goes on from a checkpoint of another, its trunk, under other precision or rates.
+
+Its folder gets a copy of the trunk's losses so far, so that it reads as one run from step 1.
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from llm_quant.errors import InputError
+from llm_quant.runs.defaults import without_defaults
+from llm_quant.runs.folder import Metadata, RunFolder
+from llm_quant.runs.identity import BRANCH, STARTING_WEIGHTS, Identity, differences
+from llm_quant.runs.resume import COSTS, read_continuable
+from llm_quant.runs.schedule import Schedule
+from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, earlier_stages
+from logging_hooks.jsonl import format_row, iter_metrics
+
+logger = logging.getLogger(__name__)
+
+_PRECISION_AND_RATE = ("quantization", "quantization_schedule", "WEIGHT_UPDATE", "optimizer.lr")
+_NOT_COPIED = (*COSTS, "diagnostics/", "stage", "resumed_from")  # they describe the trunk's precision
+
+
+def _may_change(key: str) -> bool:
+    return key in _PRECISION_AND_RATE or (key.startswith("model.") and key.endswith("dtype"))
+
+
+@dataclass(frozen=True)
+class Trunk:
+    folder: RunFolder
+    metadata: Metadata
+    step: int  # of the checkpoint
+
+    @classmethod
+    def of(cls, folder: RunFolder, step: int) -> "Trunk":
+        if (metadata := read_continuable(folder)) is None:
+            raise InputError("a checkpoint must lie in its run's folder, whose config.json a branch needs.")
+        return cls(folder, metadata, step)
+
+    def check(self, identity: Identity) -> None:
+        """DATA counts only once the identity has it."""
+        theirs, ours = (
+            {key: value for key, value in each.items() if key != BRANCH and not _may_change(key)}
+            for each in (self.metadata["identity"], identity)
+        )
+        if changes := differences(theirs, ours):
+            raise InputError(
+                f"{BRANCH} {self.folder.path}: {'; '.join(changes)}. A branch may change only the "
+                "precision, the learning rate and the length. Restore the rest, or start from its weights "
+                "with INIT_FROM."
+            )
+
+    def check_length(self, schedule: Schedule) -> None:
+        if schedule.steps <= self.step:
+            raise InputError(
+                f"{BRANCH} {self.folder.path} has done {self.step:,} steps, which count towards this "
+                f"run's {schedule.steps:,}. Raise MAX_STEPS, or name an earlier checkpoint."
+            )
+
+    def branched(self, now: Metadata) -> Metadata:
+        """A first start's metadata, with what it takes over."""
+        theirs, ours = self.metadata["identity"], now["identity"]
+        before: dict[str, Any] = {
+            key: theirs.get(key)
+            for key in theirs | ours
+            if _may_change(key) and theirs.get(key) != ours.get(key)
+        }
+        schedule = {**self.metadata["schedule"], "switches": now["schedule"]["switches"]}
+        if without_defaults(self.metadata["schedule"], "schedule.") != without_defaults(
+            now["schedule"], "schedule."
+        ):
+            before["schedule"] = self.metadata["schedule"]
+        # Other rates at the same length are what the branch is for. Those of another length stay a caveat.
+        is_as_long = schedule["steps"] == now["schedule"]["steps"]
+        earlier = {**self.metadata, "schedule": now["schedule"] if is_as_long else schedule}
+        if (own := self.metadata.get("branch")) is not None:
+            before[BRANCH] = {key: own[key] for key in ("step", "before")}
+        identity = {key: value for key, value in ours.items() if key != STARTING_WEIGHTS}
+        return now | {
+            "identity": identity | {key: value for key, value in theirs.items() if key == STARTING_WEIGHTS},
+            "branch": {"step": self.step, "before": before, "trunk_id": self.metadata["wandb_id"]},
+            "earlier_stages": differing_in(earlier_stages(earlier, now, self.step), SHAPING_THE_LOSS),
+        }
+
+    def copy_losses(self, folder: RunFolder) -> None:
+        with folder.metrics_file.open("w", encoding="utf-8") as file:
+            for record in iter_metrics(self.folder.metrics_file):
+                if record["step"] <= self.step:
+                    kept = {key: value for key, value in record.items() if not key.startswith(_NOT_COPIED)}
+                    file.write(format_row(kept))
+
+    def announce(self) -> None:
+        logger.warning(f"Branching from {self.folder.path} after step {self.step:,}.")
