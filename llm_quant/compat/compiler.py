@@ -1,6 +1,7 @@
 """The process-wide settings that `torch.compile` needs for our blocks. It reads them at their first call."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -25,3 +26,21 @@ def compiler_settings(device: torch.device) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # TF32 is the config's choice
         yield
+
+
+@functools.cache
+def mend_loop_fusion() -> None:
+    """When torch 2.5 gives up fusing two CPU loops, it forgets to bring back the buffers that it had dropped."""
+    from torch._inductor.codegen import cpp
+    from torch._inductor.virtualized import V
+
+    node: Any = cpp.OuterLoopFusedSchedulerNode
+    can_fuse = node.check_outer_fusion_loop_level_attr
+
+    def restoring(*arguments: Any) -> bool:
+        is_fused, scope = can_fuse(*arguments), V.local_buffer_context
+        if not is_fused and not hasattr(scope, "removed_buffers"):  # with which later versions do it
+            V.graph.removed_buffers -= set(scope.global_buffers)
+        return is_fused
+
+    node.check_outer_fusion_loop_level_attr = restoring
