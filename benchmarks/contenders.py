@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import turns
@@ -43,12 +43,13 @@ def train_command(precision: str, dropout: float) -> Iterator[tuple[list[str], P
 
 @contextlib.contextmanager
 def warmed_up(
-    name: str, dropout: float, ranks: int = 1, threads: int | None = None
+    name: str, dropout: float, ranks: int = 1, threads: int | None = None, overrides: Sequence[str] = ()
 ) -> Iterator[turns.Contender]:
     with contextlib.ExitStack() as stack:
         commands = [[sys.executable, str(HERE / "peers.py"), name, f"--dropout={dropout}"]]
         if name.startswith("ours"):
             train, _ = stack.enter_context(train_command(name.split()[1], dropout))
+            train += [f"--set={each}" for each in overrides]
             meeting = [
                 f"--world_size={ranks}",
                 "--host=127.0.0.1",
