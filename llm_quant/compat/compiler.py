@@ -30,7 +30,7 @@ def compiler_settings(device: torch.device) -> Iterator[None]:
 
 @functools.cache
 def mend_loop_fusion() -> None:
-    """When torch 2.5 gives up fusing two CPU loops, it forgets to bring back the buffers that it had dropped."""
+    """When torch 2.5 gives up fusing two CPU loops, it forgets to restore the buffers that it dropped."""
     from torch._inductor.codegen import cpp
     from torch._inductor.virtualized import V
 

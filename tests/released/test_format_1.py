@@ -3,7 +3,8 @@
 That commit wrote everything in format_1/ from the config.py and corpus/ there. losses.json has its whole
 runs. `stopped` is the `quantized` one, stopped after step 4, and `sharded` is `fp32`, stopped likewise under
 ZeRO 1 on two ranks. `lengthened` went from 4 steps to 8, and `cut_short` was stopped after step 5 and then
-given MAX_STEPS=5. `packed` is the export of `ternary`, and `tokens` is corpus/train.jsonl, prepared.
+given MAX_STEPS=5. `first_nvfp4` is `nvfp4`,
+stopped after step 4. `packed` is the export of `ternary`, and `tokens` is corpus/train.jsonl, prepared.
 """
 
 import json
@@ -40,7 +41,7 @@ def assert_trained_as(run, name):
     assert run.summary["val_loss"] == pytest.approx(expected["val_loss"], abs=tolerance)
 
 
-@pytest.mark.parametrize("name", REFERENCE)
+@pytest.mark.parametrize("name", [name for name in REFERENCE if name != "nvfp4"])
 def test_a_new_run_has_the_losses_of_that_time(name):
     assert_trained_as(go_on("new", *REFERENCE[name]["settings"], DATA_RULES=1), name)
 
@@ -56,6 +57,24 @@ def test_a_stopped_run_resumes_on_the_split_that_it_had(folder, name, capsys):
     )
     assert go_on(folder, *REFERENCE[name]["settings"], MAX_STEPS=9).config["data"] == run.config["data"]
     assert go_on("new").config["data"]["fingerprint"] != before["data"]["fingerprint"]
+
+
+def test_a_run_keeps_the_definition_of_its_recipe_and_so_does_its_branch(capsys):
+    before = json.loads(Path("first_nvfp4/config.json").read_text())["identity"]
+    assert compare("first_nvfp4").baseline.variant.example.precision == "nvfp4 v1 on fp32"
+    branch = go_on("branch", "quantization=nvfp4", BRANCH_FROM="first_nvfp4")
+    run = go_on("first_nvfp4", "quantization=nvfp4")
+    printed = capsys.readouterr().out
+    assert printed.count("earlier definition of nvfp4, and keeps it") == 2 and "nvfp4 v1" in printed
+    assert_trained_as(run, "nvfp4")
+    assert run.config["identity"]["quantization"] == before["quantization"] and branch.results == run.results
+    go_on("today", "quantization=nvfp4", DATA_RULES=1)
+    comparison = compare("first_nvfp4", "today")
+    assert {each.variant.example.precision for each in comparison.results} == {
+        "nvfp4 on fp32",
+        "nvfp4 v1 on fp32",
+    }
+    assert any("first definition" in each for each in comparison.warnings)
 
 
 def test_a_finished_run_is_left_as_it_is(capsys):

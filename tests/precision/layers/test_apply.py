@@ -158,11 +158,31 @@ def test_the_description_says_what_each_part_really_runs_in(monkeypatch):
     model = gpt(quantization, dtype="bf16", layernorm_dtype="fp32", head_dtype="fp16")
     assert describe_precision(model, "cpu") == [
         Part("embed", "bf16", "bf16", "int8_qat", False, EMBED, 2),
-        Part("decoder", "bf16", "int8", "int8", True, BLOCK, 4),
-        Part("decoder", "bf16", "bf16 + int8", "int8(forward=False)", True, BLOCK, 4),
+        Part("decoder", "bf16", "int8", "int8", True, BLOCK, 4, "blocks.0"),
+        Part("decoder", "bf16", "bf16 + int8", "int8(forward=False)", True, BLOCK, 4, "blocks.1"),
         Part("layernorm", "fp32", "fp32", None, True, NORMS, 5),
         Part("head", "bf16", "fp32, rounded to fp16", None, False, 0, 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "names"),
+    [
+        ({"decoder": "int8", "blocks.[45]": None}, ["blocks.0-3", "blocks.4-5"]),
+        ({"blocks.*.mlp": "int8"}, ["blocks.0-5.attn", "blocks.0-5.mlp"]),
+        (
+            {"blocks.[023].attn.dense": "int8"},
+            [
+                "blocks.{0,2-3}.attn.query_key_value, blocks.{0,2-3}.mlp, blocks.{1,4-5}",
+                "blocks.{0,2-3}.attn.dense",
+            ],
+        ),
+    ],
+)
+def test_the_description_names_the_layers_that_each_recipe_reached(quantization, names):
+    model = QuantGPT(vocab_size=32, hidden_size=8, num_heads=2, depth=6)
+    apply_quantization(model, quantization)
+    assert [part.names for part in describe_precision(model, "cpu") if part.component == "decoder"] == names
 
 
 def test_without_instructions_everything_is_described_as_emulated(monkeypatch):
@@ -173,7 +193,7 @@ def test_without_instructions_everything_is_described_as_emulated(monkeypatch):
 
 
 def test_flops_are_shared_out_by_the_precision_they_run_in(monkeypatch):
-    model = gpt(dict(decoder=dict(type="int8", grad_weight=False), head="mxfp4"), dtype="bf16")
+    model = gpt(dict(decoder=dict(type="int8", grad_weight=False), head="fp8_blockwise"), dtype="bf16")
     decoder, head, attention = 2 * (2 * 12 * 8 * 8), 2 * 32 * 8, 1000  # of one product, but for attention
     total = 3 * (decoder + head) + attention
     set_native(monkeypatch, torch.bfloat16, torch.int8)

@@ -123,8 +123,16 @@ def test_fp8_blockwise_is_torchaos(shape, require):
 @at_each_shape
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["nvfp4", "nvfp4_4over6"])
-def test_nvfp4_is_transformer_engines(name, dtype, shape, require):
+def test_nvfp4_is_transformer_engines(name, dtype, shape, require, monkeypatch):
     """Its reference has no stochastic rounding."""
+    where = torch.where  # which torch 2.5 lacks for fp8 on a CPU
+    monkeypatch.setattr(
+        torch,
+        "where",
+        lambda pick, *both: where(
+            pick, *(x.float() if getattr(x, "dtype", 0) == torch.float8_e4m3fn else x for x in both)
+        ),
+    )
     require(oracles.FOLDER.exists(), "`make install`")
     te, has_choice = oracles.transformer_engine_nvfp4(), name == "nvfp4_4over6"
     options = dict(nvfp4_use_4over6=has_choice, nvfp4_e4m3_max=256, nvfp4_4over6_err_mode="MSE")
@@ -266,8 +274,8 @@ def test_quartet_is_as_defined(shape, backward_product):
         seen_x @ seen_weight.T,
         *(turned(each, rotation.T)[:, : shape[1]] for each in (grad_x, grad_weight)),
     )
-    for own, theirs in zip(ours, expected, strict=True):
-        assert (own - theirs).norm() <= 5e-3 * theirs.norm()
+    for own, theirs, exact in zip(ours, expected, in_fp64(x, weight, grad), strict=True):
+        assert (own - theirs).norm() < 5e-3 * exact.norm()  # a single value has no deviation, and is lost
 
 
 def mean_gradients(chosen, given, count):

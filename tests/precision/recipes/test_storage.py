@@ -2,17 +2,27 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 from llm_quant.errors import InputError
-from llm_quant.precision import Format, Quantizer, Recipe, recipe
+from llm_quant.precision import RECIPES, Format, Quantizer, Recipe, recipe
 from llm_quant.precision.recipes.storage import quantization_from_json, quantization_to_json
 
+
+def first_definitions():
+    """As the changelog spells them."""
+    text, names = (Path(__file__).parents[3] / "CHANGELOG.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", text, re.S)[1], names)
+    return {each.name: each for each in names.values() if isinstance(each, Recipe)}
+
+
 RELEASED = {
-    **{name: recipe(name) for name in ("int8", "fp8", "fp8_rowwise", "mxfp8", "mxfp4", "nvfp4")},
+    **{name: recipe(name) for name in ("int8", "fp8")},
+    **first_definitions(),
     **{name: recipe(name) for name in ("int8_qat", "int4_qat", "ternary")},
     "switched": recipe("int8", grad_weight=False),
     "changed": recipe("int4_qat", activations=Quantizer("e4m3", 16, "nv", "stochastic"), group_size=64),
@@ -40,6 +50,10 @@ def clipping(share):
 def test_what_the_release_could_express_is_written_as_it_was():
     assert json.dumps(quantization_to_json(RELEASED)) == json.dumps(STORED)
     assert as_json(torch.bfloat16) == "bf16"
+
+
+def test_every_built_in_recipe_survives_json():
+    assert quantization_from_json(json.loads(json.dumps(quantization_to_json(RECIPES)))) == RECIPES
 
 
 def test_what_the_release_wrote_is_read_with_defaults():
