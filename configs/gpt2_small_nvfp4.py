@@ -6,10 +6,9 @@ the last 15% of the steps, everything runs in bf16.
 
 from .gpt2_small_bf16 import *
 
-DEPTH = 12
-_kept = round(0.15 * DEPTH)
+model = dict(model, depth=12)
+_in_bf16 = range(round(0.85 * model["depth"]), model["depth"])
 
-model = dict(model, depth=DEPTH)
 WEIGHT_UPDATE = "master"
-quantization = {"decoder": "nvfp4", **{f"blocks.{block}": None for block in range(DEPTH - _kept, DEPTH)}}
+quantization = {"decoder": "nvfp4", **{f"blocks.{block}": None for block in _in_bf16}}
 quantization_schedule = {0.85: None}
