@@ -147,20 +147,34 @@ def test_the_ranks_agree_on_the_amaxes_of_the_whole_batch_and_model(tmp_path, la
         assert split[name]["in_use"][1] == pytest.approx(activations, rel=0.1)
 
 
+def in_fours(shift):
+    """Compiling takes long, so each of a block's four layers gets another recipe."""
+    names = [*RECIPES][shift:] + [*RECIPES][:shift]
+    layers = ("*.query_key_value", "*.dense", "*.linear_1", "*.linear_2")
+    return [dict(zip(layers, names[start : start + 4], strict=False)) for start in range(0, len(names), 4)]
+
+
 def matrix():
     for name in RECIPES:
-        for layout in LAYOUTS:
-            for compiled in (False, True):
-                marks = [pytest.mark.full]
-                if layout == "alone" and not compiled:
-                    marks = [] if name in ("fp8_delayed", "quartet") else [pytest.mark.slow]
-                elif (name, layout, compiled) in [
-                    ("fp8_delayed", "pipeline", True),
-                    ("nvfp4", "tensor", False),
-                ]:
-                    marks = [pytest.mark.slow]
-                if not compiled or layout not in ("alone", "ZeRO 3"):
-                    yield pytest.param(name, layout, compiled, marks=marks)
+        yield pytest.param(
+            name, "alone", False, marks=() if name in ("fp8_delayed", "quartet") else pytest.mark.slow
+        )
+        for layout in [*LAYOUTS][1:]:
+            is_in_ci = (name, layout) in [
+                ("fp8_delayed", "pipeline"),
+                ("nvfp4", "tensor"),
+                ("quartet", "ZeRO 3"),
+            ]
+            yield pytest.param(name, layout, False, marks=pytest.mark.slow if is_in_ci else pytest.mark.full)
+    for shift, layout in enumerate(["ZeRO 2", "tensor", "pipeline"]):
+        for recipes in in_fours(shift):
+            yield pytest.param(
+                recipes,
+                layout,
+                True,
+                marks=pytest.mark.full,
+                id=f"{'+'.join(recipes.values())}-{layout}-compiled",
+            )
 
 
 @pytest.mark.parametrize(("name", "layout", "compiled"), list(matrix()))
