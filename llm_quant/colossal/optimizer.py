@@ -120,9 +120,11 @@ class QuantOptimizer(OptimizerWrapper):
             self.optim.step(grad_factor=clip / self.loss_scale)
             self.partition.publish_weights()
             self._known_writes = self._writes()
-        if self.scaler is not None:
-            self.scaler.update(overflowed=self.skipped)
         self.recipes.end_step()
+        if self.scaler is not None:
+            earlier = self.scaler.scale
+            self.scaler.update(overflowed=self.skipped)
+            self.recipes.follow_loss_scale(self.scaler.scale / earlier)
         self._max_norm, self._measured = 0.0, None
 
     def _writes(self) -> int:
@@ -158,9 +160,10 @@ class QuantOptimizer(OptimizerWrapper):
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         self.skipped_steps = counters["skipped_steps"]
-        load_histories(self.recipes.histories, counters.get("histories", {}))
         if self.scaler is not None:
             vars(self.scaler).update(counters["scaler"])
+        load_histories(self.recipes.histories, counters.get("histories", {}))
+        self.recipes.follow_loss_scale(self.loss_scale / counters["scaler"].get("scale", 1))  # in a branch
 
     def state_dict(self) -> dict[str, Any]:
         return {**self.optim.state_dict(), "counters": self.counters()}

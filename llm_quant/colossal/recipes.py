@@ -52,6 +52,10 @@ class Recipes:
         for history, row in zip(self.histories.values(), seen, strict=True):
             history.advance(row)
 
+    def follow_loss_scale(self, factor: float) -> None:
+        for history in self.histories.values() if factor != 1 else ():
+            history.rescale_gradients(factor)
+
     @contextlib.contextmanager
     def weights_quantized_once(self) -> Iterator[None]:
         """For the micro-batches of one step, during which no weight changes."""

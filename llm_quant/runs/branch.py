@@ -13,7 +13,7 @@ from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.identity import BRANCH, STARTING_WEIGHTS, Identity, differences
 from llm_quant.runs.resume import COSTS, read_continuable
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, earlier_stages
+from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, earlier_stages, stages_with_trunks
 from logging_hooks.jsonl import format_row, iter_metrics
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,14 @@ class Trunk:
         identity = {key: value for key, value in ours.items() if key != STARTING_WEIGHTS}
         return now | {
             "identity": identity | {key: value for key, value in theirs.items() if key == STARTING_WEIGHTS},
-            "branch": {"step": self.step, "before": before, "trunk_id": self.metadata["wandb_id"]},
+            "branch": {
+                "step": self.step,
+                "before": before,
+                "precision": [
+                    each for each in stages_with_trunks(self.metadata) if each["first_step"] <= self.step
+                ],
+                "trunk_id": self.metadata["wandb_id"],
+            },
             "earlier_stages": differing_in(earlier_stages(earlier, now, self.step), SHAPING_THE_LOSS),
         }
 

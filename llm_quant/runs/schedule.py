@@ -45,9 +45,6 @@ class Schedule:
         """The first step of each stretch of one precision."""
         return sorted({1, *(after + 1 for after in self.switches if after < self.steps)})
 
-    def stage(self, step: int) -> int:
-        return sum(start <= step for start in self.stage_starts[1:])
-
     def factor(self, step: int) -> float:
         """Steps count from 1. The decay would reach its floor one step after the last, so no step is idle."""
         if step <= self.warmup_steps:

@@ -10,7 +10,7 @@ from typing import Any
 
 import logging_hooks
 from llm_quant.runs.defaults import without_defaults
-from llm_quant.runs.folder import Metadata
+from llm_quant.runs.folder import Metadata, section
 from llm_quant.runs.schedule import Schedule
 
 Stage = dict[str, Any]
@@ -35,9 +35,21 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
 
 
 def precision_stages(metadata: Metadata) -> list[Stage]:
-    """Each stretch of one precision: its `first_step`, and its `precision` and `peak_tflops`."""
+    """Each stretch of one precision: its `first_step`, `precision` and `peak_tflops`.
+
+    A branch has only those after its trunk's steps, whatever its config says of the earlier ones.
+    """
     first = {"first_step": 1, "precision": metadata["precision"], "peak_tflops": metadata.get("peak_tflops")}
-    return [first, *metadata.get("later_precision", ())]
+    stages, start = (
+        [first, *metadata.get("later_precision", ())],
+        section(metadata, "branch").get("step", 0) + 1,
+    )
+    begun = [stage for stage in stages if stage["first_step"] <= start]
+    return [{**begun[-1], "first_step": start}, *stages[len(begun) :]]
+
+
+def stages_with_trunks(metadata: Metadata) -> list[Stage]:
+    return [*section(metadata, "branch").get("precision", ()), *precision_stages(metadata)]
 
 
 def stage_names(metadata: Metadata) -> list[str]:

@@ -19,6 +19,7 @@ from llm_quant.precision.recipes.storage import quantization_to_json
 from llm_quant.runs.folder import Metadata, RunFolder, new_folder
 from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_earlier
 from llm_quant.runs.schedule import Schedule
+from llm_quant.runs.stages import precision_stages
 from llm_quant.signals import StopSignals
 from llm_quant.training.build.allocator import return_freed_memory
 from llm_quant.training.build.compilation import will_compile
@@ -143,7 +144,7 @@ class Run:
             if not resume:
                 setup.tokenizer.save(folder.tokenizer)
         self.report.started(metadata, folder)
-        self._warn_of_settings()
+        self._warn_of_settings(metadata)
         if earlier_steps := trunk or resume:
             earlier_steps.announce()
 
@@ -176,7 +177,7 @@ class Run:
         self.report.ended(metadata, run_summary(trainer), folder)
         return run_summary(trainer)
 
-    def _warn_of_settings(self) -> None:
+    def _warn_of_settings(self, metadata: Metadata) -> None:
         schedule = self.schedule
         for notice in self.setup.notices:
             logger.warning(notice)
@@ -186,12 +187,13 @@ class Run:
                 f"so the rate reaches only {schedule.factor(schedule.steps):.1%} of its value. "
                 "Set WARMUP_STEPS."
             )
-        used = {schedule.entry(step) for step in schedule.stage_starts}
-        for entry, when in enumerate(self.setup.config.quantization_schedule, 1):
-            if entry not in used:
+        config = self.setup.config
+        used = {schedule.entry(stage["first_step"]) for stage in precision_stages(metadata)}
+        names = ["quantization", *(f"quantization_schedule[{when}]" for when in config.quantization_schedule)]
+        for entry, name in enumerate(names):
+            if entry not in used and (entry or config.quantization):
                 logger.warning(
-                    f"quantization_schedule[{when}] is not used: "
-                    f"none of the run's {schedule.steps:,} steps is left for it."
+                    f"{name} is not used: quantization_schedule leaves it none of this run's own steps."
                 )
         if not len(self.validation):
             logger.warning("There is no validation loss: SPLIT leaves no tokens for it.")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from llm_quant.experiments.compare import compare
+from llm_quant.experiments.compare.variants import differences
 from tests.experiments.sweeps import sweep
 from tests.train import DROPOUT, TINY, assert_same_weights, train, with_hook
 
@@ -43,6 +44,29 @@ def test_a_branch_with_another_recipe_equals_the_scheduled_switch(trunk, tmp_pat
     scheduled = train(tmp_path / "scheduled", {**TRUNK, "quantization_schedule": {4: then}})
     assert run.results == scheduled.results != trunk.results
     assert_same_weights(run, scheduled)
+
+
+def test_what_the_config_says_of_the_trunks_steps_is_not_reported_as_done(trunk, tmp_path, capsys):
+    run = branch(trunk, tmp_path, quantization="ternary", quantization_schedule={2: "int8", 7: None})
+    printed = capsys.readouterr().out
+    assert "quantization is not used" in printed and "ternary" not in printed and "Steps 5 to 7" in printed
+    assert run.column("stage") == [0] * 3 + [1] * 3
+    said = "fp8_delayed on bf16, then int8 on bf16 after step 4, then bf16 after step 7"
+    assert compare(run.path).baseline.variant.example.precision == said
+
+
+@pytest.mark.parametrize(("first", "then"), [("fp16", "bf16"), ("bf16", "fp16")])
+def test_the_gradients_amaxes_follow_the_loss_scale(tmp_path, first, then):
+    settings = {"quantization": "fp8_delayed", "DIAGNOSTICS_STEPS": 1}
+    growing = {"fp16": dict(fp16=dict(initial_scale=64, growth_interval=1, max_scale=2**14)), "bf16": {}}
+    trunk = train(tmp_path / "trunk", {**settings, **growing[first], "model.dtype": first})
+    run = train(
+        tmp_path / "run",
+        {**settings, **growing[then], "model.dtype": then, "BRANCH_FROM": trunk.path, "MAX_STEPS": 14},
+    )
+    for each in (trunk, run):
+        assert max(each.column("diagnostics/decoder/gradients_underflow")) < 0.005
+        assert max(each.column("diagnostics/decoder/gradients_saturated")) < 0.005
 
 
 def test_a_branch_takes_its_own_rate(trunk, tmp_path):
@@ -134,7 +158,11 @@ def test_compare_counts_the_trunks_tokens_and_pairs_seeds_across_trunks(tmp_path
         assert comparison[name].gap.pairs == 2 and not comparison[name].unlike
         assert comparison[name].variant.example.tokens == 10 * 4 * 16
     assert set(comparison["long"].unlike) == {"history", "tokens"}
-    assert comparison["qat"].variant.example.precision == "ternary on fp32, branched after step 4"
+    assert comparison["qat"].variant.example.precision == "fp32, then ternary on fp32 after step 4"
+    assert comparison["slow"].variant.example.precision == "fp32"
+    assert "branched after step 4 (until then: no quantization)" in differences(
+        comparison["qat"].variant, comparison.baseline.variant
+    )
 
 
 def test_a_sweep_checks_its_branches_before_any_runs(trunk, tmp_path, capsys):
@@ -144,3 +172,13 @@ def test_a_sweep_checks_its_branches_before_any_runs(trunk, tmp_path, capsys):
     assert len(sweep(TINY, tmp_path / "one", "--dry-run", *settings).points) == 1
     sweep(TINY, tmp_path / "two", "--dry-run", "--seeds", 1, 2, *settings, code=2)
     assert "SEED was 1024" in capsys.readouterr().err
+
+
+def test_a_sweep_that_must_branch_again_needs_its_trunk_before_it_moves_anything(tmp_path, capsys):
+    trunk = train(tmp_path / "trunk", {"MAX_STEPS": 4})
+    flags = ["--dry-run", "--seeds", 1024, f"--set=BRANCH_FROM={trunk.path}"]
+    (name,) = sweep(TINY, tmp_path / "sweep", *flags).points
+    train(tmp_path / "sweep" / name, {"BRANCH_FROM": trunk.path})
+    shutil.rmtree(trunk.path)
+    sweep(TINY, tmp_path / "sweep", *flags, "--set=MAX_STEPS=20", code=2)
+    assert "there is no checkpoint" in capsys.readouterr().err

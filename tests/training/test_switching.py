@@ -8,6 +8,7 @@ import torch
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.main import main
 from llm_quant.experiments.compare import compare
+from llm_quant.experiments.compare.diagnostics import layer_maps
 from llm_quant.inference.load import load_model
 from llm_quant.precision import RECIPES, Quantizer
 from llm_quant.training import metadata
@@ -34,6 +35,19 @@ def test_a_switch_changes_the_steps_after_it_and_nothing_else(tmp_path, capsys):
     share = train(tmp_path / "share", {**LATE, "quantization_schedule": {0.6: None}})
     assert share.results == run.results
     assert compare(run.path).baseline.variant.example.precision == "int8 on fp32, then fp32 after step 6"
+
+
+def test_the_report_maps_each_stage_by_layer(tmp_path):
+    schedule = {4: dict(type="fp8", forward=False), 8: None}
+    run = train(tmp_path / "run", {"quantization": {"blocks.1": "nvfp4"}, "quantization_schedule": schedule})
+    first, second = layer_maps(compare(run.path).baseline)
+    assert (first["title"], second["title"]) == ("run, steps 1 to 4", "run, steps 5 to 8")
+    assert [layer[:8] for layer, _ in first["rows"]] == ["blocks.1"] * 4 and len(second["rows"]) == 8
+    measured = run.rows[3]["diagnostics/blocks.1.attn.dense/grad_input/weights_snr_db"]
+    assert dict(first["rows"])["blocks.1.attn.dense"][3]["text"] == f"{measured:.1f}"
+    assert [cell["detail"] == "not quantized" for cell in second["rows"][0][1]] == [True] * 2 + [False] * 4
+    assert main(["compare", str(run.path), f"--html={tmp_path / 'report.html'}"]) == 0
+    assert "<caption>run, steps 5 to 8</caption>" in (tmp_path / "report.html").read_text()
 
 
 def test_a_checkpoint_has_the_recipes_of_its_step(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
@@ -18,7 +19,7 @@ from llm_quant.experiments.sweep.status import known_tasks, with_queue
 from llm_quant.runs.folder import Metadata, RunFolder, number, section
 from llm_quant.runs.identity import STARTING_WEIGHTS, variant_settings
 from llm_quant.runs.log import SWEEP_FILE
-from llm_quant.runs.stages import all_parts, precision_stages, stage_names
+from llm_quant.runs.stages import all_parts, stage_names, stages_with_trunks
 from llm_quant.runs.state import State, read_state
 from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
 
@@ -213,11 +214,9 @@ def _hardware(devices: list[dict[str, Any]]) -> str:
 
 
 def _precision_over_time(metadata: Metadata) -> str:
-    first, *later = precision_stages(metadata)
-    texts = [_precision(first["precision"])]
-    texts += [f"{_precision(each['precision'])} after step {each['first_step'] - 1:,}" for each in later]
-    branch = metadata.get("branch")
-    return ", then ".join(texts) + (f", branched after step {branch['step']:,}" if branch else "")
+    alike = itertools.groupby(stages_with_trunks(metadata), lambda stage: _precision(stage["precision"]))
+    starts = [(text, next(stages)["first_step"]) for text, stages in alike]
+    return ", then ".join(text if step == 1 else f"{text} after step {step - 1:,}" for text, step in starts)
 
 
 def _precision(parts: list[dict[str, Any]]) -> str:

@@ -167,6 +167,11 @@ def describe_history(stages: Any) -> str:
     return ", ".join(changes) or "unchanged throughout"
 
 
+def _describe_branch(branch: dict[str, Any]) -> str:
+    before = ", ".join(_setting(key, value) for key, value in branch["before"].items())
+    return f"branched after step {branch['step']}" + (f" (until then: {before})" if before else "")
+
+
 def _setting(key: str, value: Any) -> str:
     if key == "quantization" and isinstance(value, dict):
         recipes = {part: each.get("name") if isinstance(each, dict) else each for part, each in value.items()}
@@ -175,7 +180,7 @@ def _setting(key: str, value: Any) -> str:
         entries = (f"after {when}: {_setting('quantization', each)}" for when, each in value.items())
         return ", ".join(entries) or "no quantization_schedule"
     if key == BRANCH:
-        return f"branched after step {value['step']}" if isinstance(value, dict) else "not a branch"
+        return _describe_branch(value) if isinstance(value, dict) else "not a branch"
     if key == HISTORY:
         return describe_history(value)
     return f"{key}={str(value)[:8] if key in _OPAQUE else value}"

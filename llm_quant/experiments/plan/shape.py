@@ -114,7 +114,7 @@ def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:
     """As `reusable_weights` keeps them for emulation. A low-bit kernel's take less."""
     size, own = module.weight.numel(), module.weight.element_size()
     if recipe.straight_through or is_embedding(module):
-        return size * own
+        return size * own if recipe.weights and recipe.is_deterministic("forward", 1) else 0
     kept = [
         recipe.operands(each)[1] for each in ("forward", "grad_input") if recipe.is_deterministic(each, 1)
     ]

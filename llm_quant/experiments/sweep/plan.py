@@ -21,6 +21,7 @@ from llm_quant.runs.identity import Identity, has_other_start, signature
 from llm_quant.runs.resume import read_earlier
 from llm_quant.runs.schedule import Schedule
 from llm_quant.runs.upgrade import upgraded_metadata
+from llm_quant.training.check.branch_from import open_branch_from
 from llm_quant.training.check.identity import identity_of
 from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.run import build_loaders, open_data
@@ -69,6 +70,8 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
             earlier = _check_folder(out / candidate.name, identity)
             if earlier and _is_outdated(Schedule(**earlier["schedule"]), schedule):
                 plan.outdated[candidate.name] = earlier["schedule"]["steps"]
+                if branch := open_branch_from(config, None):  # which it needs again, before anything is moved
+                    branch.trunk.check(identity)
         digest = _signature(setup, identity, schedule)
         if (twin := names.setdefault(digest, candidate.name)) != candidate.name:
             raise InputError(

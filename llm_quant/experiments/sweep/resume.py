@@ -48,8 +48,8 @@ def adopt(plan: Plan, manifest: Manifest, only_looking: bool = False) -> list[Po
                 )
     if restarted:
         logger.warning(
-            f"A longer run has other learning rates, so {counted(restarted, 'run')} will start again from "
-            f"step 1. The shorter runs are kept in {manifest.path / SUPERSEDED}."
+            f"A longer run has another schedule, so {counted(restarted, 'run')} will start again. "
+            f"The shorter runs are kept in {manifest.path / SUPERSEDED}."
         )
     for name, point in earlier.items():  # a folder may gather several sweeps
         if name in tasks or (manifest.path / name).exists():

@@ -38,6 +38,11 @@ class AmaxHistory:
         self.past.copy_(past)
         self.seen.zero_()
 
+    def rescale_gradients(self, factor: float) -> None:
+        """Their amaxes include the loss scale, and so follow it when it changes."""
+        for amaxes in (self.past, self.in_use):
+            amaxes[ROLES.index("gradients")] *= factor
+
     def to_json(self) -> dict[str, Any]:
         past = self.past.cpu()
         filled = max(past.any(0).nonzero().flatten().tolist(), default=-1) + 1

@@ -78,9 +78,8 @@ class LinearMatmuls:
         if self._history is not None:
             self._history.record(self._weight, x, grad)
         if self._recipe is None or not self._recipe.retraces_forward:
-            return self._dgrad(grad) if wants_x else None, self._wgrad(
-                grad, x, add_to
-            ) if wants_weight else None
+            grad_x = self._dgrad(grad) if wants_x else None
+            return grad_x, self._wgrad(grad, x, add_to) if wants_weight else None
         # Both products then work on the forward one's rotated operands, and their results are turned back.
         x, clipped = self._retrace(0, x)
         grad_x = self._untrace(self._dgrad(grad), clipped) if wants_x else None

@@ -75,7 +75,7 @@ def embedding(
     state: LayerState | None = None,
 ) -> torch.Tensor:
     """A look-up has no matmul, so a recipe rounds the table, and the gradient goes straight through."""
-    if recipe is not None and recipe.weights is not None:
+    if recipe is not None and recipe.weights is not None and recipe.forward:
         matmuls, exact = LinearMatmuls(weight.detach(), recipe, state), embedding(ids, weight, padding_idx)
         rounded = F.embedding(ids, matmuls.rounded_weight())
         if exact.requires_grad and state is not None and state.history is not None:

@@ -27,7 +27,9 @@ def parse_quantization(quantization: Any) -> dict[str, Choice]:
     """Read a `quantization` setting. A single recipe means the decoder."""
     if quantization is None:
         return {}
-    if isinstance(quantization, str | Recipe):
+    if isinstance(quantization, str | Recipe) or (
+        isinstance(quantization, Mapping) and "type" in quantization
+    ):
         quantization = {"decoder": quantization}
     if not isinstance(quantization, Mapping) or not all(isinstance(key, str) for key in quantization):
         raise InputError(f'quantization = {quantization!r}: expected a dict, such as dict(decoder="int8").')

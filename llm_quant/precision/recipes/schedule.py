@@ -17,7 +17,9 @@ def parse_schedule(schedule: Any) -> QuantizationSchedule:
     if schedule is None:
         return {}
     if not isinstance(schedule, Mapping):
-        raise InputError(f"quantization_schedule = {schedule!r}: expected a dict, {_EXAMPLE}.")
+        raise InputError(
+            f"quantization_schedule = {schedule!r}: expected a dict, {_EXAMPLE}, with names in quotes."
+        )
     parsed = {}
     for when, value in schedule.items():
         if not ((type(when) is int and when >= 1) or (type(when) is float and 0 < when < 1)):

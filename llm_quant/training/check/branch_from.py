@@ -74,7 +74,7 @@ def keep_definitions(config: RunConfig, out: Path | None, branch: Branch | None)
     if changed:
         names = " and ".join(dict.fromkeys(getattr(each, "name", "") for each in changed))
         logger.warning(
-            f"This run began under an earlier definition of {names}, and keeps it. A new run gets the "
-            "published recipe: see CHANGELOG.md."
+            f"This run began under an earlier definition of {names}, and keeps it. New runs, and the "
+            "entries of a quantization_schedule, get the published recipe: see CHANGELOG.md."
         )
     return replace(config, quantization=kept)

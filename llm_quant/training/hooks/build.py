@@ -8,6 +8,7 @@ from rich.console import Console
 
 from llm_quant.data import ValidationLoader
 from llm_quant.runs.folder import Metadata, RunFolder
+from llm_quant.runs.stages import precision_stages
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import build, read_hooks
 from llm_quant.training.hooks.optimizer import DiagnosticsHook, FirstUpdateHook, ShardedWeightNormHook
@@ -82,7 +83,8 @@ def build_hooks(
     if config.quantization_schedule:
         hooks.append(QuantizationScheduleHook(config, metadata))
     if config.diagnostics_steps:
-        hooks.append(DiagnosticsHook(config.diagnostics_steps))
+        ends_of_stages = [stage["first_step"] - 1 for stage in precision_stages(metadata)]
+        hooks.append(DiagnosticsHook(config.diagnostics_steps, ends_of_stages))
     for kind, arguments in defaults.items():
         hooks.append(built := build("hooks", (kind, arguments)))
         built.priority = priorities.get(kind, built.priority)

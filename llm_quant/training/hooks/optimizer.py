@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import statistics
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -23,21 +24,21 @@ _POOR_SNR_DB = 3.0
 
 
 class DiagnosticsHook(BaseHook):
-    """Every `every` steps and at the last, records what quantization and rounding did to the step.
+    """Records what quantization and rounding did to a step: every `every`, those in `also`, and the last.
 
     It warns, once for each, where a component loses much of its updates or of its signal.
     """
 
-    def __init__(self, every: int = 200) -> None:
+    def __init__(self, every: int = 200, also: Collection[int] = ()) -> None:
         super().__init__(priority=STEP_END - 2)
-        self.every = every
+        self.every, self.also = every, also
         self._stack = contextlib.ExitStack()
         self._sums: diagnostics.Sums | None = None
         self._told: set[str] = set()
 
     def before_train_iter(self, trainer: Any) -> None:
         step, optimizer = trainer.cur_step + 1, trainer.engine.optimizer
-        if step % self.every == 0 or step == trainer.max_steps:
+        if step % self.every == 0 or step in self.also or step == trainer.max_steps:
             components = {shard.values: shard.component for shard in optimizer.partition.shards}
             measuring = diagnostics.measuring(trainer.engine.module, optimizer.optim, components)
             self._sums = self._stack.enter_context(measuring)

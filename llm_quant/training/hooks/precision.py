@@ -21,13 +21,16 @@ class QuantizationScheduleHook(BaseHook):
     def __init__(self, config: RunConfig, metadata: Metadata) -> None:
         super().__init__(priority=STEP_END - 3)  # before the diagnostics put their probes on the layers
         self._config, self._schedule = config, Schedule(**metadata["schedule"])
-        self._peaks = [stage["peak_tflops"] for stage in precision_stages(metadata)]
+        self._stages, self._first_peak = precision_stages(metadata), metadata["peak_tflops"]
+
+    def _stage(self, step: int) -> int:
+        return sum(stage["first_step"] <= step for stage in self._stages[1:])
 
     def before_train(self, trainer: Any) -> None:
         self._entry = self._schedule.entry(trainer.cur_step)  # which the engine was built with
         # A peak that the config gives a SpeedHook of its own stays.
         speed = [hook for hook in trainer.hooks if isinstance(hook, SpeedHook)]
-        self._following = [hook for hook in speed if hook.peak_tflops == self._peaks[0]]
+        self._following = [hook for hook in speed if hook.peak_tflops == self._first_peak]
 
     def before_train_iter(self, trainer: Any) -> None:
         step = trainer.cur_step + 1
@@ -36,8 +39,8 @@ class QuantizationScheduleHook(BaseHook):
             trainer.engine.optimizer.recipes.switch(self._config.quantizations[entry])
             logger.warning(f"The precision changes after step {step - 1:,}, as quantization_schedule says.")
         for hook in self._following:
-            hook.peak_tflops = self._peaks[self._schedule.stage(step)]
+            hook.peak_tflops = self._stages[self._stage(step)]["peak_tflops"]
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         record = step_record(trainer)
-        record["stage"] = self._schedule.stage(record["step"])
+        record["stage"] = self._stage(record["step"])

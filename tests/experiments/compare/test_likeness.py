@@ -76,7 +76,7 @@ def test_lengthening_moves_outdated_points_aside_only_when_it_starts_them(tmp_pa
     sweep(grid, out, "--dry-run", "--seeds", 1)
     before = train(out / "grid-seed1", {"SEED": 1}).rows
     sweep(grid, out, "--dry-run", "--seeds", 1, "--set=MAX_STEPS=12")
-    assert "start again from step 1" in capsys.readouterr().err and Folder(out / "grid-seed1").rows == before
+    assert "will start again" in capsys.readouterr().err and Folder(out / "grid-seed1").rows == before
     sweep(grid, out, "--dry-run", "--slurm", "--seeds", 1, "--set=MAX_STEPS=12")
     assert Folder(out / "superseded/10-steps/grid-seed1").rows == before and not (out / "grid-seed1").exists()
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from llm_quant.experiments.plan.shape import _shared_bytes
 from llm_quant.precision import RECIPES, Hadamard, Quantizer, Recipe, recipe
 from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
 from llm_quant.precision.layers.modules import embedding, linear
@@ -61,7 +63,7 @@ def test_an_fp32_layer_never_gets_a_result_rounded_to_bf16(monkeypatch):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_shared_weights_give_the_same_bits_and_are_not_quantized_again(name, monkeypatch):
-    chosen, (x, weight, grad), state = RECIPES[name], operands(dtype=torch.bfloat16), LayerState()
+    chosen, (x, weight, grad), state = RECIPES[name], operands(200, dtype=torch.bfloat16), LayerState()
     torch.manual_seed(0)
     expected = products(chosen, x, weight, grad)
     state.step_weights = {str(weight.dtype): LinearMatmuls(weight, chosen).reusable_weights(False)}
@@ -72,6 +74,20 @@ def test_shared_weights_give_the_same_bits_and_are_not_quantized_again(name, mon
     of_weights = {(50, 90), (90, 50), (50, 96), (90, 64), (96, 64)}  # with a rotation's padding too
     count = sum(tuple(matrix.shape) in of_weights for _, matrix, *_ in calls)
     assert count == (name in ("mxfp4", "quartet"))  # their dgrad draws its weights anew
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_plan_knows_the_size_of_the_shared_weights(name, monkeypatch):
+    set_native(monkeypatch)
+    layer = torch.nn.Linear(128, 256, dtype=torch.bfloat16)
+    kept = LinearMatmuls(layer.weight.detach(), RECIPES[name]).reusable_weights(False)
+    real = sum(each.nbytes for each in tree_leaves(kept) if torch.is_tensor(each))
+    assert _shared_bytes(layer, RECIPES[name]) == pytest.approx(real, rel=0.02)
+
+
+def test_an_embedding_is_left_alone_where_the_forward_product_is():
+    table = torch.randn(4, 8)
+    assert_equal(embedding(torch.arange(4), table, None, recipe("nvfp4", forward=False)), table)
 
 
 def test_a_rotation_serves_quantization_aware_training_and_embeddings():
