@@ -13,6 +13,8 @@ CURRENT_TORCH := 2.13.0
 READ_TORCH := from importlib.metadata import version; print(version("torch").partition("+")[0])
 TORCH := $(or $(shell $(BIN)/python -c '$(READ_TORCH)' 2> /dev/null),$(CAPPED_TORCH))
 
+
+# Tests read these packages' reference code. They are kept apart, or transformers would try to import them.
 ORACLES := transformer-engine==2.20.2 torchao==0.18.0
 
 .PHONY: demo test test-slow test-full test-gpu test-current-torch lint install
@@ -20,13 +22,13 @@ ORACLES := transformer-engine==2.20.2 torchao==0.18.0
 demo: install
 	$(BIN)/llm-quant train
 
-test: install
+test: install $(VENV)/oracles
 	$(PYTEST) -m "$(QUICK)"
 
 test-slow: install
 	$(PYTEST) -m "slow and not full"
 
-test-full: install
+test-full: install $(VENV)/oracles
 	$(PYTEST)
 
 test-gpu: install
@@ -43,6 +45,10 @@ lint: install
 
 install: $(VENV)/installed-with-torch-$(TORCH)
 
+$(VENV)/oracles: Makefile | install
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ $(ORACLES)
+
 $(VENV)/installed-with-torch-$(TORCH): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/installed*
@@ -53,8 +59,6 @@ else
 	$(INSTALL) -r constraints.txt
 	$(INSTALL) --no-deps colossalai==0.5.0 titans==0.0.7 -e .
 endif
-	@# Tests read their reference code. Where Python could import them, transformers would try to.
-	$(INSTALL) --no-deps --upgrade --target $(VENV)/oracles $(ORACLES)
 	@# Built for another torch, either would break the import of transformers.
 	for name in torchao torchvision; do \
 	    $(BIN)/python -c "import $$name" 2> /dev/null || $(PIP) uninstall -qqy $$name; \

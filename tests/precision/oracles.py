@@ -1,4 +1,4 @@
-"""Reference code from packages that cannot be imported here. `make install` puts them in the environment."""
+"""Reference code from packages that cannot be imported here. `make test` puts them in the environment."""
 
 import ast
 import functools

@@ -104,7 +104,7 @@ def test_bitnets_scale_has_the_papers_floor():
 
 @at_each_shape
 def test_fp8_blockwise_is_torchaos(shape, require):
-    require(oracles.FOLDER.exists(), "`make install`")
+    require(oracles.FOLDER.exists(), "the packages that `make test` installs")
     theirs = oracles.torchao_blockwise()
 
     def of_rows(matrix):
@@ -133,7 +133,7 @@ def test_nvfp4_is_transformer_engines(name, dtype, shape, require, monkeypatch):
             pick, *(x.float() if getattr(x, "dtype", 0) == torch.float8_e4m3fn else x for x in both)
         ),
     )
-    require(oracles.FOLDER.exists(), "`make install`")
+    require(oracles.FOLDER.exists(), "the packages that `make test` installs")
     te, has_choice = oracles.transformer_engine_nvfp4(), name == "nvfp4_4over6"
     options = dict(nvfp4_use_4over6=has_choice, nvfp4_e4m3_max=256, nvfp4_4over6_err_mode="MSE")
 
