@@ -274,7 +274,7 @@ def test_ranks_with_different_settings_are_refused(tmp_path):
         ({"fp16": dict(mode="naive")}, "fp16.mode = naive runs as embed_dtype=fp16"),
         ({"fp16": dict(mode="naive"), "model.dtype": "bf16"}, "fp16.mode is not used"),
         ({"model.head_dtype": "bf16"}, "casts the embedding's fp32 weight to bf16"),
-        ({"quantization": {"blocks.0": "nvfp4"}}, "decoder (4 layers)"),
+        ({"quantization": {"blocks.0": "nvfp4"}}, "decoder: blocks.0"),
         ({"SPLIT": (1, 0, 0)}, "There is no validation loss"),
     ],
 )
