@@ -70,7 +70,7 @@ OTHERS = {
     **{name: recipe(name) for name in ("int8_qat", "int4_qat", "ternary", "bitnet")},
 }
 VARIANTS = {"bf16": [], **FOUR_BITS, **SWITCHED, **OTHERS}
-MOST_SEEDS, FEWEST_SEEDS = 4, 3
+MOST_SEEDS, FEWEST_SEEDS = 3, 2
 
 
 def train(folder: Path, overrides: list[str]) -> int:

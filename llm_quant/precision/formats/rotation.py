@@ -40,13 +40,16 @@ class Hadamard:
     def is_random(self) -> bool:
         return self.signs == "random"
 
-    def draw(self, device: torch.device) -> torch.Tensor:
+    def draw(self, operand: torch.Tensor) -> torch.Tensor:
         """The matrix, in fp32. Random signs are new at each call, so both operands must share one."""
         build = _matrix if torch.compiler.is_compiling() else _remembered_matrix
         if not self.is_random:
-            return build(self.size, self.signs, device)
-        matrix = build(self.size, None, device)
-        return torch.where(torch.rand(self.size, 1, device=device) < 0.5, matrix, -matrix)
+            return build(self.size, self.signs, operand.device)
+        matrix = build(self.size, None, operand.device)
+        # Flipping all signs changes no product, but ties them to the gradient. The compiler would otherwise
+        # rotate the other operand in the forward pass, and draw again for this one in the backward pass.
+        is_kept = (torch.rand(self.size, 1, device=operand.device) < 0.5) ^ operand[:1, :1].isnan()
+        return torch.where(is_kept, matrix, -matrix)
 
 
 def _matrix(size: int, signs: str | None, device: torch.device) -> torch.Tensor:

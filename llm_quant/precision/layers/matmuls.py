@@ -147,10 +147,11 @@ class LinearMatmuls:
     def _dtype(self, product: str) -> torch.dtype:
         return emulation_dtype(*self._quantizers(product), self._weight.dtype, self._weight.device.type)
 
-    def _rotation(self, product: str) -> torch.Tensor | None:
+    def _rotation(self, product: str, operand: torch.Tensor) -> torch.Tensor | None:
+        """Drawn for the first operand that asks, which in a backward product is the gradient."""
         rotation = None if self._recipe is None else self._recipe.rotation(product)
         if rotation is not None and product not in self._rotations:
-            self._rotations[product] = rotation.draw(self._weight.device)
+            self._rotations[product] = rotation.draw(operand)
         return self._rotations.get(product)
 
     def _amax(self, quantizer: Quantizer, role: str) -> torch.Tensor | None:
@@ -181,7 +182,7 @@ class LinearMatmuls:
         quantizers = self._quantizers(product)
         quantizer = quantizers[side]
         is_transposed = product == "grad_weight" or (product, side) == ("grad_input", 1)
-        rotation = None if self._is_plain(product) else self._rotation(product)
+        rotation = None if self._is_plain(product) else self._rotation(product, matrix)
         if rotation is not None:
             matrix = rotate(matrix, rotation, is_transposed)
         if quantizer is None:
@@ -206,7 +207,10 @@ class LinearMatmuls:
 
     def _in_own_basis(self, side: int, matrix: torch.Tensor) -> torch.Tensor:
         """An operand of the forward product: rotated, rounded, and rotated back."""
-        quantizer, rotation = getattr(self._recipe, PRODUCTS["forward"][side]), self._rotation("forward")
+        quantizer, rotation = (
+            getattr(self._recipe, PRODUCTS["forward"][side]),
+            self._rotation("forward", matrix),
+        )
         if quantizer is None:
             return matrix
         if rotation is None:
@@ -216,7 +220,7 @@ class LinearMatmuls:
 
     def _retrace(self, side: int, matrix: torch.Tensor) -> _Retraced:
         """Rounds an operand as the forward product did. Keeping it from then would cost memory."""
-        recipe, rotation = self._recipe, self._rotation("forward")
+        recipe, rotation = self._recipe, self._rotation("forward", matrix)
         assert recipe is not None
         quantizer = recipe.operands("forward")[side]
         matrix = matrix if rotation is None else rotate(matrix, rotation)
@@ -236,7 +240,7 @@ class LinearMatmuls:
         return self._known["retraced"]
 
     def _untrace(self, grad: torch.Tensor, clipped: torch.Tensor | None) -> torch.Tensor:
-        rotation = self._rotation("forward")
+        rotation = self._rotation("forward", grad)
         grad = grad if clipped is None else grad * ~clipped  # a product, so that an overflow stays NaN
         return grad if rotation is None else rotate_back(grad, rotation, self._weight.shape[1])
 

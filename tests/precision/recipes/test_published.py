@@ -226,8 +226,8 @@ def backward_product(monkeypatch):
     monkeypatch.setattr(quantizers, "_noise_like", lambda values: torch.full_like(values, 1e-4))
     drawn, draw = [], Hadamard.draw
 
-    def watched(self, device):
-        matrix = draw(self, device)
+    def watched(self, operand):
+        matrix = draw(self, operand)
         drawn.extend([matrix[:, 0].sign()] if self.is_random else [])
         return matrix
 
@@ -306,8 +306,8 @@ def test_that_test_would_see_the_bias_of_a_scale_that_clips():
 def test_each_backward_product_draws_new_signs(monkeypatch):
     calls = record_calls(monkeypatch, Hadamard, "draw")
     products(RECIPES["mxfp4"], *heavy_tailed(8, 8, 8))
-    rotation, device = calls[0]
-    assert len(calls) == 2 and not rotation.draw(device).equal(rotation.draw(device))
+    rotation, operand = calls[0]
+    assert len(calls) == 2 and not rotation.draw(operand).equal(rotation.draw(operand))
 
 
 @pytest.mark.parametrize(

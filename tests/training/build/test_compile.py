@@ -10,12 +10,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 from llm_quant.compat.compiler import compiler_settings
+from llm_quant.models import QuantGPT
 from llm_quant.precision import RECIPES, Adam, apply_quantization
 from llm_quant.precision.fusion import fused
 from llm_quant.precision.layers.diagnostics import measuring, summarize
 from llm_quant.precision.layers.tracing import first_non_finite
 from llm_quant.training.build.compilation import compile_blocks
-from tests.models.tools import NEOX, tiny_gpt, tokens
+from tests.models.tools import NEOX, NO_DROPOUT, tiny_gpt, tokens
 from tests.precision.tools import on_each_device, relative_error, set_native
 
 pytestmark = pytest.mark.slow
@@ -87,6 +88,23 @@ def test_every_recipe_traces_whole_with_dropout_and_checkpointing(name, monkeypa
     )
     assert_same_gradients(eager, compiled, 1e-3)
     assert counter.frame_count == 1
+
+
+@pytest.mark.each_torch
+@pytest.mark.parametrize("name", ["mxfp4", "quartet"])
+def test_both_operands_get_the_same_random_signs_however_the_passes_are_divided(name):
+    """This backend divides them as Inductor does, which may repeat a random draw in the backward pass."""
+    sizes = dict(vocab_size=64, max_position_embeddings=32, hidden_size=64, num_heads=2, depth=1)
+    exact = QuantGPT(**sizes, **NO_DROPOUT, dtype="bf16")
+    compiled, ids = copy.deepcopy(exact), torch.randint(64, (8, 32))
+    apply_quantization(exact, dict(type=name, grad_input=False, grad_weight=False))
+    apply_quantization(compiled, name)
+    compiled.blocks[0].compile(backend="aot_eager_decomp_partition", fullgraph=True)
+    with compiler_settings(torch.device("cpu")):
+        for model in exact, compiled:
+            model(ids, ids).backward()
+    for ours, expected in zip(compiled.parameters(), exact.parameters(), strict=True):
+        assert relative_error(ours.grad, expected.grad) < 0.6  # unrelated signs give 1 or more
 
 
 def test_diagnostics_see_into_compiled_blocks_without_compiling_again():
