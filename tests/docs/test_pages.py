@@ -49,11 +49,11 @@ def test_the_readme_lists_every_page():
 def test_the_readme_repeats_rows_of_the_one_loss_table():
     def losses(page):
         lines = (ROOT / page).read_text(encoding="utf-8").splitlines()
-        rows = [line for line in lines if re.search(r"^\|.*\| \d\.\d+ ± ", line)]
-        return {tuple(cell.strip() for cell in row.split("|")[1:4]) for row in rows}
+        rows = [line for line in lines if re.search(r"^\|.*\| [+-]\d\.\d+ to [+-]\d", line)]
+        return {tuple(cell.strip() for cell in row.split("|")[1:5]) for row in rows}
 
-    assert [page for page in PAGES if losses(page)] == ["README.md", "docs/precision.md"]
-    assert losses("README.md") <= losses("docs/precision.md")
+    assert [page for page in PAGES if losses(page)] == ["README.md", "docs/recipes.md"]
+    assert losses("README.md") <= losses("docs/recipes.md")
 
 
 @each_page
