@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import nn
 
 from llm_quant.colossal.world import is_alone
-from llm_quant.precision.fusion import fused
 from llm_quant.precision.layers.apply import (
     QuantizableLayers,
     compute_dtype,
@@ -26,8 +25,12 @@ class Recipes:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._layers, self._device = QuantizableLayers(model), device
-        self.compiled = False  # whether the weights are quantized by compiled code
+        self._convert = _reusable
         self._set({layer: getattr(module, "recipe", None) for layer, module in self._layers.modules.items()})
+
+    def compile(self, options: dict[str, Any]) -> None:
+        """The quantizing of shared weights, once for each shape and recipe."""
+        self._convert = torch.compile(_reusable, dynamic=False, options=options)
 
     def switch(self, quantization: Any) -> None:
         """Between two steps, on every rank. Layers that `quantization` does not name lose their recipe."""
@@ -38,9 +41,9 @@ class Recipes:
             if chosen.get(layer) or getattr(module, "recipe", None):
                 set_recipe(module, chosen.get(layer), self._device)
         self._with_recipe = [each for each in self._layers.modules.values() if getattr(each, "recipe", None)]
-        for module in self._with_recipe:
-            module.quant_state.is_stepped = True
         self.histories = self._layers.histories()
+        for history in self.histories.values():
+            history.is_stepped = True
 
     def end_step(self) -> None:
         """The step's amaxes, the largest over all ranks, enter the histories."""
@@ -64,7 +67,7 @@ class Recipes:
         try:
             for module in held:
                 state, weight = module.quant_state, module.weight.detach().to(compute_dtype(module))
-                convert = fused(_reusable) if self.compiled and state.probe is None else _reusable
+                convert = self._convert if state.probe is None else _reusable
                 matrix = weight.T if is_transposed(module) else weight
                 state.step_weights = {
                     str(weight.dtype): convert(matrix, module.recipe, state, is_embedding(module))

@@ -100,6 +100,7 @@ def _loss_and_gradients(
 ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
     """The mean loss and, given a scale, the gradients of scale * loss for `x` and `weight`."""
     matmuls = LinearMatmuls(weight, head.recipe, head.quant_state, head.compiled)
+    history = None if head.quant_state is None else head.quant_state.history
     x = matmuls.round_straight_through(x)
     counted = (targets != Head.IGNORE).unsqueeze(1)
     shares = counted / counted.sum().clamp(min=1)
@@ -129,14 +130,16 @@ def _loss_and_gradients(
             # Nor a plain 0, which the host would send to a GPU, and wait for.
             logits[rows, targets[part]] = logits.new_zeros(()) if targets_apart else at_targets.to(x.dtype)
             grad_x[part], grad_weight = matmuls.backward(logits, x[part], add_to=grad_weight)
+            if history is not None:
+                history.record(history.measure(weight, x[part], logits))
             if targets_apart:
                 grad_x[part] += at_targets * weight[targets[part, 0]]
                 _add_to_rows(grad_weight, targets[part, 0], at_targets * x[part])
             if len(x) > _FEW_CHUNKS * size:
                 grad_weight = grad_weight.float()
         del logits
-    if scale is not None:
-        matmuls.end_backward()
+    if scale is not None and history is not None:
+        history.end_backward()
     if head.group is not None:
         dist.all_reduce(loss, group=head.group)
     return loss, () if grad_weight is None else (grad_x, grad_weight.to(weight.dtype))

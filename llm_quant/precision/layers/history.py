@@ -20,15 +20,35 @@ class AmaxHistory:
         self.past = torch.zeros(len(ROLES), length, dtype=torch.float32, device=device)  # the newest first
         self.in_use = self.past.new_zeros(len(ROLES))
         self.seen = self.past.new_zeros(len(ROLES))  # in the step under way
+        self.is_stepped = False  # whether an optimizer advances it. If not, each backward pass does
+        # A compiled backward pass may not change what other passes have saved. It gives its amaxes as the
+        # gradient of this tensor instead.
+        self.inlet = self.past.new_zeros(len(ROLES), requires_grad=True)
+        self.inlet.register_post_accumulate_grad_hook(self._empty_inlet)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.inlet.register_post_accumulate_grad_hook(self._empty_inlet)  # a copy of a tensor has no hooks
+
+    def _empty_inlet(self, inlet: Any) -> None:
+        self.record(inlet.grad)
+        self.end_backward()
+        inlet.grad = None
 
     def amax(self, role: str, device: torch.device) -> torch.Tensor:
         return self.in_use[ROLES.index(role)].to(device)
 
-    def record(self, *matrices: torch.Tensor) -> None:
+    def measure(self, *matrices: torch.Tensor) -> torch.Tensor:
         """In the order of `ROLES`."""
-        amaxes = torch.stack([each.detach().abs().amax().float() for each in matrices]).to(self.seen.device)
+        return torch.stack([each.detach().abs().amax().float() for each in matrices]).to(self.inlet.device)
+
+    def record(self, amaxes: torch.Tensor) -> None:
         # What a reduction over ranks makes of a NaN depends on their order.
         self.seen.copy_(torch.maximum(self.seen, amaxes.nan_to_num(math.inf, math.inf)))
+
+    def end_backward(self) -> None:
+        if not self.is_stepped:
+            self.advance(self.seen.clone())
 
     def advance(self, seen: torch.Tensor) -> None:
         """Ends a step whose amaxes were `seen`. One that is zero or not finite leaves the scale as it is."""

@@ -35,7 +35,6 @@ class LayerState:
     def __init__(self) -> None:
         self.probe: Probe | None = None
         self.history: AmaxHistory | None = None
-        self.is_stepped = False  # whether an optimizer advances the history. If not, each backward pass does
         self.step_weights: dict[str, Any] = {}  # `reusable_weights`, by dtype, while a step shares them
 
 
@@ -75,8 +74,6 @@ class LinearMatmuls:
         add_to: torch.Tensor | None = None,
     ) -> tuple[Any, Any]:
         """The gradients of `x` and of the weight, or None. The second may be added to an earlier one."""
-        if self._history is not None:
-            self._history.record(self._weight, x, grad)
         if self._recipe is None or not self._recipe.retraces_forward:
             grad_x = self._dgrad(grad) if wants_x else None
             return grad_x, self._wgrad(grad, x, add_to) if wants_weight else None
@@ -87,10 +84,6 @@ class LinearMatmuls:
             return grad_x, None
         grad_weight = self._untrace(self._wgrad(grad, x, None), self._retraced_weight()[1])
         return grad_x, grad_weight if add_to is None else add_to.add_(grad_weight)
-
-    def end_backward(self) -> None:
-        if self._state is not None and self._history is not None and not self._state.is_stepped:
-            self._history.advance(self._history.seen.clone())
 
     def round_straight_through(self, x: torch.Tensor) -> torch.Tensor:
         """For quantization-aware recipes: the rounded activations, which all three products then use."""

@@ -24,6 +24,7 @@ class _Linear(torch.autograd.Function):
         bias: torch.Tensor | None,
         recipe: Recipe | None,
         state: LayerState | None,
+        inlet: torch.Tensor | None,
     ) -> torch.Tensor:
         matmuls = LinearMatmuls(weight, recipe, state)
         rows = matmuls.round_straight_through(x)
@@ -32,7 +33,7 @@ class _Linear(torch.autograd.Function):
             weight, recipe = matmuls.rounded_weight(), None
             matmuls = LinearMatmuls(weight)
         ctx.save_for_backward(rows, weight)
-        ctx.recipe, ctx.state = recipe, state
+        ctx.recipe, ctx.state, ctx.has_inlet = recipe, state, inlet is not None
         y = matmuls.fprop(rows)
         # Cast, or Inductor fuses a 16-bit bias into an fp32 matmul, which cannot take it.
         return (y if bias is None else y.add_(bias.to(y.dtype))).to(x.dtype)
@@ -43,13 +44,18 @@ class _Linear(torch.autograd.Function):
         matmuls = LinearMatmuls(weight, ctx.recipe, ctx.state)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         grad_x, grad_weight = matmuls.backward(grad, x, wants_x, wants_weight)
-        matmuls.end_backward()
+        history = None if ctx.state is None else ctx.state.history
+        amaxes = None if history is None else history.measure(weight, x, grad)
+        if history is not None and not ctx.has_inlet:
+            history.record(amaxes)
+            history.end_backward()
         return (
             grad_x.to(x.dtype) if wants_x else None,
             grad_weight.to(weight.dtype) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
             None,
+            amaxes if ctx.has_inlet else None,
         )
 
 
@@ -63,7 +69,9 @@ def linear(
     x = x.to(weight.dtype)
     if x.numel() == 0 or (recipe is None and is_native(weight.dtype, x.device.type)):
         return F.linear(x, weight, bias)
-    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, recipe, state)
+    history = None if state is None else state.history
+    inlet = history.inlet if history is not None and torch.compiler.is_compiling() else None
+    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, recipe, state, inlet)
     return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
 
 
@@ -79,7 +87,7 @@ def embedding(
         matmuls, exact = LinearMatmuls(weight.detach(), recipe, state), embedding(ids, weight, padding_idx)
         rounded = F.embedding(ids, matmuls.rounded_weight())
         if exact.requires_grad and state is not None and state.history is not None:
-            exact.register_hook(functools.partial(_record_table, matmuls, state.history, weight))
+            exact.register_hook(functools.partial(_record_table, state.history, weight))
         return rounded + (exact - exact.detach())
     if weight.dtype == torch.float32 or weight.is_cuda:
         return F.embedding(ids, weight, padding_idx)
@@ -88,12 +96,10 @@ def embedding(
     return F.embedding(places, F.embedding(distinct, weight, padding_idx).float()).to(weight.dtype)
 
 
-def _record_table(
-    matmuls: LinearMatmuls, history: AmaxHistory, weight: torch.Tensor, grad: torch.Tensor
-) -> None:
+def _record_table(history: AmaxHistory, weight: torch.Tensor, grad: torch.Tensor) -> None:
     none = weight.new_zeros(1)
-    history.record(weight, none, none)
-    matmuls.end_backward()
+    history.record(history.measure(weight, none, none))
+    history.end_backward()
 
 
 class Linear(nn.Linear):

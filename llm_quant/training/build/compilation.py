@@ -43,11 +43,7 @@ def _trial_failure(device: torch.device) -> str | None:
     return None
 
 
-def compile_blocks(model: Model, device: torch.device) -> None:
-    """Blocks, which share one compilation, and the loss. Run them under `compiler_settings`.
-
-    Not the embeddings, which torch 2.5 miscompiles for one thread.
-    """
+def inductor_options(device: torch.device) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if device.type == "cpu":
         mend_loop_fusion()
@@ -55,6 +51,15 @@ def compile_blocks(model: Model, device: torch.device) -> None:
         options["fallback_random"] = True
         # A kernel is written for a number of threads, which only as an option is part of its cache key.
         options["cpp.threads"] = torch.get_num_threads()
+    return options
+
+
+def compile_blocks(model: Model, device: torch.device) -> None:
+    """Blocks, which share one compilation, and the loss. Run them under `compiler_settings`.
+
+    Not the embeddings, which torch 2.5 miscompiles for one thread.
+    """
+    options = inductor_options(device)
     for block in model.blocks:
         block.compile(dynamic=False, options=options)
     if isinstance(model.head, Head):

@@ -15,7 +15,7 @@ from llm_quant.colossal import Engine, QuantPlugin, World
 from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.shards import whole_shards
 from llm_quant.models import parameter_groups
-from llm_quant.training.build.compilation import compile_blocks
+from llm_quant.training.build.compilation import compile_blocks, inductor_options
 from llm_quant.training.check.layout import Layout
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import build_loss
@@ -56,7 +56,8 @@ def build_engine(
     )
     booster = Booster(plugin=plugin)
     boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))
-    optimizer.recipes.compiled = compiled
+    if compiled:
+        optimizer.recipes.compile(inductor_options(world.device))
     frozen = set(setup.model.frozen)
     for shard in optimizer.partition.shards:  # only now: see `Freezing`
         if shard.name in frozen:

@@ -107,6 +107,19 @@ def test_both_operands_get_the_same_random_signs_however_the_passes_are_divided(
         assert relative_error(ours.grad, expected.grad) < 0.6  # unrelated signs give 1 or more
 
 
+@pytest.mark.each_torch
+def test_compiled_passes_that_overlap_as_in_a_pipeline_record_the_eager_amaxes():
+    eager, compiled, _ = eager_and_compiled("fp8_delayed", "aot_eager_decomp_partition")
+    found = []
+    for model in eager, compiled:
+        history = model.blocks[1].mlp.linear_2.quant_state.history
+        history.is_stepped = True
+        for loss in [model(tokens(), tokens()) * factor for factor in (8, 1)]:
+            loss.backward()
+        found.append(history.seen)
+    assert found[0].all() and found[1].tolist() == pytest.approx(found[0].tolist(), rel=0.05)
+
+
 def test_diagnostics_see_into_compiled_blocks_without_compiling_again():
     _, model, counter = eager_and_compiled("int8_qat", "eager")
     model(tokens())
