@@ -54,8 +54,8 @@ class AmaxHistory:
         """Ends a step whose amaxes were `seen`. One that is zero or not finite leaves the scale as it is."""
         usable = seen.isfinite() & (seen > 0)
         past = torch.cat([torch.where(usable, seen, 0).unsqueeze(1), self.past[:, :-1]], 1)
-        self.in_use.copy_(torch.where(usable, past.amax(1), self.in_use))
-        self.past.copy_(past)
+        # New tensors, since a pass that is still to go backward may have saved the old ones.
+        self.past, self.in_use = past, torch.where(usable, past.amax(1), self.in_use)
         self.seen.zero_()
 
     def rescale_gradients(self, factor: float) -> None:
