@@ -13,18 +13,22 @@ CURRENT_TORCH := 2.13.0
 READ_TORCH := from importlib.metadata import version; print(version("torch").partition("+")[0])
 TORCH := $(or $(shell $(BIN)/python -c '$(READ_TORCH)' 2> /dev/null),$(CAPPED_TORCH))
 
+
+# Tests read these packages' reference code. They are kept apart, or transformers would try to import them.
+ORACLES := transformer-engine==2.20.2 torchao==0.18.0
+
 .PHONY: demo test test-slow test-full test-gpu test-current-torch lint install
 
 demo: install
 	$(BIN)/llm-quant train
 
-test: install
+test: install $(VENV)/oracles
 	$(PYTEST) -m "$(QUICK)"
 
 test-slow: install
 	$(PYTEST) -m "slow and not full"
 
-test-full: install
+test-full: install $(VENV)/oracles
 	$(PYTEST)
 
 test-gpu: install
@@ -40,6 +44,10 @@ lint: install
 	$(BIN)/lint-imports
 
 install: $(VENV)/installed-with-torch-$(TORCH)
+
+$(VENV)/oracles: Makefile | install
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ $(ORACLES)
 
 $(VENV)/installed-with-torch-$(TORCH): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -10,7 +10,7 @@ from typing import Any
 
 import logging_hooks
 from llm_quant.runs.defaults import without_defaults
-from llm_quant.runs.folder import Metadata
+from llm_quant.runs.folder import Metadata, section
 from llm_quant.runs.schedule import Schedule
 
 Stage = dict[str, Any]
@@ -32,6 +32,34 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
         "DETERMINISTIC": metadata.get("deterministic", False),
         "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
     }
+
+
+def precision_stages(metadata: Metadata) -> list[Stage]:
+    """Each stretch of one precision: its `first_step`, `precision` and `peak_tflops`.
+
+    A branch has only those after its trunk's steps, whatever its config says of the earlier ones.
+    """
+    first = {"first_step": 1, "precision": metadata["precision"], "peak_tflops": metadata.get("peak_tflops")}
+    stages, start = (
+        [first, *metadata.get("later_precision", ())],
+        section(metadata, "branch").get("step", 0) + 1,
+    )
+    begun = [stage for stage in stages if stage["first_step"] <= start]
+    return [{**begun[-1], "first_step": start}, *stages[len(begun) :]]
+
+
+def stages_with_trunks(metadata: Metadata) -> list[Stage]:
+    return [*section(metadata, "branch").get("precision", ()), *precision_stages(metadata)]
+
+
+def stage_names(metadata: Metadata) -> list[str]:
+    firsts = [stage["first_step"] for stage in precision_stages(metadata)]
+    ends = [*firsts[1:], metadata["schedule"]["steps"] + 1]
+    return [f"steps {first:,} to {end - 1:,}" for first, end in zip(firsts, ends, strict=True)]
+
+
+def all_parts(metadata: Metadata) -> list[dict[str, Any]]:
+    return [part for stage in precision_stages(metadata) for part in stage["precision"]]
 
 
 def changed_conditions(earlier: Metadata, now: Metadata) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
@@ -18,6 +19,7 @@ from llm_quant.experiments.sweep.status import known_tasks, with_queue
 from llm_quant.runs.folder import Metadata, RunFolder, number, section
 from llm_quant.runs.identity import STARTING_WEIGHTS, variant_settings
 from llm_quant.runs.log import SWEEP_FILE
+from llm_quant.runs.stages import all_parts, stage_names, stages_with_trunks
 from llm_quant.runs.state import State, read_state
 from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
 
@@ -50,6 +52,7 @@ class Run:
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # what makes its variant; empty if unreadable
     precision: str = UNKNOWN
+    stage_names: list[str] = field(default_factory=list)  # of the stretches of one precision
     native: bool | None = None
     native_recipe: bool = False  # whatever the dtype around its matmuls is
     hardware: str = UNKNOWN
@@ -195,8 +198,9 @@ def _read_metadata(run: Run, metadata: Metadata) -> None:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         run.hardware = visible(_hardware(metadata["devices"])) or UNKNOWN
     with contextlib.suppress(KeyError, TypeError, AttributeError):
-        if parts := metadata["precision"]:
-            run.precision = visible(_precision(parts))
+        if parts := all_parts(metadata):
+            run.precision = visible(_precision_over_time(metadata))
+            run.stage_names = stage_names(metadata)
             run.native = all(part["native"] is True for part in parts)
             run.native_recipe = {part["native"] for part in parts if part["recipe"]} == {True}
 
@@ -207,6 +211,12 @@ def _hardware(devices: list[dict[str, Any]]) -> str:
         for each in devices
     )
     return " + ".join(f"{count} × {kind}" if count > 1 else kind for kind, count in sorted(kinds.items()))
+
+
+def _precision_over_time(metadata: Metadata) -> str:
+    alike = itertools.groupby(stages_with_trunks(metadata), lambda stage: _precision(stage["precision"]))
+    starts = [(text, next(stages)["first_step"]) for text, stages in alike]
+    return ", then ".join(text if step == 1 else f"{text} after step {step - 1:,}" for text, step in starts)
 
 
 def _precision(parts: list[dict[str, Any]]) -> str:
