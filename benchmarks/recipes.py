@@ -44,7 +44,6 @@ def recipe(name: str, changes: str = "") -> list[str]:
     return [f"quantization.decoder=dict(type='{name}', {changes})"]
 
 
-# These lie close together, and get the most seeds.
 FOUR_BITS = {
     **{name: recipe(name) for name in ("mxfp4", "quartet", "nvfp4", "nvfp4_4over6")},
     "mxfp4, backward only": recipe("mxfp4", "forward=False"),
@@ -70,7 +69,12 @@ OTHERS = {
     **{name: recipe(name) for name in ("int8_qat", "int4_qat", "ternary", "bitnet")},
 }
 VARIANTS = {"bf16": [], **FOUR_BITS, **SWITCHED, **OTHERS}
-MOST_SEEDS, FEWEST_SEEDS = 3, 2
+# The 4-bit recipes lie close together, and int8 and fp8 are what most people choose between.
+REPEATED = {"bf16", "int8", "fp8", *FOUR_BITS, *SWITCHED} - {
+    "mxfp4, backward only",
+    "nvfp4, forward only, 1 × 16",
+}
+SEEDS = 3
 
 
 def train(folder: Path, overrides: list[str]) -> int:
@@ -83,8 +87,8 @@ def train(folder: Path, overrides: list[str]) -> int:
 def runs_of(names: list[str], out: Path, overrides: list[str]) -> dict[Path, list[str]]:
     switch = round(SWITCH * (load_config(DEMO, [*BASE, *overrides]).max_steps or 0))
     runs = {}
-    for seed in range(1, MOST_SEEDS + 1):
-        for name in (name for name in names if seed <= FEWEST_SEEDS or name not in OTHERS):
+    for seed in range(1, SEEDS + 1):
+        for name in (name for name in names if seed == 1 or name in REPEATED):
             trunk = out / f"nvfp4-seed{seed}" / "checkpoints" / folder_name(switch)
             own = [f"BRANCH_FROM={trunk}"] if name in SWITCHED else [f"SAVE_STEPS={switch}"]
             runs[out / f"{name}-seed{seed}"] = [*BASE, *VARIANTS[name], f"SEED={seed}", *own, *overrides]
@@ -98,8 +102,9 @@ def table(comparison: Comparison, names: list[str]) -> str:
     ]
     for result in (comparison[name] for name in names):
         gap, interval = result.verdict, ""
-        if result.gap is not None and result.gap.pairs > 1:
-            gap, interval = f"{result.gap.mean:+.3f}", f"{result.gap.low:+.3f} to {result.gap.high:+.3f}"
+        if result.gap is not None:
+            gap = f"{result.gap.mean:+.3f}"
+            interval = f"{result.gap.low:+.3f} to {result.gap.high:+.3f}" if result.gap.pairs > 1 else ""
         state = f"{result.bytes_per_param:.1f}" if result.bytes_per_param else ""
         lines.append(f"| {result.label} | {len(result.variant.losses)} | {gap} | {interval} | {state} |")
     return "\n".join([*lines, "", f"bf16 ends at {comparison.baseline.val_loss:.3f}."])
