@@ -100,11 +100,11 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def fused_norms(tensors: list[Any]) -> list[float]:
-    """L2 norms in a few launches and one transfer, however many tensors there are."""
+def fused_norms(tensors: list[Any]) -> Any:
+    """A tensor of L2 norms, in a few launches however many tensors there are."""
     import torch
 
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).tolist()
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 
 
 def throughput_inputs(trainer: Any) -> tuple[float, float] | None:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from colossalai.accelerator import get_accelerator
 from colossalai.booster import Booster
 from colossalai.interface import ModelWrapper
 from colossalai.legacy import engine
 from colossalai.legacy.engine.schedule import BaseSchedule
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.parallel.partition import FullPartition
@@ -30,6 +32,11 @@ class AccumulationSchedule(BaseSchedule):
         self.accumulation = accumulation
         self.batches: list[Any] = []  # the last step's, so that a divergence can be replayed
 
+    def load_batch(self, data_iter: Iterator, to_gpu: bool = True) -> Any:
+        """The stock one makes the host wait for each copy."""
+        batch = super().load_batch(data_iter, to_gpu=False)
+        return tree_map_only(torch.Tensor, _send_to_device, batch) if to_gpu else batch
+
     def forward_backward_step(
         self, engine: "Engine", data_iter: Iterator, forward_only: bool = False, **_: Any
     ) -> tuple[None, Any, torch.Tensor]:
@@ -48,6 +55,13 @@ class AccumulationSchedule(BaseSchedule):
                 with contextlib.nullcontext() if index == self.accumulation else engine.no_sync():
                     losses.append(engine.run_batch(inputs, labels, 1 / self.accumulation))
             return None, labels, torch.stack(losses).sum()
+
+
+def _send_to_device(tensor: torch.Tensor) -> torch.Tensor:
+    device = get_accelerator().get_current_device()
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True).detach()
 
 
 class Engine(engine.Engine):

@@ -1,6 +1,7 @@
 """The optimizer that `QuantPlugin` returns: loss scaling, clipping, and no step on non-finite gradients."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from colossalai.interface import OptimizerWrapper
 
 from llm_quant.colossal.freezing import Freezing
+from llm_quant.colossal.norms import sum_of_squares
 from llm_quant.colossal.parallel.partition import Partition
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.colossal.recipes import Recipes
@@ -17,7 +19,7 @@ from llm_quant.precision import LossScaler
 from llm_quant.precision.layers.history import load_histories
 from llm_quant.precision.optim.protocol import Optimizer
 from llm_quant.precision.optim.spec import adopt
-from logging_hooks.measure.weight_norms import cpu_sum_of_squares
+from logging_hooks.reading import Reading
 
 
 def optimizer_for_shards(
@@ -44,6 +46,9 @@ class QuantOptimizer(OptimizerWrapper):
     """After `step`, `grad_norm` is the global norm before clipping. If it is not finite, `skipped` is set.
 
     `is_cut` says that no rank holds every gradient, so the norm takes a collective.
+
+    On a GPU, `step` waits for the device once, at its end. Before that it calls and removes what is in
+    `after_update`, so that a `Reading` which one of those starts needs no wait of its own.
     """
 
     def __init__(
@@ -60,6 +65,7 @@ class QuantOptimizer(OptimizerWrapper):
         self.grad_norm: float | None = None
         self.skipped = False
         self.skipped_steps = 0
+        self.after_update: list[Callable[[], None]] = []
         self._max_norm = 0.0
         self._measured: torch.Tensor | None = None
         self._known_writes = self._writes()
@@ -107,25 +113,40 @@ class QuantOptimizer(OptimizerWrapper):
         total = sum_of_squares([grad for grad in grads if grad is not None], shards[0].values.device)
         if self.is_cut:
             dist.all_reduce(total)
-        return total.sqrt() / self.loss_scale
+        return total.sqrt() if self.scaler is None else total.sqrt() / self.loss_scale
 
     def step(self) -> None:
-        self.grad_norm = (self._norm() if self._measured is None else self._measured).item()
+        norm = self._norm() if self._measured is None else self._measured
+        factor, is_decided_on_device = self._grad_factor(norm), self.optim.skips_on_device
+        if is_decided_on_device:
+            self._update(factor.float())
+        elif not math.isnan(known := Reading(factor).values()[0]):
+            self._update(known)
+        self.recipes.end_step()
+        while self.after_update:
+            self.after_update.pop(0)()
+        (self.grad_norm,) = Reading(norm).values()
         self.skipped = not math.isfinite(self.grad_norm)
         self.skipped_steps += self.skipped
-        if not self.skipped:
-            clip = min(1.0, self._max_norm / (self.grad_norm + 1e-6)) if self._max_norm else 1.0
-            if self._writes() != self._known_writes:
-                self._refresh_masters()
-            self.optim.step(grad_factor=clip / self.loss_scale)
-            self.partition.publish_weights()
-            self._known_writes = self._writes()
-        self.recipes.end_step()
+        if self.skipped and is_decided_on_device:
+            self.optim.forget_step()
         if self.scaler is not None:
             earlier = self.scaler.scale
             self.scaler.update(overflowed=self.skipped)
             self.recipes.follow_loss_scale(self.scaler.scale / earlier)
         self._max_norm, self._measured = 0.0, None
+
+    def _grad_factor(self, norm: torch.Tensor) -> torch.Tensor:
+        """It unscales and clips. It is NaN if the norm is not finite."""
+        factor = norm * 0 + 1 / self.loss_scale
+        return factor / ((norm + 1e-6) / self._max_norm).clamp(min=1) if self._max_norm else factor
+
+    def _update(self, grad_factor: float | torch.Tensor) -> None:
+        if self._writes() != self._known_writes:
+            self._refresh_masters()
+        self.optim.step(grad_factor=grad_factor)
+        self.partition.publish_weights()
+        self._known_writes = self._writes()
 
     def _writes(self) -> int:
         return sum(shard.param._version for shard in self.partition.shards)
@@ -171,12 +192,3 @@ class QuantOptimizer(OptimizerWrapper):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optim.load_state_dict(state_dict)
         self.load_counters(state_dict.get("counters", self.counters()))
-
-
-@torch.no_grad()
-def sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    tensors = [tensor for tensor in tensors if tensor.numel()]
-    if tensors and device.type == "cuda":
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).double().square().sum()
-    total = sum(cpu_sum_of_squares(tensor.reshape(-1)) for tensor in tensors)
-    return torch.tensor(total, dtype=torch.float64, device=device)

@@ -19,6 +19,7 @@ from llm_quant.errors import Diverged, InputError
 from llm_quant.models.head import Head
 from llm_quant.precision.layers.tracing import first_non_finite, uncompiled
 from logging_hooks import paused, run_summary, step_record
+from logging_hooks.reading import Reading
 from logging_hooks.timeline import labelled, phase
 
 PATIENCE = 10  # steps in a row that are not finite
@@ -204,21 +205,22 @@ class Trainer(trainer.Trainer):
         loss_scale = engine.optimizer.loss_scale
         engine.zero_grad()
         _, labels, loss = engine.execute_schedule(batches)
-        mean_loss = self._agree(loss)
+        total, ranks = self._agree(loss)
         engine.step()
-        self._record(mean_loss, loss_scale)
+        self._record(total.values()[0] / ranks, loss_scale)
         return labels, loss
 
     @phase("trainer")
-    def _agree(self, loss: torch.Tensor) -> float:
-        """The mean loss over ranks. Whether to stop, and whether a hook froze anything, travel with it."""
+    def _agree(self, loss: torch.Tensor) -> tuple[Reading, float]:
+        """The ranks' total loss, and how many have one. They also agree on stopping and on what is frozen."""
         freezing = self.engine.optimizer.freezing
-        flags = loss.new_tensor([self.engine.has_loss, self._stop_asked, freezing.has_changed])
-        total, ranks, stop, changed = sum_over_ranks(torch.cat([loss.view(1), flags]))
+        flags = torch.tensor([self.engine.has_loss, self._stop_asked, freezing.has_changed], device="cpu")
+        total = sum_over_ranks(loss.clone())
+        ranks, stop, changed = sum_over_ranks(flags.float()).values()
         self._stopping = stop > 0
         if changed:
             freezing.share_changes()
-        return total / ranks
+        return total, ranks
 
     @phase("trainer")
     def _record(self, loss: float, loss_scale: float) -> None:
@@ -260,7 +262,7 @@ class Trainer(trainer.Trainer):
         self._call_timer("reset", "Test-step")
         self._call_timer("reset", "Test-epoch")
         self.engine.train()
-        total, count = sum_over_ranks(torch.stack(totals).sum(0))
+        total, count = sum_over_ranks(torch.stack(totals).sum(0)).values()
         return total / count
 
     def _what_diverged(self) -> str:

@@ -21,6 +21,7 @@ from llm_quant.compat.sharding import time_out_subgroups
 from llm_quant.errors import RunError
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.streams import shield_streams
+from logging_hooks.reading import Reading
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -140,13 +141,17 @@ def gather(value: Any) -> list[Any]:
     """Every rank's value, on every rank."""
     if is_alone():
         return [value]
-    group = gpc.get_cpu_group(ParallelMode.GLOBAL) if gpc.is_initialized(ParallelMode.GLOBAL) else None
     gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, value, group=group)
+    dist.all_gather_object(gathered, value, group=_host_group())
     return gathered
 
 
-def sum_over_ranks(values: torch.Tensor) -> list[float]:
+def sum_over_ranks(values: torch.Tensor) -> Reading:
+    """In place. What is on the host is summed there, and does not wait for a GPU's queue."""
     if not is_alone():
-        dist.all_reduce(values)
-    return values.tolist()
+        dist.all_reduce(values, group=_host_group() if values.is_cpu else None)
+    return Reading(values)
+
+
+def _host_group() -> dist.ProcessGroup | None:
+    return gpc.get_cpu_group(ParallelMode.GLOBAL) if gpc.is_initialized(ParallelMode.GLOBAL) else None

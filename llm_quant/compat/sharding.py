@@ -63,17 +63,18 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
         finally:
             self._overlap_communication = overlap
 
-    def _reduce_grad(self, partition_grad: bool) -> None:
-        """With overlap, the stock one forgets a gradient from `no_sync` that the last pass did not add to."""
-        self._run_reduction()
-        if not partition_grad:
-            self._sync_grad()
-
     def reduce_gradients(self) -> None:
-        """Those that passes under `no_sync` left."""
-        self._sync_grad()
-        if self._overlap_communication:
-            get_accelerator().synchronize()
+        """All that passes have left, and have not sent on their way.
+
+        With overlap, the stock `backward` forgets a gradient from `no_sync` that the last pass did not add
+        to, and makes the host wait. Here only the GPU does.
+        """
+        self._run_reduction()
+        if not self._partition_grads:
+            self._sync_grad()
+        if self._overlap_communication and get_accelerator().name != "cpu":
+            for store in self.pg_to_bucket_store.values():
+                torch.cuda.current_stream().wait_stream(store.comm_stream)
 
     def own_gradients(self) -> dict[nn.Parameter, torch.Tensor]:
         """This rank's part of each reduced gradient, padded as its part of the parameter is."""

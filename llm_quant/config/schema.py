@@ -61,7 +61,7 @@ class RunConfig:
     min_lr: float = _setting("MIN_LR", non_negative, 0.0)
     decay_vectors: bool = _setting("DECAY_VECTORS", flag, True)
     seed: int = _setting("SEED", whole(0, 2**32 - 1), 1024)
-    compile: bool = _setting("COMPILE", flag, False)
+    compile: bool | None = _setting("COMPILE", flag)
     tf32: bool = _setting("TF32", flag, False)
     deterministic: bool = _setting("DETERMINISTIC", flag, False)
     init_from: str | None = _setting("INIT_FROM", text)
@@ -87,6 +87,10 @@ class RunConfig:
     values: dict[str, Any] = field(default_factory=dict)  # all that the file defines, as it wrote it
     notices: tuple[str, ...] = ()
     places: dict[str, str] = field(default_factory=dict, compare=False)  # each key's file and line
+
+    def compiles_on(self, device_type: str) -> bool:
+        """By default on a GPU, which an uncompiled step leaves waiting for Python."""
+        return device_type == "cuda" and not self.deterministic if self.compile is None else self.compile
 
     @property
     def quantizations(self) -> list[dict[str, Choice]]:

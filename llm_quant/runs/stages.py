@@ -28,7 +28,7 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
         "fp16": given.get("fp16"),
         "layout": without_defaults(metadata["layout"], "layout."),
         "devices": metadata["devices"],
-        "COMPILE": bool(given.get("COMPILE")),
+        "COMPILE": bool(given.get("COMPILE") or metadata.get("compile")),
         "DETERMINISTIC": metadata.get("deterministic", False),
         "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
     }

@@ -73,7 +73,7 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         "global_batch": layout.global_batch,
         "schedule": dataclasses.asdict(schedule),
         "layout": {"summary": str(layout), "world_size": layout.world_size, **layout.to_json()},
-        "compile": config.compile,
+        "compile": config.compiles_on(device.type),
         "tf32": uses_tf32(device.type),
         "deterministic": config.deterministic,
         "devices": devices,

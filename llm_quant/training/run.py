@@ -116,6 +116,8 @@ class Run:
         metadata = describe_run(setup, self.identity, self.schedule, world.device)
         metadata |= describe_data(setup, self.corpus, self.data_rules, self.validation)
         metadata["steps_per_epoch"] = self.batches.steps_per_epoch
+        return_freed_memory(world.device)
+        metadata["compile"] = will_compile(setup, world.device)
 
         resume = Resume(folder, earlier, metadata, start, ended) if earlier else None
         if resume:
@@ -132,8 +134,6 @@ class Run:
             checkpoint, start = verified(setup.branch.checkpoint, world), trunk.step
             metadata = trunk.branched(metadata)
 
-        return_freed_memory(world.device)
-        metadata["compile"] = will_compile(setup, world.device)
         gather(None)  # every rank has read config.json
         if world.rank == 0:
             if trunk is not None:

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import torch
 from colossalai.legacy.trainer.hooks import BaseHook
 
 from logging_hooks import ranks
 from logging_hooks.measure.stock import scheduled_samples
 from logging_hooks.rates import RateSummary
+from logging_hooks.reading import wait_for_gpu
 from logging_hooks.record import (
     STEP_END,
     Record,
@@ -53,7 +53,7 @@ class SpeedHook(BaseHook):
         self._resumed_from = steps_before_start(trainer)
         self._step_began: float | None = None
         if ranks.on_gpu():
-            training_clock(trainer).wait_for_device = torch.cuda.synchronize
+            training_clock(trainer).wait_for_device = wait_for_gpu
 
     def before_train_iter(self, trainer: Any) -> None:
         # Not in `before_train`: opening the sinks is no part of the first step.

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from logging_hooks import compat, ranks
-from logging_hooks.record import MEASURE, check_count, step_record
+from logging_hooks.reading import Reading
+from logging_hooks.record import MEASURE, Record, check_count, step_record
+from logging_hooks.timeline import phase
 
 logger = ranks.get_logger(__name__)
 _ATTRIBUTES = {"embed_layer_norm": "embed", "head_layer_norm": "head", "decoder_layer_norm_mean": "blocks"}
@@ -18,12 +20,40 @@ _CPU_CHUNK = 2**18  # elements: the fp32 copy of one stays in cache
 _ROW = 256
 
 
-class WeightNormHook(BaseHook):
-    """Records the L2 norms of a GPT's `embed`, its `head` and (as a mean) its `blocks`, every few steps."""
+class AfterUpdateHook(BaseHook):
+    """Measures the weights every few steps. It asks the device ahead of the step's wait, if it is told when.
+
+    An optimizer tells it by calling, once, the functions that were put in its list `after_update`.
+    """
 
     def __init__(self, every: int = 1) -> None:
         super().__init__(priority=MEASURE)
         self.every = check_count("every", every)
+        self._asked: Reading | None = None
+
+    def ask(self) -> Reading:
+        raise NotImplementedError
+
+    def describe(self, answer: list[float]) -> Record:
+        raise NotImplementedError
+
+    def before_train_iter(self, trainer: Any) -> None:
+        if ranks.on_gpu() and (trainer.cur_step + 1) % self.every == 0:
+            getattr(trainer.engine.optimizer, "after_update", []).append(self._ask_early)
+
+    def _ask_early(self) -> None:
+        with phase(f"hooks/{type(self).__name__}"):
+            self._asked = self.ask()
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        record = step_record(trainer)
+        if record["step"] % self.every == 0:
+            answer, self._asked = self._asked or self.ask(), None
+            record.update(self.describe(answer.values()))
+
+
+class WeightNormHook(AfterUpdateHook):
+    """Records the L2 norms of a GPT's `embed`, its `head` and (as a mean) its `blocks`, every few steps."""
 
     def before_train(self, trainer: Any) -> None:
         self._components: dict[str, list[nn.Module]] = {}
@@ -42,16 +72,18 @@ class WeightNormHook(BaseHook):
                 kind = type(model).__name__
                 logger.warning(f"{metric} is not recorded: {kind} has no weights in .{attribute}.")
 
-    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
-        record = step_record(trainer)
-        if not self._components or record["step"] % self.every:
-            return
-        groups = {metric: list(map(_weights, modules)) for metric, modules in self._components.items()}
+    def ask(self) -> Reading:
+        self._groups = {metric: list(map(_weights, modules)) for metric, modules in self._components.items()}
         # By identity, so that a head tied to the embedding is read once.
-        unique = {id(weight): weight for group in groups.values() for part in group for weight in part}
-        norms = dict(zip(unique, _norms(list(unique.values())), strict=True))
-        for metric, group in groups.items():
-            record[metric] = fmean(math.hypot(*(norms[id(weight)] for weight in part)) for part in group)
+        self._unique = {id(each): each for group in self._groups.values() for part in group for each in part}
+        return Reading(_norms(list(self._unique.values())))
+
+    def describe(self, answer: list[float]) -> Record:
+        norms = dict(zip(self._unique, answer, strict=True))
+        return {
+            metric: fmean(math.hypot(*(norms[id(weight)] for weight in part)) for part in group)
+            for metric, group in self._groups.items()
+        }
 
 
 def _weights(module: nn.Module) -> list[Tensor]:
@@ -61,10 +93,11 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _norms(weights: list[Tensor]) -> list[float]:
-    if all(weight.is_cuda for weight in weights):
+def _norms(weights: list[Tensor]) -> Tensor:
+    if weights and all(weight.is_cuda for weight in weights):
         return compat.fused_norms(weights)
-    return [math.sqrt(cpu_sum_of_squares(weight.reshape(-1))) for weight in weights]
+    squares = [cpu_sum_of_squares(weight.reshape(-1)) for weight in weights]
+    return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt()
 
 
 def cpu_sum_of_squares(values: Tensor) -> float:

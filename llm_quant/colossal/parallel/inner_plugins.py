@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from colossalai.accelerator import get_accelerator
 from colossalai.booster.plugin import (
     HybridParallelPlugin,
     LowLevelZeroPlugin,
@@ -59,10 +60,9 @@ def data_parallel(
     if zero == 3:
         return TorchFSDPPlugin(process_group=group)
     if zero:
-        # "fp32" means: cast nothing. With overlap, the host would wait for a GPU after every pass.
-        return over_group(
-            LowLevelZeroPlugin(stage=zero, precision="fp32", overlap_communication=False), group
-        )
+        # "fp32" means: cast nothing.
+        plugin = LowLevelZeroPlugin(stage=zero, precision="fp32", overlap_communication=_can_overlap())
+        return over_group(plugin, group)
     options = dict(broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=skips_layers)
     return over_group(TorchDDPPlugin(**options), group)
 
@@ -76,8 +76,12 @@ def model_parallel(tensor: int, pipeline: int, micro_batches: int, zero: int) ->
         precision="fp32",
         broadcast_buffers=False,
         gradient_as_bucket_view=pipeline == 1 and not zero,  # or there is no DDP
-        overlap_communication=False,
+        overlap_communication=_can_overlap() and pipeline == 1,  # a pipeline reduces after its last pass
     )
+
+
+def _can_overlap() -> bool:
+    return get_accelerator().name == "cuda"
 
 
 def check(inner: Plugin | None) -> None:

@@ -148,10 +148,9 @@ class ZeroPartition(Partition):
 
     def _backward(self, tensors: Any, gradients: Any, **options: Any) -> None:
         with contextlib.nullcontext() if self._ends_round() else self.zero.no_sync():
-            if gradients is None:
-                self.zero.backward(tensors, **options)
-            else:
-                self.zero.backward_by_grad(tensors, gradients, **options)
+            super()._backward(tensors, gradients, **options)
+        if self._ends_round():
+            self.zero.reduce_gradients()
         self._view_gradients()
 
     def _average(self, group: dist.ProcessGroup) -> None:

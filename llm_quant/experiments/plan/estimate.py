@@ -42,7 +42,7 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
 
 class Planner:
     def __init__(self, setup: Setup, target: Target) -> None:
-        self.setup, self.target, self.own = setup, target, Settings.of(setup)
+        self.setup, self.target, self.own = setup, target, Settings.of(setup, target.device_type)
         self._shape = Shape.of(setup)
         self._stages = functools.cache(self._shape.stages)
         self._flops = setup.spec.flops_per_token(setup.config.seq_length)
@@ -75,7 +75,10 @@ class Planner:
         ranks = asked = self.own.layout.world_size
         lowest = math.inf
         while True:
-            peaks = {each: self.memory(each).peak for each in variations(self.setup, ranks, ranks > asked)}
+            peaks = {
+                each: self.memory(each).peak
+                for each in variations(self.setup, ranks, self.target.device_type, ranks > asked)
+            }
             best: dict[tuple, Settings] = {}
             for settings in sorted((each for each in peaks if peaks[each] <= limit), key=self.cost):
                 best.setdefault(settings.division, settings)

@@ -16,10 +16,13 @@ class Settings:
     layout: Layout
     checkpoint: bool
     compile: bool
+    device_type: str = "cpu"  # which decides the default of COMPILE
 
     @classmethod
-    def of(cls, setup: Setup) -> "Settings":
-        return cls(setup.layout, bool(setup.spec.checkpoint), setup.config.compile)
+    def of(cls, setup: Setup, device_type: str = "cpu") -> "Settings":
+        return cls(
+            setup.layout, bool(setup.spec.checkpoint), setup.config.compiles_on(device_type), device_type
+        )
 
     @property
     def passes(self) -> int:
@@ -71,13 +74,15 @@ class Settings:
                 if schedule.get("num_microbatches"):
                     changes["schedule.num_microbatches"] = (None, count)
         changes["model.checkpoint"] = (setup.spec.checkpoint, self.checkpoint)
-        changes["COMPILE"] = (config.compile, self.compile)
+        changes["COMPILE"] = (config.compiles_on(self.device_type), self.compile)
         if setup.model.stands_in and parallel.pipeline == 1:  # or the config's own model would run again
             changes["model.type"] = (None, setup.model.name)
         return [f"{key}={new}" for key, (old, new) in changes.items() if new != old]
 
 
-def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterator[Settings]:
+def variations(
+    setup: Setup, world_size: int, device_type: str = "cpu", may_grow: bool = False
+) -> Iterator[Settings]:
     """Each layout, micro-batch and checkpointing that `train` would take, at the config's global batch.
 
     With `may_grow`, a global batch that is too small for a layout is raised to the least that it needs.
@@ -112,7 +117,7 @@ def variations(setup: Setup, world_size: int, may_grow: bool = False) -> Iterato
                     break  # only a grid of ranks asks anything of the micro-batch
                 continue
             for checkpoint in (True,) if is_offloaded else (False, True):
-                yield Settings(layout, checkpoint, config.compile)
+                yield Settings(layout, checkpoint, config.compiles_on(device_type), device_type)
 
 
 def _divisions(world_size: int) -> Iterator[tuple[int, int, int]]:

@@ -39,7 +39,8 @@ class Tuning:
         if 0 < gpus < world_size:
             raise InputError(f"--world-size {world_size}: trials run here, on only {counted(gpus, 'GPU')}.")
         self.setup, self.overrides, self.out = check_run(config, world_size), overrides, out
-        self.own, self.target = Settings.of(self.setup), find_target(None, cap, world_size)
+        self.target = find_target(None, cap, world_size)
+        self.own = Settings.of(self.setup, self.target.device_type)
         try:
             _check_out(out, (path, *config.base_files))
         except OSError as error:
@@ -47,7 +48,7 @@ class Tuning:
         self._text(self.own, out)  # refuses a --set that cannot be written
 
         planner = Planner(self.setup, self.target)
-        varied = sorted(variations(self.setup, world_size), key=planner.cost)
+        varied = sorted(variations(self.setup, world_size, self.target.device_type), key=planner.cost)
         every = [replace(each, compile=compile) for each in varied for compile in (False, True)]
         self.possible = list(dict.fromkeys([self.own, *every]))
         for name in (_KEPT_FIELDS.get(each, each) for each in kept):

@@ -10,6 +10,7 @@ from torch import nn
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.layers.fused import can_fuse
 from llm_quant.precision.layers.history import AmaxHistory
 from llm_quant.precision.layers.matmuls import LayerState
 from llm_quant.precision.recipes.choices import Choice, Layer, choose_layers, parse_quantization
@@ -117,6 +118,7 @@ def apply_quantization(model: nn.Module, quantization: Any) -> None:
 def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -> None:
     """A history of amaxes goes on if the new recipe has one of the same length."""
     earlier, state = getattr(module, "quant_state", None), LayerState()
+    state.can_fuse = chosen is not None and can_fuse(chosen)
     if chosen is not None and chosen.history:
         state.history = AmaxHistory(chosen.history, device)
         if earlier is not None and earlier.history is not None and earlier.history.length == chosen.history:

@@ -9,7 +9,7 @@ from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded, pad_matrix
 from llm_quant.precision.layers.block_kernels import block_scaled_matmul, has_block_kernel, pack_blocks
 
-_LONGEST_INT32_SUM = 2**17  # of products up to 127 * 127
+LONGEST_INT32_SUM = 2**17  # of products up to 127 * 127
 # The row-wise fp8 kernel reads scales a whole tile at a time, even beyond their end.
 _ROWWISE_TILE = 256
 
@@ -66,22 +66,26 @@ def _scaled_mm_works(left: torch.dtype, right: torch.dtype, rowwise: bool) -> bo
 
 
 def low_bit_matmul(
-    a: QuantizedTensor, b: QuantizedTensor, dtype: torch.dtype, is_blocked: bool = False
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    dtype: torch.dtype,
+    is_blocked: bool = False,
+    is_forward: bool = False,
 ) -> torch.Tensor:
     """`a @ b.T`, in fp32 or in `dtype`, for operands that have a kernel."""
     if is_blocked:
         return block_scaled_matmul(a, b, dtype)
     operands = (a.codes, a.scales[:, 0], b.codes, b.scales[:, 0])
-    return int8_matmul(*operands) if a.codes.dtype == torch.int8 else fp8_matmul(*operands, dtype)
+    return int8_matmul(*operands) if a.codes.dtype == torch.int8 else fp8_matmul(*operands, dtype, is_forward)
 
 
 def int8_matmul(
     a: torch.Tensor, a_scales: torch.Tensor, b: torch.Tensor, b_scales: torch.Tensor
 ) -> torch.Tensor:
     """`(a * a_scales) @ (b * b_scales).T` in fp32, from int8 matrices of any shape."""
-    total = _int_mm(a[:, :_LONGEST_INT32_SUM], b[:, :_LONGEST_INT32_SUM]).float()
-    for start in range(_LONGEST_INT32_SUM, a.shape[1], _LONGEST_INT32_SUM):
-        part = slice(start, start + _LONGEST_INT32_SUM)
+    total = _int_mm(a[:, :LONGEST_INT32_SUM], b[:, :LONGEST_INT32_SUM]).float()
+    for start in range(LONGEST_INT32_SUM, a.shape[1], LONGEST_INT32_SUM):
+        part = slice(start, start + LONGEST_INT32_SUM)
         total += _int_mm(a[:, part], b[:, part])
     return total.mul_(a_scales).mul_(b_scales.T)
 
@@ -103,9 +107,17 @@ def _unambiguous(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def fp8_matmul(
-    a: torch.Tensor, a_scales: torch.Tensor, b: torch.Tensor, b_scales: torch.Tensor, dtype: torch.dtype
+    a: torch.Tensor,
+    a_scales: torch.Tensor,
+    b: torch.Tensor,
+    b_scales: torch.Tensor,
+    dtype: torch.dtype,
+    is_forward: bool = False,
 ) -> torch.Tensor:
-    """`(a * a_scales) @ (b * b_scales).T` from fp8 matrices of any shape."""
+    """`(a * a_scales) @ (b * b_scales).T` from fp8 matrices of any shape.
+
+    As in Transformer Engine and torchao, the forward product takes the GPU's fast accumulation.
+    """
     rows, columns = len(a), len(b)
     if a_scales.numel() == b_scales.numel() == 1:
         a_scales, b_scales, multiples = a_scales.reshape(()), b_scales.reshape(()), (16, 16)
@@ -115,7 +127,14 @@ def fp8_matmul(
         b_scales = pad_matrix(b_scales.expand(columns, 1), _ROWWISE_TILE, 1).view(1, -1)
     else:
         one = a_scales.new_ones(())
-        return fp8_matmul(a, one, b, one, torch.float32) * a_scales * b_scales.T
-    a, b = (pad_matrix(matrix.view(torch.uint8), *multiples).view(matrix.dtype) for matrix in (a, b))
-    product = torch._scaled_mm(a, b.T, a_scales, b_scales, out_dtype=dtype)
-    return product[:rows, :columns].detach()  # autograd forbids in-place work on a Function's view
+        return fp8_matmul(a, one, b, one, torch.float32, is_forward) * a_scales * b_scales.T
+    a, b = _pad_codes(a, *multiples), _pad_codes(b, *multiples)
+    product = torch._scaled_mm(a, b.T, a_scales, b_scales, out_dtype=dtype, use_fast_accum=is_forward)
+    # NCCL refuses a tensor with gaps, and autograd forbids in-place work on a Function's view.
+    return product[:rows, :columns].contiguous().detach()
+
+
+def _pad_codes(codes: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
+    if codes.shape[0] % row_multiple == 0 and codes.shape[1] % column_multiple == 0:
+        return codes.contiguous()  # Inductor would copy it, to view it as bytes
+    return pad_matrix(codes.view(torch.uint8), row_multiple, column_multiple).view(codes.dtype)

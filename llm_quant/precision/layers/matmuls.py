@@ -34,6 +34,7 @@ class LayerState:
 
     def __init__(self) -> None:
         self.probe: Probe | None = None
+        self.can_fuse = False  # whether its recipe suits `FusedLinear`
         self.history: AmaxHistory | None = None
         self.step_weights: dict[str, Any] = {}  # `reusable_weights`, by dtype, while a step shares them
 
@@ -196,7 +197,7 @@ class LinearMatmuls:
         is_blocked = quantizer is not None and quantizer.block_size is not None
         if self._compiled and left.codes.dtype == torch.int8:
             return fused(_rounded_matmul)(left, right, self._weight.dtype)
-        return low_bit_matmul(left, right, self._weight.dtype, is_blocked)
+        return low_bit_matmul(left, right, self._weight.dtype, is_blocked, product == "forward")
 
     def _in_own_basis(self, side: int, matrix: torch.Tensor) -> torch.Tensor:
         """An operand of the forward product: rotated, rounded, and rotated back."""

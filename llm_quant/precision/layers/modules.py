@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.layers.fused import FusedLinear, is_fused
 from llm_quant.precision.layers.history import AmaxHistory
 from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
 from llm_quant.precision.recipes.recipe import Recipe
@@ -69,9 +70,13 @@ def linear(
     x = x.to(weight.dtype)
     if x.numel() == 0 or (recipe is None and is_native(weight.dtype, x.device.type)):
         return F.linear(x, weight, bias)
-    history = None if state is None else state.history
-    inlet = history.inlet if history is not None and torch.compiler.is_compiling() else None
-    rows = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, recipe, state, inlet)
+    rows = x.reshape(-1, x.shape[-1])
+    if is_fused(rows, weight, recipe, state):
+        rows = FusedLinear.apply(rows, weight, bias, recipe, state)
+    else:
+        history = None if state is None else state.history
+        inlet = history.inlet if history is not None and torch.compiler.is_compiling() else None
+        rows = _Linear.apply(rows, weight, bias, recipe, state, inlet)
     return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
 
 

@@ -1,11 +1,13 @@
 """Adam that does not lose small updates to 16-bit weights."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from llm_quant.precision.formats.stochastic import store_stochastically
+from llm_quant.precision import triton
+from llm_quant.precision.formats.stochastic import seed_of, store_stochastically
 from llm_quant.precision.optim import eight_bit, one_pass
 from llm_quant.precision.optim.protocol import Optimizer
 
@@ -19,7 +21,8 @@ class Adam(Optimizer):
     Each update is computed in fp32 by a fused kernel. `update` says how a 16-bit weight takes it:
     through an fp32 `"master"` copy, or by `"stochastic"` or `"nearest"` rounding, in which case a bf16
     weight's moments are bf16 and rounded the same way. `eight_bit` keeps the moments as bitsandbytes does.
-    `compiled` makes the stochastic update of bf16 weights one pass, by `torch.compile`.
+    On a GPU one launch updates all weights of a dtype. On a CPU, `compiled` makes the stochastic update of
+    bf16 weights one pass, by `torch.compile`.
     """
 
     is_elementwise = True
@@ -66,38 +69,78 @@ class Adam(Optimizer):
         return state
 
     @torch.no_grad()
-    def step(self, closure: Any = None, grad_factor: float = 1.0) -> Any:
+    def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:
         """`grad_factor` multiplies the gradients in fp32, to unscale and clip them without rounding."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group_index, group in enumerate(self.param_groups):
             in_place = []
-            compiled: dict[tuple[torch.device, int], dict[torch.Tensor, str]] = {}
+            on_gpu: dict[tuple[torch.device, torch.dtype, int], dict[torch.Tensor, Any]] = {}
             for index, param in enumerate(group["params"]):
                 if param.grad is None:
                     continue
-                state = self.state_of(param)
+                state, label = self.state_of(param), self.labels.get(param, (group_index, index))
                 state["step"] += 1
-                # The kernel pairs elements by their place in memory, whatever the strides say.
-                in_order = param.is_contiguous() and param.grad.is_contiguous()
-                if in_order and param.dtype == state["exp_avg"].dtype == torch.float32:
+                key = f"{self.seed}/{state['step']}/{label}"
+                if self._has_gpu_kernel(param):
+                    on_gpu.setdefault((param.device, param.dtype, state["step"]), {})[param] = label
+                elif _is_in_order(param) and param.dtype == state["exp_avg"].dtype == torch.float32:
                     in_place.append((param, param.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+                elif self._has_one_pass(param):
+                    one_pass.update(group, param, state, key, grad_factor, self.decoupled, self.probe)
                 else:
-                    key = f"{self.seed}/{state['step']}/{self.labels.get(param, (group_index, index))}"
-                    if self.compiled and in_order and self._rounds_all_stochastically(param):
-                        compiled.setdefault((param.device, state["step"]), {})[param] = key
-                    else:
-                        self._update_in_chunks(group, param, grad_factor, key)
-            for keys in compiled.values():
-                one_pass.update(group, self.state, keys, grad_factor, self.decoupled, self.probe)
+                    self._update_in_chunks(group, param, grad_factor, key)
+            for (device, *_), labels in on_gpu.items():
+                with torch.cuda.device_of(next(iter(labels))):
+                    self._update_on_gpu(group, labels, _on_device(grad_factor, device))
             if in_place:
                 if grad_factor != 1:
                     torch._foreach_mul_([grad for _, grad, *_ in in_place], grad_factor)
                 self._fused(group, in_place)
         return loss
 
-    def _rounds_all_stochastically(self, param: torch.Tensor) -> bool:
-        return self.state[param]["exp_avg"].dtype == torch.bfloat16 and self.update != "nearest"
+    @property
+    def skips_on_device(self) -> bool:
+        return all(map(self._has_gpu_kernel, self._with_gradients()))
+
+    def forget_step(self) -> None:
+        for param in self._with_gradients():
+            self.state[param]["step"] -= 1
+
+    def _with_gradients(self) -> list[torch.Tensor]:
+        return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
+
+    def _has_gpu_kernel(self, param: torch.Tensor) -> bool:
+        if not _is_in_order(param) or (self.eight_bit and param.numel() >= eight_bit.MIN_SIZE):
+            return False
+        return triton.is_usable("Adam", _kernel_trial, param.device.type, param.dtype, self.update)
+
+    def _update_on_gpu(self, group: dict[str, Any], labels: dict[Any, Any], factor: torch.Tensor) -> None:
+        """The parameters share a dtype and a step count."""
+        from llm_quant.precision.triton.adam import Operands, update
+
+        first = next(iter(labels))
+        step, rule = self.state[first]["step"], self.update_rule(first.dtype, self.update)
+        shared = (group, step, seed_of(f"{self.seed}/{step}"), factor, rule, self.decoupled)
+        batch = []
+        for param, label in labels.items():
+            state, key = self.state[param], _noise_key(label)
+            tensors = (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
+            if self.probe is None or rule in (None, "master"):
+                batch.append(Operands(*tensors, state.get("master"), key))
+                continue
+            size = _CHUNK[param.device.type]
+            for start in range(0, param.numel(), size):
+                weight, grad, mean, square = (each.view(-1)[start : start + size] for each in tensors)
+                before, exact = weight.float(), weight.float()
+                update([Operands(weight, grad, mean, square, exact, key + start)], *shared)
+                self.probe(param, before, exact, weight)
+        if batch:
+            update(batch, *shared)
+
+    def _has_one_pass(self, param: torch.Tensor) -> bool:
+        is_stochastic = self.state[param]["exp_avg"].dtype == torch.bfloat16 and self.update != "nearest"
+        return self.compiled and is_stochastic and param.is_cpu and _is_in_order(param)
 
     def _update_in_chunks(
         self, group: dict[str, Any], param: torch.Tensor, grad_factor: float, key: str
@@ -181,6 +224,35 @@ class Adam(Optimizer):
                 name: value.to(params[index].device, copy=True) if torch.is_tensor(value) else value
                 for name, value in state.items()
             }
+
+
+def _is_in_order(param: Any) -> bool:
+    """Fused kernels pair elements by their place in memory, whatever the strides say."""
+    return param.is_contiguous() and param.grad.is_contiguous()
+
+
+def _on_device(factor: float | torch.Tensor, device: torch.device) -> torch.Tensor:
+    if isinstance(factor, torch.Tensor):
+        return factor
+    return torch.full((), factor, dtype=torch.float32, device=device)
+
+
+@functools.cache
+def _noise_key(label: Any) -> int:
+    return seed_of(str(label), size=4)
+
+
+def _kernel_trial(device_type: str, dtype: torch.dtype, update: str | None) -> bool:
+    weights = []
+    for has_kernel in (True, False):
+        weight = torch.linspace(-0.5, 0.5, 5000, dtype=torch.float32, device=device_type).to(dtype)
+        optimizer = Adam([weight], lr=0.1, weight_decay=0.5, update=update)
+        vars(optimizer)["_has_gpu_kernel"] = lambda _, has_kernel=has_kernel: has_kernel
+        gradients = [(weight * frequency).cos() for frequency in (30, 70)]
+        for weight.grad in gradients:
+            optimizer.step(grad_factor=0.5)
+        weights.append(weight.float())
+    return bool(((weights[0] - weights[1]).abs() < 4 * torch.finfo(dtype).eps + 1e-5).all())
 
 
 def _moment_dtype(weight: torch.dtype, rule: str | None) -> torch.dtype:

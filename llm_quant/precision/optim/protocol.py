@@ -54,6 +54,17 @@ class Optimizer(torch.optim.Optimizer):
         """Those of the optimizer that the user made, which a scheduler may hold."""
         return self.param_groups
 
+    @property
+    def skips_on_device(self) -> bool:
+        """Whether the coming step's `grad_factor` may be an fp32 tensor, in which NaN means: change nothing.
+
+        The host then need not wait for the gradients. It calls `forget_step` if it later learns of a NaN.
+        """
+        return False
+
+    def forget_step(self) -> None:
+        raise NotImplementedError
+
     def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:
         """What it would keep for a weight of so many values, a master copy included."""
         raise NotImplementedError

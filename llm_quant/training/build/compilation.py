@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 def will_compile(setup: Setup, device: torch.device) -> bool:
-    """Whether COMPILE is set and can be heeded. If it cannot, a notice says why."""
-    if not setup.config.compile:
+    """Whether COMPILE is on and can be heeded. If it cannot, a notice says why."""
+    if not setup.config.compiles_on(device.type):
         return False
     if reason := why_not_compiled(setup, device.type) or _trial_failure(device):
         logger.warning(f"COMPILE is not used: {reason}.")

@@ -34,7 +34,7 @@ def numerics(config: RunConfig, device: torch.device) -> Iterator[None]:
             logger.warning(
                 "TF32 is not used: it needs an NVIDIA GPU, Ampere or newer. fp32 matmuls stay fp32."
             )
-        if config.compile:
+        if config.compiles_on(device.type):
             stack.enter_context(compiler_settings(device))
         if config.deterministic:
             if os.environ.get(_CUBLAS_WORKSPACE) != ":16:8":  # the other layout that is deterministic

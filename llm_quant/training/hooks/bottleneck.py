@@ -98,8 +98,9 @@ def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
         ideas = {
             "more tokens a step (BATCH_SIZE or gradient_accumulation)": True,
             "zero = dict(stage=1), which shares the update out": layout.data > 1 and not layout.is_cut,
-            # It fuses only the stochastic update of bf16 weights.
+            # It fuses only the stochastic update of bf16 weights, which a GPU fuses anyway.
             "COMPILE = True": _could_compile(setup, metadata)
+            and metadata["devices"][0]["type"] == "cpu"
             and any(
                 (part["stored"], part["update"]) == ("bf16", "stochastic") for part in metadata["precision"]
             ),
@@ -120,7 +121,8 @@ def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
 
 def _could_compile(setup: Setup, metadata: Metadata) -> bool:
     """Whether COMPILE is off, and turning it on would be heeded."""
-    return not setup.config.compile and not why_not_compiled(setup, metadata["devices"][0]["type"])
+    device_type = metadata["devices"][0]["type"]
+    return not setup.config.compiles_on(device_type) and not why_not_compiled(setup, device_type)
 
 
 def _model_ideas(setup: Setup, metadata: Metadata) -> dict[str, bool]:

@@ -10,12 +10,14 @@ import torch
 from colossalai.accelerator import get_accelerator
 from colossalai.legacy.trainer.hooks import BaseHook
 
-from llm_quant.colossal.optimizer import sum_of_squares
+from llm_quant.colossal.norms import sum_of_squares
 from llm_quant.colossal.world import gather, sum_over_ranks
 from llm_quant.precision.layers import diagnostics
 from llm_quant.training.build.allocator import keep_freed_memory
 from logging_hooks import run_summary, step_record
-from logging_hooks.record import MEASURE, STEP_END
+from logging_hooks.measure.weight_norms import AfterUpdateHook
+from logging_hooks.reading import Reading
+from logging_hooks.record import MEASURE, STEP_END, Record
 
 logger = logging.getLogger(__name__)
 
@@ -91,12 +93,11 @@ class FirstUpdateHook(BaseHook):
             self._is_done = True
 
 
-class ShardedWeightNormHook(BaseHook):
+class ShardedWeightNormHook(AfterUpdateHook):
     """`WeightNormHook`'s metrics for a GPT that no rank holds whole. `whole` may be on the meta device."""
 
     def __init__(self, whole: Any, every: int = 1) -> None:
-        super().__init__(priority=MEASURE)
-        self.every = every
+        super().__init__(every)
         names = {param: name for name, param in whole.named_parameters()}
         modules = (whole.embed, whole.head, *whole.blocks)
         self.parts = [frozenset(names[param] for param in module.parameters()) for module in modules]
@@ -107,11 +108,10 @@ class ShardedWeightNormHook(BaseHook):
         owned = [shard for shard in shards if shard.owned]
         self._values = [[shard.values for shard in owned if shard.name in part] for part in self.parts]
 
-    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
-        if step_record(trainer)["step"] % self.every:
-            return
-        squares = torch.stack([sum_of_squares(values, self._device) for values in self._values])
-        embed, head, *blocks = (total**0.5 for total in sum_over_ranks(squares))
-        step_record(trainer).update(
-            embed_layer_norm=embed, head_layer_norm=head, decoder_layer_norm_mean=statistics.fmean(blocks)
-        )
+    def ask(self) -> Reading:
+        return sum_over_ranks(torch.stack([sum_of_squares(values, self._device) for values in self._values]))
+
+    def describe(self, answer: list[float]) -> Record:
+        embed, head, *blocks = (total**0.5 for total in answer)
+        mean = statistics.fmean(blocks)
+        return {"embed_layer_norm": embed, "head_layer_norm": head, "decoder_layer_norm_mean": mean}

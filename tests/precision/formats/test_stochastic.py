@@ -6,7 +6,6 @@ from torch import nn
 
 from llm_quant.precision import Adam
 from llm_quant.precision.formats.stochastic import PERIOD, noise, store_stochastically
-from llm_quant.precision.optim import one_pass
 from tests.precision.tools import assert_equal, in_16_bits, on_each_device, relative_error
 
 
@@ -92,24 +91,3 @@ def test_tensors_round_alike_only_if_they_have_one_label():
     optimizer.step()
     assert_equal(params[0], params[1])
     assert not params[2].equal(params[3])
-
-
-@on_each_device
-def test_small_tensors_share_a_compiled_call_and_round_as_they_would_alone(device, monkeypatch):
-    def step(small):
-        calls = []
-        monkeypatch.setattr(one_pass, "_SMALL", {device: small})
-        monkeypatch.setattr(one_pass, "_CHUNK", {device: 100})
-        monkeypatch.setattr(one_pass, "fused", lambda function: calls.append(function) or function)
-        torch.manual_seed(0)
-        shapes = (), (5, 6), (70,), (40,), (11, 11), (50,)
-        params = [nn.Parameter(torch.randn(shape).to(device, torch.bfloat16)) for shape in shapes]
-        for param in params:
-            param.grad = torch.randn_like(param)
-        optimizer = Adam(params, lr=0.1, compiled=True)
-        optimizer.step()
-        return len(calls), (params, optimizer.state_dict()["state"])
-
-    (separate, alone), (shared, together) = step(0), step(50)
-    assert (separate, shared) == (7, 4)
-    assert_equal(together, alone)

@@ -62,7 +62,7 @@ def test_a_kernel_needs_both_operands_in_its_format_with_one_scale_along_the_sum
     assert not has_kernel(int8, int8, "cpu")
 
 
-def scaled_mm_stand_in(a, b, a_scales, b_scales, out_dtype):
+def scaled_mm_stand_in(a, b, a_scales, b_scales, out_dtype, use_fast_accum=False):
     """The CUDA kernel's demands and arithmetic, so that a CPU can check what is passed to it."""
     assert a.is_contiguous() and b.T.is_contiguous()
     assert b.shape[0] % 16 == b.shape[1] % 16 == 0

@@ -190,7 +190,7 @@ def test_a_compiled_block_keeps_no_tensor_that_one_pass_can_make_again(monkeypat
 
 @on_each_device
 def test_the_compiled_update_follows_torch_in_steps_too_small_for_bf16(device, monkeypatch):
-    monkeypatch.setattr("llm_quant.precision.optim.one_pass._CHUNK", {"cpu": 30_000, "cuda": 30_000})
+    monkeypatch.setattr("llm_quant.precision.optim.one_pass._CHUNK", 30_000)
     for decoupled, kind in ((True, torch.optim.AdamW), (False, torch.optim.Adam)):
         weight = torch.ones(100_003, dtype=torch.bfloat16, device=device, requires_grad=True)
         exact = weight.detach().float().requires_grad_()
@@ -221,18 +221,6 @@ def test_a_model_as_training_compiles_it_on_a_gpu_takes_ragged_sizes(name, monke
     compiled = copy.deepcopy(eager)
     compile_blocks(compiled, torch.device("cuda"))
     assert_same_gradients(eager, compiled, {None: 0.03, "int8": 0.06}.get(name, 0.2), "cuda")
-
-
-@pytest.mark.gpu
-def test_the_compiled_update_reaches_a_shard_at_any_address_and_hides_no_nan(monkeypatch):
-    monkeypatch.setattr("llm_quant.precision.optim.one_pass._SMALL", {"cuda": 0})
-    shards = torch.ones(3 * 1001, dtype=torch.bfloat16, device="cuda").split(1001)
-    for shard, value in zip(shards, (1, 1, math.nan), strict=True):
-        shard.grad = torch.full_like(shard, value)
-    Adam(shards, lr=0.25, compiled=True).step()
-    assert [shard.float().mean().item() for shard in shards] == pytest.approx(
-        [0.75, 0.75, math.nan], abs=0.004, nan_ok=True
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,174 @@
+"""A matrix and its transpose in 8 bits, with a scale for each row or for the tensor, in two launches.
+
+The first finds the amaxes of horizontal bands. The second finishes them, and writes both results from one
+read. Magnitudes are compared as integers, where a NaN is the largest, so that it reaches the scale.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from llm_quant.precision.formats.format import Format
+
+_TILE = 8192  # values that a program holds at a time
+_PROGRAMS = 256  # about as many as keep a GPU's memory busy
+_CAST_WIDTH = 64
+
+
+def band_height(rows: int) -> int:
+    return min(128, max(8, triton.next_power_of_2(triton.cdiv(rows, _PROGRAMS))))
+
+
+def amax_count(rows: int, columns: int, by_row: bool) -> int:
+    """The rows' amaxes and then each band's columns', or else one for each band."""
+    bands = triton.cdiv(rows, band_height(rows))
+    return rows + bands * columns if by_row else bands
+
+
+def measure(matrix: torch.Tensor, amaxes: torch.Tensor, by_row: bool) -> None:
+    height = band_height(len(matrix))
+    _measure[(triton.cdiv(len(matrix), height),)](
+        matrix, *matrix.shape, *matrix.stride(), amaxes, by_row, height, _TILE // height, num_warps=8
+    )
+
+
+def cast(
+    matrix: torch.Tensor,
+    amaxes: torch.Tensor,
+    results: list[torch.Tensor],
+    number_format: Format,
+    by_row: bool,
+    is_pow2: bool,
+) -> None:
+    """`results` are the matrix's codes and scales, then its transpose's. Empty ones are left out."""
+    (rows, columns), height = matrix.shape, _TILE // _CAST_WIDTH
+    strips = triton.cdiv(columns, _CAST_WIDTH)
+    _cast[strips, min(triton.cdiv(rows, height), triton.cdiv(4 * _PROGRAMS, strips))](
+        matrix,
+        rows,
+        columns,
+        *matrix.stride(),
+        amaxes,
+        triton.cdiv(rows, band_height(rows)),
+        *results,
+        PLAIN=results[0].numel() > 0,
+        TURNED=results[2].numel() > 0,
+        BY_ROW=by_row,
+        POW2=is_pow2,
+        LARGEST=float(number_format.largest),
+        MANTISSA=number_format.mantissa_bits or 0,
+        SMALLEST_NORMAL=2.0**number_format.min_exponent,
+        HEIGHT=height,
+        WIDTH=_CAST_WIDTH,
+        num_warps=8,
+    )
+
+
+@triton.jit
+def _tile(matrix, down, across, rows, columns, row_stride, column_stride):
+    inside = (down[:, None] < rows) & (across[None, :] < columns)
+    places = matrix + down[:, None].to(tl.int64) * row_stride + across[None, :].to(tl.int64) * column_stride
+    return tl.where(inside, tl.load(places, mask=inside).to(tl.float32), 0.0), inside
+
+
+@triton.jit
+def _measure(
+    matrix, rows, columns, row_stride, column_stride, amaxes,
+    BY_ROW: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    band = tl.program_id(0)
+    down = band * HEIGHT + tl.arange(0, HEIGHT)
+    largest = tl.zeros((HEIGHT, WIDTH), tl.int32)
+    for left in range(0, columns, WIDTH):
+        across = left + tl.arange(0, WIDTH)
+        values, _ = _tile(matrix, down, across, rows, columns, row_stride, column_stride)
+        magnitudes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        largest = tl.maximum(largest, magnitudes)
+        if BY_ROW:
+            tl.store(amaxes + rows + band * columns + across, tl.max(magnitudes, 0), mask=across < columns)
+    if BY_ROW:
+        tl.store(amaxes + down, tl.max(largest, 1), mask=down < rows)
+    else:
+        tl.store(amaxes + band, tl.max(tl.max(largest, 1), 0))
+
+
+@triton.jit
+def _power_of_two_below(x):
+    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scaling(amax, POW2: tl.constexpr, LARGEST: tl.constexpr, MANTISSA: tl.constexpr):
+    """The factor and the scale, in the arithmetic of the rules `pow2` and `absmax`."""
+    amax = tl.minimum(amax, 0x7F800000).to(tl.float32, bitcast=True)
+    one = tl.full(amax.shape, 1, tl.float32)
+    if POW2:
+        exact = tl.math.div_rn(amax, one * LARGEST)
+        below = _power_of_two_below(exact)
+        scale = tl.maximum(tl.where(below < exact, 2 * below, below), 2.0**-126)
+        factor = tl.math.div_rn(one, scale)
+    elif MANTISSA == 0:
+        scale = tl.math.div_rn(tl.maximum(amax, 1e-30), one * LARGEST)
+        factor = tl.math.div_rn(one, scale)
+    else:
+        factor = tl.math.div_rn(one * LARGEST, tl.maximum(amax, 1e-30))
+        scale = tl.math.div_rn(one, factor)
+    return factor, scale
+
+
+@triton.jit
+def _round(x, LARGEST: tl.constexpr, MANTISSA: tl.constexpr, SMALLEST_NORMAL: tl.constexpr):
+    """Adding a number whose last bit is the grid's spacing rounds to the grid, ties to even.
+
+    The cast is then exact. By itself, it would round twice on a GPU before Hopper.
+    """
+    x = tl.minimum(tl.maximum(x, -LARGEST), LARGEST)
+    if MANTISSA == 0:
+        large = tl.full(x.shape, 1.5 * 2**23, tl.float32)
+    else:
+        large = tl.maximum(_power_of_two_below(x), SMALLEST_NORMAL) * (1.5 * 2 ** (23 - MANTISSA))
+    return (x + large) - large
+
+
+@triton.jit
+def _cast(
+    matrix, rows, columns, row_stride, column_stride, amaxes, bands, codes, scales, turned, turned_scales,
+    PLAIN: tl.constexpr, TURNED: tl.constexpr, BY_ROW: tl.constexpr, POW2: tl.constexpr,
+    LARGEST: tl.constexpr, MANTISSA: tl.constexpr, SMALLEST_NORMAL: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """A program keeps to one strip of columns, so that it finishes their amaxes once."""
+    strip, first = tl.program_id(0), tl.program_id(1)
+    across = strip * WIDTH + tl.arange(0, WIDTH)
+    amax = tl.zeros((WIDTH,), tl.int32)
+    if TURNED or not BY_ROW:
+        for top in range(0, bands, HEIGHT):
+            band = top + tl.arange(0, HEIGHT)
+            if BY_ROW:
+                wanted = (band[:, None] < bands) & (across[None, :] < columns)
+                parts = tl.load(amaxes + rows + band[:, None] * columns + across[None, :], wanted, other=0)
+            else:
+                parts = tl.load(amaxes + band, band < bands, other=0)
+            amax = tl.maximum(amax, tl.max(parts, 0))
+    factor, scale = _scaling(amax, POW2, LARGEST, MANTISSA)
+    if TURNED:
+        tl.store(turned_scales + across, scale, mask=(first == 0) & (across < (columns if BY_ROW else 1)))
+    if PLAIN and not BY_ROW:
+        tl.store(scales + across, scale, mask=(first == 0) & (across < 1))
+
+    for top in range(first * HEIGHT, rows, tl.num_programs(1) * HEIGHT):
+        down = top + tl.arange(0, HEIGHT)
+        values, inside = _tile(matrix, down, across, rows, columns, row_stride, column_stride)
+        rounded = _round(values * factor[None, :], LARGEST, MANTISSA, SMALLEST_NORMAL)
+        if TURNED:
+            places = turned + across[None, :].to(tl.int64) * rows + down[:, None]
+            tl.store(places, rounded.to(turned.dtype.element_ty), mask=inside)
+        if PLAIN:
+            if BY_ROW:
+                own, own_scale = _scaling(
+                    tl.load(amaxes + down, down < rows, other=0), POW2, LARGEST, MANTISSA
+                )
+                tl.store(scales + down, own_scale, mask=(strip == 0) & (down < rows))
+                rounded = _round(values * own[:, None], LARGEST, MANTISSA, SMALLEST_NORMAL)
+            places = codes + down[:, None].to(tl.int64) * columns + across[None, :]
+            tl.store(places, rounded.to(codes.dtype.element_ty), mask=inside)

@@ -1,0 +1,23 @@
+import contextlib
+
+import pytest
+
+from tests.null_gpu import library
+from tests.null_gpu.processes import NullGPUs
+
+
+@pytest.fixture(scope="module")
+def null_gpus(require):
+    """`null_gpus(model, ranks)`. Only the latest are kept, since each process takes a GiB."""
+    require(library.is_buildable(), "gcc and a CUDA build of torch")
+    latest = {}
+    with contextlib.ExitStack() as stack:
+
+        def null_gpus(model, ranks=1):
+            if (model, ranks) not in latest:
+                stack.close()
+                latest.clear()
+                latest[model, ranks] = stack.enter_context(NullGPUs(model, ranks))
+            return latest[model, ranks]
+
+        yield null_gpus

@@ -1,0 +1,44 @@
+"""For a process that runs on the null GPU: its counters, and stand-ins for what it cannot compute."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Counts(NamedTuple):
+    launches: int  # of kernels, copies and fills
+    waits: int
+    allocated_bytes: int
+
+    def __sub__(self, earlier):
+        return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+def counts():
+    library = ctypes.CDLL("libcuda.so.1")
+    launches, waits = (ctypes.c_long.in_dll(library, name).value for name in ("launches", "waits"))
+    return Counts(launches, waits, torch.cuda.memory_stats().get("allocated_bytes.all.allocated", 0))
+
+
+@functools.cache
+def install_stand_ins():
+    import torch._inductor.config
+    import torch.distributed.fsdp._exec_order_utils as fsdp_order
+
+    from llm_quant import compat
+
+    compat.install()
+    from logging_hooks.reading import Reading
+
+    # A loss, a norm or a count is whatever its memory held before. It is read as always, and then is 1.
+    read = Reading.values
+    Reading.values = lambda reading: [1.0 if reading._arrival else each for each in read(reading)]
+    # These compare what the ranks have computed.
+    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
+    fsdp_order._ExecOrderData._check_order = lambda *_: None
+    # cuDNN has no stubs, and the rest would time kernels.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    inductor = torch._inductor.config
+    inductor.triton.autotune_pointwise = inductor.shape_padding = inductor.dynamic_scale_rblock = False

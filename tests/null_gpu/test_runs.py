@@ -1,0 +1,85 @@
+"""Whole runs, with validation, diagnostics, checkpoints and a resume, on GPUs that compute nothing."""
+
+import pytest
+
+from llm_quant.precision.recipes.built_in import RECIPES
+from tests.null_gpu.training import run_command
+from tests.train import DROPOUT, Folder, arguments
+
+pytestmark = pytest.mark.slow
+
+BF16 = {"model.dtype": "bf16"}
+PRECISIONS = {
+    "fp32": {},
+    "bf16": BF16,
+    "fp16": {"model.dtype": "fp16"},
+    "mixed": {**BF16, "model.decoder_dtype": "fp16", "model.layernorm_dtype": "fp32"},
+    "master": {**BF16, "WEIGHT_UPDATE": "master"},
+    "8-bit Adam": {**BF16, "optimizer.type": "AdamW8bit", "model.hidden_size": 64},
+    "SGD": {**BF16, "optimizer.type": "SGD"},
+    **{name: {**BF16, "quantization": dict(decoder=name, head=name)} for name in RECIPES},
+}
+LAYOUTS = {
+    "alone": {},
+    "accumulating": {"gradient_accumulation": 2, "model.checkpoint": True},
+    "ddp": {},
+    **{f"zero{stage}": {"zero": dict(stage=stage)} for stage in (1, 2, 3)},
+    "tensor": {"parallel.tensor": 2},
+    "pipeline": {"parallel.pipeline": 2},
+}
+NATIVE = {"A100": {"int8"}, "H100": {"int8", "fp8", "fp8_delayed", "fp8_rowwise"}}
+COMPILED_IN_CI = [
+    ("A100", "alone", "int8"),
+    ("H100", "alone", "bf16"),
+    ("H100", "alone", "fp8"),
+    ("H100", "tensor", "fp8_rowwise"),  # its padded products were once sent to NCCL with gaps in them
+]
+ON_EACH_TORCH = [("H100", "alone", "int8"), ("H100", "alone", "fp8")]
+
+
+def case(model, layout, precision, compiled):
+    """CI has every precision alone, and every layout in one 8-bit recipe."""
+    if compiled:
+        in_ci = (model, layout, precision) in COMPILED_IN_CI
+    else:
+        in_ci = layout == "alone" or precision == {"A100": "int8", "H100": "fp8_rowwise"}[model]
+    marks = [] if in_ci else [pytest.mark.full]
+    if in_ci and (model, layout, precision) in ON_EACH_TORCH:
+        marks.append(pytest.mark.each_torch)
+    name = f"{model}-{layout}-{precision}-{'compiled' if compiled else 'plain'}"
+    return pytest.param(model, layout, precision, compiled, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "precision", "compiled"),
+    [
+        case(model, layout, precision, compiled)
+        for model in NATIVE
+        for layout in LAYOUTS
+        for precision in PRECISIONS
+        for compiled in (False, True)
+    ],
+)
+def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, tmp_path):
+    gpus = null_gpus(model, 1 if layout in ("alone", "accumulating") else 2)
+    settings = {**DROPOUT, **PRECISIONS[precision], **LAYOUTS[layout], "COMPILE": None if compiled else False}
+    for steps in (2, 3):
+        argv = arguments(tmp_path / "run", {**settings, "clip_grad_norm": 1, "MAX_STEPS": steps})
+        assert gpus.call(run_command, argv) == [0] * gpus.ranks, gpus.output
+        assert "is not used" not in gpus.output and "Warning:" not in gpus.output
+    run = Folder(tmp_path / "run")
+    assert run.column("step") == [1, 2, 3] and run.summary["status"] == "finished"
+    assert run.config["compile"] == compiled and model in run.config["devices"][0]["name"]
+    if (
+        precision in RECIPES
+        and RECIPES[precision].gradients
+        and RECIPES[precision].weights.block_size is None
+    ):
+        (decoder,) = (part for part in run.config["precision"] if part["component"] == "decoder")
+        assert decoder["native"] == (precision in NATIVE[model])
+
+
+def test_a_t4_emulates_bf16_and_says_so(null_gpus, tmp_path):
+    gpu = null_gpus("T4")
+    assert gpu.call(run_command, arguments(tmp_path, {**BF16, "MAX_STEPS": 2, "COMPILE": False})) == [0]
+    assert "Emulated" in gpu.output
