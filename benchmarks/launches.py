@@ -15,10 +15,10 @@ from llm_quant.cli.arguments import add_overrides
 from tests.null_gpu.inside import counts
 from tests.null_gpu.library import MODELS
 from tests.null_gpu.processes import NullGPUs
-from tests.null_gpu.training import Step, count_steps
+from tests.null_gpu.training import ORDINARY, Step, count_steps
 
 CONFIG = Path(__file__).parents[1] / "configs/gpt2_small_fp32.py"
-BASE = ["DATA=None", "TOKENIZER=bytes", "COMPILE=None", "clip_grad_norm=1.0", "MAX_STEPS=100"]
+BASE = ["DATA=None", "TOKENIZER=bytes", "COMPILE=None", "clip_grad_norm=1.0"]
 BF16 = "model.dtype=bf16"
 OURS = {
     "bf16": [BF16],
@@ -34,8 +34,7 @@ MIB = 2**20
 
 
 def ours(settings: list[str]) -> Step:
-    gc.collect()
-    return count_steps([f"--config={CONFIG}", *(f"--set={each}" for each in (*BASE, *settings))])[-1]
+    return count_steps([f"--config={CONFIG}", *(f"--set={each}" for each in (*BASE, *settings))])[ORDINARY]
 
 
 def compiled_transformers(batch_size: int = 4, length: int = 256) -> Step:

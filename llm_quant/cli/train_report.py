@@ -133,6 +133,7 @@ def precision_table(parts: list[dict[str, Any]]) -> Table:
 
 def summary_table(metadata: Metadata, summary: dict[str, Any]) -> Table:
     speed = "" if all(part["native"] for part in all_parts(metadata)) else " (emulated)"
+    speed += " (bound by the host)" if summary.get("host_bound") else ""
     peak = ", of the measured peak" if summary.get("peak_source") == "measured" else ""
     val_step = summary.get("val_step", summary.get("steps"))
     when = "" if val_step == summary.get("steps") else f" at step {val_step:,}"

@@ -83,6 +83,7 @@ class Engine(engine.Engine):
         schedule = AccumulationSchedule(accumulation)
         super().__init__(model, optimizer, criterion, clip_grad_norm=clip_grad_norm, schedule=schedule)
         self._booster, self._stages = booster, booster.plugin.stages
+        self.after_passes: list[Callable[[], None]] = []  # called once a step's backward passes are queued
         if criterion is None and not isinstance(self.module, Model):
             raise InputError(f"{type(self.module).__name__} does not compute its loss: pass a criterion.")
         native = all(is_native(param.dtype, param.device.type) for param in model.parameters())
@@ -108,7 +109,10 @@ class Engine(engine.Engine):
 
     def execute_schedule(self, data_iter: Iterator, **options: Any) -> Any:
         with self.optimizer.freezing.lifted():
-            return super().execute_schedule(data_iter, **options)
+            result = super().execute_schedule(data_iter, **options)
+        for callback in () if options.get("forward_only") else self.after_passes:
+            callback()
+        return result
 
     def sharing_weights(self) -> Any:
         """Several micro-batches quantize the weights once. Not under ZeRO 3, where no rank keeps them."""

@@ -97,7 +97,7 @@ int cudaEventRecordWithFlags(struct event *event, void *stream, int flags) { ret
 int cudaEventSynchronize(struct event *event) { return wait_for(event->launch); }
 // Only the first time, since NCCL's watchdog asks until the answer is yes.
 int cudaEventQuery(struct event *event) { return event->launch > finished && !event->queries++ ? cudaErrorNotReady : 0; }
-int cudaEventElapsedTime(float *ms) { *ms = 20; return 0; }
+int cudaEventElapsedTime(float *ms) { *ms = 0.01; return 0; }
 
 // What a kernel's launcher asks before it launches.
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { *blocks = 2; return 0; }

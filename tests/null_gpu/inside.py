@@ -30,11 +30,14 @@ def install_stand_ins():
     from llm_quant import compat
 
     compat.install()
+    from llm_quant.precision.layers import diagnostics
     from logging_hooks.reading import Reading
 
     # A loss, a norm or a count is whatever its memory held before. It is read as always, and then is 1.
     read = Reading.values
     Reading.values = lambda reading: [1.0 if reading._arrival else each for each in read(reading)]
+    figures = diagnostics._figures
+    diagnostics._figures = lambda kind, sums: figures(kind, torch.ones_like(sums))
     # These compare what the ranks have computed.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
     fsdp_order._ExecOrderData._check_order = lambda *_: None

@@ -15,7 +15,7 @@
 extern long launches;
 
 struct id { unsigned long value; char rest[120]; };
-struct comm { unsigned long id; int rank, size, fifos[MOST_RANKS][MOST_RANKS]; };
+struct comm { unsigned long id; int rank, size, splits, fifos[MOST_RANKS][MOST_RANKS]; };
 struct message { struct comm *comm; int peer; void *data; size_t size; };
 
 // Within a group, receiving waits until all has been sent.
@@ -113,4 +113,10 @@ int ncclAllGather(void *from, char *to, size_t count, int type, struct comm *com
     for (int peer = 0; peer < comm->size && !error; peer++)
         error = receive_or_defer((struct message){comm, peer, to + peer * size, size});
     return error;
+}
+
+// torch splits only a group that has all ranks, and gives each its new rank as the key.
+int ncclCommSplit(struct comm *whole, int color, int key, struct comm **part, void *config) {
+    struct id id = {whole->id * 31 + ++whole->splits};
+    return ncclCommInitRank(part, whole->size, id, key);
 }

@@ -1,6 +1,7 @@
 """Processes with a null GPU each. They live on between calls, since starting one takes many seconds."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import tempfile
@@ -19,6 +20,7 @@ def _serve(connection, log):
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    faulthandler.enable()
     from tests.null_gpu.inside import install_stand_ins
 
     install_stand_ins()
@@ -58,7 +60,7 @@ class NullGPUs:
         with reserved_port() as port, contextlib.suppress(EOFError, ConnectionError):
             job = {"WORLD_SIZE": self.ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
             for rank, connection in enumerate(self._connections):
-                variables = {**job, "RANK": rank, "LOCAL_RANK": rank} if self.ranks > 1 else {}
+                variables = {**job, "RANK": rank, "LOCAL_RANK": 0} if self.ranks > 1 else {}
                 connection.send(({key: str(value) for key, value in variables.items()}, function, arguments))
             while ready := wait([each for each in self._connections if each not in results], _TIMEOUT):
                 results.update({each: each.recv() for each in ready})

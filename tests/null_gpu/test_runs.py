@@ -1,5 +1,7 @@
 """Whole runs, with validation, diagnostics, checkpoints and a resume, on GPUs that compute nothing."""
 
+import re
+
 import pytest
 
 from llm_quant.precision.recipes.built_in import RECIPES
@@ -66,9 +68,11 @@ def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, t
     for steps in (2, 3):
         argv = arguments(tmp_path / "run", {**settings, "clip_grad_norm": 1, "MAX_STEPS": steps})
         assert gpus.call(run_command, argv) == [0] * gpus.ranks, gpus.output
-        assert "is not used" not in gpus.output and "Warning:" not in gpus.output
+        assert not re.search(r"is not used|^Warning:|\wWarning:", gpus.output, re.MULTILINE), gpus.output
     run = Folder(tmp_path / "run")
     assert run.column("step") == [1, 2, 3] and run.summary["status"] == "finished"
+    if layout not in ("pipeline", "zero3"):  # a GPU that does nothing is never behind
+        assert run.summary["host_bound"] and "The GPU waits for Python" in gpus.output
     assert run.config["compile"] == compiled and model in run.config["devices"][0]["name"]
     if (
         precision in RECIPES

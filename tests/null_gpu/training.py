@@ -1,13 +1,16 @@
 """Runs of `llm-quant train` on the null GPU, and what their steps ask of it."""
 
+import gc
 import tempfile
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
+from llm_quant.cli.main import main
 from tests.null_gpu.inside import Counts, counts
+
+ORDINARY = 2  # among the steps that `count_steps` returns
 
 
 class Step(NamedTuple):
@@ -17,13 +20,9 @@ class Step(NamedTuple):
     peak_bytes: int
 
 
-class _Done(Exception):
-    pass
-
-
 class _Counter:
-    def __init__(self, steps):
-        self.steps, self._wanted, self._marks = [], steps, {}
+    def __init__(self):
+        self.steps, self._marks = [], {}
 
     def marking(self, owner, name):
         """A patch that notes the counts before and after each call."""
@@ -48,18 +47,16 @@ class _Counter:
             )
         )
         torch.cuda.reset_peak_memory_stats()
-        if len(self.steps) == self._wanted:
-            raise _Done
 
 
-def count_steps(argv, steps=3):
-    """The first steps of `llm-quant train ARGV`, which is then cut short."""
-    from llm_quant.cli.main import main
+def count_steps(argv):
+    """The four steps of `llm-quant train ARGV`: two that warm up, an ordinary one, and one that validates."""
     from llm_quant.colossal import Engine, Trainer
     from llm_quant.colossal.optimizer import QuantOptimizer
 
-    torch.compiler.reset()
-    counter = _Counter(steps)
+    gc.collect()  # an earlier run's tensors
+    torch.cuda.reset_peak_memory_stats()
+    counter = _Counter()
     with (
         tempfile.TemporaryDirectory() as folder,
         counter.marking(Trainer, "_run_step"),
@@ -68,15 +65,12 @@ def count_steps(argv, steps=3):
         counter.marking(QuantOptimizer, "_update"),
         mock.patch.object(Trainer, "_save_if_due", lambda _: counter.end_step()),
     ):
-        try:
-            code = main(["train", f"--out={Path(folder, 'run')}", *argv])
-        except _Done:
-            return counter.steps
-    raise AssertionError(f"The run ended early, with exit code {code}.")
+        assert (
+            run_command(["train", f"--out={folder}", *argv, "--set=MAX_STEPS=4", "--set=EVAL_BATCHES=1"]) == 0
+        )
+    return counter.steps
 
 
 def run_command(argv):
-    from llm_quant.cli.main import main
-
     torch.compiler.reset()
     return main(argv)

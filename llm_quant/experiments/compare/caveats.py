@@ -148,6 +148,8 @@ def _of_costs(result: Result, baseline: Result) -> Iterator[str]:
     }
     for what in (what for what in is_known if not is_known[what]):
         yield f"No {what} on record, so left out of the rankings that need it"
+    if result.host_bound:
+        yield "The GPU waited for Python, so not ranked by speed. Raise BATCH_SIZE, and leave COMPILE on"
     if result.costs[SPEED] and result.native is False and result.native_recipe:
         yield (
             "Only the dtype is emulated, and the recipe's matmuls are native. For a speed that is ranked, "
@@ -156,7 +158,7 @@ def _of_costs(result: Result, baseline: Result) -> Iterator[str]:
 
 
 def _of_unsteady_speeds(results: list[Result]) -> Iterator[Caveat]:
-    ranked = {each.label: each.costs[SPEED] for each in results if each.native and each.costs[SPEED]}
+    ranked = {each.label: each.costs[SPEED] for each in results if each.has_own_speed and each.costs[SPEED]}
     text = "Speed varies between seeds, as on a busy machine, so doubt the ranking"
     for label, rates in ranked.items():
         if len(ranked) > 1 and (spread := max(rates) / min(rates)) > _UNSTEADY:

@@ -116,7 +116,7 @@ def _recommend(results: list[Result], baseline: Result) -> Recommendation:
     within = [each for each in results if each.is_within]
     undecided = [each for each in results if each.is_within is None and each.gap and not each.unlike]
     ranked = [each for each in within if each.hardware == baseline.hardware != UNKNOWN]
-    fast = _leaders([each for each in ranked if each.native], SPEED, sign=-1)
+    fast = _leaders([each for each in ranked if each.has_own_speed], SPEED, sign=-1)
     # A small model's peak is mostly the process's own, and varies. The size of its state does not.
     small = _leaders(ranked, MEMORY, sign=1, slack=_SAME_PEAK)
     small.sort(key=lambda each: each.cost("state_bytes") or math.inf)

@@ -228,7 +228,9 @@ def _label_points(axes: Axes, points: list[tuple[float, float, str]]) -> int:
 
 
 def _marker(result: Result, cost: str) -> tuple[str, dict[str, Any]]:
-    if result.native:
+    if result.native and result.host_bound and cost == SPEED:
+        kind, style = "bound by the host: not the format's speed", dict(marker="o", color=_ORANGE)
+    elif result.native:
         kind, style = "native", dict(marker="o", color=_BLUE)
     else:
         kind = "emulated" if result.native is False else "perhaps emulated"

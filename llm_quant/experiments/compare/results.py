@@ -38,11 +38,17 @@ class Result:
     is_elsewhere: bool  # than on the baseline's hardware
     native: bool | None
     native_recipe: bool
+    host_bound: bool  # in at least half of its seeds
     costs: dict[str, list[float]]  # each seed's
 
     @property
     def label(self) -> str:
         return self.variant.label
+
+    @property
+    def has_own_speed(self) -> bool:
+        """Whether its speed is the format's, and can be ranked."""
+        return bool(self.native) and not self.host_bound
 
     def cost(self, name: str) -> float | None:
         """`name` is a rate, step_time_s, peak_memory_bytes or state_bytes."""
@@ -86,6 +92,7 @@ def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: flo
         is_elsewhere=timed[0].hardware not in (hardware, UNKNOWN),
         native=False if False in natives else None if None in natives else True,
         native_recipe=all(run.native_recipe for run in timed),
+        host_bound=2 * sum(run.host_bound for run in timed) >= len(timed),
         costs={name: [run.costs[name] for run in timed if name in run.costs] for name in COSTS},
     )
 

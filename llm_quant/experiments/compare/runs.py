@@ -55,6 +55,7 @@ class Run:
     stage_names: list[str] = field(default_factory=list)  # of the stretches of one precision
     native: bool | None = None
     native_recipe: bool = False  # whatever the dtype around its matmuls is
+    host_bound: bool = False
     hardware: str = UNKNOWN
     data: str = UNKNOWN
     params: float | None = None
@@ -228,6 +229,7 @@ def _precision(parts: list[dict[str, Any]]) -> str:
 
 def _read_summary(run: Run, summary: dict[str, Any]) -> None:
     run.costs = {key: value for key in COSTS if (value := number(summary.get(key))) and value > 0}
+    run.host_bound = summary.get("host_bound") is True
     run.loss, val_loss = number(summary.get("loss")), number(summary.get("val_loss"))
     if run.state == "finished" and val_loss is None:
         run.problem = "no validation loss"

@@ -37,6 +37,7 @@ def figures(result: Result) -> dict[str, Any]:
         **{name: result.cost(name) for name in COSTS},
         "bytes_per_param": result.bytes_per_param,
         "native": result.native,
+        "host_bound": result.host_bound,
         "hardware": result.hardware,
         "differs_in": " ".join(unlike) or None,
         "last_loss": result.last_loss,
@@ -62,7 +63,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         return ABSENT if row[key] is None else template.format(row[key]) + mark
 
     def speed(key: str, template: str) -> str:
-        return show(key, template if result.native or origin else f"({template})")
+        return show(key, template if result.has_own_speed or origin else f"({template})")
 
     def rate(key: str) -> str:
         return speed(key, "{:,.0f}" if (row[key] or 0) >= 99.5 else "{:#.3g}")
@@ -111,8 +112,12 @@ def legend(comparison: Comparison) -> list[str]:
     ]
     if any(each.verdict == UNDECIDED for each in results):
         lines.append(f"Undecided: the interval holds 0, but reaches beyond ±{comparison.tolerance:g}.")
-    if any(each.native is False and each.costs[SPEED] for each in results):
-        lines.append("A speed in parentheses is emulated: it is not the format's, and is not ranked.")
+    causes = {
+        "emulated": any(each.native is False and each.costs[SPEED] for each in results),
+        "bound by the host": any(each.host_bound for each in results),
+    }
+    if cause := " or ".join(name for name, applies in causes.items() if applies):
+        lines.append(f"A speed in parentheses is {cause}: it is not the format's, and is not ranked.")
     if any(each.variant.origin and each.variant.origin.definitions for each in results):
         lines.append("A figure with * is by another tool's definition, which a warning gives.")
     if any(each.costs["mfu"] and not each.variant.origin for each in results):
@@ -137,8 +142,8 @@ def advice(comparison: Comparison) -> list[str]:
 def _fastest(comparison: Comparison) -> str:
     best, ties = comparison.recommendation.fastest, comparison.recommendation.as_fast
     if best is None:
-        return "none, since no such variant has a native speed on the baseline's hardware."
-    ratio = _ratio(best, comparison.baseline, SPEED) if comparison.baseline.native else ""
+        return "none, since no such variant has a speed that can be ranked on the baseline's hardware."
+    ratio = _ratio(best, comparison.baseline, SPEED) if comparison.baseline.has_own_speed else ""
     tied = f" As fast, within the spread of seeds: {labels(ties)}." if ties else ""
     return f"{best.label}. It runs at {best.cost(SPEED):,.0f} tokens/s{ratio}.{tied}"
 

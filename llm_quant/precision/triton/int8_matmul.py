@@ -17,7 +17,7 @@ def multiply(
     bias: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """`out = (a * a_scales) @ (b * b_scales).T + bias`. All are contiguous, and a scale may be for all rows."""
+    """`out = (a * a_scales) @ (b * b_scales).T + bias`. All are contiguous. One scale may serve all rows."""
     _kernel[(triton.cdiv(len(a), _SIDE) * triton.cdiv(len(b), _SIDE),)](
         a,
         a_scales,

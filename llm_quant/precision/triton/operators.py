@@ -13,8 +13,8 @@ from llm_quant.precision.formats.quantizer import Quantizer
 # Not `custom_op`, whose wrappers take the host longer than these kernels take a GPU.
 torch.library.define(
     "llm_quant::quantize",
-    "(Tensor matrix, Tensor? amaxes, Tensor? after, str format, str block, str scaling, bool plain, bool turned)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(Tensor matrix, Tensor? amaxes, Tensor? after, str format, str block, str scaling,"
+    " bool plain, bool turned) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 torch.library.define(
     "llm_quant::int8_linear",

@@ -11,6 +11,7 @@ from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.stages import precision_stages
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import build, read_hooks
+from llm_quant.training.hooks.host_bound import HostBoundHook
 from llm_quant.training.hooks.optimizer import DiagnosticsHook, FirstUpdateHook, ShardedWeightNormHook
 from llm_quant.training.hooks.precision import QuantizationScheduleHook
 from llm_quant.training.hooks.summary import OutcomeHook, SummaryHook
@@ -80,6 +81,12 @@ def build_hooks(
     hooks = [FirstUpdateHook(layout.parallel.zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
     if layout.is_cut:
         hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
+    if (
+        metadata["devices"][0]["type"] == "cuda"
+        and layout.parallel.pipeline == 1
+        and layout.parallel.zero < 3
+    ):
+        hooks.append(HostBoundHook())
     if config.quantization_schedule:
         hooks.append(QuantizationScheduleHook(config, metadata))
     if config.diagnostics_steps:

@@ -60,6 +60,15 @@ def test_an_emulated_speed_is_never_the_fastest(tmp_path):
     assert "×" not in advice(compare(tmp_path, baseline="fp4"))[0]
 
 
+def test_a_speed_that_the_host_bounds_is_not_ranked(tmp_path):
+    for file in write_sweep(tmp_path).glob("int8*/summary.json"):
+        edit(file, host_bound=True)
+    comparison = compare(tmp_path)
+    assert comparison["int8"] in comparison.recommendation.within and picks(comparison)[0] == "bf16"
+    (warning,) = comparison.warnings
+    assert "waited for Python" in warning and warning.endswith("int8.")
+
+
 def test_a_native_recipe_on_an_emulated_dtype_is_told_apart_from_an_emulated_recipe(tmp_path):
     write_sweep(tmp_path)
     for file in [*tmp_path.glob("int8*/config.json"), *tmp_path.glob("fp4*/config.json")]:

@@ -134,15 +134,18 @@ def test_no_update_moves_more_bytes_than_fused_fp32_adamw(kind, expected, interp
 
     optimizer, moved = make(*KINDS[kind], "cpu"), []
     assert optimizer.skips_on_device  # so its trial is over
-    for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
 
-        def counting(
-            builder, places, *rest, real=getattr(InterpreterBuilder, name), mask_at=mask_at, **options
-        ):
+    def count(name, mask_at):
+        real = getattr(InterpreterBuilder, name)
+
+        def counting(builder, places, *rest, **options):
             moved.append(rest[mask_at].data.sum() * places.get_element_ty().primitive_bitwidth / 8)
             return real(builder, places, *rest, **options)
 
         monkeypatch.setattr(InterpreterBuilder, name, counting)
+
+    count("create_masked_load", mask_at=0)
+    count("create_masked_store", mask_at=1)
     optimizer.step()
     assert sum(moved) / sum(SIZES) == pytest.approx(expected, abs=0.15)  # the rest is the table
 

@@ -1,0 +1,85 @@
+"""What a step asks of a GPU: launches, waits and memory."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from llm_quant.cli.main import main
+from tests.null_gpu.test_runs import BF16, LAYOUTS, PRECISIONS
+from tests.null_gpu.training import ORDINARY, count_steps
+from tests.train import TEXT, TINY
+
+pytestmark = pytest.mark.slow
+
+GPT2_SMALL = Path(__file__).parents[2] / "configs/gpt2_small_fp32.py"
+full = pytest.mark.full
+
+
+def flags(config, settings):
+    settings = {"DATA": TEXT, "TOKENIZER": "bytes", "clip_grad_norm": 1, **settings}
+    return [f"--config={config}", *(f"--set={key}={value}" for key, value in settings.items())]
+
+
+@pytest.mark.parametrize(
+    ("layout", "precision"),
+    [
+        *(("alone", each) for each in ("fp32", "bf16", "fp16", "master", "fp8_delayed", "nvfp4")),
+        *((each, "bf16") for each in ("accumulating", "ddp", "zero1", "zero2", "tensor")),
+    ],
+)
+def test_the_host_waits_once_a_step_and_after_the_update(layout, precision, null_gpus):
+    gpus = null_gpus("H100", 1 if layout in ("alone", "accumulating") else 2)
+    settings = {**PRECISIONS[precision], **LAYOUTS[layout], "COMPILE": False}
+    for step in (steps[ORDINARY] for steps in gpus.call(count_steps, flags(TINY, settings))):
+        assert (step.whole.waits, step.waits_before_update) == (1, 0)
+        assert step.update.launches <= 20 or layout.startswith("zero")  # which also gathers the weights
+
+
+@pytest.mark.parametrize(
+    ("recipe", "compiled", "most"),
+    [
+        (None, False, 593),
+        ("fp8", False, 1000),
+        pytest.param(None, True, 593, marks=full),
+        pytest.param("int8", True, 1000, marks=full),
+        pytest.param("fp8", True, 1000, marks=full),
+    ],
+)
+def test_gpt2_small_takes_few_launches(recipe, compiled, most, null_gpus):
+    settings = {**BF16, "quantization": recipe, "COMPILE": compiled}
+    step = null_gpus("H100").call(count_steps, flags(GPT2_SMALL, settings))[0][ORDINARY]
+    assert step.whole.launches <= most and step.update.launches <= 20 and step.whole.waits == 1
+
+
+LONG = {"SEQ_LENGTH": 1024, "model.max_position_embeddings": 1024, "BATCH_SIZE": 8}
+PLANNED = {
+    "fp32": {},
+    "bf16": BF16,
+    "fp16 long": {"model.dtype": "fp16", **LONG},
+    "bf16 long": {**BF16, **LONG},
+    "checkpointed": {**BF16, **LONG, "model.checkpoint": True, "gradient_accumulation": 2},
+    "int8 long": {**BF16, **LONG, "quantization": "int8"},
+    "fp8 long, unmeasured": {**BF16, **LONG, "quantization": "fp8", "DIAGNOSTICS_STEPS": 0},
+    "nvfp4": {**BF16, "quantization": "nvfp4"},
+    "zero2": {**BF16, **LONG, "zero": dict(stage=2)},
+    "ddp": BF16,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [
+        pytest.param(name, compiled, marks=[] if (name, compiled) == ("bf16 long", False) else [full])
+        for name in PLANNED
+        for compiled in (False, True)
+    ],
+)
+def test_the_plan_is_within_a_tenth_of_the_allocators_peak(name, compiled, null_gpus, capsys):
+    ranks = 2 if name in ("zero2", "ddp") else 1
+    argv = flags(GPT2_SMALL, {**PLANNED[name], "DATA": None, "COMPILE": compiled})
+    measured = max(
+        step.peak_bytes for steps in null_gpus("H100", ranks).call(count_steps, argv) for step in steps
+    )
+    assert main(["plan", *argv, "--gpu=H100", f"--world-size={ranks}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["peak_memory_bytes"] == pytest.approx(measured, rel=0.1)
