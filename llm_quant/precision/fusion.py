@@ -17,3 +17,14 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled once for all sizes. Pass numbers that change in a tensor, or each value compiles it again."""
     # Otherwise the first call's size and threads decide how many every later one uses, in later runs too.
     return torch.compile(function, dynamic=True, options={**_KEEP_IN_REGISTERS, "cpp.dynamic_threads": True})
+
+
+def seen_as_differentiable(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """For the result of an autograd function's `forward`, which may have come through integers alone.
+
+    torch 2.5's compiler then takes it to need no gradient, and silently leaves out the next function's
+    backward pass. The copy ties it to the inputs, and is optimized away.
+    """
+    if not torch.compiler.is_compiling() or y.requires_grad:
+        return y
+    return (x[:1, :1] * weight[:1, :1]).expand(y.shape).contiguous().copy_(y)

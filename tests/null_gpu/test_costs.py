@@ -31,7 +31,8 @@ def flags(config, settings):
 def test_the_host_waits_once_a_step_and_after_the_update(layout, precision, null_gpus):
     gpus = null_gpus("H100", 1 if layout in ("alone", "accumulating") else 2)
     settings = {**PRECISIONS[precision], **LAYOUTS[layout], "COMPILE": False}
-    for step in (steps[ORDINARY] for steps in gpus.call(count_steps, flags(TINY, settings))):
+    # DDP waits for timers of its own in its first ten steps.
+    for step in (steps[ORDINARY] for steps in gpus.call(count_steps, flags(TINY, settings), 14)):
         assert (step.whole.waits, step.waits_before_update) == (1, 0)
         assert step.update.launches <= 20 or layout.startswith("zero")  # which also gathers the weights
 

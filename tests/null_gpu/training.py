@@ -10,7 +10,7 @@ import torch
 from llm_quant.cli.main import main
 from tests.null_gpu.inside import Counts, counts
 
-ORDINARY = 2  # among the steps that `count_steps` returns
+ORDINARY = -2  # among the steps that `count_steps` returns
 
 
 class Step(NamedTuple):
@@ -49,8 +49,8 @@ class _Counter:
         torch.cuda.reset_peak_memory_stats()
 
 
-def count_steps(argv):
-    """The four steps of `llm-quant train ARGV`: two that warm up, an ordinary one, and one that validates."""
+def count_steps(argv, steps=4):
+    """Of `llm-quant train ARGV`. The first two warm up, and the last validates."""
     from llm_quant.colossal import Engine, Trainer
     from llm_quant.colossal.optimizer import QuantOptimizer
 
@@ -66,7 +66,7 @@ def count_steps(argv):
         mock.patch.object(Trainer, "_save_if_due", lambda _: counter.end_step()),
     ):
         assert (
-            run_command(["train", f"--out={folder}", *argv, "--set=MAX_STEPS=4", "--set=EVAL_BATCHES=1"]) == 0
+            run_command(["train", f"--out={folder}", *argv, f"--set=MAX_STEPS={steps}", "--set=EVAL_BATCHES=1"]) == 0
         )
     return counter.steps
 

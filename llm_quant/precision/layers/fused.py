@@ -12,6 +12,7 @@ from llm_quant.precision import triton
 from llm_quant.precision.formats.dtypes import constant_when_compiled
 from llm_quant.precision.formats.format import E4M3, E5M2, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.fusion import seen_as_differentiable
 from llm_quant.precision.layers.kernels import LONGEST_INT32_SUM, fp8_matmul, has_kernel, int8_matmul
 from llm_quant.precision.layers.matmuls import LayerState
 from llm_quant.precision.recipes.recipe import PRODUCTS, ROLES, Recipe
@@ -73,7 +74,7 @@ class FusedLinear(torch.autograd.Function):
             amaxes = None
         ctx.save_for_backward(*columns, weight, amaxes)
         ctx.recipe, ctx.state = recipe, state
-        return _multiply(rows, weights, bias, weight.dtype, is_forward=True)
+        return seen_as_differentiable(_multiply(rows, weights, bias, weight.dtype, is_forward=True), x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

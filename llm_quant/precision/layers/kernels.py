@@ -130,8 +130,10 @@ def fp8_matmul(
         return fp8_matmul(a, one, b, one, torch.float32, is_forward) * a_scales * b_scales.T
     a, b = _pad_codes(a, *multiples), _pad_codes(b, *multiples)
     product = torch._scaled_mm(a, b.T, a_scales, b_scales, out_dtype=dtype, use_fast_accum=is_forward)
+    if product.shape == (rows, columns):
+        return product
     # NCCL refuses a tensor with gaps, and autograd forbids in-place work on a Function's view.
-    return product[:rows, :columns].contiguous().detach()
+    return product[:rows, :columns].clone(memory_format=torch.contiguous_format)
 
 
 def _pad_codes(codes: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.fusion import seen_as_differentiable
 from llm_quant.precision.layers.fused import FusedLinear, is_fused
 from llm_quant.precision.layers.history import AmaxHistory
 from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
@@ -37,7 +38,8 @@ class _Linear(torch.autograd.Function):
         ctx.recipe, ctx.state, ctx.has_inlet = recipe, state, inlet is not None
         y = matmuls.fprop(rows)
         # Cast, or Inductor fuses a 16-bit bias into an fp32 matmul, which cannot take it.
-        return (y if bias is None else y.add_(bias.to(y.dtype))).to(x.dtype)
+        y = y if bias is None else y.add_(bias.to(y.dtype))
+        return seen_as_differentiable(y.to(x.dtype), x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

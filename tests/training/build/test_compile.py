@@ -15,6 +15,7 @@ from llm_quant.precision import RECIPES, Adam, apply_quantization
 from llm_quant.precision.fusion import fused
 from llm_quant.precision.layers.diagnostics import measuring, summarize
 from llm_quant.precision.layers.tracing import first_non_finite
+from llm_quant.precision.layers.modules import Linear
 from llm_quant.training.build.compilation import compile_blocks
 from tests.models.tools import NEOX, NO_DROPOUT, tiny_gpt, tokens
 from tests.precision.tools import on_each_device, relative_error, set_native
@@ -186,6 +187,18 @@ def test_a_compiled_block_keeps_no_tensor_that_one_pass_can_make_again(monkeypat
     sizes = [each.numel() for each in output.grad_fn.saved_tensors]
     scores, widened = 2 * model.spec.num_heads * 20 * 20, 4 * x.numel()
     assert (sizes.count(scores), sizes.count(widened)) == (1, 1)
+
+
+def test_a_product_made_of_integers_alone_passes_gradients_on_when_compiled(monkeypatch):
+    set_native(monkeypatch, torch.int8)
+    layers = torch.nn.Sequential(*(Linear(16, 16, bias=False) for _ in range(2)))
+    apply_quantization(layers, dict(type="int8", scaling="pow2"))
+    x = torch.randn(8, 16)
+    expected, actual = (
+        torch.autograd.grad(each(x).square().sum(), list(layers.parameters()))
+        for each in (layers, torch.compile(layers, backend="aot_eager", fullgraph=True))
+    )
+    torch.testing.assert_close(actual, expected)
 
 
 @on_each_device
