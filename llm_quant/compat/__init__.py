@@ -31,5 +31,8 @@ def import_colossalai_quietly() -> None:
     # It imports the compiler, which would start a second Python on every rank before anything compiles.
     os.environ.setdefault("TORCH_WARM_POOL", "0")
     with quiet_imports():
+        from llm_quant.compat import galore
+
+        galore.import_optimizers_without_bitsandbytes()
         for module in ("colossalai.legacy.trainer", "colossalai.legacy.nn", "colossalai.booster"):
             importlib.import_module(module)

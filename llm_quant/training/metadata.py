@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import secrets
@@ -80,7 +81,9 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         "versions": {
             "llm-quant": llm_quant.__version__,
             "python": platform.python_version(),
-            **{name: importlib.metadata.version(name) for name in _PACKAGES},
+            **{
+                name: importlib.metadata.version(name) for name in _PACKAGES if importlib.util.find_spec(name)
+            },
         },
         "identity": identity,
         "earlier_stages": [],

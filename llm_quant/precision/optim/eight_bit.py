@@ -1,17 +1,29 @@
 """Adam's moments in 8 bits, updated by bitsandbytes' block-wise kernel."""
 
 import functools
+import importlib.util
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from llm_quant.errors import InputError
 
 BLOCK = 256
 MIN_SIZE = 4096  # as in bitsandbytes: biases and gains are few, and sensitive
 SIGNED = {"exp_avg": True, "exp_avg_sq": False}
 
 
+def require_bitsandbytes() -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError(
+            "8-bit Adam needs bitsandbytes, which is not installed. "
+            'Run `pip install bitsandbytes`, or start a run with optimizer.type = "AdamW".'
+        )
+
+
 def zero_moments(param: torch.Tensor) -> dict[str, torch.Tensor]:
+    require_bitsandbytes()
     blocks = -(-param.numel() // BLOCK)
     return {
         "exp_avg": param.new_zeros(param.shape, dtype=torch.uint8),
@@ -23,6 +35,7 @@ def zero_moments(param: torch.Tensor) -> dict[str, torch.Tensor]:
 
 @functools.cache
 def _code_book(signed: bool, device: torch.device) -> torch.Tensor:
+    require_bitsandbytes()
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed=signed).to(device)

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from bitsandbytes.optim import AdamW8bit
 from torch import nn
 
 from llm_quant.errors import InputError
@@ -140,7 +139,7 @@ def test_bytes_per_parameter_with_weights_and_gradients(kind, expected):
 @on_each_device
 def test_eight_bit_adam_is_bitsandbytes(device):
     theirs = parameters(device=device)
-    reference = AdamW8bit(theirs, **SETTINGS)
+    reference = pytest.importorskip("bitsandbytes.optim").AdamW8bit(theirs, **SETTINGS)
     ours, optimizer = make("fp32 8-bit", device)
     train(ours[:2], optimizer)
     train(theirs[:2], reference)
