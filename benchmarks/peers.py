@@ -26,7 +26,7 @@ def transformers_gpt2(dropout: float, compiled: bool, int8: bool) -> Peer:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
-    config = GPT2Config(VOCAB_SIZE, SEQ_LENGTH, use_cache=False, **drops)
+    config = GPT2Config(vocab_size=VOCAB_SIZE, n_positions=SEQ_LENGTH, use_cache=False, **drops)
     if compiled and dropout and DEVICE == "cpu":
         let_attention_dropout_compile(config)
     model = GPT2LMHeadModel(config).to(DEVICE)

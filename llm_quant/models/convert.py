@@ -12,7 +12,7 @@ from llm_quant.errors import InputError
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.protocol import Weights
-from llm_quant.models.transformers.config import with_older_rope
+from llm_quant.models.transformers.rotary import with_older_rope
 
 HEAD = "head.weight"  # a name of its own only where the head is not the embedding
 _IN_A_BLOCK = ("norm1", "attn", "attn.query_key_value", "attn.dense", "norm2", "mlp.linear_1", "mlp.linear_2")

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from llm_quant import hub
+from llm_quant.compat.transformers_5 import Readers, in_model_layout
 from llm_quant.errors import InputError
 
 Reader = Callable[[str], torch.Tensor]  # a whole tensor, by its name
@@ -81,8 +82,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"its {_WEIGHTS[0]} is missing, and it has no index of shards.")
 
 
-def _open_files(folder: Path) -> dict[str, Callable[[], torch.Tensor]]:
-    """By the name of each tensor, what reads it."""
+def _open_files(folder: Path) -> Readers:
     readers: dict[str, Any] = {}
     for file in _weight_files(folder):
         if not file.exists():
@@ -98,11 +98,15 @@ def _open_files(folder: Path) -> dict[str, Callable[[], torch.Tensor]]:
 
 
 def open_weights(folder: Path, prefix: str, needed: Iterable[list[str]], blocks: str, depth: int) -> Reader:
+    return _reader(_open_files(folder), prefix, needed, blocks, depth)
+
+
+def _reader(files: Readers, prefix: str, needed: Iterable[list[str]], blocks: str, depth: int) -> Reader:
     """`needed` has each parameter's names, as a tied one is stored under any of them. Read it by the first.
 
     The files of a base model, such as OpenAI's, have names without `prefix`.
     """
-    stored = {key.removeprefix(prefix): read for key, read in _open_files(folder).items()}
+    stored = {key.removeprefix(prefix): read for key, read in files.items()}
     for names in needed:
         keys = [name.removeprefix(prefix) for name in names]
         if not (found := [stored[key] for key in keys if key in stored]):
@@ -119,7 +123,8 @@ def weight_reader(folder: Path, model: Any) -> Reader:
     for name, param in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(param, []).append(name)
     prefix = f"{model.wrapped.base_model_prefix}."
-    read = open_weights(folder, prefix, aliases.values(), model.spec.anatomy.blocks, model.spec.depth)
+    files = in_model_layout(model.wrapped, _open_files(folder))
+    read = _reader(files, prefix, aliases.values(), model.spec.anatomy.blocks, model.spec.depth)
     for name, value in model.stored_buffers().items():
         with contextlib.suppress(KeyError):  # it need not be stored
             if not torch.allclose(read(name).double(), value.double(), rtol=1e-2):

@@ -24,7 +24,8 @@ INNER = {
 def own_loop(inner, quantization):
     world = launch()
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(64, 16, 32, 2, 4, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+    sizes = dict(vocab_size=64, n_positions=16, n_embd=32, n_layer=2, n_head=4)
+    model = GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
     ids = torch.randint(64, (4, 16)).chunk(world.size)[world.rank].to(world.device)
     keys, optimizer = list(model.state_dict()), torch.optim.AdamW(model.parameters(), 1e-2)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

@@ -113,7 +113,8 @@ def test_max_windows(run, score):
 @pytest.fixture
 def foreign(tmp_path):
     """Saved by transformers, with logits far from 0 as OpenAI's are."""
-    model = GPT2LMHeadModel(GPT2Config(256, 32, 32, 2, 4, initializer_range=0.2))
+    sizes = dict(vocab_size=256, n_positions=32, n_embd=32, n_layer=2, n_head=4)
+    model = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.2))
     model.transformer.wte.weight.data += 1
     model.transformer.ln_f.bias.data -= 2
     model.save_pretrained(tmp_path / "foreign")
@@ -187,7 +188,9 @@ def test_a_config_that_is_not_its_weights_is_refused(foreign, tmp_path, capsys, 
 
 
 def test_a_tokenizer_beyond_the_vocabulary_and_a_pointer_to_weights_are_refused(foreign, sample, capsys):
-    GPT2LMHeadModel(GPT2Config(100, 32, 32, 1, 4)).save_pretrained(foreign)
+    GPT2LMHeadModel(
+        GPT2Config(vocab_size=100, n_positions=32, n_embd=32, n_layer=1, n_head=4)
+    ).save_pretrained(foreign)
     assert main(["eval", str(foreign), "--data", sample]) == 2
     assert "has 100 token ids" in capsys.readouterr().err
     (foreign / "model.safetensors").unlink()

@@ -23,6 +23,12 @@ def randomized(model):
     return model
 
 
+def name_in(theirs, name, spec):
+    """As in their files, but for GPT-NeoX's head, which transformers 5 renames as it loads."""
+    is_renamed = name == convert.HEAD and hasattr(theirs, "lm_head")
+    return "lm_head.weight" if is_renamed else convert.transformers_name(name, spec)
+
+
 def in_transformers(model):
     import transformers
 
@@ -31,7 +37,7 @@ def in_transformers(model):
     theirs = transformers.AutoModelForCausalLM.from_config(config)
     theirs.load_state_dict(
         {
-            convert.transformers_name(name, spec): convert.weight_to_transformers(name, value, spec)
+            name_in(theirs, name, spec): convert.weight_to_transformers(name, value, spec)
             for name, value in model.state_dict().items()
         }
     )

@@ -14,7 +14,7 @@ from llm_quant.config import load_config
 from llm_quant.data import load_tokenizer, open_corpus
 from llm_quant.training.check.run import check_run
 from llm_quant.training.run import build_loaders
-from tests.models.transformers.test_model import FAMILIES, SMALL
+from tests.models.transformers.test_model import FAMILIES, SLOW, SMALL
 from tests.train import TEXT, TINY, assert_same_weights, train
 
 OPT_125M = Path(__file__).parents[2] / "configs/opt_125m.py"
@@ -33,7 +33,8 @@ def score(source, capsys, *options):
 
 @pytest.fixture
 def opt_folder(tmp_path):
-    config = OPTConfig(256, 32, 2, 48, 32, num_attention_heads=4, dropout=0.0)
+    sizes = dict(vocab_size=256, hidden_size=32, num_hidden_layers=2, ffn_dim=48, num_attention_heads=4)
+    config = OPTConfig(**sizes, max_position_embeddings=32, dropout=0.0)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "opt")
     load_tokenizer("bytes").save(tmp_path / "opt")
     return tmp_path / "opt"
@@ -144,6 +145,8 @@ def test_a_run_resumes_bit_for_bit_without_its_source(tmp_path, opt_folder, caps
             {**model("opt", **MIXED), "quantization": dict(head="int4_qat")}, marks=pytest.mark.slow
         ),
         pytest.param(model("gemma2"), marks=pytest.mark.slow),
+        pytest.param(model("gemma3"), marks=SLOW),
+        pytest.param(model("mixtral", output_router_logits=False), marks=SLOW),
     ],
 )
 def test_an_export_scores_and_samples_in_transformers_as_the_run_does(tmp_path, capsys, settings):

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from llm_quant.compat.transformers_5 import construction_options
 from llm_quant.errors import InputError
 from llm_quant.models.transformers.config import Settings, config_class, one_line
 
@@ -61,7 +62,7 @@ def construct(
     ):
         torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(
-            config, torch_dtype=torch.float32, attn_implementation=attention, trust_remote_code=False
+            config, attn_implementation=attention, trust_remote_code=False, **construction_options()
         )
         for param in model.parameters():  # transformers forgets some, such as Llama 4's experts
             if not param.is_meta and param.data.flatten()[:1].isnan().any():

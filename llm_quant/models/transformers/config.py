@@ -1,5 +1,6 @@
 """The settings of a transformers model as a plain dict, from a config object, a dict or a folder."""
 
+import copy
 import inspect
 import json
 import os
@@ -7,12 +8,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llm_quant.compat.transformers_5 import is_transformers_5
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models import limits
 from llm_quant.models.folders import find_config, read_config
+from llm_quant.models.transformers.rotary import Settings, older_names, with_older_overrides, with_older_rope
 from llm_quant.values import refuse
-
-Settings = dict[str, Any]
 
 # Our names, so that one sweep can scale either kind of model.
 _OUR_NAMES = {"depth": "num_hidden_layers", "num_heads": "num_attention_heads"}
@@ -20,7 +21,9 @@ _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size
 _OF_EVERY_MODEL = ("tie_word_embeddings", "is_decoder", "pad_token_id", "bos_token_id", "eos_token_id")
 # How a folder was saved, or is to be run. They say nothing about the model.
 _INCIDENTAL = ("transformers_version", "architectures", "auto_map", "torch_dtype", "use_cache")
-_NOT_KEPT = (*_INCIDENTAL, "trained_seq_length", "_name_or_path", "_attn_implementation_autoset")
+_NOT_KEPT = (*_INCIDENTAL, "dtype", "trained_seq_length", "_name_or_path", "_attn_implementation_autoset")
+# In transformers 5, a stored setting would win over an override that says the same in another way.
+_SUPERSEDED_BY = {"layer_types": "sliding_window_pattern", "rope_scaling": "rope_parameters"}
 _LAYERS = "(n|num|num_hidden|decoder|encoder)_layers?"
 _EXPERTS = "(n|num|moe_num)_(local_|routed_)?experts"
 # By the names that the families give to each size.
@@ -35,7 +38,7 @@ _LIMITS = {
 
 def read_settings(config: Any, overrides: Settings) -> Settings:
     """`overrides` replace settings, and what transformers derives from those follows."""
-    given = with_older_rope(_as_dict(config))
+    given = _as_dict(config) if is_transformers_5() else with_older_rope(_as_dict(config))
     kind = config_class(given)
     if isinstance(config, Mapping) and not given.keys() & _INCIDENTAL:  # written by hand, so checked
         given = {**_checked(kind, given, "model.config", ["model_type"]), "model_type": kind.model_type}
@@ -43,10 +46,16 @@ def read_settings(config: Any, overrides: Settings) -> Settings:
     given = {kind.attribute_map.get(key, key): value for key, value in given.items()}
     _check_numbers(kind, {**given, **overrides})
     _check_limits({**given, **overrides})
+    rotary = {key: overrides.pop(key) for key in list(overrides) if key in older_names(kind)}
     try:
         if overrides:
             given = {key: value for key, value in given.items() if not _is_derived(kind, given, key)}
-        settings = json.loads(kind(**{**given, **overrides}).to_json_string())
+            given = {key: value for key, value in given.items() if _SUPERSEDED_BY.get(key) not in overrides}
+        settings = _completed(kind, {**given, **overrides})
+        if rotary:
+            settings = _completed(kind, with_older_overrides(kind, settings, rotary))
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"transformers refuses these settings: {one_line(error)}") from None
     _check_limits(settings)  # now with the family's defaults
@@ -71,22 +80,9 @@ def _as_dict(config: Any) -> Settings:
         raise InputError(f"model.config {config}: {error}") from None
 
 
-def with_older_rope(config: Settings) -> Settings:
-    """transformers 5 saves the rotary settings in one dict, which 4 would keep and never read."""
-    config = dict(config)
-    given = config.pop("rope_parameters", None) or {}
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
-        raise InputError(
-            "its rope_parameters must be one dict for all layers. Write the config as transformers 4 does."
-        )
-    scaling, is_neox = dict(given), str(config.get("model_type")).startswith("gpt_neox")
-    for key, in_neox in (("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")):
-        if key in scaling:
-            config.pop(key, None)
-            config[in_neox if is_neox else key] = scaling.pop(key)
-    if scaling.get("rope_type", "default") != "default":
-        config["rope_scaling"] = scaling
-    return config
+def _completed(kind: Any, settings: Settings) -> Settings:
+    """With what transformers derives. It gets a copy, since it fills in the dicts that it is given."""
+    return json.loads(kind(**copy.deepcopy(settings)).to_json_string())
 
 
 def config_class(settings: Settings) -> Any:
@@ -108,8 +104,8 @@ def config_class(settings: Settings) -> Any:
 
 def _checked(kind: Any, given: Settings, where: str, skipped: Iterable[str]) -> Settings:
     """transformers would keep a misspelt key, and never read it."""
-    taken = [key for key in inspect.signature(kind).parameters if key not in ("kwargs", *_INCIDENTAL)]
-    known = [*taken, *_OF_EVERY_MODEL]
+    taken = _keys_of(kind)
+    known = [*(kind.attribute_map.get(key, key) for key in taken), *_OF_EVERY_MODEL]
     checked = {}
     for key in [key for key in given if key not in skipped]:
         theirs = key if key in known else _OUR_NAMES.get(key, key)
@@ -121,6 +117,24 @@ def _checked(kind: Any, given: Settings, where: str, skipped: Iterable[str]) -> 
             raise InputError(f"{where}.{key} is not a setting of {kind.__name__}.{hint}")
         checked[theirs] = given[key]
     return checked
+
+
+def _keys_of(kind: Any) -> list[str]:
+    from transformers import PretrainedConfig
+
+    general = (*inspect.signature(PretrainedConfig).parameters, "kwargs", *_INCIDENTAL)
+    keys = [key for key in inspect.signature(kind).parameters if key not in general]
+    if "layer_types" in keys and _reads_window_pattern(kind):
+        keys.append("sliding_window_pattern")
+    return [*keys, *older_names(kind)]
+
+
+def _reads_window_pattern(kind: Any) -> bool:
+    """As Gemma 3 does in transformers 5, where it is no declared setting."""
+    try:
+        return bool(kind(sliding_window_pattern=1).layer_types != kind().layer_types)
+    except Exception:
+        return False
 
 
 def _check_numbers(kind: Any, settings: Settings) -> None:
@@ -155,8 +169,8 @@ def _is_derived(kind: Any, settings: Settings, key: str) -> bool:
         return False
     others = {other: value for other, value in settings.items() if other != key}
     try:
-        return bool(getattr(kind(**others), key, None) == settings[key])
-    except (ValueError, TypeError):  # the others need it as it is
+        return bool(getattr(kind(**copy.deepcopy(others)), key, None) == settings[key])
+    except Exception:  # the others need it as it is
         return False
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
 from llm_quant.compat.modules import compute_with_ours, share_contents
+from llm_quant.compat.transformers_5 import in_file_layout
 from llm_quant.errors import InputError
 from llm_quant.models.convert import our_layer_names
 from llm_quant.models.folders import find_weights, weight_reader
@@ -92,7 +93,7 @@ class TransformersLM(Model):
         return {name: value for name, value in self.named_buffers() if name in saved}
 
     def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
-        return self.spec.saved_config(), {**self.stored_buffers(), **weights}
+        return self.spec.saved_config(), in_file_layout(self.wrapped, {**self.stored_buffers(), **weights})
 
     def layer_name(self, module_name: str) -> str:
         """GPT-2's and GPT-NeoX's layers have the names of a `QuantGPT`. Others keep theirs inside a block."""

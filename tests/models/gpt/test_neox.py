@@ -6,7 +6,7 @@ import transformers
 
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT, convert
-from tests.models.tools import NEOX, all_gradients, in_transformers, randomized, tiny_gpt, tokens
+from tests.models.tools import NEOX, all_gradients, in_transformers, name_in, randomized, tiny_gpt, tokens
 
 
 def theirs(**settings):
@@ -17,7 +17,8 @@ def theirs(**settings):
 
 def ours_from(reference):
     spec = convert.spec_from_transformers(reference.config.to_dict())
-    model, read = QuantGPT(**vars(spec)).eval(), reference.state_dict().__getitem__
+    stored = {**reference.state_dict(), "embed_out.weight": reference.get_output_embeddings().weight.data}
+    model, read = QuantGPT(**vars(spec)).eval(), stored.__getitem__
     for name, param in model.named_parameters():
         param.data = convert.weight_from_transformers(name, read, spec)
     return model
@@ -42,7 +43,7 @@ def test_given_transformers_weights_we_give_its_logits_and_gradients(settings):
     expected.loss.backward()
     model(ids, ids).backward()
     for name, param in model.named_parameters():
-        other = reference.get_parameter(convert.transformers_name(name, model.spec))
+        other = reference.get_parameter(name_in(reference, name, model.spec))
         torch.testing.assert_close(param.grad, other.grad, atol=1e-5, rtol=1e-4)
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, GPTNeoXConfig, OPTConfig
 
+from llm_quant.compat.transformers_5 import construction_options
 from llm_quant.errors import InputError
 from llm_quant.models import TransformersLM, TransformersSpec
 from llm_quant.models.convert import spec_from_transformers
@@ -26,6 +27,7 @@ FAMILIES = {
     "gemma2": dict(
         model_type="gemma2", head_dim=16, final_logit_softcapping=0.2, attn_logit_softcapping=0.01, **LLAMA
     ),
+    "gemma3": dict(model_type="gemma3_text", head_dim=8, sliding_window=4, sliding_window_pattern=2, **LLAMA),
     "phi": dict(model_type="phi", **LLAMA),
     "cohere": dict(model_type="cohere", eos_token_id=2, **LLAMA),
     "falcon": dict(model_type="falcon"),
@@ -33,6 +35,7 @@ FAMILIES = {
     "mixtral": dict(model_type="mixtral", num_local_experts=4, output_router_logits=True, **LLAMA),
 }
 QUICK = ("opt", "gpt2", "llama", "gemma2")
+SLOW = [pytest.mark.slow, pytest.mark.each_torch]  # the current torch comes with transformers 5
 IDS = torch.randint(2, 256, (3, 12), generator=torch.Generator().manual_seed(0))
 
 
@@ -40,15 +43,15 @@ def build(family, **arguments):
     return TransformersLM(FAMILIES[family], **{**SMALL, **arguments})
 
 
-def theirs(model):
+def theirs(model, **options):
     config = type(model.config).from_dict(model.spec.config)
-    reference = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    reference = AutoModelForCausalLM.from_config(config, attn_implementation="eager", **options)
     reference.load_state_dict(model.state_dict())
     return reference.eval()
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(key, marks=[] if key in QUICK else pytest.mark.slow) for key in FAMILIES]
+    "family", [pytest.param(key, marks=[] if key in QUICK else SLOW) for key in FAMILIES]
 )
 def test_loss_and_gradients_are_those_of_transformers(family):
     model, labels = build(family).eval(), IDS.clone()
@@ -123,12 +126,10 @@ def test_checkpointing_recomputes_each_layer_and_changes_no_gradient():
     assert calls == [False, True, True] and all(map(torch.equal, *gradients))
 
 
-@pytest.mark.parametrize(
-    "family", ["opt", "llama", "gemma2", pytest.param("mixtral", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("family", ["opt", "llama", "gemma2", pytest.param("mixtral", marks=SLOW)])
 def test_flops_are_those_that_pytorch_counts(family):
     model = build(family)
-    reference = theirs(model)
+    reference = theirs(model, **construction_options())  # the counter does not know grouped matmuls
     with FlopCounterMode(display=False) as counter:
         reference(IDS, labels=IDS).loss.backward()
     vectors = sum(param.numel() for param in model.parameters() if param.dim() == 1)  # which 6·N includes
@@ -146,8 +147,8 @@ def test_a_config_is_an_object_a_dict_or_a_folder_and_scales_down(tmp_path):
 
 
 def test_a_saved_copy_of_a_setting_follows_an_override():
-    spec = TransformersSpec.from_arguments(GPTNeoXConfig(), rotary_pct=0.5, intermediate_size=8, **SMALL)
-    assert spec.config["partial_rotary_factor"] == 0.5  # the one that the model reads
+    model = TransformersLM(GPTNeoXConfig(), rotary_pct=0.5, intermediate_size=8, **SMALL)
+    assert len(model.gpt_neox.rotary_emb.inv_freq) == 2  # one for each pair in half of 8 dimensions
 
 
 def test_the_rotary_settings_of_transformers_5_reach_the_model():
@@ -156,10 +157,14 @@ def test_the_rotary_settings_of_transformers_5_reach_the_model():
     assert model.model.rotary_emb.inv_freq.tolist() == pytest.approx([1 / 4, 1 / 8, 1 / 16, 1 / 32])
 
 
-@pytest.mark.parametrize("options", [dict(max_shard_size="20KB"), dict(safe_serialization=False)])
-def test_pretrained_weights_load_from_the_files_that_transformers_reads(tmp_path, options):
+@pytest.mark.parametrize("pickled", [False, True])
+def test_pretrained_weights_load_from_the_files_that_transformers_reads(tmp_path, pickled):
     reference = theirs(build("qwen2"))
-    reference.save_pretrained(tmp_path, **options)
+    if pickled:
+        reference.config.save_pretrained(tmp_path)
+        torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
+    else:
+        reference.save_pretrained(tmp_path, max_shard_size="20KB")
     save_file({"model.norm.weight": torch.zeros(32)}, tmp_path / "model_old.safetensors")
     torch.testing.assert_close(TransformersLM(pretrained=tmp_path)(IDS), reference(IDS).logits)
     next(tmp_path.glob("model-00001*"), tmp_path / "pytorch_model.bin").unlink()
@@ -194,7 +199,6 @@ def test_the_code_in_a_model_folder_is_not_run(tmp_path):
         (dict(model_type="bert"), {}, "attends to later tokens. Set model.is_decoder"),
         (dict(model_type="opt", fn_dim=8), {}, "model.config.fn_dim is not a setting of OPTConfig. Did you"),
         (dict(model_type="opt", quantization_config=dict(bits=4)), {}, "stored quantized"),
-        (dict(model_type="llama", rope_parameters=dict(full_attention={})), {}, "one dict for all layers"),
         (FAMILIES["opt"], dict(dropuot=0.1), "Did you mean dropout?"),
         (FAMILIES["opt"], dict(depth=0), "num_hidden_layers = 0: it must be a positive whole number"),
         (FAMILIES["opt"], dict(dropout="none"), "it must be a value such as 0.1"),
@@ -202,7 +206,7 @@ def test_the_code_in_a_model_folder_is_not_run(tmp_path):
         (FAMILIES["llama"], dict(num_key_value_heads=3), "this llama model does not run"),
         (FAMILIES["opt"], dict(attn_implementation="flash_attention_2"), "must be one of sdpa, eager"),
         (dict(model_type="openai-gpt"), dict(dtype="bf16"), "does not run in bf16 .* Train it in fp32"),
-        (dict(model_type="ctrl", dff=8), dict(decoder_dtype="bf16"), "Give all components one dtype"),
+        (dict(model_type="openai-gpt"), dict(decoder_dtype="bf16"), "Give all components one dtype"),
         (FAMILIES["gemma2"], dict(attn_implementation="sdpa"), "would ignore attn_logit_softcapping"),
     ],
 )
