@@ -106,6 +106,9 @@ def test_the_list_for_another_torch_has_every_dependency_that_leaves_torch_alone
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = [*project["dependencies"], *project["optional-dependencies"]["dev"]]
     listed = re.findall(r"^(\S+)==", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    listed += re.findall(
+        r"(\S+)==", re.search("CURRENT_TRANSFORMERS := .*", (ROOT / "Makefile").read_text())[0]
+    )
     missing = {canonicalize_name(Requirement(each).name) for each in needed} - {
         *map(canonicalize_name, listed)
     }

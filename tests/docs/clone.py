@@ -26,6 +26,8 @@ model = dict(model, **{SHAPE})
 _APPENDED = {
     "my_config.py": _SMALL,
     "configs/gpt2_small_fp32.py": _SMALL,
+    "configs/gpu/gpt2_small.py": _SMALL,
+    "configs/sweeps/gpu_precision.py": 'axes["SEED"] = [1]\n',
     "configs/sweeps/precision_base.py": _SMALL,
     "configs/sweeps/precision.py": 'axes["SEED"] = [1]\n',
 }

@@ -1,0 +1,23 @@
+"""The part that times `llm-quant train`, with its default hooks and one more, given settings as JSON."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.gpu_report.findings import VARIABLE
+from llm_quant.cli.main import main as llm_quant
+
+
+def main() -> int:
+    settings, seconds = json.loads(sys.argv[1]), float(sys.argv[2])
+    folder = Path(os.environ[VARIABLE]).parent
+    config, out = folder / "timed.py", folder / "run"
+    lines = [f"{name} = {value!r}" for name, value in settings.items()]
+    lines += ["from benchmarks.gpu_report.hook import Timed", f"hooks = [Timed({str(out)!r}, {seconds})]"]
+    config.write_text("\n".join(lines))
+    return llm_quant(["train", f"--config={config}", f"--out={out}"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
