@@ -66,7 +66,7 @@ $(VENV)/oracles: Makefile | install
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ $(ORACLES)
 
-$(VENV)/installed-with-torch-$(TORCH): pyproject.toml constraints.txt
+$(VENV)/installed-with-torch-$(TORCH): pyproject.toml constraints.txt Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/installed*
 ifeq ($(TORCH),$(CAPPED_TORCH))

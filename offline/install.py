@@ -27,7 +27,7 @@ def main() -> None:
     borrowed = "".join(f"import site; site.addsitedir({folder!r})\n" for folder in sys.path[1:])
     (next(PREFIX.glob("lib/*/site-packages")) / "image.pth").write_text(borrowed)
     options = ["--quiet", "--disable-pip-version-check", "--no-index", "--no-deps", "--ignore-installed"]
-    command = [PREFIX / "bin/python", "-m", "pip", "install", *options, *wheels]
+    command = [f"{PREFIX}/bin/python", "-m", "pip", "install", *options, *map(str, wheels)]
     done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
     if "not a supported wheel" in done.stderr:
         refuse(f"bundle/ is for another Python or machine. {remedy}")

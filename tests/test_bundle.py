@@ -68,10 +68,9 @@ def test_the_bundle_installs_on_an_image_trains_and_rehearses_the_report(tmp_pat
 
     python = clone / ".venv-bundle/bin/python"
     check = subprocess.run([python, "-m", "pip", "check"], env=ENVIRONMENT, capture_output=True, text=True)
-    excused = (*(name.partition("==")[0].replace("_", "-") for name in ALONE), "llm-quant")
-    unmet = check.stdout.replace("_", "-").splitlines()
-    assert [line for line in unmet if not line.startswith(excused)] == []
-    assert [line.split()[3] for line in unmet if line.startswith("llm-quant")] == ["bitsandbytes,"]
+    whole = wheels.keys() - {name.partition("==")[0] for name in ALONE}
+    unmet = [line.replace("-", "_").split() for line in check.stdout.splitlines()]
+    assert [(words[0], words[3]) for words in unmet if words[0] in whole] == [("llm_quant", "bitsandbytes,")]
 
     done = run(python, "-c", REFUSALS, *arguments("run"), cwd=tmp_path)  # outside the clone, so our wheel
     (message,) = [line for line in done.stderr.splitlines() if line.startswith("llm-quant: ")]

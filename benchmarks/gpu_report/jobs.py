@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from benchmarks.gpu_report import findings
 
 ROOT = Path(__file__).resolve().parents[2]
 RUNNING = "not finished"
+# Inside a cluster's job, these would make each run wait for other ranks, and all on one port.
+_OF_A_LAUNCHER = re.compile(r"SLURM_|MASTER_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_SIZE)$")
 
 
 class Job:
@@ -34,11 +37,12 @@ class Job:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         self._findings, self._log = folder / "findings", folder / "log"
         self._findings.touch()
+        inherited = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCHER.match(name)}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", *self._arguments],
                 cwd=ROOT,
-                env={**os.environ, **self._variables, findings.VARIABLE: str(self._findings)},
+                env={**inherited, **self._variables, findings.VARIABLE: str(self._findings)},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -38,9 +38,10 @@ _NOWHERE = "http://127.0.0.1:9"
 
 
 def variables(scratch: Path) -> dict[str, str]:
-    """Nothing reaches a network, and the compilers share the cores."""
+    """Only the first GPU is used, nothing reaches a network, and the compilers share the cores."""
     share = str(max(CORES // SLOTS, 1))
     return {
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
         "DATA": "",
         "HF_HUB_OFFLINE": "1",
         "LLM_QUANT_CACHE": str(scratch / "cache"),

@@ -75,6 +75,15 @@ def test_a_run_that_lacks_memory_gets_one_more_start(job, run_all, tmp_path):
     assert [(each.starts, each.fate) for each in runs] == [(2, None), (2, "failed with exit code 1")]
 
 
+def test_a_part_is_alone_on_one_gpu_whatever_job_the_report_is_in(monkeypatch, run_all, tmp_path):
+    outer = dict(CUDA_VISIBLE_DEVICES="2,3", WORLD_SIZE="2", SLURM_STEP_NUM_TASKS="2")
+    for name, value in outer.items():
+        monkeypatch.setenv(name, value)
+    script = f"{PRELUDE}tell({{'seen': list(map(os.environ.get, {list(outer)}))}})"
+    run_all(part := Job("part", ["-c", script], parts.variables(tmp_path), tmp_path), [], 1)
+    assert part.found["seen"] == ["2", None, None]
+
+
 def test_the_outcomes_of_tests_are_known_though_pytest_never_ends(tmp_path):
     (tmp_path / "test_a.py").write_text("import no_such_package")
     bodies = dict(good="pass", bad="assert 1 == 2", stuck=HANG, late="pass")
