@@ -75,7 +75,7 @@ def test_the_bundle_installs_on_an_image_trains_and_rehearses_the_report(tmp_pat
     done = run(python, "-c", REFUSALS, *arguments("run"), cwd=tmp_path)  # outside the clone, so our wheel
     (message,) = [line for line in done.stderr.splitlines() if line.startswith("llm-quant: ")]
     assert "8-bit Adam needs bitsandbytes" in message and not (tmp_path / "refused").exists()
-    assert "GaLoreAdamW8bit needs bitsandbytes" in done.stdout
+    assert "GaLoreAdamW8bit needs bitsandbytes" in done.stdout and "Traceback" not in done.stderr
     losses = Folder(tmp_path / "run").column("loss")
     assert len(losses) == 10 and losses[-1] < losses[0] - 1
 

@@ -15,6 +15,7 @@ _BASE_MODULE = "bitsandbytes.optim.optimizer"
 
 class _MissingBase(torch.optim.Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.param_groups = []  # its `__del__` reads them
         raise InputError(f"{type(self).__name__} needs bitsandbytes. Run `pip install bitsandbytes`.")
 
 
