@@ -66,7 +66,10 @@ def count_steps(argv, steps=4):
         mock.patch.object(Trainer, "_save_if_due", lambda _: counter.end_step()),
     ):
         assert (
-            run_command(["train", f"--out={folder}", *argv, f"--set=MAX_STEPS={steps}", "--set=EVAL_BATCHES=1"]) == 0
+            run_command(
+                ["train", f"--out={folder}", *argv, f"--set=MAX_STEPS={steps}", "--set=EVAL_BATCHES=1"]
+            )
+            == 0
         )
     return counter.steps
 

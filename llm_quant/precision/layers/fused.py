@@ -74,7 +74,9 @@ class FusedLinear(torch.autograd.Function):
             amaxes = None
         ctx.save_for_backward(*columns, weight, amaxes)
         ctx.recipe, ctx.state = recipe, state
-        return seen_as_differentiable(_multiply(rows, weights, bias, weight.dtype, is_forward=True), x, weight)
+        return seen_as_differentiable(
+            _multiply(rows, weights, bias, weight.dtype, is_forward=True), x, weight
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -14,8 +14,8 @@ from llm_quant.models import QuantGPT
 from llm_quant.precision import RECIPES, Adam, apply_quantization
 from llm_quant.precision.fusion import fused
 from llm_quant.precision.layers.diagnostics import measuring, summarize
-from llm_quant.precision.layers.tracing import first_non_finite
 from llm_quant.precision.layers.modules import Linear
+from llm_quant.precision.layers.tracing import first_non_finite
 from llm_quant.training.build.compilation import compile_blocks
 from tests.models.tools import NEOX, NO_DROPOUT, tiny_gpt, tokens
 from tests.precision.tools import on_each_device, relative_error, set_native
