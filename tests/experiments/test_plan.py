@@ -260,7 +260,7 @@ def test_the_plan_is_near_a_gpus_peak(tmp_path, plan):
 
 def test_bf16_on_a_gpu_that_lacks_it_takes_the_room_of_its_emulation(plan):
     def peak(gpu, dtype):
-        return plan(MEGATRON, {"model.dtype": dtype}, f"--gpu={gpu}")["peak_memory_bytes"]
+        return plan(MEGATRON, {"model.dtype": dtype, "BATCH_SIZE": 8}, f"--gpu={gpu}")["peak_memory_bytes"]
 
     assert peak("T4", "bf16") == peak("V100-32GB", "bf16") > peak("A40", "bf16")
     assert peak("T4", "fp16") == peak("A40", "fp16")

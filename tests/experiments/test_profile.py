@@ -167,18 +167,20 @@ def test_the_advice_fits_the_times_and_the_config(overrides, ranks, times, expec
 
 
 @pytest.mark.parametrize(
-    ("phase", "overrides", "stored", "update", "helps"),
+    ("phase", "device", "overrides", "stored", "update", "helps"),
     [
-        ("optimizer", [], "bf16", "stochastic", True),
-        ("optimizer", [], "fp32", None, False),
-        ("backward", [], "fp16", "master", True),
-        ("backward", ["DETERMINISTIC=True"], "fp16", "master", False),
+        ("optimizer", "cpu", [], "bf16", "stochastic", True),
+        ("optimizer", "cpu", [], "fp32", None, False),
+        ("optimizer", "cuda", ["COMPILE=False"], "bf16", "stochastic", False),
+        ("backward", "cuda", ["COMPILE=False"], "fp16", "master", True),
+        ("backward", "cuda", [], "fp16", "master", False),
+        ("backward", "cuda", ["DETERMINISTIC=True"], "fp16", "master", False),
     ],
 )
-def test_compiling_is_advised_only_where_it_would_help(phase, overrides, stored, update, helps):
+def test_compiling_is_advised_only_where_it_would_help(phase, device, overrides, stored, update, helps):
     phases = dict(seconds={phase: 1}, step_time_s=1, seconds_by_hook={})
     part = dict(component="decoder", stored=stored, computed=stored, update=update, native=True)
-    run = dict(precision=[part], devices=[{"type": "cuda"}], model={})
+    run = dict(precision=[part], devices=[{"type": device}], model={})
     setup = check_run(load_config(TINY, overrides), 1)
     assert ("COMPILE" in find_bottleneck(setup, run, phases)["sentence"]) == helps
 

@@ -131,7 +131,9 @@ class MicroBatch:
             copies += max(count, chunk) * _QUANTIZING[self._mode]
         if logits > 4 * chunk and size < FP32:  # many chunks add up in fp32
             copies += count * FP32
-        softmax = 2 * FP32 if on_gpu and not self.settings.compile else 0  # a CPU converts a few rows at once
+        softmax = 0  # compiled, it has no temporaries, and a CPU converts a few rows at once
+        if on_gpu and not self.settings.compile:
+            softmax = FP32 if size == FP32 else 2 * FP32
         places = _CHUNK_PLACES if logits > chunk and not on_gpu else 1
         return copies + max(places * chunk * (size + softmax + widened), count * size if on_gpu else 0)
 

@@ -55,7 +55,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
     trunks = [setup.branch.trunk for _, setup, *_ in checked if setup.branch is not None]
     rules = trunks[0].metadata["data"]["rules"] if trunks else rules
     corpora: dict[tuple, Corpus] = {}
-    names: dict[str, str] = {}
+    names: dict[tuple[str, bool], str] = {}
     for candidate, setup, identity, snapshot in checked:
         config = setup.config
         with _blaming(candidate):
@@ -73,7 +73,9 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
                 if branch := open_branch_from(config, None):  # which it needs again, before anything is moved
                     branch.trunk.check(identity)
         digest = _signature(setup, identity, schedule)
-        if (twin := names.setdefault(digest, candidate.name)) != candidate.name:
+        # On a GPU, COMPILE = False is another run than none given.
+        twin = names.setdefault((digest, config.compiles_on("cuda")), candidate.name)
+        if twin != candidate.name:
             raise InputError(
                 f"{twin} and {candidate.name} are the same run: model, precision, optimizer, schedule, "
                 "seed, data and layout all resolve alike. Remove or exclude one."
@@ -152,7 +154,7 @@ def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
         "WEIGHT_UPDATE": None if is_exact else config.weight_update,
         "schedule": dataclasses.asdict(schedule),
         "layout": setup.layout.to_json(),
-        "speed": [config.compile, spec.checkpoint, spec.activation_offload],
+        "speed": [bool(config.compile), spec.checkpoint, spec.activation_offload],
         "tf32": config.tf32,
         "deterministic": config.deterministic,
         "fp16": config.loss_scale,

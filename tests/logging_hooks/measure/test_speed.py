@@ -1,6 +1,7 @@
 import pickle
 import random
 import statistics
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -79,6 +80,7 @@ def test_work_queued_on_a_gpu_counts_where_it_was_queued(time, monkeypatch):
 
     monkeypatch.setattr(ranks, "on_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(query=lambda: not queue))
     fit(EachStep(update_and_validate), SpeedHook(), sink := Collect())
     assert sink.column("step_time_s") == [1, 2, 3]
 
