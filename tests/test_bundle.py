@@ -21,8 +21,7 @@ REFUSALS = """
 import importlib.util, sys, torch
 from llm_quant.cli.main import main
 
-assert main([*sys.argv[1:], "--out=refused", "--set=optimizer.type=AdamW8bit"]) == 2
-assert main(sys.argv[1:]) == 0
+assert main([*sys.argv[1:], "--set=optimizer.type=AdamW8bit"]) == 0
 
 from colossalai.nn.optimizer import GaLoreAdamW8bit
 
@@ -70,11 +69,9 @@ def test_the_bundle_installs_on_an_image_trains_and_rehearses_the_report(tmp_pat
     check = subprocess.run([python, "-m", "pip", "check"], env=ENVIRONMENT, capture_output=True, text=True)
     whole = wheels.keys() - {name.partition("==")[0] for name in ALONE}
     unmet = [line.replace("-", "_").split() for line in check.stdout.splitlines()]
-    assert [(words[0], words[3]) for words in unmet if words[0] in whole] == [("llm_quant", "bitsandbytes,")]
+    assert [(words[0], words[3]) for words in unmet if words[0] in whole] == []
 
     done = run(python, "-c", REFUSALS, *arguments("run"), cwd=tmp_path)  # outside the clone, so our wheel
-    (message,) = [line for line in done.stderr.splitlines() if line.startswith("llm-quant: ")]
-    assert "8-bit Adam needs bitsandbytes" in message and not (tmp_path / "refused").exists()
     assert "GaLoreAdamW8bit needs bitsandbytes" in done.stdout and "Traceback" not in done.stderr
     losses = Folder(tmp_path / "run").column("loss")
     assert len(losses) == 10 and losses[-1] < losses[0] - 1

@@ -28,7 +28,7 @@ def render(machine: Job, tests: Job | None, runs: Runs, status: str) -> str:
         title = "# GPU report"
     sections = [title, status, *_machine(machine)]
     if tests:
-        sections += [*_tests(tests, found), *_speeds(runs, found)]
+        sections += [*_tests(tests), *_speeds(runs, found)]
         sections += [] if is_rehearsal else _aims(runs, found["gpu"])
     sections.append("## Output")
     for job in filter(None, (machine, tests, *runs.values())):
@@ -59,15 +59,13 @@ def _machine(machine: Job) -> list[str]:
     return ["## Machine", _table(("part", "found"), rows)]
 
 
-def _tests(tests: Job, machine: Mapping[str, Any]) -> list[str]:
+def _tests(tests: Job) -> list[str]:
     outcomes = tests.found
     collected = outcomes.pop("collected", 0)
     counts = collections.Counter(outcome for outcome, _ in outcomes.values())
     counts["not reached"] = collected - (counts.total() - counts["not importable"])
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count > 0) or "None ran"
     sections = ["## Tests", f"{summary}{f' (pytest: {tests.fate})' if tests.fate else ''}."]
-    if not machine["versions"]["bitsandbytes"]:
-        sections.append("Those of 8-bit Adam are left out, since bitsandbytes is not installed.")
     bad = {name: each for name, each in outcomes.items() if each[0] not in ("passed", "skipped")}
     if bad:
         sections.append("\n".join(f"- {outcome}: `{name}`" for name, (outcome, _) in bad.items()))

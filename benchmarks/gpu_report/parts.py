@@ -92,7 +92,5 @@ def tests_job(has_gpu: bool, scratch: Path) -> Job:
         arguments += ["-m", "not gpu and not slow and not full", "--rehearse"]
     if importlib.util.find_spec("xdist"):
         arguments += [f"-n={SLOTS if has_gpu else 1}", "--maxschedchunk=1"]
-    if not importlib.util.find_spec("bitsandbytes"):
-        arguments += ["-k", "not 8-bit and not 8bit and not eight_bit"]
     paths = [path for path in TESTS if (ROOT / path).exists()]
     return Job("tests", [*arguments, *paths], variables(scratch), scratch)

@@ -73,14 +73,19 @@ def _report(plan: dict[str, Any], setup: "Setup") -> list[str]:
 
 
 def _suggestions(alternatives: list[dict[str, Any]], setup: "Setup") -> list[str]:
-    layout = setup.layout
+    layout, lines = setup.layout, []
     if not alternatives:
-        lines = ["No layout fits. Shorten SEQ_LENGTH, shrink the model, or allow more memory."]
-    elif (ranks := alternatives[0]["world_size"]) == layout.world_size:
-        lines = ["These would fit, at the same global batch:"]
-    else:
-        lines = [f"No layout fits on {counted(layout.world_size, 'rank')}. These would fit on {ranks:,}:"]
+        lines.append("No layout fits. Shorten SEQ_LENGTH, shrink the model, or allow more memory.")
     for each in alternatives:
+        heading = "These would fit, at the same global batch:"
+        if each["world_size"] != layout.world_size:
+            heading = f"These would fit on {each['world_size']:,} ranks:"
+            if alternatives[0]["world_size"] != layout.world_size:
+                heading = f"No layout fits on {counted(layout.world_size, 'rank')}. {heading}"
+        elif each["changes_losses"]:
+            heading = "These would fit, and change the losses a little. The least harmful come first:"
+        if heading not in lines:
+            lines.append(heading)
         has_grown = each["global_batch"] != layout.global_batch
         batch = f", global batch {each['global_batch']:,}" if has_grown else ""
         flags = " ".join(f"--set {shlex.quote(text)}" for text in each["set"])

@@ -54,6 +54,8 @@ class TrainReport:
             f"at a global batch of {batch:,} × {metadata['seq_length']:,} tokens",
             "layout": f"{metadata['layout']['summary']} on {device['name']}{threads}",
         }
+        if metadata["savers"]:
+            lines["memory"] = f"saved by {', '.join(metadata['savers'])}"
         if self.keeps_folder:
             lines["folder"] = str(folder.path)
         for label, text in lines.items():
@@ -150,6 +152,7 @@ def summary_table(metadata: Metadata, summary: dict[str, Any]) -> Table:
         "tflops": (f"TFLOP/s per device{speed}", "{:#.3g}".format),
         "mfu": (f"MFU{peak}{speed}", "{:.1f}%".format),
         "state_bytes": ("weights, gradients, optimizer", size),
+        "activation_bytes": ("saved activations", size),
         "peak_memory_bytes": ("peak memory", size),
         "memory/allocated_bytes": ("allocated between steps", size),
         "memory/reserved_bytes": ("reserved", size),

@@ -108,6 +108,8 @@ class Engine(engine.Engine):
         return {"head": heads[0]} if heads and self.criterion is None else {}
 
     def execute_schedule(self, data_iter: Iterator, **options: Any) -> Any:
+        if self._clip_grad_norm and self.optimizer.steps_in_backward and not options.get("forward_only"):
+            self.optimizer.clip_grad_by_norm(self._clip_grad_norm)
         with self.optimizer.freezing.lifted():
             result = super().execute_schedule(data_iter, **options)
         for callback in () if options.get("forward_only") else self.after_passes:
@@ -168,6 +170,6 @@ class Engine(engine.Engine):
 
     @phase("optimizer")
     def step(self) -> None:
-        if self._clip_grad_norm:
+        if self._clip_grad_norm and not self.optimizer.steps_in_backward:
             self.optimizer.clip_grad_by_norm(self._clip_grad_norm)
         self.optimizer.step()

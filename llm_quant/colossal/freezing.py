@@ -7,6 +7,8 @@ still computes a frozen parameter's gradient, and it is dropped before the norm 
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.colossal.world import gather, is_alone
 from llm_quant.errors import InputError
@@ -19,6 +21,7 @@ class Freezing:
         self._reduced = [shard for shard in shards if shard.param.requires_grad]
         self._left_out = [shard for shard in shards if not shard.param.requires_grad]
         self._agreed = self._trains()
+        self.lifted_now: set[torch.Tensor] = set()
 
     def _trains(self) -> dict[str, bool]:
         return {shard.name: shard.param.requires_grad for shard in self._reduced}
@@ -45,14 +48,14 @@ class Freezing:
                 f"{thawed[0]} was frozen when the model was boosted, so the ranks would not share its "
                 "gradient. To unfreeze it during the run, freeze it after boosting."
             )
-        frozen = [shard.param for shard in self._reduced if not shard.param.requires_grad]
-        for param in frozen:
+        self.lifted_now = {shard.param for shard in self._reduced if not shard.param.requires_grad}
+        for param in self.lifted_now:
             param.requires_grad_(True)
         try:
             yield
         finally:
-            for param in frozen:
-                param.requires_grad_(False)
+            while self.lifted_now:
+                self.lifted_now.pop().requires_grad_(False)
 
     def drop_gradients(self) -> None:
         """An optimizer passes over a tensor without a gradient, its weight decay and momentum included."""

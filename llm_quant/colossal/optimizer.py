@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from colossalai.interface import OptimizerWrapper
 
+from llm_quant.colossal.activations import SavedActivations
 from llm_quant.colossal.freezing import Freezing
 from llm_quant.colossal.norms import sum_of_squares
 from llm_quant.colossal.parallel.partition import Partition
@@ -51,6 +52,8 @@ class QuantOptimizer(OptimizerWrapper):
     `after_update`, so that a `Reading` which one of those starts needs no wait of its own.
     """
 
+    steps_in_backward = False
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -58,10 +61,11 @@ class QuantOptimizer(OptimizerWrapper):
         partition: Partition,
         is_cut: bool,
         recipes: Recipes,
+        activations: SavedActivations,
     ) -> None:
         super().__init__(optimizer)
         self.scaler, self.partition, self.is_cut, self.recipes = scaler, partition, is_cut, recipes
-        self.freezing = Freezing(partition.shards)
+        self.activations, self.freezing = activations, Freezing(partition.shards)
         self.grad_norm: float | None = None
         self.skipped = False
         self.skipped_steps = 0
@@ -78,10 +82,12 @@ class QuantOptimizer(OptimizerWrapper):
         return loss if self.scaler is None else loss * self.scaler.scale
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        self.partition.backward(self.scale_loss(loss), **options)
+        with self.activations.running():
+            self.partition.backward(self.scale_loss(loss), **options)
 
     def backward_by_grad(self, tensor: torch.Tensor, grad: torch.Tensor, **options: Any) -> None:
-        self.partition.backward(tensor, grad, **options)
+        with self.activations.running():
+            self.partition.backward(tensor, grad, **options)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.partition.zero_grad()
@@ -117,19 +123,20 @@ class QuantOptimizer(OptimizerWrapper):
 
     def step(self) -> None:
         norm = self._norm() if self._measured is None else self._measured
-        factor, is_decided_on_device = self._grad_factor(norm), self.optim.skips_on_device
-        if is_decided_on_device:
-            self._update(factor.float())
-        elif not math.isnan(known := Reading(factor).values()[0]):
-            self._update(known)
+        self._check_masters()
+        is_decided_on_device = self._update_by(self._grad_factor(norm))
+        self._known_writes = self._writes()
+        self._end_step(norm)
+        if self.skipped and is_decided_on_device:
+            self.optim.forget_step()
+
+    def _end_step(self, norm: torch.Tensor) -> None:
         self.recipes.end_step()
         while self.after_update:
             self.after_update.pop(0)()
         (self.grad_norm,) = Reading(norm).values()
         self.skipped = not math.isfinite(self.grad_norm)
         self.skipped_steps += self.skipped
-        if self.skipped and is_decided_on_device:
-            self.optim.forget_step()
         if self.scaler is not None:
             earlier = self.scaler.scale
             self.scaler.update(overflowed=self.skipped)
@@ -141,20 +148,21 @@ class QuantOptimizer(OptimizerWrapper):
         factor = norm * 0 + 1 / self.loss_scale
         return factor / ((norm + 1e-6) / self._max_norm).clamp(min=1) if self._max_norm else factor
 
-    def _update(self, grad_factor: float | torch.Tensor) -> None:
-        if self._writes() != self._known_writes:
-            self._refresh_masters()
-        self.optim.step(grad_factor=grad_factor)
-        self.partition.publish_weights()
-        self._known_writes = self._writes()
+    def _update_by(self, factor: torch.Tensor) -> bool:
+        """Returns whether it left it to the device to skip the update."""
+        is_decided_on_device = self.optim.skips_on_device
+        if is_decided_on_device or not math.isnan(known := Reading(factor).values()[0]):
+            self.optim.step(grad_factor=factor.float() if is_decided_on_device else known)
+            self.partition.publish_weights()
+        return is_decided_on_device
 
     def _writes(self) -> int:
         return sum(shard.param._version for shard in self.partition.shards)
 
     @torch.no_grad()
-    def _refresh_masters(self) -> None:
+    def _check_masters(self) -> None:
         """Weights that were loaded or edited since the last step would be overwritten by their old copies."""
-        for shard in self.partition.shards:
+        for shard in self.partition.shards if self._writes() != self._known_writes else ():
             if (master := self.optim.export_state(shard.values).get("master")) is not None:
                 master.copy_(master.where(master.to(shard.values.dtype) == shard.values, shard.values))
 

@@ -22,6 +22,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
+from llm_quant.colossal.activations import SavedActivations
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
 from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.partition import (
@@ -34,6 +35,7 @@ from llm_quant.colossal.parallel.partition import (
 from llm_quant.colossal.parallel.policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
 from llm_quant.colossal.recipes import Recipes
+from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.titans_gpt import locate_titans_shards
 from llm_quant.colossal.world import is_alone
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
@@ -42,15 +44,18 @@ from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
+from llm_quant.precision.layers.saved import parse_saved_activations
+from llm_quant.precision.optim.protocol import parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
 
 
 class QuantPlugin(PipelinePluginBase):
     """Puts recipes on a model's layers, keeps small updates to 16-bit weights, and scales an fp16 loss.
 
-    `inner` distributes the model; by default that is DDP when there are several ranks. `quantization` and
-    `weight_update` are as in a config file, and `loss_scale` holds the arguments of `LossScaler`. The model's
-    dtypes are left as they are. `weights` fills the parameters, which a model on the meta device needs.
+    `inner` distributes the model; by default that is DDP when there are several ranks. `quantization`,
+    `weight_update`, `saved_activations` and `step_in_backward` are as in a config file, and `loss_scale`
+    holds the arguments of `LossScaler`. The model's dtypes are left as they are. `weights` fills the
+    parameters, which a model on the meta device needs.
     """
 
     def __init__(
@@ -61,6 +66,8 @@ class QuantPlugin(PipelinePluginBase):
         weight_update: str | None = None,
         loss_scale: dict[str, Any] | None = None,
         weights: WeightSource | None = None,
+        saved_activations: Any = None,
+        step_in_backward: bool | str = False,
     ) -> None:
         if inner is None and not is_alone():
             inner = inner_plugins.data_parallel()
@@ -70,6 +77,13 @@ class QuantPlugin(PipelinePluginBase):
         self.weight_update = weight_update
         self.loss_scale = inner_plugins.loss_scale(inner, loss_scale or {})
         self.weights = weights
+        self.saved_activations = parse_saved_activations("saved_activations", saved_activations)
+        self.step_in_backward = parse_step_in_backward("step_in_backward", step_in_backward)
+        if self.step_in_backward and inner is not None:
+            raise InputError(
+                f"step_in_backward is for one process, and {type(inner).__name__} holds gradients to send "
+                "them. Use ZeRO's stage 2, which frees them as they arrive."
+            )
 
     @property
     def stages(self) -> Any:
@@ -92,7 +106,9 @@ class QuantPlugin(PipelinePluginBase):
         has_fp16 = torch.float16 in dtypes | {param.dtype for param in shards}
         if get_accelerator().name == "cpu":
             sum_in_fp32_on_cpu()
+        activations = SavedActivations(model, self.saved_activations)
         wrapped, partition = self._distribute(model, shards)
+        activations.watch(wrapped)
         assign_owners(partition.shards)
         if optimizer is not None:
             # A layout that cuts anything does so on every rank, so they all agree on this.
@@ -103,7 +119,13 @@ class QuantPlugin(PipelinePluginBase):
             stepping = optimizer_for_shards(optimizer, partition.shards, self.weight_update, is_cut)
             inner_plugins.check_master_weights(self.inner, stepping)
             scaler = LossScaler(**self.loss_scale) if has_fp16 or self.loss_scale else None
-            optimizer = QuantOptimizer(stepping, scaler, partition, is_cut, recipes)
+            parts = (stepping, scaler, partition, is_cut, recipes, activations)
+            if not self.step_in_backward:
+                optimizer = QuantOptimizer(*parts)
+            elif stepping.steps_in_parts:
+                optimizer = StepInBackward(*parts, checked=self.step_in_backward == "checked")
+            else:
+                raise InputError(f"step_in_backward needs Adam or AdamW, and not {type(optimizer).__name__}.")
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
 
     def _distribute(

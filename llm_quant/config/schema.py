@@ -10,8 +10,10 @@ from llm_quant.config import legacy
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SECONDS, MOST_SEQUENCES, MOST_WORKERS
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.layers.saved import parse_saved_activations
 from llm_quant.precision.optim.choose import read_optimizer
-from llm_quant.precision.optim.protocol import UPDATES
+from llm_quant.precision.optim.protocol import UPDATES, parse_step_in_backward
 from llm_quant.precision.optim.spec import OptimizerSpec
 from llm_quant.precision.recipes.choices import Choice, parse_quantization
 from llm_quant.precision.recipes.schedule import QuantizationSchedule, parse_schedule
@@ -46,6 +48,8 @@ class RunConfig:
     quantization: dict[str, Choice] = field(default_factory=dict)
     quantization_schedule: QuantizationSchedule = field(default_factory=dict)
     weight_update: str | None = _setting("WEIGHT_UPDATE", one_of(*UPDATES))
+    saved_activations: Quantizer | None = _setting("SAVED_ACTIVATIONS", parse_saved_activations)  # noqa: RUF009
+    step_in_backward: bool | str = _setting("STEP_IN_BACKWARD", parse_step_in_backward, False)
     parallel: Parallel = field(default_factory=Parallel)
     timeout: float = _setting("TIMEOUT", partial(positive, most=MOST_SECONDS), 600.0)
     amp_mode: str | None = None

@@ -18,7 +18,13 @@ from logging_hooks.jsonl import format_row, iter_metrics
 
 logger = logging.getLogger(__name__)
 
-_PRECISION_AND_RATE = ("quantization", "quantization_schedule", "WEIGHT_UPDATE", "optimizer.lr")
+_PRECISION_AND_RATE = (
+    "quantization",
+    "quantization_schedule",
+    "SAVED_ACTIVATIONS",
+    "WEIGHT_UPDATE",
+    "optimizer.lr",
+)
 _NOT_COPIED = (*COSTS, "diagnostics/", "stage", "resumed_from")  # they describe the trunk's precision
 
 

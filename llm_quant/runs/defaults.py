@@ -13,6 +13,9 @@ DEFAULTS: dict[str, Any] = {
     "quantization_schedule": {},
     "schedule.switches": [],
     "BRANCH_FROM": None,
+    "optimizer.four_bit": False,
+    "SAVED_ACTIVATIONS": None,
+    "STEP_IN_BACKWARD": False,
     "tf32": False,
     "deterministic": False,
 }

@@ -76,6 +76,7 @@ def variant_settings(metadata: Metadata) -> dict[str, Any]:
         **{f"schedule.{key}": value for key, value in section(metadata, "schedule").items()},
         **{f"layout.{key}": value for key, value in section(metadata, "layout").items()},
         **{key: metadata.get(key.lower(), False) for key in ("COMPILE", "TF32", "DETERMINISTIC")},
+        "STEP_IN_BACKWARD": given.get("STEP_IN_BACKWARD") or False,
         "fp16": given.get("fp16"),
         "hooks": own_hooks(given),
         HISTORY: differing_in(metadata["earlier_stages"], SHAPING_THE_LOSS),

@@ -19,7 +19,8 @@ from logging_hooks.record import RATES, Record
 logger = logging.getLogger(__name__)
 
 _NEEDED = {"wandb_id", "schedule", "settings", "model", "layout", "devices", "data", "earlier_stages"}
-COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "memory/")  # how the names of these metrics start
+# How the names of these metrics start.
+COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "activation_bytes", "memory/")
 
 
 def read_continuable(folder: RunFolder) -> Metadata | None:

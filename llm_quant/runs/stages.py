@@ -16,7 +16,15 @@ from llm_quant.runs.schedule import Schedule
 Stage = dict[str, Any]
 
 SHAPING_THE_LOSS = ("schedule", "TF32", "fp16")
-SHAPING_THE_COST = ("layout", "devices", "COMPILE", "DETERMINISTIC", "TF32", "activation checkpointing")
+SHAPING_THE_COST = (
+    "layout",
+    "devices",
+    "COMPILE",
+    "DETERMINISTIC",
+    "TF32",
+    "activation checkpointing",
+    "STEP_IN_BACKWARD",
+)
 UNKNOWN = "unknown"
 
 
@@ -29,6 +37,7 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
         "layout": without_defaults(metadata["layout"], "layout."),
         "devices": metadata["devices"],
         "COMPILE": bool(given.get("COMPILE") or metadata.get("compile")),
+        "STEP_IN_BACKWARD": given.get("STEP_IN_BACKWARD") or False,
         "DETERMINISTIC": metadata.get("deterministic", False),
         "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
     }

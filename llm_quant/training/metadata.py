@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import secrets
@@ -20,11 +19,12 @@ from llm_quant.runs.folder import Metadata
 from llm_quant.runs.identity import Identity
 from llm_quant.runs.schedule import Schedule
 from llm_quant.training.check.run import Setup
+from llm_quant.training.check.savers import savers_in
 from llm_quant.training.cpu_peak import cpu_name, peak_per_rank
 from logging_hooks import peak_tflops, redact
 from logging_hooks.redaction import scrub
 
-_PACKAGES = ("torch", "colossalai", "titans", "transformers", "bitsandbytes", "wandb")
+_PACKAGES = ("torch", "colossalai", "titans", "transformers", "wandb")
 
 
 def _describe_device(device: torch.device) -> dict[str, Any]:
@@ -69,6 +69,7 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         **stages.pop(1),
         "later_precision": [{"first_step": step, **stage} for step, stage in stages.items()],
         "optimizer": redact({"type": config.optimizer.name, **config.optimizer.arguments}),
+        "savers": savers_in(config),
         "seed": config.seed,
         "seq_length": config.seq_length,
         "global_batch": layout.global_batch,
@@ -81,9 +82,7 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         "versions": {
             "llm-quant": llm_quant.__version__,
             "python": platform.python_version(),
-            **{
-                name: importlib.metadata.version(name) for name in _PACKAGES if importlib.util.find_spec(name)
-            },
+            **{name: importlib.metadata.version(name) for name in _PACKAGES},
         },
         "identity": identity,
         "earlier_stages": [],

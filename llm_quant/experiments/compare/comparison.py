@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
-from llm_quant.experiments.compare.results import Result, judge
-from llm_quant.experiments.compare.runs import MEMORY, SPEED, UNKNOWN, find_runs
+from llm_quant.experiments.compare.results import Result, judge, memory_measure
+from llm_quant.experiments.compare.runs import SPEED, UNKNOWN, find_runs
 from llm_quant.experiments.compare.variants import Variant, group_variants
 from llm_quant.runs.identity import HISTORY
 
@@ -118,7 +118,7 @@ def _recommend(results: list[Result], baseline: Result) -> Recommendation:
     ranked = [each for each in within if each.hardware == baseline.hardware != UNKNOWN]
     fast = _leaders([each for each in ranked if each.has_own_speed], SPEED, sign=-1)
     # A small model's peak is mostly the process's own, and varies. The size of its state does not.
-    small = _leaders(ranked, MEMORY, sign=1, slack=_SAME_PEAK)
+    small = _leaders(ranked, memory_measure(results), sign=1, slack=_SAME_PEAK)
     small.sort(key=lambda each: each.cost("state_bytes") or math.inf)
     return Recommendation(
         within, undecided, next(iter(fast), None), fast[1:], next(iter(small), None), small[1:]

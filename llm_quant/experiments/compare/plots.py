@@ -18,7 +18,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.history import Curve, History, mean_curve
-from llm_quant.experiments.compare.results import Result
+from llm_quant.experiments.compare.results import Result, memory_measure
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, WHOLE
 from llm_quant.experiments.compare.table import level
 
@@ -59,7 +59,7 @@ def draw_plots(comparison: Comparison) -> dict[str, str]:
         figures = {
             "gaps": _gaps(comparison),
             "speed": _loss_against(comparison, SPEED),
-            "memory": _loss_against(comparison, MEMORY),
+            "memory": _loss_against(comparison, memory_measure(comparison.results)),
             "curves": _curves(comparison),
         }
         return {name: _svg(figure) for name, figure in figures.items() if figure is not None}
@@ -164,7 +164,7 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     scale, unit = (1, "tokens/s") if cost == SPEED else (2**30, "GiB") if largest > 2**31 else (2**20, "MiB")
     figure = Figure((_WIDTH - 0.8, 3.2 if len(shown) < 6 else 4.6), dpi=72)
     axes = figure.add_axes((0, 0, 1, 1))
-    points, names, has_bytes = [], _names(comparison), cost == MEMORY and len(shown) <= _MOST_NAMED / 2
+    points, names, has_bytes = [], _names(comparison), cost != SPEED and len(shown) <= _MOST_NAMED / 2
     for result in shown:
         gap, x = result.gap, (result.cost(cost) or 0) / scale
         y = gap.mean if gap else (result.val_loss or 0) - statistics.fmean(losses)
@@ -182,7 +182,8 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     axes.set_xlim(0 if cost == SPEED else max(0, left), right)
     axes.set_ylim(axes.get_ylim())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    measure = unit if cost == SPEED else f"peak memory ({unit})"
+    memory = "peak memory" if cost == MEMORY else "model memory: state and activations"
+    measure = unit if cost == SPEED else f"{memory} ({unit})"
     axes.set_xlabel(f"{measure}; after each name, bytes per parameter" if has_bytes else measure)
     axes.set_ylabel(f"validation loss less the baseline's\n({gap_unit})")
     unnamed, absent = _label_points(axes, points), len(comparison.results) - len(shown)

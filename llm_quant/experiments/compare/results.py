@@ -2,10 +2,11 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from llm_quant.experiments.compare.intervals import Gap, paired_gap
-from llm_quant.experiments.compare.runs import COSTS, UNKNOWN, VALIDATION, WHOLE, Run
+from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKNOWN, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.variants import Variant
 from llm_quant.runs.identity import HISTORY
 
@@ -51,7 +52,7 @@ class Result:
         return bool(self.native) and not self.host_bound
 
     def cost(self, name: str) -> float | None:
-        """`name` is a rate, step_time_s, peak_memory_bytes or state_bytes."""
+        """`name` is a rate, step_time_s or a kind of bytes, as in `COSTS`."""
         return statistics.median(self.costs[name]) if self.costs[name] else None
 
     @property
@@ -65,6 +66,11 @@ class Result:
     def bytes_per_param(self) -> float | None:
         state, params = self.cost("state_bytes"), self.variant.example.params
         return state / params if state and params else None
+
+
+def memory_measure(results: Iterable[Result]) -> str:
+    """The model's memory, unless a run is from before that was measured."""
+    return MODEL_MEMORY if all(each.costs[MODEL_MEMORY] for each in results if each.costs[MEMORY]) else MEMORY
 
 
 def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: float) -> Result:

@@ -25,7 +25,9 @@ from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
 
 _TIMES = ("samples_per_sec", "step_time_s", "median_step_time_s")
 SPEED, MEMORY = "tokens_per_sec", "peak_memory_bytes"
-COSTS = (SPEED, "tflops", "mfu", MEMORY, "state_bytes", *_TIMES)
+MODEL_MEMORY = "model_memory_bytes"  # without the libraries, which are most of a small run's peak
+_MODEL_PARTS = ("state_bytes", "activation_bytes")
+COSTS = (SPEED, "tflops", "mfu", MEMORY, MODEL_MEMORY, *_MODEL_PARTS, *_TIMES)
 UNKNOWN = "unknown"
 VALIDATION = "validation"  # among a run's settings
 WHOLE = ("finished", "imported")  # the states of a run that is not known to have ended early
@@ -229,6 +231,8 @@ def _precision(parts: list[dict[str, Any]]) -> str:
 
 def _read_summary(run: Run, summary: dict[str, Any]) -> None:
     run.costs = {key: value for key in COSTS if (value := number(summary.get(key))) and value > 0}
+    if all(part in run.costs for part in _MODEL_PARTS):
+        run.costs[MODEL_MEMORY] = sum(run.costs[part] for part in _MODEL_PARTS)
     run.host_bound = summary.get("host_bound") is True
     run.loss, val_loss = number(summary.get("loss")), number(summary.get("val_loss"))
     if run.state == "finished" and val_loss is None:

@@ -4,12 +4,22 @@ from typing import Any
 
 from llm_quant.experiments.compare.caveats import labels
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.results import UNDECIDED, Result
-from llm_quant.experiments.compare.runs import COSTS, MEMORY, SPEED, UNKNOWN
+from llm_quant.experiments.compare.results import UNDECIDED, Result, memory_measure
+from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, SPEED, UNKNOWN
 
 ABSENT = "–"
 TEXT_COLUMNS = ("variant", "verdict", "kernels")
-COST_COLUMNS = ("s/step", "samples/s", "tokens/s", "TFLOP/s", "MFU", "peak memory", "bytes/param", "kernels")
+COST_COLUMNS = (
+    "s/step",
+    "samples/s",
+    "tokens/s",
+    "TFLOP/s",
+    "MFU",
+    "model memory",
+    "peak memory",
+    "bytes/param",
+    "kernels",
+)
 _BESIDE_LOGS = ("last loss", "s/step", "samples/s")  # many logs have no validation loss and no tokens/s
 _TONES = {"better": "good", "worse": "poor", "diverged": "bad"}
 _KERNELS = {True: "native", False: "emulated", None: UNKNOWN}
@@ -84,6 +94,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         "tokens/s": speed(SPEED, "{:,.0f}/device" if origin and origin.per_device else "{:,.0f}"),
         "TFLOP/s": rate("tflops"),
         "MFU": speed("mfu", "{:.1f}%"),
+        "model memory": show(MODEL_MEMORY, _size(row[MODEL_MEMORY] or 0)),
         "peak memory": show(MEMORY, _size(row[MEMORY] or 0)),
         "bytes/param": show("bytes_per_param", "{:.1f}"),
         "kernels": _KERNELS[result.native],
@@ -100,7 +111,9 @@ def level(comparison: Comparison) -> str:
 
 
 def _size(count: float) -> str:
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
+    if count >= 2**30:
+        return f"{count / 2**30:,.2f} GiB"
+    return f"{count / 2**20:,.0f} MiB" if count >= 99.5 * 2**20 else f"{count / 2**20:.3g} MiB"
 
 
 def legend(comparison: Comparison) -> list[str]:
@@ -110,6 +123,10 @@ def legend(comparison: Comparison) -> list[str]:
         "Loss is in nats per token: mean ± standard deviation over seeds. "
         f"The gap is to {comparison.baseline.label}, seed by seed."
     ]
+    if any(each.costs[MODEL_MEMORY] for each in results):
+        lines.append(
+            "Model memory is weights, gradients, optimizer state and saved activations, on one rank."
+        )
     if any(each.verdict == UNDECIDED for each in results):
         lines.append(f"Undecided: the interval holds 0, but reaches beyond ±{comparison.tolerance:g}.")
     causes = {
@@ -152,11 +169,13 @@ def _smallest(comparison: Comparison) -> str:
     best, ties = comparison.recommendation.smallest, comparison.recommendation.as_small
     if best is None:
         return "none, since no such variant has a peak memory on the baseline's hardware."
-    peak = _size(best.cost(MEMORY) or 0) + _ratio(best, comparison.baseline, MEMORY)
+    measure = memory_measure(comparison.results)
+    amount = _size(best.cost(measure) or 0) + _ratio(best, comparison.baseline, measure)
+    takes = "It peaks at" if measure == MEMORY else "Its model memory is"
     state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
     emulated = " It is emulated here." if best.native is False else ""
-    tied = f" About as low a peak: {labels(ties)}." if ties else ""
-    return f"{best.label}. It peaks at {peak}{state}.{emulated}{tied}"
+    tied = f" About as small: {labels(ties)}." if ties else ""
+    return f"{best.label}. {takes} {amount}{state}.{emulated}{tied}"
 
 
 def _ratio(result: Result, baseline: Result, cost: str) -> str:

@@ -11,6 +11,7 @@ from llm_quant.experiments.plan.target import Target
 from llm_quant.models.head import CHUNK_LOGITS
 from llm_quant.models.protocol import Footprint
 from llm_quant.precision.layers.attention import holds_weights
+from llm_quant.precision.layers.saved import bytes_per_value
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import has_own_loss
 
@@ -58,8 +59,31 @@ class MicroBatch:
     def kept(self, blocks: int) -> int:
         """By so many blocks, with the embedding's dropout and the last norm."""
         each = self.hidden if self.settings.checkpoint else self.block_kept()
+        if self.setup.config.saved_activations:
+            each = (
+                self._packed(self.setup.spec.hidden_size)
+                if self.settings.checkpoint
+                else self._block_packed()
+            )
         is_offloaded = self.device_type == "cuda" and self.setup.spec.activation_offload
         return (0 if is_offloaded else blocks * each) + 3 * self.hidden
+
+    def _packed(self, values: int) -> int:
+        """So many for each token."""
+        width = self.setup.spec.hidden_size
+        return int(self.tokens * values * bytes_per_value(self.setup.config.saved_activations, width))
+
+    def _block_packed(self) -> int:
+        """The outputs of the norms and the activation are computed again, and so is fused attention."""
+        spec, footprint = self.setup.spec, self._footprint
+        cut = self.shape.linear_widths - 4 * spec.hidden_size - spec.mlp_size
+        values = 2 * spec.hidden_size + cut // self._tensor
+        scores = self._scores() if footprint.attention in ("eager", "unfused") else 0
+        is_redrawn = footprint.redraws_dropout and self.device_type == "cpu"
+        masks = 2 * spec.hidden_size * self.tokens if footprint.residual_dropout and not is_redrawn else 0
+        return (
+            self._packed(values + scores // self.tokens * (3 if footprint.attention_dropout else 1)) + masks
+        )
 
     def block_kept(self) -> int:
         """Each linear layer's input and output, which between them are all that norms and attention keep."""
@@ -76,6 +100,8 @@ class MicroBatch:
         if self._footprint.recomputes_when_compiled and recomputes and "decoder" not in self.shape.recipes:
             # The outputs of the norms and the activation. A recipe keeps quantized copies in their place.
             whole, cut = whole - 2 * spec.hidden_size * size, cut - spec.mlp_size * size
+        if self.shape.spared_by_recipes:  # fused attention still keeps its output
+            cut += (0 if self._bytes_per_score() else spec.hidden_size * size) - self.shape.spared_by_recipes
         if self.settings.layout.parallel.mode not in (None, "1d"):
             whole //= self._tensor
         return self.tokens * (whole + cut // self._tensor) + self._scores() * self._bytes_per_score()
@@ -110,6 +136,10 @@ class MicroBatch:
         per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
         attention = self._scores() * per_score if self._bytes_per_score() else 0
         recomputed = self.block_kept() if self.settings.checkpoint else 0
+        if (
+            self.setup.config.saved_activations and not recomputed
+        ):  # one layer's input, or attention's weights
+            recomputed = max(linear // 2, self._scores() * self._bytes_per_score())
         return recomputed + 2 * self.hidden + max(linear, attention)
 
     @property

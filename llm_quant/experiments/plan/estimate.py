@@ -10,6 +10,7 @@ import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports b
 from llm_quant.config import RunConfig
 from llm_quant.data import GPT2_TOKENIZER, load_tokenizer
 from llm_quant.errors import InputError
+from llm_quant.experiments.plan import savers
 from llm_quant.experiments.plan.activations import MicroBatch
 from llm_quant.experiments.plan.memory import Memory, stage_memory
 from llm_quant.experiments.plan.settings import Settings, variations
@@ -17,6 +18,7 @@ from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.experiments.plan.traffic import stage_traffic
 from llm_quant.training.check.run import Setup, check_run
+from llm_quant.training.check.savers import savers_in
 
 _SHOWN = 4
 _MOST_RANKS = 4096
@@ -41,9 +43,9 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
 
 
 class Planner:
-    def __init__(self, setup: Setup, target: Target) -> None:
+    def __init__(self, setup: Setup, target: Target, shape: Shape | None = None) -> None:
         self.setup, self.target, self.own = setup, target, Settings.of(setup, target.device_type)
-        self._shape = Shape.of(setup)
+        self._shape = shape or Shape.of(setup)
         self._stages = functools.cache(self._shape.stages)
         self._flops = setup.spec.flops_per_token(setup.config.seq_length)
 
@@ -70,23 +72,47 @@ class Planner:
         sending = sum(self.traffic(settings).values()) * _FLOPS_PER_BYTE / flops
         return recomputing * (1 + bubble) * (1 + starting) + sending
 
+    def variations(self, ranks: int) -> list[Settings]:
+        may_grow = ranks > self.own.layout.world_size
+        every = variations(self.setup, ranks, self.target.device_type, may_grow)
+        return [each for each in every if savers.allows(self.setup, each)]
+
     def suggestions(self, limit: int) -> list[dict[str, Any]]:
-        """The cheapest that fit, one for each layout; on more ranks, if none fits on these."""
+        """The cheapest that fit, one for each layout. If none does: savers first, and then more ranks."""
         ranks = asked = self.own.layout.world_size
-        lowest = math.inf
+        lowest, found = math.inf, []
         while True:
-            peaks = {
-                each: self.memory(each).peak
-                for each in variations(self.setup, ranks, self.target.device_type, ranks > asked)
-            }
+            peaks = {each: self.memory(each).peak for each in self.variations(ranks)}
             best: dict[tuple, Settings] = {}
             for settings in sorted((each for each in peaks if peaks[each] <= limit), key=self.cost):
                 best.setdefault(settings.division, settings)
+            if not best and ranks == asked:
+                found = self._with_savers(peaks, limit)
             earlier, lowest = lowest, min(peaks.values(), default=0)
             if best or ranks >= _MOST_RANKS or lowest > _NO_HELP * earlier:
-                shown = list(best.values())[:_SHOWN]
-                return [{**self._describe(each), "set": each.overrides(self.setup)} for each in shown]
+                return found + [
+                    self._suggestion(each) for each in list(best.values())[: 1 if found else _SHOWN]
+                ]
             ranks *= 2
+
+    def _with_savers(self, peaks: dict[Settings, int], limit: int) -> list[dict[str, Any]]:
+        """The least harmful that fit, on the layouts that come nearest without them."""
+        nearest = list(dict.fromkeys(each.division for each in sorted(peaks, key=peaks.__getitem__)))[:_SHOWN]
+        candidates = sorted((each for each in peaks if each.division in nearest), key=self.cost)
+        found: dict[tuple[savers.Saver, ...], dict[str, Any]] = {}
+        for chosen in savers.combinations(self.setup.config):
+            if len(found) == _SHOWN or any(savers.includes(chosen, others) for others in found):
+                continue
+            other = Planner(savers.with_savers(self.setup, chosen), self.target, self._shape)
+            allowed = (each for each in candidates if savers.allows(other.setup, each))
+            if fitting := next((each for each in allowed if other.memory(each).peak <= limit), None):
+                found[chosen] = other._suggestion(fitting)
+                found[chosen]["set"] += savers.overrides(self.setup.config, chosen)
+                found[chosen]["changes_losses"] = any(each.key != "STEP_IN_BACKWARD" for each in chosen)
+        return list(found.values())
+
+    def _suggestion(self, settings: Settings) -> dict[str, Any]:
+        return {**self._describe(settings), "set": settings.overrides(self.setup), "changes_losses": False}
 
     def summary(self) -> dict[str, Any]:
         """docs/planning.md explains the keys."""
@@ -111,7 +137,7 @@ class Planner:
 
     def _describe(self, settings: Settings) -> dict[str, Any]:
         return {
-            "settings": str(settings),
+            "settings": ", ".join([str(settings), *savers_in(self.setup.config)]),
             "world_size": settings.layout.world_size,
             "global_batch": settings.layout.global_batch,
             "peak_memory_bytes": self.memory(settings).peak,

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from llm_quant.colossal.step_in_backward import BUCKETS
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
 from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
 from llm_quant.precision.optim.sums import FEW_PASSES, FEW_RANKS
+from llm_quant.training.check.savers import goes_backward_twice
 
 MIB = 2**20
 # Measured on a CPU, where the peak is the resident set: see docs/planning.md.
@@ -60,6 +62,8 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     )
     # In a step of many passes, 16-bit gradients have fp32 sums beside them.
     sums = FP32 * stage.narrow_size // gradient_shares if batch.settings.passes > FEW_PASSES else 0
+    if config.step_in_backward:
+        gradients = _arriving(batch, stage)
     moments = _moments(batch, stage, gradients, sums)
     gradients += sums
     peak, activations = max(moments, key=sum), max(each.activations for each in moments)
@@ -72,6 +76,14 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
         runtime=_runtime(batch, stage, activations, freed=activations - peak.activations),
         reused=max(0, gradients - peak.gradients) + activations - peak.activations,
     )
+
+
+def _arriving(batch: MicroBatch, stage: Stage) -> int:
+    """The gradients that wait for their update, a bucket and what fills it, the tables' aside."""
+    shape = batch.shape
+    largest = max(each.size * each.dtype.itemsize for each in shape.blocks)
+    at_once = bytes_of(shape.blocks) // shape.depth if batch.settings.is_compiled else largest
+    return bytes_of(stage.weights) // BUCKETS + at_once
 
 
 def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Moment]:
@@ -87,7 +99,11 @@ def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list
     # The loss computes the head's gradient at once.
     head, loss = (batch.table, batch.head_working()) if stage.is_last else (0, 0)
     is_summed = batch.shape.is_tied and parallel.pipeline == 1  # the head's gradient awaits the embedding's
-    is_extra = bool(before) or parallel.zero > 1  # a fresh gradient is then not yet the one that is kept
+    config = batch.setup.config
+    # A fresh gradient is then not yet the one that is kept.
+    is_extra = bool(before or config.step_in_backward) or parallel.zero > 1
+    if config.step_in_backward and goes_backward_twice(config, batch.setup.spec):
+        others, kept, head = others + kept, 0, head + (head if batch.device_type == "cuda" else 0)
     waiting = head if is_summed and is_extra else 0
     copies = (1 if parallel.zero else 2) if is_summed else int(is_extra)
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0

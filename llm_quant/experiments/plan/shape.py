@@ -2,18 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
 from llm_quant.precision.layers.operands import is_exact_in_bf16
+from llm_quant.precision.layers.saved import bytes_per_value
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.training.check.run import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
 _CUT_BIASES = ("query_key_value.bias", "linear_1.bias")
+_MANY_TOKENS = 1024
 
 
 class Weight(NamedTuple):
@@ -50,6 +52,7 @@ class Shape:
     depth: int
     linear_widths: int  # inputs and outputs of a block's linear layers, summed
     widest: int
+    spared_by_recipes: int  # a token's bytes in a block, where wgrad's inputs are kept packed
     recipes: frozenset[str]  # the components that have one, in any stage
     shared_weights: int  # the bytes of quantized weights that a step's micro-batches share
 
@@ -80,6 +83,9 @@ class Shape:
             depth=spec.depth,
             linear_widths=round(active * sum(map(sum, linears)) / spec.depth),
             widest=max(map(max, linears), default=spec.hidden_size),
+            spared_by_recipes=round(
+                active * min(_spared(found.modules, stage) for stage in stages) / spec.depth
+            ),
             recipes=frozenset(layer.component for stage in stages for layer in stage),
             shared_weights=max(
                 sum(_shared_bytes(found.modules[layer], recipe) for layer, recipe in stage.items())
@@ -108,6 +114,16 @@ class Shape:
 
 def bytes_of(weights: Counter[Weight]) -> int:
     return sum(count * weight.size * weight.dtype.itemsize for weight, count in weights.items())
+
+
+def _spared(modules: dict[Any, nn.Module], recipes: dict[Any, Recipe]) -> float:
+    total = 0.0
+    for layer, recipe in recipes.items():
+        quantizer, module = recipe.operands("grad_weight")[1], modules[layer]
+        if layer.component == "decoder" and is_linear(module) and quantizer and recipe.keeps_packed_input:
+            inputs = getattr(module, "in_features", module.weight.shape[0])
+            total += inputs * (module.weight.element_size() - bytes_per_value(quantizer, _MANY_TOKENS))
+    return total
 
 
 def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:

@@ -155,6 +155,7 @@ def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
         "schedule": dataclasses.asdict(schedule),
         "layout": setup.layout.to_json(),
         "speed": [bool(config.compile), spec.checkpoint, spec.activation_offload],
+        "STEP_IN_BACKWARD": config.step_in_backward,
         "tf32": config.tf32,
         "deterministic": config.deterministic,
         "fp16": config.loss_scale,

@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_quant.config import load_config
 from llm_quant.errors import InputError, counted
 from llm_quant.experiments.plan.estimate import Planner
-from llm_quant.experiments.plan.settings import Settings, variations
+from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.target import GIB, count_gpus, find_target
 from llm_quant.experiments.tune.search import Search, Verdict
 from llm_quant.experiments.tune.trial import Outcome, Trials
@@ -48,7 +48,7 @@ class Tuning:
         self._text(self.own, out)  # refuses a --set that cannot be written
 
         planner = Planner(self.setup, self.target)
-        varied = sorted(variations(self.setup, world_size, self.target.device_type), key=planner.cost)
+        varied = sorted(planner.variations(world_size), key=planner.cost)
         every = [replace(each, compile=compile) for each in varied for compile in (False, True)]
         self.possible = list(dict.fromkeys([self.own, *every]))
         for name in (_KEPT_FIELDS.get(each, each) for each in kept):
@@ -56,9 +56,15 @@ class Tuning:
         peaks = {each: planner.memory(each).peak for each in self.possible}
         self.candidates = [each for each in self.possible if peaks[each] <= self.target.limit * _PLAN_ERROR]
         if not self.candidates:
+            offers = [
+                each for each in planner.suggestions(self.target.limit) if each["world_size"] == world_size
+            ]
+            flags = " ".join(f"--set {text}" for each in offers[:1] for text in each["set"])
+            advice = f"The least harmful way to fit is {flags}. `llm-quant plan` shows others."
             raise InputError(
                 f"No settings fit {self.target.limit / GIB:.2f} GiB a rank: the smallest estimate is "
-                f"{min(peaks.values()) / GIB:.2f} GiB. `llm-quant plan` shows how many ranks it would take."
+                f"{min(peaks.values()) / GIB:.2f} GiB. "
+                + (advice if offers else "`llm-quant plan` shows how many ranks it would take.")
             )
         corpus = open_data(self.setup)  # once for all trials
         build_loaders(self.setup, corpus, 0)

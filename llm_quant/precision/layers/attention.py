@@ -5,19 +5,25 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from llm_quant.precision.formats.dtypes import computable
 from llm_quant.precision.layers.dropout import Mask
 
 # Up to this length, a CPU's fused kernel is the slower one in 16 bits, and the weights take little memory.
 _SHORT = 512
+IS_RECOMPUTED = False  # in the backward pass, as SAVED_ACTIVATIONS has it
 
 
 def causal_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> torch.Tensor:
     dtype = q.dtype
     q, k, v = computable(q), computable(k), computable(v)
     if q.device.type == "cpu" and holds_weights(q.dtype, q.shape[-2], dropout):
-        return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), dropout).to(dtype)
+        keys = Mask.draw(q[..., :1].expand(*q.shape[:-1], k.shape[-2])) if dropout else (None, None)
+        operands = (q.contiguous(), k.contiguous(), v.contiguous(), dropout, *keys)
+        if IS_RECOMPUTED:
+            return checkpoint(_attend, *operands, use_reentrant=False).to(dtype)
+        return _attend(*operands).to(dtype)
     return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True).to(dtype)
 
 
@@ -26,15 +32,21 @@ def holds_weights(dtype: torch.dtype, length: int, dropout: float) -> bool:
     return dropout > 0 or (dtype == torch.bfloat16 and length <= _SHORT)
 
 
+def _attend(*operands: Any) -> torch.Tensor:
+    return _Attention.apply(*operands)
+
+
 class _Attention(torch.autograd.Function):
     """PyTorch's own fallback multiplies in fp32, and keeps its fp32 weights for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> torch.Tensor:
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, rows: Any, columns: Any
+    ) -> torch.Tensor:
         positions = torch.arange(q.shape[-2], device=q.device)
         scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
         weights = scores.masked_fill_(positions > positions[:, None], -math.inf).softmax(-1)
-        mask = Mask.draw(weights) if dropout else None
+        mask = Mask(rows, columns) if dropout else None
         ctx.save_for_backward(q, k, v, weights, *(mask or ()))
         ctx.dropout = dropout
         return (weights if mask is None else mask.drop(weights, dropout)) @ v
@@ -46,4 +58,5 @@ class _Attention(torch.autograd.Function):
         weighted = (grad @ v.transpose(-1, -2)).float() * dropped
         grad_scores = weighted - weights * weighted.sum(-1, keepdim=True)
         grad_scores = (grad_scores * q.shape[-1] ** -0.5).to(q.dtype)
-        return grad_scores @ k, grad_scores.transpose(-1, -2) @ q, dropped.transpose(-1, -2) @ grad, None
+        grad_k, grad_v = grad_scores.transpose(-1, -2) @ q, dropped.transpose(-1, -2) @ grad
+        return grad_scores @ k, grad_k, grad_v, None, None, None

@@ -69,7 +69,7 @@ class LinearMatmuls:
     def backward(
         self,
         grad: torch.Tensor,
-        x: torch.Tensor,
+        x: Any,
         wants_x: bool = True,
         wants_weight: bool = True,
         add_to: torch.Tensor | None = None,
@@ -85,6 +85,16 @@ class LinearMatmuls:
             return grad_x, None
         grad_weight = self._untrace(self._wgrad(grad, x, None), self._retraced_weight()[1])
         return grad_x, grad_weight if add_to is None else add_to.add_(grad_weight)
+
+    def pack_input(self, x: torch.Tensor) -> QuantizedTensor:
+        """wgrad's operand, for a recipe that `keeps_packed_input`. `backward` takes it in place of `x`."""
+        quantizers = self._quantizers("grad_weight")
+        assert quantizers[1] is not None
+        if has_kernel(*quantizers, x.device.type, self._weight.dtype):
+            return self._operand("grad_weight", 1, x.T)  # type: ignore[return-value]
+        rotation = self._rotation("grad_weight", x.T)
+        matrix = x.T if rotation is None else rotate(x.T, rotation, True)
+        return self._round("grad_weight", 1, quantizers[1], matrix).pack(quantizers[1].format)
 
     def round_straight_through(self, x: torch.Tensor) -> torch.Tensor:
         """For quantization-aware recipes: the rounded activations, which all three products then use."""
@@ -121,8 +131,14 @@ class LinearMatmuls:
         left = self._operand("grad_input", 0, grad)
         return self._multiply("grad_input", left, self._weight_operand("grad_input"))
 
-    def _wgrad(self, grad: torch.Tensor, x: torch.Tensor, add_to: torch.Tensor | None) -> torch.Tensor:
-        left, right = self._operand("grad_weight", 0, grad.T), self._operand("grad_weight", 1, x.T)
+    def _wgrad(self, grad: torch.Tensor, x: Any, add_to: torch.Tensor | None) -> torch.Tensor:
+        left, quantizer = self._operand("grad_weight", 0, grad.T), self._quantizers("grad_weight")[1]
+        if not isinstance(x, QuantizedTensor) or quantizer is None:
+            right = self._operand("grad_weight", 1, x.T)
+        elif isinstance(left, Emulated):
+            right = for_emulation(quantizer, x.unpack(), self._dtype("grad_weight"))
+        else:
+            right = x
         if add_to is None:
             return self._multiply("grad_weight", left, right)
         if self._is_plain("grad_weight") and left[0].dtype == add_to.dtype:

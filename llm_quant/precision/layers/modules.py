@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.fusion import seen_as_differentiable
 from llm_quant.precision.layers.fused import FusedLinear, is_fused
 from llm_quant.precision.layers.history import AmaxHistory
@@ -16,7 +17,10 @@ from llm_quant.precision.recipes.recipe import Recipe
 
 
 class _Linear(torch.autograd.Function):
-    """Keeps only the input and the weight for the backward pass, not their converted copies as well."""
+    """Keeps only the input and the weight for the backward pass, not their converted copies as well.
+
+    If it `packs`, it keeps the input as wgrad multiplies it, and its amax if a history wants that.
+    """
 
     @staticmethod
     def forward(
@@ -27,6 +31,7 @@ class _Linear(torch.autograd.Function):
         recipe: Recipe | None,
         state: LayerState | None,
         inlet: torch.Tensor | None,
+        packs: bool,
     ) -> torch.Tensor:
         matmuls = LinearMatmuls(weight, recipe, state)
         rows = matmuls.round_straight_through(x)
@@ -34,7 +39,13 @@ class _Linear(torch.autograd.Function):
             # Rounding again in the backward pass would draw other values, so these are kept.
             weight, recipe = matmuls.rounded_weight(), None
             matmuls = LinearMatmuls(weight)
-        ctx.save_for_backward(rows, weight)
+        if packs:
+            packed = matmuls.pack_input(rows)
+            amax = None if state is None or state.history is None else rows.abs().amax()
+            ctx.save_for_backward(amax, weight, packed.codes, packed.scales, packed.tensor_scale)
+            ctx.form = packed.format, packed.blocks_shape, packed.columns
+        else:
+            ctx.save_for_backward(rows, weight)
         ctx.recipe, ctx.state, ctx.has_inlet = recipe, state, inlet is not None
         y = matmuls.fprop(rows)
         # Cast, or Inductor fuses a 16-bit bias into an fp32 matmul, which cannot take it.
@@ -43,22 +54,24 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight, *parts = ctx.saved_tensors
+        kept = QuantizedTensor(parts[0], parts[1], *ctx.form, parts[2]) if parts else x
         matmuls = LinearMatmuls(weight, ctx.recipe, ctx.state)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_x, grad_weight = matmuls.backward(grad, x, wants_x, wants_weight)
+        grad_x, grad_weight = matmuls.backward(grad, kept, wants_x, wants_weight)
         history = None if ctx.state is None else ctx.state.history
         amaxes = None if history is None else history.measure(weight, x, grad)
         if history is not None and not ctx.has_inlet:
             history.record(amaxes)
             history.end_backward()
         return (
-            grad_x.to(x.dtype) if wants_x else None,
+            grad_x.to(weight.dtype) if wants_x else None,
             grad_weight.to(weight.dtype) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
             None,
             amaxes if ctx.has_inlet else None,
+            None,
         )
 
 
@@ -78,7 +91,8 @@ def linear(
     else:
         history = None if state is None else state.history
         inlet = history.inlet if history is not None and torch.compiler.is_compiling() else None
-        rows = _Linear.apply(rows, weight, bias, recipe, state, inlet)
+        packs = recipe is not None and recipe.keeps_packed_input and weight.requires_grad
+        rows = _Linear.apply(rows, weight, bias, recipe, state, inlet, packs and torch.is_grad_enabled())
     return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
 
 

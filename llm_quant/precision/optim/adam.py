@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from llm_quant.errors import InputError
 from llm_quant.precision import triton
 from llm_quant.precision.formats.stochastic import seed_of, store_stochastically
-from llm_quant.precision.optim import eight_bit, one_pass
+from llm_quant.precision.optim import moments, one_pass
 from llm_quant.precision.optim.protocol import Optimizer
 
 # Elements converted to fp32 at a time: what fits a CPU's cache, and what keeps a GPU busy.
@@ -20,13 +21,13 @@ class Adam(Optimizer):
 
     Each update is computed in fp32 by a fused kernel. `update` says how a 16-bit weight takes it:
     through an fp32 `"master"` copy, or by `"stochastic"` or `"nearest"` rounding, in which case a bf16
-    weight's moments are bf16 and rounded the same way. `eight_bit` keeps the moments as bitsandbytes does.
+    weight's moments are bf16 and rounded the same way. `eight_bit` and `four_bit` pack the moments.
     On a GPU one launch updates all weights of a dtype. On a CPU, `compiled` makes the stochastic update of
-    bf16 weights one pass, by `torch.compile`.
+    bf16 weights one pass, and fuses the packing, by `torch.compile`.
     """
 
-    is_elementwise = True
-    unpack_state = staticmethod(eight_bit.expand)
+    is_elementwise = steps_in_parts = True
+    unpack_state = staticmethod(moments.expand)
 
     def __init__(
         self,
@@ -39,12 +40,15 @@ class Adam(Optimizer):
         decoupled: bool = True,
         update: str | None = None,
         eight_bit: bool = False,
+        four_bit: bool = False,
         seed: int = 0,
         compiled: bool = False,
     ) -> None:
         super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
-        self.decoupled, self.update, self.eight_bit, self.seed = decoupled, update, eight_bit, seed
-        self.compiled = compiled
+        if eight_bit and four_bit:
+            raise InputError("Adam's moments take eight_bit or four_bit, and not both.")
+        self.decoupled, self.update, self.seed, self.compiled = decoupled, update, seed, compiled
+        self.moment_bits = 8 if eight_bit else 4 if four_bit else None
         self.labels = {}  # seed a tensor's rounding; its position does by default
 
     @property
@@ -60,13 +64,16 @@ class Adam(Optimizer):
         state["step"] = 0
         if rule == "master":
             state["master"] = param.detach().float().contiguous()
-        if self.eight_bit and param.numel() >= eight_bit.MIN_SIZE:
-            state.update(eight_bit.zero_moments(param))
+        if packing := self._packing(param.numel()):
+            state.update(moments.zero_state(param, packing))
         else:
             dtype = _moment_dtype(param.dtype, rule)
             state["exp_avg"] = param.new_zeros(param.shape, dtype=dtype)
             state["exp_avg_sq"] = param.new_zeros(param.shape, dtype=dtype)
         return state
+
+    def _packing(self, size: int) -> moments.Packing | None:
+        return moments.PACKINGS[self.moment_bits] if self.moment_bits and size >= moments.MIN_SIZE else None
 
     @torch.no_grad()
     def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:
@@ -84,7 +91,9 @@ class Adam(Optimizer):
                 key = f"{self.seed}/{state['step']}/{label}"
                 if self._has_gpu_kernel(param):
                     on_gpu.setdefault((param.device, param.dtype, state["step"]), {})[param] = label
-                elif _is_in_order(param) and param.dtype == state["exp_avg"].dtype == torch.float32:
+                elif moments.is_packed(state):
+                    self._update_in_chunks(group, param, grad_factor, key)
+                elif _is_in_order(param) and param.dtype == torch.float32:
                     in_place.append((param, param.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
                 elif self._has_one_pass(param):
                     one_pass.update(group, param, state, key, grad_factor, self.decoupled, self.probe)
@@ -103,37 +112,37 @@ class Adam(Optimizer):
     def skips_on_device(self) -> bool:
         return all(map(self._has_gpu_kernel, self._with_gradients()))
 
-    def forget_step(self) -> None:
-        for param in self._with_gradients():
+    def forget_step(self, params: Iterable[torch.Tensor] | None = None) -> None:
+        for param in self._with_gradients() if params is None else params:
             self.state[param]["step"] -= 1
 
     def _with_gradients(self) -> list[torch.Tensor]:
         return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
 
     def _has_gpu_kernel(self, param: torch.Tensor) -> bool:
-        if not _is_in_order(param) or (self.eight_bit and param.numel() >= eight_bit.MIN_SIZE):
-            return False
-        return triton.is_usable("Adam", _kernel_trial, param.device.type, param.dtype, self.update)
+        kind = (param.device.type, param.dtype, self.update, self.moment_bits)
+        return _is_in_order(param) and triton.is_usable("Adam", _kernel_trial, *kind)
 
     def _update_on_gpu(self, group: dict[str, Any], labels: dict[Any, Any], factor: torch.Tensor) -> None:
         """The parameters share a dtype and a step count."""
-        from llm_quant.precision.triton.adam import Operands, update
+        from llm_quant.precision.triton.adam import Kind, Operands, update
 
         first = next(iter(labels))
         step, rule = self.state[first]["step"], self.update_rule(first.dtype, self.update)
-        shared = (group, step, seed_of(f"{self.seed}/{step}"), factor, rule, self.decoupled)
+        kind = Kind(rule, self.decoupled, _moment_dtype(first.dtype, rule), self._packing(moments.MIN_SIZE))
+        shared = (group, step, seed_of(f"{self.seed}/{step}"), factor, kind)
         batch = []
         for param, label in labels.items():
             state, key = self.state[param], _noise_key(label)
-            tensors = (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             if self.probe is None or rule in (None, "master"):
-                batch.append(Operands(*tensors, state.get("master"), key))
+                names = moments.Packed._fields if moments.is_packed(state) else ("exp_avg", "exp_avg_sq")
+                batch.append(Operands(param, param.grad, state.get("master"), [state[n] for n in names], key))
                 continue
             size = _CHUNK[param.device.type]
             for start in range(0, param.numel(), size):
-                weight, grad, mean, square = (each.view(-1)[start : start + size] for each in tensors)
-                before, exact = weight.float(), weight.float()
-                update([Operands(weight, grad, mean, square, exact, key + start)], *shared)
+                weight, grad = (each.view(-1)[start : start + size] for each in (param, param.grad))
+                before, exact, stored = weight.float(), weight.float(), _moments_of(state, start, len(weight))
+                update([Operands(weight, grad, exact, stored, key + start)], *shared)
                 self.probe(param, before, exact, weight)
         if batch:
             update(batch, *shared)
@@ -155,10 +164,12 @@ class Adam(Optimizer):
             weight, grad = weights[part].float(), grads[part].float()
             if grad_factor != 1:
                 grad.mul_(grad_factor)
-            if state["exp_avg"].dtype == torch.uint8:
-                eight_bit.update(group, state, part, weight, grad, self.decoupled)
+            stored = _moments_of(state, start, len(weight))
+            if isinstance(stored, moments.Packed):
+                exact = moments.read(stored, len(weight), self.compiled)
+                self._fused(group, [(weight, grad, *exact, state["step"])])
+                moments.write(stored, exact[0], exact[1], f"{key}/{start}", self.compiled)
             else:
-                stored = [state[name].view(-1)[part] for name in ("exp_avg", "exp_avg_sq")]
                 exact = [moment.float() for moment in stored]
                 self._fused(group, [(weight, grad, *exact, state["step"])])
                 _store(stored[0], exact[0], rule, f"{key}/{start}/mean")
@@ -193,20 +204,26 @@ class Adam(Optimizer):
 
     def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:
         rule = self.update_rule(dtype, chosen)
-        if self.eight_bit and size >= eight_bit.MIN_SIZE:
-            moment = size + 4 * -(-size // eight_bit.BLOCK)
-        else:
-            moment = size * _moment_dtype(dtype, rule).itemsize
-        return 2 * moment + (4 * size if rule == "master" else 0)
+        packing = self._packing(size)
+        both = packing.nbytes(size) if packing else 2 * size * _moment_dtype(dtype, rule).itemsize
+        return both + (4 * size if rule == "master" else 0)
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
-        """8-bit moments that were cut anew come in fp32."""
+        """Packed moments that were cut anew come in fp32."""
         state = self.state_of(param)
-        if state["exp_avg"].dtype != torch.uint8:
-            saved = eight_bit.expand(saved)
-        elif saved["exp_avg"].dtype != torch.uint8:
-            saved = eight_bit.compress(saved, param.device)
-        for name, value in state.items():
+        is_alike = (
+            moments.is_packed(saved) and saved["mean_codes"].dtype == state.get("mean_codes", param).dtype
+        )
+        saved = saved if is_alike else moments.expand(saved)
+        if moments.is_packed(state) and not is_alike:
+            mean, square = (saved[name].flatten() for name in ("exp_avg", "exp_avg_sq"))
+            for start in range(0, len(mean), size := _CHUNK[param.device.type]):
+                part = [each[start : start + size].to(param.device, torch.float32) for each in (mean, square)]
+                moments.write(
+                    moments.part_of(state, start, len(part[0])), part[0], part[1], f"import/{start}"
+                )
+        for name in state.keys() & saved.keys():
+            value = state[name]
             state[name] = (
                 value.copy_(saved[name].reshape(value.shape)) if torch.is_tensor(value) else saved[name]
             )
@@ -220,15 +237,19 @@ class Adam(Optimizer):
         self.param_groups = groups
         params = [param for group in self.param_groups for param in group["params"]]
         for index, state in state_dict["state"].items():
-            self.state[params[index]] = {
-                name: value.to(params[index].device, copy=True) if torch.is_tensor(value) else value
-                for name, value in state.items()
-            }
+            if state:
+                self.import_state(params[index], state)
 
 
 def _is_in_order(param: Any) -> bool:
     """Fused kernels pair elements by their place in memory, whatever the strides say."""
     return param.is_contiguous() and param.grad.is_contiguous()
+
+
+def _moments_of(state: dict[str, Any], start: int, size: int) -> tuple[torch.Tensor, ...]:
+    if moments.is_packed(state):
+        return moments.part_of(state, start, size)
+    return tuple(state[name].view(-1)[start : start + size] for name in ("exp_avg", "exp_avg_sq"))
 
 
 def _on_device(factor: float | torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -242,17 +263,21 @@ def _noise_key(label: Any) -> int:
     return seed_of(str(label), size=4)
 
 
-def _kernel_trial(device_type: str, dtype: torch.dtype, update: str | None) -> bool:
+def _kernel_trial(device_type: str, dtype: torch.dtype, update: str | None, bits: int | None) -> bool:
     weights = []
     for has_kernel in (True, False):
         weight = torch.linspace(-0.5, 0.5, 5000, dtype=torch.float32, device=device_type).to(dtype)
-        optimizer = Adam([weight], lr=0.1, weight_decay=0.5, update=update)
+        optimizer = Adam(
+            [weight], lr=0.1, weight_decay=0.5, update=update, eight_bit=bits == 8, four_bit=bits == 4
+        )
         vars(optimizer)["_has_gpu_kernel"] = lambda _, has_kernel=has_kernel: has_kernel
         gradients = [(weight * frequency).cos() for frequency in (30, 70)]
         for weight.grad in gradients:
             optimizer.step(grad_factor=0.5)
         weights.append(weight.float())
-    return bool(((weights[0] - weights[1]).abs() < 4 * torch.finfo(dtype).eps + 1e-5).all())
+    # Packed moments are rounded with other noise, which the second step shows.
+    tolerance = 4 * torch.finfo(dtype).eps + {None: 1e-5, 8: 0.005, 4: 0.06}[bits]
+    return bool(((weights[0] - weights[1]).abs() < tolerance).all())
 
 
 def _moment_dtype(weight: torch.dtype, rule: str | None) -> torch.dtype:

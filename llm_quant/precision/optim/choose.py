@@ -7,7 +7,6 @@ import torch
 from llm_quant import values
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.optim.adam import Adam
-from llm_quant.precision.optim.eight_bit import require_bitsandbytes
 from llm_quant.precision.optim.spec import OptimizerSpec
 
 # These run as our Adam: whether weight decay is decoupled, and its default.
@@ -19,6 +18,7 @@ _ADAMS = {
     "CPUAdam": (True, 0.0),
     "Adam8bit": (True, 0.0),  # bitsandbytes decouples it whatever the name
     "AdamW8bit": (True, 0.01),
+    "AdamW4bit": (True, 0.01),
 }
 _ADAM_HOMES = ("torch.", "colossalai.", "bitsandbytes.")
 _KERNEL_CHOICES = ("fused", "foreach", "set_grad_none")  # they change no result, and ours is always fused
@@ -55,8 +55,6 @@ def _adam_arguments(name: str, given: dict[str, Any]) -> dict[str, Any]:
     known = ["lr", "betas", "eps", "weight_decay", "adamw_mode", *_KERNEL_CHOICES, *_AS_DEFAULT]
     values.options("optimizer", given, known)
     decoupled, weight_decay = _ADAMS[name]
-    if eight_bit := name.endswith("8bit"):
-        require_bitsandbytes()
     betas = given.get("betas", (0.9, 0.999))
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise values.refuse("optimizer.betas", betas, "a pair, such as (0.9, 0.95)")
@@ -66,5 +64,6 @@ def _adam_arguments(name: str, given: dict[str, Any]) -> dict[str, Any]:
         eps=values.positive("optimizer.eps", given.get("eps", 1e-8)),
         weight_decay=values.non_negative("optimizer.weight_decay", given.get("weight_decay", weight_decay)),
         decoupled=values.flag("optimizer.adamw_mode", given.get("adamw_mode", decoupled)),
-        eight_bit=eight_bit,
+        eight_bit=name.endswith("8bit"),
+        four_bit=name.endswith("4bit"),
     )

@@ -4,7 +4,7 @@ An update below half a 16-bit weight's spacing is lost by plain rounding. So an 
 and the weight takes it by one of `UPDATES`: through an fp32 master copy, or by a kind of rounding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,11 +17,19 @@ UPDATES = ("stochastic", "master", "nearest")
 UpdateProbe = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
+def parse_step_in_backward(key: str, value: Any) -> bool | str:
+    if not isinstance(value, bool) and value != "checked":
+        raise InputError(f'{key} = {value!r}: use True, False or "checked".')
+    return value
+
+
 class Optimizer(torch.optim.Optimizer):
     """`step(closure, grad_factor)` multiplies the gradients in fp32, to unscale and clip without rounding."""
 
     updates: tuple[str, ...] = UPDATES  # those that it offers
     is_elementwise = False  # so a flat shard gets the update that the whole tensor would
+    moment_bits: int | None = None  # if it packs its state
+    steps_in_parts = False  # a step may be many calls, each for the weights that have a gradient then
     widens_all_gradients = False  # to fp32 at once, and not a chunk at a time
 
     # Its user sets these.
@@ -62,7 +70,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         return False
 
-    def forget_step(self) -> None:
+    def forget_step(self, params: Iterable[torch.Tensor] | None = None) -> None:
+        """For these weights, or those that have a gradient."""
         raise NotImplementedError
 
     def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:

@@ -105,6 +105,12 @@ class Recipe:
         """Whether the backward products need to know how the forward one rounded its operands."""
         return (self.reuse_forward or self.mask_clipped) and self.forward and not self.straight_through
 
+    @property
+    def keeps_packed_input(self) -> bool:
+        """Whether wgrad would get the same values if the forward pass had quantized its input for it."""
+        is_quantized = self.operands("grad_weight")[1] is not None
+        return is_quantized and self.is_deterministic("grad_weight", 1) and not self.retraces_forward
+
     def operands(self, product: str) -> tuple[Quantizer | None, Quantizer | None]:
         """The quantizers of the product's left and right operand."""
         if not getattr(self, product) or (product != "forward" and self.straight_through):

@@ -30,6 +30,10 @@ def quantization_to_json(quantization: dict[str, Choice]) -> dict[str, Any]:
     return {key: _to_json(choice) for key, choice in quantization.items()}
 
 
+def quantizer_to_json(quantizer: Quantizer) -> dict[str, Any]:
+    return _to_json(quantizer)
+
+
 def _to_json(value: Any) -> Any:
     if isinstance(value, Format) and FORMATS.get(value.name) == value:
         return value.name

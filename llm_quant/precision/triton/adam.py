@@ -5,24 +5,38 @@ every replica, and a resumed run, rounds alike.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from llm_quant.precision.triton.moments import read_packed, write_packed
 from llm_quant.precision.triton.tensor_lists import BLOCK, locate, pointers, read, upload, write
 
 
 class Operands(NamedTuple):
-    """The tensors are contiguous, and of one size."""
+    """The tensors are contiguous."""
 
     weight: torch.Tensor
     grad: torch.Tensor
-    mean: torch.Tensor
-    square: torch.Tensor
     exact: torch.Tensor | None  # gets the new weight in fp32. As a master copy, it also gives the old one
+    moments: Sequence[torch.Tensor]  # the mean and the square, or `Packed`
     key: int  # of the first value's noise; each next value's is one more
+
+    def row(self) -> list[int]:
+        tensors = [self.weight, self.grad, self.exact, *self.moments, None, None][:7]
+        return [self.weight.numel(), self.key, *(0 if each is None else each.data_ptr() for each in tensors)]
+
+
+class Kind(NamedTuple):
+    """What the weights of one launch have in common."""
+
+    rule: str | None
+    decoupled: bool
+    moment_dtype: torch.dtype  # of those that are not packed
+    packing: Any  # of the others
 
 
 def update(
@@ -31,22 +45,17 @@ def update(
     step: int,
     step_key: int,
     grad_factor: torch.Tensor,
-    rule: str | None,
-    decoupled: bool,
+    kind: Kind,
 ) -> None:
     """If `grad_factor` is NaN, nothing changes."""
-    first = batch[0]
-    rows = [
-        [each.weight.numel(), each.key, *(0 if tensor is None else tensor.data_ptr() for tensor in each[:5])]
-        for each in batch
-    ]
-    table, programs = upload(rows, first.weight.device)
+    first, (rule, decoupled, moment_dtype, packing) = batch[0], kind
+    table, programs = upload([each.row() for each in batch], first.weight.device)
     (beta1, beta2), lr, decay = map(float, group["betas"]), float(group["lr"]), float(group["weight_decay"])
     _kernel[(len(programs),)](
         table,
         programs,
         first.weight.new_empty(1),
-        first.mean.new_empty(1),
+        first.weight.new_empty(1, dtype=moment_dtype),
         grad_factor,
         step_key % 2**31,
         coupled_decay=0.0 if decoupled else decay,
@@ -59,6 +68,10 @@ def update(
         MASTER=rule == "master",
         STOCHASTIC=rule == "stochastic",
         EXACT=first.exact is not None,
+        KINDS=2 if packing else 1,
+        BITS=packing.format.bits if packing else 0,
+        GROUP=packing.block if packing else 0,
+        OCTAVES=packing.octaves_per_level if packing else 0,
         BLOCK=BLOCK,
     )
 
@@ -92,34 +105,51 @@ def _round(x, noise, places):
 def _kernel(
     table, programs, like_weight, like_moment, grad_factor, step_key,
     coupled_decay, decay, mean_rate, square_rate, step_size, correction, eps,
-    MASTER: tl.constexpr, STOCHASTIC: tl.constexpr, EXACT: tl.constexpr, BLOCK: tl.constexpr,
+    MASTER: tl.constexpr, STOCHASTIC: tl.constexpr, EXACT: tl.constexpr, KINDS: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, OCTAVES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     factor = tl.load(grad_factor)
-    row, start, remaining = locate(table, programs, 7, BLOCK)
+    row, start, remaining = locate(table, programs, 9, BLOCK)
     addresses = tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4) | tl.load(row + 5) | tl.load(row + 6)
-    is_whole = (remaining >= BLOCK) & (addresses % 16 == 0)
-    for WHOLE in tl.static_range(2):  # the body is compiled once for each kind of block
-        if (factor == factor) & (is_whole == (WHOLE == 1)):
-            weights = pointers(tl.load(row + 2), like_weight, start, BLOCK, WHOLE)
-            grads = pointers(tl.load(row + 3), like_weight, start, BLOCK, WHOLE)
-            means = pointers(tl.load(row + 4), like_moment, start, BLOCK, WHOLE)
-            squares = pointers(tl.load(row + 5), like_moment, start, BLOCK, WHOLE)
-            exacts = pointers(tl.load(row + 6), grad_factor, start, BLOCK, WHOLE)
+    is_whole, is_packed = (remaining >= BLOCK) & (addresses % 16 == 0), tl.load(row + 7) != 0
+    for PACKED in tl.static_range(KINDS):  # the body is compiled once for each kind of block
+        for WHOLE in tl.static_range(2):
+            if (factor == factor) & (is_whole == (WHOLE == 1)) & (is_packed == (PACKED == 1)):
+                weights = pointers(tl.load(row + 2), like_weight, start, BLOCK, WHOLE)
+                grads = pointers(tl.load(row + 3), like_weight, start, BLOCK, WHOLE)
+                exacts = pointers(tl.load(row + 4), grad_factor, start, BLOCK, WHOLE)
+                means = pointers(tl.load(row + 5), like_moment, start, BLOCK, WHOLE)
+                squares = pointers(tl.load(row + 6), like_moment, start, BLOCK, WHOLE)
 
-            weight = read(exacts if MASTER else weights, remaining, BLOCK, WHOLE)
-            grad = read(grads, remaining, BLOCK, WHOLE) * factor + weight * coupled_decay
-            mean, square = read(means, remaining, BLOCK, WHOLE), read(squares, remaining, BLOCK, WHOLE)
-            mean += (grad - mean) * mean_rate
-            square += (grad * grad - square) * square_rate
-            weight = weight - weight * decay - step_size * mean / (tl.sqrt(square) * correction + eps)
+                weight = read(exacts if MASTER else weights, remaining, BLOCK, WHOLE)
+                grad = read(grads, remaining, BLOCK, WHOLE) * factor + weight * coupled_decay
+                if PACKED:
+                    mean, square = read_packed(row + 5, start, remaining, BITS, GROUP, OCTAVES, BLOCK, WHOLE)
+                else:
+                    mean = read(means, remaining, BLOCK, WHOLE)
+                    square = read(squares, remaining, BLOCK, WHOLE)
+                mean += (grad - mean) * mean_rate
+                square += (grad * grad - square) * square_rate
+                weight = weight - weight * decay - step_size * mean / (tl.sqrt(square) * correction + eps)
 
-            if EXACT:
-                write(exacts, weight, remaining, BLOCK, WHOLE)
-            if STOCHASTIC:
                 first = (tl.load(row + 1) + start + step_key).to(tl.uint32)
                 noise = _hash(first + tl.arange(0, BLOCK).to(tl.uint32))
-                weight, mean = _round(weight, noise >> 16, weights), _round(mean, noise << 16 >> 16, means)
-                square = _round(square, noise * tl.full((1,), 0x9E3779B1, tl.uint32) >> 16, squares)
-            write(weights, weight, remaining, BLOCK, WHOLE)
-            write(means, mean, remaining, BLOCK, WHOLE)
-            write(squares, square, remaining, BLOCK, WHOLE)
+                mean_noise, square_noise = (
+                    noise << 16 >> 16,
+                    noise * tl.full((1,), 0x9E3779B1, tl.uint32) >> 16,
+                )
+                if EXACT:
+                    write(exacts, weight, remaining, BLOCK, WHOLE)
+                if STOCHASTIC:
+                    weight = _round(weight, noise >> 16, weights)
+                write(weights, weight, remaining, BLOCK, WHOLE)
+                if PACKED:
+                    write_packed(
+                        row + 5, start, remaining, mean, square, mean_noise, square_noise,
+                        BITS, GROUP, OCTAVES, BLOCK, WHOLE,
+                    )  # fmt: skip
+                else:
+                    if STOCHASTIC:
+                        mean, square = _round(mean, mean_noise, means), _round(square, square_noise, squares)
+                    write(means, mean, remaining, BLOCK, WHOLE)
+                    write(squares, square, remaining, BLOCK, WHOLE)

@@ -53,6 +53,8 @@ def build_engine(
         weight_update=config.weight_update,
         loss_scale=config.loss_scale,
         weights=None if is_whole else weights,
+        saved_activations=config.saved_activations,
+        step_in_backward=config.step_in_backward,
     )
     booster = Booster(plugin=plugin)
     boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))

@@ -4,8 +4,10 @@ import json
 from typing import Any
 
 from llm_quant.errors import InputError
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.layers.saved import BUILT_IN, name_of
 from llm_quant.precision.recipes.schedule import schedule_to_json
-from llm_quant.precision.recipes.storage import quantization_to_json
+from llm_quant.precision.recipes.storage import quantization_to_json, quantizer_to_json
 from llm_quant.runs.defaults import without_defaults
 from llm_quant.runs.identity import STARTING_WEIGHTS, Identity
 from llm_quant.training.check.run import Setup
@@ -24,6 +26,7 @@ def identity_of(setup: Setup) -> Identity:
         **{f"model.{key}": value for key, value in arguments.items()},
         "quantization": quantization_to_json(config.quantization),
         "quantization_schedule": schedule_to_json(config.quantization_schedule),
+        "SAVED_ACTIVATIONS": _saved_activations(config.saved_activations),
         "WEIGHT_UPDATE": config.weight_update,
         "optimizer.type": config.optimizer.family,
         **{f"optimizer.{key}": value for key, value in config.optimizer.arguments.items()},
@@ -42,6 +45,12 @@ def identity_of(setup: Setup) -> Identity:
     if setup.start is not None and setup.start.name == config.init_from:  # else they are gone
         identity[STARTING_WEIGHTS] = setup.start.digest()
     return identity
+
+
+def _saved_activations(quantizer: Quantizer | None) -> Any:
+    if quantizer is None:
+        return None
+    return name_of(quantizer) if quantizer in BUILT_IN.values() else quantizer_to_json(quantizer)
 
 
 def check_ranks_agree(by_rank: list[dict[str, Any]]) -> None:

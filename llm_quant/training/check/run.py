@@ -25,6 +25,7 @@ from llm_quant.precision.recipes.schedule import in_entry
 from llm_quant.training.check.branch_from import Branch, keep_definitions, open_branch_from
 from llm_quant.training.check.init_from import check_fits, open_init_from
 from llm_quant.training.check.layout import Layout, choose_layout
+from llm_quant.training.check.savers import check_savers
 from llm_quant.training.check.user_code import check_user_code
 
 logger = logging.getLogger(__name__)
@@ -84,6 +85,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
             f"{spec.vocab_size:,}. Raise that to at least {tokenizer.vocab_size}, or set another TOKENIZER."
         )
     _check_optimizer(config, spec)
+    check_savers(config, layout)
     if config.values.get("TOTAL_BATCH_SIZE", layout.global_batch) != layout.global_batch:
         logger.warning(
             f"TOTAL_BATCH_SIZE = {config.values['TOTAL_BATCH_SIZE']} is not read. The global batch is "

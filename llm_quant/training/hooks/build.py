@@ -11,6 +11,7 @@ from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.stages import precision_stages
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import build, read_hooks
+from llm_quant.training.hooks.activations import ActivationBytesHook
 from llm_quant.training.hooks.host_bound import HostBoundHook
 from llm_quant.training.hooks.optimizer import DiagnosticsHook, FirstUpdateHook, ShardedWeightNormHook
 from llm_quant.training.hooks.precision import QuantizationScheduleHook
@@ -79,6 +80,7 @@ def build_hooks(
                 setattr(built, key, value)
 
     hooks = [FirstUpdateHook(layout.parallel.zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
+    hooks.append(ActivationBytesHook([stage["first_step"] for stage in precision_stages(metadata)]))
     if layout.is_cut:
         hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
     if (

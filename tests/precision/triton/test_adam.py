@@ -9,7 +9,7 @@ from llm_quant.precision import triton as our_kernels
 from llm_quant.precision.formats.format import FP16
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.diagnostics import measuring, summarize
-from llm_quant.precision.optim import adam
+from llm_quant.precision.optim import adam, moments
 from tests.precision.tools import assert_equal, in_16_bits
 
 SETTINGS = dict(lr=0.01, betas=(0.8, 0.95), eps=1e-6, weight_decay=0.1)
@@ -87,6 +87,31 @@ def test_stochastic_rounding_is_the_plain_one_with_hashed_noise(dtype, device, m
         elif actual.dtype == torch.float16:
             value = FP16.round(value, noise / 2**16)
         assert ((actual - value).abs() > 1e-5 * value.abs()).float().mean() < 0.002
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp16"])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_packed_moments_are_the_plain_ones_with_hashed_noise(bits, kind, device, monkeypatch):
+    """Two of the tensors are too small to be packed, and two end in the middle of a block."""
+    monkeypatch.setattr(moments, "MIN_SIZE", 2000)
+    ours, plain = (make(*KINDS[kind], device, eight_bit=bits == 8, four_bit=bits == 4) for _ in range(2))
+    assert ours.skips_on_device
+
+    def same_noise(key, size, device):
+        _, step, label, _, name = key.split("/")
+        first = seed_of(label, 4) + seed_of(f"0/{step}") % 2**31
+        return hashed_noise(first, size)[1 if name == "mean" else 2].to(device, torch.int32)
+
+    monkeypatch.setattr(moments, "noise", same_noise)
+    for factor in (1.0, -0.3):
+        ours.step(grad_factor=factor)
+        plain_step(plain, monkeypatch, grad_factor=factor)
+    for actual, expected in zip(ours.state.values(), plain.state.values(), strict=True):
+        assert moments.is_packed(actual) == (actual.get("size", 0) > 1) and actual.keys() == expected.keys()
+        for name in ("exp_avg", "exp_avg_sq") if moments.is_packed(actual) else ():
+            found, wanted = moments.expand(actual)[name], moments.expand(expected)[name]
+            assert ((found - wanted).abs() > 1e-3 * wanted.abs()).float().mean() < 0.01  # rare ties
+    torch.testing.assert_close(stored(ours, ()), stored(plain, ()), rtol=0.02, atol=2e-3)
 
 
 @in_16_bits

@@ -1,0 +1,151 @@
+"""What a model keeps for its backward pass: packed in a few bits if asked, and counted."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from llm_quant.compat import autograd
+from llm_quant.compat.attention import is_from_unseen_attention, recomputing_attention
+from llm_quant.compat.autograd import Checked, Restore
+from llm_quant.compat.partitioner import packing_when_compiled
+from llm_quant.models.head import Head
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.tensor import QuantizedTensor
+from llm_quant.precision.layers import saved
+
+logger = logging.getLogger(__name__)
+
+
+class _Kept:
+    """It lives for as long as the backward pass needs `tensors`."""
+
+    def __init__(self, tensors: list[torch.Tensor], restore: Restore) -> None:
+        self.tensors, self._restore = tensors, restore
+
+    def __call__(self) -> torch.Tensor:
+        return self._restore()
+
+
+class SavedActivations:
+    """Create it before the model is cut, and `watch` the wrapper that the loop will call."""
+
+    _compiled_for: Quantizer | None = None  # in this process
+
+    def __init__(self, model: nn.Module, quantizer: Quantizer | None) -> None:
+        self._model, self._quantizer = model, quantizer
+        self._shapes = {param.shape for param in model.parameters()}
+        # A checkpointed block keeps only its input. What it recomputes is soon used, and stays exact.
+        self._is_checkpointed = getattr(getattr(model, "spec", None), "checkpoint", False) or getattr(
+            model, "is_gradient_checkpointing", False
+        )
+        self._packed = WeakIdKeyDictionary()  # by storage, and then by the place in it
+        self._alive: weakref.WeakSet[_Kept] = weakref.WeakSet()
+        self._stack = contextlib.ExitStack()
+        self._counts: list[int] | None = None
+        self._head_shape: torch.Size | None = None  # while a head runs
+        self._has_warned = False
+        if quantizer != SavedActivations._compiled_for:  # no guard of the compiler's would notice
+            SavedActivations._compiled_for = quantizer
+            torch.compiler.reset()
+
+    def watch(self, wrapper: nn.Module) -> None:
+        self._wrapper = wrapper
+        if self._quantizer is not None:
+            self._add_hooks()
+
+    def _add_hooks(self) -> list[Any]:
+        enter, leave = map(torch.compiler.disable, (self._enter, self._leave))
+        return [
+            self._wrapper.register_forward_pre_hook(enter),
+            self._wrapper.register_forward_hook(leave, always_call=True),
+        ]
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[list[int]]:
+        """It gets the bytes that are kept at the end of each forward pass, weights and gradients aside."""
+        handles = self._add_hooks() if self._quantizer is None else []
+        for head in (each for each in self._model.modules() if isinstance(each, Head)):
+            handles.append(head.register_forward_pre_hook(lambda head, _: self._in_head(head.weight.shape)))
+            handles.append(head.register_forward_hook(lambda *_: self._in_head(None), always_call=True))
+        self._counts = []
+        try:
+            yield self._counts
+        finally:
+            self._counts = None
+            for handle in handles:
+                handle.remove()
+
+    def _in_head(self, shape: torch.Size | None) -> None:
+        self._head_shape = shape
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around each pass. The backward one may run parts of the forward one again, and must do so alike."""
+        if self._quantizer is None or self._is_checkpointed:
+            yield
+            return
+        with recomputing_attention(), packing_when_compiled(self._quantizer, self._shapes):
+            yield
+
+    def _enter(self, *_: Any) -> None:
+        if torch.is_grad_enabled():
+            self._stack.enter_context(self.running())
+            self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._keep, _Kept.__call__))
+
+    def _leave(self, *_: Any) -> None:
+        self._stack.close()
+        if self._counts is not None and torch.is_grad_enabled():
+            storages = [tensor.untyped_storage() for kept in self._alive for tensor in kept.tensors]
+            sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+            for param in self._model.parameters():
+                sizes.pop(param.untyped_storage().data_ptr(), None)
+            self._counts.append(sum(sizes.values()))
+
+    def _keep(self, tensor: torch.Tensor) -> _Kept:
+        if (
+            self._quantizer is None
+            or not saved.is_worth_packing(tensor)
+            or not autograd.is_activation(tensor)
+        ):
+            return self._as_it_is(tensor)
+        if is_from_unseen_attention(tensor) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Warning: the model has scaled_dot_product_attention under a name of its own, so packing "
+                "makes its gradients less exact. Call it as F.scaled_dot_product_attention."
+            )
+        kept = _Kept([], autograd.recomputation(tensor) or self._pack(self._quantizer, tensor))
+        autograd.note_packed(tensor, weakref.ref(kept))
+        return kept
+
+    def _as_it_is(self, tensor: torch.Tensor) -> _Kept:
+        checked = Checked.of(tensor)
+        is_heads_gradient = tensor.shape == self._head_shape and not tensor.requires_grad
+        is_counted = not (is_heads_gradient or autograd.is_view_of_weight(tensor))
+        return self._counted(
+            [checked.tensor] if is_counted and tensor.layout == torch.strided else [], checked
+        )
+
+    def _pack(self, quantizer: Quantizer, tensor: torch.Tensor) -> Restore:
+        order, back = saved.memory_order(tensor)
+        in_order, dtype = tensor.detach().permute(order), tensor.dtype
+        known = self._packed.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
+        place, shape = autograd.place_in_storage(in_order), in_order.shape
+        if (matrix := known.get(place)) is None:
+            parts = saved.pack(quantizer, in_order)
+            matrix = known[place] = self._counted(_tensors_of(parts), lambda: saved.unpack(parts, dtype))
+        return lambda: matrix().view(shape).permute(back)
+
+    def _counted(self, tensors: list[torch.Tensor], restore: Restore) -> _Kept:
+        self._alive.add(kept := _Kept(tensors, restore))
+        return kept
+
+
+def _tensors_of(parts: list[QuantizedTensor]) -> list[torch.Tensor]:
+    return [each for part in parts for each in part if isinstance(each, torch.Tensor)]

@@ -1,0 +1,192 @@
+"""`SAVED_ACTIVATIONS` inside `torch.compile`.
+
+The compiler cuts a graph into a forward and a backward one, and chooses what goes from one to the other.
+We then put an operator that packs each activation after its last use in the first, and one that unpacks it
+before its first use in the second. So a compiled region of any size never holds them all at full width.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch.utils.checkpoint import CheckpointPolicy
+
+from llm_quant.errors import InputError
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.tensor import QuantizedTensor
+from llm_quant.precision.fusion import fused
+from llm_quant.precision.layers.saved import is_worth_packing, memory_order, without_drawing
+
+_aten = torch.ops.aten
+_in_use: dict[str, Quantizer] = {}  # by its repr, which is what a cached graph holds
+
+
+def _quantizer(key: str) -> Quantizer:
+    if key not in _in_use:
+        raise InputError(
+            "This code was compiled for a model with other saved_activations. Call torch.compiler.reset() "
+            "between the two."
+        )
+    return _in_use[key]
+
+
+def _parts(quantizer: Quantizer, matrix: torch.Tensor) -> list[torch.Tensor]:
+    packed = quantizer.quantize(matrix)
+    return [
+        each.contiguous() for each in (packed.codes, packed.scales, packed.tensor_scale) if each is not None
+    ]
+
+
+def _matrix(
+    quantizer: Quantizer, parts: list[torch.Tensor], columns: int, like: torch.Tensor
+) -> torch.Tensor:
+    size = min(quantizer.block_size or columns, columns)
+    shape = torch.Size((len(like), -(-columns // size), size))
+    packed = QuantizedTensor(parts[0], parts[1], quantizer.format, shape, columns, *parts[2:])
+    return packed.dequantize().to(like.dtype).contiguous()
+
+
+@torch.library.custom_op(
+    "llm_quant::pack_saved", mutates_args=(), schema="(Tensor tensor, str key) -> Tensor[]"
+)
+def _pack(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
+    with without_drawing(_quantizer(key), tensor.device):
+        return fused(_parts)(_quantizer(key), tensor.reshape(-1, tensor.shape[-1]).detach())
+
+
+@_pack.register_fake
+def _packed_like(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
+    return _parts(_quantizer(key), tensor.reshape(-1, tensor.shape[-1]))
+
+
+@torch.library.custom_op(
+    "llm_quant::unpack_saved",
+    mutates_args=(),
+    schema="(Tensor[] parts, str key, int[] shape, ScalarType dtype) -> Tensor",
+)
+def _unpack(parts: list[torch.Tensor], key: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    rows = parts[0].new_empty(torch.Size(shape[:-1]).numel(), 0, dtype=dtype)
+    return fused(_matrix)(_quantizer(key), [each.detach() for each in parts], shape[-1], rows).view(shape)
+
+
+@_unpack.register_fake
+def _unpacked_like(parts: list[torch.Tensor], key: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return parts[0].new_empty(shape, dtype=dtype)
+
+
+@contextlib.contextmanager
+def packing_when_compiled(quantizer: Quantizer, weight_shapes: Collection[torch.Size]) -> Iterator[None]:
+    """Around the forward and the backward pass, since code is compiled when it is first called."""
+    from torch._inductor import compile_fx
+
+    cut = compile_fx.min_cut_rematerialization_partition
+
+    def partition(joint: fx.GraphModule, inputs: Any, *rest: Any, **options: Any) -> Any:
+        activations = _activations(joint, inputs[0], weight_shapes)
+        forward, backward = cut(joint, inputs, *rest, **options)
+        _pack_between(forward, backward, options["num_fwd_outputs"], activations, repr(quantizer))
+        return forward, backward
+
+    autograd: Any = torch._functorch.config
+    dynamo: Any = torch._dynamo.config
+    with (
+        mock.patch.object(compile_fx, "min_cut_rematerialization_partition", partition),
+        mock.patch.dict(_in_use, {repr(quantizer): quantizer}),
+        dynamo.patch(automatic_dynamic_shapes=False),
+        # What is cheap is computed again, and two views of a tensor are not packed apart.
+        autograd.patch(ban_recompute_materialized_backward=False, recompute_views=True),
+        autograd.patch(enable_autograd_cache=False),  # its key would not know of the packing
+    ):
+        yield
+
+
+def _activations(
+    joint: fx.GraphModule, primals: list[Any], weight_shapes: Collection[torch.Size]
+) -> set[str]:
+    """The names of the nodes that may be packed. It also settles which of a softmax's nodes is kept."""
+    placeholders = joint.graph.find_nodes(op="placeholder")
+    found = {
+        node
+        for node, value in zip(placeholders, primals, strict=False)
+        if torch.is_tensor(value) and value.requires_grad and value.shape not in weight_shapes
+    }
+    for node in joint.graph.nodes:
+        if node.target is _aten.embedding.default or found.intersection(node.all_input_nodes):
+            found.add(node)
+    exact = set()
+    for node in found:
+        origin = getattr(node.meta.get("original_aten"), "__name__", "")
+        is_result = all(
+            user.meta.get("original_aten") is not node.meta.get("original_aten") for user in node.users
+        )
+        if origin.endswith("softmax.default") and is_result:
+            # From rounded logits and the exact normalizer, it would come out exponentially wrong.
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            exact |= _with_copies(node) if "log" in origin else set()
+    return {node.name for node in found - exact}
+
+
+def _with_copies(node: fx.Node) -> set[fx.Node]:
+    same = (_aten.alias.default, _aten.view.default, torch.ops.prims.convert_element_type.default)
+    return {node}.union(*(_with_copies(user) for user in node.users if user.target in same))
+
+
+def _pack_between(
+    forward: fx.GraphModule, backward: fx.GraphModule, results: int, activations: set[str], key: str
+) -> None:
+    (output,) = forward.graph.find_nodes(op="output")
+    received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    outputs = list(output.args[0][:results])
+    for node in output.args[0][results:]:
+        value = node.meta.get("val")
+        if node.name not in activations or not torch.is_tensor(value):
+            outputs.append(node)
+        elif not all(isinstance(size, int) for size in value.shape):
+            raise InputError("saved_activations needs fixed shapes. Compile with dynamic=False.")
+        elif is_worth_packing(value):
+            outputs += _pack_one(forward.graph, node, backward.graph, received[node.name], key)
+        else:
+            outputs.append(node)
+    output.args = (tuple(outputs),)
+    if "desc" in output.meta:  # newer versions describe each output
+        output.meta["desc"] = [*output.meta["desc"][:results], *[None] * (len(outputs) - results)]
+    forward.recompile()
+    backward.recompile()
+
+
+def _pack_one(
+    forward: fx.Graph, node: fx.Node, backward: fx.Graph, received: fx.Node, key: str
+) -> list[fx.Node]:
+    value, ops = node.meta["val"], torch.ops.llm_quant
+    order, back = memory_order(value)
+    uses = [each for each in forward.nodes if each.op != "output" and (each is node or each in node.users)]
+    after = next(each for each in forward.nodes if each > uses[-1] and each.op != "placeholder")
+    with forward.inserting_before(after):
+        in_order = _call(forward, _aten.permute.default, node, order)
+        packed = _call(forward, ops.pack_saved.default, in_order, key)
+        parts = [_call(forward, operator.getitem, packed, index) for index in range(len(packed.meta["val"]))]
+    with backward.inserting_before(received):
+        arrivals = [backward.placeholder(f"{node.name}_packed_{index}") for index in range(len(parts))]
+    for arrival, part in zip(arrivals, parts, strict=True):
+        arrival.meta["val"] = part.meta["val"]
+    with backward.inserting_before(min(received.users)):
+        shape = list(in_order.meta["val"].shape)
+        unpacked = _call(backward, ops.unpack_saved.default, arrivals, key, shape, value.dtype)
+        received.replace_all_uses_with(_call(backward, _aten.permute.default, unpacked, back))
+    backward.erase_node(received)
+    return parts
+
+
+def _call(graph: fx.Graph, target: Callable, *arguments: Any) -> fx.Node:
+    node = graph.call_function(target, arguments)
+    values: Any = fx.map_arg(arguments, lambda each: each.meta["val"])
+    with detect_fake_mode(values):  # type: ignore[union-attr]
+        node.meta["val"] = target(*values)
+    return node

@@ -1,0 +1,235 @@
+"""`saved_activations`, on our model, on transformers' and on someone's own."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from colossalai.booster import Booster
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from llm_quant import QuantPlugin, launch
+from llm_quant.errors import InputError
+from llm_quant.models import QuantGPT, TransformersLM
+from llm_quant.precision import RECIPES, Quantizer, Recipe
+from llm_quant.precision.layers import saved
+from tests.models.tools import all_gradients
+from tests.precision.tools import relative_error, set_native
+
+WIDTH, VOCABULARY = 128, 40
+SIZES = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, num_heads=2, depth=2, dtype="bf16")
+IDS = torch.randint(VOCABULARY, (4, 32), generator=torch.Generator().manual_seed(0))
+ERROR = {"int8": 0.02, "fp8": 0.06, "int4": 0.2}
+SHARE = {"int8": 0.55, "fp8": 0.55, "int4": 0.33}
+
+
+class Block(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.norm1, self.norm2, self.attend = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH), attend
+        self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+
+    def forward(self, x):
+        normed = self.norm1(x)
+        q, k, v = (each(normed).unflatten(-1, (2, -1)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        x = x + self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norm2(x))
+
+
+def by_kernel(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def by_hand(q, k, v):
+    future = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool, device=q.device).triu(1)
+    return (q @ k.mT / 8).masked_fill(future, -torch.inf).softmax(-1) @ v
+
+
+class Own(nn.Module):
+    def __init__(self, attend=by_kernel, is_checkpointed=False):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.blocks, self.is_checkpointed = nn.ModuleList(Block(attend) for _ in range(2)), is_checkpointed
+
+    def forward(self, ids, labels):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.is_checkpointed else block(x)
+        return F.cross_entropy(self.head(x).flatten(0, 1).float(), labels.flatten())
+
+
+MODELS = {
+    "ours": lambda: QuantGPT(**SIZES),
+    "ours, rotary": lambda: QuantGPT(**SIZES, rotary_pct=0.5, attention_dropout=0.0),
+    "ours, checkpointed": lambda: QuantGPT(**SIZES, checkpoint=True),
+    "gpt2": lambda: TransformersLM(dict(model_type="gpt2"), **SIZES),
+    "llama": lambda: TransformersLM(dict(model_type="llama", intermediate_size=256), **SIZES),
+    "own": lambda: Own().bfloat16(),
+    "own, by hand": lambda: Own(by_hand).bfloat16(),
+}
+
+
+@pytest.fixture(autouse=True)
+def world():
+    with contextlib.closing(launch()) as world:
+        yield world
+
+
+@pytest.fixture(autouse=True)
+def _in_bf16(monkeypatch):
+    """Emulation would keep fp32 copies in some models."""
+    set_native(monkeypatch, torch.bfloat16)
+
+
+def boost(model, setting, quantization=None):
+    booster = Booster(plugin=QuantPlugin(quantization=quantization, saved_activations=setting))
+    return booster.boost(model, torch.optim.AdamW(model.parameters()))[:2]
+
+
+def one_pass(make, setting, quantization=None, prepare=lambda model: None):
+    """The loss, the gradients, and the bytes that were kept."""
+    torch.manual_seed(0)
+    boosted, optimizer = boost(model := make(), setting, quantization)
+    prepare(model)
+    ids = IDS.to(next(model.parameters()).device)
+    with optimizer.activations.measuring() as counts:
+        loss = boosted(ids, labels=ids)
+    optimizer.backward(loss)
+    return loss.item(), all_gradients(model), counts[0]
+
+
+@pytest.mark.parametrize("setting", ERROR)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_loss_is_the_same_the_gradients_are_near_and_far_less_is_kept(name, setting):
+    (plain_loss, exact, whole), (loss, gradients, kept) = (
+        one_pass(MODELS[name], each) for each in (None, setting)
+    )
+    assert loss == plain_loss and 0 < relative_error(gradients, exact) < ERROR[setting]
+    # Beside two checkpointed blocks' inputs, the gradient that the head keeps is no longer small.
+    assert kept < (SHARE[setting] + 0.1 * ("checkpointed" in name)) * whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        pytest.param("ours", "int8", marks=pytest.mark.each_torch),
+        pytest.param("own, by hand", "int4", marks=pytest.mark.each_torch),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [("ours, rotary", "fp8"), ("llama", "int4"), ("own", "int8"), ("gpt2", "int8")]
+        ),
+    ],
+)
+def test_a_compiled_model_packs_too(name, setting):
+    def compile_model(model):
+        for part in [model] if isinstance(model, Own) else model.blocks:
+            part.compile(options={"fallback_random": True})
+
+    plain_loss, exact, whole = one_pass(MODELS[name], None)
+    loss, gradients, kept = one_pass(MODELS[name], setting, prepare=compile_model)
+    assert loss == pytest.approx(plain_loss, rel=2e-3) and kept < SHARE[setting] * whole
+    assert relative_error(gradients, exact) < ERROR[setting] + 0.01
+
+
+def test_the_count_is_of_what_the_backward_pass_frees():
+    """Per token, a block keeps 16 widths, and the rest is the head's input and the log-probabilities."""
+    expected = IDS.numel() * 4 * ((2 * 16 + 1) * WIDTH + VOCABULARY)
+    assert one_pass(Own, None)[2] == pytest.approx(expected, rel=0.01)
+
+
+def test_what_is_cheap_is_recomputed_and_what_is_saved_twice_is_packed_once(monkeypatch):
+    sizes, pack = [], saved.pack
+    monkeypatch.setattr(saved, "pack", lambda how, tensor: sizes.append(tensor.numel()) or pack(how, tensor))
+    one_pass(Own, "int8")
+    assert sum(sizes) == IDS.numel() * WIDTH * (2 * 10 + 1)
+    sizes.clear()
+
+    def drop_first_norms(model):
+        for block in model.blocks:
+            block.norm1 = nn.Identity()
+
+    one_pass(Own, "int8", prepare=drop_first_norms)
+    assert sum(sizes) == IDS.numel() * WIDTH * (2 * 10 + 1)  # three layers now save the block's input
+
+
+def test_no_original_outlives_the_forward_pass_and_nothing_packed_the_backward_pass():
+    def alive():
+        gc.collect()
+        every = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+        return {each.dtype for each in every if each.numel() == IDS.numel() * 4 * WIDTH}
+
+    boosted, optimizer = boost(Own(), "int8")
+    loss = boosted(IDS, IDS)
+    assert alive() == {torch.int8}
+    optimizer.backward(loss)
+    assert not alive()
+
+
+def test_attention_with_large_scores_stays_near():
+    def sharp():
+        model = Own()
+        for block in model.blocks:
+            block.q.bias.data += 4
+            block.k.bias.data += 4
+        return model
+
+    assert relative_error(one_pass(sharp, "int4")[1], one_pass(sharp, None)[1]) < 0.6
+
+
+def test_attention_that_escapes_recomputation_is_pointed_out(caplog):
+    one_pass(Own, "int8")
+    assert not caplog.messages
+    kernel = F.scaled_dot_product_attention
+    one_pass(lambda: Own(lambda *operands: kernel(*operands)), "int8")
+    assert ["F.scaled_dot_product_attention" in each for each in caplog.messages] == [True]
+
+
+def test_a_models_own_checkpoints_get_their_inputs_packed():
+    exact, packed = (one_pass(lambda: Own(is_checkpointed=True), each) for each in (None, "int8"))
+    assert 0 < relative_error(packed[1], exact[1]) < 0.02 and packed[2] < 0.4 * exact[2]
+
+
+@pytest.mark.parametrize(
+    "quantizer",
+    [
+        Quantizer("e2m1", 16, "two_level", "stochastic"),
+        Quantizer("e3m2", (8, 8), "pow2"),
+        Quantizer("e5m2", "tensor"),
+    ],
+    ids=str,
+)
+def test_any_quantizer_serves_and_leaves_dropout_as_it_was(quantizer):
+    exact, packed = (one_pass(MODELS["ours"], each) for each in (None, quantizer))
+    assert packed[0] == exact[0] and 0 < relative_error(packed[1], exact[1]) < 0.25
+
+
+def test_overwriting_what_is_kept_is_still_noticed():
+    boosted, optimizer = boost(model := Own(), "int8")
+    loss = boosted(IDS, IDS)
+    with torch.no_grad():
+        model.head.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        optimizer.backward(loss)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_keeps_its_packed_input_where_the_gradients_come_out_the_same(name, monkeypatch):
+    packs = RECIPES[name].keeps_packed_input
+    assert packs == (name.startswith(("fp8", "nvfp4")) or name in ("int8", "mxfp8"))
+    _, gradients, kept = one_pass(MODELS["ours"], None, name)
+    monkeypatch.setattr(Recipe, "keeps_packed_input", False)
+    _, exact, whole = one_pass(MODELS["ours"], None, name)
+    assert gradients.equal(exact) and (kept < 0.88 * whole if packs else kept == whole)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("int88", "Did you mean int8"), (8, "a Quantizer"), (Quantizer("e4m3", "tensor", history=4), "history")],
+)
+def test_a_wrong_setting_is_refused(value, message):
+    with pytest.raises(InputError, match=message):
+        QuantPlugin(saved_activations=value)

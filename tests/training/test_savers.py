@@ -1,0 +1,189 @@
+"""Whole runs with `SAVED_ACTIVATIONS`, low-bit moments and `STEP_IN_BACKWARD`."""
+
+import contextlib
+
+import pytest
+import torch
+from colossalai.booster import Booster
+from colossalai.booster.plugin import TorchDDPPlugin
+
+from llm_quant import QuantPlugin, launch
+from llm_quant.config import load_config
+from llm_quant.errors import InputError
+from llm_quant.experiments.compare import compare
+from llm_quant.training.check.run import check_run
+from tests.train import DROPOUT, TINY, assert_same_weights, train, with_hook
+
+WIDE = {"model.hidden_size": 64, "model.dtype": "bf16", "LR_DECAY": "constant", "MAX_STEPS": 4, **DROPOUT}
+SAVERS = {
+    "int8": {"SAVED_ACTIVATIONS": "int8"},
+    "int4, checkpointed": {"SAVED_ACTIVATIONS": "int4", "model.checkpoint": True},
+    "4-bit Adam": {"optimizer.type": "AdamW4bit"},
+    "8 bits": {"SAVED_ACTIVATIONS": "fp8", "optimizer.type": "AdamW8bit", "quantization": "int8"},
+    "4 bits": {"SAVED_ACTIVATIONS": "int4", "optimizer.type": "AdamW4bit", "model.layernorm_dtype": "fp32"},
+}
+LAYOUTS = {
+    "alone": {"STEP_IN_BACKWARD": True},
+    "ddp": {},
+    **{f"zero{stage}": {"zero": dict(stage=stage)} for stage in (1, 2, 3)},
+    "tensor": {"parallel.tensor": 2},
+    "pipeline": {"parallel.pipeline": 2},
+}
+IN_BACKWARD = {"STEP_IN_BACKWARD": True}
+UNCLIPPED = {"clip_grad_norm": 0}
+
+
+def marks_of(saver, layout):
+    if layout == "alone":
+        return []
+    return [pytest.mark.slow] if saver == "4 bits" else [pytest.mark.full]
+
+
+@pytest.mark.parametrize(
+    ("saver", "layout"), [pytest.param(a, b, marks=marks_of(a, b)) for a in SAVERS for b in LAYOUTS]
+)
+def test_a_saver_trains_as_the_plain_run_does_and_resumes_bit_for_bit(saver, layout, tmp_path):
+    settings, ranks = {**WIDE, **SAVERS[saver], **LAYOUTS[layout]}, 1 if layout == "alone" else 2
+    plain = train(
+        tmp_path / "plain", {**settings, "SAVED_ACTIVATIONS": None, "optimizer.type": "AdamW"}, ranks
+    )
+    whole = train(tmp_path / "whole", settings, ranks)
+    train(tmp_path / "parts", {**settings, "MAX_STEPS": 2}, ranks)
+    parts = train(tmp_path / "parts", settings, ranks)
+    assert parts.results == whole.results != plain.results
+    assert_same_weights(parts, whole)
+    assert whole.column("loss")[0] == plain.column("loss")[0]
+    assert whole.column("loss") == pytest.approx(plain.column("loss"), abs=0.1)
+    for setting, measure in (("SAVED_ACTIVATIONS", "activation_bytes"), ("optimizer.type", "state_bytes")):
+        assert (whole.summary[measure] < 0.85 * plain.summary[measure]) == (setting in settings)
+
+
+def test_a_run_records_what_it_keeps_and_compare_shows_the_models_memory(tmp_path, capsys):
+    plain = train(tmp_path / "plain", {**WIDE, "quantization_schedule": {2: "fp8"}})
+    assert [row["step"] for row in plain.rows if "activation_bytes" in row] == [1, 3]
+    assert plain.summary["activation_bytes"] == max(plain.column("activation_bytes"))
+    packed = train(tmp_path / "packed", {**WIDE, **SAVERS["4 bits"]})
+    assert "saved by 4-bit Adam, activations in int4" in capsys.readouterr().out
+    expected = packed.summary["state_bytes"] + packed.summary["activation_bytes"]
+    assert compare(tmp_path, baseline="plain")["packed"].cost("model_memory_bytes") == expected
+
+
+def test_a_run_keeps_its_saved_activations_and_a_branch_may_change_them(tmp_path, capsys):
+    trunk = train(tmp_path / "trunk", {**WIDE, "MAX_STEPS": 2})
+    train(trunk.path, {**WIDE, **SAVERS["int8"]}, code=2)
+    assert "SAVED_ACTIVATIONS was not set, and is now int8" in capsys.readouterr().err
+    branch = train(tmp_path / "branch", {**WIDE, **SAVERS["int8"], "BRANCH_FROM": trunk.path})
+    assert branch.summary["activation_bytes"] < 0.55 * trunk.summary["activation_bytes"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        UNCLIPPED,
+        {**UNCLIPPED, "model.dtype": "fp32", "model.checkpoint": True, "optimizer.type": "AdamW4bit"},
+        {**UNCLIPPED, "WEIGHT_UPDATE": "master", "quantization": "fp8_delayed", "SAVED_ACTIVATIONS": "int8"},
+        {"clip_grad_norm": 0.1, "quantization": "mxfp4"},
+        {**UNCLIPPED, "model.dtype": "fp16", "fp16": dict(initial_scale=2**20)},
+    ],
+    ids=["bf16", "fp32", "master", "clipped", "scaled"],
+)
+def test_the_step_in_backward_is_the_ordinary_step(settings, tmp_path, capsys):
+    plain, early = (
+        train(tmp_path / str(each), {**WIDE, **settings, "STEP_IN_BACKWARD": each}) for each in (False, True)
+    )
+    assert_same_weights(early, plain)
+    assert early.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=1e-6, nan_ok=True)
+    assert early.column("skipped_steps") == plain.column("skipped_steps")
+    assert ("fp16" in settings) == (plain.summary["skipped_steps"] > 0)
+    assert ("goes backward twice" in capsys.readouterr().out) == (
+        "fp16" in settings or settings["clip_grad_norm"] > 0
+    )
+
+
+def test_few_gradients_exist_at_once_and_frozen_weights_stay(tmp_path):
+    body = """
+model = trainer.engine.module
+if step == 1:
+    def count(_):
+        held = sum(each.numel() for each in model.parameters() if each.grad is not None)
+        assert held < 0.1 * sum(each.numel() for each in model.parameters())
+    for param in model.parameters():
+        param.register_post_accumulate_grad_hook(count)
+    self.frozen = model.norm.weight.requires_grad_(False).clone()
+assert model.norm.weight.equal(self.frozen) and all(each.grad is None for each in model.parameters())
+"""
+    run = train(tmp_path / "run", {**WIDE, **IN_BACKWARD, "model.depth": 8}, config=with_hook(tmp_path, body))
+    assert 6 < run.summary["state_bytes"] / run.summary["params"] < 6.2
+
+
+def spoiling(tmp_path, weight):
+    """Its gradient is NaN in step 3."""
+    body = f"""
+if step == 3:
+    self.handle = trainer.engine.module.{weight}.register_hook(lambda grad: grad * float("nan"))
+if step == 4:
+    self.handle.remove()
+"""
+    return with_hook(tmp_path, body, "before_train_iter")
+
+
+def test_no_half_of_a_step_is_ever_kept(tmp_path, capsys):
+    config, settings = spoiling(tmp_path, "blocks[0].norm1.weight"), {**WIDE, **UNCLIPPED, "SAVE_STEPS": 1}
+    plain = train(tmp_path / "plain", settings, config=config)
+    run = train(tmp_path / "run", {**settings, **IN_BACKWARD}, config=config, code=1)
+    assert 'STEP_IN_BACKWARD = "checked"' in capsys.readouterr().err and run.checkpoints[0].name.endswith("2")
+    train(run.path, {**settings, "STEP_IN_BACKWARD": "checked"}, config=config)
+    assert_same_weights(run, plain)
+    assert run.summary["skipped_steps"] == 1
+
+
+def test_a_step_that_is_not_finite_from_its_start_is_skipped(tmp_path):
+    config = spoiling(tmp_path, "norm.weight")
+    plain, early = (
+        train(tmp_path / str(each), {**WIDE, **UNCLIPPED, "STEP_IN_BACKWARD": each}, config=config)
+        for each in (False, True)
+    )
+    assert_same_weights(early, plain)
+    assert early.summary["skipped_steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"STEP_IN_BACKWARD": "yes"}, '"checked"'),
+        ({**IN_BACKWARD, "gradient_accumulation": 2}, "STEP_IN_BACKWARD keeps no gradients"),
+        ({**IN_BACKWARD, "optimizer.type": "SGD"}, "STEP_IN_BACKWARD needs Adam"),
+        ({"SAVED_ACTIVATIONS": "int2"}, "SAVED_ACTIVATIONS = 'int2'"),
+        ({**SAVERS["int4, checkpointed"], "model.activation_offload": True}, "nothing to pack"),
+    ],
+)
+def test_what_cannot_be_right_is_refused(settings, message, tmp_path, capsys):
+    train(tmp_path / "run", settings, code=2)
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("layout", [each for each in LAYOUTS if each != "alone"])
+def test_the_step_in_backward_is_refused_by_name_on_several_ranks(layout):
+    overrides = [f"{key}={value}" for key, value in {**LAYOUTS[layout], **IN_BACKWARD}.items()]
+    with pytest.raises(InputError, match="STEP_IN_BACKWARD is for one process"):
+        check_run(load_config(TINY, overrides), 2)
+
+
+def test_a_loop_of_ones_own_is_told_of_each_misuse():
+    with contextlib.closing(launch()) as world:
+        with pytest.raises(InputError, match="one process"):
+            QuantPlugin(TorchDDPPlugin(), step_in_backward=True)
+        model, x = torch.nn.Linear(4, 4), torch.ones(4, device=world.device)
+        booster = Booster(plugin=QuantPlugin(step_in_backward=True))
+        boosted, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters()))
+        before = model.weight.detach().clone()
+        with pytest.raises(InputError, match="backward before step"):
+            optimizer.step()
+        booster.backward(boosted(x).sum(), optimizer)
+        assert not model.weight.equal(before) and model.weight.grad is None
+        with pytest.raises(InputError, match="before backward"):
+            optimizer.clip_grad_by_norm(1.0)
+        with pytest.raises(InputError, match="do not accumulate"):
+            booster.backward(boosted(x).sum(), optimizer)
+        optimizer.step()
+        assert optimizer.grad_norm == pytest.approx(20**0.5)
