@@ -62,15 +62,26 @@ OTHERS = {
     "fp16": ["model.dtype=fp16"],
     "master weights": ["WEIGHT_UPDATE=master"],
     "plain rounding": ["WEIGHT_UPDATE=nearest"],
-    "8-bit Adam": ["optimizer.type=AdamW8bit"],
     **{
         name: recipe(name) for name in ("int8", "fp8", "fp8_delayed", "fp8_rowwise", "fp8_blockwise", "mxfp8")
     },
     **{name: recipe(name) for name in ("int8_qat", "int4_qat", "ternary", "bitnet")},
 }
-VARIANTS = {"bf16": [], **FOUR_BITS, **SWITCHED, **OTHERS}
+SAVERS = {
+    **{f"{bits}-bit Adam": [f"optimizer.type=AdamW{bits}bit"] for bits in (8, 4)},
+    **{f"activations in {name}": [f"SAVED_ACTIVATIONS={name}"] for name in ("int8", "int4")},
+    **{
+        f"all savers, {bits} bits": [
+            f"optimizer.type=AdamW{bits}bit",
+            f"SAVED_ACTIVATIONS=int{bits}",
+            "STEP_IN_BACKWARD=True",
+        ]
+        for bits in (8, 4)
+    },
+}
+VARIANTS = {"bf16": [], **FOUR_BITS, **SWITCHED, **OTHERS, **SAVERS}
 # The 4-bit recipes lie close together, and int8 and fp8 are what most people choose between.
-REPEATED = {"bf16", "int8", "fp8", *FOUR_BITS, *SWITCHED} - {
+REPEATED = {"bf16", "int8", "fp8", *FOUR_BITS, *SWITCHED, *SAVERS} - {
     "mxfp4, backward only",
     "nvfp4, forward only, 1 × 16",
 }

@@ -1,7 +1,9 @@
 """Runs of `llm-quant train` on the null GPU, and what their steps ask of it."""
 
 import gc
+import json
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -38,19 +40,20 @@ class _Counter:
 
     def end_step(self):
         at = self._marks
+        updating = at.get("before _norm", at["before _update_by"])  # the step in backward: its last part
         self.steps.append(
             Step(
                 whole=at["after _run_step"] - at["before _run_step"],
-                update=at["after _update"] - at["before _norm"],
-                waits_before_update=(at["after _update"] - at["after execute_schedule"]).waits,
+                update=at["after _update_by"] - updating,
+                waits_before_update=(at["after _update_by"] - at["after execute_schedule"]).waits,
                 peak_bytes=torch.cuda.max_memory_allocated(),
             )
         )
         torch.cuda.reset_peak_memory_stats()
 
 
-def count_steps(argv, steps=4):
-    """Of `llm-quant train ARGV`. The first two warm up, and the last validates."""
+def count_steps(argv, steps=4, summary=None):
+    """Of `llm-quant train ARGV`. The first two warm up, and the last validates. It fills `summary`."""
     from llm_quant.colossal import Engine, Trainer
     from llm_quant.colossal.optimizer import QuantOptimizer
 
@@ -62,7 +65,7 @@ def count_steps(argv, steps=4):
         counter.marking(Trainer, "_run_step"),
         counter.marking(Engine, "execute_schedule"),
         counter.marking(QuantOptimizer, "_norm"),
-        counter.marking(QuantOptimizer, "_update"),
+        counter.marking(QuantOptimizer, "_update_by"),
         mock.patch.object(Trainer, "_save_if_due", lambda _: counter.end_step()),
     ):
         assert (
@@ -71,6 +74,9 @@ def count_steps(argv, steps=4):
             )
             == 0
         )
+        if summary is not None:
+            for name in ("config.json", "summary.json"):
+                summary.update(json.loads(Path(folder, name).read_text()))
     return counter.steps
 
 
