@@ -21,7 +21,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import QuantizedTensor
-from llm_quant.precision.fusion import fused
+from llm_quant.precision.fusion import fused_for_format
 from llm_quant.precision.layers.saved import is_worth_packing, memory_order, without_drawing
 
 _aten = torch.ops.aten
@@ -44,9 +44,9 @@ def _parts(quantizer: Quantizer, matrix: torch.Tensor) -> list[torch.Tensor]:
     ]
 
 
-def _matrix(
-    quantizer: Quantizer, parts: list[torch.Tensor], columns: int, like: torch.Tensor
-) -> torch.Tensor:
+def _matrix(quantizer: Quantizer, parts: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    """`like` has its rows, its columns and a last dimension of 0, so that one kernel serves all sizes."""
+    columns = like.shape[1]
     size = min(quantizer.block_size or columns, columns)
     shape = torch.Size((len(like), -(-columns // size), size))
     packed = QuantizedTensor(parts[0], parts[1], quantizer.format, shape, columns, *parts[2:])
@@ -58,7 +58,7 @@ def _matrix(
 )
 def _pack(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
     with without_drawing(_quantizer(key), tensor.device):
-        return fused(_parts)(_quantizer(key), tensor.reshape(-1, tensor.shape[-1]).detach())
+        return fused_for_format(_parts)(_quantizer(key), tensor.reshape(-1, tensor.shape[-1]).detach())
 
 
 @_pack.register_fake
@@ -72,8 +72,8 @@ def _packed_like(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
     schema="(Tensor[] parts, str key, int[] shape, ScalarType dtype) -> Tensor",
 )
 def _unpack(parts: list[torch.Tensor], key: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    rows = parts[0].new_empty(torch.Size(shape[:-1]).numel(), 0, dtype=dtype)
-    return fused(_matrix)(_quantizer(key), [each.detach() for each in parts], shape[-1], rows).view(shape)
+    like = parts[0].new_empty(torch.Size(shape[:-1]).numel(), shape[-1], 0, dtype=dtype)
+    return fused_for_format(_matrix)(_quantizer(key), [each.detach() for each in parts], like).view(shape)
 
 
 @_unpack.register_fake

@@ -19,6 +19,14 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True, options={**_KEEP_IN_REGISTERS, "cpp.dynamic_threads": True})
 
 
+@functools.cache
+def fused_for_format(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `fused`, but compiled anew for each number that it is given, as shifts by a format's bits need."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(specialize_int=True, specialize_float=True)(fused(function))
+
+
 def seen_as_differentiable(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """For the result of an autograd function's `forward`, which may have come through integers alone.
 

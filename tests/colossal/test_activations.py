@@ -68,7 +68,7 @@ MODELS = {
     "gpt2": lambda: TransformersLM(dict(model_type="gpt2"), **SIZES),
     "llama": lambda: TransformersLM(dict(model_type="llama", intermediate_size=256), **SIZES),
     "own": lambda: Own().bfloat16(),
-    "own, by hand": lambda: Own(by_hand).bfloat16(),
+    "own, by hand": lambda: Own(by_hand),  # torch 2.5 cannot compile a bf16 softmax for a CPU
 }
 
 
@@ -160,10 +160,11 @@ def test_no_original_outlives_the_forward_pass_and_nothing_packed_the_backward_p
     def alive():
         gc.collect()
         every = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-        return {each.dtype for each in every if each.numel() == IDS.numel() * 4 * WIDTH}
+        return {each.dtype for each in every if each.numel() == ids.numel() * 4 * WIDTH}
 
+    ids = IDS[:3, :31]  # a size that no weight has
     boosted, optimizer = boost(Own(), "int8")
-    loss = boosted(IDS, IDS)
+    loss = boosted(ids, ids)
     assert alive() == {torch.int8}
     optimizer.backward(loss)
     assert not alive()

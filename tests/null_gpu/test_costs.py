@@ -24,7 +24,7 @@ def flags(config, settings):
 @pytest.mark.parametrize(
     ("layout", "precision"),
     [
-        *(("alone", each) for each in ("fp32", "bf16", "fp16", "master", "fp8_delayed", "nvfp4")),
+        *(("alone", each) for each in ("fp32", "bf16", "fp16", "master", "fp8_delayed", "nvfp4", "savers")),
         *((each, "bf16") for each in ("accumulating", "ddp", "zero1", "zero2", "tensor")),
     ],
 )
@@ -65,6 +65,19 @@ PLANNED = {
     "nvfp4": {**BF16, "quantization": "nvfp4"},
     "zero2": {**BF16, **LONG, "zero": dict(stage=2)},
     "ddp": BF16,
+    **{f"{name} activations": {**BF16, **LONG, "SAVED_ACTIVATIONS": name} for name in ("int8", "int4")},
+    "8-bit Adam": {**BF16, "optimizer.type": "AdamW8bit"},
+    "in backward": {**BF16, "STEP_IN_BACKWARD": True, "clip_grad_norm": 0},
+    "in backward, clipped": {**BF16, **LONG, "STEP_IN_BACKWARD": True},
+    "all savers": {
+        **BF16,
+        **LONG,
+        "SAVED_ACTIVATIONS": "int8",
+        "optimizer.type": "AdamW4bit",
+        "STEP_IN_BACKWARD": True,
+        "clip_grad_norm": 0,
+        "model.checkpoint": True,
+    },
 }
 
 

@@ -1,5 +1,6 @@
 """Whole runs, with validation, diagnostics, checkpoints and a resume, on GPUs that compute nothing."""
 
+import os
 import re
 
 import pytest
@@ -18,6 +19,12 @@ PRECISIONS = {
     "mixed": {**BF16, "model.decoder_dtype": "fp16", "model.layernorm_dtype": "fp32"},
     "master": {**BF16, "WEIGHT_UPDATE": "master"},
     "8-bit Adam": {**BF16, "optimizer.type": "AdamW8bit", "model.hidden_size": 64},
+    "savers": {
+        **BF16,
+        "optimizer.type": "AdamW4bit",
+        "model.hidden_size": 64,
+        "SAVED_ACTIVATIONS": "int4",
+    },
     "SGD": {**BF16, "optimizer.type": "SGD"},
     **{name: {**BF16, "quantization": dict(decoder=name, head=name)} for name in RECIPES},
 }
@@ -32,11 +39,18 @@ LAYOUTS = {
 NATIVE = {"A100": {"int8"}, "H100": {"int8", "fp8", "fp8_delayed", "fp8_rowwise"}}
 COMPILED_IN_CI = [
     ("A100", "alone", "int8"),
-    ("H100", "alone", "bf16"),
     ("H100", "alone", "fp8"),
+    ("H100", "alone", "savers"),
     ("H100", "tensor", "fp8_rowwise"),  # its padded products were once sent to NCCL with gaps in them
 ]
 ON_EACH_TORCH = [("H100", "alone", "int8"), ("H100", "alone", "fp8")]
+
+
+def is_worth_compiling(model, layout, precision):
+    """All 352 would take half a day. These compile each precision, and each layout with each GPU's kernels."""
+    own_recipe = {"A100": "int8", "H100": "fp8_rowwise"}[model]
+    is_wanted = bool(os.environ.get("LLM_QUANT_COMPILE_ALL"))
+    return is_wanted or precision == own_recipe or (model, layout) == ("H100", "alone")
 
 
 def case(model, layout, precision, compiled):
@@ -60,6 +74,7 @@ def case(model, layout, precision, compiled):
         for layout in LAYOUTS
         for precision in PRECISIONS
         for compiled in (False, True)
+        if not compiled or is_worth_compiling(model, layout, precision)
     ],
 )
 def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, tmp_path):

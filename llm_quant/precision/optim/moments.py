@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from llm_quant.precision.formats.format import INT4, INT8, Format
 from llm_quant.precision.formats.stochastic import PERIOD, noise
-from llm_quant.precision.fusion import fused
+from llm_quant.precision.fusion import fused_for_format
 
 MIN_SIZE = 4096  # biases and gains are few, and sensitive
 _TINY = 1e-30  # stands in for the amax of an all-zero block
@@ -69,8 +69,8 @@ def part_of(state: dict[str, Any], start: int, size: int) -> Packed:
 
 def read(packed: Packed, size: int, compiled: bool = False) -> list[torch.Tensor]:
     """The mean and the square, flat and in fp32."""
-    decode = fused(_decode) if compiled else _decode
-    return [each.view(-1)[:size] for each in decode(packed.packing.format.bits, *_detached(packed))]
+    decode = fused_for_format(_decode) if compiled else _decode
+    return [each.view(-1)[:size] for each in decode(packed.packing, *_detached(packed))]
 
 
 def write(packed: Packed, mean: torch.Tensor, square: torch.Tensor, key: str, compiled: bool = False) -> None:
@@ -80,8 +80,8 @@ def write(packed: Packed, mean: torch.Tensor, square: torch.Tensor, key: str, co
     moments = [each if len(each) == size else F.pad(each, (0, size - len(each))) for each in (mean, square)]
     noises = [noise(f"{key}/{name}", size, mean.device) for name in ("mean", "square")]
     in_blocks = _detached([each.view(blocks, -1) for each in (*moments, *noises)])
-    encode = fused(_encode) if compiled else _encode
-    for target, values in zip(packed, encode(packing.format.bits, *in_blocks), strict=True):
+    encode = fused_for_format(_encode) if compiled else _encode
+    for target, values in zip(packed, encode(packing, *in_blocks), strict=True):
         target.copy_(values.view(blocks, -1))
 
 
@@ -94,18 +94,15 @@ def _root_of_level(packing: Packing, codes: torch.Tensor) -> torch.Tensor:
     return ((codes - packing.format.largest) * (packing.octaves_per_level / 2)).exp2()
 
 
-def _decode(bits: int, *parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    packing = PACKINGS[8] if bits == 8 else PACKINGS[4]
+def _decode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     mean_codes, square_codes, mean_scales, square_scales = parts
     shape = torch.Size((len(mean_codes), packing.block))
     root = _root_of_level(packing, packing.format.decode(square_codes.flatten(), shape))
-    return packing.format.decode(
-        mean_codes.flatten(), shape
-    ) * mean_scales * root, root * root * square_scales
+    mean = packing.format.decode(mean_codes.flatten(), shape) * mean_scales * root
+    return mean, root * root * square_scales
 
 
-def _encode(bits: int, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    packing = PACKINGS[8] if bits == 8 else PACKINGS[4]
+def _encode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
     (mean, square, mean_noise, square_noise), grid, octaves = parts, packing.format, packing.octaves_per_level
     square_scales = square.amax(1, keepdim=True)
     level = ((square / square_scales.clamp(min=_TINY)).log2() / octaves).clamp(min=-2 * grid.largest)

@@ -63,11 +63,9 @@ def odd(tmp_path_factory):
 def test_the_table_gives_the_figures_and_the_recommendation(tmp_path, capsys):
     assert command(write_sweep(tmp_path)) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    row = (
-        "int8 3 2.0110 ± 0.0995 +0.0110 +0.0085 to +0.0135 worse by 0.0110 3,000 0.300 – 1.00 GiB 8.0 native"
-    )
+    row = "int8 3 2.0110 ± 0.0995 +0.0110 +0.0085 to +0.0135 worse by 0.0110 3,000 0.300 – – 1.00 GiB 8.0 native"
     assert row in lines
-    assert any(line.endswith("(9,000) (0.900) – 1.00 GiB 16.0 emulated") for line in lines)
+    assert any(line.endswith("(9,000) (0.900) – – 1.00 GiB 16.0 emulated") for line in lines)
     assert (
         "Fastest within 0.02 nats of the baseline: int8. It runs at 3,000 tokens/s (3.00 × the baseline's)."
         in lines
@@ -148,7 +146,7 @@ def test_names_stay_text_in_markdown(odd):
 
 def test_names_stay_text_in_latex(odd):
     rows = [line for line in formats.to_latex(compare(odd)).splitlines() if line.endswith(r"\\")]
-    assert {len(re.findall(r"(?<!\\)&", row)) for row in rows} == {11}
+    assert {len(re.findall(r"(?<!\\)&", row)) for row in rows} == {12}
     assert {
         r"50\% \#1 \{a\} \textbackslash{}input \textasciitilde{} -{}-",
         r"\$x\textasciicircum{}2\$ and \$\textbackslash{}frac\$",
