@@ -32,7 +32,8 @@ SETTINGS = {
     "model.attention_dropout": 0.1,
     "fp16": dict(growth_interval=5),
 }
-TIMED = ("step_time_s", "samples_per_sec", "tokens_per_sec", "tflops", "mfu", "resumed_from")
+TIMED = ("step_time_s", "samples_per_sec", "tokens_per_sec", "tflops", "mfu")
+AFTER_A_START = ("resumed_from", "activation_bytes")
 
 # Ranks fork from a process that has done the imports, which take longer than all the steps between two kills.
 context = multiprocessing.get_context("forkserver")
@@ -75,7 +76,11 @@ def finish(out: Path, steps: int, ranks: int) -> tuple[list, dict]:
         process.join()
         assert process.exitcode == 0, out.with_suffix(".log").read_text()
     rows = [
-        {name: repr(value) for name, value in row.items() if name not in TIMED and "memory" not in name}
+        {
+            name: repr(value)
+            for name, value in row.items()
+            if name not in TIMED + AFTER_A_START and "memory" not in name
+        }
         for row in read_metrics(out / "metrics.jsonl")
     ]
     return rows, Checkpoint(list_checkpoints(out / "checkpoints")[0]).manifest["files"]

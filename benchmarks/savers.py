@@ -10,7 +10,6 @@ import argparse
 import gc
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +74,7 @@ def transformers(is_checkpointed: bool, moment_bits: int | None) -> Measured:
     return Measured(torch.cuda.max_memory_allocated(), model.num_parameters())
 
 
-ROWS: dict[str, tuple[Callable[..., Measured], *tuple[object, ...]]] = {
+ROWS: dict[str, tuple] = {  # a function, and its arguments
     "small, bf16": (ours, SMALL, ""),
     "small, fp8": (ours, SMALL, "quantization=fp8 DIAGNOSTICS_STEPS=0"),
     "small, 8-bit activations and moments": (ours, SMALL, EIGHT_BITS),

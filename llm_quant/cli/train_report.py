@@ -10,12 +10,13 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.output import new_console, new_table, print_error, printable, size
 from llm_quant.cli.profile_report import show_profile
+from llm_quant.data import Tokenizer
 from llm_quant.errors import counted
 from llm_quant.inference.generate import generate
-from llm_quant.inference.load import load_model
+from llm_quant.models.protocol import Model
+from llm_quant.precision.layers.tracing import uncompiled
 from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.stages import all_parts, precision_stages, stage_names
 from logging_hooks.redaction import scrub
@@ -34,6 +35,7 @@ class TrainReport:
     def __init__(self, is_heard: bool, is_demo: bool) -> None:
         self.console = new_console(_LOG_WIDTH, quiet=not is_heard)
         self._is_demo = is_demo and is_heard
+        self._sample: str | None = None
 
     def say(self, text: str, style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
@@ -74,6 +76,12 @@ class TrainReport:
         if not all(part["native"] for part in all_parts(metadata)):
             self.say("Emulated: the rounding and so the loss are the format's own, but the speed is not.")
 
+    def trained(self, model: Model, tokenizer: Tokenizer, window: int) -> None:
+        """The demo samples from the very model that it trained: loading a copy would raise the peak."""
+        if self._is_demo:
+            with uncompiled(model):
+                self._sample = generate(model.eval(), tokenizer, _DEMO_PROMPT, window=window, max_tokens=240)
+
     def ended(self, metadata: Metadata, summary: dict[str, Any], folder: RunFolder) -> None:
         self.console.print(summary_table(metadata, summary))
         show_profile(self.console, summary, metadata["devices"][0]["type"])
@@ -87,11 +95,8 @@ class TrainReport:
         if summary["status"] == "stopped":
             again = f"the same command with --out {shlex.quote(str(folder.path))}"
             logger.warning(f"Stopped and saved after step {summary['steps']:,}. To continue, run {again}")
-        elif self._is_demo:
-            source = open_pretrained(str(folder.path))
-            model, tokenizer = load_model(source), source.tokenizer()
-            text = generate(model, tokenizer, _DEMO_PROMPT, window=source.window, max_tokens=240)
-            sample = Text(printable(_DEMO_PROMPT + text))
+        elif self._sample is not None:
+            sample = Text(printable(_DEMO_PROMPT + self._sample))
             self.console.print(Panel(sample, title="sample", title_align="left", width=80))
         self.say(f"The run is in {folder.path}", "bold")
 

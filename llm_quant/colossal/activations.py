@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from llm_quant.compat import autograd
 from llm_quant.compat.attention import is_from_unseen_attention, recomputing_attention
 from llm_quant.compat.autograd import Checked, Restore
+from llm_quant.compat.compiler import keeping_saved_tensors
 from llm_quant.compat.partitioner import packing_when_compiled
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
@@ -35,10 +36,12 @@ class _Kept:
 class SavedActivations:
     """Create it before the model is cut, and `watch` the wrapper that the loop will call."""
 
-    _compiled_for: Quantizer | None = None  # in this process
+    _compiled_for: tuple[Quantizer | None, bool] = (None, False)  # in this process
 
-    def __init__(self, model: nn.Module, quantizer: Quantizer | None) -> None:
-        self._model, self._quantizer = model, quantizer
+    def __init__(self, model: nn.Module, quantizer: Quantizer | None, are_reused: bool = False) -> None:
+        """They `are_reused` if a step may go backward twice."""
+        self._model, self._quantizer, self._are_reused = model, quantizer, are_reused
+        self._is_hooked = quantizer is not None or are_reused
         self._shapes = {param.shape for param in model.parameters()}
         # A checkpointed block keeps only its input. What it recomputes is soon used, and stays exact.
         self._is_checkpointed = getattr(getattr(model, "spec", None), "checkpoint", False) or getattr(
@@ -50,13 +53,18 @@ class SavedActivations:
         self._counts: list[int] | None = None
         self._head_shape: torch.Size | None = None  # while a head runs
         self._has_warned = False
-        if quantizer != SavedActivations._compiled_for:  # no guard of the compiler's would notice
-            SavedActivations._compiled_for = quantizer
+        if (quantizer, are_reused) != SavedActivations._compiled_for:  # the compiler would not notice
+            SavedActivations._compiled_for = (quantizer, are_reused)
             torch.compiler.reset()
+
+    @property
+    def are_packed(self) -> bool:
+        return self._quantizer is not None
 
     def watch(self, wrapper: nn.Module) -> None:
         self._wrapper = wrapper
-        if self._quantizer is not None:
+        self._shapes |= {param.shape for param in self._model.parameters()}  # as they are cut
+        if self._is_hooked:
             self._add_hooks()
 
     def _add_hooks(self) -> list[Any]:
@@ -69,7 +77,7 @@ class SavedActivations:
     @contextlib.contextmanager
     def measuring(self) -> Iterator[list[int]]:
         """It gets the bytes that are kept at the end of each forward pass, weights and gradients aside."""
-        handles = self._add_hooks() if self._quantizer is None else []
+        handles = [] if self._is_hooked else self._add_hooks()
         for head in (each for each in self._model.modules() if isinstance(each, Head)):
             handles.append(head.register_forward_pre_hook(lambda head, _: self._in_head(head.weight.shape)))
             handles.append(head.register_forward_hook(lambda *_: self._in_head(None), always_call=True))
@@ -87,15 +95,19 @@ class SavedActivations:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around each pass. The backward one may run parts of the forward one again, and must do so alike."""
-        if self._quantizer is None or self._is_checkpointed:
-            yield
-            return
-        with recomputing_attention(), packing_when_compiled(self._quantizer, self._shapes):
+        with contextlib.ExitStack() as stack:
+            if self._are_reused:
+                stack.enter_context(keeping_saved_tensors())
+            if self._quantizer is not None and not self._is_checkpointed:
+                stack.enter_context(recomputing_attention())
+                stack.enter_context(packing_when_compiled(self._quantizer, self._shapes))
             yield
 
     def _enter(self, *_: Any) -> None:
-        if torch.is_grad_enabled():
-            self._stack.enter_context(self.running())
+        if not torch.is_grad_enabled():
+            return
+        self._stack.enter_context(self.running())
+        if self._quantizer is not None or self._counts is not None:
             self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._keep, _Kept.__call__))
 
     def _leave(self, *_: Any) -> None:
@@ -139,7 +151,17 @@ class SavedActivations:
         place, shape = autograd.place_in_storage(in_order), in_order.shape
         if (matrix := known.get(place)) is None:
             parts = saved.pack(quantizer, in_order)
-            matrix = known[place] = self._counted(_tensors_of(parts), lambda: saved.unpack(parts, dtype))
+            signs = saved.pack(saved.SIGNS, in_order.sign()) if autograd.is_rectified(tensor) else []
+
+            def unpack() -> torch.Tensor:
+                values = saved.unpack(parts, dtype)
+                return (
+                    values.maximum(saved.unpack(signs, dtype).mul_(torch.finfo(dtype).tiny))
+                    if signs
+                    else values
+                )
+
+            matrix = known[place] = self._counted(_tensors_of(parts + signs), unpack)
         return lambda: matrix().view(shape).permute(back)
 
     def _counted(self, tensors: list[torch.Tensor], restore: Restore) -> _Kept:

@@ -106,7 +106,7 @@ class QuantPlugin(PipelinePluginBase):
         has_fp16 = torch.float16 in dtypes | {param.dtype for param in shards}
         if get_accelerator().name == "cpu":
             sum_in_fp32_on_cpu()
-        activations = SavedActivations(model, self.saved_activations)
+        activations = SavedActivations(model, self.saved_activations, bool(self.step_in_backward))
         wrapped, partition = self._distribute(model, shards)
         activations.watch(wrapped)
         assign_owners(partition.shards)

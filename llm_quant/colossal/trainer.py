@@ -278,7 +278,10 @@ class Trainer(trainer.Trainer):
             since = self._cur_step - self._bad_steps + 1
             what = f"the loss or its gradients have not been finite since step {since}."
         where = "" if first is None else f" The first value that is not finite is {first.what}."
-        return f"{what}{where} Lower the learning rate, set clip_grad_norm, or use a dtype with more range."
+        advice = "Lower the learning rate, set clip_grad_norm, or use a dtype with more range."
+        if self.engine.optimizer.activations.are_packed:
+            advice += " If it began at once, the model may need exact values: unset SAVED_ACTIVATIONS."
+        return f"{what}{where} {advice}"
 
 
 def _is_due(step: int, interval: int) -> bool:

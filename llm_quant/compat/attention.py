@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from llm_quant.precision.layers import attention
+from llm_quant.precision.layers import saved
 
 _FUSED = F.scaled_dot_product_attention
 _MARK = "llm_quant.recomputed"
@@ -41,6 +41,6 @@ def is_from_unseen_attention(tensor: torch.Tensor) -> bool:
 def recomputing_attention() -> Iterator[None]:
     with (
         mock.patch.object(F, "scaled_dot_product_attention", _recomputed),
-        mock.patch.object(attention, "IS_RECOMPUTED", True),
+        mock.patch.object(saved, "IS_PACKING", True),
     ):
         yield

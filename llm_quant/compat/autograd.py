@@ -31,6 +31,10 @@ def is_activation(tensor: torch.Tensor) -> bool:
     return node is not None and not hasattr(node, "variable") and node.name() != "LogSoftmaxBackward0"
 
 
+def is_rectified(tensor: torch.Tensor) -> bool:
+    return _origin(tensor).name() == "ReluBackward0"
+
+
 def is_view_of_weight(tensor: torch.Tensor) -> bool:
     base = tensor if tensor._base is None else tensor._base
     return isinstance(base, torch.nn.Parameter)
@@ -73,6 +77,8 @@ def recomputation(tensor: torch.Tensor) -> Restore | None:
     while node is not None and node.name() == "ToCopyBackward0":
         node = node.next_functions[0][0]
     if node is None or node.name() not in _CHEAP or not base.is_contiguous() or base.storage_offset():
+        return None
+    if base._version:  # it was overwritten, out of autograd's sight
         return None
     source, index = node.next_functions[0]
     reference = None if source is None else source.metadata.get((_PACKED, index))

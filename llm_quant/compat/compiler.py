@@ -28,6 +28,12 @@ def compiler_settings(device: torch.device) -> Iterator[None]:
         yield
 
 
+def keeping_saved_tensors() -> contextlib.AbstractContextManager:
+    """For a graph that goes backward twice. One that was compiled or cached without this overwrites them."""
+    autograd: Any = torch._functorch.config
+    return autograd.patch(donated_buffer=False)
+
+
 @functools.cache
 def mend_loop_fusion() -> None:
     """When torch 2.5 gives up fusing two CPU loops, it forgets to restore the buffers that it dropped."""

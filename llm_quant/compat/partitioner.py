@@ -16,15 +16,17 @@ import torch._dynamo
 import torch._functorch.config
 from torch import fx
 from torch._guards import detect_fake_mode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.fusion import fused_for_format
-from llm_quant.precision.layers.saved import is_worth_packing, memory_order, without_drawing
+from llm_quant.precision.layers.saved import SIGNS, is_worth_packing, memory_order, without_drawing
 
 _aten = torch.ops.aten
+_SAME_VALUES = (_aten.alias.default, _aten.view.default, torch.ops.prims.convert_element_type.default)
 _in_use: dict[str, Quantizer] = {}  # by its repr, which is what a cached graph holds
 
 
@@ -89,16 +91,17 @@ def packing_when_compiled(quantizer: Quantizer, weight_shapes: Collection[torch.
     cut = compile_fx.min_cut_rematerialization_partition
 
     def partition(joint: fx.GraphModule, inputs: Any, *rest: Any, **options: Any) -> Any:
-        activations = _activations(joint, inputs[0], weight_shapes)
+        results = options["num_fwd_outputs"]
+        activations = _activations(joint, results, weight_shapes)
         forward, backward = cut(joint, inputs, *rest, **options)
-        _pack_between(forward, backward, options["num_fwd_outputs"], activations, repr(quantizer))
+        _pack_between(forward, backward, results, activations, repr(quantizer))
         return forward, backward
 
     autograd: Any = torch._functorch.config
     dynamo: Any = torch._dynamo.config
     with (
         mock.patch.object(compile_fx, "min_cut_rematerialization_partition", partition),
-        mock.patch.dict(_in_use, {repr(quantizer): quantizer}),
+        mock.patch.dict(_in_use, {repr(each): each for each in (quantizer, SIGNS)}),
         dynamo.patch(automatic_dynamic_shapes=False),
         # What is cheap is computed again, and two views of a tensor are not packed apart.
         autograd.patch(ban_recompute_materialized_backward=False, recompute_views=True),
@@ -107,15 +110,15 @@ def packing_when_compiled(quantizer: Quantizer, weight_shapes: Collection[torch.
         yield
 
 
-def _activations(
-    joint: fx.GraphModule, primals: list[Any], weight_shapes: Collection[torch.Size]
-) -> set[str]:
-    """The names of the nodes that may be packed. It also settles which of a softmax's nodes is kept."""
-    placeholders = joint.graph.find_nodes(op="placeholder")
+def _activations(joint: fx.GraphModule, results: int, weight_shapes: Collection[torch.Size]) -> set[str]:
+    """The names of the nodes that may be packed. It also settles what a softmax or a ReLU keeps."""
+    # The inputs come detached, but the graph returns a gradient or None for each.
+    (output,) = joint.graph.find_nodes(op="output")
+    gradients = tree_leaves(output.args)[results:]
     found = {
         node
-        for node, value in zip(placeholders, primals, strict=False)
-        if torch.is_tensor(value) and value.requires_grad and value.shape not in weight_shapes
+        for node, gradient in zip(joint.graph.find_nodes(op="placeholder"), gradients, strict=False)
+        if gradient is not None and node.meta["val"].shape not in weight_shapes
     }
     for node in joint.graph.nodes:
         if node.target is _aten.embedding.default or found.intersection(node.all_input_nodes):
@@ -130,12 +133,13 @@ def _activations(
             # From rounded logits and the exact normalizer, it would come out exponentially wrong.
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
             exact |= _with_copies(node) if "log" in origin else set()
+        elif node.target is _aten.relu.default:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     return {node.name for node in found - exact}
 
 
 def _with_copies(node: fx.Node) -> set[fx.Node]:
-    same = (_aten.alias.default, _aten.view.default, torch.ops.prims.convert_element_type.default)
-    return {node}.union(*(_with_copies(user) for user in node.users if user.target in same))
+    return {node}.union(*(_with_copies(user) for user in node.users if user.target in _SAME_VALUES))
 
 
 def _pack_between(
@@ -164,24 +168,40 @@ def _pack_between(
 def _pack_one(
     forward: fx.Graph, node: fx.Node, backward: fx.Graph, received: fx.Node, key: str
 ) -> list[fx.Node]:
+    """Returns what now goes from one graph to the other in its place."""
     value, ops = node.meta["val"], torch.ops.llm_quant
     order, back = memory_order(value)
     uses = [each for each in forward.nodes if each.op != "output" and (each is node or each in node.users)]
     after = next(each for each in forward.nodes if each > uses[-1] and each.op != "placeholder")
-    with forward.inserting_before(after):
+    first_use, sent = min(received.users), []
+
+    def carry(tensor: fx.Node, key: str) -> fx.Node:
+        packed = _call(forward, ops.pack_saved.default, tensor, key)
+        arrivals = []
+        for index, part in enumerate(packed.meta["val"]):
+            sent.append(_call(forward, operator.getitem, packed, index))
+            with backward.inserting_before(received):
+                arrivals.append(backward.placeholder(f"{node.name}_packed_{len(sent)}"))
+            arrivals[-1].meta["val"] = part
+        shape = list(tensor.meta["val"].shape)
+        return _call(backward, ops.unpack_saved.default, arrivals, key, shape, value.dtype)
+
+    with forward.inserting_before(after), backward.inserting_before(first_use):
         in_order = _call(forward, _aten.permute.default, node, order)
-        packed = _call(forward, ops.pack_saved.default, in_order, key)
-        parts = [_call(forward, operator.getitem, packed, index) for index in range(len(packed.meta["val"]))]
-    with backward.inserting_before(received):
-        arrivals = [backward.placeholder(f"{node.name}_packed_{index}") for index in range(len(parts))]
-    for arrival, part in zip(arrivals, parts, strict=True):
-        arrival.meta["val"] = part.meta["val"]
-    with backward.inserting_before(min(received.users)):
-        shape = list(in_order.meta["val"].shape)
-        unpacked = _call(backward, ops.unpack_saved.default, arrivals, key, shape, value.dtype)
+        unpacked = carry(in_order, key)
+        if _is_rectified(node):
+            signs = carry(_call(forward, _aten.sign.default, in_order), repr(SIGNS))
+            tiny = _call(backward, _aten.mul.Tensor, signs, torch.finfo(value.dtype).tiny)
+            unpacked = _call(backward, _aten.maximum.default, unpacked, tiny)
         received.replace_all_uses_with(_call(backward, _aten.permute.default, unpacked, back))
     backward.erase_node(received)
-    return parts
+    return sent
+
+
+def _is_rectified(node: fx.Node) -> bool:
+    while node.target in _SAME_VALUES:
+        node = node.all_input_nodes[0]
+    return node.target is _aten.relu.default
 
 
 def _call(graph: fx.Graph, target: Callable, *arguments: Any) -> fx.Node:

@@ -13,8 +13,9 @@ from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint, verif
 from llm_quant.colossal import Trainer, World, launch
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import gather
-from llm_quant.data import RULES, Corpus, TrainLoader, ValidationLoader, open_corpus
+from llm_quant.data import RULES, Corpus, Tokenizer, TrainLoader, ValidationLoader, open_corpus
 from llm_quant.errors import InputError
+from llm_quant.models.protocol import Model
 from llm_quant.precision.recipes.storage import quantization_to_json
 from llm_quant.runs.folder import Metadata, RunFolder, new_folder
 from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_earlier
@@ -43,6 +44,7 @@ class Report(Protocol):
     def error(self, text: str) -> None: ...
     def started(self, metadata: Metadata, folder: RunFolder) -> None: ...
     def ended(self, metadata: Metadata, summary: dict[str, Any], folder: RunFolder) -> None: ...
+    def trained(self, model: Model, tokenizer: Tokenizer, window: int) -> None: ...
 
 
 class Run:
@@ -174,8 +176,11 @@ class Run:
         self.batches.seek(start)
         signals.connect(trainer.ask_to_stop)
         trainer.fit(self.batches, max_steps=self.schedule.steps, test_dataloader=self.validation, hooks=hooks)
-        self.report.ended(metadata, run_summary(trainer), folder)
-        return run_summary(trainer)
+        summary, model = run_summary(trainer), trainer.engine.module
+        if summary["status"] == "finished" and world.size == 1 and isinstance(model, Model):
+            self.report.trained(model, setup.tokenizer, config.seq_length)
+        self.report.ended(metadata, summary, folder)
+        return summary
 
     def _warn_of_settings(self, metadata: Metadata) -> None:
         schedule = self.schedule

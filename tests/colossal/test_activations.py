@@ -65,6 +65,7 @@ MODELS = {
     "ours": lambda: QuantGPT(**SIZES),
     "ours, rotary": lambda: QuantGPT(**SIZES, rotary_pct=0.5, attention_dropout=0.0),
     "ours, checkpointed": lambda: QuantGPT(**SIZES, checkpoint=True),
+    "ours, ReLU": lambda: QuantGPT(**{**SIZES, "dtype": "fp32"}, activation="relu"),
     "gpt2": lambda: TransformersLM(dict(model_type="gpt2"), **SIZES),
     "llama": lambda: TransformersLM(dict(model_type="llama", intermediate_size=256), **SIZES),
     "own": lambda: Own().bfloat16(),
@@ -116,11 +117,17 @@ def test_the_loss_is_the_same_the_gradients_are_near_and_far_less_is_kept(name, 
 @pytest.mark.parametrize(
     ("name", "setting"),
     [
-        pytest.param("ours", "int8", marks=pytest.mark.each_torch),
+        pytest.param("ours, ReLU", "int8", marks=pytest.mark.each_torch),
         pytest.param("own, by hand", "int4", marks=pytest.mark.each_torch),
         *(
             pytest.param(*each, marks=pytest.mark.full)
-            for each in [("ours, rotary", "fp8"), ("llama", "int4"), ("own", "int8"), ("gpt2", "int8")]
+            for each in [
+                ("ours", "int4"),
+                ("ours, rotary", "fp8"),
+                ("llama", "int4"),
+                ("own", "int8"),
+                ("gpt2", "int8"),
+            ]
         ),
     ],
 )
@@ -132,6 +139,7 @@ def test_a_compiled_model_packs_too(name, setting):
     plain_loss, exact, whole = one_pass(MODELS[name], None)
     loss, gradients, kept = one_pass(MODELS[name], setting, prepare=compile_model)
     assert loss == pytest.approx(plain_loss, rel=2e-3) and kept < SHARE[setting] * whole
+    assert kept < 1.1 * one_pass(MODELS[name], setting)[2]  # recomputing alone would not get there
     assert relative_error(gradients, exact) < ERROR[setting] + 0.01
 
 
@@ -187,6 +195,23 @@ def test_attention_that_escapes_recomputation_is_pointed_out(caplog):
     kernel = F.scaled_dot_product_attention
     one_pass(lambda: Own(lambda *operands: kernel(*operands)), "int8")
     assert ["F.scaled_dot_product_attention" in each for each in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("recipe", ["int8", "nvfp4"])
+def test_a_recipe_keeps_no_codes_beside_what_is_packed(recipe):
+    assert one_pass(MODELS["ours"], "int4", recipe)[2] == one_pass(MODELS["ours"], "int4")[2]
+
+
+def test_an_output_that_was_overwritten_is_not_made_again():
+    @torch.no_grad()
+    def halve(_, __, output):
+        output.mul_(0.5)
+
+    def prepare(model):
+        model.blocks[0].mlp[1].register_forward_hook(halve)
+
+    exact, packed = (one_pass(Own, each, prepare=prepare)[1] for each in (None, "int8"))
+    assert relative_error(packed, exact) < 0.02
 
 
 def test_a_models_own_checkpoints_get_their_inputs_packed():

@@ -70,6 +70,28 @@ def test_gpt3_gets_flags_that_make_it_fit(plan, ranks):
     assert other["world_size"] > 1 if ranks == 1 else other["global_batch"] == sized["global_batch"]
 
 
+def assert_offers_fit(plan, config, settings, *flags):
+    offers = plan(config, settings, *flags)["alternatives"]
+    for each in offers:
+        own = [f"--world-size={each['world_size']}", *(f"--set={text}" for text in each["set"])]
+        again = plan(config, settings, *flags, *own)
+        assert again["fits"] and again["peak_memory_bytes"] == each["peak_memory_bytes"]
+    return offers
+
+
+def test_savers_come_before_another_gpu_and_the_least_harmful_first(plan):
+    xl = {"model.type": "quant_gpt2_xl", "SEQ_LENGTH": 1024}
+    offers = assert_offers_fit(plan, CONFIGS / "gpt2_small_bf16.py", xl, "--gpu=H100", "--memory=11GiB")
+    assert [each["world_size"] for each in offers] == [1] * (len(offers) - 1) + [2]
+    assert "STEP_IN_BACKWARD=True" in offers[0]["set"] and not offers[0]["changes_losses"]
+    assert "optimizer.type=AdamW8bit" in offers[1]["set"] and offers[1]["changes_losses"]
+
+
+def test_the_step_in_backward_gives_way_where_only_more_ranks_fit(plan):
+    offers = assert_offers_fit(plan, CONFIGS / "gpt2_xl_lean.py", {}, "--gpu=H100", "--memory=4GiB")
+    assert offers and all("STEP_IN_BACKWARD=False" in each["set"] for each in offers)
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -120,7 +142,8 @@ def test_a_cap_does_not_make_a_gpu_larger(plan):
         {**BF16, "gradient_accumulation": 5, "model.layernorm_dtype": "fp32"},
         {**BF16, "optimizer.type": "SGD", "optimizer.momentum": 0.9},
         {"model.dtype": "fp16", "fp16.initial_scale": 2},
-        pytest.param({"optimizer.type": "AdamW8bit"}, marks=pytest.mark.slow),
+        {"optimizer.type": "AdamW8bit"},
+        {**BF16, "optimizer.type": "AdamW4bit"},
     ],
 )
 def test_the_state_is_what_a_run_holds(tmp_path, plan, settings):

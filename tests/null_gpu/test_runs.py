@@ -47,7 +47,7 @@ ON_EACH_TORCH = [("H100", "alone", "int8"), ("H100", "alone", "fp8")]
 
 
 def is_worth_compiling(model, layout, precision):
-    """All 352 would take half a day. These compile each precision, and each layout with each GPU's kernels."""
+    """All would take hours. These compile each precision, and each layout with each GPU's kernels."""
     own_recipe = {"A100": "int8", "H100": "fp8_rowwise"}[model]
     is_wanted = bool(os.environ.get("LLM_QUANT_COMPILE_ALL"))
     return is_wanted or precision == own_recipe or (model, layout) == ("H100", "alone")

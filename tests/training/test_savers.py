@@ -1,6 +1,9 @@
 """Whole runs with `SAVED_ACTIVATIONS`, low-bit moments and `STEP_IN_BACKWARD`."""
 
 import contextlib
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from llm_quant.config import load_config
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare import compare
 from llm_quant.training.check.run import check_run
-from tests.train import DROPOUT, TINY, assert_same_weights, train, with_hook
+from tests.train import DROPOUT, TINY, Folder, assert_same_weights, train, with_hook
 
 WIDE = {"model.hidden_size": 64, "model.dtype": "bf16", "LR_DECAY": "constant", "MAX_STEPS": 4, **DROPOUT}
 SAVERS = {
@@ -68,6 +71,28 @@ def test_a_run_records_what_it_keeps_and_compare_shows_the_models_memory(tmp_pat
     assert compare(tmp_path, baseline="plain")["packed"].cost("model_memory_bytes") == expected
 
 
+PEAKS = """
+import sys
+from llm_quant.cli.main import main
+from logging_hooks.measure.memory import peak_resident_bytes
+assert main(sys.argv[1:]) == 0
+print(peak_resident_bytes())
+"""
+
+
+@pytest.mark.slow
+def test_saving_and_the_closing_sample_do_not_raise_the_peak(tmp_path):
+    """An fp32 copy of these weights would take 96 MiB."""
+    lean = {**SAVERS["4 bits"], **IN_BACKWARD, **UNCLIPPED, "model.dtype": "bf16", "MAX_STEPS": 2}
+    sizes = {"model.hidden_size": 512, "model.depth": 8, "SEQ_LENGTH": 4, "EVAL_BATCHES": 1}
+    flags = [f"--set={key}={value}" for key, value in {**lean, **sizes}.items()]
+    command = [sys.executable, "-c", PEAKS, "train", f"--out={tmp_path}", *flags]
+    variables = {**os.environ, "WANDB_MODE": "disabled"}  # its client imports pandas as it closes
+    output = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
+    assert "sample ─" in output and Folder(tmp_path).checkpoints
+    assert int(output.split()[-1]) - Folder(tmp_path).summary["peak_memory_bytes"] < 24 * 2**20
+
+
 def test_a_run_keeps_its_saved_activations_and_a_branch_may_change_them(tmp_path, capsys):
     trunk = train(tmp_path / "trunk", {**WIDE, "MAX_STEPS": 2})
     train(trunk.path, {**WIDE, **SAVERS["int8"]}, code=2)
@@ -98,6 +123,16 @@ def test_the_step_in_backward_is_the_ordinary_step(settings, tmp_path, capsys):
     assert ("goes backward twice" in capsys.readouterr().out) == (
         "fp16" in settings or settings["clip_grad_norm"] > 0
     )
+
+
+@pytest.mark.slow
+@pytest.mark.each_torch
+def test_a_compiled_run_goes_backward_twice_on_what_a_plain_one_has_cached(tmp_path):
+    settings = {**WIDE, "COMPILE": True, "MAX_STEPS": 2, "DIAGNOSTICS_STEPS": 0}
+    plain, early = (
+        train(tmp_path / str(each), {**settings, "STEP_IN_BACKWARD": each}) for each in (False, "checked")
+    )
+    assert_same_weights(early, plain)
 
 
 def test_few_gradients_exist_at_once_and_frozen_weights_stay(tmp_path):

@@ -78,7 +78,15 @@ class Planner:
         return [each for each in every if savers.allows(self.setup, each)]
 
     def suggestions(self, limit: int) -> list[dict[str, Any]]:
-        """The cheapest that fit, one for each layout. If none does: savers first, and then more ranks."""
+        if (found := self._cheapest(limit)) or not self.setup.config.step_in_backward:
+            return found
+        # It rules out accumulation and other ranks.
+        plain = replace(self.setup, config=replace(self.setup.config, step_in_backward=False))
+        found = Planner(plain, self.target, self._shape)._cheapest(limit)
+        return [{**each, "set": [*each["set"], "STEP_IN_BACKWARD=False"]} for each in found]
+
+    def _cheapest(self, limit: int) -> list[dict[str, Any]]:
+        """Of those that fit, one for each layout. If none does: savers first, and then more ranks."""
         ranks = asked = self.own.layout.world_size
         lowest, found = math.inf, []
         while True:

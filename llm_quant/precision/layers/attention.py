@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant.precision.formats.dtypes import computable
+from llm_quant.precision.layers import saved
 from llm_quant.precision.layers.dropout import Mask
 
 # Up to this length, a CPU's fused kernel is the slower one in 16 bits, and the weights take little memory.
 _SHORT = 512
-IS_RECOMPUTED = False  # in the backward pass, as SAVED_ACTIVATIONS has it
 
 
 def causal_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> torch.Tensor:
@@ -21,7 +21,7 @@ def causal_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout:
     if q.device.type == "cpu" and holds_weights(q.dtype, q.shape[-2], dropout):
         keys = Mask.draw(q[..., :1].expand(*q.shape[:-1], k.shape[-2])) if dropout else (None, None)
         operands = (q.contiguous(), k.contiguous(), v.contiguous(), dropout, *keys)
-        if IS_RECOMPUTED:
+        if saved.IS_PACKING:
             return checkpoint(_attend, *operands, use_reentrant=False).to(dtype)
         return _attend(*operands).to(dtype)
     return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True).to(dtype)

@@ -13,6 +13,7 @@ from llm_quant.precision.formats.dtypes import constant_when_compiled
 from llm_quant.precision.formats.format import E4M3, E5M2, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.fusion import seen_as_differentiable
+from llm_quant.precision.layers import saved
 from llm_quant.precision.layers.kernels import LONGEST_INT32_SUM, fp8_matmul, has_kernel, int8_matmul
 from llm_quant.precision.layers.matmuls import LayerState
 from llm_quant.precision.recipes.recipe import PRODUCTS, ROLES, Recipe
@@ -67,12 +68,14 @@ class FusedLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: Any, state: LayerState
     ) -> torch.Tensor:
-        rows, columns, _ = _quantize(recipe.activations, x, turned=weight.requires_grad)
+        rows, columns, _ = _quantize(
+            recipe.activations, x, turned=weight.requires_grad and not saved.IS_PACKING
+        )
         if (weights := _shared(state, weight, "forward")) is None:
             weights, _, amaxes = _quantize(recipe.weights, weight, turned=False)
         else:
             amaxes = None
-        ctx.save_for_backward(*columns, weight, amaxes)
+        ctx.save_for_backward(*((x, None) if saved.IS_PACKING else columns), weight, amaxes)
         ctx.recipe, ctx.state = recipe, state
         return seen_as_differentiable(
             _multiply(rows, weights, bias, weight.dtype, is_forward=True), x, weight
@@ -89,6 +92,8 @@ class FusedLinear(torch.autograd.Function):
                 # Only now, or every layer's would be held at once.
                 _, weights, _ = _quantize(ctx.recipe.weights, weight, False, amaxes=amaxes, after=grad)
             grad_x = _multiply(rows, weights, None, weight.dtype, is_forward=False)
+        if wants_weight and scales is None:  # `codes` is the input itself
+            _, (codes, scales), _ = _quantize(ctx.recipe.activations, codes, plain=False)
         if wants_weight and codes.dtype == torch.int8:
             # cuBLAS shares a long sum out over the GPU, and a result of a weight's size is soon written.
             grad_weight = int8_matmul(*columns, codes, scales).to(weight.dtype)

@@ -10,6 +10,7 @@ from torch import nn
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.fusion import seen_as_differentiable
+from llm_quant.precision.layers import saved
 from llm_quant.precision.layers.fused import FusedLinear, is_fused
 from llm_quant.precision.layers.history import AmaxHistory
 from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
@@ -91,8 +92,9 @@ def linear(
     else:
         history = None if state is None else state.history
         inlet = history.inlet if history is not None and torch.compiler.is_compiling() else None
-        packs = recipe is not None and recipe.keeps_packed_input and weight.requires_grad
-        rows = _Linear.apply(rows, weight, bias, recipe, state, inlet, packs and torch.is_grad_enabled())
+        needs_input = weight.requires_grad and torch.is_grad_enabled()
+        packs = needs_input and recipe is not None and recipe.keeps_packed_input and not saved.IS_PACKING
+        rows = _Linear.apply(rows, weight, bias, recipe, state, inlet, packs)
     return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
 
 

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.format import E4M3, INT4, INT8
+from llm_quant.precision.formats.format import E4M3, INT4, INT8, TERNARY
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import QuantizedTensor
 
 # Stored runs hold these by name, so a changed one needs a new name.
 BUILT_IN = {"int8": Quantizer(INT8, 64), "fp8": Quantizer(E4M3, 64), "int4": Quantizer(INT4, 32)}
+# Which of a ReLU's outputs are positive. The small ones round to 0, and would lose their gradient.
+SIGNS = Quantizer(TERNARY, "row")
+IS_PACKING = False  # while it is, our layers keep only their inputs as they got them
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NARROWEST = 8  # what is narrower is a statistic, such as a norm's mean, and must stay exact
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}  # values in fp32 at a time

@@ -63,8 +63,8 @@ def odd(tmp_path_factory):
 def test_the_table_gives_the_figures_and_the_recommendation(tmp_path, capsys):
     assert command(write_sweep(tmp_path)) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    row = "int8 3 2.0110 ± 0.0995 +0.0110 +0.0085 to +0.0135 worse by 0.0110 3,000 0.300 – – 1.00 GiB 8.0 native"
-    assert row in lines
+    loss = "int8 3 2.0110 ± 0.0995 +0.0110 +0.0085 to +0.0135 worse by 0.0110"
+    assert f"{loss} 3,000 0.300 – – 1.00 GiB 8.0 native" in lines
     assert any(line.endswith("(9,000) (0.900) – – 1.00 GiB 16.0 emulated") for line in lines)
     assert (
         "Fastest within 0.02 nats of the baseline: int8. It runs at 3,000 tokens/s (3.00 × the baseline's)."

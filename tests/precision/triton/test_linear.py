@@ -7,7 +7,7 @@ import torch
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.layers import fused, kernels
+from llm_quant.precision.layers import fused, kernels, saved
 from llm_quant.precision.layers.modules import Linear
 from llm_quant.precision.recipes.built_in import RECIPES
 from llm_quant.precision.triton import quantize
@@ -135,3 +135,10 @@ def test_the_backward_pass_keeps_a_byte_for_each_activation(name, layers):
         ours(x)
     sizes = [each.nbytes for each in kept if each is not ours.weight]
     assert max(sizes) == x.numel() and sum(sizes) < 1.2 * x.numel()
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_under_saved_activations_the_input_is_quantized_in_the_backward_pass(name, layers, monkeypatch):
+    monkeypatch.setattr(saved, "IS_PACKING", True)
+    ours, plain = layers(name)
+    assert_same_products(products(ours), products(plain))
