@@ -141,7 +141,7 @@ class SavedActivations:
         is_heads_gradient = tensor.shape == self._head_shape and not tensor.requires_grad
         is_counted = not (is_heads_gradient or autograd.is_view_of_weight(tensor))
         return self._counted(
-            [checked.tensor] if is_counted and tensor.layout == torch.strided else [], checked
+            [checked.tensor] if is_counted and tensor.layout == torch.strided else [], checked.restore
         )
 
     def _pack(self, quantizer: Quantizer, tensor: torch.Tensor) -> Restore:

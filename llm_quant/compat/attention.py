@@ -33,7 +33,7 @@ def _recomputed(
 
 def is_from_unseen_attention(tensor: torch.Tensor) -> bool:
     """A model may have taken the function under a name of its own, before we replaced it."""
-    node = tensor.grad_fn
+    node: Any = tensor.grad_fn
     return node is not None and node.name().startswith("ScaledDotProduct") and _MARK not in node.metadata
 
 

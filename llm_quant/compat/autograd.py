@@ -56,7 +56,7 @@ class Checked(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "Checked":
         return cls(tensor.detach(), tensor._version)
 
-    def __call__(self) -> torch.Tensor:
+    def restore(self) -> torch.Tensor:
         if self.tensor._version != self.version:
             raise RuntimeError(
                 f"A tensor of shape {list(self.tensor.shape)} that the backward pass needs has been "
@@ -67,7 +67,8 @@ class Checked(NamedTuple):
 
 def note_packed(tensor: torch.Tensor, reference: Callable[[], Restore | None]) -> None:
     """`reference` is weak, or the graph would keep what its backward pass is done with."""
-    tensor.grad_fn.metadata[_PACKED, tensor.output_nr] = reference  # type: ignore[union-attr]
+    node: Any = tensor.grad_fn
+    node.metadata[_PACKED, tensor.output_nr] = reference
 
 
 def recomputation(tensor: torch.Tensor) -> Restore | None:
@@ -83,8 +84,7 @@ def recomputation(tensor: torch.Tensor) -> Restore | None:
     source, index = node.next_functions[0]
     reference = None if source is None else source.metadata.get((_PACKED, index))
     restore_input = reference and reference()
-    function = restore_input and _CHEAP[node.name()](node)
-    if not function:
+    if restore_input is None or (function := _CHEAP[node.name()](node)) is None:
         return None
     dtype, device, view = base.dtype, base.device, (tensor.shape, tensor.stride(), tensor.storage_offset())
     return lambda: function(restore_input()).to(device, dtype).contiguous().as_strided(*view)

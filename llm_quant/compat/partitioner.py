@@ -207,6 +207,6 @@ def _is_rectified(node: fx.Node) -> bool:
 def _call(graph: fx.Graph, target: Callable, *arguments: Any) -> fx.Node:
     node = graph.call_function(target, arguments)
     values: Any = fx.map_arg(arguments, lambda each: each.meta["val"])
-    with detect_fake_mode(values):  # type: ignore[union-attr]
+    with detect_fake_mode(values):
         node.meta["val"] = target(*values)
     return node

@@ -24,7 +24,8 @@ def fused_for_format(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `fused`, but compiled anew for each number that it is given, as shifts by a format's bits need."""
     import torch._dynamo
 
-    return torch._dynamo.config.patch(specialize_int=True, specialize_float=True)(fused(function))
+    dynamo: Any = torch._dynamo.config
+    return dynamo.patch(specialize_int=True, specialize_float=True)(fused(function))
 
 
 def seen_as_differentiable(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -56,7 +56,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, *parts = ctx.saved_tensors
-        kept = QuantizedTensor(parts[0], parts[1], *ctx.form, parts[2]) if parts else x
+        fields = (parts[0], parts[1], *ctx.form, parts[2]) if parts else None
+        kept = x if fields is None else QuantizedTensor(*fields)
         matmuls = LinearMatmuls(weight, ctx.recipe, ctx.state)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         grad_x, grad_weight = matmuls.backward(grad, kept, wants_x, wants_weight)

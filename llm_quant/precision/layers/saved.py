@@ -57,7 +57,7 @@ def is_worth_packing(tensor: torch.Tensor) -> bool:
 
 def memory_order(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
     """The permutation that puts its dimensions as they lie in memory, and the one that undoes that."""
-    order = sorted(range(tensor.dim()), key=lambda dim: (tensor.shape[dim] > 1, -tensor.stride(dim)))
+    order = sorted(range(tensor.dim()), key=lambda dim: (tensor.shape[dim] > 1, -tensor.stride()[dim]))
     return order, [order.index(dim) for dim in range(tensor.dim())]
 
 
