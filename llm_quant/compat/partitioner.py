@@ -55,12 +55,19 @@ def _matrix(quantizer: Quantizer, parts: list[torch.Tensor], like: torch.Tensor)
     return packed.dequantize().to(like.dtype).contiguous()
 
 
+def _fused(function: Callable, quantizer: Quantizer, columns: int) -> Callable:
+    """torch 2.5 computes nonsense where a kernel for all sizes has to pad the last block."""
+    size = min(quantizer.block_size or columns, columns)
+    return function if columns % size or isinstance(quantizer.block, tuple) else fused_for_format(function)
+
+
 @torch.library.custom_op(
     "llm_quant::pack_saved", mutates_args=(), schema="(Tensor tensor, str key) -> Tensor[]"
 )
 def _pack(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
-    with without_drawing(_quantizer(key), tensor.device):
-        return fused_for_format(_parts)(_quantizer(key), tensor.reshape(-1, tensor.shape[-1]).detach())
+    quantizer, columns = _quantizer(key), tensor.shape[-1]
+    with without_drawing(quantizer, tensor.device):
+        return _fused(_parts, quantizer, columns)(quantizer, tensor.reshape(-1, columns).detach())
 
 
 @_pack.register_fake
@@ -74,8 +81,9 @@ def _packed_like(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
     schema="(Tensor[] parts, str key, int[] shape, ScalarType dtype) -> Tensor",
 )
 def _unpack(parts: list[torch.Tensor], key: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    like = parts[0].new_empty(torch.Size(shape[:-1]).numel(), shape[-1], 0, dtype=dtype)
-    return fused_for_format(_matrix)(_quantizer(key), [each.detach() for each in parts], like).view(shape)
+    quantizer, columns = _quantizer(key), shape[-1]
+    like = parts[0].new_empty(torch.Size(shape[:-1]).numel(), columns, 0, dtype=dtype)
+    return _fused(_matrix, quantizer, columns)(quantizer, [each.detach() for each in parts], like).view(shape)
 
 
 @_unpack.register_fake
@@ -139,7 +147,9 @@ def _activations(joint: fx.GraphModule, results: int, weight_shapes: Collection[
 
 
 def _with_copies(node: fx.Node) -> set[fx.Node]:
-    return {node}.union(*(_with_copies(user) for user in node.users if user.target in _SAME_VALUES))
+    """And its exponential, which the backward pass takes."""
+    kinds = (*_SAME_VALUES, _aten.exp.default)
+    return {node}.union(*(_with_copies(user) for user in node.users if user.target in kinds))
 
 
 def _pack_between(

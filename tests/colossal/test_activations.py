@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant import QuantPlugin, launch
+from llm_quant.compat.partitioner import packing_when_compiled
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT, TransformersLM
 from llm_quant.precision import RECIPES, Quantizer, Recipe
@@ -141,6 +142,16 @@ def test_a_compiled_model_packs_too(name, setting):
     assert loss == pytest.approx(plain_loss, rel=2e-3) and kept < SHARE[setting] * whole
     assert kept < 1.1 * one_pass(MODELS[name], setting)[2]  # recomputing alone would not get there
     assert relative_error(gradients, exact) < ERROR[setting] + 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [40, 96])
+def test_compiled_packing_is_the_plain_one_with_a_ragged_last_block_too(columns):
+    quantizer, x = saved.BUILT_IN["int4"], torch.randn(128, columns)
+    with packing_when_compiled(quantizer, []):
+        parts = torch.ops.llm_quant.pack_saved(x, repr(quantizer))
+        unpacked = torch.ops.llm_quant.unpack_saved(parts, repr(quantizer), list(x.shape), x.dtype)
+    torch.testing.assert_close(unpacked, quantizer.quantize(x).dequantize())
 
 
 def test_the_count_is_of_what_the_backward_pass_frees():

@@ -44,7 +44,7 @@ class Format:
         """
         if self.dtype is not None:
             return values.to(self.dtype)
-        values, width = values.nan_to_num().flatten(), self._width()  # a NaN lives on in its block's scale
+        values, width = values.flatten().nan_to_num(), self._width()  # a NaN lives on in its block's scale
         if self.mantissa_bits is None:
             codes = values + math.ceil(self.largest)
         else:
