@@ -45,3 +45,4 @@ def install_stand_ins():
     torch.backends.cuda.enable_cudnn_sdp(False)
     inductor = torch._inductor.config
     inductor.triton.autotune_pointwise = inductor.shape_padding = inductor.dynamic_scale_rblock = False
+    inductor.joint_graph_constant_folding = False  # it computes on the device, and would get garbage
