@@ -32,6 +32,7 @@ class Measured(NamedTuple):
     peak_bytes: int
     params: int
     activation_bytes: int | None = None
+    state_bytes: int | None = None
 
 
 def ours(config: Path, settings: str) -> Measured:
@@ -39,9 +40,8 @@ def ours(config: Path, settings: str) -> Measured:
     summary: dict = {}
     flags = [f"--set={each}" for each in f"{BASE} {settings}".split()]
     peak = max(step.peak_bytes for step in count_steps([f"--config={config}", *flags], summary=summary))
-    return Measured(
-        max(peak, torch.cuda.max_memory_allocated()), summary["params"], summary["activation_bytes"]
-    )
+    peak = max(peak, torch.cuda.max_memory_allocated())
+    return Measured(peak, summary["params"], summary["activation_bytes"], summary["state_bytes"])
 
 
 def transformers(is_checkpointed: bool, moment_bits: int | None) -> Measured:
@@ -101,12 +101,14 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (names := [name for name in ROWS if any(words in name for words in arguments.only or [""])]):
         parser.error(f"the rows are: {'; '.join(ROWS)}")
-    print("| run | saved activations, MiB | peak, MiB | peak, bytes a parameter |\n|---|--:|--:|--:|")
+    print("| run | saved activations, MiB | peak, MiB | state, bytes a parameter | peak, bytes a parameter |")
+    print("|---|--:|--:|--:|--:|")
     with NullGPUs("H100") as gpu:
         for name in names:
-            ((peak, params, kept),) = gpu.call(*ROWS[name])
-            activations = "" if kept is None else f"{kept / 2**20:,.0f}"
-            print(f"| {name} | {activations} | {peak / 2**20:,.0f} | {peak / params:.2f} |", flush=True)
+            ((peak, params, kept, state),) = gpu.call(*ROWS[name])
+            sizes = [f"{each / 2**20:,.0f}" if each else "" for each in (kept, peak)]
+            shares = [f"{each / params:.2f}" if each else "" for each in (state, peak)]
+            print(f"| {' | '.join([name, *sizes, *shares])} |", flush=True)
     if arguments.time:
         subprocess.run([sys.executable, ROOT / "benchmarks/slowdown.py", EIGHT_BITS], check=True)
 
