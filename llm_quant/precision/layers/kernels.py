@@ -120,7 +120,7 @@ def fp8_matmul(
     """
     rows, columns = len(a), len(b)
     if a_scales.numel() == b_scales.numel() == 1:
-        a_scales, b_scales, multiples = a_scales.reshape(()), b_scales.reshape(()), (16, 16)
+        multiples = 16, 16  # the scales stay as they are: Inductor would launch a copy for each view of one
     elif dtype == torch.bfloat16 and _has_rowwise_kernel(a.dtype, b.dtype):  # which has no other output
         multiples = _ROWWISE_TILE, 128  # Inductor would leave gaps between rows of any other length
         a_scales = pad_matrix(a_scales.expand(rows, 1), _ROWWISE_TILE, 1)
