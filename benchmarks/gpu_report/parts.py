@@ -93,4 +93,6 @@ def tests_job(has_gpu: bool, scratch: Path) -> Job:
     if importlib.util.find_spec("xdist"):
         arguments += [f"-n={SLOTS if has_gpu else 1}", "--maxschedchunk=1"]
     paths = [path for path in TESTS if (ROOT / path).exists()]
+    if not importlib.util.find_spec("triton"):  # a CPU's torch has none, and pytest would not even start
+        paths = [path for path in paths if "triton" not in path]
     return Job("tests", [*arguments, *paths], variables(scratch), scratch)

@@ -1,15 +1,18 @@
 import contextlib
+import shutil
 
 import pytest
+import torch
 
-from tests.null_gpu import library
 from tests.null_gpu.processes import NullGPUs
 
 
 @pytest.fixture(scope="module")
 def null_gpus(require):
     """`null_gpus(model, ranks)`. Only the latest are kept, since each process takes a GiB."""
-    require(library.is_buildable(), "gcc and a CUDA build of torch")
+    if not torch.version.cuda:
+        pytest.skip("needs a CUDA build of torch")
+    require(shutil.which("gcc") and shutil.which("nm"), "gcc and nm")
     latest = {}
     with contextlib.ExitStack() as stack:
 

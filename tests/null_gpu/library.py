@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -23,10 +22,6 @@ _LAUNCHING = re.compile(
     r"Launch\w*Kernel|Memset|cublas\w*(?i:gemm|gemv|dot)|cublasLtMatmul$|nccl(All)?Reduce"
 )
 _REAL = re.compile(r"^(cuda|nccl)GetError|ncclGet(LastError|Version)|cublasGetStatus")  # they need no device
-
-
-def is_buildable():
-    return bool(torch.version.cuda and shutil.which("gcc") and shutil.which("nm"))
 
 
 def _stubs():
