@@ -134,6 +134,8 @@ def test_the_loss_is_the_same_the_gradients_are_near_and_far_less_is_kept(name, 
 )
 def test_a_compiled_model_packs_too(name, setting):
     def compile_model(model):
+        if isinstance(model, Own):  # torch 2.5 miscompiles an embedding for one thread
+            model.embed.forward = torch.compiler.disable(model.embed.forward)
         for part in [model] if isinstance(model, Own) else model.blocks:
             part.compile(options={"fallback_random": True})
 

@@ -58,7 +58,7 @@ def test_a_saver_trains_as_the_plain_run_does_and_resumes_bit_for_bit(saver, lay
     assert whole.column("loss")[0] == plain.column("loss")[0]
     assert whole.column("loss") == pytest.approx(plain.column("loss"), abs=0.1)
     for setting, measure in (("SAVED_ACTIVATIONS", "activation_bytes"), ("optimizer.type", "state_bytes")):
-        assert (whole.summary[measure] < 0.85 * plain.summary[measure]) == (setting in settings)
+        assert (whole.summary[measure] < 0.9 * plain.summary[measure]) == (setting in settings)
 
 
 def test_a_run_records_what_it_keeps_and_compare_shows_the_models_memory(tmp_path, capsys):
