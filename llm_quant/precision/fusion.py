@@ -13,19 +13,23 @@ _KEEP_IN_REGISTERS = dict.fromkeys(
 
 
 @functools.cache
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled once for all sizes. Pass numbers that change in a tensor, or each value compiles it again."""
+def fused(function: Callable[..., Any], is_cheap: bool = True) -> Callable[..., Any]:
+    """Compiled once for all sizes. Pass numbers that change in a tensor, or each value compiles it again.
+
+    If it `is_cheap`, a value that several loops need is computed in each.
+    """
     # Otherwise the first call's size and threads decide how many every later one uses, in later runs too.
-    return torch.compile(function, dynamic=True, options={**_KEEP_IN_REGISTERS, "cpp.dynamic_threads": True})
+    options = {"cpp.dynamic_threads": True, **(_KEEP_IN_REGISTERS if is_cheap else {})}
+    return torch.compile(function, dynamic=True, options=options)
 
 
 @functools.cache
-def fused_for_format(function: Callable[..., Any]) -> Callable[..., Any]:
+def fused_for_format(function: Callable[..., Any], is_cheap: bool = True) -> Callable[..., Any]:
     """As `fused`, but compiled anew for each number that it is given, as shifts by a format's bits need."""
     import torch._dynamo
 
     dynamo: Any = torch._dynamo.config
-    return dynamo.patch(specialize_int=True, specialize_float=True)(fused(function))
+    return dynamo.patch(specialize_int=True, specialize_float=True)(fused(function, is_cheap))
 
 
 def seen_as_differentiable(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

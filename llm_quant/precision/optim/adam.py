@@ -23,7 +23,7 @@ class Adam(Optimizer):
     through an fp32 `"master"` copy, or by `"stochastic"` or `"nearest"` rounding, in which case a bf16
     weight's moments are bf16 and rounded the same way. `eight_bit` and `four_bit` pack the moments.
     On a GPU one launch updates all weights of a dtype. On a CPU, `compiled` makes the stochastic update of
-    bf16 weights one pass, and fuses the packing, by `torch.compile`.
+    bf16 weights one pass, by `torch.compile`.
     """
 
     is_elementwise = steps_in_parts = True
@@ -91,9 +91,7 @@ class Adam(Optimizer):
                 key = f"{self.seed}/{state['step']}/{label}"
                 if self._has_gpu_kernel(param):
                     on_gpu.setdefault((param.device, param.dtype, state["step"]), {})[param] = label
-                elif moments.is_packed(state):
-                    self._update_in_chunks(group, param, grad_factor, key)
-                elif _is_in_order(param) and param.dtype == torch.float32:
+                elif _is_in_order(param) and param.dtype == torch.float32 and not moments.is_packed(state):
                     in_place.append((param, param.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
                 elif self._has_one_pass(param):
                     one_pass.update(group, param, state, key, grad_factor, self.decoupled, self.probe)
@@ -148,8 +146,10 @@ class Adam(Optimizer):
             update(batch, *shared)
 
     def _has_one_pass(self, param: torch.Tensor) -> bool:
-        is_stochastic = self.state[param]["exp_avg"].dtype == torch.bfloat16 and self.update != "nearest"
-        return self.compiled and is_stochastic and param.is_cpu and _is_in_order(param)
+        rule, packing = self.update_rule(param.dtype, self.update), self._packing(param.numel())
+        is_suited = param.dtype == torch.bfloat16 and rule == "stochastic" and param.is_cpu
+        has_whole_blocks = packing is None or param.numel() % packing.block == 0
+        return self.compiled and is_suited and has_whole_blocks and _is_in_order(param)
 
     def _update_in_chunks(
         self, group: dict[str, Any], param: torch.Tensor, grad_factor: float, key: str
@@ -166,9 +166,9 @@ class Adam(Optimizer):
                 grad.mul_(grad_factor)
             stored = _moments_of(state, start, len(weight))
             if isinstance(stored, moments.Packed):
-                exact = moments.read(stored, len(weight), self.compiled)
+                exact = moments.read(stored, len(weight))
                 self._fused(group, [(weight, grad, *exact, state["step"])])
-                moments.write(stored, exact[0], exact[1], f"{key}/{start}", self.compiled)
+                moments.write(stored, exact[0], exact[1], f"{key}/{start}")
             else:
                 exact = [moment.float() for moment in stored]
                 self._fused(group, [(weight, grad, *exact, state["step"])])

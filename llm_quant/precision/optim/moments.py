@@ -9,6 +9,7 @@ Both round stochastically: a step changes a moment by far less than one level.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +17,10 @@ import torch.nn.functional as F
 
 from llm_quant.precision.formats.format import INT4, INT8, Format
 from llm_quant.precision.formats.stochastic import PERIOD, noise
-from llm_quant.precision.fusion import fused_for_format
 
 MIN_SIZE = 4096  # biases and gains are few, and sensitive
 _TINY = 1e-30  # stands in for the amax of an all-zero block
+_OFFSET = int(INT4.largest)  # makes a 4-bit code unsigned
 _RELEASED_BLOCK = 256
 
 
@@ -67,53 +68,60 @@ def part_of(state: dict[str, Any], start: int, size: int) -> Packed:
     return Packed(*(each[start // block : -(-(start + size) // block)] for each in whole))
 
 
-def read(packed: Packed, size: int, compiled: bool = False) -> list[torch.Tensor]:
+def read(packed: Packed, size: int) -> list[torch.Tensor]:
     """The mean and the square, flat and in fp32."""
-    decode = fused_for_format(_decode) if compiled else _decode
-    return [each.view(-1)[:size] for each in decode(packed.packing, *_detached(packed))]
+    return [each.view(-1)[:size] for each in decode(packed.packing, *as_bytes(packed))]
 
 
-def write(packed: Packed, mean: torch.Tensor, square: torch.Tensor, key: str, compiled: bool = False) -> None:
+def write(packed: Packed, mean: torch.Tensor, square: torch.Tensor, key: str) -> None:
     """`key` seeds the rounding."""
     packing, blocks = packed.packing, len(packed.mean_codes)
     size = blocks * packing.block
     moments = [each if len(each) == size else F.pad(each, (0, size - len(each))) for each in (mean, square)]
     noises = [noise(f"{key}/{name}", size, mean.device) for name in ("mean", "square")]
-    in_blocks = _detached([each.view(blocks, -1) for each in (*moments, *noises)])
-    encode = fused_for_format(_encode) if compiled else _encode
-    for target, values in zip(packed, encode(packing, *in_blocks), strict=True):
-        target.copy_(values.view(blocks, -1))
+    store(packed, encode(packing, *(each.view(blocks, -1) for each in (*moments, *noises))))
 
 
-def _detached(views: Any) -> list[torch.Tensor]:
-    """Or the compiler would look at what they are views of, and compile again."""
-    return [each.detach() for each in views]
+def as_bytes(packed: Packed) -> list[torch.Tensor]:
+    """With an int8 for each code. Shifting two bytes at once is many times as fast as `Format.decode`."""
+    if packed.packing.format.bits == 8:
+        return list(packed)
+    pairs = (each.to(torch.int16) for each in packed[:2])
+    return [*(((each | each << 4) & 0x0F0F).view(torch.int8) - _OFFSET for each in pairs), *packed[2:]]
+
+
+def store(packed: Packed, parts: Sequence[torch.Tensor]) -> None:
+    """The inverse of `as_bytes`."""
+    if packed.packing.format.bits == 4:
+        pairs = ((each + _OFFSET).view(torch.int16) for each in parts[:2])
+        parts = [*(each | each >> 4 for each in pairs), *parts[2:]]
+    for target, values in zip(packed, parts, strict=True):
+        target.copy_(values)
 
 
 def _root_of_level(packing: Packing, codes: torch.Tensor) -> torch.Tensor:
     return ((codes - packing.format.largest) * (packing.octaves_per_level / 2)).exp2()
 
 
-def _decode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def decode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     mean_codes, square_codes, mean_scales, square_scales = parts
-    shape = torch.Size((len(mean_codes), packing.block))
-    root = _root_of_level(packing, packing.format.decode(square_codes.flatten(), shape))
-    mean = packing.format.decode(mean_codes.flatten(), shape) * mean_scales * root
-    return mean, root * root * square_scales
+    root = _root_of_level(packing, square_codes.float())
+    return mean_codes.float() * mean_scales * root, root * root * square_scales
 
 
-def _encode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def encode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
     (mean, square, mean_noise, square_noise), grid, octaves = parts, packing.format, packing.octaves_per_level
     square_scales = square.amax(1, keepdim=True)
-    level = ((square / square_scales.clamp(min=_TINY)).log2() / octaves).clamp(min=-2 * grid.largest)
-    below = level.floor()
+    ratio = square / square_scales.clamp(min=_TINY)
+    below = (ratio.log2() / octaves).clamp(min=-2 * grid.largest).floor() + grid.largest
+    root = _root_of_level(packing, below)
     # The share of the way to the next level, in the square itself: rounding its logarithm would raise it.
-    share = (((level - below) * octaves).exp2() - 1) / (2**octaves - 1)
-    square_codes = grid.round(below + share + grid.largest, square_noise / PERIOD)
-    mean = mean / _root_of_level(packing, square_codes)
+    share = ((ratio / (root * root) - 1) / (2**octaves - 1)).clamp(0, 1)
+    square_codes = grid.round(below + share, square_noise / PERIOD)
+    mean = mean / torch.where(square_codes > below, root * 2 ** (octaves / 2), root)
     mean_scales = mean.abs().amax(1, keepdim=True).clamp(min=_TINY) / grid.largest
     mean_codes = grid.round(mean / mean_scales, mean_noise / PERIOD)
-    return grid.encode(mean_codes), grid.encode(square_codes), mean_scales, square_scales
+    return mean_codes.to(torch.int8), square_codes.to(torch.int8), mean_scales, square_scales
 
 
 def expand(state: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Adam on bf16 weights and moments with stochastic rounding, as one compiled pass over a CPU's memory."""
+"""Adam on bf16 weights with stochastic rounding, as one compiled pass over a CPU's memory."""
 
 import math
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from llm_quant.precision.formats.stochastic import PERIOD, as_integers, noise
-from llm_quant.precision.fusion import fused
+from llm_quant.precision.fusion import fused, fused_for_format
+from llm_quant.precision.optim import moments
 from llm_quant.precision.optim.protocol import UpdateProbe
 
 _CHUNK = 1 << 20  # elements a call: their noise must stay in the cache
+_PACKED_CHUNK = 1 << 19  # and so must the moments in fp32
 
 
 def update(
@@ -36,15 +38,33 @@ def update(
             group["eps"],
         ]
     )
-    tensors: list[Any] = [param, param.grad, state["exp_avg"], state["exp_avg_sq"]]
-    for index, chunk in enumerate(zip(*(each.view(-1).split(_CHUNK) for each in tensors), strict=True)):
-        weight, grad, mean, square = (each.detach() for each in chunk)
+    is_packed = moments.is_packed(state)
+    size = _PACKED_CHUNK if is_packed else _CHUNK
+    for index, start in enumerate(range(0, param.numel(), size)):
+        weight, grad = (_part(each, start, size) for each in (param, param.grad))
         noises = [noise(f"{key}/{index}/{which}", len(weight), param.device).detach() for which in range(3)]
+        stored: Any = (
+            moments.part_of(state, start, len(weight))
+            if is_packed
+            else [_part(state[name], start, size) for name in ("exp_avg", "exp_avg_sq")]
+        )
         if probe is not None:
+            mean, square = moments.read(stored, len(weight)) if is_packed else stored
             before, exact = weight.float(), _exact(weight, grad, mean, square, numbers)[0]
-        fused(_step)(weight, grad, mean, square, *noises, numbers)
+        if is_packed:
+            rows = [each.view(-1, stored.packing.block) for each in (weight, grad, *noises)]
+            operands = (each.detach() for each in (*rows, *moments.as_bytes(stored)))
+            step = fused_for_format(_packed_step, is_cheap=False)
+            moments.store(stored, step(stored.packing, numbers, *operands))
+        else:
+            fused(_step)(weight, grad, *stored, *noises, numbers)
         if probe is not None:
             probe(param, before, exact, weight)
+
+
+def _part(tensor: Any, start: int, size: int) -> torch.Tensor:
+    """Detached, or the compiler would look at what it is a view of, and compile again."""
+    return tensor.view(-1)[start : start + size].detach()
 
 
 def _exact(
@@ -64,4 +84,16 @@ def _step(
     *bits, numbers = rest
     exact = _exact(weight, grad, mean, square, numbers)
     for target, value, each in zip((weight, mean, square), exact, bits, strict=True):
-        target.copy_(((as_integers(value) + each) & -PERIOD).view(torch.float32))
+        _store(target, value, each)
+
+
+def _packed_step(packing: moments.Packing, numbers: torch.Tensor, *rest: torch.Tensor) -> Any:
+    weight, grad, bits, mean_bits, square_bits, *stored = rest
+    assert weight.shape[1] == packing.block  # which makes it a constant of the kernel
+    value, mean, square = _exact(weight, grad, *moments.decode(packing, *stored), numbers)
+    _store(weight, value, bits)
+    return moments.encode(packing, mean, square, mean_bits, square_bits)
+
+
+def _store(target: torch.Tensor, value: torch.Tensor, bits: torch.Tensor) -> None:
+    target.copy_(((as_integers(value) + bits) & -PERIOD).view(torch.float32))

@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_quant.precision import Adam
-from llm_quant.precision.optim import moments
+from llm_quant.precision.optim import moments, one_pass
 from tests.precision.tools import on_each_device, relative_error
 
 each_width = pytest.mark.parametrize("bits", [8, 4])
 
 
-def through_packing(mean, square, bits, key="0", compiled=False):
+def through_packing(mean, square, bits, key="0"):
     state = moments.zero_state(mean, moments.PACKINGS[bits])
-    moments.write(moments.part_of(state, 0, len(mean)), mean, square, key, compiled)
-    return moments.read(moments.part_of(state, 0, len(mean)), len(mean), compiled)
+    moments.write(moments.part_of(state, 0, len(mean)), mean, square, key)
+    return moments.read(moments.part_of(state, 0, len(mean)), len(mean))
 
 
 def uneven(size, device="cpu"):
@@ -87,11 +87,29 @@ def test_rare_tokens_learn_as_under_adam_and_unseen_ones_stay(bits):
 @pytest.mark.slow
 @pytest.mark.each_torch
 @each_width
-def test_compiled_packing_is_the_plain_one(bits):
-    exact = uneven(5000)
-    plain, compiled = (through_packing(*exact, bits, compiled=each) for each in (False, True))
-    for ours, theirs in zip(compiled, plain, strict=True):
-        assert ((ours - theirs).abs() > 1e-4 * theirs.abs()).float().mean() < 0.002  # rare ties
+def test_the_compiled_update_is_as_near_to_exact_adam_as_the_plain_one(bits, monkeypatch):
+    monkeypatch.setattr(one_pass, "_PACKED_CHUNK", 4096)
+    start, gradients = torch.randn(40, 256).bfloat16() / 50, torch.randn(6, 40, 256).bfloat16()
+
+    def change(dtype, **options):
+        weight = start.to(dtype, copy=True)
+        optimizer = Adam([weight], lr=0.01, weight_decay=0.1, **options)
+        for weight.grad in gradients.to(dtype):
+            optimizer.step(grad_factor=0.5)
+        return weight.float() - start
+
+    exact, packing = change(torch.float32), dict(eight_bit=bits == 8, four_bit=bits == 4)
+    plain, compiled = (change(torch.bfloat16, compiled=each, **packing) for each in (False, True))
+    assert not compiled.equal(plain)  # its noise is another
+    assert relative_error(compiled, exact) == pytest.approx(relative_error(plain, exact), rel=0.1)
+
+
+def test_four_bit_codes_are_laid_out_as_the_format_has_them():
+    grid = torch.randint(-7, 8, (2, 3, 128), dtype=torch.int8)
+    packed = moments.part_of(moments.zero_state(torch.zeros(384), moments.PACKINGS[4]), 0, 384)
+    moments.store(packed, [*grid, *packed[2:]])
+    assert packed.mean_codes.flatten().equal(packed.packing.format.encode(grid[0].float()))
+    assert torch.stack(moments.as_bytes(packed)[:2]).equal(grid)
 
 
 def test_the_first_releases_state_is_read_as_bitsandbytes_wrote_it():
