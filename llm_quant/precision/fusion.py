@@ -19,7 +19,7 @@ def fused(function: Callable[..., Any], is_cheap: bool = True) -> Callable[..., 
     If it `is_cheap`, a value that several loops need is computed in each.
     """
     # Otherwise the first call's size and threads decide how many every later one uses, in later runs too.
-    options = {"cpp.dynamic_threads": True, **(_KEEP_IN_REGISTERS if is_cheap else {})}
+    options: Any = {"cpp.dynamic_threads": True, **(_KEEP_IN_REGISTERS if is_cheap else {})}
     return torch.compile(function, dynamic=True, options=options)
 
 
