@@ -104,6 +104,21 @@ def test_the_compiled_update_is_as_near_to_exact_adam_as_the_plain_one(bits, mon
     assert relative_error(compiled, exact) == pytest.approx(relative_error(plain, exact), rel=0.1)
 
 
+@pytest.mark.parametrize(("bits", "least", "most"), [(8, 0.99, 1.01), (4, 1.2, 1.3)])
+def test_how_much_larger_rounding_makes_the_updates(bits, least, most):
+    """docs/memory.md gives these figures."""
+
+    def size(**packing):
+        weight, generator = torch.zeros(8192), torch.Generator().manual_seed(0)
+        optimizer = Adam([weight], lr=1, betas=(0.9, 0.95), **packing)
+        for _ in range(150):
+            weight.zero_().grad = torch.randn(8192, generator=generator) + 0.1
+            optimizer.step()
+        return weight.norm()
+
+    assert least < size(eight_bit=bits == 8, four_bit=bits == 4) / size() < most
+
+
 def test_four_bit_codes_are_laid_out_as_the_format_has_them():
     grid = torch.randint(-7, 8, (2, 3, 128), dtype=torch.int8)
     packed = moments.part_of(moments.zero_state(torch.zeros(384), moments.PACKINGS[4]), 0, 384)
