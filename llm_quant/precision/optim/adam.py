@@ -139,7 +139,11 @@ class Adam(Optimizer):
             size = _CHUNK[param.device.type]
             for start in range(0, param.numel(), size):
                 weight, grad = (each.view(-1)[start : start + size] for each in (param, param.grad))
-                before, exact, stored = weight.float(), weight.float(), _moments_of(state, start, len(weight))
+                before, exact, stored = (
+                    weight.float(),
+                    weight.float(),
+                    moments.stored_part(state, start, len(weight)),
+                )
                 update([Operands(weight, grad, exact, stored, key + start)], *shared)
                 self.probe(param, before, exact, weight)
         if batch:
@@ -164,7 +168,7 @@ class Adam(Optimizer):
             weight, grad = weights[part].float(), grads[part].float()
             if grad_factor != 1:
                 grad.mul_(grad_factor)
-            stored = _moments_of(state, start, len(weight))
+            stored = moments.stored_part(state, start, len(weight))
             if isinstance(stored, moments.Packed):
                 exact = moments.read(stored, len(weight))
                 self._fused(group, [(weight, grad, *exact, state["step"])])
@@ -244,12 +248,6 @@ class Adam(Optimizer):
 def _is_in_order(param: Any) -> bool:
     """Fused kernels pair elements by their place in memory, whatever the strides say."""
     return param.is_contiguous() and param.grad.is_contiguous()
-
-
-def _moments_of(state: dict[str, Any], start: int, size: int) -> tuple[torch.Tensor, ...]:
-    if moments.is_packed(state):
-        return moments.part_of(state, start, size)
-    return tuple(state[name].view(-1)[start : start + size] for name in ("exp_avg", "exp_avg_sq"))
 
 
 def _on_device(factor: float | torch.Tensor, device: torch.device) -> torch.Tensor:

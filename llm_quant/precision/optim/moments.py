@@ -68,6 +68,13 @@ def part_of(state: dict[str, Any], start: int, size: int) -> Packed:
     return Packed(*(each[start // block : -(-(start + size) // block)] for each in whole))
 
 
+def stored_part(state: dict[str, Any], start: int, size: int) -> tuple[torch.Tensor, ...]:
+    """Of the moments as they are kept, packed or not."""
+    if is_packed(state):
+        return part_of(state, start, size)
+    return tuple(state[name].view(-1)[start : start + size] for name in ("exp_avg", "exp_avg_sq"))
+
+
 def read(packed: Packed, size: int) -> list[torch.Tensor]:
     """The mean and the square, flat and in fp32."""
     return [each.view(-1)[:size] for each in decode(packed.packing, *as_bytes(packed))]

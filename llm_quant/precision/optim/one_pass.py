@@ -43,11 +43,7 @@ def update(
     for index, start in enumerate(range(0, param.numel(), size)):
         weight, grad = (_part(each, start, size) for each in (param, param.grad))
         noises = [noise(f"{key}/{index}/{which}", len(weight), param.device).detach() for which in range(3)]
-        stored: Any = (
-            moments.part_of(state, start, len(weight))
-            if is_packed
-            else [_part(state[name], start, size) for name in ("exp_avg", "exp_avg_sq")]
-        )
+        stored: Any = moments.stored_part(state, start, len(weight))
         if probe is not None:
             mean, square = moments.read(stored, len(weight)) if is_packed else stored
             before, exact = weight.float(), _exact(weight, grad, mean, square, numbers)[0]
@@ -57,7 +53,7 @@ def update(
             step = fused_for_format(_packed_step, is_cheap=False)
             moments.store(stored, step(stored.packing, numbers, *operands))
         else:
-            fused(_step)(weight, grad, *stored, *noises, numbers)
+            fused(_step)(weight, grad, *(each.detach() for each in stored), *noises, numbers)
         if probe is not None:
             probe(param, before, exact, weight)
 
