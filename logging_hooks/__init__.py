@@ -19,6 +19,7 @@ _EXPORTS = {
     "measure.phases": ["PhaseHook"],
     "measure.speed": ["SpeedHook"],
     "measure.trace": ["TraceHook"],
+    "measure.traffic": ["SentBytesHook"],
     "measure.weight_norms": ["WeightNormHook"],
     "parsing.logs": ["Throughput", "parse_log", "parse_throughput", "read_log"],
     "record": ["paused", "run_summary", "step_record"],

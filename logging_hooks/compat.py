@@ -21,6 +21,16 @@ WANDB_FLUSH_SECONDS, WANDB_NO_METADATA = "x_transaction_log_flush_interval", "x_
 _COLLECTIVE = re.compile(
     r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|(monitored_)?barrier)(_|$)"
 )
+# c10d's operators, by the kind of collective and the place of the argument that is sent. The group follows it.
+_SENDING = {
+    ("all_reduce", 0): ("allreduce_", "allreduce_coalesced_"),
+    ("all_gather", 1): ("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),
+    ("reduce_scatter", 1): ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+    ("all_to_all", 1): ("alltoall_", "alltoall_base_"),
+    ("broadcast", 0): ("broadcast_",),
+    ("reduce", 0): ("reduce_",),
+    ("send", 0): ("send",),
+}
 
 
 @contextlib.contextmanager
@@ -84,6 +94,26 @@ def time_waits(phase: Wrap, on_gpu: bool) -> Iterator[None]:
     wait = functools.partial(torch.ops._c10d_functional.wait_tensor.default._op_dk, general)
     with eager_waits, torch.library._scoped_library("_c10d_functional", "IMPL") as library:
         library.impl("wait_tensor", timed(wait), "CUDA" if on_gpu else "CPU")
+        yield
+
+
+@contextlib.contextmanager
+def watch_collectives(see: Callable[[str, list[Any], Any], None]) -> Iterator[None]:
+    """Calls `see(kind, tensors, group)`. It sits in the dispatcher, since DDP sends from C++."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    key = torch._C.DispatchKey.BackendSelect  # which every call passes, and no collective uses
+
+    def watched(kind: str, place: int, operator: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+        see(kind, tree_leaves(arguments[place]), torch.distributed.ProcessGroup.unbox(arguments[place + 1]))
+        return operator.redispatch(keys.remove(key), *arguments, **options)
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for (kind, place), names in _SENDING.items():
+            for name in names:
+                kernel = functools.partial(watched, kind, place, getattr(torch.ops.c10d, name).default)
+                library.impl(name, torch.compiler.disable(kernel), key.name, with_keyset=True)
         yield
 
 

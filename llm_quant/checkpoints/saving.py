@@ -75,6 +75,7 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
     """This rank's files with their checksums, and what they hold of each parameter."""
     tensors: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "optimizer": {}}
     pieces = {}
+    optimizer.partition.take_edits()
     for shard in optimizer.partition.shards:
         if not shard.owned or not shard.region.size:
             continue

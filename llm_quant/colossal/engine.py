@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from llm_quant.colossal.optimizer import QuantOptimizer
-from llm_quant.colossal.parallel.partition import FullPartition
+from llm_quant.colossal.parallel.fully_sharded import FullPartition
 from llm_quant.errors import InputError
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model

@@ -1,5 +1,6 @@
 """The optimizer that `QuantPlugin` returns: loss scaling, clipping, and no step on non-finite gradients."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -105,6 +106,10 @@ class QuantOptimizer(OptimizerWrapper):
         self._attach_gradients()
         super().clip_grad_by_value(clip_value, *args, **kwargs)
 
+    def exact_weights(self) -> contextlib.AbstractContextManager:
+        """Inside it, the model has its exact weights, even if they travel rounded. All ranks must enter."""
+        return self.partition.exact_weights()
+
     def get_grad_norm(self, norm_type: float = 2.0, **kwargs: Any) -> float | None:
         return self.grad_norm
 
@@ -123,6 +128,7 @@ class QuantOptimizer(OptimizerWrapper):
 
     def step(self) -> None:
         norm = self._norm() if self._measured is None else self._measured
+        self.partition.take_edits()
         self._check_masters()
         is_decided_on_device = self._update_by(self._grad_factor(norm))
         self._known_writes = self._writes()
@@ -132,6 +138,7 @@ class QuantOptimizer(OptimizerWrapper):
 
     def _end_step(self, norm: torch.Tensor) -> None:
         self.recipes.end_step()
+        self.partition.exchange.end_step()
         while self.after_update:
             self.after_update.pop(0)()
         (self.grad_norm,) = Reading(norm).values()
@@ -176,19 +183,21 @@ class QuantOptimizer(OptimizerWrapper):
             held += [shard.values, shard.values.grad, *self.optim.export_state(shard.values).values()]
         storages = [tensor.untyped_storage() for tensor in held if torch.is_tensor(tensor)]
         distinct = {storage.data_ptr(): storage.nbytes() for storage in storages}
-        return sum(distinct.values()) + self.partition.sum_bytes()
+        return sum(distinct.values()) + self.partition.other_bytes()
 
     def counters(self) -> dict[str, Any]:
         """The state that belongs to no parameter, fit for JSON."""
         kept = () if self.scaler is None else ("scale", "good_steps", "overflows")
         return {
             "skipped_steps": self.skipped_steps,
+            "exchanges": self.partition.exchange.steps,
             "scaler": {key: getattr(self.scaler, key) for key in kept},
             "histories": {name: history.to_json() for name, history in self.recipes.histories.items()},
         }
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         self.skipped_steps = counters["skipped_steps"]
+        self.partition.exchange.steps = counters.get("exchanges", 0)
         if self.scaler is not None:
             vars(self.scaler).update(counters["scaler"])
         load_histories(self.recipes.histories, counters.get("histories", {}))

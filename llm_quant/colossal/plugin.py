@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from colossalai.accelerator import get_accelerator
@@ -25,15 +27,13 @@ from torch.utils.data import DataLoader, Dataset
 from llm_quant.colossal.activations import SavedActivations
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
 from llm_quant.colossal.parallel import inner_plugins
-from llm_quant.colossal.parallel.partition import (
-    FullPartition,
-    Partition,
-    ReplicaPartition,
-    ZeroPartition,
-    shard_fully,
-)
+from llm_quant.colossal.parallel.between_stages import RoundedP2P
+from llm_quant.colossal.parallel.exchange import Exchange
+from llm_quant.colossal.parallel.fully_sharded import FullPartition, shard_fully
+from llm_quant.colossal.parallel.partition import Partition, ReplicaPartition
 from llm_quant.colossal.parallel.policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
+from llm_quant.colossal.parallel.zero import ZeroPartition
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.titans_gpt import locate_titans_shards
@@ -43,6 +43,7 @@ from llm_quant.compat.plugins import checkpoint_io
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
+from llm_quant.precision.communication import parse_communication
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
 from llm_quant.precision.layers.saved import parse_saved_activations
 from llm_quant.precision.optim.protocol import parse_step_in_backward
@@ -53,9 +54,9 @@ class QuantPlugin(PipelinePluginBase):
     """Puts recipes on a model's layers, keeps small updates to 16-bit weights, and scales an fp16 loss.
 
     `inner` distributes the model; by default that is DDP when there are several ranks. `quantization`,
-    `weight_update`, `saved_activations` and `step_in_backward` are as in a config file, and `loss_scale`
-    holds the arguments of `LossScaler`. The model's dtypes are left as they are. `weights` fills the
-    parameters, which a model on the meta device needs.
+    `weight_update`, `saved_activations`, `step_in_backward` and `communication` are as in a config file, and
+    `loss_scale` holds the arguments of `LossScaler`. The model's dtypes are left as they are. `weights` fills
+    the parameters, which a model on the meta device needs.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class QuantPlugin(PipelinePluginBase):
         weights: WeightSource | None = None,
         saved_activations: Any = None,
         step_in_backward: bool | str = False,
+        communication: Any = None,
     ) -> None:
         if inner is None and not is_alone():
             inner = inner_plugins.data_parallel()
@@ -84,6 +86,8 @@ class QuantPlugin(PipelinePluginBase):
                 f"step_in_backward is for one process, and {type(inner).__name__} holds gradients to send "
                 "them. Use ZeRO's stage 2, which frees them as they arrive."
             )
+        self.communication = inner_plugins.usable(inner, parse_communication("communication", communication))
+        self._partitions: weakref.WeakValueDictionary[int, Partition] = weakref.WeakValueDictionary()
 
     @property
     def stages(self) -> Any:
@@ -109,6 +113,7 @@ class QuantPlugin(PipelinePluginBase):
         activations = SavedActivations(model, self.saved_activations, bool(self.step_in_backward))
         wrapped, partition = self._distribute(model, shards)
         activations.watch(wrapped)
+        self._partitions[id(wrapped)] = partition
         assign_owners(partition.shards)
         if optimizer is not None:
             # A layout that cuts anything does so on every rank, so they all agree on this.
@@ -131,7 +136,7 @@ class QuantPlugin(PipelinePluginBase):
     def _distribute(
         self, model: nn.Module, shards: dict[nn.Parameter, Shard]
     ) -> tuple[ModelWrapper, Partition]:
-        inner, source = self.inner, self.weights
+        inner, source, exchange = self.inner, self.weights, Exchange(self.communication)
         if source is None and any(param.is_meta for param in shards):
             if not isinstance(model, Model):
                 raise InputError("The model is on the meta device: pass `weights` to QuantPlugin to fill it.")
@@ -147,7 +152,7 @@ class QuantPlugin(PipelinePluginBase):
             for buffer in model.buffers():  # FSDP wants them beside the parameters that it fills
                 buffer.data = buffer.data if buffer.is_meta else buffer.data.to(device)
             wrapped = shard_fully(inner, model, shards, source)
-            return wrapped, FullPartition(list(shards.values()), wrapped)
+            return wrapped, FullPartition(list(shards.values()), exchange, wrapped)
         if isinstance(inner, HybridParallelPlugin):
             if not isinstance(model, Model) or model.spec.refusal([Feature.TENSOR, Feature.PIPELINE]):
                 raise InputError(
@@ -158,7 +163,7 @@ class QuantPlugin(PipelinePluginBase):
         if isinstance(inner, HybridParallelPlugin):
             inner.custom_policy = None  # the caller may use it again, for another model
         held = [shards[param] for param in model.parameters()]
-        partition = _partition(inner, wrapped, held)
+        partition = _partition(inner, wrapped, held, exchange)
         if self.stages is not None:
             stage = self.stages.stage
             partition.tied = [copies[stage] for copies in wrapped.shared_params if stage in copies]
@@ -186,8 +191,12 @@ class QuantPlugin(PipelinePluginBase):
         return_outputs: bool = False,
     ) -> dict[str, Any]:
         assert isinstance(self.inner, HybridParallelPlugin), "a pipeline needs HybridParallelPlugin inside"
-        with self.no_sync(model, optimizer):
-            result = self.inner.scheduler.forward_backward_step(
+        schedule = self.inner.scheduler
+        link = schedule.comm
+        if (codec := self.communication.activations) and optimizer is not None:
+            link = RoundedP2P(link, codec, optimizer.partition.exchange)
+        with self.no_sync(model, optimizer), mock.patch.object(schedule, "comm", link):
+            result = schedule.forward_backward_step(
                 model, data_iter, criterion, optimizer, return_loss, return_outputs
             )
         if optimizer is not None and torch.is_grad_enabled() and model.require_grad_sync:
@@ -207,7 +216,16 @@ class QuantPlugin(PipelinePluginBase):
     control_precision = control_device = control_checkpoint_io = support_no_sync
 
     def get_checkpoint_io(self) -> CheckpointIO:
-        return checkpoint_io(self.inner or TorchDDPPlugin())
+        io = checkpoint_io(self.inner or TorchDDPPlugin())
+        save_model = io.save_model
+
+        def save_exact_model(model: ModelWrapper, *args: Any, **kwargs: Any) -> None:
+            partition = self._partitions.get(id(model))
+            with contextlib.nullcontext() if partition is None else partition.exact_weights():
+                save_model(model, *args, **kwargs)
+
+        io.save_model = save_exact_model
+        return io
 
     def support_lora(self) -> bool:
         return False
@@ -219,12 +237,14 @@ class QuantPlugin(PipelinePluginBase):
         return (self.inner or TorchDDPPlugin()).prepare_dataloader(dataset, batch_size, *args, **kwargs)
 
 
-def _partition(inner: Plugin | None, wrapped: ModelWrapper, held: list[Shard]) -> Partition:
+def _partition(
+    inner: Plugin | None, wrapped: ModelWrapper, held: list[Shard], exchange: Exchange
+) -> Partition:
     if isinstance(inner, LowLevelZeroPlugin):
         options = inner.zero_optim_kwargs
-        return ZeroPartition(held, inner.stage, options.get("dp_process_group"), options)
+        return ZeroPartition(held, exchange, inner.stage, options.get("dp_process_group"), options)
     if isinstance(inner, HybridParallelPlugin) and inner.zero_stage:
-        return ZeroPartition(held, inner.zero_stage, inner.dp_group, inner.zero_config)
+        return ZeroPartition(held, exchange, inner.zero_stage, inner.dp_group, inner.zero_config)
     if isinstance(wrapped.module, DistributedDataParallel):
-        return ReplicaPartition(held, wrapped.module)
-    return Partition(held)
+        return ReplicaPartition(held, exchange, wrapped.module)
+    return Partition(held, exchange)

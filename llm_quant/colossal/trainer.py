@@ -98,6 +98,7 @@ class Trainer(trainer.Trainer):
         try:
             self._call_hooks("after_hook_is_attached")
             self.engine.train()
+            self.engine.optimizer.partition.show_exact_weights(False)
             for hook in self.hooks:
                 self._open_hooks.append(hook)
                 hook.before_train(self)
@@ -106,6 +107,7 @@ class Trainer(trainer.Trainer):
                 self._rates.start(self.hooks)
             while self._cur_step < self._max_steps and not self._stopping:
                 self._run_epoch(train_dataloader, test_dataloader)
+            self.engine.optimizer.partition.show_exact_weights(True)
             run_summary(self)["status"] = "stopped" if self._cur_step < self._max_steps else "finished"
             while self._open_hooks:
                 self._open_hooks[0].after_train(self)
@@ -243,6 +245,17 @@ class Trainer(trainer.Trainer):
         """The mean loss per predicted token, over all ranks' batches."""
         self.engine.eval()
         self._call_hooks("before_test")
+        with self.engine.optimizer.exact_weights():
+            totals = self._score(loader)
+        self._call_hooks("after_test")
+        self._call_timer("reset", "Test-step")
+        self._call_timer("reset", "Test-epoch")
+        self.engine.train()
+        total, count = sum_over_ranks(totals).values()
+        return total / count
+
+    def _score(self, loader: Any) -> torch.Tensor:
+        """This rank's sum of losses, and its number of predicted tokens."""
         self._call_hooks("before_test_epoch")
         self._call_timer("start", "Test-epoch")
         batches, totals = iter(loader), []
@@ -258,12 +271,7 @@ class Trainer(trainer.Trainer):
             self._call_hooks("after_test_iter", output=(None, labels, loss))
         self._call_timer("stop", "Test-epoch", keep_in_history=True)
         self._call_hooks("after_test_epoch")
-        self._call_hooks("after_test")
-        self._call_timer("reset", "Test-step")
-        self._call_timer("reset", "Test-epoch")
-        self.engine.train()
-        total, count = sum_over_ranks(torch.stack(totals).sum(0)).values()
-        return total / count
+        return torch.stack(totals).sum(0)
 
     def _what_diverged(self) -> str:
         """Replays the last step. It changed no weight if it was not finite, so the fault is still there."""

@@ -1,8 +1,7 @@
 """What ColossalAI's sharding needs in order to keep a dtype per component, and to run on any backend."""
 
-import functools
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +14,6 @@ from colossalai.shardformer.layer import _operation
 from colossalai.zero.low_level import LowLevelZeroOptimizer
 from colossalai.zero.low_level.bookkeeping import TensorBucket
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 from llm_quant.compat.overlay import Overlay, rebind
 
@@ -29,11 +27,20 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
 
     The stock class refuses a CPU and mixed dtypes, and its step casts every weight to the first one's dtype.
     Buckets never span two groups, so a group per dtype keeps the reduction exact.
+
+    `reduce(grads, keep)` takes the place of its collectives. It gets a bucket's gradients by parameter, and
+    at some point calls `keep` with this rank's part of each mean.
     """
 
     def __init__(
-        self, params: Iterable[nn.Parameter], stage: int, group: dist.ProcessGroup | None, **options: Any
+        self,
+        params: Iterable[nn.Parameter],
+        stage: int,
+        group: dist.ProcessGroup | None,
+        reduce: Callable[[dict[nn.Parameter, torch.Tensor], Callable], None] | None = None,
+        **options: Any,
     ) -> None:
+        self._reduce = reduce
         by_dtype: dict[torch.dtype, list[nn.Parameter]] = {}
         for param in params:
             by_dtype.setdefault(param.dtype, []).append(param)
@@ -56,12 +63,29 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
 
     def _run_reduction(self) -> None:
         """A CPU has no second stream. With overlap, each bucket still goes as soon as it is full."""
+        if self._reduce is not None:
+            return self._hand_over(self._reduce)
         overlap = self._overlap_communication
         self._overlap_communication: bool = overlap and get_accelerator().name != "cpu"
         try:
             super()._run_reduction()
         finally:
             self._overlap_communication = overlap
+
+    def _hand_over(self, reduce: Callable) -> None:
+        (store,) = self.pg_to_bucket_store.values()
+        params, group_id = store._param_list, store.current_group_id
+        grads = {param: param.grad for param in params}
+        store.reset_all()
+        for param in params:
+            param.grad = None
+
+        def keep(parts: list[torch.Tensor]) -> None:
+            for param, part in zip(params, parts, strict=True):
+                self._add_grad(part, 1, group_id, id(param))
+
+        if grads:
+            reduce(grads, keep)
 
     def reduce_gradients(self) -> None:
         """All that passes have left, and have not sent on their way.
@@ -83,60 +107,29 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
             for param in params:
                 store = self.pid_to_grad_store[id(param)]
                 if parts := store.get_partitioned_gradients_by_param_id(group, id(param)):
-                    gradients[param] = parts[0 if self._partition_grads else store.local_rank]
+                    gradients[param] = parts[0 if len(parts) == 1 else store.local_rank]
         return gradients
 
+    def own_part(self, param: nn.Parameter) -> torch.Tensor:
+        """A flat view. The parameter is padded, so that all ranks' parts are of one size."""
+        return self.working_to_master_param[id(param)]
+
+    def all_parts(self, param: nn.Parameter) -> torch.Tensor:
+        return self._working_param_to_padded_working_param[param]
+
     @torch.no_grad()
-    def gather_weights(self) -> None:
-        for params in self._working_param_groups.values():
-            bucket = TensorBucket(self._reduce_bucket_size)
-            for param in params:
-                own = self.working_to_master_param[id(param)]
-                bucket.add_to_bucket(own, allow_oversize=True, write_back_tensor=param)
-                if bucket.is_full_or_oversized() or param is params[-1]:
+    def gather_weights(self, params: list[nn.Parameter]) -> None:
+        for dtype in dict.fromkeys(param.dtype for param in params):
+            bucket, alike = TensorBucket(self._reduce_bucket_size), [p for p in params if p.dtype == dtype]
+            for param in alike:
+                bucket.add_to_bucket(self.own_part(param), allow_oversize=True, write_back_tensor=param)
+                if bucket.is_full_or_oversized() or param is alike[-1]:
                     bucket.all_gather(self.param_to_pg[param])
 
 
-def fsdp_units(model: nn.Module) -> list[tuple[Any, Any]]:
-    """Each that has parameters of its own, with the flat tensor that holds this rank's part of them."""
-    units = FullyShardedDataParallel.fsdp_modules(model)
-    return [(unit, unit._flat_param) for unit in units if unit._flat_param is not None]
-
-
-def own_parts(flat: Any) -> Iterator[tuple[nn.Parameter, torch.Tensor, int]]:
-    """Each parameter, a view of this rank's part of it, and where in the flattened parameter that starts."""
-    for param, part in zip(flat._params, flat._shard_param_infos, strict=True):
-        # Not the parameter itself: FSDP leaves the outermost ones gathered after a validation.
-        values = flat.data.narrow(0, part.offset_in_shard or 0, part.numel_in_shard or 0)
-        yield param, values.detach(), part.intra_param_start_idx or 0
-
-
-def reduce_in_fp32(unit: FullyShardedDataParallel) -> None:
-    """`register_comm_hook` refuses the hybrid strategies, and takes all units or none."""
-    unit._comm_hook = functools.partial(_mean_in_fp32, unit)
-
-
-def _mean_in_fp32(unit: Any, state: None, grad: torch.Tensor, own: torch.Tensor | None = None) -> None:
-    """`own` gets this rank's part of the mean. A unit that is not sharded has none, and keeps the whole."""
-    mean = grad.float().div_(unit.world_size)
-    if own is None:
-        dist.all_reduce(mean, group=unit.process_group)
-    else:
-        whole, mean = mean, torch.empty_like(own, dtype=torch.float32)
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        scatter(mean, whole, group=unit.process_group)
-    if _is_hybrid(unit):
-        dist.all_reduce(mean.div_(unit._inter_node_pg.size()), group=unit._inter_node_pg)
-    (grad if own is None else own).copy_(mean)
-
-
-def data_parallel_ranks(unit: Any) -> int:
-    """How many ranks' gradients an FSDP unit averages."""
-    return unit.world_size * (unit._inter_node_pg.size() if _is_hybrid(unit) else 1)
-
-
-def _is_hybrid(unit: Any) -> bool:
-    return unit.sharding_strategy in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
+def all_gather_flat(whole: torch.Tensor, own: torch.Tensor, group: Any, async_op: bool = False) -> Any:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return gather(whole.view(-1), own.view(-1), group=group, async_op=async_op)
 
 
 def install() -> None:

@@ -10,6 +10,7 @@ from llm_quant.config import legacy
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SECONDS, MOST_SEQUENCES, MOST_WORKERS
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.errors import InputError
+from llm_quant.precision.communication import Communication, parse_communication
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.saved import parse_saved_activations
 from llm_quant.precision.optim.choose import read_optimizer
@@ -51,6 +52,7 @@ class RunConfig:
     saved_activations: Quantizer | None = _setting("SAVED_ACTIVATIONS", parse_saved_activations)  # noqa: RUF009
     step_in_backward: bool | str = _setting("STEP_IN_BACKWARD", parse_step_in_backward, False)
     parallel: Parallel = field(default_factory=Parallel)
+    communication: Communication = _setting("communication", parse_communication, Communication())  # noqa: RUF009
     timeout: float = _setting("TIMEOUT", partial(positive, most=MOST_SECONDS), 600.0)
     amp_mode: str | None = None
     loss_scale: dict[str, Any] = field(default_factory=dict)

@@ -80,6 +80,10 @@ class Trunk:
         # Other rates at the same length are what the branch is for. Those of another length stay a caveat.
         is_as_long = schedule["steps"] == now["schedule"]["steps"]
         earlier = {**self.metadata, "schedule": now["schedule"] if is_as_long else schedule}
+        sent, sending = (each["layout"].get("communication", {}) for each in (self.metadata, now))
+        if sent != sending:  # a precision, like the others
+            before["communication"] = sent
+            earlier["layout"] = {**earlier["layout"], "communication": sending}
         if (own := self.metadata.get("branch")) is not None:
             before[BRANCH] = {key: own[key] for key in ("step", "before")}
         identity = {key: value for key, value in ours.items() if key != STARTING_WEIGHTS}

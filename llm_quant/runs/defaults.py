@@ -16,6 +16,7 @@ DEFAULTS: dict[str, Any] = {
     "optimizer.four_bit": False,
     "SAVED_ACTIVATIONS": None,
     "STEP_IN_BACKWARD": False,
+    "layout.communication": {},
     "tf32": False,
     "deterministic": False,
 }

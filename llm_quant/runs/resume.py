@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _NEEDED = {"wandb_id", "schedule", "settings", "model", "layout", "devices", "data", "earlier_stages"}
 # How the names of these metrics start.
-COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "activation_bytes", "memory/")
+COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "activation_bytes", "sent_bytes", "memory/")
 
 
 def read_continuable(folder: RunFolder) -> Metadata | None:

@@ -15,7 +15,7 @@ from llm_quant.runs.schedule import Schedule
 
 Stage = dict[str, Any]
 
-SHAPING_THE_LOSS = ("schedule", "TF32", "fp16")
+SHAPING_THE_LOSS = ("schedule", "TF32", "fp16", "communication")
 SHAPING_THE_COST = (
     "layout",
     "devices",
@@ -35,6 +35,7 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
         "TF32": metadata.get("tf32", False),
         "fp16": given.get("fp16"),
         "layout": without_defaults(metadata["layout"], "layout."),
+        "communication": section(metadata, "layout").get("communication", {}),
         "devices": metadata["devices"],
         "COMPILE": bool(given.get("COMPILE") or metadata.get("compile")),
         "STEP_IN_BACKWARD": given.get("STEP_IN_BACKWARD") or False,

@@ -126,5 +126,5 @@ def test_zero_calls_no_deprecated_collective(world):
     weight = torch.nn.Parameter(torch.ones(4))
     zero = MixedDtypeZero([weight], stage=2, group=None)
     zero.backward(weight.square().sum())
-    zero.gather_weights()
+    zero.gather_weights([weight])
     assert zero.own_gradients()[weight].tolist() == [2.0] * 4

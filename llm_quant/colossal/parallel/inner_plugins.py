@@ -1,5 +1,6 @@
 """The ColossalAI plugins that `QuantPlugin` wraps: how to set them up, and what they must leave to it."""
 
+import logging
 from dataclasses import fields
 from typing import Any
 
@@ -14,19 +15,23 @@ from colossalai.booster.plugin import (
     TorchFSDPPlugin,
 )
 
+from llm_quant.colossal.world import is_alone
 from llm_quant.compat.plugins import INNER_PLUGINS, changed_arguments, over_group
 from llm_quant.errors import InputError
+from llm_quant.precision.communication import Communication
 from llm_quant.precision.optim.loss_scale import LossScaler
 from llm_quant.precision.optim.protocol import Optimizer
+
+logger = logging.getLogger(__name__)
 
 _LOSS_SCALE = [field.name for field in fields(LossScaler) if field.init]
 _SHARDFORMER = "It replaces layers of transformers' models, and a QuantGPT has its own."
 # Arguments that cannot take effect inside QuantPlugin, and what to do in their place.
 _UNSUPPORTED = {
     "max_norm": "Call optimizer.clip_grad_by_norm before each step.",
-    "fp8_communication": "In ColossalAI 0.5.0 it fails, gives wrong gradients or sends no less.",
+    "fp8_communication": 'Give QuantPlugin communication=dict(gradients="fp8").',
     "use_fp8": 'Give QuantPlugin quantization="fp8".',
-    "communication_dtype": "Gradients are sent in their own dtype, or in fp32 where their sum needs that.",
+    "communication_dtype": 'Give QuantPlugin communication=dict(gradients="bf16").',
     "cpu_offload": "",
     "overlap_allgather": "",
     "extra_dp_size": "",
@@ -109,6 +114,28 @@ def check(inner: Plugin | None) -> None:
         if argument in changed:
             message = f"QuantPlugin does not support {name}'s {argument}, so leave it out. {advice}"
             raise InputError(message.strip())
+
+
+def usable(inner: Plugin | None, communication: Communication) -> Communication:
+    """What the inner plugin never sends is refused."""
+    if communication and is_alone():
+        logger.warning("communication is not used: there is only one rank.")
+        return Communication()
+    is_hybrid = isinstance(inner, HybridParallelPlugin)
+    is_zero = isinstance(inner, LowLevelZeroPlugin | TorchFSDPPlugin) or getattr(inner, "zero_stage", 0)
+    has_data_ranks = not is_hybrid or getattr(inner, "dp_size", 1) > 1
+    needs = {
+        "gradients": (has_data_ranks, "more than one data-parallel rank"),
+        "weights": (is_zero and has_data_ranks, "ZeRO or FSDP, over more than one data-parallel rank"),
+        "activations": (getattr(inner, "pp_size", 1) > 1, "HybridParallelPlugin with a pp_size above 1"),
+    }
+    for kind in communication.names():
+        is_sent, what = needs[kind]
+        if not is_sent:
+            raise InputError(
+                f"This {type(inner).__name__} sends no {kind}: communication.{kind} needs {what}."
+            )
+    return communication
 
 
 def loss_scale(inner: Plugin | None, given: dict[str, Any]) -> dict[str, Any]:

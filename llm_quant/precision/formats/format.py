@@ -66,6 +66,10 @@ class Format:
         values = (magnitude - exponent) * (exponent + self.min_exponent).exp2()
         return torch.where(codes >= 2 ** (width - 1), -values, values)
 
+    def bytes_for(self, count: int) -> int:
+        """That `encode` gives for so many values."""
+        return count * self.dtype.itemsize if self.dtype is not None else math.ceil(count * self._width() / 8)
+
     def _width(self) -> int:
         """Of a packed code: `bits`, unless the grid needs more. Beyond a byte, whole nibbles."""
         steps = self.largest  # from 0 up

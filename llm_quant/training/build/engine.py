@@ -55,6 +55,7 @@ def build_engine(
         weights=None if is_whole else weights,
         saved_activations=config.saved_activations,
         step_in_backward=config.step_in_backward,
+        communication=layout.communication,
     )
     booster = Booster(plugin=plugin)
     boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))

@@ -11,6 +11,7 @@ from llm_quant.config.limits import MOST_RANKS, MOST_SEQUENCES
 from llm_quant.config.parallel import Parallel
 from llm_quant.errors import InputError, counted
 from llm_quant.models.protocol import Feature, Spec
+from llm_quant.precision.communication import Communication
 from llm_quant.training.check.user_code import has_own_loss
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Layout:
     batch_size: int  # sequences that a data-parallel rank loads at a time
     accumulation: int
     spec: Spec = field(compare=False, repr=False)  # the model as it runs in this layout
+    communication: Communication = field(default_factory=Communication)
 
     @property
     def world_size(self) -> int:
@@ -49,6 +51,7 @@ class Layout:
             "parallel": asdict(self.parallel),
             **sizes,
             "titans_layers": self.spec.cuts_itself,
+            "communication": self.communication.to_json(),
         }
 
     def __str__(self) -> str:
@@ -59,7 +62,8 @@ class Layout:
             f"tensor {parallel.tensor} ({str(parallel.mode).upper()})" if parallel.tensor > 1 else "",
             f"pipeline {parallel.pipeline}" if parallel.pipeline > 1 else "",
         ]
-        return " × ".join(filter(None, parts)) or "one process"
+        sending = f", sending {self.communication}" if self.communication else ""
+        return (" × ".join(filter(None, parts)) or "one process") + sending
 
 
 def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
@@ -80,7 +84,8 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
 
     data = world_size // parallel.ranks_per_replica
     accumulation = config.accumulation * splits
-    layout = Layout(data, parallel, batch_size, accumulation, in_tensor_mode(spec, parallel.mode))
+    sent = _communication(config, data)
+    layout = Layout(data, parallel, batch_size, accumulation, in_tensor_mode(spec, parallel.mode), sent)
     if layout.global_batch > MOST_SEQUENCES:
         raise InputError(
             f"BATCH_SIZE × gradient_accumulation × data-parallel ranks is {layout.global_batch:,}: "
@@ -92,6 +97,31 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
             "Use Adam, AdamW or SGD, or plain data parallelism."
         )
     return layout
+
+
+def _communication(config: RunConfig, data: int) -> Communication:
+    """What a layout never sends is refused. One process may still try a config that is meant for many."""
+    sent, parallel = config.communication, config.parallel
+    if sent.weights and not parallel.zero:
+        raise InputError(
+            "communication.weights is for ZeRO's gathers, and this layout sends no weights. "
+            "Set zero = dict(stage=1), or leave it out."
+        )
+    if sent.activations and parallel.pipeline == 1:
+        raise InputError(
+            "communication.activations is for what passes between pipeline stages, and there is one stage. "
+            "Set parallel.pipeline, or leave it out."
+        )
+    if sent and data == parallel.ranks_per_replica == 1:
+        logger.warning("communication is not used: there is only one rank.")
+        return Communication()
+    if data == 1 and (sent.gradients or sent.weights):
+        raise InputError(
+            f"communication.{'gradients' if sent.gradients else 'weights'} is for data-parallel ranks, and "
+            f"parallel takes all {parallel.ranks_per_replica}. Start {2 * parallel.ranks_per_replica} ranks "
+            "or more, or leave it out."
+        )
+    return sent
 
 
 def _bad_split(parallel: Parallel, batch_size: int) -> str | None:

@@ -20,6 +20,7 @@ from logging_hooks import (
     JsonlHook,
     PeakMemoryHook,
     PhaseHook,
+    SentBytesHook,
     SpeedHook,
     TensorBoardHook,
     TerminalHook,
@@ -43,6 +44,7 @@ def build_hooks(
             peak_tflops=metadata["peak_tflops"],
         ),
         PeakMemoryHook: {},
+        SentBytesHook: {},
         WeightNormHook: dict(every=1),
         TerminalHook: dict(console=console, log_steps=config.log_steps),
         WandBHook: dict(
