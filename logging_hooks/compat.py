@@ -21,7 +21,7 @@ WANDB_FLUSH_SECONDS, WANDB_NO_METADATA = "x_transaction_log_flush_interval", "x_
 _COLLECTIVE = re.compile(
     r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|(monitored_)?barrier)(_|$)"
 )
-# c10d's operators, by the kind of collective and the place of the argument that is sent. The group follows it.
+# c10d's operators, by the kind of collective and the place of the argument that is sent. Next is the group.
 _SENDING = {
     ("all_reduce", 0): ("allreduce_", "allreduce_coalesced_"),
     ("all_gather", 1): ("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),

@@ -5,7 +5,6 @@ import contextlib
 import multiprocessing.forkserver
 import os
 import pickle
-import sys
 import tempfile
 import time
 import weakref
@@ -95,7 +94,7 @@ class Ranks:
     def results(self, timeout=_TIMEOUT):
         """What the function returned on each rank."""
         assert not any(self.wait(timeout)), self.output
-        sys.stdout.write(self.output)
+        print(self.output, end="")
         return [pickle.loads(result.read_bytes()) for result in self._results]
 
 

@@ -18,6 +18,7 @@ from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.world import World, gather
 from llm_quant.errors import InputError, RunError
 from llm_quant.runs.folder import RunFolder, sync, write_json
+from logging_hooks import strict_json
 
 _PARTIAL = "partial"
 
@@ -120,6 +121,7 @@ def _commit(
         for name, piece in pieces.items():
             parameters[name].append(piece)
     manifest = {"format": stored.FORMAT, "step": step, **about, "files": files, "parameters": parameters}
+    manifest = stored.as_it_is_read(strict_json(manifest))
     write_json(partial / stored.MANIFEST, {"sha256": stored.manifest_digest(manifest), **manifest})
     sync(partial)
     if folder.metrics_file.exists():

@@ -51,11 +51,24 @@ def manifest_digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
+def as_it_is_read(manifest: dict[str, Any]) -> dict[str, Any]:
+    """JSON holds a number that is not finite as text. An optimizer may have one, such as an unset bound."""
+    return manifest | {key: _numbers(manifest[key]) for key in ("optimizer", "parameters") if key in manifest}
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_numbers(each) for each in value]
+    return float(value) if value in ("nan", "inf", "-inf") else value
+
+
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
+            self.manifest = as_it_is_read(json.loads((path / MANIFEST).read_bytes()))
             is_intact = self.manifest.pop("sha256") == manifest_digest(self.manifest)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             is_intact = False

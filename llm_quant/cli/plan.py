@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shlex
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_world_size(parser, "the job's ranks (default: the fewest that the layout takes)")
     add("--gpu", metavar="NAME", help="plan for this GPU, such as A40 or A100-80GB (default: this machine)")
     add_memory(parser)
+    add(
+        "--bandwidth",
+        type=_bytes_per_second,
+        metavar="RATE",
+        help="at which a rank can send, such as 10Gbit or 12GB/s, for the time that its traffic takes",
+    )
     add("--json", action="store_true", help="print the plan as JSON")
+
+
+def _bytes_per_second(text: str) -> float:
+    """Units are powers of 1000, as networks are sold. Their case counts, since Gb is not GB."""
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?)\s*([kKmMgGtT]?)(B|b|[bB]its?)(?:/s|ps)?", text.strip())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rate, such as 100Mbit, 10Gbit or 12GB/s")
+    return float(found[1]) * 1000 ** " KMGT".index(found[2].upper() or " ") / (1 if found[3] == "B" else 8)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,9 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
     setup = check_without_data(config, world_size)
     for notice in setup.notices:
         print_notice(notice)
-    if setup.layout.parallel.mode not in (None, "1d"):
-        print_notice("The bytes sent leave out the traffic of the 2D, 2.5D and 3D layers themselves.")
     plan = Planner(setup, target).summary()
+    if arguments.bandwidth:
+        plan["bandwidth_bytes_per_sec"] = arguments.bandwidth
+        plan["sending_time_s"] = plan["bytes_sent_per_step"] / arguments.bandwidth
     if target.device_type == "cuda":
         plan["caveat"] = _NEVER_CHECKED
     say(json.dumps(plan, indent=2) if arguments.json else "\n".join(_report(plan, setup)))
@@ -57,6 +73,9 @@ def _report(plan: dict[str, Any], setup: "Setup") -> list[str]:
     ]
     if by_kind:
         lines.append(f"sent    by a rank in a step: {by_kind}")
+    if "sending_time_s" in plan:
+        rate = f"{8e-9 * plan['bandwidth_bytes_per_sec']:g} Gbit/s"
+        lines.append(f"time    {plan['sending_time_s']:.3g} s a step to send, at {rate}, if nothing hides it")
     lines += ["", f"Memory of the fullest rank, on {plan['device']}:"]
     memory = {**plan["memory_bytes"], "reused": -plan["memory_bytes"]["reused"]}
     rows = [(kind, memory.pop(kind)) for kind in _STATE]

@@ -158,6 +158,7 @@ def summary_table(metadata: Metadata, summary: dict[str, Any]) -> Table:
         "mfu": (f"MFU{peak}{speed}", "{:.1f}%".format),
         "state_bytes": ("weights, gradients, optimizer", size),
         "activation_bytes": ("saved activations", size),
+        "sent_bytes": ("sent by a rank in a step", size),
         "peak_memory_bytes": ("peak memory", size),
         "memory/allocated_bytes": ("allocated between steps", size),
         "memory/reserved_bytes": ("reserved", size),

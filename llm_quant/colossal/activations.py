@@ -41,12 +41,12 @@ class SavedActivations:
     def __init__(self, model: nn.Module, quantizer: Quantizer | None, are_reused: bool = False) -> None:
         """They `are_reused` if a step may go backward twice."""
         self._model, self._quantizer, self._are_reused = model, quantizer, are_reused
-        self._is_hooked = quantizer is not None or are_reused
         self._shapes = {param.shape for param in model.parameters()}
         # A checkpointed block keeps only its input. What it recomputes is soon used, and stays exact.
         self._is_checkpointed = getattr(getattr(model, "spec", None), "checkpoint", False) or getattr(
             model, "is_gradient_checkpointing", False
         )
+        self._is_hooked = quantizer is not None or are_reused or self._is_checkpointed
         self._packed = WeakIdKeyDictionary()  # by storage, and then by the place in it
         self._alive: weakref.WeakSet[_Kept] = weakref.WeakSet()
         self._stack = contextlib.ExitStack()
@@ -110,8 +110,9 @@ class SavedActivations:
         if self._quantizer is not None or self._counts is not None:
             self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._keep, _Kept.__call__))
 
-    def _leave(self, *_: Any) -> None:
+    def _leave(self, wrapper: nn.Module, inputs: Any, outputs: Any) -> None:
         self._stack.close()
+        autograd.keep_gradient_hooks(self._model.parameters(), outputs)
         if self._counts is not None and torch.is_grad_enabled():
             storages = [tensor.untyped_storage() for kept in self._alive for tensor in kept.tensors]
             sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}

@@ -1,11 +1,13 @@
 """What autograd's graph tells of a tensor that it is about to save: where it came from."""
 
+import functools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 _SAME_VALUES = re.compile(
     r"(ToCopy|Clone|T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|AsStrided|Alias|Expand|Slice|Select"
@@ -63,6 +65,29 @@ class Checked(NamedTuple):
                 "modified by an inplace operation."
             )
         return self.tensor
+
+
+def keep_gradient_hooks(params: Iterable[torch.Tensor], outputs: Any) -> None:
+    """After a forward pass under hooks for saved tensors, which is how checkpointing works too.
+
+    A custom function then gets a stand-in for a weight that it saved. When torch 2.5 frees that, it silently
+    removes the weight's own gradient hooks. So each node that takes such a weight puts them back.
+    """
+    if not (hooked := {param for param in params if param._backward_hooks}):
+        return
+
+    def put_back(param: torch.Tensor, *_: Any) -> None:
+        param._backward_hooks = param._backward_hooks
+
+    waiting: list[Any] = [getattr(each, "grad_fn", None) for each in tree_leaves(outputs)]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            for earlier, _ in node.next_functions:
+                waiting.append(earlier)
+                if getattr(earlier, "variable", None) in hooked:
+                    node.register_hook(functools.partial(put_back, earlier.variable))
 
 
 def note_packed(tensor: torch.Tensor, reference: Callable[[], Restore | None]) -> None:

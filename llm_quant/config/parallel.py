@@ -28,6 +28,15 @@ class Parallel:
     def ranks_per_replica(self) -> int:
         return self.tensor * self.pipeline
 
+    @property
+    def grid_dimensions(self) -> int:
+        return {"2d": 2, "2.5d": 2, "3d": 3}.get(self.mode or "1d", 1)
+
+    @property
+    def grid_side(self) -> int:
+        """The tensor-parallel ranks along each dimension, if they fill a grid."""
+        return round((self.tensor / self.depth) ** (1 / self.grid_dimensions))
+
 
 def read_parallel(given: dict[str, Any]) -> Parallel:
     parallel = values.options("parallel", given["parallel"], ("pipeline", "tensor"))

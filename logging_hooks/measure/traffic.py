@@ -13,7 +13,7 @@ from logging_hooks.reduce import PerRankHook
 SENT = "sent_bytes"
 
 
-def sent_by(collective: str, size: int, group_size: int, backend: str) -> float:
+def sent_by(collective: str, size: float, group_size: int, backend: str) -> float:
     """What a rank sends, on average, for `size` bytes of its own. Sums and gathers run as rings."""
     others = (group_size - 1) / group_size
     is_gloo = backend == "gloo"

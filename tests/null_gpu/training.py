@@ -3,6 +3,7 @@
 import gc
 import json
 import tempfile
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -82,4 +83,7 @@ def count_steps(argv, steps=4, summary=None):
 
 def run_command(argv):
     torch.compiler.reset()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch may complain as it frees an earlier run's tensors
+        gc.collect()
     return main(argv)

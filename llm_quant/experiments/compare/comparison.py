@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
 from llm_quant.experiments.compare.results import Result, judge, memory_measure
-from llm_quant.experiments.compare.runs import SPEED, UNKNOWN, find_runs
+from llm_quant.experiments.compare.runs import SPEED, TRAFFIC, UNKNOWN, find_runs
 from llm_quant.experiments.compare.variants import Variant, group_variants
 from llm_quant.runs.identity import HISTORY
 
@@ -40,6 +40,10 @@ class Comparison:
     @property
     def baseline(self) -> Result:
         return self.results[0]
+
+    @property
+    def has_traffic(self) -> bool:
+        return any(result.costs[TRAFFIC] for result in self.results)
 
     def __getitem__(self, label: str) -> Result:
         return {result.label: result for result in self.results}[label]

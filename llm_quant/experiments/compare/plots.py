@@ -19,7 +19,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.history import Curve, History, mean_curve
 from llm_quant.experiments.compare.results import Result, memory_measure
-from llm_quant.experiments.compare.runs import MEMORY, SPEED, WHOLE
+from llm_quant.experiments.compare.runs import MEMORY, MODEL_MEMORY, SPEED, TRAFFIC, WHOLE
 from llm_quant.experiments.compare.table import level
 
 _STYLE: dict[Any, Any] = {
@@ -40,6 +40,12 @@ _STYLE: dict[Any, Any] = {
 }
 _BLUE, _ORANGE, _GREEN, _GREY, _BAND = "#1f63b0", "#c25e00", "#17853a", "#b8b8b8", "#e3f2e6"
 _LINES = ("#000000", *(colour for name, colour in TABLEAU_COLORS.items() if name != "tab:gray"))
+_COSTS = {  # a plot's title, and its axis
+    SPEED: ("speed: lower right", "{}"),
+    MEMORY: ("memory: lower left", "peak memory ({})"),
+    MODEL_MEMORY: ("memory: lower left", "model memory: state and activations ({})"),
+    TRAFFIC: ("traffic: lower left", "sent by a rank in a step ({})"),
+}
 _WIDTH = 10  # inches
 _MOST_NAMED = 64
 _LONGEST_NAME = 36
@@ -60,6 +66,7 @@ def draw_plots(comparison: Comparison) -> dict[str, str]:
             "gaps": _gaps(comparison),
             "speed": _loss_against(comparison, SPEED),
             "memory": _loss_against(comparison, memory_measure(comparison.results)),
+            "traffic": _loss_against(comparison, TRAFFIC),
             "curves": _curves(comparison),
         }
         return {name: _svg(figure) for name, figure in figures.items() if figure is not None}
@@ -164,7 +171,8 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     scale, unit = (1, "tokens/s") if cost == SPEED else (2**30, "GiB") if largest > 2**31 else (2**20, "MiB")
     figure = Figure((_WIDTH - 0.8, 3.2 if len(shown) < 6 else 4.6), dpi=72)
     axes = figure.add_axes((0, 0, 1, 1))
-    points, names, has_bytes = [], _names(comparison), cost != SPEED and len(shown) <= _MOST_NAMED / 2
+    points, names = [], _names(comparison)
+    has_bytes = cost not in (SPEED, TRAFFIC) and len(shown) <= _MOST_NAMED / 2
     for result in shown:
         gap, x = result.gap, (result.cost(cost) or 0) / scale
         y = gap.mean if gap else (result.val_loss or 0) - statistics.fmean(losses)
@@ -179,17 +187,16 @@ def _loss_against(comparison: Comparison, cost: str) -> Figure | None:
     left, right = axes.get_xlim()
     # At least a fifth of the largest value, or peaks that are all but equal would lie far apart.
     left, right = min(left, 0.85 * largest / scale), max(right, 1.05 * largest / scale)
-    axes.set_xlim(0 if cost == SPEED else max(0, left), right)
+    axes.set_xlim(0 if cost in (SPEED, TRAFFIC) else max(0, left), right)
     axes.set_ylim(axes.get_ylim())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    memory = "peak memory" if cost == MEMORY else "model memory: state and activations"
-    measure = unit if cost == SPEED else f"{memory} ({unit})"
+    what, measure = _COSTS[cost]
+    measure = measure.format(unit)
     axes.set_xlabel(f"{measure}; after each name, bytes per parameter" if has_bytes else measure)
     axes.set_ylabel(f"validation loss less the baseline's\n({gap_unit})")
     unnamed, absent = _label_points(axes, points), len(comparison.results) - len(shown)
     counts = {"unnamed": unnamed, "left out for lack of a figure": absent}
     notes = "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-    what = "speed: lower right" if cost == SPEED else "memory: lower left"
     _head(axes, f"Loss against {what} is better" + (f" ({notes})" if notes else ""))
     return figure
 

@@ -5,7 +5,7 @@ from typing import Any
 from llm_quant.experiments.compare.caveats import labels
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.results import UNDECIDED, Result, memory_measure
-from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, SPEED, UNKNOWN
+from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, SPEED, TRAFFIC, UNKNOWN
 
 ABSENT = "–"
 TEXT_COLUMNS = ("variant", "verdict", "kernels")
@@ -18,6 +18,7 @@ COST_COLUMNS = (
     "model memory",
     "peak memory",
     "bytes/param",
+    "sent/step",
     "kernels",
 )
 _BESIDE_LOGS = ("last loss", "s/step", "samples/s")  # many logs have no validation loss and no tokens/s
@@ -60,9 +61,10 @@ def figures(result: Result) -> dict[str, Any]:
 def cells(comparison: Comparison) -> list[dict[str, str]]:
     """The rows for people, by column heading."""
     rows = [_cells(result, comparison) for result in comparison.results]
-    if any(result.variant.origin for result in comparison.results):
-        return rows
-    return [{column: text for column, text in row.items() if column not in _BESIDE_LOGS} for row in rows]
+    hidden = [] if any(result.variant.origin for result in comparison.results) else list(_BESIDE_LOGS)
+    if not comparison.has_traffic:
+        hidden.append("sent/step")
+    return [{column: text for column, text in row.items() if column not in hidden} for row in rows]
 
 
 def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
@@ -97,6 +99,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         "model memory": show(MODEL_MEMORY, _size(row[MODEL_MEMORY] or 0)),
         "peak memory": show(MEMORY, _size(row[MEMORY] or 0)),
         "bytes/param": show("bytes_per_param", "{:.1f}"),
+        "sent/step": show(TRAFFIC, _size(row[TRAFFIC] or 0)),
         "kernels": _KERNELS[result.native],
     }
 
@@ -113,6 +116,8 @@ def level(comparison: Comparison) -> str:
 def _size(count: float) -> str:
     if count >= 2**30:
         return f"{count / 2**30:,.2f} GiB"
+    if count < 2**20 / 100:
+        return f"{count / 2**10:.3g} KiB"
     return f"{count / 2**20:,.0f} MiB" if count >= 99.5 * 2**20 else f"{count / 2**20:.3g} MiB"
 
 
@@ -127,6 +132,8 @@ def legend(comparison: Comparison) -> list[str]:
         lines.append(
             "Model memory is weights, gradients, optimizer state and saved activations, on one rank."
         )
+    if comparison.has_traffic:
+        lines.append("Sent/step is what the busiest rank sends to the others in a step.")
     if any(each.verdict == UNDECIDED for each in results):
         lines.append(f"Undecided: the interval holds 0, but reaches beyond ±{comparison.tolerance:g}.")
     causes = {
@@ -151,6 +158,8 @@ def advice(comparison: Comparison) -> list[str]:
         lines = [f"No variant is shown to be {within}, so none is recommended."]
     else:
         lines = [f"Fastest {within}: {_fastest(comparison)}", f"Smallest {within}: {_smallest(comparison)}"]
+    if chosen.within and comparison.has_traffic:
+        lines.append(f"Least traffic {within}: {_quietest(comparison)}")
     if chosen.undecided:
         lines.append(f"More seeds are needed to tell whether these are {within}: {labels(chosen.undecided)}.")
     return lines
@@ -176,6 +185,14 @@ def _smallest(comparison: Comparison) -> str:
     emulated = " It is emulated here." if best.native is False else ""
     tied = f" About as small: {labels(ties)}." if ties else ""
     return f"{best.label}. {takes} {amount}{state}.{emulated}{tied}"
+
+
+def _quietest(comparison: Comparison) -> str:
+    if not (sending := [each for each in comparison.recommendation.within if each.costs[TRAFFIC]]):
+        return "none, since each such variant is one process."
+    best = min(sending, key=lambda each: each.cost(TRAFFIC) or 0)
+    amount = _size(best.cost(TRAFFIC) or 0)
+    return f"{best.label}. A rank sends {amount} a step{_ratio(best, comparison.baseline, TRAFFIC)}."
 
 
 def _ratio(result: Result, baseline: Result, cost: str) -> str:

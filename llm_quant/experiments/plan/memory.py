@@ -1,5 +1,6 @@
 """A rank's memory by kind, at the moment of a step at which it is highest."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _BUCKET_HOLES = 3  # that ZeRO's buffers leave, in buckets
 _LARGEST_IN_HEAP = 32 * MIB  # under ZeRO: see `keep_freed_memory`
 _CUBLAS = 64 * MIB  # its workspaces come from PyTorch's allocator
 _ZERO_BUCKET = 12 * 2**20  # elements
+_DDP_BUCKET = 25 * MIB
+_MESSAGES = 4  # two buckets are under way, each with what it sends and what it receives
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     # ZeRO shares out the optimizer's state from stage 1, the gradients from 2, and the weights at 3.
     shares, gradient_shares, weight_shares = (layout.data if zero >= n else 1 for n in (1, 2, 3))
     weights, gradients = bytes_of(stage.weights) // weight_shares, bytes_of(stage.weights) // gradient_shares
+    if layout.communication.weights and zero < 3:  # the exact copy of its own part
+        weights += (
+            bytes_of(Counter({each: n for each, n in stage.weights.items() if each.is_matrix})) // shares
+        )
     optimizer = sum(
         count * _optimizer_bytes(config, weight, -(-weight.size // shares))
         for weight, count in stage.weights.items()
@@ -170,7 +177,18 @@ def _update_working(batch: MicroBatch, stage: Stage) -> int:
     if batch.setup.config.optimizer.sample.widens_all_gradients:
         elements = stage.narrow_size + 2 * max(weight.size for weight in stage.weights)
         temporaries = FP32 * elements // (layout.data if layout.parallel.zero else 1)
-    return max(3 * _bucket(batch, stage) + _widened(batch, stage), temporaries)
+    extra = _messages if layout.communication.gradients else _widened
+    return max(3 * _bucket(batch, stage) + extra(batch, stage), temporaries)
+
+
+def _messages(batch: MicroBatch, stage: Stage) -> int:
+    """Where gradients travel rounded: the largest bucket's codes, and under DDP its copy in rows."""
+    layout, largest = batch.settings.layout, max(stage.weights, key=lambda weight: weight.size)
+    codec, itemsize = layout.communication.gradients, largest.dtype.itemsize
+    assert codec is not None
+    ddp_bucket = min(max(largest.size * itemsize, _DDP_BUCKET), bytes_of(stage.weights))
+    copy = 0 if layout.parallel.zero else ddp_bucket
+    return copy + _MESSAGES * codec.rows_in((copy or _bucket(batch, stage)) // itemsize) * codec.row_bytes
 
 
 def _widened(batch: MicroBatch, stage: Stage) -> int:

@@ -22,6 +22,7 @@ class Weight(NamedTuple):
     size: int
     dtype: torch.dtype
     is_cut: bool
+    is_matrix: bool = True
 
     def part(self, tensor: int) -> int:
         return self.size // tensor if self.is_cut else self.size
@@ -66,7 +67,7 @@ class Shape:
         for name, param in model.named_parameters():
             part = "blocks" if param in in_blocks else "embedding" if param in in_embedding else "output"
             is_cut = name.endswith(_CUT_BIASES) or (param.dim() > 1 and "position" not in name)
-            parts[part][Weight(param.numel(), param.dtype, is_cut)] += 1
+            parts[part][Weight(param.numel(), param.dtype, is_cut, param.dim() > 1)] += 1
         linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
         # A mixture of experts sends a token through only some of them.
         multiplied = spec.flops_per_token(0) // 6 - head.numel()

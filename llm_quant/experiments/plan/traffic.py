@@ -1,44 +1,113 @@
-"""The bytes that a rank sends in one step, if its collectives run as rings."""
+"""The bytes that a rank sends in one step, counted as `SentBytesHook` counts a run's."""
 
-from llm_quant.experiments.plan.activations import MicroBatch
-from llm_quant.experiments.plan.shape import Stage, bytes_of
+import functools
+from collections import Counter
+
+from llm_quant.experiments.plan.activations import FP32, MicroBatch
+from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
+from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.optim.sums import FEW_RANKS, FEW_TENSOR_RANKS, sum_dtype
+from logging_hooks.measure.traffic import sent_by
 
 
 def stage_traffic(batch: MicroBatch, stage: Stage) -> dict[str, int]:
-    """By kind of parallelism. The 2D, 2.5D and 3D layers' own traffic is not counted, so it is absent."""
+    """By kind of parallelism."""
     layout, parallel = batch.settings.layout, batch.settings.layout.parallel
-    sent = {}
+    sent: dict[str, float] = {}
     if layout.data > 1:
-        sent["data"] = _data(batch, stage)
-    if parallel.mode == "1d":
-        ends = (stage.index == 0) + stage.is_last  # the embedding and the head have one each
-        all_reduces = stage.blocks * (6 if batch.settings.checkpoint else 4) + ends
-        dtype = batch.setup.spec.decoder_dtype
-        widening = sum_dtype(dtype, parallel.tensor, FEW_TENSOR_RANKS).itemsize // dtype.itemsize
-        each = 2 * _gather(batch.hidden * widening, parallel.tensor)
-        sent["tensor"] = batch.settings.passes * all_reduces * each
+        reductions = batch.settings.passes if parallel.zero > 1 else 1
+        sent["data"] = reductions * _gradients(batch, stage) + _weights(batch, stage)
+    if parallel.tensor > 1:
+        sent["tensor"] = batch.settings.passes * (_line if parallel.mode == "1d" else _grid)(batch, stage)
     if parallel.pipeline > 1:
         neighbours = (stage.index > 0) + (not stage.is_last)
         tied = batch.table if batch.shape.is_tied and neighbours == 1 else 0
-        sent["pipeline"] = batch.settings.passes * neighbours * batch.hidden + tied
-    return sent
+        hidden = batch.hidden
+        if codec := layout.communication.activations:
+            hidden = codec.rows_in(batch.tokens * batch.setup.spec.hidden_size) * codec.row_bytes
+        sent["pipeline"] = batch.settings.passes * neighbours * hidden + tied
+    return {kind: round(count) for kind, count in sent.items()}
 
 
-def _data(batch: MicroBatch, stage: Stage) -> int:
-    layout, parallel = batch.settings.layout, batch.settings.layout.parallel
-    gather = _gather(bytes_of(stage.weights), layout.data)
-    widening = 2 * stage.narrow_size if layout.data > FEW_RANKS else 0  # many ranks sum in fp32
-    all_reduce = 2 * _gather(bytes_of(stage.weights) + widening, layout.data)
-    # gloo has no reduce-scatter of its own.
-    scatter = all_reduce if batch.device_type == "cpu" else all_reduce // 2
-    if parallel.zero < 2:
-        return all_reduce + gather * parallel.zero
-    if parallel.zero == 2:
-        return batch.settings.passes * scatter + gather
-    again = _gather(bytes_of(batch.shape.blocks), layout.data)  # for the backward pass
-    return batch.settings.passes * (gather + again + scatter)
+def _sent(batch: MicroBatch, ranks: int, collective: str, size: float) -> float:
+    return sent_by(collective, size, ranks, "gloo" if batch.device_type == "cpu" else "nccl")
 
 
-def _gather(size: int, ranks: int) -> int:
-    return size * (ranks - 1) // ranks
+def _gradients(batch: MicroBatch, stage: Stage) -> float:
+    layout, zero = batch.settings.layout, batch.settings.layout.parallel.zero
+    send = functools.partial(_sent, batch, layout.data)
+    if (codec := layout.communication.gradients) is None:
+        widening = 2 * stage.narrow_size if layout.data > FEW_RANKS else 0  # many ranks sum in fp32
+        return send("all_reduce" if zero < 2 else "reduce_scatter", bytes_of(stage.weights) + widening)
+    if zero:
+        return send("all_to_all", layout.data * _own_message(codec, stage.weights, batch))
+    rows = sum(count * codec.rows_in(weight.size) for weight, count in stage.weights.items())
+    own = -(-rows // layout.data) * codec.row_bytes
+    return send("all_to_all", layout.data * own) + send("all_gather", own)
+
+
+def _weights(batch: MicroBatch, stage: Stage) -> float:
+    layout, zero = batch.settings.layout, batch.settings.layout.parallel.zero
+    send, codec = functools.partial(_sent, batch, layout.data), layout.communication.weights
+
+    def gather(weights: Counter[Weight]) -> float:
+        if codec is None:
+            return send("all_gather", bytes_of(weights) / layout.data)
+        vectors = Counter({weight: count for weight, count in weights.items() if not weight.is_matrix})
+        if zero == 3:
+            exact, rounded = send("all_reduce", bytes_of(vectors)), weights
+        else:
+            exact, rounded = send("all_gather", bytes_of(vectors) / layout.data), weights - vectors
+        return exact + send("all_gather", _own_message(codec, rounded, batch))
+
+    if zero == 3:  # the blocks again, for the backward pass
+        return batch.settings.passes * (gather(stage.weights) + gather(batch.shape.blocks))
+    return gather(stage.weights) if zero else 0
+
+
+def _own_message(codec: Codec, weights: Counter[Weight], batch: MicroBatch) -> int:
+    """A rank's parts, in whole rows. ZeRO 3 cuts a block as one tensor, and the other stages cut each."""
+    layout = batch.settings.layout
+    if layout.parallel.zero == 3:
+        size = sum(count * weight.size for weight, count in weights.items())
+        return (codec.rows_in(size // layout.data) + batch.shape.depth // 2) * codec.row_bytes
+    rows = sum(count * codec.rows_in(-(-weight.size // layout.data)) for weight, count in weights.items())
+    return rows * codec.row_bytes
+
+
+def _line(batch: MicroBatch, stage: Stage) -> float:
+    """1D, in one pass."""
+    ranks, dtype = batch.settings.layout.parallel.tensor, batch.setup.spec.decoder_dtype
+    ends = (stage.index == 0) + stage.is_last  # the embedding and the head have one each
+    all_reduces = stage.blocks * (6 if batch.settings.checkpoint else 4) + ends
+    widening = sum_dtype(dtype, ranks, FEW_TENSOR_RANKS).itemsize // dtype.itemsize
+    normalizers = _sent(batch, ranks, "all_gather", FP32 * batch.tokens) if stage.is_last else 0
+    return all_reduces * _sent(batch, ranks, "all_reduce", batch.hidden * widening) + normalizers
+
+
+def _grid(batch: MicroBatch, stage: Stage) -> float:
+    """2D, 2.5D and 3D, in one pass. They pass blocks of each matmul's operands along the grid's lines."""
+    parallel, spec, tokens = batch.settings.layout.parallel, batch.setup.spec, batch.tokens
+    hidden, mlp, vocabulary = spec.hidden_size, spec.mlp_size, spec.vocab_size
+    side = parallel.grid_side
+    linears = [(hidden, 3 * hidden), (hidden, hidden), (hidden, mlp), (mlp, hidden)]
+    weights = stage.blocks * sum(inputs * outputs for inputs, outputs in linears)
+    inputs, outputs = (stage.blocks * tokens * sum(widths) for widths in zip(*linears, strict=True))
+    table, logits, embedded = vocabulary * hidden, tokens * vocabulary, tokens * hidden
+    again = batch.settings.checkpoint  # the blocks' forward pass
+    if parallel.mode == "3d":
+        once = weights + inputs + outputs + 2 * table + logits + 3 * embedded
+        counts = {
+            "all_gather": (once + again * (weights + inputs)) / side**3,
+            "reduce_scatter": (once + again * outputs) / side**2,
+        }
+    else:
+        once = weights + inputs + table + logits
+        counts = {
+            "broadcast": (2 * once + again * (weights + inputs)) / side,
+            "reduce": once / side,
+            "reduce_scatter": embedded / side,
+            "all_gather": embedded / side**2,
+        }
+    itemsize = spec.decoder_dtype.itemsize
+    return sum(_sent(batch, side, collective, count * itemsize) for collective, count in counts.items())

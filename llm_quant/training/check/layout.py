@@ -167,9 +167,8 @@ def _misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) ->
         )
     if parallel.pipeline > spec.depth:
         return f"parallel.pipeline = {parallel.pipeline} is more than model.depth = {spec.depth}."
-    power = {"1d": 1, "3d": 3}.get(mode, 2)
-    side = round((tensor / parallel.depth) ** (1 / power))
-    if side**power * parallel.depth != tensor or side == 1 < tensor:
+    side = parallel.grid_side
+    if side**parallel.grid_dimensions * parallel.depth != tensor or side == 1 < tensor:
         return f'parallel.tensor.size = {tensor}: mode "{mode}" needs {_GRIDS[mode]}.'
     matrix = side if mode == "1d" else side * side
     divisors = {

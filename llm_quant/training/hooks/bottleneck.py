@@ -106,7 +106,17 @@ def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
             ),
         }
     elif name == "all_reduce":
+        sent = layout.communication
+        kinds = {
+            "gradients": layout.data > 1,
+            "weights": layout.parallel.zero > 0,
+            "activations": layout.parallel.pipeline > 1,
+        }
+        unset = [kind for kind, is_sent in kinds.items() if is_sent and kind not in sent.names()]
+        formats = ", ".join(f'{kind}="int8"' for kind in unset)
+        setting = f"{formats} in communication" if sent else f"communication = dict({formats})"
         ideas = {
+            f"{setting}, which sends fewer bytes": bool(unset),
             "a larger NUM_MICRO_BATCHES, which keeps the stages busy": layout.parallel.pipeline > 1,
             "less tensor parallelism": layout.parallel.tensor > 1,
             "zero.stage = 1, if the model fits": layout.parallel.zero > 1,
