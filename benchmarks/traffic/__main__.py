@@ -55,9 +55,10 @@ def link_table() -> list[str]:
     rate = 8 * size / (unthrottled * EXCHANGE_SHARE / (1 - EXCHANGE_SHARE))
     found = {name: time_steps(name, rate) for name in CONTENDERS if name != FEEDBACK}
     plain_seconds, plain_size = found[PLAIN]
+    share = 1 - unthrottled / plain_seconds
     return [
         f"fp32 sends {plain_size / 2**20:.1f} MiB a step. A step takes {unthrottled:.2f} s unthrottled and "
-        f"{plain_seconds:.2f} s at {rate / 1e6:.0f} Mbit/s, so the link is {1 - unthrottled / plain_seconds:.0%}.",
+        f"{plain_seconds:.2f} s at {rate / 1e6:.0f} Mbit/s, so the link is {share:.0%}.",
         "",
         "| gradients | bytes | speed |",
         "|---|--:|--:|",

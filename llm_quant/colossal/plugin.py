@@ -39,7 +39,7 @@ from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.titans_gpt import locate_titans_shards
 from llm_quant.colossal.world import is_alone
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
-from llm_quant.compat.plugins import checkpoint_io
+from llm_quant.compat.plugins import checkpoint_io, expect_shapes_of
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
@@ -192,12 +192,13 @@ class QuantPlugin(PipelinePluginBase):
     ) -> dict[str, Any]:
         assert isinstance(self.inner, HybridParallelPlugin), "a pipeline needs HybridParallelPlugin inside"
         schedule = self.inner.scheduler
-        link = schedule.comm
+        batch, link = next(data_iter), schedule.comm
+        expect_shapes_of(batch, schedule)
         if (codec := self.communication.activations) and optimizer is not None:
             link = RoundedP2P(link, codec, optimizer.partition.exchange)
         with self.no_sync(model, optimizer), mock.patch.object(schedule, "comm", link):
             result = schedule.forward_backward_step(
-                model, data_iter, criterion, optimizer, return_loss, return_outputs
+                model, iter([batch]), criterion, optimizer, return_loss, return_outputs
             )
         if optimizer is not None and torch.is_grad_enabled() and model.require_grad_sync:
             optimizer.partition.end_pipeline_round(model)

@@ -1,5 +1,6 @@
 """The insides of PyTorch's FSDP: where a unit's parameters lie, and how it reduces and gathers them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,12 +29,20 @@ def own_parts(flat: Any) -> Iterator[tuple[nn.Parameter, torch.Tensor, int]]:
 
 
 def spans(flat: Any) -> Iterator[tuple[torch.Size, int]]:
-    """Each parameter's shape, and where it starts in the gathered flat tensor."""
+    """Each parameter's shape, and where it starts in the gathered flat tensor.
+
+    The padding between them, which FSDP fills with 42, counts as a vector.
+    """
     shapes, start = iter(flat._shapes), 0
     for size, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
-        if not is_padding:
-            yield next(shapes), start
+        yield torch.Size([size]) if is_padding else next(shapes), start
         start += size
+
+
+def mend_offloading(unit: Any) -> None:
+    """To save, FSDP moves the gathered weights to the CPU and frees the original, which there is the same."""
+    if unit._handle.device.type == "cpu":
+        unit._handle.to_cpu = contextlib.nullcontext
 
 
 def is_sharded(unit: Any) -> bool:

@@ -14,6 +14,7 @@ from colossalai.booster.plugin import (
     TorchFSDPPlugin,
 )
 from colossalai.checkpoint_io import CheckpointIO
+from torch.utils._pytree import tree_leaves
 
 from llm_quant.errors import InputError
 
@@ -34,6 +35,15 @@ def with_fsdp_options(plugin: TorchFSDPPlugin, **options: Any) -> TorchFSDPPlugi
     own = copy.copy(plugin)
     own.fsdp_kwargs = {**plugin.fsdp_kwargs, **options}
     return own
+
+
+def expect_shapes_of(batch: Any, schedule: Any) -> None:
+    """A pipeline's stages tell each other their shapes once, and would misread a batch of another length."""
+    shapes = [leaf.shape for leaf in tree_leaves(batch) if torch.is_tensor(leaf)]
+    if shapes != vars(schedule).get("known_shapes"):
+        schedule.known_shapes = shapes
+        schedule.send_tensor_metadata = schedule.send_grad_metadata = True
+        schedule.tensor_metadata_recv = schedule.grad_metadata_recv = None
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:

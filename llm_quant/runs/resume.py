@@ -135,6 +135,11 @@ class Resume:
         logger.warning(f"Continuing after step {self.step:,}.")
         if changes := self._schedule.changes_from(self._before):
             logger.warning(f"The schedule changes from here on: {', '.join(changes)}.")
+        if "communication" in changed_conditions(self.earlier, self.now):
+            was, now = (each["layout"]["summary"] for each in (self.earlier, self.now))
+            logger.warning(
+                f"The precision of communication changes from here on: it was {was}, and is {now}."
+            )
         if self._has_other_start:
             logger.warning("The weights behind INIT_FROM have changed. The run goes on from its checkpoint.")
 

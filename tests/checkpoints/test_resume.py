@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 import torch
 
-from llm_quant.checkpoints.stored import manifest_digest
+from llm_quant.checkpoints.stored import Checkpoint, manifest_digest
 from llm_quant.runs.folder import RunFolder
 from tests.train import DROPOUT, TEXT, Folder, assert_same_weights, start, train, with_hook
 from tests.wandb_tools import read_offline_run, read_offline_runs
@@ -125,6 +125,13 @@ def test_eight_bit_moments_are_cut_anew_for_another_layout(tmp_path):
     whole = train(tmp_path / "whole", settings)
     stopped(tmp_path, {**settings, **zero(1)}, 2, 4)
     assert train(tmp_path / "run", settings).column("loss") == pytest.approx(whole.column("loss"), abs=0.02)
+
+
+def test_an_optimizer_may_hold_numbers_that_are_not_finite(tmp_path):
+    config = with_hook(tmp_path, "trainer.engine.optimizer.param_groups[0].setdefault('bound', float('inf'))")
+    train(tmp_path / "run", {"MAX_STEPS": 2}, config=config)
+    run = train(tmp_path / "run", {"MAX_STEPS": 3})
+    assert Checkpoint(run.checkpoints[0]).manifest["optimizer"]["param_groups"][0]["bound"] == float("inf")
 
 
 def test_a_kill_costs_only_the_steps_since_the_last_checkpoint(tmp_path, capsys):

@@ -272,3 +272,18 @@ def test_a_recipe_keeps_its_packed_input_where_the_gradients_come_out_the_same(n
 def test_a_wrong_setting_is_refused(value, message):
     with pytest.raises(InputError, match=message):
         QuantPlugin(saved_activations=value)
+
+
+@pytest.mark.parametrize("case", ["counted", "packed", "checkpointed"])
+def test_a_weights_own_gradient_hook_still_runs(world, case):
+    model = QuantGPT(**SIZES, checkpoint=case == "checkpointed")
+    plugin = QuantPlugin(quantization="int8", saved_activations="int8" if case == "packed" else None)
+    boosted, optimizer, *_ = Booster(plugin=plugin).boost(model, torch.optim.AdamW(model.parameters()))
+    for param in model.parameters():
+        param.register_hook(torch.zeros_like)
+    for is_first in (True, False):
+        with (
+            optimizer.activations.measuring() if is_first and case == "counted" else contextlib.nullcontext()
+        ):
+            optimizer.backward(boosted(IDS, labels=IDS))
+        assert [name for name, param in model.named_parameters() if param.grad.any()] == []

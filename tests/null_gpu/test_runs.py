@@ -36,6 +36,12 @@ LAYOUTS = {
     "tensor": {"parallel.tensor": 2},
     "pipeline": {"parallel.pipeline": 2},
 }
+SENT = {
+    "ddp": ({}, ["gradients"]),
+    **{f"zero{stage}": (LAYOUTS[f"zero{stage}"], ["gradients", "weights"]) for stage in (1, 2, 3)},
+    "pipeline": (LAYOUTS["pipeline"], ["activations"]),
+}
+FORMATS = ("bf16", "fp8", "int4")
 NATIVE = {"A100": {"int8"}, "H100": {"int8", "fp8", "fp8_delayed", "fp8_rowwise"}}
 COMPILED_IN_CI = [
     ("A100", "alone", "int8"),
@@ -102,3 +108,15 @@ def test_a_t4_emulates_bf16_and_says_so(null_gpus, tmp_path):
     gpu = null_gpus("T4")
     assert gpu.call(run_command, arguments(tmp_path, {**BF16, "MAX_STEPS": 2, "COMPILE": False})) == [0]
     assert "Emulated" in gpu.output
+
+
+@pytest.mark.each_torch
+@pytest.mark.parametrize("name", ["int8", *(pytest.param(each, marks=pytest.mark.full) for each in FORMATS)])
+@pytest.mark.parametrize("layout", SENT)
+def test_each_exchange_passes_through_nccl(layout, name, null_gpus, tmp_path):
+    gpus, (settings, kinds) = null_gpus("H100", 2), SENT[layout]
+    settings = {**BF16, **settings, "COMPILE": False, "communication": dict.fromkeys(kinds, name)}
+    for steps in (2, 3):
+        argv = arguments(tmp_path / "run", {**settings, "MAX_STEPS": steps})
+        assert gpus.call(run_command, argv) == [0] * gpus.ranks, gpus.output
+    assert all(Folder(tmp_path / "run").column("sent_bytes"))

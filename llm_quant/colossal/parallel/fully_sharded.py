@@ -29,6 +29,7 @@ class FullPartition(Partition):
     def __init__(self, shards: list[Shard], exchange: Exchange, model: ModelWrapper) -> None:
         by_param, units = {shard.param: shard for shard in shards}, fsdp.units(model)
         for unit, flat in units:
+            fsdp.mend_offloading(unit)
             parts = list(fsdp.own_parts(flat))
             for param, values, start in parts:
                 by_param[param].narrow(values, start)

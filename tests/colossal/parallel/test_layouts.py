@@ -263,3 +263,13 @@ os._exit(0)
 
     whole = 4 * 32 * 12 * 512**2
     assert 0.4 * whole < peak(512) - peak(32) < 0.7 * whole
+
+
+@pytest.mark.slow
+def test_a_pipeline_validates_on_shorter_windows_than_it_trains_on(tmp_path, alone):
+    long = {"SEQ_LENGTH": 128, "model.max_position_embeddings": 128, "MAX_STEPS": 4, "EVAL_STEPS": 2}
+    ranks, settings = LAYOUTS["pipeline"]
+    run = train(tmp_path, {**settings, **long}, ranks)
+    assert run.config["validation"]["length"] < 128
+    for metric in ("loss", "val_loss"):
+        assert run.column(metric) == pytest.approx(alone(long).column(metric), abs=1e-4)
