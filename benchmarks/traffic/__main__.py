@@ -27,7 +27,7 @@ CONTENDERS = {
 }
 # For the loss: who trains on how many ranks. Rounding harms most where there are fewest to average over.
 TRAINED = {2: [name for name in CONTENDERS if name not in ("bf16", "fp8")], 4: [PLAIN, "int8", "int4"]}
-GLOBAL_BATCH, SEEDS = 32, 4
+GLOBAL_BATCH, SEEDS = 32, 5
 TIMED = ["model.hidden_size=256", "model.depth=4", "SEQ_LENGTH=128", "BATCH_SIZE=8", "EVAL_BATCHES=1"]
 WARM_UP, TIMED_STEPS = 3, 7
 EXCHANGE_SHARE = 0.8

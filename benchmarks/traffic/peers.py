@@ -8,7 +8,8 @@ from colossalai.legacy.trainer.hooks import BaseHook
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from llm_quant.precision import Quantizer
-from llm_quant.precision.formats.codec import ROW, Codec
+from llm_quant.precision.formats.codec import Codec
+from llm_quant.precision.formats.format import FORMATS
 
 POWER_RANK = 4
 
@@ -37,7 +38,7 @@ def _with_error_feedback(residuals: dict, bucket: dist.GradBucket) -> torch.futu
 
     It sends fp32, so only its loss means anything.
     """
-    codec = Codec(Quantizer("int4", ROW))  # type: ignore[arg-type]
+    codec = Codec(Quantizer(FORMATS["int4"], 32))
     params, grads = bucket.parameters(), bucket.gradients()
     sizes = [grad.numel() for grad in grads]
 

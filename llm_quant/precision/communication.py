@@ -5,7 +5,7 @@ from typing import Any
 
 from llm_quant import values
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.codec import ROW, Codec
+from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.formats.format import E4M3, INT4, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.recipes.storage import quantizer_to_json
@@ -13,7 +13,7 @@ from llm_quant.precision.recipes.storage import quantizer_to_json
 KINDS = ("gradients", "weights", "activations")
 # Stored runs hold these by name, so a changed one needs a new name.
 _FORMATS = {"bf16": None, "fp8": E4M3, "int8": INT8, "int4": INT4}
-_LARGEST_BLOCK = 4096
+_BLOCK, _LARGEST_BLOCK = 32, 4096
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _built_in(kind: str, name: str) -> Codec:
     """Gradients round without bias, so that the errors of ranks and of steps cancel."""
     if (number_format := _FORMATS[name]) is None:
         return Codec(None)
-    quantizer = Quantizer(number_format, ROW)
+    quantizer = Quantizer(number_format, _BLOCK)
     return Codec(replace(quantizer, rounding="stochastic") if kind == "gradients" else quantizer)
 
 
@@ -79,9 +79,9 @@ def _check_quantizer(key: str, kind: str, quantizer: Quantizer) -> None:
     if spans_blocks or quantizer.scale_format == "e4m3":
         raise InputError(
             f"{key} is cut up between the ranks, so no scale can span a tensor or a tile. Give the "
-            f'Quantizer a block such as {ROW}, and a scaling such as "absmax".'
+            f'Quantizer a block such as {_BLOCK}, and a scaling such as "absmax".'
         )
-    if (quantizer.block_size or ROW) > _LARGEST_BLOCK:
+    if (quantizer.block_size or 0) > _LARGEST_BLOCK:
         raise InputError(f"{key} has blocks of {quantizer.block:,}: use at most {_LARGEST_BLOCK:,}.")
     if kind == "weights" and quantizer.rounding == "stochastic":
         raise InputError(f'{key} must come out the same in every gather. Use rounding="nearest".')

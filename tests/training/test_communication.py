@@ -162,5 +162,5 @@ def test_one_process_says_that_it_sends_nothing(tmp_path, capsys):
 def test_plan_gives_the_time_for_a_bandwidth(capsys, rate, bytes_per_second):
     large = ["--set=model.hidden_size=4096", "--set=communication.gradients=int8", "--gpu=H100", "--json"]
     found = json.loads(plan(capsys, 1024, *large, f"--bandwidth={rate}")[1])
-    assert found["bytes_sent_per_step"] == pytest.approx(2 * found["params"] * 132 / 128, rel=0.005)
+    assert found["bytes_sent_per_step"] == pytest.approx(2 * found["params"] * 266 / 256, rel=0.005)
     assert found["sending_time_s"] == pytest.approx(found["bytes_sent_per_step"] / bytes_per_second)

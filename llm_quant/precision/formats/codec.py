@@ -1,6 +1,10 @@
 """Values as they travel between ranks: flat, cut into rows, and each row with its own scales.
 
-    a row of 128 values in int4:   | 64 bytes of codes | 4 bytes of scale |
+    256 values in int4, in blocks of 32:   | 128 bytes of codes | a byte for each block | 2 bytes |
+
+A scale is rounded up to a float with 3 bits of mantissa. The last two bytes hold the row's largest, and a
+block's byte says how many such floats its own lies below that. Small blocks thus cost little, and it is they
+that keep a rare token's gradient from drowning in its neighbour's.
 
 Since a row needs nothing from any other, a message can be cut between any two rows.
 """
@@ -18,7 +22,9 @@ from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.stochastic import PERIOD
 from llm_quant.precision.formats.tensor import QuantizedTensor
 
-ROW = 128
+_ROW = 256
+_DROPPED_BITS = 20  # of a scale's fp32
+_INFINITY = 0x7F800000
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 24}  # values in fp32 at a time
 
 
@@ -36,7 +42,8 @@ class Codec:
     @property
     def width(self) -> int:
         """Values in a row. Their codes fill whole bytes."""
-        return math.lcm((self.quantizer and self.quantizer.block_size) or ROW, 8)
+        unit = math.lcm((self.quantizer and self.quantizer.block_size) or _ROW, 8)
+        return _ROW + -_ROW % unit
 
     @property
     def is_stochastic(self) -> bool:
@@ -46,7 +53,7 @@ class Codec:
     def row_bytes(self) -> int:
         if self.quantizer is None:
             return 2 * self.width
-        return self.quantizer.format.bytes_for(self.width) + 4 * self._blocks
+        return self.quantizer.format.bytes_for(self.width) + self._blocks + 2
 
     @property
     def _blocks(self) -> int:
@@ -75,11 +82,13 @@ class Codec:
         message = rows.new_empty(len(rows), self.row_bytes, dtype=torch.uint8)
         for part in self._chunks(rows):
             scaled, noise = self.quantizer.scale(rows[part]), None
-            if dither is not None:
+            if dither is not None and self.is_stochastic:
                 noise = (dither.rows[part, None] + dither.columns).bitwise_and_(PERIOD - 1)
                 noise = (noise + 0.5).div_(PERIOD).view_as(scaled.values)
-            rounded = self.quantizer.round_scaled(scaled, self.width, noise)
-            fields = (rounded.pack(self.quantizer.format).codes, rounded.whole_scales())
+            exact = scaled.scales if scaled.tensor_scale is None else scaled.scales * scaled.tensor_scale
+            scales = _pack_scales(exact)
+            values = self.quantizer.format.round(scaled.values * (exact / _unpack_scales(*scales)), noise)
+            fields = (self.quantizer.format.encode(values), *scales)
             as_bytes = [each.reshape(len(scaled.values), -1).view(torch.uint8) for each in fields]
             torch.cat(as_bytes, 1, out=message[part])
         return message
@@ -106,15 +115,29 @@ class Codec:
         if self.quantizer is None:
             return message.view(torch.bfloat16).float()
         number_format, count = self.quantizer.format, len(message)
-        codes, scales = message.split([self.row_bytes - 4 * self._blocks, 4 * self._blocks], 1)
+        codes, below, largest = message.split([number_format.bytes_for(self.width), self._blocks, 2], 1)
         codes = codes.flatten() if number_format.dtype is None else codes.view(number_format.dtype)
-        scales = scales.flatten().clone().view(torch.float32).view(count, self._blocks, 1)
+        scales = _unpack_scales(
+            below.unsqueeze(2), largest.flatten().clone().view(torch.int16).view(-1, 1, 1)
+        )
         shape = torch.Size((count, self._blocks, self.width // self._blocks))
         return QuantizedTensor(codes, scales, number_format, shape, self.width).dequantize()
 
     def _chunks(self, rows: torch.Tensor, copies: int = 1) -> Iterator[slice]:
         size = max(1, _CHUNK[rows.device.type] // (copies * self.width))
         return (slice(start, start + size) for start in range(0, len(rows), size))
+
+
+def _pack_scales(scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """In integers, so that every device unpacks the same. One that is not finite becomes infinite."""
+    bits = scales.abs().view(torch.int32).clamp(max=_INFINITY)
+    levels = (bits + ((1 << _DROPPED_BITS) - 1)) >> _DROPPED_BITS
+    largest = levels.amax(1, keepdim=True)
+    return (largest - levels).clamp(max=255).to(torch.uint8), largest.to(torch.int16)
+
+
+def _unpack_scales(below: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
+    return ((largest.int() - below) << _DROPPED_BITS).view(torch.float32)
 
 
 def padded(tensor: torch.Tensor, multiple: int) -> torch.Tensor:

@@ -91,10 +91,8 @@ class Quantizer:
     def round(self, matrix: torch.Tensor, known_amax: torch.Tensor | None = None) -> Rounded:
         return self.round_scaled(self.scale(matrix, known_amax), matrix.shape[1])
 
-    def round_scaled(self, scaled: Scaled, columns: int, noise: torch.Tensor | None = None) -> Rounded:
-        """Stochastic rounding draws its own noise, unless it is given some."""
-        if noise is None and self.rounding == "stochastic":
-            noise = _noise_like(scaled.values)
+    def round_scaled(self, scaled: Scaled, columns: int) -> Rounded:
+        noise = _noise_like(scaled.values) if self.rounding == "stochastic" else None
         return Rounded(self.format.round(scaled.values, noise), scaled.scales, columns, scaled.tensor_scale)
 
     def scale(self, matrix: torch.Tensor, known_amax: torch.Tensor | None = None) -> Scaled:

@@ -37,11 +37,20 @@ def test_what_arrives_is_what_the_quantizer_makes_of_each_tensor(number_format, 
     for tensor, arrived in zip(
         tensors, codec.from_rows(codec.decode(message, torch.float32), sizes), strict=True
     ):
-        expected = quantizer.round(codec.to_rows([tensor])).dequantize().flatten()[: len(tensor)]
-        assert arrived.equal(expected)
+        # The reference rounds each scale up by its exponent and fraction, and not by its bits.
+        rows = codec.to_rows([tensor])
+        scales = quantizer.round(rows).whole_scales().double()
+        fraction, exponent = scales.frexp()
+        scales = ((16 * fraction).ceil() / 16).ldexp(exponent).float()
+        steps = (rows.view(len(rows), scales.shape[1], -1) / scales).flatten()[: len(tensor)]
+        scales = scales.expand(-1, -1, codec.width // scales.shape[1]).flatten()[: len(tensor)]
+        differs = (arrived - quantizer.format.round(steps) * scales).abs() > 1e-6 * arrived.abs()
+        assert differs.sum() <= 1  # a tie may fall either way
 
 
-@pytest.mark.parametrize(("name", "bits"), [("bf16", 16), ("fp8", 8.25), ("int8", 8.25), ("int4", 4.25)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("bf16", 16), ("fp8", 8.3125), ("int8", 8.3125), ("int4", 4.3125)]
+)
 def test_bits_a_value(name, bits):
     codec = gradient_codec(name)
     assert 8 * codec.encode(codec.to_rows([torch.randn(1024)])).numel() == bits * 1024
@@ -50,13 +59,13 @@ def test_bits_a_value(name, bits):
 @on_each_device
 @pytest.mark.parametrize("name", ["bf16", "fp8", "int8", "int4"])
 def test_a_message_can_be_cut_anywhere_and_in_any_chunks(name, device, monkeypatch):
-    codec, rows = gradient_codec(name), torch.randn(10, 128, device=device)
-    dither = Dither(noise("rows", 10, rows.device), noise("columns", 128, rows.device))
+    codec, rows = gradient_codec(name), torch.randn(10, 256, device=device)
+    dither = Dither(noise("rows", 10, rows.device), noise("columns", 256, rows.device))
     whole = codec.encode(rows, dither)
     values, mean = codec.decode(whole, torch.float32), codec.mean(whole.view(5, 2, -1), torch.float32)
     assert (values - rows).norm() < 0.25 * rows.norm()
     torch.testing.assert_close(mean, values.view(5, 2, -1).double().mean(0).float())
-    monkeypatch.setitem(module._CHUNK, device, 3 * 128)
+    monkeypatch.setitem(module._CHUNK, device, 3 * 256)
     assert codec.encode(rows, dither).equal(whole)
     assert codec.decode(whole[3:4], torch.float32).equal(values[3:4])
     assert codec.mean(whole.view(5, 2, -1), torch.float32).equal(mean)
@@ -64,8 +73,8 @@ def test_a_message_can_be_cut_anywhere_and_in_any_chunks(name, device, monkeypat
 
 @pytest.mark.parametrize("name", ["fp8", "int8", "int4"])
 def test_gradients_round_without_bias(name):
-    codec, row, draws = gradient_codec(name), torch.randn(1, 128), 4096
-    dither = Dither(noise("rows", draws, row.device), noise("columns", 128, row.device))
+    codec, row, draws = gradient_codec(name), torch.randn(1, 256), 4096
+    dither = Dither(noise("rows", draws, row.device), noise("columns", 256, row.device))
     errors = codec.decode(codec.encode(row.expand(draws, -1), dither), torch.float32) - row
     assert errors.mean(0).norm() < 2 * errors[0].norm() / math.sqrt(draws)
 
@@ -75,7 +84,7 @@ def test_gradients_round_without_bias(name):
 @pytest.mark.parametrize("scaling", OWN_SCALES)
 @pytest.mark.parametrize("number_format", ["int8", "int4", "e4m3", "e2m1"])
 def test_what_is_not_finite_arrives_so(number_format, scaling, bad, device):
-    codec, rows = Codec(Quantizer(number_format, 32, scaling)), torch.randn(2, 32, device=device)
+    codec, rows = Codec(Quantizer(number_format, 32, scaling)), torch.randn(2, 256, device=device)
     rows[0, 5] = bad
     arrived = codec.decode(codec.encode(rows), torch.float32)
     assert not arrived[0].isfinite().all() and arrived[1].isfinite().all()
