@@ -218,14 +218,14 @@ class QuantPlugin(PipelinePluginBase):
 
     def get_checkpoint_io(self) -> CheckpointIO:
         io = checkpoint_io(self.inner or TorchDDPPlugin())
-        save_model = io.save_model
 
-        def save_exact_model(model: ModelWrapper, *args: Any, **kwargs: Any) -> None:
+        def on_exact_weights(method: Callable, model: ModelWrapper, *args: Any, **kwargs: Any) -> Any:
             partition = self._partitions.get(id(model))
             with contextlib.nullcontext() if partition is None else partition.exact_weights():
-                save_model(model, *args, **kwargs)
+                return method(model, *args, **kwargs)
 
-        io.save_model = save_exact_model
+        io.save_model = functools.partial(on_exact_weights, io.save_model)
+        io.load_model = functools.partial(on_exact_weights, io.load_model)
         return io
 
     def support_lora(self) -> bool:

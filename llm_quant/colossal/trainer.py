@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from colossalai.legacy import trainer
-from colossalai.legacy.trainer.hooks import BaseHook
+from colossalai.legacy.trainer.hooks import BaseHook, SaveCheckpointHook
 from colossalai.utils import MultiTimer
 
 from llm_quant.colossal.engine import Engine
@@ -133,7 +133,9 @@ class Trainer(trainer.Trainer):
         with phase("hooks"):
             for hook in self.hooks:
                 if getattr(type(hook), func, None) is not getattr(BaseHook, func) or func in vars(hook):
-                    with phase(f"hooks/{type(hook).__name__}"):
+                    is_saving = isinstance(hook, SaveCheckpointHook) and func == "after_train_epoch"
+                    weights = self.engine.optimizer.exact_weights() if is_saving else contextlib.nullcontext()
+                    with phase(f"hooks/{type(hook).__name__}"), weights:
                         getattr(hook, func)(self, *output)
 
     def _run_epoch(self, loader: Any, validation: Any) -> None:

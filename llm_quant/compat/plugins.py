@@ -80,7 +80,8 @@ def checkpoint_io(inner: Plugin) -> CheckpointIO:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise InputError(
             f"Booster cannot save or load this under {type(inner).__name__} inside QuantPlugin. "
-            "Save each rank's state_dict() to a file of its own, or train with `llm-quant train`."
+            "Save each rank's state_dict() to a file of its own, inside `with optimizer.exact_weights():`, "
+            "or train with `llm-quant train`."
         )
 
     def refuse_files(*args: Any, **kwargs: Any) -> None:

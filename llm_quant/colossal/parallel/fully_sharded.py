@@ -40,7 +40,7 @@ class FullPartition(Partition):
                 fsdp.reduce_in_fp32(unit)
         ignored = [shard.param for shard in shards if shard.values is shard.param]
         super().__init__(shards, exchange, [flat for _, flat in units] + ignored)
-        self._is_showing_exact = False
+        self._model, self._is_showing_exact = model, False
         if codec := exchange.communication.weights:
             self._round_gathers(model, codec)
 
@@ -75,6 +75,8 @@ class FullPartition(Partition):
 
     def show_exact_weights(self, is_wanted: bool) -> bool:
         was_showing, self._is_showing_exact = self._is_showing_exact, is_wanted
+        if is_wanted != was_showing and self.exchange.communication.weights:
+            fsdp.free_gathered(self._model)
         return was_showing
 
 

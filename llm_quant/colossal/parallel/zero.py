@@ -12,6 +12,7 @@ from llm_quant.colossal.parallel.exchange import Exchange, gather_rounded, in_bu
 from llm_quant.colossal.parallel.partition import Partition, widens
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.compat import sharding
+from llm_quant.errors import InputError
 from logging_hooks.timeline import WAITING, phase
 
 
@@ -94,15 +95,21 @@ class ZeroPartition(Partition):
 
     @torch.no_grad()
     def take_edits(self) -> None:
-        codec = self._codec
-        for bucket in in_buckets(self._exact, self._bucket_size) if codec else ():
-            shown = exact = list(bucket.values())
-            if codec and not self._is_showing_exact:
-                rows = codec.decode(codec.encode(codec.to_rows(exact)), exact[0].dtype)
-                shown = codec.from_rows(rows, [len(each) for each in exact])
-            for param, kept, published in zip(bucket, exact, shown, strict=True):
-                held = self.zero.own_part(param)
-                torch.where(held == published, kept, held, out=kept)
+        if self._codec is None or self._is_showing_exact:
+            for param, exact in self._exact.items():
+                exact.copy_(self.zero.own_part(param))
+            return
+        for bucket in in_buckets(self._exact, self._bucket_size):
+            held = self._codec.to_rows(map(self.zero.own_part, bucket))
+            published = self._codec.decode(
+                self._codec.encode(self._codec.to_rows(bucket.values())), held.dtype
+            )
+            if ((held != published) & published.isfinite()).any():
+                raise InputError(
+                    "A weight was written to while communication.weights has the model hold rounded values, "
+                    "and that would spoil the exact ones. Have every rank change or load weights inside "
+                    "`with optimizer.exact_weights():`."
+                )
 
     def show_exact_weights(self, is_wanted: bool) -> bool:
         was_showing = self._is_showing_exact

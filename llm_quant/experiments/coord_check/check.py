@@ -17,6 +17,7 @@ from llm_quant.experiments.coord_check.trials import Curves, Trials
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.precision import Recipe
+from llm_quant.precision.communication import Communication
 from llm_quant.training.build.engine import launch_config
 from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.run import Setup, check_run
@@ -123,6 +124,7 @@ def _in_one_process(config: RunConfig) -> RunConfig:
     unused = {
         "parallel": parallel.ranks_per_replica > 1,
         "zero": parallel.zero,
+        "communication": config.communication,
         "COMPILE": config.compile,
         "INIT_FROM": config.init_from,
         "BRANCH_FROM": config.branch_from,
@@ -137,6 +139,7 @@ def _in_one_process(config: RunConfig) -> RunConfig:
     return dataclasses.replace(
         config,
         parallel=alone,
+        communication=Communication(),
         compile=False,
         init_from=None,
         branch_from=None,

@@ -76,9 +76,15 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
         # On a GPU, COMPILE = False is another run than none given.
         twin = names.setdefault((digest, config.compiles_on("cuda")), candidate.name)
         if twin != candidate.name:
+            is_alone = setup.layout.world_size == 1 and (config.communication or config.parallel.zero)
+            remedy = (
+                "On one rank nothing is sent or sharded: pass --ranks."
+                if is_alone
+                else "Remove or exclude one."
+            )
             raise InputError(
                 f"{twin} and {candidate.name} are the same run: model, precision, optimizer, schedule, "
-                "seed, data and layout all resolve alike. Remove or exclude one."
+                f"seed, data and layout all resolve alike. {remedy}"
             )
         overrides = _overrides(candidate, setup, plan.snapshots)
         if rules != RULES and config.data_rules is None:

@@ -12,6 +12,7 @@ from llm_quant.config.parallel import Parallel
 from llm_quant.errors import InputError, counted
 from llm_quant.models.protocol import Feature, Spec
 from llm_quant.precision.communication import Communication
+from llm_quant.precision.optim.sums import FEW_RANKS
 from llm_quant.training.check.user_code import has_own_loss
 
 logger = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
     data = world_size // parallel.ranks_per_replica
     accumulation = config.accumulation * splits
     sent = _communication(config, data)
+    _warn_of_no_saving(sent, spec, data)
     layout = Layout(data, parallel, batch_size, accumulation, in_tensor_mode(spec, parallel.mode), sent)
     if layout.global_batch > MOST_SEQUENCES:
         raise InputError(
@@ -122,6 +124,15 @@ def _communication(config: RunConfig, data: int) -> Communication:
             "or more, or leave it out."
         )
     return sent
+
+
+def _warn_of_no_saving(sent: Communication, spec: Spec, data: int) -> None:
+    for kind, name in sent.names().items():
+        would_be_fp32 = any(dtype.itemsize == 4 for dtype in spec.dtypes) or (
+            kind == "gradients" and data > FEW_RANKS
+        )
+        if name == "bf16" and not would_be_fp32:
+            logger.warning(f"Warning: communication.{kind} is bf16, and the model's take 16 bits already.")
 
 
 def _bad_split(parallel: Parallel, batch_size: int) -> str | None:

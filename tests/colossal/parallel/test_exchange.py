@@ -145,13 +145,23 @@ def check_weights(folder):
         dist.barrier()
         assert all(map(torch.equal, trained, torch.load(f"{folder}/{plugin}.pt", weights_only=True).values()))
 
+        in_use = weights_in_use(model)
+        step(model, optimizer, 1.0)
+        model(batch(0))  # with no backward pass, FSDP keeps what it gathered
+        with optimizer.exact_weights():
+            assert weights_in_use(model)[0].unique().numel() > 0.9 * trained[0].numel()
+        booster.load_model(model, f"{folder}/{plugin}.pt")
+        assert all(map(torch.equal, in_use, weights_in_use(model)))
+
         if plugin != "fsdp":
-            with torch.no_grad():
-                next(model.parameters())[::2] = 0.125
+            with optimizer.exact_weights(), torch.no_grad():
+                next(model.parameters()).mul_(0.5)
             step(model, optimizer, 0.0)
             with optimizer.exact_weights():
-                edited = weights_in_use(model)[0]
-            assert (edited[::2] == 0.125).all() and edited[1::2].equal(trained[0][1::2])
+                assert weights_in_use(model)[0].equal(0.5 * trained[0])
+            next(model.parameters()).data.mul_(0.5)
+            with pytest.raises(InputError, match="exact_weights"):
+                step(model, optimizer)
     world.close()
 
 
