@@ -122,7 +122,7 @@ def usable(inner: Plugin | None, communication: Communication) -> Communication:
         logger.warning("communication is not used: there is only one rank.")
         return Communication()
     is_hybrid = isinstance(inner, HybridParallelPlugin)
-    is_zero = isinstance(inner, LowLevelZeroPlugin | TorchFSDPPlugin) or getattr(inner, "zero_stage", 0)
+    is_zero = isinstance(inner, LowLevelZeroPlugin | TorchFSDPPlugin) or getattr(inner, "zero_stage", 0) > 0
     has_data_ranks = not is_hybrid or getattr(inner, "dp_size", 1) > 1
     needs = {
         "gradients": (has_data_ranks, "more than one data-parallel rank"),

@@ -125,7 +125,7 @@ class ReplicaPartition(Partition):
 
     def __init__(self, shards: list[Shard], exchange: Exchange, ddp: DistributedDataParallel) -> None:
         super().__init__(shards, exchange)
-        self._names = {shard.param: shard.name for shard in shards}
+        self._names: dict[torch.Tensor, str] = {shard.param: shard.name for shard in shards}
         self._will_average = True
         ddp.register_forward_pre_hook(self._note_decision)
         if exchange.communication.gradients:
