@@ -5,6 +5,7 @@ Start it with `python`, `llm-quant run` or `torchrun`, on a CPU or on GPUs. See 
 
 from llm_quant import QuantPlugin, launch
 from llm_quant.precision import describe_precision
+from logging_hooks import Loop, SpeedHook, TerminalHook, WandBHook
 
 # isort: split
 # After ours, which import ColossalAI without its warnings about optional extensions.
@@ -29,14 +30,15 @@ def main() -> None:
             kernels = "native" if part.native else "emulated"
             print(f"{part.component}: stored as {part.stored}, recipe {part.recipe}, {kernels}")
 
-    for step, (inputs, targets) in enumerate(loader, 1):
-        loss = next_byte_loss(model(inputs.to(world.device)), targets.to(world.device))
-        booster.backward(loss, optimizer)
-        optimizer.clip_grad_by_norm(1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if world.rank == 0 and step % 10 == 0:
-            print(f"step {step}: loss {loss.item():.3f}, gradient norm {optimizer.grad_norm:.3f}")
+    hooks = [SpeedHook(samples_per_step=8 * world.size), TerminalHook(log_steps=10), WandBHook()]
+    with Loop(hooks, optimizer=optimizer, max_steps=len(loader)) as loop:
+        for inputs, targets in loader:
+            loss = next_byte_loss(model(inputs.to(world.device)), targets.to(world.device))
+            booster.backward(loss, optimizer)
+            optimizer.clip_grad_by_norm(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            loop.step(loss, grad_norm=optimizer.grad_norm)
 
     world.close()
 

@@ -24,6 +24,7 @@ class StopSignals:
         self._stop: Callable[[], None] | None = None
         self._received_at: float | None = None
         self._earlier: dict[signal.Signals, Any] = {}
+        self.is_by_hand = False  # Ctrl-C and W&B's stop button both come as SIGINT
 
     def __enter__(self) -> "StopSignals":
         self._catch(*WARNINGS)
@@ -49,6 +50,7 @@ class StopSignals:
             self._received_at = time.monotonic()
         elif _is_second_ctrl_c(number, self._received_at):
             raise KeyboardInterrupt
+        self.is_by_hand |= number == signal.SIGINT
         if self._stop is not None:
             self._stop()
 

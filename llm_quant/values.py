@@ -63,6 +63,14 @@ def one_of(*choices: str) -> Check:
     return check
 
 
+def texts(key: str, value: Any) -> tuple[str, ...]:
+    """One, or several."""
+    several = (value,) if isinstance(value, str) else value
+    if not isinstance(several, list | tuple | set) or not all(isinstance(each, str) for each in several):
+        raise refuse(key, value, "a text, or a list of them")
+    return tuple(several)
+
+
 def shares(key: str, value: Any) -> tuple[float, float, float]:
     try:
         parts = [float(part) for part in (value.split(",") if isinstance(value, str) else value)]

@@ -14,6 +14,7 @@ from logging_hooks.compat import quiet_imports
 # Each is imported on first use: ColossalAI takes seconds to load, and reading a log needs none of it.
 _EXPORTS = {
     "jsonl": ["read_metrics", "strict_json"],
+    "loop": ["Loop"],
     "measure.memory": ["PeakMemoryHook"],
     "measure.peaks": ["peak_tflops"],
     "measure.phases": ["PhaseHook"],

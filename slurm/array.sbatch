@@ -60,11 +60,13 @@ code=0
 srun "${options[@]}" "$python" -u -m llm_quant train "${arguments[@]}" || code=$?
 
 # Go on later if the run saved and stopped (75), or was preempted before its first step (143).
-# A job that was cancelled is no longer RUNNING, and a failure would only repeat itself.
+# A job that was cancelled is no longer RUNNING, one that was stopped by hand has Requeue=0, and a failure
+# would only repeat itself.
 if ((code == 75 || code == 143)); then
     job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
     about=$(SLURM_TIME_FORMAT=standard scontrol show job "$job") || true
-    if [[ $about == *JobState=RUNNING* && ($code == 75 || $about == *PreemptTime=[0-9]*) ]]; then
+    if [[ $about == *JobState=RUNNING*Requeue=1* ]] &&
+        [[ $code == 75 || $about == *PreemptTime=[0-9]* ]]; then
         echo "== requeueing $job"
         scontrol requeue "$job" || true
     fi

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import yaml
 from wandb.util import get_core_path
 
 API_KEY = "0123456789" * 4
@@ -82,6 +83,9 @@ class Server(ThreadingHTTPServer):
         # So that a slow machine is not taken for a dead server.
         self.environment |= {"WANDB_INIT_TIMEOUT": "600", "WANDB_FINISH_TIMEOUT": "600"}
         self.runs = {}
+        self.sweep = ""  # its YAML
+        self.trials = []  # the values that an agent is yet to get
+        self.is_stop_pressed = False
         self.stalled = False
         self.stopped = threading.Event()
 
@@ -102,6 +106,21 @@ class Server(ThreadingHTTPServer):
             self.server_close()
 
     def graphql(self, query, variables):
+        if "createAgent" in query:
+            return {"createAgent": {"agent": {"id": "agent"}}}
+        if "agentHeartbeat" in query:
+            is_idle = not json.loads(variables.get("runState") or "{}")
+            return {
+                "agentHeartbeat": {
+                    "agent": {"id": "agent"},
+                    "commands": json.dumps(self._next_trial(is_idle)),
+                }
+            }
+        if "sweep(" in query:
+            sweep = {"id": "s", "name": "s", "state": "RUNNING", "config": self.sweep, "runs": {"edges": []}}
+            return {"project": {"sweep": sweep}}
+        if "RunStoppedStatus" in query:
+            return {"project": {"run": {"stopped": self.is_stop_pressed}}}
         if "upsertBucket" in query:
             return {"upsertBucket": {"bucket": self._upsert(variables), "inserted": True}}
         if "RunResumeStatus" in query:
@@ -112,6 +131,13 @@ class Server(ThreadingHTTPServer):
             files = [{"name": name, "uploadUrl": f"{self.url}/{run}/{name}"} for name in variables["files"]]
             return {"createRunFiles": {"runID": run, "uploadHeaders": [], "files": files}}
         return {"viewer": {"id": "u", "entity": "team", "username": "user"}, "serverInfo": {"features": []}}
+
+    def _next_trial(self, is_idle):
+        if not (is_idle and self.trials):
+            return []
+        values = {key: {"value": value} for key, value in self.trials.pop(0).items()}
+        program = yaml.safe_load(self.sweep)["program"]
+        return [{"type": "run", "run_id": f"trial{len(self.runs)}", "program": program, "args": values}]
 
     def _upsert(self, variables):
         run_id = variables.get("name") or variables["id"]

@@ -68,7 +68,7 @@ def _print_traceback(kind: type, error: BaseException, trace: object) -> None:
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown: list[str]) -> int:
     try:
         if arguments.command == "train":
-            unknown = wandb_agent.take_sweep_values(arguments, unknown)
+            unknown = wandb_agent.take_settings(arguments, unknown)
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         with notices.sent_to(print_notice), notices.sent_to(print_notice, "logging_hooks"):

@@ -44,13 +44,14 @@ def _bytes_per_second(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     from llm_quant.config import load_config
-    from llm_quant.experiments.plan.estimate import Planner, check_without_data
+    from llm_quant.experiments.plan.estimate import Planner, check_data, check_without_data
     from llm_quant.experiments.plan.target import find_target
 
     config = load_config(arguments.config, arguments.overrides)
     world_size = arguments.world_size or config.parallel.ranks_per_replica
     target = find_target(arguments.gpu, arguments.memory, world_size)
     setup = check_without_data(config, world_size)
+    check_data(config, setup)
     for notice in setup.notices:
         print_notice(notice)
     plan = Planner(setup, target).summary()

@@ -9,6 +9,7 @@ from llm_quant.cli.arguments import add_config, spellings
 from llm_quant.cli.output import one_message_a_node
 from llm_quant.cli.plan import advise_on_memory
 from llm_quant.errors import STOPPED
+from llm_quant.experiments.slurm.client import forbid_requeueing
 from llm_quant.signals import StopSignals
 
 _RANK_FLAGS = {
@@ -47,4 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
             job = Run(setup, placement, out, report, is_out_given=arguments.out is not None)
         with notices.sent_to(report.notice):
             summary = job.train(signals, advise=lambda: advise_on_memory(job.setup))
+            if signals.is_by_hand and summary["status"] == "stopped":
+                forbid_requeueing()
         return STOPPED if summary["status"] == "stopped" else 0

@@ -2,14 +2,25 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 from llm_quant.errors import InputError
 from logging_hooks.sinks import wandb_sweep
 
+_OPTIONS = ("config", "out")  # of `train` itself, which a sweep may give as parameters
+_SETTING = re.compile(r"--([^\W\d]\w*(?:\.[^=]+)?=.*)", re.DOTALL)
 
-def take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:
-    """Adds them to `arguments.overrides`. Returns the `unknown` words that are not the agent's `${args}`."""
+
+def take_settings(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:
+    """Adds each `--KEY=VALUE` and the sweep's values to `arguments.overrides`. Returns the other words."""
+    unknown = _take_sweep_values(arguments, unknown)
+    arguments.overrides = [*arguments.overrides, *(word[2:] for word in unknown if _SETTING.fullmatch(word))]
+    return [word for word in unknown if not _SETTING.fullmatch(word)]
+
+
+def _take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:
+    """Returns the `unknown` words that are not the agent's `${args}`."""
     try:
         values = wandb_sweep.sweep_values()
     except (OSError, ValueError) as error:
@@ -22,14 +33,20 @@ def take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> list
         return unknown
     from llm_quant.config.overrides import Override
 
-    given = {each.key: each.value for each in map(Override.parse, arguments.overrides)}
+    for option in values.keys() & _OPTIONS:
+        chosen = Path(str(values.pop(option)))
+        if Path(getattr(arguments, option) or chosen) != chosen:
+            raise InputError(f"--{option} is set by both the command and the W&B sweep. Keep one.")
+        setattr(arguments, option, chosen)
+    repeats = {f"--{key}={value}" for key, value in values.items()}
+    own = [word[2:] for word in unknown if word not in repeats and _SETTING.fullmatch(word)]
+    given = {each.key: each.value for each in map(Override.parse, [*arguments.overrides, *own])}
     swept = [f"{key}={value}" for key, value in wandb_sweep.flattened(values)]
     for override in map(Override.parse, swept):
         if given.get(override.key, override.value) != override.value:
             raise InputError(f"{override.key} is set by both --set and the W&B sweep. Keep one.")
     arguments.overrides = [*arguments.overrides, *swept]
     wandb_sweep.mark_applied()
-    repeats = {f"--{key}={value}" for key, value in values.items()}
     return [word for word in unknown if word not in repeats]
 
 

@@ -14,6 +14,7 @@ from llm_quant.colossal.freezing import Freezing
 from llm_quant.colossal.norms import sum_of_squares
 from llm_quant.colossal.parallel.partition import Partition
 from llm_quant.colossal.parallel.shards import Shard
+from llm_quant.colossal.parallel.whole_matrices import WholeMatrices
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.compat.plugins import mark_as_stepped
 from llm_quant.errors import InputError
@@ -25,15 +26,22 @@ from logging_hooks.reading import Reading
 
 
 def optimizer_for_shards(
-    given: torch.optim.Optimizer, shards: list[Shard], update: str | None, is_cut: bool
+    given: torch.optim.Optimizer, partition: Partition, update: str | None, is_cut: bool
 ) -> Optimizer:
-    held = {shard.param: shard.values for shard in shards if shard.region.size}
+    shards = partition.shards
+    chosen = {param for group in given.param_groups for param in group["params"]}
+    held = {shard.param: shard for shard in shards if shard.region.size}
     for group in given.param_groups:
-        group["params"] = [held[param] for param in group["params"] if param in held]
+        own = [held[param] for param in group["params"] if param in held]
+        group.update(params=[shard.values for shard in own], param_names=[shard.name for shard in own])
     mark_as_stepped(given)
     optimizer, name = adopt(given), type(given).__name__
-    if is_cut and not optimizer.is_elementwise:
-        raise InputError(f"{name} may need whole tensors, so it cannot run on shards. Adam and SGD can.")
+    if optimizer.takes_matrices:
+        _show_matrices(optimizer, [shard for shard in shards if shard.param in chosen], partition)
+    elif is_cut and not optimizer.is_elementwise:
+        raise InputError(
+            f"{name} may need whole tensors, so it cannot run on shards. Adam, Muon and SGD can."
+        )
     if update is not None and update not in optimizer.updates:
         raise InputError(f"{name} takes {' or '.join(map(repr, optimizer.updates))} updates, not {update!r}.")
     optimizer.update = update or optimizer.update
@@ -42,6 +50,16 @@ def optimizer_for_shards(
         shard.values: f"{shard.name}{shard.region.box}{shard.region.flat}" for shard in shards
     }
     return optimizer
+
+
+def _show_matrices(optimizer: Optimizer, shards: list[Shard], partition: Partition) -> None:
+    matrices = [shard for shard in shards if shard.component == "decoder" and len(shard.region.shape) == 2]
+    if any(shard.region.box_shape != shard.region.shape for shard in matrices):
+        raise InputError(f"{optimizer.name} needs whole matrices, which tensor parallelism cuts. Use ZeRO.")
+    optimizer.matrices = {shard.values: torch.Size(shard.region.shape) for shard in matrices}
+    trained = [shard for shard in matrices if shard.param.requires_grad]
+    if trained and partition.sharded_over is not None:
+        optimizer.on_whole_matrices = WholeMatrices(trained, partition.sharded_over)
 
 
 class QuantOptimizer(OptimizerWrapper):

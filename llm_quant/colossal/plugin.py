@@ -121,7 +121,7 @@ class QuantPlugin(PipelinePluginBase):
                 shard.region.size < math.prod(shard.region.shape) or shard.values is not shard.param
                 for shard in partition.shards
             )
-            stepping = optimizer_for_shards(optimizer, partition.shards, self.weight_update, is_cut)
+            stepping = optimizer_for_shards(optimizer, partition, self.weight_update, is_cut)
             inner_plugins.check_master_weights(self.inner, stepping)
             scaler = LossScaler(**self.loss_scale) if has_fp16 or self.loss_scale else None
             parts = (stepping, scaler, partition, is_cut, recipes, activations)

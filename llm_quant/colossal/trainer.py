@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -23,14 +23,15 @@ from logging_hooks.reading import Reading
 from logging_hooks.timeline import labelled, phase
 
 PATIENCE = 10  # steps in a row that are not finite
-LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")  # what the summary keeps of a step
+_LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")
 
 
 class Trainer(trainer.Trainer):
     """Steps count from 1, and `lr_factor(step)` multiplies the optimizer's rates until a hook sets them.
 
-    `save(trainer)` is called on every rank: every `save_steps` steps, at the last, and on stopping.
-    With a `seed`, each step's random streams follow from it and the step, so there are none to save.
+    `save(trainer)` is called on every rank: every `save_steps` steps, at those in `save_also` and the last,
+    and on stopping. With a `seed`, each step's random streams follow from it and the step, so there are none
+    to save.
     """
 
     _timer: MultiTimer | None
@@ -45,6 +46,7 @@ class Trainer(trainer.Trainer):
         eval_steps: int = 0,
         save: Callable[["Trainer"], None] | None = None,
         save_steps: int = 0,
+        save_also: Collection[int] = (),
         seed: int | None = None,
         start_step: int = 0,
     ) -> None:
@@ -53,7 +55,7 @@ class Trainer(trainer.Trainer):
         super().__init__(engine, timer, logger)
         self._rates = None if lr_factor is None else Rates(engine.optimizer, lr_factor)
         self._eval_steps = eval_steps
-        self._save, self._save_steps = save, save_steps
+        self._save, self._save_steps, self._save_also = save, save_steps, save_also
         self._seed, self._cur_step = seed, start_step
         self._is_save_owed = False
         self._skips = SkippedSteps()
@@ -176,9 +178,9 @@ class Trainer(trainer.Trainer):
         diverged = self._bad_steps >= PATIENCE or (is_last and not math.isfinite(record["loss"]))
         if validation and not diverged and (is_last or _is_due(step, self._eval_steps)):
             with paused(self, "validation"), labelled("validation"):
-                record["val_loss"] = self.validate(validation)
+                record.update(self.validation_metrics(validation))
             diverged = is_last and not math.isfinite(record["val_loss"])
-        run_summary(self).update(steps=step, **{key: record[key] for key in LATEST if key in record})
+        run_summary(self).update(steps=step, **latest_of(record))
         self._call_hooks("after_train_iter", output=(None, labels, loss))
         self._cur_step = step
         if diverged:
@@ -190,7 +192,7 @@ class Trainer(trainer.Trainer):
         One that falls on a bad step is made up for at the next good one.
         """
         is_ending = self._stopping or self._cur_step == self._max_steps
-        self._is_save_owed |= _is_due(self._cur_step, self._save_steps)
+        self._is_save_owed |= _is_due(self._cur_step, self._save_steps) or self._cur_step in self._save_also
         if self._save and (is_ending or (self._is_save_owed and not self._bad_steps)):
             self._is_save_owed = False
             if self._rates is not None:
@@ -243,6 +245,14 @@ class Trainer(trainer.Trainer):
         floor = loss_scale if scaler is not None and not can_recover else None
         self._skips.see(self._cur_step + 1, optimizer.skipped, is_bad, floor)
 
+    def validation_metrics(self, loader: Any) -> dict[str, float]:
+        """A loader may have `sources`, each a share and a loader by name. `val_loss` weights theirs."""
+        if (sources := getattr(loader, "sources", None)) is None:
+            return {"val_loss": self.validate(loader)}
+        losses = {name: self.validate(part) for name, (_, part) in sources.items()}
+        mean = sum(share * losses[name] for name, (share, _) in sources.items())
+        return {"val_loss": mean, **{f"val_loss/{name}": loss for name, loss in losses.items()}}
+
     def validate(self, loader: Any) -> float:
         """The mean loss per predicted token, over all ranks' batches."""
         self.engine.eval()
@@ -292,6 +302,11 @@ class Trainer(trainer.Trainer):
         if self.engine.optimizer.activations.are_packed:
             advice += " If it began at once, the model may need exact values: unset SAVED_ACTIVATIONS."
         return f"{what}{where} {advice}"
+
+
+def latest_of(record: dict[str, Any]) -> dict[str, Any]:
+    """What the summary keeps of a step."""
+    return {key: value for key, value in record.items() if key in _LATEST or key.startswith("val_loss/")}
 
 
 def _is_due(step: int, interval: int) -> bool:

@@ -50,8 +50,26 @@ class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.origin)
 
 
+class _ModelZoo(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """ColossalAI 0.0 shipped titans' GPT as `model_zoo`. Asked last, this spares a user's own package."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        is_ours = name == "model_zoo" or (name in ("model_zoo.gpt", "model_zoo.gpt.gpt") and not path)
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_ours else None
+
+    def exec_module(self, module: Any) -> None:
+        def find(name: str) -> Any:
+            home = "titans.loss.lm_loss" if name == "GPTLMLoss" else "titans.model.gpt"
+            if name == "gpt" or name.startswith("_") or module.__name__ == "model_zoo":
+                raise AttributeError(name)  # a submodule, which the import then looks for
+            return getattr(importlib.import_module(home), name)
+
+        module.__getattr__ = find
+
+
 def install() -> None:
     sys.meta_path.insert(0, _MovedModules())
+    sys.meta_path.append(_ModelZoo())
     for name in _EMPTIED:
         old = importlib.import_module(f"colossalai.{name}")
         new = importlib.import_module(f"colossalai.legacy.{name}")

@@ -13,9 +13,14 @@ from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-ONLY_COMPARED = "TOTAL_BATCH_SIZE"  # no setting, but a run says if it is not the global batch
+TOTAL_BATCH = "TOTAL_BATCH_SIZE"  # no setting, but it tells how the old scripts read BATCH_SIZE
 
 _ZERO_PARTS = ("model_config", "optimizer_config")
+_DEEPSPEED_ZERO = (  # as ColossalAI 0.0 took it, beside `level` and `clip_grad`
+    *("dynamic_loss_scale", "overlap_comm", "cpu_offload", "verbose"),
+    *("offload_optimizer_config", "offload_param_config", "aio_config"),
+)
+_OLDER_ARGUMENTS = {"dim": "hidden_size"}  # titans'
 _SCHEDULES = (None, "NonPipelineSchedule", "PipelineSchedule", "InterleavedPipelineSchedule")
 _SCHEDULE_HINTS = ("tensor_shape", "scatter_gather_tensors")
 _LOSS_SCALE: dict[str, values.Check] = {
@@ -42,23 +47,44 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     model, parallel = (values.options(key, given.get(key, {})) for key in ("model", "parallel"))
     if model.pop("num_chunks", 1) != 1:
         logger.warning("model.num_chunks is not used: each stage holds one run of consecutive blocks.")
+    for old, new in _OLDER_ARGUMENTS.items() if "config" not in model and "pretrained" not in model else ():
+        if (
+            old in model
+            and _is_gpt(model.get("type"))
+            and model.setdefault(new, model[old]) != model.pop(old)
+        ):
+            raise InputError(
+                f"model.{old} and model.{new} are two names of one setting, and differ. Keep one."
+            )
     if "data" in parallel:
         del parallel["data"]
         logger.warning("parallel.data is not used: as in ColossalAI, the remaining ranks are data parallel.")
     has_pipeline, has_tensor = (_is_split(parallel.get(key)) for key in ("pipeline", "tensor"))
     today = {**given, "model": model, "parallel": parallel}
-    today["zero"] = _zero(given.get("zero", {}), has_pipeline or has_tensor)
+    zero = values.options("zero", given.get("zero", {}))
+    zero_clipping = zero.pop("clip_grad", 0) if "level" in zero else 0
+    today["zero"] = _zero(zero, has_pipeline or has_tensor)
     count = _micro_batches(today.pop("schedule", {}), has_pipeline)
     if count and today.setdefault("NUM_MICRO_BATCHES", count) != count:
         raise InputError("NUM_MICRO_BATCHES and schedule.num_microbatches differ. Keep one.")
 
     known = ["mode", "clip_grad_norm", *_LOSS_SCALE, *_FP16_RENAMED, *_FP16_SWITCHES, *_FP16_UNUSED]
     fp16 = values.options("fp16", given.get("fp16") or {}, known)
-    clipping = values.non_negative("fp16.clip_grad_norm", fp16.get("clip_grad_norm", 0))
-    if clipping and today.setdefault("clip_grad_norm", clipping) != clipping:
-        raise InputError("clip_grad_norm and fp16.clip_grad_norm differ. Keep one.")
+    for key, norm in {
+        "fp16.clip_grad_norm": fp16.get("clip_grad_norm", 0),
+        "zero.clip_grad": zero_clipping,
+    }.items():
+        if values.non_negative(key, norm) and today.setdefault("clip_grad_norm", norm) != norm:
+            raise InputError(f"clip_grad_norm and {key} differ. Keep one.")
     today["fp16"], amp_mode = _fp16(fp16)
     return today, amp_mode
+
+
+def _is_gpt(kind: Any) -> bool:
+    """Ours or titans'. A function of the user's has its own arguments."""
+    return isinstance(kind, str) or getattr(kind, "__module__", "").startswith(
+        ("titans.", "llm_quant.models.")
+    )
 
 
 def _is_split(setting: Any) -> bool:
@@ -71,6 +97,13 @@ def _say_unused(setting: str, keys: list[str], why: str) -> None:
 
 
 def _zero(setting: Any, is_model_parallel: bool) -> dict[str, Any]:
+    if "level" in setting:
+        zero = values.options("zero", setting, ("level", *_DEEPSPEED_ZERO))
+        stage = values.whole(0, 3)("zero.level", zero.pop("level"))
+        on_titans = ", or as stage 2 on titans' own models" if stage == 3 else ""
+        logger.warning(f"zero has ColossalAI 0.0's form, and runs as dict(stage={stage}){on_titans}.")
+        _say_unused("zero", list(zero), "Nothing is offloaded, and no dtype is changed.")
+        return {"stage": stage}
     zero = values.options("zero", setting, ("stage", *_ZERO_PARTS))
     stage = zero.get("stage", 0)
     if zero and "stage" not in zero:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 DEMO = Path(__file__).with_name("demo.py")
 _MISSPELT = 0.85  # how alike a name must be to a key
+_SHAPING_THE_RATE = ("LR_DECAY", "MIN_LR", "WARMUP_STEPS", "WARMUP_RATIO", "WARMUP_EPOCHS")
 _COMPONENT_DTYPES = {"embed_dtype", "decoder_dtype", "layernorm_dtype", "head_dtype"}
 
 
@@ -53,9 +54,9 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
 
     # Steps winning over epochs is the usual way to shorten a run, and the run's length is printed.
     for key, why in shadowed.items():
-        if not key.endswith("EPOCHS"):
+        if not key.endswith("EPOCHS") or "lr_scheduler" in why:
             logger.warning(f"{key} is not used: {why}.")
-    if unread := [name for name in own if name != legacy.ONLY_COMPARED]:
+    if unread := [name for name in own if name != legacy.TOTAL_BATCH]:
         logger.warning(f"Recorded, but not read: {', '.join(unread)}.")
     unset = [key for key in KEYS if key not in defined]
     for name in sorted(source.read & defined.keys() - set(KEYS)):  # the file uses it, so it may be its own
@@ -93,6 +94,8 @@ def _shadowed(defined: dict[str, Any], config: RunConfig) -> dict[str, str]:
         ("WARMUP_EPOCHS", "WARMUP_RATIO"),
         ("WARMUP_EPOCHS", "WARMUP_STEPS"),
         ("WARMUP_RATIO", "WARMUP_STEPS"),
+        ("DECAY_RATIO", "DECAY_STEPS"),
+        *((key, "lr_scheduler") for key in _SHAPING_THE_RATE),
     ):
         if defined.get(loser) is not None and defined.get(winner) is not None:
             reasons[loser] = f"{winner} wins over it; set that, or {winner}=None"
@@ -101,6 +104,9 @@ def _shadowed(defined: dict[str, Any], config: RunConfig) -> dict[str, str]:
             reasons[loser] = f"optimizer.{winner} has a value of its own, which wins"
     if config.min_lr and config.lr_decay == "constant":
         reasons["MIN_LR"] = "LR_DECAY is constant"
+    for key in ("DECAY_RATIO", "DECAY_STEPS"):
+        if defined.get(key) is not None and (config.lr_decay != "wsd" or config.lr_scheduler):
+            reasons[key] = 'it is for LR_DECAY = "wsd"'
     if not config.decay_vectors and config.optimizer.arguments.get("weight_decay") == 0:
         reasons["DECAY_VECTORS"] = "there is no weight decay"
     if config.model.get("dtype") and all(config.model.get(key) for key in _COMPONENT_DTYPES):

@@ -24,12 +24,14 @@ class Override:
         name, _, rest = key.partition(".")
         if not equals or not name.isidentifier():
             raise InputError(f"--set {key}: expected KEY=VALUE, such as MAX_STEPS=100 or model.depth=4.")
-        # The keys of `quantization` are module names, which have dots of their own.
-        path = () if not rest else (rest,) if name == "quantization" else tuple(rest.split("."))
+        # The keys of these two are names of modules and files, which have dots of their own.
+        path = () if not rest else (rest,) if name in ("quantization", "DATA") else tuple(rest.split("."))
         if name == "quantization_schedule" and rest:
             raise InputError(f"--set {key}: set it whole, as in 'quantization_schedule={{0.85: None}}'.")
         value = _parse_value(written)
-        return cls(name, path, written if key in _PATH_KEYS and not isinstance(value, str | None) else value)
+        is_blend = key == "DATA" and isinstance(value, dict | list)
+        is_path = key in _PATH_KEYS and not is_blend and not isinstance(value, str | None)
+        return cls(name, path, written if is_path else value)
 
     @property
     def key(self) -> str:

@@ -1,14 +1,17 @@
 """Every setting that a run reads, typed and checked."""
 
 import os
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from llm_quant.config import legacy
+from llm_quant.config.blend import read_data
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SECONDS, MOST_SEQUENCES, MOST_WORKERS
 from llm_quant.config.parallel import Parallel, read_parallel
+from llm_quant.config.rates import Scheduler, read_decay, read_scheduler
 from llm_quant.errors import InputError
 from llm_quant.precision.communication import Communication, parse_communication
 from llm_quant.precision.formats.quantizer import Quantizer
@@ -28,6 +31,7 @@ from llm_quant.values import (
     refuse,
     shares,
     text,
+    texts,
     whole,
 )
 
@@ -63,16 +67,20 @@ class RunConfig:
     warmup_epochs: float = _setting("WARMUP_EPOCHS", partial(non_negative, most=MOST_EPOCHS), 0.0)
     warmup_steps: int | None = _setting("WARMUP_STEPS", whole(0))
     warmup_ratio: float | None = _setting("WARMUP_RATIO", fraction)
-    lr_decay: str = _setting("LR_DECAY", one_of("cosine", "linear", "constant"), "cosine")
+    lr_decay: str | Callable[[float], float] = _setting("LR_DECAY", read_decay, "cosine")  # noqa: RUF009
+    decay_ratio: float = _setting("DECAY_RATIO", partial(positive, most=1), 0.2)
+    decay_steps: int | None = _setting("DECAY_STEPS", whole(1))
+    lr_scheduler: Scheduler | None = _setting("lr_scheduler", read_scheduler)  # noqa: RUF009
     min_lr: float = _setting("MIN_LR", non_negative, 0.0)
     decay_vectors: bool = _setting("DECAY_VECTORS", flag, True)
+    freeze: tuple[str, ...] = _setting("FREEZE", texts, ())
     seed: int = _setting("SEED", whole(0, 2**32 - 1), 1024)
     compile: bool | None = _setting("COMPILE", flag)
     tf32: bool = _setting("TF32", flag, False)
     deterministic: bool = _setting("DETERMINISTIC", flag, False)
     init_from: str | None = _setting("INIT_FROM", text)
     branch_from: str | None = _setting("BRANCH_FROM", text)
-    data: str | None = _setting("DATA", text)
+    data: str | tuple[tuple[str, float], ...] | None = _setting("DATA", read_data)
     val_data: str | None = _setting("VAL_DATA", text)
     data_rules: int | None = _setting("DATA_RULES", whole(1, 2))
     tokenizer: str | None = _setting("TOKENIZER", text)

@@ -100,6 +100,7 @@ def _run_file(path: Path, source: Source) -> dict[str, Any]:
         return SimpleNamespace(**(source.files.get(sibling) or _run_file(sibling, source)))
 
     _allow_imports_beside(path)
+    _allow_imports_beside(Path.cwd() / path.name)  # as the script that once loaded it would, from there
     # `__name__` must be a loaded module's, or a dataclass in the file could not be defined.
     builtin_names = {**vars(builtins), "__import__": import_sibling}
     content = path.read_bytes()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_quant.data.files.find import find, one_kind
-from llm_quant.data.files.kinds import name_some
+from llm_quant.data.files.kinds import is_token_file, name_some
 from llm_quant.data.files.splits import locate
 from llm_quant.data.readers.documents import is_plain_text
 from llm_quant.data.tokens.encode import encode_files
@@ -55,7 +55,7 @@ def prepare(
             f"or prepare each split apart, for DATA and VAL_DATA: {locate(splits)}."
         )
     files = one_kind(next(iter(splits.values())), data)
-    if isinstance(files, Path):
+    if isinstance(files, Path) or is_token_file(files[0]):
         raise InputError(f"{data} is tokenized already. Give it as DATA, or give `prepare` the text.")
     if text_field is not None and all(map(is_plain_text, files)):
         raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields. {_CONVERT}")

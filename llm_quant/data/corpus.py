@@ -16,11 +16,13 @@ from llm_quant.data.cache import cached
 from llm_quant.data.convert import copy_rows, tokenize
 from llm_quant.data.files.find import find, one_kind, standard_library
 from llm_quant.data.files.first_rules import find_by_first_rules
-from llm_quant.data.files.kinds import INDEXED_SUFFIXES, name_some, unpacked
+from llm_quant.data.files.kinds import INDEXED_SUFFIXES, is_token_file, name_some, unpacked
 from llm_quant.data.files.splits import Splits, training_split, validation_split
 from llm_quant.data.holdout import between, spread
+from llm_quant.data.tokens.encode import encode_files
 from llm_quant.data.tokens.indexed import IndexedCorpus, pair
 from llm_quant.data.tokens.rows import Rows, has_ids
+from llm_quant.data.tokens.shards import Shards
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
@@ -44,6 +46,14 @@ class Corpus:
     fingerprint: str  # of the ids and their split, not of the files that they came from
     source: str
 
+    @property
+    def train_tokens(self) -> int:
+        return len(self.train)
+
+    @property
+    def validation_tokens(self) -> int:
+        return len(self.validation)
+
 
 def open_corpus(
     data: str | None,
@@ -66,7 +76,7 @@ def open_corpus(
         source = "the Python standard library"
         train_files, validation_files = standard_library()
         indexed, block = _open(train_files + validation_files, source, tokenizer)
-        if shares is None:  # each file is one sequence
+        if shares is None and isinstance(indexed, IndexedCorpus):  # each file is one sequence
             shares = Fraction(indexed.sequence_start(len(train_files)), len(indexed.tokens)), Fraction(1)
     else:
         source = str(data)
@@ -101,7 +111,7 @@ def open_corpus(
 
 
 def _divide(
-    tokens: Tokens, block: int, validation: IndexedCorpus | None, shares: Shares | None, rules: int
+    tokens: Tokens, block: int, validation: IndexedCorpus | Shards | None, shares: Shares | None, rules: int
 ) -> tuple[tuple[Tokens, Tokens, Tokens], Sequence[object]]:
     """The training, validation and test tokens, and what the fingerprint holds of that division."""
     if validation:
@@ -115,9 +125,33 @@ def _divide(
     return (tokens.part(0, first), tokens.part(first, second), tokens.part(second)), [first, second]
 
 
-def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray:
+def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules: int = RULES) -> None:
+    """Refuses what `open_corpus` would at first sight, and tokenizes nothing. Ids need the tokenizer."""
+    splits = find_by_first_rules(data)[0] if rules == 1 else find(data, key=key)
+    name = (
+        training_split(splits, data)
+        if key == "DATA"
+        else validation_split(splits) or training_split(splits, data, key)
+    )
+    found = one_kind(splits[name], data)
+    if isinstance(found, Path) or is_token_file(found[0]):
+        if tokenizer is not None:
+            _open(splits[name], data, tokenizer)
+    elif tokenizer is not None:
+        runs = (
+            Rows(found, data, tokenizer).runs()
+            if has_ids(found)
+            else encode_files(found, tokenizer, None, "text")
+        )
+        if not any(len(ids) for ids, _ in runs):
+            raise InputError(f"{data} holds no text.")
+
+
+def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray | Tokens:
     """All the ids of `data` but a final end-of-document id, which is no part of the text to score."""
     indexed, block = _open(_files_to_score(data, "DATA"), data, tokenizer)
+    if isinstance(indexed, Shards):
+        return indexed.tokens
     tokens = np.memmap(indexed.bin_path, indexed.tokens.dtype, mode="r")
     return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and block == 1 else tokens
 
@@ -178,7 +212,7 @@ def _apart_from(val_files: list[Path], files: list[Path], source: str) -> list[P
     return [file for file in files if file not in inside]
 
 
-def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[IndexedCorpus, int]:
+def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[IndexedCorpus | Shards, int]:
     """The ids, and the length of the blocks that they come in: 1 if they may be cut anywhere."""
     found = one_kind(files, source)
     if isinstance(found, Path):
@@ -190,6 +224,8 @@ def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[Indexed
                 f"{tokenizer.name}. Either it was made without such marks, or TOKENIZER is not the right one."
             )
         return indexed, 1
+    if is_token_file(found[0]):
+        return Shards(found, tokenizer), 1
     if has_ids(found):
         rows = Rows(found, source, tokenizer)
         indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, prefix))

@@ -37,20 +37,22 @@ class _Loader:
         start = (index * self.world_size + self.rank) * self.batch_size
         return range(start, start + self.batch_size)
 
-    def _batch(self, starts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def _batch(self, places: Sequence[tuple[Tokens | np.ndarray, int]]) -> tuple[Tensor, Tensor]:
+        """Of the windows that start there."""
         import torch  # here, so that preparing a corpus does not wait for it
 
         ids = np.zeros((self.batch_size, self.seq_length), np.int64)
-        for row, start in enumerate(starts):
-            ids[row] = self.tokens[start : start + self.seq_length]
+        for row, (tokens, start) in enumerate(places):
+            ids[row] = tokens[start : start + self.seq_length]
         # Opening a large corpus checks only a sample, and a GPU's assertion on a bad id names nothing.
         if (at := first_outside(ids, self.vocab_size)) is not None:
+            tokens, _ = places[at // self.seq_length]
             raise InputError(
-                f"{getattr(self.tokens, 'path', 'The corpus')} holds id {ids.flat[at]}, outside the "
+                f"{getattr(tokens, 'path', 'The corpus')} holds id {ids.flat[at]}, outside the "
                 f"vocabulary of {self.vocab_size:,} ids. Set TOKENIZER to the one that made it."
             )
         labels = ids.copy()
-        labels[len(starts) :] = IGNORE_INDEX
+        labels[len(places) :] = IGNORE_INDEX
         return torch.from_numpy(ids), torch.from_numpy(labels)
 
 
@@ -62,7 +64,7 @@ class TrainLoader(_Loader):
     seed: int
 
     def __post_init__(self) -> None:
-        self.windows = len(self.tokens) // self.seq_length
+        self.windows = self._count_windows()
         global_batch = self.batch_size * self.accumulation * self.world_size
         self.steps_per_epoch = self.windows // global_batch
         if not self.steps_per_epoch:
@@ -73,6 +75,9 @@ class TrainLoader(_Loader):
                 f"{self.world_size}. Lower BATCH_SIZE or SEQ_LENGTH, or give more DATA."
             )
         self._position = 0  # in micro-batches, across epochs
+
+    def _count_windows(self) -> int:
+        return len(self.tokens) // self.seq_length
 
     def __len__(self) -> int:
         return self.steps_per_epoch * self.accumulation
@@ -90,7 +95,7 @@ class TrainLoader(_Loader):
 
     def _read(self, epoch: int, index: int) -> tuple[Tensor, Tensor]:
         windows = [permute(row, self.windows, f"{self.seed} {epoch}") for row in self._rows(index)]
-        return self._batch([window * self.seq_length for window in windows])
+        return self._batch([(self.tokens, window * self.seq_length) for window in windows])
 
 
 @dataclass(eq=False, kw_only=True)
@@ -119,7 +124,7 @@ class ValidationLoader(_Loader):
         rows = [row for row in self._rows(index) if row < self.windows]
         places = [divmod(row * self._available // self.windows, self._in_stretch) for row in rows]
         starts = [stretch * self._stretch + window * self.seq_length for stretch, window in places]
-        return self._batch(starts)
+        return self._batch([(self.tokens, start) for start in starts])
 
 
 def permute(index: int, size: int, key: str) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from llm_quant.data import Tokens
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
 
@@ -30,7 +31,7 @@ def window_starts(tokens: int, window: int, stride: int) -> range:
 
 @torch.no_grad()
 def evaluate(
-    model: Model, tokens: np.ndarray, starts: range, window: int, advance: Callable[[int], None]
+    model: Model, tokens: np.ndarray | Tokens, starts: range, window: int, advance: Callable[[int], None]
 ) -> Score:
     """Where windows overlap, each token is predicted once, in the first window that can."""
     device, overlap = model.head.weight.device, window - starts.step

@@ -1,4 +1,4 @@
-"""Between our GPT and transformers' GPT-2 and GPT-NeoX: settings, parameter names and layouts."""
+"""Between our GPT and transformers' GPT-2 and GPT-NeoX, and through `llama` its Llama and Qwen3."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from llm_quant.errors import InputError
+from llm_quant.models import llama
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.protocol import Weights
@@ -112,18 +113,25 @@ def _family(spec: GPTSpec) -> _Family:
     return _NEOX if spec.rotary_pct else _GPT2
 
 
+def _our_activation(config: dict[str, Any], key: str, default: str) -> str:
+    if (activation := config.get(key, default)) not in _OUR_ACTIVATIONS:
+        raise InputError(f"its {key} {activation!r} is not one of ours.")
+    return _OUR_ACTIVATIONS[activation]
+
+
 def spec_from_transformers(config: dict[str, Any]) -> GPTSpec:
-    if (kind := config.get("model_type", "gpt2")) not in tuple(_FAMILIES):
-        raise InputError(f"its model_type is {kind!r}, and only GPT-2's and GPT-NeoX's can be read.")
+    if (kind := config.get("model_type", "gpt2")) in tuple(llama.ARCHITECTURES):
+        return llama.spec_of(with_older_rope(config), _our_activation(config, "hidden_act", "silu"))
+    if kind not in tuple(_FAMILIES):
+        raise InputError(
+            f"its model_type is {kind!r}, and only GPT-2, GPT-NeoX, Llama and Qwen3 can be read."
+        )
     family, config = _FAMILIES[kind], with_older_rope(config)
     for key, value in family.fixed.items():
         if config.get(key, value) != value:
             raise InputError(f"its {key} is {config[key]!r}, and only {value!r} can be read.")
     arguments = {ours: config.get(*theirs) for ours, theirs in family.settings.items()}
-    activation = config.get(*family.activation)
-    if activation not in _OUR_ACTIVATIONS:
-        raise InputError(f"its {family.activation[0]} {activation!r} is not one of ours.")
-    spec = GPTSpec.from_arguments(**arguments, activation=_OUR_ACTIVATIONS[activation])
+    spec = GPTSpec.from_arguments(**arguments, activation=_our_activation(config, *family.activation))
     if _family(spec) is not family:
         raise InputError("its rotary_pct is 0, and a GPT-NeoX without positions cannot be read.")
     if (inner := config.get(*family.mlp_size)) is None:
@@ -135,9 +143,16 @@ def spec_from_transformers(config: dict[str, Any]) -> GPTSpec:
 
 
 def to_transformers(spec: GPTSpec, weights: Weights) -> tuple[dict[str, Any], Weights]:
-    """A GPT-NeoX if positions are rotary, and else a GPT-2. Both have biases."""
+    """A Llama if it has any of its options, a GPT-NeoX if positions are rotary, and else a GPT-2."""
+    if llama.is_like_llama(spec):
+        settings = llama.settings_of(spec, _ACTIVATIONS[str(spec.activation)])
+        each = (
+            llama.weights_of(name, _with_multipliers(name, value, spec), spec)
+            for name, value in weights.items()
+        )
+        return settings, {name: value for parts in each for name, value in parts.items()}
     settings = spec_to_transformers(spec)
-    shapes = dataclasses.replace(spec, bias=True).shapes()
+    shapes = dataclasses.replace(spec, bias=True).shapes()  # which these two always have
     zeros = {name: torch.zeros(shape) for name, shape in shapes.items() if name not in weights}
     return settings, {
         transformers_name(name, spec): weight_to_transformers(name, value, spec)
@@ -164,6 +179,10 @@ def transformers_name(name: str, spec: GPTSpec) -> str:
     return _family(spec).name_of(name)
 
 
+def transformers_names(name: str, spec: GPTSpec) -> list[str]:
+    return llama.names_of(name) if llama.is_like_llama(spec) else [transformers_name(name, spec)]
+
+
 @functools.cache
 def our_layer_names(model_type: str, depth: int) -> dict[str, str]:
     """By transformers' names of the same modules. Empty for a family that our GPT cannot be."""
@@ -175,6 +194,8 @@ def our_layer_names(model_type: str, depth: int) -> dict[str, str]:
 
 
 def weight_from_transformers(name: str, read: Callable[[str], torch.Tensor], spec: GPTSpec) -> torch.Tensor:
+    if llama.is_like_llama(spec):
+        return llama.read_weight(name, read, spec)
     value = read(transformers_name(name, spec))
     if _family(spec) is _NEOX:  # whose layout is ours
         return value
@@ -194,9 +215,11 @@ def _with_multipliers(name: str, value: torch.Tensor, spec: GPTSpec) -> torch.Te
     if spec.mup_base_width is None:
         return value
     scaling = Scaling.of(spec)
-    if "query_key_value" in name:
+    if spec.qk_norm and "q_norm" in name:
+        return value * scaling.query
+    if "query_key_value" in name and not spec.qk_norm:
         value = value.clone(memory_format=torch.contiguous_format)
-        value.unflatten(0, (spec.num_heads, 3, -1))[:, 0] *= scaling.query
+        value.unflatten(0, (spec.kv_heads, -1, spec.head_size))[:, :-2] *= scaling.query
         return value
     # The head takes the embedding's factor too, so that the two can stay tied. The last norm undoes it.
     if name == HEAD or name.startswith("embed."):

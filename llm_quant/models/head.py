@@ -73,7 +73,7 @@ class _CrossEntropy(torch.autograd.Function):
         head: Head,
         scale: float | None,
     ) -> torch.Tensor:
-        loss, gradients = _loss_and_gradients(x, weight, targets, head, scale)
+        loss, gradients = _loss_and_gradients(x, weight, targets, head, scale, weight.requires_grad)
         ctx.head, ctx.scale = head, scale
         ctx.save_for_backward(*(gradients or (x, weight, targets)))
         return loss
@@ -82,13 +82,13 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if ctx.scale is None:
             x, weight, targets = ctx.saved_tensors
-            _, gradients = _loss_and_gradients(x, weight, targets, ctx.head, grad)
+            _, gradients = _loss_and_gradients(x, weight, targets, ctx.head, grad, ctx.needs_input_grad[1])
         else:
             gradients = ctx.saved_tensors
             # A GPU multiplies sooner than it could be asked whether there is any need to.
             if grad.is_cuda or grad != ctx.scale:
                 gradients = tuple(each * (grad / ctx.scale) for each in gradients)
-        return *gradients, None, None, None
+        return *gradients, *[None] * (5 - len(gradients))
 
 
 def _loss_and_gradients(
@@ -97,6 +97,7 @@ def _loss_and_gradients(
     targets: torch.Tensor,
     head: Head,
     scale: float | torch.Tensor | None,
+    wants_weight: bool,
 ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
     """The mean loss and, given a scale, the gradients of scale * loss for `x` and `weight`."""
     matmuls = LinearMatmuls(weight, head.recipe, head.quant_state, head.compiled)
@@ -129,20 +130,23 @@ def _loss_and_gradients(
             rows = torch.arange(len(logits), device=x.device).unsqueeze(1)
             # Nor a plain 0, which the host would send to a GPU, and wait for.
             logits[rows, targets[part]] = logits.new_zeros(()) if targets_apart else at_targets.to(x.dtype)
-            grad_x[part], grad_weight = matmuls.backward(logits, x[part], add_to=grad_weight)
+            grad_x[part], grad_weight = matmuls.backward(logits, x[part], True, wants_weight, grad_weight)
             if history is not None:
                 history.record(history.measure(weight, x[part], logits))
             if targets_apart:
                 grad_x[part] += at_targets * weight[targets[part, 0]]
+            if targets_apart and wants_weight:
                 _add_to_rows(grad_weight, targets[part, 0], at_targets * x[part])
-            if len(x) > _FEW_CHUNKS * size:
+            if wants_weight and len(x) > _FEW_CHUNKS * size:
                 grad_weight = grad_weight.float()
         del logits
     if scale is not None and history is not None:
         history.end_backward()
     if head.group is not None:
         dist.all_reduce(loss, group=head.group)
-    return loss, () if grad_weight is None else (grad_x, grad_weight.to(weight.dtype))
+    if scale is None or not len(x):
+        return loss, ()
+    return loss, (grad_x,) if grad_weight is None else (grad_x, grad_weight.to(weight.dtype))
 
 
 def _add_to_rows(matrix: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:

@@ -50,6 +50,7 @@ class Footprint(NamedTuple):
     widens_norms: bool = True  # to fp32, on a CPU
     redraws_dropout: bool = False  # on a CPU, in place of keeping its mask
     recomputes_when_compiled: bool = False  # what norms and activations hand to a matmul, on a CPU
+    shares_mlp_input: bool = False  # between two layers
 
 
 class Spec(abc.ABC):
@@ -103,6 +104,11 @@ class Spec(abc.ABC):
     @property
     def dtypes(self) -> set[torch.dtype]:
         return {getattr(self, key) for key in COMPONENT_DTYPES}
+
+    @property
+    def kv_heads(self) -> int:
+        """Those that tensor parallelism shares out."""
+        return self.num_heads
 
     def dtype_names(self) -> dict[str, str]:
         return {key: dtype_name(getattr(self, key)) for key in COMPONENT_DTYPES}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_quant.errors import InputError
-from llm_quant.models import convert, folders
+from llm_quant.models import convert, folders, llama
 from llm_quant.models.choose import is_transformers
 from llm_quant.models.folders import Reader
 from llm_quant.models.gpt.spec import GPTSpec
@@ -32,10 +32,11 @@ def check_family(source: str, spec: Spec, model_type: Any) -> None:
 
 
 def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tuple[Spec, Reader, int]:
-    """With the window to score it in. For no particular `model.type`, it becomes our GPT if it can."""
+    """With the window to score it in. For no particular `model.type`, a GPT-2 or GPT-NeoX becomes ours."""
     ours = None
+    is_left_as_it_is = model_type is None and config.get("model_type") in tuple(llama.ARCHITECTURES)
     try:
-        if not is_transformers(model_type):
+        if not is_transformers(model_type) and not is_left_as_it_is:
             ours = convert.spec_from_transformers(config)
     except InputError as error:
         if model_type is not None:
@@ -49,7 +50,8 @@ def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tup
 
 
 def _converting(path: Path, spec: GPTSpec) -> Reader:
-    theirs = functools.partial(convert.transformers_name, spec=spec)
-    needed = ([theirs(name)] for name in spec.shapes())
-    read = folders.open_weights(path, "transformer.", needed, theirs("blocks.").rstrip("."), spec.depth)
+    theirs = functools.partial(convert.transformers_names, spec=spec)
+    needed = ([each] for name in spec.shapes() for each in theirs(name))
+    prefix = "model." if llama.is_like_llama(spec) else "transformer."
+    read = folders.open_weights(path, prefix, needed, theirs("blocks.")[0].rstrip("."), spec.depth)
     return functools.partial(convert.weight_from_transformers, read=read, spec=spec)

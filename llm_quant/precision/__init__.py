@@ -9,6 +9,7 @@ from llm_quant.precision.layers.describe import describe_precision
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.loss_scale import LossScaler
 from llm_quant.precision.optim.master_weights import MasterWeights
+from llm_quant.precision.optim.muon import Muon
 from llm_quant.precision.recipes.built_in import RECIPES, recipe
 from llm_quant.precision.recipes.recipe import Recipe
 
@@ -19,6 +20,7 @@ __all__ = [
     "Hadamard",
     "LossScaler",
     "MasterWeights",
+    "Muon",
     "QuantizedTensor",
     "Quantizer",
     "Recipe",

@@ -12,6 +12,7 @@ DEFAULTS: dict[str, Any] = {
     "the frozen parameters": [],
     "quantization_schedule": {},
     "schedule.switches": [],
+    "schedule.decay_steps": 0,
     "BRANCH_FROM": None,
     "optimizer.four_bit": False,
     "SAVED_ACTIVATIONS": None,

@@ -1,16 +1,21 @@
 """How long a run is, and its learning rate and stage of precision at each step."""
 
+import hashlib
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llm_quant.config import RunConfig
 
+_OWN = "custom "  # and a digest of the rates, which is all that is stored of a user's own
+_SAMPLES = 256
 _LABELS = {
     "warmup_steps": "warm-up steps",
     "decay": "LR_DECAY",
     "floor": "MIN_LR's share",
+    "decay_steps": "steps of decay",
     "switches": "the precision's switches",
 }
 
@@ -23,6 +28,8 @@ class Schedule:
     floor: float  # MIN_LR as a share of the rate
     # For each entry of quantization_schedule, the step after which it applies.
     switches: list[int] = field(default_factory=list)
+    decay_steps: int = 0  # of "wsd", at the end
+    own: Callable[[int], float] | None = field(default=None, compare=False, repr=False)  # a factor by step
 
     @classmethod
     def of(cls, config: "RunConfig", steps_per_epoch: int) -> "Schedule":
@@ -33,7 +40,33 @@ class Schedule:
         if warmup is None:
             warmup = round(config.warmup_epochs * steps_per_epoch)
         switches = [round(when * steps if when < 1 else when) for when in config.quantization_schedule]
-        return cls(steps, warmup, config.lr_decay, config.min_lr / config.optimizer.lr, switches)
+        decay, floor = config.lr_decay, config.min_lr / config.optimizer.lr
+        if config.lr_scheduler is not None:
+            factors = config.lr_scheduler.factors(config.optimizer.lr, steps, steps_per_epoch)
+            return cls(steps, 0, _OWN, 0.0, switches, own=factors)._named()
+        if callable(decay):
+            return cls(
+                steps, warmup, _OWN, floor, switches, own=lambda step: decay((step - 1) / steps)
+            )._named()
+        last = config.decay_steps or math.ceil(round(config.decay_ratio * steps, 6))
+        return cls(
+            steps, warmup, decay, floor, switches, min(last, max(steps - warmup, 0)) * (decay == "wsd")
+        )
+
+    def _named(self) -> "Schedule":
+        assert self.own is not None
+        factors = [
+            f"{self.own(1 + index * (self.steps - 1) // _SAMPLES):.9g}" for index in range(_SAMPLES + 1)
+        ]
+        return replace(self, decay=_OWN + hashlib.sha256(" ".join(factors).encode()).hexdigest()[:8])
+
+    def to_json(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+
+    @property
+    def last_stable_steps(self) -> tuple[int, ...]:
+        """Of "wsd": where a longer run would still be the same, and so can branch."""
+        return (self.steps - self.decay_steps,) if 0 < self.decay_steps < self.steps else ()
 
     def entry(self, step: int) -> int:
         """Which of the config's `quantizations` holds at this step. Step 0 counts as the first."""
@@ -47,18 +80,24 @@ class Schedule:
 
     def factor(self, step: int) -> float:
         """Steps count from 1. The decay would reach its floor one step after the last, so no step is idle."""
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
-        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.decay]
+        warm = min(1, step / self.warmup_steps) if self.warmup_steps else 1
+        if self.own is not None:
+            return warm * (self.floor + (1 - self.floor) * self.own(step))
+        before = self.steps - self.decay_steps if self.decay == "wsd" else self.warmup_steps
+        if step <= before:
+            return warm
+        done = (step - 1 - before) / (self.steps - before)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}.get(self.decay, 1 - done)
         return self.floor + (1 - self.floor) * left
 
     def changes_from(self, before: "Schedule") -> list[str]:
-        pairs = {key: (getattr(before, key), value) for key, value in vars(self).items()}
+        pairs = {key: (getattr(before, key), value) for key, value in self.to_json().items()}
         return [f"{_LABELS.get(key, key)} {old} → {new}" for key, (old, new) in pairs.items() if old != new]
 
     def agrees_with(self, other: "Schedule", steps: range) -> bool:
         """Whether both give these steps the same rates and recipes, as a constant rate does at any length."""
+        if self.decay.startswith(_OWN) or other.decay.startswith(_OWN):
+            return self == other
         return all(
             (self.factor(step), self.entry(step)) == (other.factor(step), other.entry(step)) for step in steps
         )

@@ -11,7 +11,7 @@ import torch
 
 import llm_quant
 from llm_quant.colossal.world import gather
-from llm_quant.data import Corpus, ValidationLoader
+from llm_quant.data import Blend, Corpus, ValidationLoader
 from llm_quant.precision import describe_precision
 from llm_quant.precision.formats.dtypes import parse_dtype
 from llm_quant.precision.layers.describe import matmul_shares, uses_tf32
@@ -65,15 +65,15 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         "settings": redact(config.values),
         "model": redact({"type": setup.model.name, **spec.to_arguments()}),
         "params": spec.params,
-        "flops_per_token": spec.flops_per_token(config.seq_length),
+        "flops_per_token": setup.flops_per_token,
         **stages.pop(1),
         "later_precision": [{"first_step": step, **stage} for step, stage in stages.items()],
-        "optimizer": redact({"type": config.optimizer.name, **config.optimizer.arguments}),
+        "optimizer": redact({"type": config.optimizer.name, **config.optimizer.settings}),
         "savers": savers_in(config),
         "seed": config.seed,
         "seq_length": config.seq_length,
         "global_batch": layout.global_batch,
-        "schedule": dataclasses.asdict(schedule),
+        "schedule": schedule.to_json(),
         "layout": {"summary": str(layout), "world_size": layout.world_size, **layout.to_json()},
         "compile": config.compiles_on(device.type),
         "tf32": uses_tf32(device.type),
@@ -92,7 +92,7 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
     }
 
 
-def describe_data(setup: Setup, corpus: Corpus, rules: int, validation: ValidationLoader) -> Metadata:
+def describe_data(setup: Setup, corpus: Corpus | Blend, rules: int, validation: ValidationLoader) -> Metadata:
     return {
         "data": {
             "source": scrub(corpus.source),
@@ -100,8 +100,8 @@ def describe_data(setup: Setup, corpus: Corpus, rules: int, validation: Validati
             "fingerprint": corpus.fingerprint,
             "tokenizer": scrub(setup.tokenizer.name),
             "vocab_size": setup.tokenizer.vocab_size,
-            "train_tokens": len(corpus.train),
-            "validation_tokens": len(corpus.validation),
+            "train_tokens": corpus.train_tokens,
+            "validation_tokens": corpus.validation_tokens,
             "rules": rules,
         },
         "validation": {"windows": validation.windows, "length": validation.seq_length},

@@ -13,7 +13,7 @@ from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint, verif
 from llm_quant.colossal import Trainer, World, launch
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import gather
-from llm_quant.data import RULES, Corpus, Tokenizer, TrainLoader, ValidationLoader, open_corpus
+from llm_quant.data import RULES, Tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision.recipes.storage import quantization_to_json
@@ -24,6 +24,7 @@ from llm_quant.runs.stages import precision_stages
 from llm_quant.signals import StopSignals
 from llm_quant.training.build.allocator import return_freed_memory
 from llm_quant.training.build.compilation import will_compile
+from llm_quant.training.build.data import build_loaders, open_data
 from llm_quant.training.build.engine import build_engine, launch_config
 from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.identity import check_ranks_agree, identity_of
@@ -85,7 +86,7 @@ class Run:
             if world.size == 1:
                 held.callback(world.close)
             with numerics(config, world.device), watchdog:
-                plan = {"the schedule": self.schedule, "the layout": self.setup.layout.to_json()}
+                plan = {"the schedule": self.schedule.to_json(), "the layout": self.setup.layout.to_json()}
                 check_ranks_agree(gather(self.identity | plan))
                 folder = self._claim_folder(world, held)
                 summary = self._train(world, folder, signals, watchdog)
@@ -165,6 +166,7 @@ class Run:
             eval_steps=config.eval_steps,
             save=functools.partial(self._save, world, folder, metadata),
             save_steps=config.save_steps,
+            save_also=self.schedule.last_stable_steps,
             seed=config.seed,
             start_step=start,
         )
@@ -212,26 +214,5 @@ class Run:
             **{key: metadata[key] for key in ("seq_length", "global_batch", "seed", "schedule", "wandb_id")},
         }
         optimizer, keep = trainer.engine.optimizer, config.keep_checkpoints
-        save_checkpoint(folder, world, optimizer, trainer.cur_step, about, keep, metadata["finished_at"])
-
-
-def open_data(setup: Setup, rules: int = RULES) -> Corpus:
-    """By these `rules`, unless the config sets DATA_RULES."""
-    config, rules = setup.config, setup.config.data_rules or rules
-    return open_corpus(config.data, setup.tokenizer, config.split, val_data=config.val_data, rules=rules)
-
-
-def build_loaders(setup: Setup, corpus: Corpus, rank: int) -> tuple[TrainLoader, ValidationLoader]:
-    config, layout = setup.config, setup.layout
-    common = dict(
-        seq_length=config.seq_length,
-        batch_size=layout.batch_size,
-        rank=layout.data_rank(rank),
-        world_size=layout.data,
-        vocab_size=setup.tokenizer.vocab_size,
-        workers=config.loader_workers,
-    )
-    return (
-        TrainLoader(corpus.train, accumulation=layout.accumulation, seed=config.seed, **common),
-        ValidationLoader(corpus.validation, max_windows=config.eval_batches * layout.global_batch, **common),
-    )
+        spared = [*metadata["finished_at"], *self.schedule.last_stable_steps]
+        save_checkpoint(folder, world, optimizer, trainer.cur_step, about, keep, spared)

@@ -27,6 +27,7 @@ class PhaseHook(PerRankHook):
     The summary's `phases` holds each rank's means, without the warm-up and the steps that were traced.
     """
 
+    needs_model = True
     names = (*PHASES, *BETWEEN_STEPS)
     _undo = contextlib.ExitStack()  # of the class: a process has one timeline
 

@@ -55,6 +55,8 @@ class AfterUpdateHook(BaseHook):
 class WeightNormHook(AfterUpdateHook):
     """Records the L2 norms of a GPT's `embed`, its `head` and (as a mean) its `blocks`, every few steps."""
 
+    needs_model = True
+
     def before_train(self, trainer: Any) -> None:
         self._components: dict[str, list[nn.Module]] = {}
         if ranks.rank() != 0:  # data-parallel ranks hold the same weights

@@ -1,9 +1,12 @@
 """An old form gives the run that its form of today gives, and is recorded as it was written."""
 
 import dataclasses
+import json
+import sys
 
 import pytest
 
+from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
 
@@ -75,3 +78,61 @@ def test_deepspeeds_fp16_dict(load):
     assert (off.amp_mode, off.loss_scale) == (None, {}) and "switched off" in off.notices[0]
     with pytest.raises(InputError, match="sets min_scale a second time"):
         load(f"fp16 = dict({given}, min_scale=2)")
+
+
+OLD = "BATCH_SIZE = 8\nSEQ_LEN = 32\nTOKENIZER = 'bytes'\n"
+
+
+def plan_of(folder, capsys, text, ranks=1):
+    (config := folder / "old.py").write_text(OLD + text)
+    code = main(["plan", f"--config={config}", f"--world-size={ranks}", "--json"])
+    captured = capsys.readouterr()
+    return captured.err if code else {**json.loads(captured.out), "notices": captured.err}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "from model_zoo.gpt.gpt import GPTLMLoss, gpt2_small\nloss = dict(type=GPTLMLoss)",
+        "from model_zoo.gpt import gpt\ngpt2_small = gpt.gpt2_small",
+        "from model_zoo.gpt import gpt2_small_pipeline as gpt2_small",
+        "from titans.model.gpt import gpt2_small\n"
+        "from titans.loss.vocab_cross_entropy import vocab_parallel_cross_entropy\n"
+        "loss_fn = dict(type=vocab_parallel_cross_entropy)\nparallel = dict(pipeline=2)",
+    ],
+)
+def test_the_older_homes_of_titans_gpt(tmp_path, capsys, lines):
+    assert plan_of(tmp_path, capsys, f"{lines}\nmodel = dict(type=gpt2_small)", 2)["params"] == 124_475_904
+
+
+def test_titans_older_name_for_the_width(tmp_path, capsys):
+    text = "from titans.model.gpt import GPT\nmodel = dict(type=GPT, {}=96, depth=1)"
+    assert plan_of(tmp_path, capsys, text.format("dim")) == plan_of(
+        tmp_path, capsys, text.format("hidden_size")
+    )
+    assert "two names of one setting" in plan_of(tmp_path, capsys, text.format("hidden_size=48, dim"))
+
+
+def test_zero_by_its_level(tmp_path, capsys):
+    zero = "zero = dict(level=2, cpu_offload=True, clip_grad=1.0)\nmodel = dict(type='gpt2_small')"
+    plan = plan_of(tmp_path, capsys, zero, 2)
+    assert "ZeRO 2" in plan["settings"] and "Not used: zero.cpu_offload" in plan["notices"]
+    assert load_config(tmp_path / "old.py").clip_grad_norm == 1
+
+
+def test_a_config_imports_from_the_working_folder(tmp_path, capsys, monkeypatch):
+    for folder in ("configs", "our_old_sizes"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "our_old_sizes/__init__.py").write_text("SMALL = dict(type='QuantGPT', depth=1)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each not in ("", ".")])
+    assert plan_of(tmp_path / "configs", capsys, "from our_old_sizes import SMALL as model")["params"] > 0
+
+
+def test_a_total_batch_is_divided_among_the_ranks(tmp_path, capsys):
+    text = "model = dict(type='gpt2_small')\nTOTAL_BATCH_SIZE = {}\ngradient_accumulation = {}"
+    for total, accumulation in ((8, 1), (16, 2)):
+        plan = plan_of(tmp_path, capsys, text.format(total, accumulation), 4)
+        assert plan["global_batch"] == total and "each of 4 takes 2" in plan["notices"]
+    assert plan_of(tmp_path, capsys, text.format(32, 1), 4)["global_batch"] == 32
+    assert "64 data-parallel ranks cannot share it" in plan_of(tmp_path, capsys, text.format(8, 1), 64)

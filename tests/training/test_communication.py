@@ -119,7 +119,7 @@ def test_a_run_goes_on_in_a_layout_that_sends_otherwise_and_compare_knows(tmp_pa
     sending = {**layout, "communication": dict(gradients="int8", weights="int8")}
     stopped(tmp_path, sending, ranks, 5)
     run = train(tmp_path / "run", {"BATCH_SIZE": 16, "clip_grad_norm": 0.5, "optimizer.lr": 3e-3})
-    assert "communication changes from here on" in capsys.readouterr().err
+    assert "communication changes from here on" in capsys.readouterr().out
     assert run.config["earlier_stages"][0]["communication"] == sending["communication"]
 
     plain, int8 = train(tmp_path / "plain", layout, ranks), train(tmp_path / "int8", sending, ranks)
@@ -152,7 +152,7 @@ def test_what_a_layout_never_sends_is_refused(capsys, ranks, settings, message):
 
 def test_one_process_says_that_it_sends_nothing(tmp_path, capsys):
     run = train(tmp_path, {"communication.gradients": "int4", "MAX_STEPS": 1})
-    assert "communication is not used" in capsys.readouterr().err
+    assert "communication is not used" in capsys.readouterr().out
     assert run.config["layout"]["communication"] == {} and "sent_bytes" not in run.summary
 
 

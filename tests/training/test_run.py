@@ -44,14 +44,20 @@ def old_config(folder, more=""):
 def test_an_old_config_on_two_ranks_gives_one_wandb_run_with_the_old_names(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("EXPERIMENT_START_TIME", "Oct-04__16:23")
     monkeypatch.setenv("SLURM_JOB_ID", "77")
-    run = train(tmp_path / "run", OLD_SETTINGS, 2, old_config(tmp_path), wandb="offline")
+    run = train(
+        tmp_path / "run",
+        OLD_SETTINGS,
+        2,
+        old_config(tmp_path, "BATCH_SIZE = TOTAL_BATCH_SIZE = 8"),
+        wandb="offline",
+    )
     assert run.column("lr")[:4] == pytest.approx([5e-4, 1e-3, 1.5e-3, 1.5e-3])
     output = capsys.readouterr().out
-    assert output.count("TOTAL_BATCH_SIZE = 4 is not read. The global batch is 8") == 1
+    assert output.count("makes BATCH_SIZE that of all ranks together, so each of 2 takes 4") == 1
 
     logged = read_offline_run(run.path)
     assert (logged.name, logged.group, logged.exit_code) == ("gpt2_quant", "Oct-04__16:23", 0)
-    assert set(logged.tags) == {"Oct-04__16:23", "SLURM=77", "WORLD_SIZE=2", "NUM_EPOCHS=2", "BATCH_SIZE4"}
+    assert set(logged.tags) == {"Oct-04__16:23", "SLURM=77", "WORLD_SIZE=2", "NUM_EPOCHS=2", "BATCH_SIZE8"}
     expected = {"VOCAB_SIZE": 256, "data_dir": str(TEXT), "num_gpus_per_node": 2, "total_gpus": 2}
     assert logged.config.items() >= expected.items() and "conda_env_name" in logged.config
     assert logged.config["model_dtypes"]["head_dtype"] == "torch.bfloat16"

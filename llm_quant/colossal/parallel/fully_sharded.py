@@ -41,6 +41,7 @@ class FullPartition(Partition):
         ignored = [shard.param for shard in shards if shard.values is shard.param]
         super().__init__(shards, exchange, [flat for _, flat in units] + ignored)
         self._model, self._is_showing_exact = model, False
+        self.sharded_over = next((unit.process_group for unit, _ in units if fsdp.is_sharded(unit)), None)
         if codec := exchange.communication.weights:
             self._round_gathers(model, codec)
 

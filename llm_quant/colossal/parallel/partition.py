@@ -25,6 +25,8 @@ class Partition:
     and the one after them, and the ranks then average that. Either sum may be long, so each is kept apart.
     """
 
+    sharded_over: dist.ProcessGroup | None = None  # the ranks that hold a parameter's flat parts
+
     def __init__(
         self, shards: list[Shard], exchange: Exchange, averaged_in: list[torch.Tensor] | None = None
     ) -> None:

@@ -15,7 +15,7 @@ from llm_quant.models.gpt.model import Attention, QuantGPT
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import WeightSource
 from llm_quant.precision.layers.attention import causal_attention
-from llm_quant.precision.layers.modules import Embedding, Linear, embedding, linear
+from llm_quant.precision.layers.modules import Embedding, Linear, RMSNorm, embedding, linear, rms_norm
 from llm_quant.precision.optim.sums import FEW_TENSOR_RANKS, sum_dtype
 
 
@@ -66,6 +66,15 @@ class VocabHead(Head):
         return gather_forward_split_backward(y, -1, self.group) if targets is None else y
 
 
+class HeadNorm(RMSNorm):
+    """All heads share its gain, and each rank has the gradient of only some."""
+
+    group: dist.ProcessGroup
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return rms_norm(x, _with_summed_gradient(self.weight, self.group), self.eps)
+
+
 class SplitAttention(Attention):
     group: dist.ProcessGroup
 
@@ -90,6 +99,9 @@ _SPLITS: dict[str, tuple[type[nn.Module], dict[str, int]]] = {
     "query_key_value": (ColumnLinear, {"weight": 0, "bias": 0}),
     "dense": (RowLinear, {"weight": 1}),
     "linear_1": (ColumnLinear, {"weight": 0, "bias": 0}),
+    "gate": (ColumnLinear, {"weight": 0, "bias": 0}),
+    "q_norm": (HeadNorm, {}),
+    "k_norm": (HeadNorm, {}),
     "linear_2": (RowLinear, {"weight": 1}),
     "head": (VocabHead, {"weight": 0}),
 }
@@ -105,7 +117,8 @@ def _stage_forward(
     x = self.embed(input_ids) if hidden is None else hidden
     x = self.run_blocks(x, [block for block in self.blocks if block.norm1.weight is not None])
     if self.head.weight is None:
-        return {"hidden": x}
+        # The next stage sends a gradient back, even if this one is frozen.
+        return {"hidden": x if x.requires_grad or not torch.is_grad_enabled() else x.requires_grad_()}
     return self.head.predict(self.head_input(x), labels, loss_scale)
 
 

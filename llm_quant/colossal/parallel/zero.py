@@ -52,7 +52,7 @@ class ZeroPartition(Partition):
             start = min(dist.get_rank(group) * len(padded), shard.param.numel())
             shard.narrow(padded[: shard.param.numel() - start], start)
         super().__init__(shards, exchange)
-        self._is_showing_exact = False
+        self.sharded_over, self._is_showing_exact = group or dist.group.WORLD, False
         self._publish_copies()
 
     def _ends_round(self) -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from llm_quant.data.files.clutter import without_clutter, without_copies
-from llm_quant.data.files.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, name_some
-from llm_quant.data.files.splits import Splits, by_usual_names, named_splits, saved_splits
+from llm_quant.data.files.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, is_token_file, name_some, unpacked
+from llm_quant.data.files.splits import Splits, by_usual_names, named_splits, saved_splits, says_train
 from llm_quant.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,9 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
             else:
                 found = [file for file in found if not ignored or file.resolve() not in ignored]
                 found, clutter = without_clutter(found, root, root != path and bool(path.name.strip("*")))
+                if any(is_token_file(file) and says_train(file) for file in found):  # beside what made them
+                    clutter += [file for file in found if file.suffix != ".bin"]
+                    found = [file for file in found if file.suffix == ".bin"]
                 left_out += clutter
             files += found
     except OSError as error:
@@ -67,7 +70,12 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
 
 
 def one_kind(files: list[Path], data: str) -> Path | list[Path]:
-    """The prefix of the indexed corpus that `files` are, or else their tables, or else their text files."""
+    """The prefix of the indexed corpus that `files` are, or else their token files, tables or text."""
+    for file in files:
+        if file != unpacked(file) and unpacked(file).suffix in INDEXED_SUFFIXES:
+            raise InputError(f"{file} is compressed, and tokens are read where they lie. Unpack it.")
+    if all(map(is_token_file, files)):
+        return files
     if indexed := [file for file in files if file.suffix in INDEXED_SUFFIXES]:
         prefix = indexed[0].with_suffix("")
         if len(indexed) < len(files) or any(file.with_suffix("") != prefix for file in indexed):

@@ -28,6 +28,12 @@ def is_records(file: Path) -> bool:
     return unpacked(file).suffix.lower() in (*JSON_LINES_SUFFIXES, *TABLE_SUFFIXES, *INDEXED_SUFFIXES)
 
 
+def is_token_file(file: Path) -> bool:
+    """A .bin by itself. One that has Megatron's name has lost its index."""
+    is_megatrons = file.stem.endswith(("_document", "_sentence")) or file.with_suffix(".idx").exists()
+    return file.suffix == ".bin" and not is_megatrons
+
+
 def unpacked(file: Path) -> Path:
     """The name that the file gets when it is decompressed."""
     return file.with_suffix("") if file.suffix.lower() in _COMPRESSED_SUFFIXES else file

@@ -138,7 +138,7 @@ class IndexedCorpus:
             count = self._read_lazy(header) if header.startswith(_LAZY_MAGIC) else self._read_mapped(header)
             self._check_size(count)
             self.tokens = Tokens(self.bin_path, self._dtype, count)
-            self.digest = self._scan(tokenizer)
+            self.digest = scanned(self.tokens, self.bin_path, tokenizer)
         except OSError as error:
             raise InputError(
                 f"{error.filename or prefix} cannot be read: {error.strerror}. "
@@ -193,20 +193,21 @@ class IndexedCorpus:
         if not count:
             raise InputError(f"{self.bin_path} holds no tokens. {_REMAKE}")
 
-    def _scan(self, tokenizer: Tokenizer) -> str:
-        """Check and hash every id, or in a large corpus blocks spread from the first to the last."""
-        digest = hashlib.sha256(str(len(self.tokens)).encode())
-        blocks = -(-len(self.tokens) // SCAN_BLOCK_TOKENS)
-        for block in np.linspace(0, blocks - 1, min(blocks, SCAN_BLOCKS)).round():
-            start = int(block) * SCAN_BLOCK_TOKENS
-            ids = self.tokens[start : start + SCAN_BLOCK_TOKENS]
-            if (at := first_outside(ids, tokenizer.vocab_size)) is not None:
-                raise InputError(
-                    f"{self.bin_path}: token {start + at:,} has id {ids[at]}, outside the vocabulary of "
-                    f"{tokenizer.name} ({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
-                )
-            digest.update(ids.data)
-        return digest.hexdigest()
+
+def scanned(tokens: Tokens, name: object, tokenizer: Tokenizer) -> str:
+    """Check and hash every id, or in a large corpus blocks spread from the first to the last."""
+    digest = hashlib.sha256(str(len(tokens)).encode())
+    blocks = -(-len(tokens) // SCAN_BLOCK_TOKENS)
+    for block in np.linspace(0, blocks - 1, min(blocks, SCAN_BLOCKS)).round():
+        start = int(block) * SCAN_BLOCK_TOKENS
+        ids = tokens[start : start + SCAN_BLOCK_TOKENS]
+        if (at := first_outside(ids, tokenizer.vocab_size)) is not None:
+            raise InputError(
+                f"{name}: token {start + at:,} has id {ids[at]}, outside the vocabulary of "
+                f"{tokenizer.name} ({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
+            )
+        digest.update(ids.data)
+    return digest.hexdigest()
 
 
 def first_outside(ids: np.ndarray, vocab_size: int) -> int | None:

@@ -51,13 +51,17 @@ class Tokens:
         for stretch in self._in_file(span):
             offset, end = stretch.start * width, stretch.stop * width
             while offset < end:
-                count = os.preadv(self._file.fileno(), [missing[: end - offset]], offset)
+                count = self._read(missing[: end - offset], offset)
                 if not count:
                     raise InputError(
                         f"{self.path} was truncated while in use. Restore it, and run this again."
                     )
                 missing, offset = missing[count:], offset + count
         return ids
+
+    def _read(self, target: memoryview, position: int) -> int:
+        """Returns how many bytes it got."""
+        return os.preadv(self._file.fileno(), [target], position)
 
     def _in_file(self, span: range) -> Iterator[range]:
         while span:

@@ -11,12 +11,12 @@ import numpy as np
 
 from llm_quant.colossal import Engine, World
 from llm_quant.colossal.world import reseed
-from llm_quant.data import Corpus
+from llm_quant.data import Blend, Corpus
 from llm_quant.errors import RunError, is_out_of_memory
 from llm_quant.experiments.coord_check.probe import Probe
+from llm_quant.training.build.data import build_loaders
 from llm_quant.training.build.engine import build_engine
 from llm_quant.training.check.run import Setup
-from llm_quant.training.run import build_loaders
 
 _LARGE = 10**6  # a smaller model trains in less time than a collection takes
 
@@ -34,7 +34,7 @@ class Curves:
 @dataclass(frozen=True)
 class Trials:
     world: World
-    corpus: Corpus
+    corpus: Corpus | Blend
     steps: int
     seeds: int
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
 from llm_quant.config import RunConfig
-from llm_quant.data import GPT2_TOKENIZER, load_tokenizer
+from llm_quant.data import GPT2_TOKENIZER, RULES, check_files, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan import savers
 from llm_quant.experiments.plan.activations import MicroBatch
@@ -29,7 +29,7 @@ _IDLE_TOKENS = 256  # and starting a pass costs about as much as so many more to
 
 
 def check_without_data(config: RunConfig, world_size: int) -> Setup:
-    """As `train` checks it. But the tokenizer, like the corpus, may exist only where the job will run."""
+    """As `train` checks it. But the tokenizer may exist only where the job will run."""
     try:
         return check_run(config, world_size)
     except InputError as refusal:
@@ -42,12 +42,24 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
     return check_run(replace(config, tokenizer="bytes", notices=(*config.notices, warning)), world_size)
 
 
+def check_data(config: RunConfig, setup: Setup) -> None:
+    """As far as can be told in a moment. `setup` is from `check_without_data`."""
+    tokenizer = setup.tokenizer if setup.config.tokenizer == config.tokenizer else None
+    sources = [source for source, _ in config.data] if isinstance(config.data, tuple) else [config.data]
+    for key, source in [*(("DATA", each) for each in sources), ("VAL_DATA", config.val_data)]:
+        try:
+            if source is not None:
+                check_files(source, tokenizer, key, config.data_rules or RULES)
+        except InputError as error:
+            raise InputError(f"{error} To plan without it, pass --set {key}=None.") from None
+
+
 class Planner:
     def __init__(self, setup: Setup, target: Target, shape: Shape | None = None) -> None:
         self.setup, self.target, self.own = setup, target, Settings.of(setup, target.device_type)
         self._shape = shape or Shape.of(setup)
         self._stages = functools.cache(self._shape.stages)
-        self._flops = setup.spec.flops_per_token(setup.config.seq_length)
+        self._flops = setup.flops_per_token
 
     def _by_stage(self, settings: Settings, estimate: Callable) -> list:
         batch = MicroBatch(self.setup, self._shape, settings, self.target)

@@ -58,14 +58,14 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     config, layout, zero = batch.setup.config, batch.settings.layout, batch.settings.layout.parallel.zero
     # ZeRO shares out the optimizer's state from stage 1, the gradients from 2, and the weights at 3.
     shares, gradient_shares, weight_shares = (layout.data if zero >= n else 1 for n in (1, 2, 3))
-    weights, gradients = bytes_of(stage.weights) // weight_shares, bytes_of(stage.weights) // gradient_shares
+    weights, gradients = bytes_of(stage.weights) // weight_shares, bytes_of(stage.trained) // gradient_shares
     if layout.communication.weights and zero < 3:  # the exact copy of its own part
         weights += (
-            bytes_of(Counter({each: n for each, n in stage.weights.items() if each.is_matrix})) // shares
+            bytes_of(Counter({each: n for each, n in stage.trained.items() if each.is_matrix})) // shares
         )
     optimizer = sum(
         count * _optimizer_bytes(config, weight, -(-weight.size // shares))
-        for weight, count in stage.weights.items()
+        for weight, count in stage.trained.items()
     )
     # In a step of many passes, 16-bit gradients have fp32 sums beside them.
     sums = FP32 * stage.narrow_size // gradient_shares if batch.settings.passes > FEW_PASSES else 0
@@ -105,6 +105,7 @@ def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list
 
     # The loss computes the head's gradient at once.
     head, loss = (batch.table, batch.head_working()) if stage.is_last else (0, 0)
+    head *= batch.shape.head.trains
     is_summed = batch.shape.is_tied and parallel.pipeline == 1  # the head's gradient awaits the embedding's
     config = batch.setup.config
     # A fresh gradient is then not yet the one that is kept.
@@ -113,6 +114,7 @@ def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list
         others, kept, head = others + kept, 0, head + (head if batch.device_type == "cuda" else 0)
     waiting = head if is_summed and is_extra else 0
     copies = (1 if parallel.zero else 2) if is_summed else int(is_extra)
+    copies *= all(weight.trains for weight in batch.shape.embedding)
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
     gathered, block = _gathered(batch) + _shared_weights(batch), batch.block_working()
     return [
@@ -138,7 +140,9 @@ def _runtime(batch: MicroBatch, stage: Stage, activations: int, freed: int) -> i
 
 def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:
     try:
-        return config.optimizer.sample.state_bytes(size, weight.dtype, config.weight_update)
+        return config.optimizer.sample.state_bytes(
+            size, weight.dtype, config.weight_update, weight.is_block_matrix
+        )
     except Exception as error:
         raise InputError(
             f"optimizer.type = {config.optimizer.name} cannot take a step on this CPU, so its state cannot "
@@ -177,6 +181,9 @@ def _update_working(batch: MicroBatch, stage: Stage) -> int:
     if batch.setup.config.optimizer.sample.widens_all_gradients:
         elements = stage.narrow_size + 2 * max(weight.size for weight in stage.weights)
         temporaries = FP32 * elements // (layout.data if layout.parallel.zero else 1)
+    if batch.setup.config.optimizer.sample.takes_matrices:  # their directions, before and after
+        matrices = [each.size for each in stage.trained.elements() if each.is_block_matrix]
+        temporaries = 4 * sum(matrices) // (layout.data if layout.parallel.zero else 1)
     extra = _messages if layout.communication.gradients else _widened
     return max(3 * _bucket(batch, stage) + extra(batch, stage), temporaries)
 

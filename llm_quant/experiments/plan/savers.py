@@ -16,13 +16,19 @@ class Saver(NamedTuple):
     value: Any
     harm: int  # to the loss. Each is worse than all that are lower together
 
+    def value_for(self, config: RunConfig) -> Any:
+        is_muon = self.key == "optimizer.type" and config.optimizer.sample.takes_matrices
+        return self.value.replace("AdamW", "Muon") if is_muon else self.value
+
     def applied_to(self, config: RunConfig) -> RunConfig:
         if self.key == "STEP_IN_BACKWARD":
             return replace(config, step_in_backward=True)
         if self.key == "SAVED_ACTIVATIONS":
             return replace(config, saved_activations=BUILT_IN[self.value])
         bits = {"eight_bit": "8" in self.value, "four_bit": "4" in self.value}
-        optimizer = replace(config.optimizer, name=self.value, arguments=config.optimizer.arguments | bits)
+        optimizer = replace(
+            config.optimizer, name=self.value_for(config), arguments=config.optimizer.arguments | bits
+        )
         return replace(config, optimizer=optimizer)
 
 
@@ -72,8 +78,8 @@ def allows(setup: Setup, settings: Settings) -> bool:
 
 def overrides(config: RunConfig, savers: tuple[Saver, ...]) -> list[str]:
     """Another type of Adam has other defaults, which must not come with it."""
-    flags = [f"{each.key}={each.value}" for each in savers]
-    if any(each.key == "optimizer.type" for each in savers):
+    flags = [f"{each.key}={each.value_for(config)}" for each in savers]
+    if any(flag.startswith("optimizer.type=Adam") for flag in flags):
         arguments = config.optimizer.arguments
         given = "weight_decay" in (config.values.get("optimizer") or {}) or config.values.get("WEIGHT_DECAY")
         if not given and arguments["weight_decay"] != 0.01:

@@ -14,7 +14,7 @@ from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.training.check.run import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
-_CUT_BIASES = ("query_key_value.bias", "linear_1.bias")
+_CUT_BIASES = ("query_key_value.bias", "linear_1.bias", "gate.bias")
 _MANY_TOKENS = 1024
 
 
@@ -23,6 +23,12 @@ class Weight(NamedTuple):
     dtype: torch.dtype
     is_cut: bool
     is_matrix: bool = True
+    in_block: bool = False
+    trains: bool = True
+
+    @property
+    def is_block_matrix(self) -> bool:
+        return self.is_matrix and self.in_block
 
     def part(self, tensor: int) -> int:
         return self.size // tensor if self.is_cut else self.size
@@ -38,9 +44,13 @@ class Stage:
     weights: Counter[Weight]  # one rank's parts of them
 
     @property
+    def trained(self) -> Counter[Weight]:
+        return Counter({weight: count for weight, count in self.weights.items() if weight.trains})
+
+    @property
     def narrow_size(self) -> int:
-        """The elements of its 16-bit weights."""
-        return sum(count * each.size for each, count in self.weights.items() if each.dtype.itemsize < 4)
+        """The elements of its 16-bit gradients."""
+        return sum(count * each.size for each, count in self.trained.items() if each.dtype.itemsize < 4)
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,8 @@ class Shape:
         for name, param in model.named_parameters():
             part = "blocks" if param in in_blocks else "embedding" if param in in_embedding else "output"
             is_cut = name.endswith(_CUT_BIASES) or (param.dim() > 1 and "position" not in name)
-            parts[part][Weight(param.numel(), param.dtype, is_cut, param.dim() > 1)] += 1
+            kind = (is_cut, param.dim() > 1, param in in_blocks, name not in setup.frozen)
+            parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
         linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
         # A mixture of experts sends a token through only some of them.
         multiplied = spec.flops_per_token(0) // 6 - head.numel()
@@ -79,10 +90,11 @@ class Shape:
         ]
         return cls(
             **parts,
-            head=Weight(head.numel(), head.dtype, True),
+            head=Weight(head.numel(), head.dtype, True, trains=model.head_names()[1] not in setup.frozen),
             is_tied=head in in_embedding,
             depth=spec.depth,
-            linear_widths=round(active * sum(map(sum, linears)) / spec.depth),
+            linear_widths=round(active * sum(map(sum, linears)) / spec.depth)
+            - spec.footprint.shares_mlp_input * spec.hidden_size,
             widest=max(map(max, linears), default=spec.hidden_size),
             spared_by_recipes=round(
                 active * min(_spared(found.modules, stage) for stage in stages) / spec.depth

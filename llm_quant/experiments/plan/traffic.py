@@ -17,11 +17,16 @@ def stage_traffic(batch: MicroBatch, stage: Stage) -> dict[str, int]:
     if layout.data > 1:
         reductions = batch.settings.passes if parallel.zero > 1 else 1
         sent["data"] = reductions * _gradients(batch, stage) + _weights(batch, stage)
+        if parallel.zero and batch.setup.config.optimizer.sample.takes_matrices:  # in bf16, there and back
+            own = (
+                sum(2 * each.size for each in stage.trained.elements() if each.is_block_matrix) / layout.data
+            )
+            sent["data"] += 2 * _sent(batch, layout.data, "all_to_all", own)
     if parallel.tensor > 1:
         sent["tensor"] = batch.settings.passes * (_line if parallel.mode == "1d" else _grid)(batch, stage)
     if parallel.pipeline > 1:
         neighbours = (stage.index > 0) + (not stage.is_last)
-        tied = batch.table if batch.shape.is_tied and neighbours == 1 else 0
+        tied = batch.table if batch.shape.is_tied and batch.shape.head.trains and neighbours == 1 else 0
         hidden = batch.hidden
         if codec := layout.communication.activations:
             hidden = codec.rows_in(batch.tokens * batch.setup.spec.hidden_size) * codec.row_bytes
@@ -36,12 +41,13 @@ def _sent(batch: MicroBatch, ranks: int, collective: str, size: float) -> float:
 def _gradients(batch: MicroBatch, stage: Stage) -> float:
     layout, zero = batch.settings.layout, batch.settings.layout.parallel.zero
     send = functools.partial(_sent, batch, layout.data)
+    weights = stage.weights if zero == 3 else stage.trained  # ZeRO 3 takes a block as one tensor
     if (codec := layout.communication.gradients) is None:
         widening = 2 * stage.narrow_size if layout.data > FEW_RANKS else 0  # many ranks sum in fp32
-        return send("all_reduce" if zero < 2 else "reduce_scatter", bytes_of(stage.weights) + widening)
+        return send("all_reduce" if zero < 2 else "reduce_scatter", bytes_of(weights) + widening)
     if zero:
-        return send("all_to_all", layout.data * _own_message(codec, stage.weights, batch))
-    rows = sum(count * codec.rows_in(weight.size) for weight, count in stage.weights.items())
+        return send("all_to_all", layout.data * _own_message(codec, weights, batch))
+    rows = sum(count * codec.rows_in(weight.size) for weight, count in weights.items())
     own = -(-rows // layout.data) * codec.row_bytes
     return send("all_to_all", layout.data * own) + send("all_gather", own)
 
@@ -62,7 +68,7 @@ def _weights(batch: MicroBatch, stage: Stage) -> float:
 
     if zero == 3:  # the blocks again, for the backward pass
         return batch.settings.passes * (gather(stage.weights) + gather(batch.shape.blocks))
-    return gather(stage.weights) if zero else 0
+    return gather(stage.trained) if zero else 0
 
 
 def _own_message(codec: Codec, weights: Counter[Weight], batch: MicroBatch) -> int:
@@ -79,7 +85,10 @@ def _line(batch: MicroBatch, stage: Stage) -> float:
     """1D, in one pass."""
     ranks, dtype = batch.settings.layout.parallel.tensor, batch.setup.spec.decoder_dtype
     ends = (stage.index == 0) + stage.is_last  # the embedding and the head have one each
-    all_reduces = stage.blocks * (6 if batch.settings.checkpoint else 4) + ends
+    all_reduces = (
+        stage.blocks * (4 + 2 * batch.settings.checkpoint + batch.setup.spec.footprint.shares_mlp_input)
+        + ends
+    )
     widening = sum_dtype(dtype, ranks, FEW_TENSOR_RANKS).itemsize // dtype.itemsize
     normalizers = _sent(batch, ranks, "all_gather", FP32 * batch.tokens) if stage.is_last else 0
     return all_reduces * _sent(batch, ranks, "all_reduce", batch.hidden * widening) + normalizers

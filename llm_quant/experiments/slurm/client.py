@@ -1,5 +1,6 @@
 """Ask SLURM, through its own commands. None of this needs `sacct`."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -85,6 +86,14 @@ def sbatch(script: Path, options: Sequence[str], variables: Mapping[str, str]) -
     if not (found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
         raise RunError(f"sbatch gave no job id: {answer.strip()}")
     return found[1]
+
+
+def forbid_requeueing() -> None:
+    """Of the batch job that this process is in, if any. Its script would take the stop for a time limit's."""
+    array, index = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+    if job := f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID"):
+        with contextlib.suppress(RunError):  # an interactive job, or a container without SLURM's commands
+            _run("scontrol", "update", f"JobId={job}", "Requeue=0")
 
 
 def _run(*command: str, variables: Mapping[str, str] | None = None) -> str:

@@ -1,7 +1,6 @@
 """Check every point as `train` would, before any of them runs."""
 
 import contextlib
-import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
 from llm_quant.config import load_config
-from llm_quant.data import RULES, Corpus
+from llm_quant.data import RULES, Blend, Corpus
 from llm_quant.errors import InputError
 from llm_quant.experiments.slurm.site import Resources, Site, resources_for
 from llm_quant.experiments.sweep.grid import Candidate, as_override
@@ -21,10 +20,10 @@ from llm_quant.runs.identity import Identity, has_other_start, signature
 from llm_quant.runs.resume import read_earlier
 from llm_quant.runs.schedule import Schedule
 from llm_quant.runs.upgrade import upgraded_metadata
+from llm_quant.training.build.data import build_loaders, open_data
 from llm_quant.training.check.branch_from import open_branch_from
 from llm_quant.training.check.identity import identity_of
 from llm_quant.training.check.run import Setup, check_run
-from llm_quant.training.run import build_loaders, open_data
 from logging_hooks.redaction import holds_secret, redact
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
 
     trunks = [setup.branch.trunk for _, setup, *_ in checked if setup.branch is not None]
     rules = trunks[0].metadata["data"]["rules"] if trunks else rules
-    corpora: dict[tuple, Corpus] = {}
+    corpora: dict[tuple, Corpus | Blend] = {}
     names: dict[tuple[str, bool], str] = {}
     for candidate, setup, identity, snapshot in checked:
         config = setup.config
@@ -158,7 +157,7 @@ def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
     run = {
         **identity,
         "WEIGHT_UPDATE": None if is_exact else config.weight_update,
-        "schedule": dataclasses.asdict(schedule),
+        "schedule": schedule.to_json(),
         "layout": setup.layout.to_json(),
         "speed": [bool(config.compile), spec.checkpoint, spec.activation_offload],
         "STEP_IN_BACKWARD": config.step_in_backward,

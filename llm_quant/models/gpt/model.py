@@ -19,7 +19,7 @@ from llm_quant.models.protocol import Model, Weights
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.dropout import Dropout
-from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear
+from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear, RMSNorm
 
 
 def _scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
@@ -71,19 +71,26 @@ class Attention(nn.Module):
     def __init__(self, spec: GPTSpec) -> None:
         super().__init__()
         hidden, dtype = spec.hidden_size, spec.decoder_dtype
-        self.head_size = spec.head_size
+        self.head_size, self.group_size = spec.head_size, spec.num_heads // spec.kv_heads
         self.query_scale = Scaling.of(spec).query
         self.attention_dropout = spec.attention_dropout
-        self.query_key_value = Linear(hidden, 3 * hidden, spec.bias, dtype=dtype)
-        self.dense = Linear(hidden, hidden, dtype=dtype)
+        self.query_key_value = Linear(hidden, spec.qkv_size, spec.bias, dtype=dtype)
+        self.q_norm, self.k_norm = (_rms_norm(spec, spec.head_size) if spec.qk_norm else None for _ in "qk")
+        self.dense = Linear(hidden, hidden, spec.dense_has_bias, dtype=dtype)
         self.dropout = Dropout(spec.dropout)
 
     def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
-        # As in titans, each head's query, key and value lie side by side.
-        heads = self.query_key_value(x).unflatten(-1, (-1, 3, self.head_size))
-        q, k, v = (each.transpose(1, 2) for each in heads.unbind(3))
+        # As in titans, a key and its value lie beside the queries that use them, so ranks can share them out.
+        heads = self.query_key_value(x).unflatten(-1, (-1, self.group_size + 2, self.head_size))
+        q, k, v = (each.flatten(2, 3).transpose(1, 2) for each in heads.split([self.group_size, 1, 1], 3))
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
+        if self.group_size > 1:
+            k, v = (
+                each.unsqueeze(2).expand(-1, -1, self.group_size, -1, -1).flatten(1, 2) for each in (k, v)
+            )
         x = self.attend(_scaled(q, self.query_scale), k, v, self.attention_dropout if self.training else 0.0)
         return self.dropout(self.dense(x.transpose(1, 2).flatten(2)))
 
@@ -95,15 +102,26 @@ class MLP(nn.Module):
     def __init__(self, spec: GPTSpec) -> None:
         super().__init__()
         self.linear_1 = Linear(spec.hidden_size, spec.mlp_size, spec.bias, dtype=spec.decoder_dtype)
+        self.gate = None
+        if spec.gated_mlp:
+            self.gate = Linear(spec.hidden_size, spec.mlp_size, spec.bias, dtype=spec.decoder_dtype)
         self.linear_2 = Linear(spec.mlp_size, spec.hidden_size, spec.bias, dtype=spec.decoder_dtype)
         self.activation = spec.activation if callable(spec.activation) else ACTIVATIONS[spec.activation]
         self.dropout = Dropout(spec.dropout)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.dropout(self.linear_2(self.activation(self.linear_1(x))))
+        wide = self.linear_1(x)
+        wide = self.activation(wide) if self.gate is None else self.activation(self.gate(x)) * wide
+        return self.dropout(self.linear_2(wide))
 
 
-def _norm(spec: GPTSpec) -> LayerNorm:
+def _rms_norm(spec: GPTSpec, size: int) -> RMSNorm:
+    return RMSNorm(size, spec.layernorm_epsilon, dtype=spec.layernorm_dtype)
+
+
+def _norm(spec: GPTSpec) -> LayerNorm | RMSNorm:
+    if spec.norm == "rms":
+        return _rms_norm(spec, spec.hidden_size)
     return LayerNorm(spec.hidden_size, spec.layernorm_epsilon, dtype=spec.layernorm_dtype)
 
 

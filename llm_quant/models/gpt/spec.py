@@ -27,7 +27,8 @@ MUP_RULES = ("init", "lr", "attention", "output")
 MUP_MULTIPLIERS = ("mup_embedding_multiplier", "mup_attention_multiplier", "mup_output_multiplier")
 MUP_ARGUMENTS = ("mup_base_width", *MUP_MULTIPLIERS, "mup_without")
 NEOX_ARGUMENTS = ("rotary_pct", "rotary_base", "parallel_residual", "tie_embeddings")
-EXTENSIONS = (*NEOX_ARGUMENTS, "init_std", *MUP_ARGUMENTS)  # what titans' GPT does not take
+LLAMA_ARGUMENTS = ("norm", "gated_mlp", "num_kv_heads", "qk_norm")
+EXTENSIONS = (*NEOX_ARGUMENTS, *LLAMA_ARGUMENTS, "init_std", *MUP_ARGUMENTS)  # what titans' GPT does not take
 
 # A field's check is that of its name, or else of its type.
 _CHECKS: dict[Any, values.Check] = {
@@ -46,7 +47,7 @@ _CHECKS: dict[Any, values.Check] = {
 class GPTSpec(Spec):
     """titans' arguments and defaults, and a dtype per component, which defaults to `dtype` and so to fp32.
 
-    The rest are GPT-NeoX's options (docs/configs.md) and μP (docs/mup.md).
+    The rest are GPT-NeoX's and Llama's options (docs/configs.md), and μP (docs/mup.md).
     """
 
     vocab_size: int = 50304
@@ -74,6 +75,10 @@ class GPTSpec(Spec):
     rotary_base: float = 10000.0
     parallel_residual: bool = False
     tie_embeddings: bool = True
+    norm: str = "layer"
+    gated_mlp: bool = False
+    num_kv_heads: int | None = None  # by default, each head has keys and values of its own
+    qk_norm: bool = False
     init_std: float = 0.02
     mup_base_width: int | None = None
     mup_embedding_multiplier: float = 1.0
@@ -84,7 +89,7 @@ class GPTSpec(Spec):
     family = "QuantGPT"
     takes_mup = True
     # With other values of the last ones, the same weights compute something else.
-    fixed_by_weights = (*Spec.fixed_by_weights, "bias", *NEOX_ARGUMENTS, *MUP_ARGUMENTS)
+    fixed_by_weights = (*Spec.fixed_by_weights, "bias", *NEOX_ARGUMENTS, *LLAMA_ARGUMENTS, *MUP_ARGUMENTS)
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "GPTSpec":
@@ -94,6 +99,8 @@ class GPTSpec(Spec):
             raise InputError(f"model.{key} is not an argument of the model.{hint}")
         arguments.update(read_dtypes(arguments))
         arguments.pop("dtype", None)
+        if arguments.get("num_kv_heads") == arguments.get("num_heads", cls.num_heads):
+            del arguments["num_kv_heads"]
         for name, function in ACTIVATIONS.items():
             if arguments.get("activation") is function:
                 arguments["activation"] = name
@@ -133,6 +140,10 @@ class GPTSpec(Spec):
             not self.rotary_pct or 0 < self.rotary_size + self.rotary_size % 2 <= self.head_size,
             f"a share that gives whole pairs of a head's {self.head_size} dimensions",
         )
+        self._require("norm", self.norm in ("layer", "rms"), '"layer" or "rms"')
+        is_count = _is_none_or_within(self.num_kv_heads, 1, math.inf)
+        divides = is_count and not self.num_heads % self.kv_heads
+        self._require("num_kv_heads", divides, f"a divisor of model.num_heads = {self.num_heads}")
         is_width = _is_none_or_within(self.mup_base_width, 1, math.inf)
         self._require("mup_base_width", is_width, "the model.hidden_size at which the rates were tuned")
         self._require("mup_without", self.mup_without in (None, *MUP_RULES), f"one of {MUP_RULES}")
@@ -167,7 +178,8 @@ class GPTSpec(Spec):
 
     def inherited_arguments(self) -> dict[str, Any]:
         keys = ("activation", "layernorm_epsilon", "apply_post_layernorm", *NEOX_ARGUMENTS, *MUP_ARGUMENTS)
-        return {key: getattr(self, key) for key in keys}
+        llamas = (*LLAMA_ARGUMENTS, "bias", "mlp_ratio") if self.extensions.keys() & LLAMA_ARGUMENTS else ()
+        return {key: getattr(self, key) for key in (*keys, *llamas)}
 
     def untied(self) -> "GPTSpec":
         return replace(self, tie_embeddings=False)
@@ -186,6 +198,7 @@ class GPTSpec(Spec):
             self.attention_dropout,
             redraws_dropout=True,
             recomputes_when_compiled=True,
+            shares_mlp_input=self.gated_mlp,
         )
 
     @property
@@ -197,15 +210,30 @@ class GPTSpec(Spec):
         return self.hidden_size // self.num_heads
 
     @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def qkv_size(self) -> int:
+        return self.hidden_size + 2 * self.kv_heads * self.head_size
+
+    @property
+    def dense_has_bias(self) -> bool:
+        """In titans' GPT, attention's output always has one."""
+        return self.bias or self.norm == "layer"
+
+    @property
     def rotary_size(self) -> int:
         return int(self.head_size * self.rotary_pct)
 
     @property
     def multiplied_params(self) -> int:
-        hidden = self.hidden_size
-        matrices = 4 * hidden * hidden + 2 * hidden * self.mlp_size
-        biases = 5 * hidden + self.mlp_size if self.bias else hidden  # attention's output always has one
-        return (self.vocab_size + 2) * hidden + self.depth * (matrices + biases + 4 * hidden)
+        hidden, widened = self.hidden_size, self.mlp_size * (1 + self.gated_mlp)
+        matrices = hidden * (self.qkv_size + hidden + widened + self.mlp_size)
+        biases = self.bias * (self.qkv_size + widened + hidden) + self.dense_has_bias * hidden
+        norm = hidden * (2 if self.norm == "layer" else 1)
+        block = matrices + biases + 2 * norm + 2 * self.qk_norm * self.head_size
+        return self.vocab_size * hidden + norm + self.depth * block
 
     @property
     def params(self) -> int:

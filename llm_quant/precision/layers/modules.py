@@ -150,3 +150,14 @@ class LayerNorm(nn.LayerNorm):
         # The CPU kernel sums the gains' gradients in 16 bits, which leaves them 10% off over 4096 tokens.
         weight, bias = self.weight.float(), self.bias.float()
         return F.layer_norm(x.float(), self.normalized_shape, weight, bias, self.eps).to(x.dtype)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return rms_norm(x, self.weight, self.eps)
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: Any) -> torch.Tensor:
+    """In fp32, and rounded once. torch 2.5's own would square in 16 bits."""
+    exact = x.to(weight.dtype).float()
+    return (exact * (exact.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()).to(weight.dtype)

@@ -26,6 +26,7 @@ class Adam(Optimizer):
     bf16 weights one pass, by `torch.compile`.
     """
 
+    name = "Adam"
     is_elementwise = steps_in_parts = True
     unpack_state = staticmethod(moments.expand)
 
@@ -64,13 +65,17 @@ class Adam(Optimizer):
         state["step"] = 0
         if rule == "master":
             state["master"] = param.detach().float().contiguous()
-        if packing := self._packing(param.numel()):
-            state.update(moments.zero_state(param, packing))
-        else:
-            dtype = _moment_dtype(param.dtype, rule)
-            state["exp_avg"] = param.new_zeros(param.shape, dtype=dtype)
-            state["exp_avg_sq"] = param.new_zeros(param.shape, dtype=dtype)
+        state.update(self._zero_moments(param, rule))
         return state
+
+    def _zero_moments(self, param: torch.Tensor, rule: str | None) -> dict[str, Any]:
+        if packing := self._packing(param.numel()):
+            return moments.zero_state(param, packing)
+        dtype = moment_dtype(param.dtype, rule)
+        return {name: param.new_zeros(param.shape, dtype=dtype) for name in ("exp_avg", "exp_avg_sq")}
+
+    def _is_adams(self, param: torch.Tensor) -> bool:
+        return True
 
     def _packing(self, size: int) -> moments.Packing | None:
         return moments.PACKINGS[self.moment_bits] if self.moment_bits and size >= moments.MIN_SIZE else None
@@ -84,7 +89,7 @@ class Adam(Optimizer):
             in_place = []
             on_gpu: dict[tuple[torch.device, torch.dtype, int], dict[torch.Tensor, Any]] = {}
             for index, param in enumerate(group["params"]):
-                if param.grad is None:
+                if param.grad is None or not self._is_adams(param):
                     continue
                 state, label = self.state_of(param), self.labels.get(param, (group_index, index))
                 state["step"] += 1
@@ -127,7 +132,7 @@ class Adam(Optimizer):
 
         first = next(iter(labels))
         step, rule = self.state[first]["step"], self.update_rule(first.dtype, self.update)
-        kind = Kind(rule, self.decoupled, _moment_dtype(first.dtype, rule), self._packing(moments.MIN_SIZE))
+        kind = Kind(rule, self.decoupled, moment_dtype(first.dtype, rule), self._packing(moments.MIN_SIZE))
         shared = (group, step, seed_of(f"{self.seed}/{step}"), factor, kind)
         batch = []
         for param, label in labels.items():
@@ -176,14 +181,14 @@ class Adam(Optimizer):
             else:
                 exact = [moment.float() for moment in stored]
                 self._fused(group, [(weight, grad, *exact, state["step"])])
-                _store(stored[0], exact[0], rule, f"{key}/{start}/mean")
-                _store(stored[1], exact[1], rule, f"{key}/{start}/square")
+                store(stored[0], exact[0], rule, f"{key}/{start}/mean")
+                store(stored[1], exact[1], rule, f"{key}/{start}/square")
             target = values.view(-1)[part]
             if self.probe is None or rule in (None, "master"):
-                _store(target, weight, rule, f"{key}/{start}")
+                store(target, weight, rule, f"{key}/{start}")
             else:
                 before = target.float()
-                _store(target, weight.clone(), rule, f"{key}/{start}")
+                store(target, weight.clone(), rule, f"{key}/{start}")
                 self.probe(param, before, weight, target)
         if values is not param:
             param.copy_(values)
@@ -206,10 +211,10 @@ class Adam(Optimizer):
             maximize=False,
         )
 
-    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:
+    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
         rule = self.update_rule(dtype, chosen)
         packing = self._packing(size)
-        both = packing.nbytes(size) if packing else 2 * size * _moment_dtype(dtype, rule).itemsize
+        both = packing.nbytes(size) if packing else 2 * size * moment_dtype(dtype, rule).itemsize
         return both + (4 * size if rule == "master" else 0)
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
@@ -226,6 +231,10 @@ class Adam(Optimizer):
                 moments.write(
                     moments.part_of(state, start, len(part[0])), part[0], part[1], f"import/{start}"
                 )
+        self._copy_state(state, saved)
+
+    @staticmethod
+    def _copy_state(state: dict[str, Any], saved: dict[str, Any]) -> None:
         for name in state.keys() & saved.keys():
             value = state[name]
             state[name] = (
@@ -278,12 +287,12 @@ def _kernel_trial(device_type: str, dtype: torch.dtype, update: str | None, bits
     return bool(((weights[0] - weights[1]).abs() < tolerance).all())
 
 
-def _moment_dtype(weight: torch.dtype, rule: str | None) -> torch.dtype:
+def moment_dtype(weight: torch.dtype, rule: str | None) -> torch.dtype:
     """fp16 lacks the range for the second moment."""
     return torch.bfloat16 if weight == torch.bfloat16 and rule != "master" else torch.float32
 
 
-def _store(target: torch.Tensor, exact: torch.Tensor, rule: str | None, key: str) -> None:
+def store(target: torch.Tensor, exact: torch.Tensor, rule: str | None, key: str) -> None:
     if target.dtype == torch.float32:
         return  # `exact` is the target itself
     if rule == "stochastic":

@@ -39,11 +39,13 @@ class MasterWeights(Optimizer):
     def given_groups(self) -> list[dict[str, Any]]:
         return self.inner.param_groups
 
-    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:
-        """In proportion to that of its first weight. So ask only a sample: it takes a step to find out."""
-        weight = self.inner.param_groups[0]["params"][0]
+    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
+        """In proportion to that of a like weight. So ask only a sample: it takes a step to find out."""
+        weights = [weight for group in self.inner.param_groups for weight in group["params"]]
+        weight = max(weights, key=lambda each: (each.dim() == 2) == is_matrix)
         if weight.grad is None:
-            weight.grad = torch.ones_like(weight)
+            for each in weights:
+                each.grad = torch.ones_like(each)
             self.inner.step()
         held = sum(
             each.nbytes for each in self.inner.state[weight].values() if torch.is_tensor(each) and each.dim()

@@ -26,8 +26,10 @@ def parse_step_in_backward(key: str, value: Any) -> bool | str:
 class Optimizer(torch.optim.Optimizer):
     """`step(closure, grad_factor)` multiplies the gradients in fp32, to unscale and clip without rounding."""
 
+    name = "optimizer"
     updates: tuple[str, ...] = UPDATES  # those that it offers
     is_elementwise = False  # so a flat shard gets the update that the whole tensor would
+    takes_matrices = False  # it has a rule of its own for `matrices`, and is elementwise on the rest
     moment_bits: int | None = None  # if it packs its state
     steps_in_parts = False  # a step may be many calls, each for the weights that have a gradient then
     widens_all_gradients = False  # to fp32 at once, and not a chunk at a time
@@ -38,6 +40,9 @@ class Optimizer(torch.optim.Optimizer):
     compiled = False
     labels: dict[torch.Tensor, str]  # of each tensor: its parameter's name, and the part that it is
     probe: UpdateProbe | None = None
+    matrices: dict[torch.Tensor, torch.Size]  # the blocks', each with the shape of the whole
+    # If those are flat parts: `(function, parts)` gives the parts of `function(whole matrices)`.
+    on_whole_matrices: Callable[..., dict[torch.Tensor, torch.Tensor]] | None = None
 
     def update_rule(self, dtype: torch.dtype, chosen: str | None) -> str | None:
         """How a weight of this dtype takes its updates; None for fp32, which needs no help."""
@@ -74,7 +79,7 @@ class Optimizer(torch.optim.Optimizer):
         """For these weights, or those that have a gradient."""
         raise NotImplementedError
 
-    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None) -> int:
+    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
         """What it would keep for a weight of so many values, a master copy included."""
         raise NotImplementedError
 

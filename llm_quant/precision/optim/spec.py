@@ -1,8 +1,9 @@
 """The optimizer that a config asks for, and how any optimizer comes to follow our protocol."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +11,12 @@ import torch
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.master_weights import MasterWeights
 from llm_quant.precision.optim.protocol import Optimizer
+
+_SAMPLES = {
+    "blocks.0.mlp.linear_1.weight": (256, 256),
+    "embed.word_embeddings.weight": (256, 256),
+    "norm.weight": (256,),
+}
 
 
 def adopt(optimizer: torch.optim.Optimizer) -> Optimizer:
@@ -30,6 +37,17 @@ class OptimizerSpec:
     name: str  # as the config has it
     arguments: dict[str, Any]
     factory: Callable[..., torch.optim.Optimizer]
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # by pattern, the arguments that differ
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The groups are pairs, since their order counts."""
+        return self.arguments | ({"groups": list(map(list, self.groups.items()))} if self.groups else {})
+
+    @property
+    def takes_names(self) -> bool:
+        """Whether the factory's first argument asks for pairs of a name and a parameter."""
+        return next(iter(inspect.signature(self.factory).parameters), None) == "named_parameters"
 
     @property
     def lr(self) -> float:
@@ -43,13 +61,23 @@ class OptimizerSpec:
     @functools.cached_property
     def sample(self) -> Optimizer:
         """One on a small matrix, to ask what the run's will do."""
-        return adopt(self.factory([torch.ones(256, 256, requires_grad=True)], **self.arguments))
+        shapes = _SAMPLES if self.takes_names else dict([*_SAMPLES.items()][:1])
+        names = {torch.ones(shape, requires_grad=True): name for name, shape in shapes.items()}
+        return adopt(self._create([{"params": list(names)}], names))
+
+    def _create(self, groups: list[dict[str, Any]], names: dict[Any, str]) -> torch.optim.Optimizer:
+        given = groups if len(groups) > 1 or len(groups[0]) > 1 else groups[0]["params"]
+        if self.takes_names:
+            given = [(name, param) for param, name in names.items()]
+        return self.factory(given, **self.arguments)
 
     def update_rule(self, dtype: torch.dtype, chosen: str | None) -> str | None:
         return self.sample.update_rule(dtype, chosen)
 
-    def build(self, groups: list[dict[str, Any]], seed: int, compiled: bool) -> torch.optim.Optimizer:
-        optimizer = self.factory(groups if len(groups) > 1 else groups[0]["params"], **self.arguments)
+    def build(
+        self, groups: list[dict[str, Any]], names: dict[Any, str], seed: int, compiled: bool
+    ) -> torch.optim.Optimizer:
+        optimizer = self._create(groups, names)
         if isinstance(optimizer, Optimizer):
             optimizer.seed, optimizer.compiled = self.arguments.get("seed", seed), compiled
         return optimizer

@@ -1,13 +1,13 @@
 """A `quantization` setting: reading it, and which of its entries each layer gets."""
 
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.dtypes import find_dtype
+from llm_quant.precision.patterns import matching
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.precision.recipes.recipe import Recipe
 
@@ -65,7 +65,7 @@ def choose_layers(choices: dict[str, Choice], layers: list[Layer]) -> dict[Layer
     """The key that decides each layer. Components apply first, then patterns in order: the last one wins."""
     winners: dict[Layer, str] = {}
     for key in sorted(choices, key=lambda key: key not in COMPONENTS):
-        matched = _matching(key, layers)
+        matched = matching(key, layers, COMPONENTS)
         if not matched:
             names = [layer.name for layer in layers]
             raise InputError(
@@ -79,15 +79,3 @@ def choose_layers(choices: dict[str, Choice], layers: list[Layer]) -> dict[Layer
             f"quantization[{key!r}] has no effect: later entries cover all its layers. Remove it."
         )
     return winners
-
-
-def _matching(key: str, layers: list[Layer]) -> list[Layer]:
-    """Paths come first, so that a stored run's pattern never gains layers through their other names."""
-    if key in COMPONENTS:
-        return [layer for layer in layers if layer.component == key]
-    by_path = [layer for layer in layers if _matches(key, layer.path)]
-    return by_path or [layer for layer in layers if _matches(key, layer.name)]
-
-
-def _matches(pattern: str, name: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

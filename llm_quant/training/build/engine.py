@@ -2,20 +2,18 @@
 
 from typing import Any
 
-import torch
 from colossalai.booster import Booster
 from colossalai.booster.plugin import Plugin
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
-from torch import nn
 
 from llm_quant.checkpoints.saving import restore_optimizer
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal import Engine, QuantPlugin, World
 from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.shards import whole_shards
-from llm_quant.models import parameter_groups
 from llm_quant.training.build.compilation import compile_blocks, inductor_options
+from llm_quant.training.build.optimizer import build_optimizer
 from llm_quant.training.check.layout import Layout
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import build_loss
@@ -44,6 +42,10 @@ def build_engine(
     if is_whole:
         for shard in whole_shards(model).values():  # some optimizers make their state at once
             shard.fill(weights, world.device)
+    for shard in whole_shards(model).values():
+        # titans' 3D layers send each weight's gradient in any case, and wait for a hook to collect it.
+        if shard.name in setup.frozen and layout.parallel.mode != "3d":
+            shard.param.requires_grad_(False)
     if compiled:
         compile_blocks(model, world.device)
 
@@ -58,10 +60,10 @@ def build_engine(
         communication=layout.communication,
     )
     booster = Booster(plugin=plugin)
-    boosted, optimizer, *_ = booster.boost(model, _optimizer(setup, model, compiled))
+    boosted, optimizer, *_ = booster.boost(model, build_optimizer(setup, model, compiled))
     if compiled:
         optimizer.recipes.compile(inductor_options(world.device))
-    frozen = set(setup.model.frozen)
+    frozen = {*setup.model.frozen, *setup.frozen}
     for shard in optimizer.partition.shards:  # only now: see `Freezing`
         if shard.name in frozen:
             shard.param.requires_grad_(False)
@@ -76,22 +78,6 @@ def build_engine(
         clip_grad_norm=config.clip_grad_norm,
         accumulation=layout.accumulation,
     )
-
-
-def _optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:
-    chosen = setup.config.optimizer
-    groups = [{"params": list(model.parameters())}]
-    if setup.spec.mup_base_width and (settings := chosen.sample.mup_settings):
-        groups = parameter_groups(model, **settings)
-    if not setup.config.decay_vectors:
-        groups = [part for group in groups for part in _sparing_vectors(group) if part["params"]]
-    return chosen.build(groups, setup.config.seed, compiled)
-
-
-def _sparing_vectors(group: dict[str, Any]) -> list[dict[str, Any]]:
-    matrices = [param for param in group["params"] if param.dim() > 1]
-    vectors = [param for param in group["params"] if param.dim() <= 1]
-    return [{**group, "params": matrices}, {**group, "params": vectors, "weight_decay": 0.0}]
 
 
 def _inner_plugin(layout: Layout) -> Plugin | None:

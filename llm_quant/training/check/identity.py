@@ -29,7 +29,7 @@ def identity_of(setup: Setup) -> Identity:
         "SAVED_ACTIVATIONS": _saved_activations(config.saved_activations),
         "WEIGHT_UPDATE": config.weight_update,
         "optimizer.type": config.optimizer.family,
-        **{f"optimizer.{key}": value for key, value in config.optimizer.arguments.items()},
+        **{f"optimizer.{key}": value for key, value in config.optimizer.settings.items()},
         "DECAY_VECTORS": config.decay_vectors,
         "clip_grad_norm": config.clip_grad_norm,
         "loss": config.loss,
@@ -39,7 +39,7 @@ def identity_of(setup: Setup) -> Identity:
         "SEQ_LENGTH": config.seq_length,
         "the global batch": setup.layout.global_batch,
         "TOKENIZER": setup.tokenizer.fingerprint,
-        "the frozen parameters": model.frozen,
+        "the frozen parameters": sorted({*model.frozen, *setup.frozen}),
     }
     identity = without_defaults(json.loads(json.dumps(redact(identity))))
     if setup.start is not None and setup.start.name == config.init_from:  # else they are gone

@@ -93,10 +93,16 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
             f"BATCH_SIZE × gradient_accumulation × data-parallel ranks is {layout.global_batch:,}: "
             f"a step may take at most {MOST_SEQUENCES:,} sequences."
         )
-    if layout.is_cut and not config.optimizer.sample.is_elementwise:
+    optimizer = config.optimizer.sample
+    if parallel.tensor > 1 and optimizer.takes_matrices:
+        raise InputError(
+            f"optimizer.type = {config.optimizer.name} needs whole matrices, which parallel.tensor cuts. "
+            "Use ZeRO or a pipeline."
+        )
+    if layout.is_cut and not (optimizer.is_elementwise or optimizer.takes_matrices):
         raise InputError(
             f"optimizer.type = {config.optimizer.name} may need whole tensors, and this layout cuts them. "
-            "Use Adam, AdamW or SGD, or plain data parallelism."
+            "Use Adam, AdamW, Muon or SGD, or plain data parallelism."
         )
     return layout
 
@@ -184,6 +190,7 @@ def _misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) ->
     matrix = side if mode == "1d" else side * side
     divisors = {
         "model.num_heads": (spec.num_heads, side),
+        "model.num_kv_heads": (spec.kv_heads, side),
         "model.hidden_size": (spec.hidden_size, matrix),
         "the MLP's width": (spec.mlp_size, matrix),
         "model.vocab_size": (spec.vocab_size, matrix),

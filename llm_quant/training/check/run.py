@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from llm_quant import notices
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.colossal.titans_spec import choose_titans_model
 from llm_quant.config import RunConfig
+from llm_quant.config.legacy import TOTAL_BATCH
 from llm_quant.config.places import placed
 from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
@@ -25,6 +26,7 @@ from llm_quant.precision.recipes.schedule import in_entry
 from llm_quant.training.check.branch_from import Branch, keep_definitions, open_branch_from
 from llm_quant.training.check.init_from import check_fits, open_init_from
 from llm_quant.training.check.layout import Layout, choose_layout
+from llm_quant.training.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.training.check.savers import check_savers
 from llm_quant.training.check.user_code import check_user_code
 
@@ -41,11 +43,18 @@ class Setup:
     tokenizer: Tokenizer
     start: Pretrained | None  # the weights behind INIT_FROM
     branch: Branch | None = None  # where BRANCH_FROM is yet to be taken up
+    frozen: frozenset[str] = frozenset()  # the names of the parameters that FREEZE matches
+    groups: dict[str, str] = field(default_factory=dict)  # by parameter, its pattern in optimizer.groups
     notices: tuple[str, ...] = ()  # shown once the run starts, since many a check leads to none
 
     @property
     def spec(self) -> Spec:
         return self.layout.spec
+
+    @functools.cached_property
+    def flops_per_token(self) -> int:
+        length = self.config.seq_length
+        return self.spec.flops_per_token(length) - spared_flops(self.spec, self.frozen, length)
 
     def skeleton(self, entry: int = 0) -> Model:
         """The whole model on the meta device, with the recipes of one of the config's `quantizations`."""
@@ -68,6 +77,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     config = keep_definitions(config, out, branch)
     start = open_init_from(config, out, branch.checkpoint if branch else None)
     model = _choose_model(config, start.spec.inherited_arguments() if start else {})
+    config = _with_shared_batch(config, world_size)
     layout = choose_layout(config, model.spec, world_size)
     spec = layout.spec
     if config.seq_length > spec.max_position_embeddings:
@@ -86,9 +96,9 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
         )
     _check_optimizer(config, spec)
     check_savers(config, layout)
-    if config.values.get("TOTAL_BATCH_SIZE", layout.global_batch) != layout.global_batch:
+    if config.values.get(TOTAL_BATCH, layout.global_batch) != layout.global_batch:
         logger.warning(
-            f"TOTAL_BATCH_SIZE = {config.values['TOTAL_BATCH_SIZE']} is not read. The global batch is "
+            f"{TOTAL_BATCH} = {config.values[TOTAL_BATCH]} is not read. The global batch is "
             f"{layout.global_batch}: BATCH_SIZE × gradient_accumulation × data-parallel ranks."
         )
     for notice in spec.notices(start.spec if start else None):
@@ -96,7 +106,21 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     spec.check_builds()
     if any(config.quantizations):
         _check_recipes(config, spec)
-    return Setup(config, model, layout, tokenizer, start, branch)
+    frozen = frozen_by_pattern(config, spec, model.frozen)
+    return Setup(config, model, layout, tokenizer, start, branch, frozen, optimizer_groups(config, spec))
+
+
+def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
+    """Where BATCH_SIZE is derived from TOTAL_BATCH_SIZE alone, the old scripts divided it among the ranks."""
+    total, data = config.values.get(TOTAL_BATCH), world_size // config.parallel.ranks_per_replica
+    if data <= 1 or total not in (config.batch_size, config.batch_size * config.accumulation):
+        return config
+    meaning = f"{TOTAL_BATCH} = {total} makes BATCH_SIZE that of all ranks together"
+    remedy = f"To give each rank {config.batch_size:,}, remove {TOTAL_BATCH}."
+    if config.batch_size % data:
+        raise InputError(f"{meaning}, and {data:,} data-parallel ranks cannot share it. Raise both. {remedy}")
+    logger.warning(f"{meaning}, so each of {data:,} takes {config.batch_size // data:,}. {remedy}")
+    return replace(config, batch_size=config.batch_size // data)
 
 
 def _check_recipes(config: RunConfig, spec: Spec) -> None:
@@ -145,12 +169,17 @@ def _check_optimizer(config: RunConfig, spec: Spec) -> None:
             f"model.mup_base_width scales the rates as Adam needs them, and {optimizer.name} needs "
             "other rules. Use Adam or AdamW."
         )
+    if optimizer.takes_names and (spec.mup_base_width or not config.decay_vectors):
+        setting = "model.mup_base_width" if spec.mup_base_width else "DECAY_VECTORS"
+        raise InputError(
+            f"{setting} needs groups of parameters, and {optimizer.name} makes its own. Unset it."
+        )
     if update is None:
         return
     if {param.dtype for param in spec.skeleton().parameters()} == {torch.float32}:
         logger.warning("WEIGHT_UPDATE is not used: every weight is fp32, and takes its updates exactly.")
     elif update not in optimizer.sample.updates:
         raise InputError(
-            f"WEIGHT_UPDATE = {update!r} needs Adam or AdamW. "
+            f"WEIGHT_UPDATE = {update!r} needs Adam, AdamW or Muon. "
             f'{optimizer.name} runs on fp32 master weights: use "master".'
         )

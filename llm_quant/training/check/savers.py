@@ -30,7 +30,7 @@ def savers_in(config: RunConfig) -> list[str]:
     """In words."""
     names = ["the step in backward"] if config.step_in_backward else []
     if bits := config.optimizer.sample.moment_bits:
-        names.append(f"{bits}-bit Adam")
+        names.append(f"{bits}-bit {config.optimizer.sample.name}")
     if config.saved_activations:
         names.append(f"activations in {name_of(config.saved_activations)}")
     return names

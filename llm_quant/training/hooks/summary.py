@@ -5,7 +5,7 @@ from typing import Any
 
 from colossalai.legacy.trainer.hooks import BaseHook
 
-from llm_quant.colossal.trainer import LATEST
+from llm_quant.colossal.trainer import latest_of
 from llm_quant.colossal.world import gather
 from llm_quant.data import ValidationLoader
 from llm_quant.runs.folder import Metadata, RunFolder, write_json
@@ -30,7 +30,7 @@ class OutcomeHook(BaseHook):
         self._nan_steps = 0
 
     def recall(self, record: Record) -> None:
-        self._start.update({key: record[key] for key in LATEST if key in record}, steps=record["step"])
+        self._start.update(latest_of(record), steps=record["step"])
         self._nan_steps += not math.isfinite(record.get("loss", 0))
         if "val_loss" in record:
             self._start["val_step"] = record["step"]
@@ -42,7 +42,7 @@ class OutcomeHook(BaseHook):
         # Every rank validates or none does, and only rank 0 has read the earlier records.
         is_due = trainer.cur_step == trainer.max_steps != summary.get("val_step")
         if gather(is_due)[0] and len(self._validation):
-            summary.update(val_loss=trainer.validate(self._validation), val_step=trainer.cur_step)
+            summary.update(trainer.validation_metrics(self._validation), val_step=trainer.cur_step)
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         if "val_loss" in (record := step_record(trainer)):

@@ -157,6 +157,19 @@ def test_a_cancelled_or_diverged_job_stays_out(cluster, tmp_path):
     assert Folder(out / "calm").checkpoints and logs(out).count("== started") == 2
 
 
+def test_wandbs_stop_button_ends_the_job(cluster, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    with Server() as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        sweep(with_hook(tmp_path, WAIT_FOR_A_STOP), out, "--slurm")
+        wait_at_step_3(out)
+        server.is_stop_pressed = True
+        cluster.wait()
+    assert states(out) == {"own": "stopped"} and Folder(out / "own").checkpoints, logs(out)
+    assert logs(out).count("== started") == 1 and "requeueing" not in logs(out)
+
+
 def test_a_long_sweep_is_split_throttled_and_tracked(cluster, tmp_path, monkeypatch, capsys):
     out, seeds = tmp_path / "out", range(ARRAY_LIMIT + 2)
     sweep(TINY, out, "--slurm", "--partition=nowhere", "--seeds", *seeds, code=2)

@@ -1,6 +1,10 @@
 """Under `wandb agent`, a run takes the sweep's values or is refused. W&B's own code hands them over."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import wandb
@@ -10,8 +14,8 @@ from wandb.sdk.lib.config_util import save_config_file_from_dict
 from llm_quant.cli.main import main
 from logging_hooks import WandBHook
 from tests.logging_hooks.tools import fit
-from tests.train import Folder, arguments
-from tests.wandb_tools import read_offline_run
+from tests.train import TEXT, TINY, Folder, arguments
+from tests.wandb_tools import Server, read_offline_run
 
 
 @pytest.fixture
@@ -85,3 +89,38 @@ def test_a_script_that_follows_the_sweep_is_recorded(tmp_path, agent):
     agent({"lr": "1e-3", "optimizer.betas": [0.9, 0.95]})
     fit(WandBHook(config={"lr": 0.001, "optimizer": {"betas": (0.9, 0.95)}, "SEED": 1}))
     assert len(read_offline_run(tmp_path).history) == 3
+
+
+def test_outside_an_agent_a_flag_with_a_value_is_a_setting(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert main([*arguments(tmp_path / "out"), "--MAX_STEPS=2", "--model.depth=1"]) == 0
+    assert (Folder(tmp_path / "out").summary["steps"], Folder(tmp_path / "out").config["model"]["depth"]) == (
+        2,
+        1,
+    )
+    assert main([*arguments(tmp_path / "other"), "--MAX_STEP=2"]) == 2
+    assert "Did you mean MAX_STEPS" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_real_agent_with_its_default_command(tmp_path):
+    fixed = {"config": str(TINY), "out": "runs", "DATA": str(TEXT), "MAX_STEPS": 2}
+    trials = [{**fixed, "optimizer.lr": rate, "model.depth": depth} for rate, depth in ((0.02, 1), (1e-5, 3))]
+    folder = Path(sys.executable).parent
+    with Server() as server:
+        server.sweep = json.dumps({"program": str(TINY.parents[1] / "examples/train.py"), "method": "grid"})
+        server.trials = list(trials)
+        done = subprocess.run(
+            [folder / "wandb", "agent", "--count=2", "team/project/s"],
+            cwd=tmp_path,
+            env={**os.environ, **server.environment, "PATH": f"{folder}:{os.environ['PATH']}"},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+    assert done.returncode == 0 and len(server.runs) == 2, done.stdout + done.stderr
+    for trial, (name, shown) in zip(trials, server.runs.items(), strict=True):
+        run, chosen = Folder(tmp_path / "runs" / name), (trial["optimizer.lr"], trial["model.depth"])
+        assert (max(run.column("lr")), run.config["model"]["depth"]) == chosen
+        assert (shown.config["optimizer"]["lr"], shown.config["model"]["depth"]) == chosen
+        assert [row["loss"] for row in shown.history] == run.column("loss")

@@ -1,0 +1,110 @@
+"""Token files without an index, read where they lie.
+
+nanoGPT's are nothing but ids. llm.c's and modded-nanogpt's begin with 256 int32s: a magic number, a version,
+and the count of the ids that follow.
+"""
+
+import bisect
+import itertools
+import logging
+import os
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from llm_quant.data.files.kinds import name_some
+from llm_quant.data.tokens.indexed import first_outside, scanned
+from llm_quant.data.tokens.tokenizer import Tokenizer
+from llm_quant.data.tokens.view import Tokens
+from llm_quant.errors import InputError
+from logging_hooks.text import OPENERS
+
+logger = logging.getLogger(__name__)
+
+_HEADER, _HEADER_BYTES = struct.Struct("<3i"), 1024
+_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # GPT-2's ids, and Llama 3's
+_BARE_DTYPES = ("<i8", "<u4", "<u2")  # widest first: wide ids also pass for narrow ones with zeros between
+_SAMPLE_BYTES = 1 << 20
+_TEXT = re.compile(rb"[\t\n\r -~]*")
+
+
+class ShardedTokens(Tokens):
+    """Files that are read as if they followed one another. There may be more than a process can hold open."""
+
+    def __init__(self, files: list[Path], dtype: np.dtype, offset: int) -> None:
+        sizes = [file.stat().st_size - offset for file in files]
+        super().__init__(files[0], dtype, sum(sizes) // dtype.itemsize)
+        self._files, self._offset, self._bounds = files, offset, [0, *itertools.accumulate(sizes)]
+
+    def _read(self, target: memoryview, position: int) -> int:
+        index = bisect.bisect_right(self._bounds, position) - 1
+        start, end = self._bounds[index : index + 2]
+        try:
+            with self._files[index].open("rb", buffering=0) as file:
+                return os.preadv(file.fileno(), [target[: end - position]], self._offset + position - start)
+        except OSError as error:
+            raise InputError(f"{self._files[index]} cannot be read: {error.strerror}.") from None
+
+
+class Shards:
+    """Checked files: `tokens` reads the ids, and `digest` identifies them."""
+
+    def __init__(self, files: list[Path], tokenizer: Tokenizer) -> None:
+        try:
+            kinds = {file: _kind_of(file, tokenizer) for file in files}
+            (dtype, offset), *_ = kinds.values()
+            if other := next((file for file, kind in kinds.items() if kind != (dtype, offset)), None):
+                raise InputError(f"{files[0]} and {other} are token files of two kinds. Give those of one.")
+            self.tokens = ShardedTokens(files, dtype, offset)
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        self.digest = scanned(self.tokens, name_some(files, 1), tokenizer)
+        if not offset:
+            logger.warning(
+                f"No header or index says what {name_some(files, 1)} holds. It is read as {dtype.name}, the "
+                f"widest type in which it has only ids of {tokenizer.name}."
+            )
+        if not offset and (meta := files[0].with_name("meta.pkl")).exists():
+            logger.warning(
+                f"Warning: by {meta}, the ids are of a vocabulary of their own. Losses are right, but "
+                f"samples and exports will take them for {tokenizer.name}'s."
+            )
+
+
+def _kind_of(path: Path, tokenizer: Tokenizer) -> tuple[np.dtype, int]:
+    """The type of its ids, and where they start."""
+    with path.open("rb") as file:
+        head = file.read(_SAMPLE_BYTES)
+    size, (magic, version, count) = path.stat().st_size, _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
+    if magic not in (known for known, _ in _DTYPES):
+        return _bare_dtype(path, head, size, tokenizer), 0
+    if size >= _HEADER_BYTES and (magic, version) not in _DTYPES:
+        raise InputError(f"{path} is a shard of llm.c's in version {version}, which is not known here.")
+    dtype = np.dtype(_DTYPES.get((magic, version), "<u2"))
+    if size != (expected := _HEADER_BYTES + count * dtype.itemsize) or not count:
+        problem = "is truncated" if size < expected else "does not match its header" if count else "is empty"
+        raise InputError(f"{path} {problem}: it has {size:,} bytes for {count:,} tokens. Copy it again.")
+    return dtype, _HEADER_BYTES
+
+
+def _bare_dtype(path: Path, head: bytes, size: int, tokenizer: Tokenizer) -> np.dtype:
+    if size < 2:
+        raise InputError(f"{path} holds no tokens.")
+    if re.match(b"|".join(OPENERS), head):
+        raise InputError(f"{path} is compressed, and a token file is read where it lies. Unpack it.")
+    if re.match(rb"\x93NUMPY|PK\x03\x04", head):
+        raise InputError(f"{path} is a file of NumPy's or PyTorch's. Save only its ids, as `tofile` does.")
+    if size >= 64 and len(_TEXT.sub(b"", head[:4096])) * 20 < len(head[:4096]):
+        raise InputError(f"{path} holds text, and its name says tokens. Rename it to {path.stem}.txt.")
+    for dtype in map(np.dtype, _BARE_DTYPES):
+        ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+        if len(ids) and first_outside(ids, tokenizer.vocab_size) is None:
+            if size % dtype.itemsize:
+                raise InputError(f"{path} is truncated: it ends within an id of {dtype.name}. Copy it again.")
+            return dtype
+    raise InputError(
+        f"{path} has no header or index, and its type is unclear: in 16, 32 and 64 bits alike it has ids "
+        f"that {tokenizer.name} lacks ({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
+    )

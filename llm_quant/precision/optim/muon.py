@@ -1,0 +1,185 @@
+"""Muon: momentum whose matrices are made orthogonal before they are applied, beside AdamW for the rest.
+
+A gradient's matrix U S Vᵀ is dominated by a few directions. U Vᵀ moves as far along the rare ones, and five
+Newton-Schulz steps come close enough to it with matmuls alone. Scaled by 0.2 · √(longer side), the update is
+as large as AdamW's, so that one rate and one weight decay serve both. The arithmetic is `torch.optim.Muon`'s
+with `adjust_lr_fn="match_rms_adamw"`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from llm_quant.precision.formats.codec import Codec, Dither
+from llm_quant.precision.formats.dtypes import computable
+from llm_quant.precision.formats.format import INT4, INT8
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.stochastic import noise
+from llm_quant.precision.optim import moments
+from llm_quant.precision.optim.adam import Adam, moment_dtype, store
+
+_COEFFICIENTS = 3.4445, -4.7750, 2.0315
+_STEPS = 5
+_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}  # values, in matrices of one shape
+_CODECS = {each.bits: Codec(Quantizer(each, 32, rounding="stochastic")) for each in (INT8, INT4)}
+
+
+def orthogonalized(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """In bf16. Those of one shape share their launches."""
+    results, by_shape = list(matrices), defaultdict(list)
+    for index, matrix in enumerate(matrices):
+        by_shape[matrix.shape].append(index)
+    for shape, indices in by_shape.items():
+        count = max(1, _AT_ONCE[matrices[0].device.type] // shape.numel())
+        for batch in (indices[start : start + count] for start in range(0, len(indices), count)):
+            stack = _newton_schulz(torch.stack([matrices[index] for index in batch]))
+            for index, result in zip(batch, stack, strict=True):
+                results[index] = result
+    return results
+
+
+def _newton_schulz(stack: torch.Tensor) -> torch.Tensor:
+    (a, b, c), is_tall = _COEFFICIENTS, stack.shape[1] > stack.shape[2]
+    x = computable(stack.mT if is_tall else stack)
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if is_tall else x).to(torch.bfloat16)
+
+
+def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
+    if "momentum_codes" not in state:
+        return moments.expand(state)
+    codes = state["momentum_codes"]
+    codec = next(each for each in _CODECS.values() if each.row_bytes == codes.shape[1])
+    rest = {name: value for name, value in state.items() if name not in ("momentum_codes", "size")}
+    return {**rest, "momentum": codec.decode(codes, torch.float32).view(-1)[: state["size"]]}
+
+
+class Muon(Adam):
+    """By itself it takes every 2-D parameter for a matrix, and under `QuantPlugin` only the blocks'.
+
+    The other arguments are `Adam`'s. `eight_bit` and `four_bit` pack the momentum too.
+    """
+
+    name = "Muon"
+    is_elementwise = steps_in_parts = False
+    takes_matrices = True
+    unpack_state = staticmethod(_unpacked)
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.1,
+        *,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, **options)
+        self.defaults.update(momentum=momentum, nesterov=nesterov)
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+        self.matrices = {p: p.shape for group in self.param_groups for p in group["params"] if p.dim() == 2}
+
+    @property
+    def mup_settings(self) -> None:  # type: ignore[override]
+        return None
+
+    @property
+    def skips_on_device(self) -> bool:
+        return False
+
+    @property
+    def _codec(self) -> Codec | None:
+        return _CODECS.get(self.moment_bits or 0)
+
+    def _is_adams(self, param: torch.Tensor) -> bool:
+        return param not in self.matrices
+
+    def _zero_moments(self, param: torch.Tensor, rule: str | None) -> dict[str, Any]:
+        if self._is_adams(param):
+            return super()._zero_moments(param, rule)
+        zeros = param.new_zeros(param.numel(), dtype=moment_dtype(param.dtype, rule))
+        if (codec := self._codec) is None:
+            return {"momentum": zeros}
+        return {"momentum_codes": codec.encode(codec.to_rows([zeros])), "size": len(zeros)}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:
+        loss = super().step(closure, grad_factor)
+        groups = {
+            param: group
+            for group in self.param_groups
+            for param in group["params"]
+            if param in self.matrices and param.grad is not None
+        }
+        directions = {param: self._direction(param, group, grad_factor) for param, group in groups.items()}
+        if self.on_whole_matrices is None:
+            whole = [each.view(self.matrices[param]) for param, each in directions.items()]
+            directions = dict(zip(groups, orthogonalized(whole), strict=True))
+        else:
+            directions = self.on_whole_matrices(orthogonalized, directions)
+        for param, group in groups.items():
+            self._apply(param, group, directions.pop(param))
+        return loss
+
+    def _key(self, param: torch.Tensor) -> str:
+        """Seeds this step's rounding."""
+        label = self.labels.get(param) or next(at for at, each in enumerate(self.matrices) if each is param)
+        return f"{self.seed}/{self.state[param]['step']}/{label}"
+
+    def _direction(self, param: Any, group: dict[str, Any], grad_factor: float) -> torch.Tensor:
+        state, grad = self.state_of(param), param.grad.reshape(-1).float() * grad_factor
+        state["step"] += 1
+        momentum = _unpacked(state)["momentum"].float().lerp_(grad, 1 - group["momentum"])
+        direction = grad.lerp_(momentum, group["momentum"]) if group["nesterov"] else momentum
+        direction = direction.to(torch.bfloat16)
+        self._keep(param, momentum, f"{self._key(param)}/momentum")
+        return direction
+
+    def _keep(self, param: torch.Tensor, momentum: torch.Tensor, key: str) -> None:
+        state, codec = self.state[param], self._codec
+        if codec is None:
+            store(state["momentum"], momentum, self.update_rule(param.dtype, self.update), key)
+            return
+        rows = codec.to_rows([momentum])
+        dither = Dither(noise(key, len(rows), rows.device), noise(f"{key}/columns", codec.width, rows.device))
+        state["momentum_codes"] = codec.encode(rows, dither)
+
+    def _apply(self, param: torch.Tensor, group: dict[str, Any], direction: torch.Tensor) -> None:
+        rule, lr = self.update_rule(param.dtype, self.update), float(group["lr"])
+        values = param.contiguous()
+        weight = self.state[param].get("master", values).view(-1).float()
+        before = weight.clone() if self.probe is not None and rule not in (None, "master") else None
+        weight.mul_(1 - lr * group["weight_decay"])
+        weight.add_(direction.reshape(-1), alpha=-lr * 0.2 * max(self.matrices[param]) ** 0.5)
+        store(values.view(-1), weight if before is None else weight.clone(), rule, self._key(param))
+        if self.probe is not None and before is not None:
+            self.probe(param, before, weight, values.view(-1))
+        if values is not param:
+            param.copy_(values)
+
+    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
+        if not is_matrix:
+            return super().state_bytes(size, dtype, chosen)
+        rule, codec = self.update_rule(dtype, chosen), self._codec
+        momentum = (
+            codec.rows_in(size) * codec.row_bytes if codec else size * moment_dtype(dtype, rule).itemsize
+        )
+        return momentum + (4 * size if rule == "master" else 0)
+
+    def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
+        if self._is_adams(param):
+            super().import_state(param, saved)
+            return
+        state = self.state_of(param)
+        if "momentum_codes" in state and "momentum_codes" not in saved:  # it was cut anew
+            self._keep(param, saved["momentum"].to(param.device).flatten(), "import")
+        self._copy_state(state, saved)

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from llm_quant.precision import Muon
+from llm_quant.precision.optim.muon import orthogonalized
+from tests.precision.tools import on_each_device, relative_error
+
+SHAPES = [(96, 32), (32, 96), (64, 64), (64, 64)]
+
+
+def steps(kind, dtype=torch.float32, device="cpu", shapes=SHAPES, count=5, **options):
+    """How far each weight has moved, and the optimizer."""
+    generator = torch.Generator().manual_seed(0)
+    first = [torch.randn(shape, generator=generator).bfloat16().to(device, dtype) / 4 for shape in shapes]
+    weights = [each.clone().requires_grad_() for each in first]
+    optimizer = kind(weights, **{"lr": 0.05, "weight_decay": 0.1, **options})
+    for _ in range(count):
+        for weight in weights:
+            weight.grad = torch.randn(weight.shape, generator=generator).bfloat16().to(device, dtype)
+        optimizer.step()
+    moved = [
+        (weight.detach().float() - start.float()).flatten()
+        for weight, start in zip(weights, first, strict=True)
+    ]
+    return torch.cat(moved), optimizer
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs PyTorch 2.9")
+@on_each_device
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_it_is_pytorchs_muon(nesterov, device):
+    theirs, _ = steps(torch.optim.Muon, device=device, nesterov=nesterov, adjust_lr_fn="match_rms_adamw")
+    ours, _ = steps(Muon, device=device, nesterov=nesterov)
+    print(f"relative error {relative_error(ours, theirs):.4f}")
+    assert relative_error(ours, theirs) < 0.03  # both iterate in bf16
+
+
+@on_each_device
+def test_it_keeps_the_singular_vectors_and_brings_the_values_near_one(device):
+    matrices = [torch.randn(shape, device=device).bfloat16() for shape in SHAPES[:2]]
+    for matrix, result in zip(matrices, orthogonalized(matrices), strict=True):
+        left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+        values /= values.norm()
+        for _ in range(5):
+            values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+        assert values.min() > 0.6 and values.max() < 1.25
+        assert relative_error(result, left * values @ right) < 0.05
+
+
+def test_vectors_get_adamw():
+    theirs, _ = steps(torch.optim.AdamW, shapes=[(50,)], betas=(0.9, 0.95))
+    torch.testing.assert_close(steps(Muon, shapes=[(50,)])[0], theirs)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("options", "error", "size"),
+    [
+        ({}, 0.06, 2),
+        (dict(update="master"), 0.05, 8),
+        (dict(eight_bit=True), 0.08, 1.04),
+        (dict(four_bit=True), 0.4, 0.54),
+    ],
+)
+def test_bf16_weights_and_packed_momentum(options, error, size, device):
+    moved, optimizer = steps(Muon, torch.bfloat16, device, **options)
+    assert relative_error(moved, steps(Muon, device=device)[0]) < error
+    weight = optimizer.param_groups[0]["params"][0]
+    held = sum(each.nbytes for each in optimizer.state[weight].values() if torch.is_tensor(each))
+    assert held == optimizer.state_bytes(weight.numel(), weight.dtype, options.get("update"), is_matrix=True)
+    assert held == pytest.approx(size * weight.numel(), rel=0.01)
+
+
+def test_updates_far_below_a_bf16_step_add_up():
+    exact, _ = steps(Muon, lr=2e-4, count=100)
+    kept, lost = (
+        steps(Muon, torch.bfloat16, lr=2e-4, count=100, update=each)[0] for each in ("stochastic", "nearest")
+    )
+    assert (kept @ exact) / (exact @ exact) == pytest.approx(
+        1, abs=0.05
+    ) and lost @ exact < 0.5 * exact @ exact
