@@ -71,10 +71,10 @@ def test_a_value_that_cannot_take_effect_is_refused(tmp_path, agent, capsys, val
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def test_a_flag_that_is_not_the_sweeps_is_refused(tmp_path, agent):
+def test_a_flag_against_the_sweep_is_refused(tmp_path, agent, capsys):
     agent({"SEED": 2})
-    with pytest.raises(SystemExit, match="2"):
-        main([*arguments(tmp_path / "out"), "--SEED=3"])
+    assert main([*arguments(tmp_path / "out"), "--SEED=3"]) == 2
+    assert "SEED is set by both" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("config", [{"LEARNING_RATE": 0.1}, {}])
