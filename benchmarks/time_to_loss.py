@@ -4,7 +4,8 @@ python -m benchmarks.time_to_loss [--data FILE]
 
 The GPT-2 has the same width and depth, and trains with AdamW for a fixed length. Its best loss over three
 rates is the target. Ours trains for ever longer, at three rates too, until it is as good. Both see the same
-batches, and decay their rate in the same way. Compiling is not counted.
+batches, and decay their rate in the same way. The two winners then train again, one after
+the other, for their times. Compiling is not counted.
 """
 
 import argparse
@@ -104,6 +105,7 @@ def main() -> None:
     for steps in OUR_STEPS:
         if (ours := min(train_ours(data, steps, rate) for rate in OUR_RATES)).loss <= theirs.loss:
             break
+    theirs, ours = train_peer(data, theirs.rate), train_ours(data, ours.steps, ours.rate)
     config = load_config(CONFIG)
     print("| trainer | best rate | validation loss | tokens | seconds |\n|---|--:|--:|--:|--:|")
     for name, each in {"transformers' GPT-2, AdamW": theirs, "today's block, Muon": ours}.items():

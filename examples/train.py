@@ -1,8 +1,7 @@
-"""`llm-quant train` as a script, for tools that start one: `wandb agent`, or a launcher of your own."""
+"""`llm-quant train` as a script, for tools that start one, such as `wandb agent`."""
 
+import runpy
 import sys
 
-from llm_quant.cli.main import main
-
-if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+sys.argv.insert(1, "train")
+runpy.run_module("llm_quant", run_name="__main__")

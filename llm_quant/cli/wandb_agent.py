@@ -15,7 +15,12 @@ _SETTING = re.compile(r"--([^\W\d]\w*(?:\.[^=]+)?=.*)", re.DOTALL)
 def take_settings(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:
     """Adds each `--KEY=VALUE` and the sweep's values to `arguments.overrides`. Returns the other words."""
     unknown = _take_sweep_values(arguments, unknown)
-    arguments.overrides = [*arguments.overrides, *(word[2:] for word in unknown if _SETTING.fullmatch(word))]
+    flags = [word[2:] for word in unknown if _SETTING.fullmatch(word)]
+    by_key = {each.partition("=")[0]: each for each in arguments.overrides}
+    for flag in flags:
+        if by_key.get(key := flag.partition("=")[0], flag) != flag:
+            raise InputError(f"{key} is set by both --set and --{key}. Keep one.")
+    arguments.overrides = [*arguments.overrides, *flags]
     return [word for word in unknown if not _SETTING.fullmatch(word)]
 
 

@@ -13,10 +13,10 @@ _MOST_SOURCES = 256
 def read_data(key: str, value: Any) -> str | tuple[tuple[str, float], ...]:
     if isinstance(value, Mapping):
         pairs = list(value.items())
-    elif isinstance(value, list | tuple) and len(value) % 2 == 0:  # Megatron's, whose weights may be text
-        pairs = [(source, _number(weight)) for weight, source in zip(value[::2], value[1::2], strict=True)]
-    elif isinstance(value, list | tuple):
-        raise values.refuse(key, value, 'a weight before each corpus, as in [0.7, "web", 0.3, "code"]')
+    elif isinstance(value, list | tuple):  # Megatron's, whose weights may be text
+        pairs = [(source, _number(weight)) for weight, source in zip(value[::2], value[1::2], strict=False)]
+        if len(value) % 2 or any(isinstance(weight, str) for _, weight in pairs):
+            raise values.refuse(key, value, 'a weight before each corpus, as in [0.7, "web", 0.3, "code"]')
     else:
         return values.text(key, value)
     blend = tuple(

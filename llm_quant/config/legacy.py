@@ -13,8 +13,6 @@ from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-TOTAL_BATCH = "TOTAL_BATCH_SIZE"  # no setting, but it tells how the old scripts read BATCH_SIZE
-
 _ZERO_PARTS = ("model_config", "optimizer_config")
 _DEEPSPEED_ZERO = (  # as ColossalAI 0.0 took it, beside `level` and `clip_grad`
     *("dynamic_loss_scale", "overlap_comm", "cpu_offload", "verbose"),

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from llm_quant import compat, notices
-from llm_quant.config import legacy
 from llm_quant.config.overrides import Override
 from llm_quant.config.places import find_places, placed
 from llm_quant.config.schema import KEYS, RunConfig, read_config
@@ -56,8 +55,8 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
     for key, why in shadowed.items():
         if not key.endswith("EPOCHS") or "lr_scheduler" in why:
             logger.warning(f"{key} is not used: {why}.")
-    if unread := [name for name in own if name != legacy.TOTAL_BATCH]:
-        logger.warning(f"Recorded, but not read: {', '.join(unread)}.")
+    if own:
+        logger.warning(f"Recorded, but not read: {', '.join(own)}.")
     unset = [key for key in KEYS if key not in defined]
     for name in sorted(source.read & defined.keys() - set(KEYS)):  # the file uses it, so it may be its own
         if name.lower() not in KEYS and (hint := did_you_mean(name, unset, cutoff=_MISSPELT)):

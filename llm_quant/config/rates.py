@@ -18,6 +18,8 @@ _OURS = ("type", "by_epoch", "warmup_epochs")
 
 
 def read_decay(key: str, value: Any) -> str | Callable[[float], float]:
+    if isinstance(value, str) and value.startswith("lambda"):
+        raise InputError(f"{key} is text here. A function must be written in the config file.")
     if not callable(value):
         return values.one_of(*DECAYS)(key, value)
 
@@ -85,7 +87,8 @@ def read_scheduler(key: str, value: Any) -> Scheduler:
     if not callable(found := known.get(kind) if isinstance(kind, str) else kind):
         hint = did_you_mean(str(kind), known) or ' Name one such as "CosineAnnealingWarmupLR".'
         raise InputError(f"{key}.type = {kind!r} is not a scheduler.{hint}")
-    warmup = given.get("warmup_epochs")
+    if (warmup := given.get("warmup_epochs")) is not None and "warmup_steps" in given:
+        raise InputError(f"{key} has both warmup_epochs and warmup_steps. Keep one.")
     return Scheduler(
         found,
         {name: each for name, each in given.items() if name not in _OURS},

@@ -60,6 +60,7 @@ class RunConfig:
     timeout: float = _setting("TIMEOUT", partial(positive, most=MOST_SECONDS), 600.0)
     amp_mode: str | None = None
     loss_scale: dict[str, Any] = field(default_factory=dict)
+    total_batch: int | None = _setting("TOTAL_BATCH_SIZE", whole(1))  # only tells what BATCH_SIZE means
     accumulation: int = _setting("gradient_accumulation", whole(1, MOST_SEQUENCES), 1)
     clip_grad_norm: float = _setting("clip_grad_norm", non_negative, 0.0)
     epochs: float = _setting("NUM_EPOCHS", partial(positive, most=MOST_EPOCHS), 1.0)

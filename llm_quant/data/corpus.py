@@ -125,19 +125,15 @@ def _divide(
     return (tokens.part(0, first), tokens.part(first, second), tokens.part(second)), [first, second]
 
 
-def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules: int = RULES) -> None:
-    """Refuses what `open_corpus` would at first sight, and tokenizes nothing. Ids need the tokenizer."""
+def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules: int = RULES) -> bool:
+    """Refuses what `open_corpus` would at first sight. Returns whether it is tokens already."""
     splits = find_by_first_rules(data)[0] if rules == 1 else find(data, key=key)
-    name = (
-        training_split(splits, data)
-        if key == "DATA"
-        else validation_split(splits) or training_split(splits, data, key)
-    )
+    name = (key != "DATA" and validation_split(splits)) or training_split(splits, data, key)
     found = one_kind(splits[name], data)
-    if isinstance(found, Path) or is_token_file(found[0]):
-        if tokenizer is not None:
-            _open(splits[name], data, tokenizer)
-    elif tokenizer is not None:
+    is_tokens = isinstance(found, Path) or is_token_file(found[0])
+    if tokenizer is not None and is_tokens:
+        _open(splits[name], data, tokenizer)
+    elif tokenizer is not None and not isinstance(found, Path):
         runs = (
             Rows(found, data, tokenizer).runs()
             if has_ids(found)
@@ -145,6 +141,7 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
         )
         if not any(len(ids) for ids, _ in runs):
             raise InputError(f"{data} holds no text.")
+    return is_tokens
 
 
 def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray | Tokens:

@@ -71,7 +71,7 @@ def settings_of(spec: GPTSpec, activation: str) -> dict[str, Any]:
         "model_type": kind,
         "architectures": [ARCHITECTURES[kind]],
         **{theirs: getattr(spec, ours) for ours, (theirs, _) in _SETTINGS.items()},
-        **({} if spec.qk_norm else {"mlp_bias": spec.bias}),
+        **({"sliding_window": None} if spec.qk_norm else {"mlp_bias": spec.bias}),
         "num_key_value_heads": spec.kv_heads,
         "head_dim": spec.head_size,
         "intermediate_size": spec.mlp_size,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from llm_quant.config import RunConfig
 
 _OWN = "custom "  # and a digest of the rates, which is all that is stored of a user's own
-_SAMPLES = 256
+_MOST_HASHED_STEPS = 2**22  # of a longer run, the digest takes so many, evenly spread
 _LABELS = {
     "warmup_steps": "warm-up steps",
     "decay": "LR_DECAY",
@@ -55,10 +55,10 @@ class Schedule:
 
     def _named(self) -> "Schedule":
         assert self.own is not None
-        factors = [
-            f"{self.own(1 + index * (self.steps - 1) // _SAMPLES):.9g}" for index in range(_SAMPLES + 1)
-        ]
-        return replace(self, decay=_OWN + hashlib.sha256(" ".join(factors).encode()).hexdigest()[:8])
+        digest = hashlib.sha256()
+        for step in range(1, self.steps + 1, -(-self.steps // _MOST_HASHED_STEPS)):
+            digest.update(f"{self.own(step):.9g} ".encode())
+        return replace(self, decay=_OWN + digest.hexdigest()[:8])
 
     def to_json(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}

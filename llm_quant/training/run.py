@@ -195,6 +195,10 @@ class Run:
                 "Set WARMUP_STEPS."
             )
         config = self.setup.config
+        if schedule.decay == "wsd" and (config.decay_steps or 0) > schedule.decay_steps:
+            logger.warning(
+                f"DECAY_STEPS is cut to the {schedule.decay_steps:,} steps that follow the warm-up."
+            )
         used = {schedule.entry(stage["first_step"]) for stage in precision_stages(metadata)}
         names = ["quantization", *(f"quantization_schedule[{when}]" for when in config.quantization_schedule)]
         for entry, name in enumerate(names):

@@ -136,3 +136,17 @@ def test_a_total_batch_is_divided_among_the_ranks(tmp_path, capsys):
         assert plan["global_batch"] == total and "each of 4 takes 2" in plan["notices"]
     assert plan_of(tmp_path, capsys, text.format(32, 1), 4)["global_batch"] == 32
     assert "64 data-parallel ranks cannot share it" in plan_of(tmp_path, capsys, text.format(8, 1), 64)
+
+
+def test_plans_suggestions_keep_a_divided_batch(tmp_path, capsys):
+    (config := tmp_path / "old.py").write_text(
+        f"{OLD}BATCH_SIZE = TOTAL_BATCH_SIZE = 64\ngradient_accumulation = 2\nSEQ_LEN = 1024\n"
+        "model = dict(type='quant_gpt2_small')"
+    )
+    plan = ["plan", f"--config={config}", "--world-size=2", "--gpu=A10", "--json"]
+    assert main(plan) == 0
+    alternatives = json.loads(capsys.readouterr().out)["alternatives"]
+    assert alternatives
+    for each in alternatives:
+        assert main([*plan, *(f"--set={flag}" for flag in each["set"])]) == 0
+        assert json.loads(capsys.readouterr().out)["global_batch"] == 128

@@ -76,7 +76,7 @@ def test_a_blend_resumes_bit_for_bit(tmp_path, blend):
     ("data", "message"),
     [
         ("{'a': 1, 'b': 0}", "weight for b"),
-        ("['a', 'b']", "must be"),
+        ("['a', 'b']", "a weight before each corpus"),
         ("[1, 'a', 2]", "a weight before each corpus"),
         ("[1, 'a', 2, 'a']", "names a corpus twice"),
         ("{}", "blends 0 corpora"),

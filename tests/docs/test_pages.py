@@ -52,7 +52,11 @@ def test_the_readme_repeats_rows_of_the_one_loss_table():
         rows = [line for line in lines if re.search(r"^\|.*\| [+-]\d\.\d+ to [+-]\d", line)]
         return {tuple(cell.strip() for cell in row.split("|")[1:5]) for row in rows}
 
-    assert [page for page in PAGES if losses(page)] == ["README.md", "docs/communication.md", "docs/recipes.md"]
+    assert [page for page in PAGES if losses(page)] == [
+        "README.md",
+        "docs/communication.md",
+        "docs/recipes.md",
+    ]
     assert losses("README.md") <= losses("docs/recipes.md")
 
 

@@ -39,7 +39,7 @@ def plan(capsys):
 
 
 def test_the_megatron_run_has_the_size_that_megatron_reported(plan):
-    sized = plan(MEGATRON, {"DATA": "/no/such/corpus"}, "--world-size=8", "--gpu=NVIDIA A40")
+    sized = plan(MEGATRON, {}, "--world-size=8", "--gpu=NVIDIA A40")
     assert sized["params"] == 253_577_216
     assert round(sized["state_bytes"] / 2**20, 2) == 3869.28
     assert sized["bytes_sent_per_step"] == 2 * 4 * 253_577_216 * 7 // 8

@@ -151,8 +151,15 @@ def test_the_rank_that_the_others_wait_for_is_named(tmp_path, settings, slow):
     [
         ([], 1, {"backward": 9}, "the model itself, at 100% of a step, with 90% in the backward pass"),
         ([], 1, {"optimizer": 1}, "the optimizer, at 50% of a step: try more tokens a step"),
-        ([], 2, {"all_reduce": 3}, "communication between ranks, at 75% of a step: try gradient_accum"),
-        (["zero.stage=3"], 2, {"all_reduce": 3}, "try zero.stage = 1"),
+        ([], 2, {"all_reduce": 3}, "communication between ranks, at 75% of a step: try communication"),
+        (["communication.gradients=int8"], 2, {"all_reduce": 3}, "try gradient_accumulation"),
+        (["zero.stage=3"], 2, {"all_reduce": 3}, 'dict(gradients="int8", weights="int8"), which'),
+        (
+            ["zero.stage=3", "communication.gradients=int4"],
+            2,
+            {"all_reduce": 3},
+            'try weights="int8" in comm',
+        ),
         (["SAVE_STEPS=10"], 1, {}, "saving checkpoints, at 50% of the run: try a larger SAVE_STEPS"),
         (["EVAL_STEPS=10", "SAVE_STEPS=0"], 1, {}, "validation, at 75% of the run"),
     ],

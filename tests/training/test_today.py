@@ -159,6 +159,7 @@ def test_a_frozen_weights_products_are_not_counted_as_work(tmp_path):
         ("optimizer.groups={'embed': dict(rate=1)}", "rate is not a setting"),
         ("optimizer.groups={'embed': dict(lr=-1)}", "lr = -1"),
         ("optimizer.groups={'blocks.0': {}, 'blocks': {}}", "has no effect"),
+        ("optimizer=dict(type='Muon', groups={'embed': dict(momentum=0.9)})", "momentum has no effect"),
     ],
 )
 def test_a_bad_pattern_is_refused(capsys, setting, message):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llm_quant.data.files.clutter import without_clutter, without_copies
 from llm_quant.data.files.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, is_token_file, name_some, unpacked
-from llm_quant.data.files.splits import Splits, by_usual_names, named_splits, saved_splits, says_train
+from llm_quant.data.files.splits import Splits, by_usual_names, named_splits, saved_splits
 from llm_quant.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
             else:
                 found = [file for file in found if not ignored or file.resolve() not in ignored]
                 found, clutter = without_clutter(found, root, root != path and bool(path.name.strip("*")))
-                if any(is_token_file(file) and says_train(file) for file in found):  # beside what made them
+                if any(map(_is_training_tokens, found)):  # they lie beside what they were made from
                     clutter += [file for file in found if file.suffix != ".bin"]
                     found = [file for file in found if file.suffix == ".bin"]
                 left_out += clutter
@@ -67,6 +67,11 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
     if copies := sorted(set(files) - kept):
         logger.warning(f"Left out of {data}, as copies of files that are read: {name_some(copies)}.")
     return {name: [file for file in each if file in kept] for name, each in splits.items()}
+
+
+def _is_training_tokens(file: Path) -> bool:
+    """As train.bin or fineweb_train_000001.bin, and not as transformers' training_args.bin."""
+    return is_token_file(file) and bool(re.search(r"(^|[-_.])train([-_.]\d+)*$", file.stem))
 
 
 def one_kind(files: list[Path], data: str) -> Path | list[Path]:

@@ -92,7 +92,8 @@ def _kind_of(path: Path, tokenizer: Tokenizer) -> tuple[np.dtype, int]:
 def _bare_dtype(path: Path, head: bytes, size: int, tokenizer: Tokenizer) -> np.dtype:
     if size < 2:
         raise InputError(f"{path} holds no tokens.")
-    if re.match(b"|".join(OPENERS), head):
+    # gzip's two bytes are also GPT-2's id 35,615, so its method and flags must fit too.
+    if re.match(rb"(?!\x1f\x8b(?!\x08[\0-\x1f]))(%s)" % b"|".join(OPENERS), head):
         raise InputError(f"{path} is compressed, and a token file is read where it lies. Unpack it.")
     if re.match(rb"\x93NUMPY|PK\x03\x04", head):
         raise InputError(f"{path} is a file of NumPy's or PyTorch's. Save only its ids, as `tofile` does.")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
+from llm_quant import notices
 from llm_quant.config import RunConfig
 from llm_quant.data import GPT2_TOKENIZER, RULES, check_files, load_tokenizer
 from llm_quant.errors import InputError
@@ -17,6 +18,8 @@ from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.experiments.plan.traffic import stage_traffic
+from llm_quant.runs.schedule import Schedule
+from llm_quant.training.build.data import build_loaders, open_data
 from llm_quant.training.check.run import Setup, check_run
 from llm_quant.training.check.savers import savers_in
 
@@ -43,15 +46,23 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
 
 
 def check_data(config: RunConfig, setup: Setup) -> None:
-    """As far as can be told in a moment. `setup` is from `check_without_data`."""
+    """As far as can be told without tokenizing. `setup` is from `check_without_data`."""
     tokenizer = setup.tokenizer if setup.config.tokenizer == config.tokenizer else None
     sources = [source for source, _ in config.data] if isinstance(config.data, tuple) else [config.data]
-    for key, source in [*(("DATA", each) for each in sources), ("VAL_DATA", config.val_data)]:
-        try:
+    are_tokens = [config.data is not None and tokenizer is not None]
+    try:
+        for key, source in [*(("DATA", each) for each in sources), ("VAL_DATA", config.val_data)]:
             if source is not None:
-                check_files(source, tokenizer, key, config.data_rules or RULES)
-        except InputError as error:
-            raise InputError(f"{error} To plan without it, pass --set {key}=None.") from None
+                are_tokens.append(check_files(source, tokenizer, key, config.data_rules or RULES))
+        steps_per_epoch = 1
+        if all(are_tokens):
+            with notices.held_back():  # they have just been given
+                steps_per_epoch = build_loaders(setup, open_data(setup), 0)[0].steps_per_epoch
+    except InputError as error:
+        unset = "--set DATA=None" + (" --set VAL_DATA=None" if config.val_data else "")
+        raise InputError(f"{error} To plan without it, pass {unset}.") from None
+    if config.max_steps or all(are_tokens):
+        Schedule.of(config, steps_per_epoch)
 
 
 class Planner:

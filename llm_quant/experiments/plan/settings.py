@@ -63,7 +63,9 @@ class Settings:
             changes["zero.stage"] = (None if is_moved else config.parallel.zero, parallel.zero)
         if layout != setup.layout:
             batch = (layout.batch_size, layout.accumulation)
-            if batch != (config.batch_size, config.accumulation):
+            if config.total_batch:  # or it might have the ranks divide the new BATCH_SIZE
+                changes["TOTAL_BATCH_SIZE"] = (config.total_batch, layout.global_batch)
+            if config.total_batch or batch != (config.batch_size, config.accumulation):
                 # Both, since the file may derive one from the other.
                 changes["BATCH_SIZE"], changes["gradient_accumulation"] = ((None, each) for each in batch)
             schedule = config.values.get("schedule") or {}

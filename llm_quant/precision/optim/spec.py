@@ -42,7 +42,11 @@ class OptimizerSpec:
     @property
     def settings(self) -> dict[str, Any]:
         """The groups are pairs, since their order counts."""
-        return self.arguments | ({"groups": list(map(list, self.groups.items()))} if self.groups else {})
+        return (
+            {**self.arguments, "groups": list(map(list, self.groups.items()))}
+            if self.groups
+            else self.arguments
+        )
 
     @property
     def takes_names(self) -> bool:

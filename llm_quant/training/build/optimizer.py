@@ -24,6 +24,8 @@ def build_optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.opt
     for pattern, own in chosen.groups.items():
         meant = {param for param, name in names.items() if setup.groups.get(name) == pattern}
         groups = _divided(groups, meant, own, chosen.lr)
+    if chosen.groups:  # the first group's rate is the one that is logged
+        groups.sort(key=lambda group: group.get("lr", chosen.lr) != chosen.lr)
     return chosen.build(groups, names, setup.config.seed, compiled)
 
 

@@ -14,6 +14,7 @@ from llm_quant.precision.patterns import Parameter, matching
 logger = logging.getLogger(__name__)
 
 _COMPONENTS = ("embed", "decoder", "layernorm", "head")
+_FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": False}  # among Muon's arguments
 
 
 def named_by(key: str, pattern: str, model: Model) -> set[str]:
@@ -54,14 +55,25 @@ def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
     """By parameter, the last pattern that matches it."""
     if not config.optimizer.groups:
         return {}
-    model = spec.skeleton()
-    winners = {
-        name: pattern
-        for pattern in config.optimizer.groups
-        for name in named_by("optimizer.groups", pattern, model)
-    }
-    for pattern in config.optimizer.groups.keys() - winners.values():
+    model, groups = spec.skeleton(), config.optimizer.groups
+    matched = {pattern: named_by("optimizer.groups", pattern, model) for pattern in groups}
+    winners = {name: pattern for pattern, names in matched.items() for name in names}
+    for pattern in groups.keys() - winners.values():
         raise InputError(f"optimizer.groups[{pattern!r}] has no effect: later entries cover it. Remove it.")
+    head, stored_as = model.head_names()
+    if head != stored_as and stored_as in winners:
+        logger.warning(
+            f"The head is the embedding, so optimizer.groups[{winners[stored_as]!r}] holds for both."
+        )
+    if config.optimizer.sample.takes_matrices:
+        matrices = {name for name in named_by("", "decoder", model) if model.get_parameter(name).dim() == 2}
+        for pattern, own in groups.items():
+            rules = {name in matrices for name, winner in winners.items() if winner == pattern}
+            if unused := [key for key in own if key in _FOR_MATRICES and _FOR_MATRICES[key] not in rules]:
+                raise InputError(
+                    f"optimizer.groups[{pattern!r}].{unused[0]} has no effect: Muon takes the blocks' "
+                    "matrices, with momentum and nesterov, and AdamW the rest, with betas and eps."
+                )
     return winners
 
 

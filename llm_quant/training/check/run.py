@@ -12,7 +12,6 @@ from llm_quant import notices
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.colossal.titans_spec import choose_titans_model
 from llm_quant.config import RunConfig
-from llm_quant.config.legacy import TOTAL_BATCH
 from llm_quant.config.places import placed
 from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
@@ -96,11 +95,6 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
         )
     _check_optimizer(config, spec)
     check_savers(config, layout)
-    if config.values.get(TOTAL_BATCH, layout.global_batch) != layout.global_batch:
-        logger.warning(
-            f"{TOTAL_BATCH} = {config.values[TOTAL_BATCH]} is not read. The global batch is "
-            f"{layout.global_batch}: BATCH_SIZE × gradient_accumulation × data-parallel ranks."
-        )
     for notice in spec.notices(start.spec if start else None):
         logger.warning(notice)
     spec.check_builds()
@@ -112,11 +106,18 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
 
 def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
     """Where BATCH_SIZE is derived from TOTAL_BATCH_SIZE alone, the old scripts divided it among the ranks."""
-    total, data = config.values.get(TOTAL_BATCH), world_size // config.parallel.ranks_per_replica
-    if data <= 1 or total not in (config.batch_size, config.batch_size * config.accumulation):
+    total, data = config.total_batch, world_size // config.parallel.ranks_per_replica
+    own = config.batch_size * config.accumulation
+    if total in (None, own * data):
         return config
-    meaning = f"{TOTAL_BATCH} = {total} makes BATCH_SIZE that of all ranks together"
-    remedy = f"To give each rank {config.batch_size:,}, remove {TOTAL_BATCH}."
+    if total not in (config.batch_size, own) or data <= 1:
+        logger.warning(
+            f"TOTAL_BATCH_SIZE = {total} is not used. The global batch is {own * max(data, 1)}: "
+            "BATCH_SIZE × gradient_accumulation × data-parallel ranks."
+        )
+        return config
+    meaning = f"TOTAL_BATCH_SIZE = {total} makes BATCH_SIZE that of all ranks together"
+    remedy = f"To give each rank {config.batch_size:,}, remove TOTAL_BATCH_SIZE."
     if config.batch_size % data:
         raise InputError(f"{meaning}, and {data:,} data-parallel ranks cannot share it. Raise both. {remedy}")
     logger.warning(f"{meaning}, so each of {data:,} takes {config.batch_size // data:,}. {remedy}")

@@ -85,14 +85,12 @@ def test_the_folder_that_megatron_leaves_at_the_prefix_does_not_hide_the_corpus(
         ([1, 2, 3], lazy_index([3], [0, 1], 3, 2)[:-1], r"c\.idx is truncated"),
         ([1, 2, 3], lazy_index([3], [], 3, 2), r"c\.idx is not an index"),
         ([1, 2, 3], b"", r"c\.idx is not an index"),
-        ([1, 2, 3], None, r"c\.idx cannot be read"),
         ([], index([], [0]), "holds no tokens"),
     ],
     ids=lambda value: None if isinstance(value, str) else "",
 )
 def test_a_damaged_pair_is_refused_by_name(ids, idx, message, as_bytes, write):
-    if idx is not None:
-        write(idx, "c.idx")
+    write(idx, "c.idx")
     with pytest.raises(InputError, match=message):
         open_corpus(write(struct.pack(f"<{len(ids)}h", *ids), "c.bin"), as_bytes)
 

@@ -61,6 +61,7 @@ BAD = {
     "gzipped in disguise": ("train.bin", gzip.compress(BYTES.tobytes(), mtime=0), "is compressed"),
     "text": ("train.bin", b"Some words.\n" * 100, "holds text"),
     "another tokenizer": ("train.bin", IDS.astype("<u2").tobytes(), "its type is unclear"),
+    "too short": ("train.bin", BYTES[:40].tobytes(), "one step takes"),
     "no index": ("web_text_document.bin", BYTES.tobytes(), ".idx cannot be read"),
     "no field": ("corpus.jsonl", b'{"words": "a"}\n' * 3, "text"),
 }
@@ -74,6 +75,11 @@ def test_train_and_plan_refuse_alike(tmp_path, capsys, case):
     assert message in (refusal := capsys.readouterr().err.splitlines()[-1])
     assert main(["plan", f"--config={TINY}", f"--set=DATA={data}"]) == 2
     assert capsys.readouterr().err.splitlines()[-1].startswith(refusal)
+
+
+def test_a_first_id_that_looks_like_gzip(tmp_path):
+    np.concatenate([[35615], IDS]).astype("<u2").tofile(tmp_path / "val.bin")
+    assert read_tokens(str(tmp_path), GPT2)[:2].tolist() == [35615, IDS[0]]
 
 
 def test_shards_of_two_kinds_are_refused(tmp_path):

@@ -69,7 +69,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(tmp_path, capsys, setting
         (["parallel.pipeline=2", "BATCH_SIZE=1"], 2, "BATCH_SIZE = 1 cannot fill 2 pipeline stages"),
         (["parallel.tensor=dict(size=2, mode='2.5d', depth=2)"], 2, "a square above 1"),
         (["parallel.tensor=3", "zero.stage=2"], 2, "tensor 2 (1d) × pipeline 1; tensor 1 (1d) × pipeline 1."),
-        (["zero.stage=1", "optimizer.type=Adafactor"], 2, "Use Adam, AdamW or SGD"),
+        (["zero.stage=1", "optimizer.type=Adafactor"], 2, "Use Adam, AdamW, Muon or SGD"),
     ],
 )
 def test_a_layout_that_cannot_run_names_one_that_can(overrides, world_size, message):
