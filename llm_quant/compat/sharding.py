@@ -127,11 +127,6 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
                     bucket.all_gather(self.param_to_pg[param])
 
 
-def all_gather_flat(whole: torch.Tensor, own: torch.Tensor, group: Any, async_op: bool = False) -> Any:
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return gather(whole.view(-1), own.view(-1), group=group, async_op=async_op)
-
-
 def install() -> None:
     # ZeRO and the 2D to 3D layers call two collectives that a current torch has renamed, and warns about.
     if hasattr(dist, "all_gather_single"):

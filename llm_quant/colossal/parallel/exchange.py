@@ -18,14 +18,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from llm_quant.compat.sharding import all_gather_flat
+from llm_quant.compat.collectives import Group, start_all_gather, start_all_to_all
 from llm_quant.precision.communication import Communication
 from llm_quant.precision.formats.codec import Codec, Dither, padded
 from llm_quant.precision.formats.stochastic import noise
 
-Group = dist.ProcessGroup | None
 Gradients = dict[str, torch.Tensor]  # by name, of one dtype
-Transfer = Iterator[Any]  # yields each collective that it starts, and goes on once that has ended
+Transfer = Iterator[list[Any]]  # yields the work of each collective that it starts, and goes on after that
 
 
 class Exchange:
@@ -54,8 +53,9 @@ class Exchange:
             self._advance(earlier)
 
     def _advance(self, transfers: list[tuple[Transfer, Any]]) -> None:
-        for transfer, work in transfers:
-            work.wait()  # on a GPU, only the stream does
+        for transfer, works in transfers:
+            for work in works:
+                work.wait()  # on a GPU, only the stream does
             if (following := next(transfer, None)) is not None:
                 self._under_way.append((transfer, following))
 
@@ -65,14 +65,14 @@ class Exchange:
         keys, tensors = self.keys(grads), list(grads.values())
         sent = codec.encode(codec.to_rows(tensors, ranks), self.dither(codec, keys, tensors, rank, ranks))
         received = torch.empty_like(sent)
-        yield dist.all_to_all_single(received, sent, group=group, async_op=True)
+        yield start_all_to_all(received, sent, group)
 
         mean = codec.mean(received.unflatten(0, (ranks, -1)), torch.float32)
         if dither := self.dither(codec, keys, tensors, "mean", ranks):
             dither = Dither(dither.rows.view(ranks, -1)[rank], dither.columns)
         own = codec.encode(mean, dither)
         del mean, sent
-        yield all_gather_flat(received, own, group, async_op=True)
+        yield start_all_gather(received, own, group)
 
         means = codec.from_rows(codec.decode(received, tensors[0].dtype), [each.numel() for each in tensors])
         torch._foreach_copy_(tensors, [mean.view_as(each) for mean, each in zip(means, tensors, strict=True)])
@@ -95,7 +95,7 @@ class Exchange:
         sent = codec.encode(torch.cat(parts, 1).view(-1, codec.width), dither)
         received = torch.empty_like(sent)
         del grads, parts
-        yield dist.all_to_all_single(received, sent, group=group, async_op=True)
+        yield start_all_to_all(received, sent, group)
 
         keep(codec.from_rows(codec.mean(received.unflatten(0, (ranks, -1)), dtype), sizes))
 
@@ -126,7 +126,8 @@ def gather_rounded(codec: Codec, own: Sequence[torch.Tensor], group: Group) -> l
     """Each flat tensor, with a row for every rank. The rank's own is rounded too, so that all agree."""
     ranks, sent = dist.get_world_size(group), codec.encode(codec.to_rows(own))
     received = sent.new_empty(ranks * len(sent), codec.row_bytes)
-    all_gather_flat(received, sent, group)
+    for work in start_all_gather(received, sent, group):
+        work.wait()
     rows = codec.decode(received, own[0].dtype).unflatten(0, (ranks, -1))
     return codec.from_rows(rows, [len(each) for each in own])
 
