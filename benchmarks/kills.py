@@ -33,7 +33,7 @@ SETTINGS = {
     "fp16": dict(growth_interval=5),
 }
 TIMED = ("step_time_s", "samples_per_sec", "tokens_per_sec", "tflops", "mfu")
-AFTER_A_START = ("resumed_from", "activation_bytes")
+AFTER_A_START = ("resumed_from", "activation_bytes", "sent_bytes")  # DDP agrees on its buckets anew
 
 # Ranks fork from a process that has done the imports, which take longer than all the steps between two kills.
 context = multiprocessing.get_context("forkserver")

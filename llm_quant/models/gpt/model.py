@@ -81,8 +81,10 @@ class Attention(nn.Module):
 
     def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
         # As in titans, a key and its value lie beside the queries that use them, so ranks can share them out.
-        heads = self.query_key_value(x).unflatten(-1, (-1, self.group_size + 2, self.head_size))
-        q, k, v = (each.flatten(2, 3).transpose(1, 2) for each in heads.split([self.group_size, 1, 1], 3))
+        sizes = [self.group_size * self.head_size, self.head_size, self.head_size]
+        # Split in four dimensions: in five, a GPU would join the gradients in three launches.
+        parts = self.query_key_value(x).unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
+        q, k, v = (each.reshape(*each.shape[:2], -1, self.head_size).transpose(1, 2) for each in parts)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         if rotation is not None:
