@@ -14,6 +14,7 @@ from llm_quant.cli.arguments import add_number
 from llm_quant.cli.output import new_console, new_table, print_notice, until_pipe_closes
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare import Comparison, compare, draw_plots, formats, table, to_html
+from llm_quant.experiments.compare.advice import advice, answer
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE
 
 _FILES = {  # by flag
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a job's locale may know neither ± nor the runs' names
     if printed is None:
-        _print_table(comparison)
+        print_table(comparison)
     else:
         with until_pipe_closes():
             print(printed, end="")
@@ -91,7 +92,7 @@ def _check_distinct(targets: dict[str, str]) -> None:
             raise InputError(f"--{owners[place]} and --{name} would both write to {place}. Give each a file.")
 
 
-def _print_table(comparison: Comparison) -> None:
+def print_table(comparison: Comparison) -> None:
     rows = table.cells(comparison)
     columns = list(rows[0])
     width = sum(_widths(rows, columns).values())
@@ -99,16 +100,18 @@ def _print_table(comparison: Comparison) -> None:
     if width <= console.width:
         parts = [columns]
     else:
-        parts = [
-            [each for each in columns if each not in table.COST_COLUMNS],
-            ["variant", *(each for each in columns if each in table.COST_COLUMNS)],
+        groups = [
+            [each for each in columns if each in own] for own in (table.ESTIMATE_COLUMNS, table.COST_COLUMNS)
         ]
+        parts = [[each for each in columns if not any(each in group for group in groups)]]
+        parts += [["variant", *group] for group in groups if group]
     for part in parts:
         console.print(_table(rows, part, console.width))
     paragraphs = {
         "dim": [" ".join(table.legend(comparison))],
         "yellow": [f"Warning: {warning}" for warning in comparison.warnings],
-        "bold": table.advice(comparison),
+        "": advice(comparison),
+        "bold": [answer(comparison)],
     }
     for style, lines in paragraphs.items():
         for line in lines:

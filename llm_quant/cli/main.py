@@ -16,15 +16,26 @@ from llm_quant.launcher.messages import say_once
 from llm_quant.streams import is_output_lost, shield_streams
 from logging_hooks.redaction import scrub
 
-_FOR_ONE_RUN = ("train", "run", "prepare", "eval", "generate", "export", "plan", "profile", "tune")
-_FOR_MANY_RUNS = ("coord-check", "sweep", "status", "compare", "parse-log")
+_FOR_ONE_RUN = (
+    "train",
+    "run",
+    "prepare",
+    "eval",
+    "sensitivity",
+    "generate",
+    "export",
+    "plan",
+    "profile",
+    "tune",
+)
+_FOR_MANY_RUNS = ("coord-check", "sweep", "status", "compare", "search", "parse-log")
 # A command is a module of this package, with `add_arguments`, `run`, and its help as the docstring.
 COMMANDS = {
     name: importlib.import_module(f"{__package__}.{'evaluate' if name == 'eval' else name.replace('-', '_')}")
     for name in (*_FOR_ONE_RUN, *_FOR_MANY_RUNS)
 }
 _INTERRUPTED = 130
-_PRINT_ONLY_PROGRESS = ("train", "run", "sweep")  # their results are in folders
+_PRINT_ONLY_PROGRESS = ("train", "run", "sweep", "search")  # their results are in folders
 # Waiting threads spin 300,000 times by default. Beside a busy process, that starves the thread they await.
 _SLEEP_WHEN_WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "100"}
 

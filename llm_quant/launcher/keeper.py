@@ -17,7 +17,7 @@ from llm_quant.signals import stop_signals
 
 SOCKET = "socket"
 _FOR_THE_LAUNCHER = ("PYTHONPATH", "TORCH_CPP_LOG_LEVEL")
-_SAVE_SECONDS = 300.0
+SAVE_SECONDS = 300.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -33,7 +33,7 @@ def main(folder: str) -> int:
     except (OSError, EOFError):
         return 0  # the job was stopped while it was starting
     rank = subprocess.Popen(
-        order.command, env=_environment(order.environment), start_new_session=True, preexec_fn=_prepare_rank
+        order.command, env=_environment(order.environment), start_new_session=True, preexec_fn=prepare_rank
     )
     for number in stop_signals():  # from torchrun, or from a scheduler that signals every process
         signal.signal(number, lambda number, frame: rank.send_signal(number))
@@ -56,7 +56,7 @@ def _environment(given: dict[str, str]) -> dict[str, str]:
     return {**given, **own}
 
 
-def _prepare_rank() -> None:
+def prepare_rank() -> None:
     """It hears the signals that the agent blocks, and cannot outlive this process."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -68,7 +68,7 @@ def _obey(node: Connection, rank: subprocess.Popen) -> None:
             rank.send_signal(node.recv())
     rank.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        rank.wait(_SAVE_SECONDS)
+        rank.wait(SAVE_SECONDS)
     rank.kill()
 
 

@@ -28,6 +28,7 @@ _PEAKS: dict[str, tuple[float | None, ...]] = {
     "B200":       (75,   1125,  2250,   2250,   4500,   4500,   9000),
 }
 # fmt: on
+GPUS_WITH_PEAKS = tuple(_PEAKS)
 
 # MIG slices ("MIG 1g.10gb") and virtual GPUs ("A40-12Q") get an unknown part of the device.
 _PARTIAL = re.compile(r"\b(MIG|GRID)\b|-\d+[ABCQ]\b")

@@ -21,7 +21,7 @@ __all__ = [
 
 
 def draw_plots(comparison: Comparison) -> dict[str, str]:
-    """SVG text by name: gaps, speed, memory and curves. A plot with nothing to show is left out."""
+    """SVG text by name: as docs/compare.md lists them. A plot with nothing to show is left out."""
     from llm_quant.experiments.compare import plots  # Matplotlib takes longer to load than a comparison
 
     return plots.draw_plots(comparison)

@@ -36,7 +36,9 @@ def labels(results: Iterable[Result]) -> str:
     return some(result.label for result in results)
 
 
-def find_caveats(results: list[Result], baseline: Result) -> list[str]:
+def find_caveats(results: list[Result]) -> list[str]:
+    """The first of the results is the baseline."""
+    baseline, by_label = results[0], {each.label: each for each in results}
     ours = [result for result in results if not result.variant.origin]
     measured = [result for result in ours if result.val_loss is not None]
     caveats = _gathered([*_of_imports(results), *_of_runs(ours)])
@@ -44,12 +46,14 @@ def find_caveats(results: list[Result], baseline: Result) -> list[str]:
         return caveats
     if not baseline.variant.losses:
         caveats.append("The baseline has no result, so there are no gaps.")
-    elif baseline.variant.diverged:
+    elif any(each.baseline.diverged for each in results):
         caveats.append(
             "The baseline diverged in some seeds. The gaps are over its other seeds, which flatters it."
         )
     for topic, group in ((_of_conditions, ours), (_of_loss, measured), (_of_costs, measured)):
-        caveats += _gathered((text, each.label) for each in group for text in topic(each, baseline))
+        caveats += _gathered(
+            (text, each.label) for each in group for text in topic(each, by_label[each.baseline.label])
+        )
     return caveats + _gathered(_of_unsteady_speeds(measured))
 
 

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
+from llm_quant.experiments.compare.equal_loss import EqualLoss, Ratio, equal_loss, fall_of
 from llm_quant.experiments.compare.results import Result, judge, memory_measure
 from llm_quant.experiments.compare.runs import SPEED, TRAFFIC, UNKNOWN, find_runs
-from llm_quant.experiments.compare.variants import Variant, group_variants
+from llm_quant.experiments.compare.scales import pair_by_scale, scale_of
+from llm_quant.experiments.compare.trends import Trend, find_trends
+from llm_quant.experiments.compare.variants import Variant, group_variants, grouped
 from llm_quant.runs.identity import HISTORY
 
 TOLERANCE = 0.02  # nats per token: 2% of the perplexity
@@ -31,15 +34,36 @@ class Recommendation:
 
 @dataclass(frozen=True)
 class Comparison:
-    results: list[Result]  # the baseline, then the rest from the lowest gap to the highest
+    results: list[Result]  # for each scale its baseline, then the rest from the lowest gap to the highest
     tolerance: float
     confidence: float
     recommendation: Recommendation
     warnings: list[str]
+    equal_loss: dict[str, EqualLoss]  # by label
+    trends: list[Trend]
 
     @property
     def baseline(self) -> Result:
         return self.results[0]
+
+    @property
+    def at_own_scale(self) -> list[Result]:
+        """The baseline and those judged against it, which are all that the recommendation chooses from."""
+        return [each for each in self.results if each.baseline is self.baseline.variant]
+
+    @property
+    def has_scales(self) -> bool:
+        return len(self.at_own_scale) < len(self.results)
+
+    def time_to_loss(self, result: Result) -> Ratio | None:
+        return self.equal_loss[result.label].time if result.label in self.equal_loss else None
+
+    @property
+    def by_time(self) -> list[Result]:
+        """Those with a time to the baseline's loss, the soonest first. The baseline is among them."""
+        times = {each.label: time.value for each in self.at_own_scale if (time := self.time_to_loss(each))}
+        timed = [each for each in self.results if each.label in times or each is self.baseline]
+        return sorted(timed, key=lambda each: times.get(each.label, 1)) if times else []
 
     @property
     def has_traffic(self) -> bool:
@@ -56,23 +80,42 @@ def compare(
     confidence: float = CONFIDENCE,
 ) -> Comparison:
     """`folders` are run folders, or hold them. `baseline` is a variant's label, or one of its run folders."""
-    if not 0 <= tolerance < math.inf:
-        raise InputError(f"The tolerance is {tolerance}. Give a loss in nats, such as {TOLERANCE}.")
-    if not 0.5 <= confidence < 1:
-        raise InputError(f"The confidence is {confidence:g}. Give at least 0.5 and below 1, such as 0.95.")
+    check_levels(tolerance, confidence)
     variants = group_variants(find_runs(folders))
-    chosen, notes = _default_baseline(variants) if baseline is None else (_named(variants, baseline), [])
-    results = [judge(variant, chosen, confidence, tolerance) for variant in variants]
+    chosen = _default_baseline(variants) if baseline is None else _named(variants, baseline)
+    baselines = pair_by_scale(variants, chosen)
+    if baseline is None and (paired := [each for each in variants if baselines[each.label] is not each]):
+        # The largest runs are nearest to those that the answer is wanted for.
+        own = (baselines[each.label] for each in paired)
+        chosen = max(own, key=lambda each: (bool(each.losses), math.prod(scale_of(each))))
+    results = [judge(each, baselines[each.label], confidence, tolerance) for each in variants]
     results.sort(
         key=lambda each: (
-            each.variant is not chosen,
+            each.baseline is not chosen,
+            scale_of(each.baseline),
+            each.variant is not each.baseline,
             each.gap.mean if each.gap else math.inf,
             each.val_loss or math.inf,
             each.label,
         )
     )
-    warnings = notes + find_caveats(results, results[0])
-    return Comparison(results, tolerance, confidence, _recommend(results, results[0]), warnings)
+    scales = list(grouped(results, lambda each: each.baseline.label).values())
+    warnings = (
+        find_caveats(results) if baseline is not None else _on_choice(scales[0]) + find_caveats(results)
+    )
+    equal: dict[str, EqualLoss] = {}
+    for first, *others in scales:
+        fall = fall_of(first.variant, [each[0].variant for each in scales]) if others else None
+        equal |= {each.label: found for each in others if (found := equal_loss(each, first, fall))}
+    recommendation, trends = _recommend(scales[0], results[0]), find_trends(results, confidence)
+    return Comparison(results, tolerance, confidence, recommendation, warnings, equal, trends)
+
+
+def check_levels(tolerance: float, confidence: float) -> None:
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"The tolerance is {tolerance}. Give a loss in nats, such as {TOLERANCE}.")
+    if not 0.5 <= confidence < 1:
+        raise InputError(f"The confidence is {confidence:g}. Give at least 0.5 and below 1, such as 0.95.")
 
 
 def _named(variants: list[Variant], name: str) -> Variant:
@@ -88,18 +131,19 @@ def _named(variants: list[Variant], name: str) -> Variant:
     raise InputError(f"There is no variant {name!r} to be the baseline.{hint} There are: {some(known)}.")
 
 
-def _default_baseline(variants: list[Variant]) -> tuple[Variant, list[str]]:
-    def plainness(variant: Variant) -> int:
-        precision = variant.example.precision
-        return _PLAIN.index(precision) if precision in _PLAIN else len(_PLAIN)
+def _plainness(variant: Variant) -> int:
+    precision = variant.example.precision
+    return _PLAIN.index(precision) if precision in _PLAIN else len(_PLAIN)
 
+
+def _default_baseline(variants: list[Variant]) -> Variant:
     # Never by loss: the best of several would be lucky, and make all the others look worse.
-    chosen = min(
+    return min(
         variants,
         key=lambda each: (
             each.origin is not None,
             not each.losses,
-            plainness(each),
+            _plainness(each),
             bool(each.settings.get(HISTORY)),
             bool(each.settings.get("TF32")),
             each.label not in ("baseline", "fp32"),
@@ -109,11 +153,16 @@ def _default_baseline(variants: list[Variant]) -> tuple[Variant, list[str]]:
             each.label,
         ),
     )
-    candidates = sum(not plainness(each) for each in variants if each.losses)
-    if len(variants) == 1 or candidates == 1 or not chosen.losses:
-        return chosen, []
+
+
+def _on_choice(results: list[Result]) -> list[str]:
+    """Where the default baseline, the first of these, is not the obvious one."""
+    chosen = results[0].variant
+    candidates = sum(not _plainness(each.variant) for each in results if each.variant.losses)
+    if len(results) == 1 or candidates == 1 or not chosen.losses:
+        return []
     reason = f"{candidates:,} variants are" if candidates else "No variant with a result is"
-    return chosen, [f"{reason} plain fp32. The baseline is {chosen.label}; --baseline picks another."]
+    return [f"{reason} plain fp32. The baseline is {chosen.label}; --baseline picks another."]
 
 
 def _recommend(results: list[Result], baseline: Result) -> Recommendation:

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from llm_quant.experiments.compare.advice import advice, answer
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.runs import Run
-from llm_quant.experiments.compare.table import TEXT_COLUMNS, advice, cells, figures, legend
+from llm_quant.experiments.compare.table import TEXT_COLUMNS, cells, figures, legend
+from llm_quant.experiments.compare.trends import REACH, Trend
 from llm_quant.experiments.compare.variants import differences
 
 # An underscore inside a word is plain text. A colon or a dot is escaped where it could begin a link or emoji.
@@ -35,27 +37,43 @@ def to_json(comparison: Comparison) -> str:
     chosen, baseline = comparison.recommendation, comparison.baseline
     variants = [
         {
-            **_measured(figures(result)),
-            "settings": differences(result.variant, baseline.variant),
+            **_measured(figures(result, comparison)),
+            "settings": differences(result.variant, result.baseline),
             "runs": [_run(run) for run in result.variant.runs],
             "repeats": [_run(run) for run in result.variant.repeats],
         }
         for result in comparison.results
     ]
     whole = {
+        "answer": answer(comparison),
         "baseline": baseline.label,
         "tolerance": comparison.tolerance,
         "confidence": comparison.confidence,
         "recommendation": {
             "fastest": chosen.fastest and chosen.fastest.label,
             "smallest": chosen.smallest and chosen.smallest.label,
+            "by_time_to_loss": [result.label for result in comparison.by_time],
             "within_tolerance": [result.label for result in chosen.within],
             "undecided": [result.label for result in chosen.undecided],
         },
         "warnings": comparison.warnings,
         "variants": variants,
+        "trends": list(map(_trend, comparison.trends)),
     }
     return json.dumps(whole, indent=1, allow_nan=False) + "\n"
+
+
+def _trend(trend: Trend) -> dict[str, Any]:
+    slope, beyond = trend.slope, trend.at(REACH * trend.largest)
+    return {
+        "name": trend.name,
+        "axis": trend.axis,
+        "verdict": trend.verdict,
+        "variants": [each.label for each in trend.results],
+        "seeds": slope.pairs,
+        **dict(slope=slope.mean, slope_low=slope.low, slope_high=slope.high),
+        "extrapolation": dict(at=REACH * trend.largest, gap=beyond.mean, low=beyond.low, high=beyond.high),
+    }
 
 
 def _run(run: Run) -> dict[str, Any]:
@@ -68,7 +86,7 @@ def _measured(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_csv(comparison: Comparison) -> str:
-    rows = [figures(result) for result in comparison.results]
+    rows = [figures(result, comparison) for result in comparison.results]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(rows[0])
@@ -127,4 +145,4 @@ def _latex(text: str, is_number: bool) -> str:
 
 
 def _notes(comparison: Comparison) -> list[str]:
-    return [*advice(comparison), *(f"Warning: {text}" for text in comparison.warnings)]
+    return [answer(comparison), *advice(comparison), *(f"Warning: {text}" for text in comparison.warnings)]

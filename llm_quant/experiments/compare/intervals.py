@@ -1,10 +1,20 @@
-"""The mean of paired differences, with Student's interval."""
+"""The mean of paired differences, with Student's interval.
+
+Whoever looks after every seed and stops at a verdict errs more often than one interval says. So a sweep that
+does gets repeated confidence intervals (Jennison and Turnbull, 1989): the error is shared out among the
+looks, and all their intervals hold the true gap together.
+"""
 
 import functools
 import math
 import statistics
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+FIRST_LOOK = 3  # seeds
+MOST_ADDED = 100
+_RESERVE = 0.1  # of the error, for looks beyond the budget
+_SIMULATED, _FEWEST_CROSSING = 200_000, 50  # sweeps
 
 
 @dataclass(frozen=True)
@@ -15,18 +25,85 @@ class Gap:
     pairs: int
     low: float | None = None
     high: float | None = None
+    spread: float | None = field(default=None, compare=False)  # the differences' standard deviation
 
 
 def paired_gap(
-    losses: Mapping[int, float], baseline: Mapping[int, float], confidence: float = 0.95
+    losses: Mapping[int, float],
+    baseline: Mapping[int, float],
+    confidence: float = 0.95,
+    seed_budget: int | None = None,
 ) -> Gap | None:
     """Both map a seed to its loss. None if they share no seed."""
     gaps = [loss - baseline[seed] for seed, loss in losses.items() if seed in baseline]
-    if len(gaps) < 2:
-        return Gap(gaps[0], 1) if gaps else None
-    mean = statistics.fmean(gaps)
-    margin = critical_t(confidence, len(gaps) - 1) * statistics.stdev(gaps) / math.sqrt(len(gaps))
-    return Gap(mean, len(gaps), mean - margin, mean + margin)
+    return mean_interval(gaps, confidence, seed_budget) if gaps else None
+
+
+def mean_interval(values: Sequence[float], confidence: float, seed_budget: int | None = None) -> Gap:
+    """With a `seed_budget`, it stays valid wherever the sweep stopped."""
+    mean, count = statistics.fmean(values), len(values)
+    spread = statistics.stdev(values) if count > 1 else None
+    if spread is None or (seed_budget and count < FIRST_LOOK):
+        return Gap(mean, count, spread=spread)
+    half = spread * margin(count, confidence, seed_budget)
+    return Gap(mean, count, mean - half, mean + half, spread)
+
+
+def margin(pairs: int, confidence: float, seed_budget: int | None) -> float:
+    """Half of an interval's width, in standard deviations of one pair."""
+    if seed_budget is None:
+        return critical_t(confidence, pairs - 1) / math.sqrt(pairs)
+    if pairs <= seed_budget:
+        return _boundary(confidence, seed_budget)[pairs] / math.sqrt(pairs)
+    return _alone(pairs, confidence, seed_budget) / math.sqrt(pairs)
+
+
+def seeds_to_add(
+    gap: Gap, is_decided: Callable[[float, float], bool], confidence: float, seed_budget: int | None
+) -> int | None:
+    """Until the interval would decide, if the mean and the spread stayed as they are. None: too many."""
+    if gap.spread is None:
+        return None
+    for added in range(1, MOST_ADDED + 1):
+        half = gap.spread * margin(gap.pairs + added, confidence, seed_budget)
+        if is_decided(gap.mean - half, gap.mean + half):
+            return added
+    return None
+
+
+def _spent(pairs: int, confidence: float, budget: int) -> float:
+    """The error allowed up to this look. Most is kept for the late ones, where a close verdict falls."""
+    if pairs > budget:
+        return (1 - confidence) * (1 - _RESERVE * budget / pairs)
+    return (1 - confidence) * (1 - _RESERVE) * ((pairs - FIRST_LOOK + 1) / (budget - FIRST_LOOK + 1)) ** 2
+
+
+def _alone(pairs: int, confidence: float, budget: int) -> float:
+    """The critical t of one look, as if no earlier one ever erred together with it: a little wide."""
+    return critical_t(
+        1 - _spent(pairs, confidence, budget) + _spent(pairs - 1, confidence, budget), pairs - 1
+    )
+
+
+@functools.cache
+def _boundary(confidence: float, budget: int) -> dict[int, float]:
+    """The critical t by look. Its law depends on neither the gap nor the noise, so one simulation serves."""
+    import numpy as np  # here, so that every command starts without it
+
+    random = np.random.RandomState(0)  # whose stream NumPy never changes
+    sums, squares, boundary = np.zeros(_SIMULATED), np.zeros(_SIMULATED), {}
+    for pairs in range(1, budget + 1):
+        drawn = random.standard_normal(len(sums))
+        sums, squares = sums + drawn, squares + drawn**2
+        if pairs < FIRST_LOOK:
+            continue
+        t = np.abs(sums) / np.sqrt((pairs * squares - sums**2) / (pairs - 1))
+        boundary[pairs] = _alone(pairs, confidence, budget)
+        crossing = int(_SIMULATED * _spent(pairs, confidence, budget)) - (_SIMULATED - len(t))
+        if crossing >= _FEWEST_CROSSING:
+            boundary[pairs] = min(boundary[pairs], float(np.partition(t, -crossing)[-crossing]))
+        sums, squares = sums[t < boundary[pairs]], squares[t < boundary[pairs]]
+    return boundary
 
 
 # Not SciPy's: wherever that is installed, transformers loads it into every training process.

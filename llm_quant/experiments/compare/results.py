@@ -1,11 +1,12 @@
 """What one variant's runs add up to, and the verdict on it."""
 
+import functools
 import statistics
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from llm_quant.experiments.compare.intervals import Gap, paired_gap
+from llm_quant.experiments.compare.intervals import Gap, paired_gap, seeds_to_add
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKNOWN, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.variants import Variant
 from llm_quant.runs.identity import HISTORY
@@ -28,6 +29,7 @@ class Result:
     """None is a figure that was not measured. Costs are medians over the seeds that ran on `hardware`."""
 
     variant: Variant
+    baseline: Variant  # that it is judged against
     verdict: str
     val_loss: float | None  # the mean; there is none if a seed diverged
     val_loss_sd: float | None
@@ -35,6 +37,9 @@ class Result:
     unlike: tuple[str, ...]  # where it is no fair match for the baseline
     is_comparable: bool  # whether its loss can still stand beside the baseline's
     is_within: bool | None  # the tolerance, with its whole interval. None if the runs cannot tell
+    is_open: bool  # more seeds could settle its verdict, or whether it is within the tolerance
+    more_seeds: int | None  # about so many
+    seed_budget: int | None  # that its interval allows for
     hardware: str
     is_elsewhere: bool  # than on the baseline's hardware
     native: bool | None
@@ -45,6 +50,11 @@ class Result:
     @property
     def label(self) -> str:
         return self.variant.label
+
+    @property
+    def tokens_per_param(self) -> float | None:
+        run = self.variant.example
+        return run.tokens / run.params if run.tokens and run.params else None
 
     @property
     def has_own_speed(self) -> bool:
@@ -78,22 +88,32 @@ def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: flo
     if variant.origin and variant.example.val_loss is not None:
         losses = [variant.example.val_loss]
     unlike = _unlike(variant, baseline)
-    gap = None
+    gap, more_seeds = None, None
+    budget = max(run.seed_budget or 0 for run in (*variant.runs, *baseline.runs)) or None
     is_comparable = _NOT_COMPARABLE.keys().isdisjoint(unlike)
     if losses and variant is not baseline and is_comparable and not is_barely_validated(variant):
-        gap = paired_gap(variant.losses, baseline.losses, confidence)
+        gap = paired_gap(variant.losses, baseline.losses, confidence, budget)
+    verdict = _verdict(variant, baseline, gap, unlike, tolerance)
+    is_within = _is_within(variant, baseline, None if unlike else gap, tolerance)
+    is_open = bool(gap and not unlike and (is_within is None or (is_within and verdict == UNDECIDED)))
+    if gap and is_open:
+        more_seeds = seeds_to_add(gap, functools.partial(is_decided, tolerance), confidence, budget)
     hardware = _timed_runs(baseline)[0].hardware
     timed = _timed_runs(variant, hardware)
     natives = {run.native for run in timed}
     return Result(
         variant=variant,
-        verdict=_verdict(variant, baseline, gap, unlike, tolerance),
+        baseline=baseline,
+        verdict=verdict,
         val_loss=statistics.fmean(losses) if losses else None,
         val_loss_sd=statistics.stdev(losses) if len(losses) > 1 else None,
         gap=gap,
         unlike=unlike,
         is_comparable=is_comparable,
-        is_within=_is_within(variant, baseline, None if unlike else gap, tolerance),
+        is_within=is_within,
+        is_open=is_open,
+        more_seeds=more_seeds,
+        seed_budget=budget,
         hardware=timed[0].hardware,
         is_elsewhere=timed[0].hardware not in (hardware, UNKNOWN),
         native=False if False in natives else None if None in natives else True,
@@ -132,6 +152,10 @@ def _unlike(variant: Variant, baseline: Variant) -> tuple[str, ...]:
 def is_barely_validated(variant: Variant) -> bool:
     count = variant.example.validated_tokens
     return count is not None and count < FEWEST_VALIDATED_TOKENS
+
+
+def is_decided(tolerance: float, low: float, high: float) -> bool:
+    return low > tolerance or high < 0 or (-tolerance <= low and high <= tolerance)
 
 
 def _is_within(variant: Variant, baseline: Variant, gap: Gap | None, tolerance: float) -> bool | None:

@@ -70,6 +70,7 @@ class Run:
     loss: float | None = None  # of the last training step
     costs: dict[str, float] = field(default_factory=dict)
     origin: Origin | None = None
+    seed_budget: int | None = None  # of its sweep, if that adds seeds until it has decided
 
     @functools.cached_property
     def location(self) -> Path:
@@ -113,7 +114,16 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
             runs.setdefault(run.path.resolve(), run)
     if not runs:
         raise InputError("There is nothing to compare. Give run folders, or folders that hold them.")
+    budget_in = functools.cache(_seed_budget)
+    for real, run in runs.items():  # also of a run that was named or linked by itself
+        run.seed_budget = budget_in(real.parent)
     return list(runs.values())
+
+
+def _seed_budget(folder: Path) -> int | None:
+    with contextlib.suppress(InputError, OSError):  # a damaged sweep.json is among the warnings
+        return manifest.seed_budget if (manifest := read_manifest(folder)) else None
+    return None
 
 
 def _search(path: Path, seen: set[Path]) -> list[Run]:

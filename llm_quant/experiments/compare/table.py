@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from llm_quant.experiments.compare.caveats import labels
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.results import UNDECIDED, Result, memory_measure
+from llm_quant.experiments.compare.equal_loss import FROM_CURVE, FROM_LENGTHS
+from llm_quant.experiments.compare.results import UNDECIDED, Result
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, SPEED, TRAFFIC, UNKNOWN
 
 ABSENT = "–"
 TEXT_COLUMNS = ("variant", "verdict", "kernels")
+ESTIMATE_COLUMNS = ("extra tokens", "time to loss")
 COST_COLUMNS = (
     "s/step",
     "samples/s",
@@ -26,11 +27,12 @@ _TONES = {"better": "good", "worse": "poor", "diverged": "bad"}
 _KERNELS = {True: "native", False: "emulated", None: UNKNOWN}
 
 
-def figures(result: Result) -> dict[str, Any]:
+def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
     """One row for programs: numbers in full, and None for what was not measured."""
     variant, gap, origin = result.variant, result.gap, result.variant.origin
     unlike = (*result.unlike, "hardware") if result.is_elsewhere else result.unlike
     scope = "per device" if origin and origin.per_device else "whole job"
+    equal, time = comparison.equal_loss.get(result.label), comparison.time_to_loss(result)
     return {
         "variant": result.label,
         "precision": variant.example.precision,
@@ -55,7 +57,16 @@ def figures(result: Result) -> dict[str, Any]:
         "imported_from": origin.tool if origin else None,
         "tflops_definition": origin.definitions.get("tflops") if origin else None,
         "tokens_per_sec_scope": scope if origin and result.costs[SPEED] else None,
+        "baseline": result.baseline.label,
+        "tokens_per_param": result.tokens_per_param,
+        "more_seeds": result.more_seeds,
+        **_with_interval("extra_tokens", equal and [each - 1 for each in equal.tokens]),
+        **_with_interval("time_to_loss", time),
     }
+
+
+def _with_interval(name: str, values: Any) -> dict[str, float | None]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values or (None,) * 3, strict=True))
 
 
 def cells(comparison: Comparison) -> list[dict[str, str]]:
@@ -64,11 +75,14 @@ def cells(comparison: Comparison) -> list[dict[str, str]]:
     hidden = [] if any(result.variant.origin for result in comparison.results) else list(_BESIDE_LOGS)
     if not comparison.has_traffic:
         hidden.append("sent/step")
+    if len({result.tokens_per_param for result in comparison.results} - {None}) < 2:
+        hidden.append("tokens/param")
+    hidden += [column for column in ESTIMATE_COLUMNS if all(row[column] == ABSENT for row in rows)]
     return [{column: text for column, text in row.items() if column not in hidden} for row in rows]
 
 
 def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
-    row, origin = figures(result), result.variant.origin
+    row, origin = figures(result, comparison), result.variant.origin
 
     def show(key: str, template: str) -> str:
         mark = "*" if origin and key in origin.definitions else ""
@@ -86,20 +100,23 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
     return {
         "variant": result.label,
         "seeds": ABSENT if origin else seeds,
+        "tokens/param": rounded(row["tokens_per_param"]) if row["tokens_per_param"] else ABSENT,
         "last loss": show("last_loss", "{:.4f}"),
         "val. loss": show("val_loss", "{:.4f}") + spread,
         "gap": show("gap", "{:+.4f}"),
         f"{level(comparison)} interval": interval,
         "verdict": result.verdict,
+        "extra tokens": show("extra_tokens", "{:+.0%}"),
+        "time to loss": show("time_to_loss", "{:.2f} ×"),
         "s/step": rate("step_time_s"),
         "samples/s": rate("samples_per_sec"),
         "tokens/s": speed(SPEED, "{:,.0f}/device" if origin and origin.per_device else "{:,.0f}"),
         "TFLOP/s": rate("tflops"),
         "MFU": speed("mfu", "{:.1f}%"),
-        "model memory": show(MODEL_MEMORY, _size(row[MODEL_MEMORY] or 0)),
-        "peak memory": show(MEMORY, _size(row[MEMORY] or 0)),
+        "model memory": show(MODEL_MEMORY, size(row[MODEL_MEMORY] or 0)),
+        "peak memory": show(MEMORY, size(row[MEMORY] or 0)),
         "bytes/param": show("bytes_per_param", "{:.1f}"),
-        "sent/step": show(TRAFFIC, _size(row[TRAFFIC] or 0)),
+        "sent/step": show(TRAFFIC, size(row[TRAFFIC] or 0)),
         "kernels": _KERNELS[result.native],
     }
 
@@ -113,7 +130,11 @@ def level(comparison: Comparison) -> str:
     return f"{100 * comparison.confidence:g}%"
 
 
-def _size(count: float) -> str:
+def rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 9.95 else f"{value:.2g}"
+
+
+def size(count: float) -> str:
     if count >= 2**30:
         return f"{count / 2**30:,.2f} GiB"
     if count < 2**20 / 100:
@@ -124,10 +145,21 @@ def _size(count: float) -> str:
 def legend(comparison: Comparison) -> list[str]:
     """How to read the table."""
     results = comparison.results
+    against = "the baseline of the same size and length" if comparison.has_scales else results[0].label
     lines = [
         "Loss is in nats per token: mean ± standard deviation over seeds. "
-        f"The gap is to {comparison.baseline.label}, seed by seed."
+        f"The gap is to {against}, seed by seed."
     ]
+    if any(each.seed_budget for each in results):
+        lines.append(
+            "Seeds were added where a verdict was open, and the intervals are wider to allow for it."
+        )
+    slopes = {FROM_LENGTHS: "between two of its lengths", FROM_CURVE: "along its curve"}
+    if sources := {slopes[each.source] for each in comparison.equal_loss.values()}:
+        lines.append(
+            "Extra tokens and time to loss are what reaching the baseline's loss would take. They are "
+            f"extrapolated from how that loss falls {' or '.join(sorted(sources))}."
+        )
     if any(each.costs[MODEL_MEMORY] for each in results):
         lines.append(
             "Model memory is weights, gradients, optimizer state and saved activations, on one rank."
@@ -149,52 +181,3 @@ def legend(comparison: Comparison) -> list[str]:
     if any(each.costs[SPEED] and not each.costs["mfu"] and not each.variant.origin for each in results):
         lines.append("MFU is absent where the device's peak is unknown.")
     return lines
-
-
-def advice(comparison: Comparison) -> list[str]:
-    """The recommendation, and what stands in the way of a better one."""
-    chosen, within = comparison.recommendation, f"within {comparison.tolerance:g} nats of the baseline"
-    if not chosen.within:
-        lines = [f"No variant is shown to be {within}, so none is recommended."]
-    else:
-        lines = [f"Fastest {within}: {_fastest(comparison)}", f"Smallest {within}: {_smallest(comparison)}"]
-    if chosen.within and comparison.has_traffic:
-        lines.append(f"Least traffic {within}: {_quietest(comparison)}")
-    if chosen.undecided:
-        lines.append(f"More seeds are needed to tell whether these are {within}: {labels(chosen.undecided)}.")
-    return lines
-
-
-def _fastest(comparison: Comparison) -> str:
-    best, ties = comparison.recommendation.fastest, comparison.recommendation.as_fast
-    if best is None:
-        return "none, since no such variant has a speed that can be ranked on the baseline's hardware."
-    ratio = _ratio(best, comparison.baseline, SPEED) if comparison.baseline.has_own_speed else ""
-    tied = f" As fast, within the spread of seeds: {labels(ties)}." if ties else ""
-    return f"{best.label}. It runs at {best.cost(SPEED):,.0f} tokens/s{ratio}.{tied}"
-
-
-def _smallest(comparison: Comparison) -> str:
-    best, ties = comparison.recommendation.smallest, comparison.recommendation.as_small
-    if best is None:
-        return "none, since no such variant has a peak memory on the baseline's hardware."
-    measure = memory_measure(comparison.results)
-    amount = _size(best.cost(measure) or 0) + _ratio(best, comparison.baseline, measure)
-    takes = "It peaks at" if measure == MEMORY else "Its model memory is"
-    state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
-    emulated = " It is emulated here." if best.native is False else ""
-    tied = f" About as small: {labels(ties)}." if ties else ""
-    return f"{best.label}. {takes} {amount}{state}.{emulated}{tied}"
-
-
-def _quietest(comparison: Comparison) -> str:
-    if not (sending := [each for each in comparison.recommendation.within if each.costs[TRAFFIC]]):
-        return "none, since each such variant is one process."
-    best = min(sending, key=lambda each: each.cost(TRAFFIC) or 0)
-    amount = _size(best.cost(TRAFFIC) or 0)
-    return f"{best.label}. A rank sends {amount} a step{_ratio(best, comparison.baseline, TRAFFIC)}."
-
-
-def _ratio(result: Result, baseline: Result, cost: str) -> str:
-    ours, theirs = result.cost(cost), baseline.cost(cost)
-    return f" ({ours / theirs:.2f} × the baseline's)" if ours and theirs and result is not baseline else ""

@@ -5,15 +5,16 @@ import contextlib
 import wandb
 
 from llm_quant.errors import InputError, RunError
+from llm_quant.experiments.compare.advice import advice, answer
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.table import advice, figures
+from llm_quant.experiments.compare.table import figures
 from llm_quant.experiments.publish import wandb_run
 from llm_quant.experiments.sweep.manifest import read_manifest
 from logging_hooks.redaction import scrub
 
 
 def upload(comparison: Comparison) -> None:
-    rows = [figures(result) for result in comparison.results]
+    rows = [figures(result, comparison) for result in comparison.results]
     # A variant's label quotes the settings in which its runs differ.
     cells = [[scrub(each) if isinstance(each, str) else each for each in row.values()] for row in rows]
     picks = {"fastest": comparison.recommendation.fastest, "smallest": comparison.recommendation.smallest}
@@ -23,7 +24,7 @@ def upload(comparison: Comparison) -> None:
             {name: result.label for name, result in picks.items() if result},
             group=_sweep_group(comparison),
             job_type="compare",
-            notes="\n".join([*advice(comparison), *comparison.warnings]),
+            notes="\n".join([answer(comparison), *advice(comparison), *comparison.warnings]),
             config={
                 "baseline": comparison.baseline.label,
                 "tolerance": comparison.tolerance,

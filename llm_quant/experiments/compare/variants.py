@@ -137,16 +137,16 @@ def _by_folder(clash: list[Variant]) -> list[str]:
 
 def _by_settings(clash: list[Variant]) -> list[str]:
     first = clash[0].settings
-    varying = dict.fromkeys(key for each in clash for key in _changed(each.settings, first))
+    varying = dict.fromkeys(key for each in clash for key in changed(each.settings, first))
     return [", ".join([each.label, *_describe(each.settings, varying)]) for each in clash]
 
 
 def differences(variant: Variant, other: Variant) -> list[str]:
     """The variant's settings that the other does not share, as KEY=VALUE."""
-    return _describe(variant.settings, _changed(variant.settings, other.settings))
+    return _describe(variant.settings, changed(variant.settings, other.settings))
 
 
-def _changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+def changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     return [key for key in {**ours, **theirs} if ours and theirs and ours.get(key) != theirs.get(key)]
 
 

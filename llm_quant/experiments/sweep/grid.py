@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import isfunction
 from pathlib import Path
@@ -23,6 +23,7 @@ from logging_hooks.redaction import holds_secret, is_secret, remember_secrets
 
 _NAMES = ("base", "settings", "axes", "exclude")
 _MOST_POINTS = 100_000
+_VAGUE = ("type", "size", "stage", "mode")
 _LONGEST_NAME = 200  # in bytes; a file name may have 255
 
 Settings = dict[str, Any]
@@ -34,7 +35,12 @@ class Candidate:
     config: Path
     overrides: tuple[str, ...]
     ranks: int | None
-    slurm: Settings  # where the point differs from the site
+    slurm: Settings = field(default_factory=dict)  # where the point differs from the site
+    seed: int | None = None  # of an axis
+
+    @property
+    def variant(self) -> str:
+        return self.name.removesuffix(f"-seed{self.seed}")
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class _Choice:
     value: Any  # as `exclude` sees it
     label: str
     settings: Settings
+    stored_label: str | None = None  # in a sweep folder of format 1, which has only the key's last part
 
 
 @dataclass(frozen=True)
@@ -58,9 +65,17 @@ class _Grid:
 
 
 def read_grid(
-    files: Sequence[Path], overrides: Sequence[str] = (), seeds: Sequence[int] = (), ranks: int | None = None
+    files: Sequence[Path],
+    overrides: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    ranks: int | None = None,
+    stored: Collection[str] = (),
 ) -> list[Candidate]:
-    """Seed by seed, so that every variant has a result early, and a drift in speed falls on all alike."""
+    """Seed by seed, so that every variant has a result early, and a drift in speed falls on all alike.
+
+    A variant that is among the `stored` runs keeps its name.
+    """
+    kept = {re.sub(r"-seed\d+$", "", name) for name in stored}
     compat.install()
     given = {each.key: each.value for each in map(Override.parse, overrides)}
     remember_secrets(given)
@@ -72,7 +87,7 @@ def read_grid(
         try:
             is_sweep = "axes" in source.values or ("base" in source.values and "model" not in source.values)
             grid = _read_sweep(source, label, len(files) > 1) if is_sweep else _Grid(label, {path: label})
-            found += _expand(grid, given, seeds)
+            found += _expand(grid, given, seeds, kept)
         except InputError as error:
             raise placed(error, find_places(source), path) from None
         _check_size("The files", len(found))
@@ -139,7 +154,11 @@ def _read_axis(key: str, axis: Any, defined: Settings) -> list[_Choice]:
     if isinstance(axis, list):
         if is_secret(key) or holds_secret([f"{key}={value!r}" for value in axis], defined):
             raise InputError(f"axes[{key!r}] would put a secret in a folder's name. Give its values names.")
-        return [_Choice(value, _label(key, _plain(key, value)), {key: value}) for value in axis]
+        short, last = _short(key), key.rpartition(".")[2]
+        return [
+            _Choice(value, f"{short}={text}", {key: value}, f"{key if last in _VAGUE else last}={text}")
+            for value, text in ((value, _show(_plain(key, value))) for value in axis)
+        ]
     if holds_secret([str(name) for name in axis], defined):
         raise InputError(f"axes[{key!r}] would put a secret in a folder's name. Give its values other names.")
     # {"int8": {"quantization": "int8"}} sets keys of its own; {"short": 128} sets the axis's key.
@@ -151,16 +170,21 @@ def _read_axis(key: str, axis: Any, defined: Settings) -> list[_Choice]:
     ]
 
 
-def _label(key: str, value: Any) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, dict):
-            return "+".join(f"{name}={show(each)}" for name, each in value.items()) or "None"
-        if isinstance(value, list | tuple):
-            return "+".join(map(show, value))
-        return f"{value:.6g}" if isinstance(value, float) else str(value).rstrip("/").rpartition("/")[2]
+def _short(key: str) -> str:
+    """As little of a key as still says what is set. What follows `quantization` is one pattern."""
+    name, _, rest = key.partition(".")
+    if name == "quantization" and rest:
+        return rest.replace("*", "all")
+    last = key.rpartition(".")[2]
+    return key if last in _VAGUE or last.isdecimal() else last
 
-    short = key.rpartition(".")[2]
-    return f"{key if short in ('type', 'size', 'stage', 'mode') else short}={show(value)}"
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict):
+        return "+".join(f"{name}={_show(each)}" for name, each in value.items()) or "None"
+    if isinstance(value, list | tuple):
+        return "+".join(map(_show, value))
+    return f"{value:.6g}" if isinstance(value, float) else str(value).rstrip("/").rpartition("/")[2]
 
 
 def _read_exclude(
@@ -178,7 +202,9 @@ def _read_exclude(
     return lambda point: any(all(point.get(key) == each for key, each in rule.items()) for rule in exclude)
 
 
-def _expand(grid: _Grid, given: Settings, seeds: Sequence[int]) -> list[tuple[int, Candidate]]:
+def _expand(
+    grid: _Grid, given: Settings, seeds: Sequence[int], kept: set[str]
+) -> list[tuple[int, Candidate]]:
     """Each point, with the place of its seed among the seeds."""
     bases, settings, axes = grid.bases, grid.settings, grid.axes
     if seeds:
@@ -195,19 +221,27 @@ def _expand(grid: _Grid, given: Settings, seeds: Sequence[int]) -> list[tuple[in
                 continue
         except Exception as error:
             raise InputError(f"exclude failed: {type(error).__name__}: {error}") from None
-        labels = [bases[path], *(choice.label for choice in choices)]
-        name = re.sub(r"[^\w.=+-]+", "_", "-".join(filter(None, labels)) or grid.label).lstrip("._-")
+        name = _name(grid, path, [choice.stored_label or choice.label for choice in choices])
+        if name not in kept:
+            name = _name(grid, path, [choice.label for choice in choices])
         seed = chosen.get("SEED")
-        name = (name or "point") + (f"-seed{seed.settings['SEED']}" if seed else "")
+        name += f"-seed{seed.settings['SEED']}" if seed else ""
         if len(name.encode()) > _LONGEST_NAME:
             raise InputError(f"the name {name} is too long for a folder. Give the axes' values short names.")
         varied = {key: value for choice in choices for key, value in choice.settings.items()}
-        kept = {key: value for key, value in settings.items() if key not in given and key not in varied}
+        shared = {key: value for key, value in settings.items() if key not in given and key not in varied}
         place = places[seed.value] if seed else 0
-        points.append((place, _candidate(name, path, {**kept, **given, **varied})))
+        points.append(
+            (place, _candidate(name, path, {**shared, **given, **varied}, seed and seed.settings["SEED"]))
+        )
     if not points:
         raise InputError("exclude leaves no run.")
     return points
+
+
+def _name(grid: _Grid, base: Path, labels: list[str]) -> str:
+    text = "-".join(filter(None, [grid.bases[base], *labels])) or grid.label
+    return re.sub(r"[^\w.=+-]+", "_", text).lstrip("._-") or "point"
 
 
 def _refuse_overlap(axes: dict[str, list[_Choice]], settings: Settings, given: Settings) -> None:
@@ -222,14 +256,14 @@ def _refuse_overlap(axes: dict[str, list[_Choice]], settings: Settings, given: S
             owners[key] = f"the axis {name}"
 
 
-def _candidate(name: str, config: Path, settings: Settings) -> Candidate:
+def _candidate(name: str, config: Path, settings: Settings, seed: Any) -> Candidate:
     if (ranks := settings.pop("ranks", None)) is not None:
         ranks = values.whole(1)("ranks", ranks)
     slurm = values.options("slurm", settings.pop("slurm", {}))
     for key in [key for key in settings if key.startswith("slurm.")]:
         slurm[key.removeprefix("slurm.")] = settings.pop(key)
     overrides = tuple(as_override(key, value) for key, value in settings.items())
-    return Candidate(name, config, overrides, ranks, slurm)
+    return Candidate(name, config, overrides, ranks, slurm, seed)
 
 
 def as_override(key: str, value: Any) -> str:

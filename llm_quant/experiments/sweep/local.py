@@ -16,6 +16,7 @@ from llm_quant.experiments.plan.target import count_gpus
 from llm_quant.experiments.sweep.manifest import Manifest, Point
 from llm_quant.launcher.node import ENDED_ON_REQUEST, POLL_SECONDS, Node, Order, without_placement
 from llm_quant.launcher.ports import reserved_port
+from llm_quant.launcher.warm import WarmNode
 from llm_quant.runs.log import ENDED, STARTED, mark
 from llm_quant.signals import SignalRelay
 
@@ -23,7 +24,11 @@ from llm_quant.signals import SignalRelay
 class Launch:
     """One point's processes. Their output, and the marks of their start and end, go to its log."""
 
-    def __init__(self, arguments: list[str], environment: dict[str, str], ranks: int, log: Path) -> None:
+    def __init__(
+        self, arguments: list[str], environment: dict[str, str], ranks: int, log: Path, warm: WarmNode | None
+    ) -> None:
+        self.warm = warm
+        self._node: Node | WarmNode
         self._log, self._is_stopping = log, False
         mark(log, f"{STARTED} {time.strftime('%F %T')} on {socket.gethostname()}")
         with contextlib.ExitStack() as held:
@@ -34,10 +39,14 @@ class Launch:
             if ranks > 1:
                 port = held.enter_context(reserved_port())
                 torchrun = [f"--nproc_per_node={ranks}", f"--master_port={port}"]
-            command = [sys.executable, "-m", "llm_quant", "train", *arguments]
-            order = Order(command, without_placement(environment), str(Path.cwd()), torchrun)
-            with log.open("ab") as output:  # opened again, or the ranks would hold the lock too
-                self._node = Node(order, output)
+            arguments, environment = ["train", *arguments], without_placement(environment)
+            if warm is not None:
+                warm.start(arguments, environment, log)
+                self._node = warm
+            else:
+                command = [sys.executable, "-m", "llm_quant", *arguments]
+                with log.open("ab") as output:  # opened again, or the ranks would hold the lock too
+                    self._node = Node(Order(command, environment, str(Path.cwd()), torchrun), output)
             self._held = held.pop_all()
 
     def poll(self) -> int | None:
@@ -80,8 +89,12 @@ def run_locally(
     jobs: int,
     gpus: Sequence[str],
     watch: Callable[[list[str]], None],
+    idle: list[WarmNode],
 ) -> bool:
-    """`watch` hears again and again which points are running. Returns whether a signal stopped the sweep."""
+    """`watch` hears again and again which points are running. Returns whether a signal stopped the sweep.
+
+    The caller closes the `idle` nodes, which serve its next call too.
+    """
     waiting = deque(points)
     running: dict[str, tuple[Launch, list[str]]] = {}
     with SignalRelay() as signals:
@@ -99,16 +112,21 @@ def run_locally(
                     point = waiting.popleft()
                     environment = {**_environment(manifest, point, jobs, own), **secrets}
                     arguments = manifest.train_arguments(point)
-                    launch = Launch(arguments, environment, point.ranks, manifest.log(point.name))
+                    warm = None
+                    if point.ranks == 1 and not gpus:  # CUDA does not survive a fork
+                        warm = idle.pop() if idle else WarmNode()
+                    launch = Launch(arguments, environment, point.ranks, manifest.log(point.name), warm)
                     running[point.name] = (launch, own)
                 watch(list(running))
                 time.sleep(POLL_SECONDS)
                 for name, (launch, _) in list(running.items()):
                     if launch.poll() is not None:
                         del running[name]
+                        idle += filter(None, [launch.warm])
             watch([])
         finally:
             _stop_and_wait([launch for launch, _ in running.values()])
+            idle += filter(None, (launch.warm for launch, _ in running.values()))
     return signals.was_signalled
 
 

@@ -11,7 +11,8 @@ from llm_quant.errors import InputError
 from llm_quant.runs.folder import write_json
 from llm_quant.runs.log import SWEEP_FILE, log_of
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no seed_budget
+MOST_SEEDS = 100  # that a budget may be
 SUPERSEDED = "superseded"  # holds the points' folders from before the sweep was lengthened
 OWN_NAMES = (SWEEP_FILE, "logs", "snapshots", "slurm", SUPERSEDED)
 
@@ -41,6 +42,7 @@ class Manifest:
     group: str = ""  # in W&B
     points: dict[str, Point] = field(default_factory=dict)
     arrays: list[Array] = field(default_factory=list)
+    seed_budget: int | None = None  # once seeds have been added by looking at the results
 
     @property
     def snapshots(self) -> Path:
@@ -57,6 +59,7 @@ class Manifest:
         content = {
             "sweep_format": FORMAT,
             "group": self.group,
+            "seed_budget": self.seed_budget,
             "points": [dataclasses.asdict(point) for point in self.points.values()],
             "arrays": [dataclasses.asdict(array) for array in self.arrays],
         }
@@ -72,7 +75,8 @@ def read_manifest(path: Path) -> Manifest | None:
         content = json.loads(file.read_bytes())
         if (version := int(content["sweep_format"])) <= FORMAT:
             points = {each["name"]: Point(**each) for each in content["points"]}
-            manifest = Manifest(path, content["group"], points, [Array(**each) for each in content["arrays"]])
+            arrays = [Array(**each) for each in content["arrays"]]
+            manifest = Manifest(path, content["group"], points, arrays, content.get("seed_budget"))
             _check(manifest)
             return manifest
     except UnicodeEncodeError:
@@ -92,6 +96,7 @@ def _check(manifest: Manifest) -> None:
     if not (
         all(type(text) is str for text in texts)
         and all(type(point.steps) is int for point in points)
+        and manifest.seed_budget in (None, *range(3, MOST_SEEDS + 1))
         and all(re.fullmatch(rb"[^./\0][^/\0]*", os.fsencode(name)) for name in names)
     ):
         raise ValueError

@@ -13,7 +13,7 @@ from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.target import GIB, count_gpus, find_target
 from llm_quant.experiments.tune.search import Search, Verdict
 from llm_quant.experiments.tune.trial import Outcome, Trials
-from llm_quant.experiments.tune.written import config_text
+from llm_quant.experiments.written import config_text
 from llm_quant.training.build.data import build_loaders, open_data
 from llm_quant.training.check.run import check_run
 

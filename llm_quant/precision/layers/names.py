@@ -4,7 +4,14 @@ import itertools
 import re
 from collections import defaultdict
 
+_IN_A_BLOCK = re.compile(r"blocks\.(\d+)\.(.+)")
 _NUMBERED = re.compile(r"((?:[^.]+\.)*?)(\d+)((?:\..+)?)")
+
+
+def place_of(layer: str) -> tuple[int, str] | None:
+    """Its block, and its name within that."""
+    found = _IN_A_BLOCK.fullmatch(layer)
+    return (int(found[1]), found[2]) if found else None
 
 
 def brief(names: list[str], others: list[str]) -> str:

@@ -64,7 +64,7 @@ def test_the_table_gives_the_figures_and_the_recommendation(tmp_path, capsys):
     assert command(write_sweep(tmp_path)) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     loss = "int8 3 2.0110 ± 0.0995 +0.0110 +0.0085 to +0.0135 worse by 0.0110"
-    assert f"{loss} 3,000 0.300 – – 1.00 GiB 8.0 native" in lines
+    assert f"{loss} +6% 0.35 × 3,000 0.300 – – 1.00 GiB 8.0 native" in lines
     assert any(line.endswith("(9,000) (0.900) – – 1.00 GiB 16.0 emulated") for line in lines)
     assert (
         "Fastest within 0.02 nats of the baseline: int8. It runs at 3,000 tokens/s (3.00 × the baseline's)."
@@ -72,7 +72,7 @@ def test_the_table_gives_the_figures_and_the_recommendation(tmp_path, capsys):
     )
 
 
-def test_a_narrow_terminal_gets_two_tables_and_loses_nothing(tmp_path, capsys, monkeypatch):
+def test_a_narrow_terminal_gets_several_tables_and_loses_nothing(tmp_path, capsys, monkeypatch):
     for name, value in dict(TTY_COMPATIBLE="1", FORCE_COLOR="1", TERM="xterm", COLUMNS="80").items():
         monkeypatch.setenv(name, value)
     command(write_sweep(tmp_path))
@@ -146,7 +146,7 @@ def test_names_stay_text_in_markdown(odd):
 
 def test_names_stay_text_in_latex(odd):
     rows = [line for line in formats.to_latex(compare(odd)).splitlines() if line.endswith(r"\\")]
-    assert {len(re.findall(r"(?<!\\)&", row)) for row in rows} == {12}
+    assert {len(re.findall(r"(?<!\\)&", row)) for row in rows} == {14}
     assert {
         r"50\% \#1 \{a\} \textbackslash{}input \textasciitilde{} -{}-",
         r"\$x\textasciicircum{}2\$ and \$\textbackslash{}frac\$",
@@ -161,7 +161,7 @@ def test_names_stay_text_in_the_report_which_needs_nothing_else(odd):
     assert all(link.startswith(("data:", "#")) for link in page.links)
     assert {"38.2", "50.0%"} <= set(page.texts)  # the diagnostics
     plots = [base64.b64decode(link.partition(",")[2]) for link in page.links if "svg" in link[:20]]
-    assert len(plots) == 4
+    assert len(plots) == 5
     for svg in plots:
         assert [name for name in NAMES if name not in "\n".join(filter(None, svg_texts(svg)))] == []
 
@@ -169,7 +169,7 @@ def test_names_stay_text_in_the_report_which_needs_nothing_else(odd):
 def test_plots_stand_alone_on_white_and_mark_emulation(tmp_path):
     assert command(write_sweep(tmp_path), "--plots", tmp_path / "plots") == 0
     plots = {path.stem: path.read_text() for path in (tmp_path / "plots").iterdir()}
-    assert plots.keys() == {"gaps", "speed", "memory", "curves"}
+    assert plots.keys() == {"time", "gaps", "speed", "memory", "curves"}
     for svg in plots.values():
         assert "#ffffff" in ElementTree.fromstring(svg).find(".//{*}g[@id='patch_1']/{*}path").get("style")
     assert "emulated: not the format's speed" in svg_texts(plots["speed"])

@@ -8,7 +8,7 @@ import pytest
 
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare import compare
-from llm_quant.experiments.compare.table import advice
+from llm_quant.experiments.compare.advice import advice
 from tests.experiments.compare.folders import edit, write_run, write_sweep, write_variant
 
 FAST = dict(dtype="bf16", speed=5000, memory=2**20)

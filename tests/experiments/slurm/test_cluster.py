@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from llm_quant.cli.main import main
+from llm_quant.experiments.sweep.manifest import read_manifest
 from tests.cluster import ARRAY_LIMIT, Cluster, can_start, wait_until
+from tests.experiments.search.test_search import arguments as search_arguments
 from tests.experiments.sweeps import AWKWARD, SECRET, files_with, logs, states, status, sweep, write_sweep
 from tests.train import DROPOUT, TEXT, TINY, Folder, assert_same_weights, train, with_hook, write_config
 from tests.wandb_tools import Server
@@ -85,6 +88,14 @@ if gpc.config.SEED == 3 and not Path({str(tmp_path)!r}, "mended").exists(): rais
     assert set(states(out).values()) == {"finished"}, logs(out)
     assert [manifest.log(name).read_text().count("== started") for name in manifest.points] == [1, 1, 2, 1]
     assert not files_with(SECRET, out) and SECRET not in "".join(capsys.readouterr())
+
+
+@pytest.mark.full
+def test_a_search_waits_for_each_of_its_arrays(cluster, tmp_path):
+    out = tmp_path / "out"
+    assert main(search_arguments(out, "--slurm", "--set=model.depth=1")) == 0, logs(out / "branches")
+    assert [len(read_manifest(out / each).arrays) for each in ("branches", "check")] == [2, 1]
+    assert '"decoder": "int8"' in (out / "config.py").read_text()
 
 
 @pytest.mark.full

@@ -2,8 +2,10 @@
 
 import re
 import signal
+from collections import Counter
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -40,7 +42,8 @@ def test_points_take_the_first_free_gpus(tmp_path, monkeypatch, capsys, flags, e
     given = []
 
     class EndsAtOnce:
-        def __init__(self, arguments, environment, ranks, log):
+        def __init__(self, arguments, environment, ranks, log, warm):
+            self.warm = warm
             given.append(environment["CUDA_VISIBLE_DEVICES"])
 
         def poll(self):
@@ -142,8 +145,26 @@ def test_points_side_by_side_get_gpus_of_their_own(tmp_path, monkeypatch):
     manifest = sweep(config, tmp_path / "out", "--seeds", 1, 2, 3, "--dry-run")
     widths = []
     points = list(manifest.points.values())
-    run_locally(manifest, points, {}, 3, ["98", "99"], lambda running: widths.append(len(running)))
+    run_locally(manifest, points, {}, 3, ["98", "99"], lambda running: widths.append(len(running)), [])
     assert max(widths) == 2 and set(states(manifest.path).values()) == {"finished"}
     assert (
         "on 98" in manifest.log("own-seed1").read_text() and "on 99" in manifest.log("own-seed2").read_text()
     )
+
+
+@pytest.mark.slow
+def test_points_share_their_imports_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # a fork would hang, had the imports started OpenMP's threads
+    body = """
+import torch
+if step == 1:
+    in_parallel = torch.ones(2**20).exp().sum().item() > 0
+    print("parent", os.getppid(), "saw", getattr(torch, "left_behind", None), in_parallel)
+    torch.left_behind = True
+if step == 2 and os.environ["WANDB_NAME"] == "own-seed3": os.kill(os.getppid(), 9); time.sleep(60)
+"""
+    sweep(with_hook(tmp_path, body), tmp_path / "out", "--seeds", 1, 2, 3, 4, code=1)
+    assert list(states(tmp_path / "out").values()) == ["finished", "finished", "failed", "finished"]
+    seen = re.findall(r"parent (\d+) saw None True", logs(tmp_path / "out"))
+    assert sorted(Counter(seen).values()) == [1, 3] and not any(map(psutil.pid_exists, map(int, seen)))

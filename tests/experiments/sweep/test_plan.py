@@ -8,6 +8,7 @@ import pytest
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.experiments.sweep import grid
+from llm_quant.experiments.sweep.grid import read_grid
 from llm_quant.experiments.sweep.snapshot import Snapshots
 from tests.experiments.sweeps import AWKWARD, SECRET, config_of, files_with, states, sweep, write_sweep
 from tests.memory_cap import run_capped
@@ -234,3 +235,10 @@ def test_the_shipped_sweep_plans(tmp_path):
     manifest = sweep(ROOT / "configs/sweeps/precision.py", tmp_path / "out", "--dry-run")
     variants = ("fp32", "bf16", "int8", "mxfp4")
     assert list(manifest.points) == [f"{variant}-seed{seed}" for seed in (1, 2, 3) for variant in variants]
+
+
+def test_a_pattern_keeps_its_name_whole_and_a_stored_variant_keeps_its_folders(tmp_path):
+    axes = {"quantization.blocks.1": [None], "quantization.blocks.*.mlp": ["int8"], "SEED": [1, 2]}
+    file = write_sweep(tmp_path, f"axes = {axes}")
+    assert read_grid([file])[0].name == "blocks.1=None-blocks.all.mlp=int8-seed1"
+    assert read_grid([file], stored=["1=None-mlp=int8-seed1"])[1].name == "1=None-mlp=int8-seed2"

@@ -27,7 +27,7 @@ def config_text(base: Path, given: Sequence[str], tuned: Sequence[str], out: Pat
     lines = list(_assignments(before, after))
     if holds_secret(lines, after):
         raise InputError(
-            f"A --set holds a secret, which tune will not write to {out}. Read it from os.environ."
+            f"A --set holds a secret, which must not be written to {out}. Read it from os.environ."
         )
     return "\n".join([_import(base, out), "", *lines, ""])
 

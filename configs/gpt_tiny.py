@@ -1,0 +1,25 @@
+"""Four narrow blocks on bytes, in bf16: small enough to search or to climb a ladder on a laptop."""
+
+TOKENIZER = "bytes"
+BATCH_SIZE = 8
+SEQ_LENGTH = 128
+MAX_STEPS = 600
+WARMUP_RATIO = 0.1
+EVAL_STEPS = max(MAX_STEPS // 8, 1)
+EVAL_BATCHES = 16
+DIAGNOSTICS_STEPS = 0
+
+model = dict(
+    type="QuantGPT",
+    hidden_size=64,
+    depth=4,
+    num_heads=2,
+    vocab_size=256,
+    max_position_embeddings=SEQ_LENGTH,
+    dtype="bf16",
+    dropout=0.0,
+    embedding_dropout=0.0,
+    attention_dropout=0.0,
+)
+optimizer = dict(type="AdamW", lr=4e-3, betas=(0.9, 0.95))
+clip_grad_norm = 1.0

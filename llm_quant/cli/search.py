@@ -1,0 +1,64 @@
+"""Find the cheapest recipes, layer by layer, that keep the loss within a tolerance."""
+
+import argparse
+import dataclasses
+import shlex
+from pathlib import Path
+
+from rich.text import Text
+
+from llm_quant.cli import sweeper
+from llm_quant.cli.arguments import add_config, add_number, at_least
+from llm_quant.cli.output import new_console, new_table, say
+from llm_quant.errors import InputError
+from llm_quant.experiments.sweep.manifest import MOST_SEEDS
+from llm_quant.runs.folder import RunFolder, write_text
+
+_FEWEST_RUNS, _MOST_RUNS = 24, 6 * MOST_SEEDS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_config(parser)
+    add("--recipes", nargs="+", required=True, metavar="R", help="to choose from, such as nvfp4 fp8")
+    add("--tolerance", required=True, type=at_least(0.0), metavar="NATS", help="the loss you would give up")
+    add("--out", required=True, type=Path, metavar="DIR", help="gets config.py, report.html and the runs")
+    add("--cost", choices=("time", "memory"), default="time", help="what to save (default: time)")
+    add("--gpu", metavar="NAME", help="to estimate the cost on, such as H100 (default: this one, or a B200)")
+    add_number(parser, "--budget RUNS", "the most runs to train", 48, least=_FEWEST_RUNS)
+    add_number(parser, "--trunk SHARE", "of the steps, which the branches share", 0.25, least=0.0)
+    sweeper.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.tolerance:
+        raise InputError("No runs can show a gap of at most 0. Give a --tolerance such as 0.02.")
+    if not 0.05 <= arguments.trunk < 1:
+        raise InputError(f"--trunk {arguments.trunk:g}: give a share of at least 0.05 and below 1.")
+    if arguments.budget > _MOST_RUNS:
+        raise InputError(f"--budget {arguments.budget:,}: a search takes at most {_MOST_RUNS} runs.")
+    with sweeper.Sweeper(arguments) as runner:
+        import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
+        from llm_quant.experiments.search import report
+        from llm_quant.experiments.search.search import Search
+        from llm_quant.experiments.search.state import CONFIG, REPORT
+        from llm_quant.experiments.search.task import Request, Task
+
+        request = Request(
+            **{each.name: getattr(arguments, each.name) for each in dataclasses.fields(Request)}
+        )
+        task, out = Task(request, runner.site), arguments.out
+        with RunFolder(out).locked():
+            task.state.write()
+            outcome = Search(task, runner.finish, say).run()
+            write_text(out / CONFIG, report.config_source(outcome))
+            write_text(out / REPORT, report.to_html(outcome))
+    if rows := report.rows(outcome):
+        table = new_table(list(rows[0]), report.NUMERIC)
+        for row in rows:
+            table.add_row(*map(Text, row.values()))
+        new_console().print(table)
+    say(f"{task.costs.method}\n{report.answer(outcome)}\nThe report is {out / REPORT}.")
+    if outcome.found:
+        say(f"To train it: llm-quant train --config {shlex.quote(str(out / CONFIG))}")
+    return 0

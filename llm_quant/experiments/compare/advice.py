@@ -1,0 +1,133 @@
+"""What a comparison comes to, in sentences: the answer, and the recommendations behind it."""
+
+from llm_quant.experiments.compare.caveats import labels, some
+from llm_quant.experiments.compare.comparison import Comparison
+from llm_quant.experiments.compare.intervals import MOST_ADDED
+from llm_quant.experiments.compare.results import Result, memory_measure
+from llm_quant.experiments.compare.runs import MEMORY, SPEED, TRAFFIC
+from llm_quant.experiments.compare.table import rounded, size
+from llm_quant.experiments.compare.trends import FLAT, GROWS, REACH, Trend
+
+_IN_THE_ANSWER = 3  # names in one list
+
+
+def answer(comparison: Comparison) -> str:
+    """One sentence on the loss, and one on time and scale if there is something to say."""
+    baseline, others = comparison.baseline, comparison.at_own_scale[1:]
+    judged = [each for each in others if each.is_within is not None or each.is_open]
+    if not judged or not baseline.variant.losses:
+        return f"There is no answer yet: nothing has a result to hold against {baseline.label}."
+    within, beyond, undecided = (
+        [each.label for each in judged if each.is_within is state] for state in (True, False, None)
+    )
+    near = f"within {comparison.tolerance:g} nats of {baseline.label}"
+    parts = [f"{_listed(within, 'is', 'are')} {near}" if within else f"nothing is shown to be {near}"]
+    if beyond:
+        parts.append(
+            f"{_listed(beyond, 'is', 'are')} not" if within else _listed(beyond, "is worse", "are worse")
+        )
+    if undecided:
+        parts.append(f"{_listed(undecided, 'needs', 'need')} more seeds")
+    trained = baseline.tokens_per_param
+    first = f"At {rounded(trained)} tokens a parameter" if trained else "In these runs"
+    text = f"{first}, {'; '.join(parts)}."
+    second = "; ".join(filter(None, [_on_time(comparison), _on_scale(comparison)]))
+    return f"{text} {second[0].upper()}{second[1:]}." if second else text
+
+
+def _listed(names: list[str], one: str, several: str) -> str:
+    if len(names) > _IN_THE_ANSWER + 1:
+        names = [*names[:_IN_THE_ANSWER], f"{len(names) - _IN_THE_ANSWER:,} more"]
+    return f"{names[0]} {one}" if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]} {several}"
+
+
+def _on_time(comparison: Comparison) -> str:
+    times = {each.label: time for each in comparison.by_time if (time := comparison.time_to_loss(each))}
+    for label, time in times.items():
+        if time.high < 1:
+            return (
+                f"the baseline's loss comes sooner in {label}, in an estimated {time.value:.2f} of the time"
+            )
+    return "no variant is shown to reach the baseline's loss sooner" if times else ""
+
+
+def _on_scale(comparison: Comparison) -> str:
+    if growing := list(dict.fromkeys(each.name for each in comparison.trends if each.verdict == GROWS)):
+        return f"the gap of {_listed(growing, 'grows', 'grows')} with scale"
+    return "no gap is shown to grow over these scales" if comparison.trends else ""
+
+
+def advice(comparison: Comparison) -> list[str]:
+    """The recommendation, and what stands in the way of a better one."""
+    chosen, within = comparison.recommendation, f"within {comparison.tolerance:g} nats of the baseline"
+    if not chosen.within:
+        lines = [f"No variant is shown to be {within}, so none is recommended."]
+    else:
+        lines = [f"Fastest {within}: {_fastest(comparison)}", f"Smallest {within}: {_smallest(comparison)}"]
+    if chosen.within and comparison.has_traffic:
+        lines.append(f"Least traffic {within}: {_quietest(comparison)}")
+    if len(comparison.by_time) > 1:
+        ranked = some(_with_time(each, comparison) for each in comparison.by_time)
+        lines.append(f"Soonest to the baseline's loss, by an estimate: {ranked}.")
+    if unsettled := [each for each in comparison.results if each.is_open]:
+        lines.append(f"More seeds are needed for a verdict: {some(map(_with_seeds, unsettled))}.")
+    return lines + [_on_trend(each) for each in comparison.trends]
+
+
+def _with_time(result: Result, comparison: Comparison) -> str:
+    time = comparison.time_to_loss(result)
+    return f"{result.label} ({time.value:.2f} ×, {time.low:.2f} to {time.high:.2f})" if time else result.label
+
+
+def _with_seeds(result: Result) -> str:
+    if result.gap is None or result.gap.pairs < 2:
+        return f"{result.label} (use at least 3)"
+    if result.more_seeds is None:
+        return f"{result.label} (over {MOST_ADDED} more, so try another tolerance)"
+    return f"{result.label} (about {result.more_seeds} more)"
+
+
+def _on_trend(trend: Trend) -> str:
+    slope, beyond = trend.slope, trend.at(REACH * trend.largest)
+    change = f"{slope.mean:+.4f} nats a doubling ({slope.low:+.4f} to {slope.high:+.4f})"
+    if trend.verdict == FLAT:
+        return f"The gap of {trend.name} shows no trend with {trend.axis}: {change}."
+    return (
+        f"The gap of {trend.name} {trend.verdict} with {trend.axis}: {change}. Extrapolated to {REACH} times "
+        f"the most, it would be {beyond.mean:+.3f} ({beyond.low:+.3f} to {beyond.high:+.3f})."
+    )
+
+
+def _fastest(comparison: Comparison) -> str:
+    best, ties = comparison.recommendation.fastest, comparison.recommendation.as_fast
+    if best is None:
+        return "none, since no such variant has a speed that can be ranked on the baseline's hardware."
+    ratio = _ratio(best, comparison.baseline, SPEED) if comparison.baseline.has_own_speed else ""
+    tied = f" As fast, within the spread of seeds: {labels(ties)}." if ties else ""
+    return f"{best.label}. It runs at {best.cost(SPEED):,.0f} tokens/s{ratio}.{tied}"
+
+
+def _smallest(comparison: Comparison) -> str:
+    best, ties = comparison.recommendation.smallest, comparison.recommendation.as_small
+    if best is None:
+        return "none, since no such variant has a peak memory on the baseline's hardware."
+    measure = memory_measure(comparison.results)
+    amount = size(best.cost(measure) or 0) + _ratio(best, comparison.baseline, measure)
+    takes = "It peaks at" if measure == MEMORY else "Its model memory is"
+    state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
+    emulated = " It is emulated here." if best.native is False else ""
+    tied = f" About as small: {labels(ties)}." if ties else ""
+    return f"{best.label}. {takes} {amount}{state}.{emulated}{tied}"
+
+
+def _quietest(comparison: Comparison) -> str:
+    if not (sending := [each for each in comparison.recommendation.within if each.costs[TRAFFIC]]):
+        return "none, since each such variant is one process."
+    best = min(sending, key=lambda each: each.cost(TRAFFIC) or 0)
+    amount = size(best.cost(TRAFFIC) or 0)
+    return f"{best.label}. A rank sends {amount} a step{_ratio(best, comparison.baseline, TRAFFIC)}."
+
+
+def _ratio(result: Result, baseline: Result, cost: str) -> str:
+    ours, theirs = result.cost(cost), baseline.cost(cost)
+    return f" ({ours / theirs:.2f} × the baseline's)" if ours and theirs and result is not baseline else ""

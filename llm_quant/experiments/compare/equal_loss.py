@@ -1,0 +1,92 @@
+"""What a gap is worth in tokens and in time: how much longer a variant must train to make it up.
+
+Near its end, a loss falls by about the same amount each time that the tokens double. That fall is measured
+between two lengths of the baseline where there are two, and else read off the baseline's curve.
+"""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llm_quant.experiments.compare.history import mean_curve
+from llm_quant.experiments.compare.intervals import paired_gap
+from llm_quant.experiments.compare.results import Result
+from llm_quant.experiments.compare.runs import SPEED, UNKNOWN, VALIDATION
+from llm_quant.experiments.compare.scales import scale_of
+from llm_quant.experiments.compare.variants import Variant
+
+FROM_LENGTHS, FROM_CURVE = "lengths", "curve"
+_MOST_DOUBLINGS = 3  # a straight line says nothing of a gap that would take more
+
+
+class Ratio(NamedTuple):
+    """To the baseline's."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Fall(NamedTuple):
+    nats: float  # for a doubling of the tokens
+    source: str
+
+
+@dataclass(frozen=True)
+class EqualLoss:
+    tokens: Ratio
+    time: Ratio | None  # None where either speed cannot be ranked
+    source: str
+
+
+def fall_of(baseline: Variant, baselines: list[Variant]) -> Fall | None:
+    """None if its loss is not seen to fall."""
+    nats, source = _between_lengths(baseline, baselines), FROM_LENGTHS
+    if nats is None:
+        nats, source = _along_curve(baseline), FROM_CURVE
+    return Fall(nats, source) if nats is not None and nats > 0 else None
+
+
+def _between_lengths(baseline: Variant, baselines: list[Variant]) -> float | None:
+    """Towards the next longer one, since a variant that is worse would have to go there."""
+    params, tokens = scale_of(baseline)
+    falls = {}
+    for other in baselines:
+        size, length = scale_of(other)
+        is_alike = size == params and other.settings.get(VALIDATION) == baseline.settings.get(VALIDATION)
+        if is_alike and tokens and length != tokens and (gap := paired_gap(baseline.losses, other.losses)):
+            falls[length] = gap.mean / math.log2(length / tokens)
+    nearest = min(falls, key=lambda length: (length < tokens, abs(length - tokens)), default=None)
+    return None if nearest is None else falls[nearest]
+
+
+def _along_curve(baseline: Variant) -> float | None:
+    """Over the second half. The training loss serves only where there are too few validations."""
+    histories = [run.history for run in baseline.runs if run.val_loss is not None]
+    for name in ("val_loss", "loss"):
+        curve = mean_curve(getattr(history, name) for history in histories)
+        steps = [step for step in curve if step > 0 and 2 * step >= max(curve)]
+        if len(steps) > 1:
+            losses = [curve[step] for step in steps]
+            return -statistics.linear_regression(list(map(math.log2, steps)), losses).slope
+    return None
+
+
+def equal_loss(result: Result, baseline: Result, fall: Fall | None) -> EqualLoss | None:
+    gap = result.gap
+    if fall is None or gap is None or gap.low is None or gap.high is None or result.unlike:
+        return None
+    if abs(gap.mean) > _MOST_DOUBLINGS * fall.nats:
+        return None
+    tokens = Ratio(*(2 ** min(each / fall.nats, 64) for each in (gap.mean, gap.low, gap.high)))
+    ours, theirs = result.costs[SPEED], baseline.costs[SPEED]
+    is_ranked = result.has_own_speed and baseline.has_own_speed
+    if not (is_ranked and ours and theirs and result.hardware == baseline.hardware != UNKNOWN):
+        return EqualLoss(tokens, None, fall.source)
+    time = Ratio(
+        tokens.value * statistics.median(theirs) / statistics.median(ours),
+        tokens.low * min(theirs) / max(ours),
+        tokens.high * max(theirs) / min(ours),
+    )
+    return EqualLoss(tokens, time, fall.source)

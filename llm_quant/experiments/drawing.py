@@ -1,0 +1,125 @@
+"""What all plots share: their style, an axis for gaps, and names beside points."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import TABLEAU_COLORS
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, FuncFormatter
+
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # text stays text, in any script
+    "svg.hashsalt": "llm-quant",  # the same runs give the same file
+    "text.parse_math": False,  # a name may hold dollar signs
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10.5,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ececec",
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+}
+BLUE, ORANGE, GREEN, GREY, BAND = "#1f63b0", "#c25e00", "#17853a", "#b8b8b8", "#e3f2e6"
+LINES = ("#000000", *(str(colour) for name, colour in TABLEAU_COLORS.items() if name != "tab:gray"))
+WIDTH = 10  # inches
+MOST_NAMED = 64
+_LABEL_SIZE, _LABEL_HEIGHT = 8.5, 11  # in points, as are the offsets
+_LEADER = dict(arrowstyle="-", color="#999999", linewidth=0.5, shrinkA=0, shrinkB=3)
+# Sideways and up from the point, the nearest first.
+_OFFSETS = sorted(
+    itertools.product((7, -7, 30, -30, 70, -70), [_LABEL_HEIGHT * row for row in range(-7, 8)]),
+    key=lambda offset: abs(offset[0]) + 1.5 * abs(offset[1] - 1),
+)
+
+
+def to_svgs(draw: Callable[[], Mapping[str, Figure | None]]) -> dict[str, str]:
+    """Each is a standalone SVG on a white ground."""
+    # Not the user's matplotlibrc: it could ask for a dark ground, or hand the names to TeX.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw them
+        return {name: _svg(figure) for name, figure in draw().items() if figure is not None}
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", metadata=no_metadata, bbox_inches="tight", pad_inches=0.15)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def legend_text(name: str) -> str:
+    """Matplotlib leaves out a name that starts with an underscore."""
+    return f"\N{ZERO WIDTH SPACE}{name}"
+
+
+def gap_axis(axes: Axes, which: str, values: list[float], tolerance: float) -> str:
+    """Shades the tolerance, and goes logarithmic where one bad variant would flatten the rest."""
+    axis: Any = getattr(axes, f"{which}axis")
+    across = "v" if which == "x" else "h"
+    getattr(axes, f"ax{across}span")(0, tolerance, color=BAND, zorder=0, label=f"tolerance, {tolerance:g}")
+    getattr(axes, f"ax{across}line")(0, color="#555555", linewidth=0.8, zorder=1)
+    linear = max(tolerance, 1e-3)
+    reach = max(map(abs, values), default=0)
+    is_wide = reach > 8 * linear
+    if is_wide:
+        getattr(axes, f"set_{which}scale")("symlog", linthresh=linear)
+        steps = (1, 2, 5) if reach < 200 * linear else (1,)
+        ticks = [step * 10.0**power for power in range(-3, 9) for step in steps]
+        ticks = [tick for tick in ticks if tick >= linear / 2]
+        axis.set_major_locator(FixedLocator([0, *ticks, *(-tick for tick in ticks)]))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+g}" if abs(value) > 1e-12 else "0"))
+    return f"nats; logarithmic beyond ±{linear:g}" if is_wide else "nats"
+
+
+def add_heading(axes: Axes, title: str) -> None:
+    """A title, and under it a legend with each entry once."""
+    handles, names = axes.get_legend_handles_labels()
+    entries = dict(zip(names, handles, strict=True))
+    axes.legend(
+        entries.values(), entries, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2
+    )
+    axes.set_title(title, pad=24)
+
+
+def label_points(axes: Axes, points: list[tuple[float, float, str]]) -> int:
+    """Names them so that no name covers a point or another name, and returns how many found no place.
+
+    Earlier points get the better places. The figure must be at 72 dpi.
+    """
+    centres = axes.transData.transform([point[:2] for point in points])
+    taken = np.hstack([centres - 4, centres + 4])  # boxes: left, bottom, right, top
+    frame, unnamed = axes.get_window_extent(), len(points)
+    for (x, y, text), centre in zip(points[:MOST_NAMED], centres, strict=False):
+        size = np.array(
+            [0.58 * _LABEL_SIZE * len(text), _LABEL_HEIGHT - 0.5]
+        )  # an estimate: the viewer picks the font
+        for right, up in _OFFSETS:
+            low = centre + np.array([right - size[0] * (right < 0), up - _LABEL_HEIGHT / 2])
+            high = low + size
+            overlaps = ((taken[:, :2] < high) & (taken[:, 2:] > low)).all(1).any()
+            if overlaps or not (frame.contains(*low) and frame.contains(*high)):
+                continue
+            axes.annotate(
+                text,
+                (x, y),
+                (right, up),
+                textcoords="offset points",
+                ha="left" if right > 0 else "right",
+                va="center",
+                fontsize=_LABEL_SIZE,
+                bbox=dict(facecolor="white", edgecolor="none", alpha=0.75, pad=0.5),
+                arrowprops=dict(_LEADER, relpos=(right < 0, 0.5)) if abs(right) + abs(up) > 7 else None,
+            )
+            taken, unnamed = np.vstack([taken, [*low, *high]]), unnamed - 1
+            break
+    return unnamed

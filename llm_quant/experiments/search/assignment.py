@@ -1,0 +1,78 @@
+"""Which recipe runs which products of each layer, and the shortest `quantization` that says so."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from llm_quant.precision.layers.names import place_of
+from llm_quant.precision.recipes.built_in import recipe
+from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
+
+ALL = tuple(PRODUCTS)
+BACKWARD = ALL[1:]
+
+
+class Pick(NamedTuple):
+    recipe: str
+    products: tuple[str, ...] = ALL
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        return {product: False for product in ALL if product not in self.products}
+
+    @property
+    def setting(self) -> Any:
+        return {"type": self.recipe, **self.switches} if self.switches else self.recipe
+
+    def build(self) -> Recipe:
+        return recipe(self.recipe, **self.switches)
+
+
+Assignment = dict[str, Pick | None]  # for every linear layer of the decoder, by name
+
+
+def from_json(stored: dict[str, Any]) -> Assignment:
+    return {layer: pick and Pick(pick[0], tuple(pick[1])) for layer, pick in stored.items()}
+
+
+def entries(assignment: Assignment) -> dict[str, Pick | None]:
+    """The commonest pick for the decoder, then the patterns that mend most of what is still wrong."""
+    usual = Counter(assignment.values()).most_common(1)[0][0]
+    written: dict[str, Pick | None] = {"decoder": usual} if usual else {}
+    groups: dict[str, list[str]] = {}
+    for layer in assignment:
+        for pattern in _patterns(layer):
+            groups.setdefault(pattern, []).append(layer)
+    groups = {key: group for key, group in groups.items() if len({assignment[each] for each in group}) == 1}
+    wrong = {layer for layer, pick in assignment.items() if pick != usual}
+    covered: set[str] = set()
+    while wrong:
+        # Groups never overlap, so that no entry is made idle by a later one.
+        free = (key for key in groups if covered.isdisjoint(groups[key]))
+        best = max(free, key=lambda key: len(wrong.intersection(groups[key])))
+        written[best] = assignment[groups[best][0]]
+        wrong -= set(groups[best])
+        covered |= set(groups[best])
+    return written
+
+
+def _patterns(layer: str) -> list[str]:
+    """Those that match it, its own name first: of two that do as well, that one is plainer."""
+    if (place := place_of(layer)) is None:
+        return [layer]
+    parts = place[1].split(".")
+    ends = [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+    return [*(f"blocks.{block}.{end}" for block in (place[0], "*") for end in ends), f"blocks.{place[0]}"]
+
+
+def as_setting(assignment: Assignment) -> dict[str, Any]:
+    return {pattern: pick and pick.setting for pattern, pick in entries(assignment).items()}
+
+
+def as_source(assignment: Assignment) -> str:
+    def show(pick: Pick | None) -> str:
+        if pick is None or not pick.switches:
+            return f'"{pick.recipe}"' if pick else "None"
+        return f'dict(type="{pick.recipe}", {", ".join(f"{product}=False" for product in pick.switches)})'
+
+    lines = [f'    "{pattern}": {show(pick)},\n' for pattern, pick in entries(assignment).items()]
+    return f"quantization = {{\n{''.join(lines)}}}\n" if lines else "quantization = None\n"

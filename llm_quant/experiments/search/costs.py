@@ -1,0 +1,139 @@
+"""What a pick saves in a layer, as a share of the baseline's cost. All of it is estimated, never timed."""
+
+import abc
+import itertools
+import re
+
+import torch
+from torch import nn
+
+from llm_quant.errors import InputError
+from llm_quant.experiments.plan.estimate import Planner
+from llm_quant.experiments.plan.target import find_target
+from llm_quant.experiments.search.assignment import ALL, Assignment, Pick
+from llm_quant.precision.formats.dtypes import dtype_name
+from llm_quant.precision.layers.apply import QuantizableLayers, is_linear, is_transposed
+from llm_quant.precision.layers.saved import bytes_per_value
+from llm_quant.precision.recipes.built_in import recipe
+from llm_quant.training.check.run import Setup
+from logging_hooks.measure.peaks import GPUS_WITH_PEAKS, peak_tflops
+
+EVERY_FORMAT = "B200"  # the GPU to cost for where none is named or present
+_SUBSETS = [each for count in (3, 2, 1) for each in itertools.combinations(ALL, count)]
+_HOPPER = r"\bG?H[12]00\b"
+
+
+class Costs(abc.ABC):
+    measure: str  # as in "0.8 of the baseline's ..."
+    method: str
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        found = QuantizableLayers(setup.spec.skeleton()).modules
+        self.layers: dict[str, nn.Module] = {
+            layer.name: module
+            for layer, module in found.items()
+            if layer.component == "decoder" and is_linear(module)
+        }
+
+    @abc.abstractmethod
+    def saving(self, layer: str, pick: Pick) -> float: ...
+
+    def of(self, assignment: Assignment) -> float:
+        return 1 - sum(self.saving(layer, pick) for layer, pick in assignment.items() if pick)
+
+    def options(self, layer: str, recipes: list[str]) -> list[Pick]:
+        picks = (Pick(name, products) for name in recipes for products in _SUBSETS)
+        return [pick for pick in picks if self.saving(layer, pick) > 0]
+
+    def most_saved(self, name: str) -> float:
+        if recipe(name).straight_through:  # it multiplies and keeps what a plain layer does
+            return 0.0
+        return sum(max(self.saving(layer, Pick(name)), 0) for layer in self.layers)
+
+
+class MatmulTime(Costs):
+    def __init__(self, setup: Setup, gpu: str | None) -> None:
+        super().__init__(setup)
+        self._gpu = _with_peaks(gpu)
+        self.measure = f"matmul time on {self._gpu}"
+        self.method = (
+            "Cost is an estimate: each matmul's FLOPs over the GPU's dense peak in its format. It leaves out "
+            "quantizing, norms and the optimizer, so a step gains less, and a narrow model's may not at all."
+        )
+        spec, sizes = setup.spec, {name: each.weight.numel() for name, each in self.layers.items()}
+        head = spec.vocab_size * spec.hidden_size
+        of_experts = sum(size for name, size in sizes.items() if ".experts." in name)
+        met = (spec.multiplied_params - head - sum(sizes.values()) + of_experts) / (of_experts or 1)
+        self._flops = {name: 2 * size * (met if ".experts." in name else 1) for name, size in sizes.items()}
+        self._plain = self._peak_of(spec.decoder_dtype)
+        others = spec.flops_per_token(setup.config.seq_length) - 6 * head
+        self._total = others / self._plain + 6 * head / self._peak_of(spec.head_dtype)
+        self._gains: dict[tuple[str, str], float] = {}
+
+    def saving(self, layer: str, pick: Pick) -> float:
+        for product in pick.products:
+            if (pick.recipe, product) not in self._gains:
+                self._gains[pick.recipe, product] = 1 / self._plain - 1 / self._peak_in(pick.recipe, product)
+        return (
+            self._flops[layer] * sum(self._gains[pick.recipe, each] for each in pick.products) / self._total
+        )
+
+    def _peak(self, precision: str) -> float:
+        return peak_tflops(self._gpu, {precision: 1}) or 0
+
+    def _peak_of(self, dtype: torch.dtype) -> float:
+        name = "tf32" if dtype == torch.float32 and self._setup.config.tf32 else dtype_name(dtype)
+        return self._peak(name) or self._peak("fp32")
+
+    def _peak_in(self, name: str, product: str) -> float:
+        """A format that the GPU lacks is emulated, which gains nothing."""
+        left, right = recipe(name).operands(product)
+        if left is None or right is None:
+            return self._plain
+        has_blocks = re.search(_HOPPER, self._gpu.upper()) if left.block_size == 128 else self._peak("fp4")
+        if left.block_size is not None and not has_blocks:
+            return self._plain
+        return self._peak(f"{'int' if left.format.is_integer else 'fp'}{left.format.bits}") or self._plain
+
+
+def _with_peaks(gpu: str | None) -> str:
+    own = [torch.cuda.get_device_name()] if gpu is None and torch.cuda.is_available() else []
+    for name in [*own, EVERY_FORMAT] if gpu is None else [gpu, f"{gpu} SXM"]:
+        if peak_tflops(name, {"fp32": 1}):
+            return name
+    raise InputError(f"--gpu {gpu}: its peak rates are not known. Name one of {', '.join(GPUS_WITH_PEAKS)}.")
+
+
+class ModelMemory(Costs):
+    measure = "model memory"
+    method = (
+        "Cost is plan's estimate of the state and the saved activations. A recipe on grad_weight keeps its "
+        "layer's input packed. The final check measures the memory."
+    )
+
+    def __init__(self, setup: Setup, gpu: str | None) -> None:
+        super().__init__(setup)
+        if setup.config.saved_activations or setup.spec.checkpoint or setup.spec.activation_offload:
+            raise InputError(
+                "--cost memory: with SAVED_ACTIVATIONS, model.checkpoint or model.activation_offload, no "
+                "layer keeps a whole input for a recipe to shrink. Unset that, or search by time."
+            )
+        planner = Planner(setup, find_target(gpu, None, setup.layout.world_size))
+        memory = planner.memory(planner.own)
+        tokens = planner.own.micro_batch * setup.config.seq_length / setup.layout.parallel.tensor
+        self._tokens, self._total = tokens, memory.state + memory.activations
+
+    def saving(self, layer: str, pick: Pick) -> float:
+        built, module = pick.build(), self.layers[layer]
+        quantizer = built.operands("grad_weight")[1]
+        if quantizer is None or not built.keeps_packed_input:
+            return 0.0
+        freed = float(module.weight.element_size())
+        if layer.endswith("attn.dense"):  # attention keeps its own output
+            freed = 0
+        elif self._setup.spec.footprint.shares_mlp_input and layer.endswith(("mlp.gate", "mlp.linear_1")):
+            freed /= 2
+        inputs = module.weight.shape[0 if is_transposed(module) else 1]
+        packed = bytes_per_value(quantizer, max(round(self._tokens), 1))
+        return self._tokens * inputs * (freed - packed) / self._total

@@ -1,0 +1,54 @@
+"""Each recipe's harm in each layer, from the weights that the baseline's runs ended with."""
+
+import statistics
+from pathlib import Path
+
+import torch
+
+from llm_quant.checkpoints.pretrained import open_pretrained
+from llm_quant.data import RULES
+from llm_quant.errors import InputError
+from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS
+from llm_quant.experiments.search.proposal import Harms
+from llm_quant.inference.load import load_model
+from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
+from llm_quant.precision.recipes.choices import parse_quantization
+from llm_quant.training.build.data import build_loaders, open_data
+from llm_quant.training.check.run import Setup
+
+
+def validation_windows(setup: Setup) -> torch.Tensor:
+    """The first of those that the runs validate on."""
+    loader = build_loaders(setup, open_data(setup, RULES), 0)[1]
+    if (count := loader.windows * (loader.seq_length - 1)) < FEWEST_VALIDATED_TOKENS:
+        raise InputError(
+            f"The runs would validate on {max(count, 0):,} tokens, and a verdict takes "
+            f"{FEWEST_VALIDATED_TOKENS:,}. Set VAL_DATA, or raise EVAL_BATCHES or SPLIT's second share."
+        )
+    windows = []
+    for ids, labels in loader:
+        windows += list(ids[labels[:, 0] >= 0])
+        if len(windows) * loader.seq_length >= TOKENS:
+            break
+    return torch.stack(windows[: -(-TOKENS // loader.seq_length)])
+
+
+def measure_harms(runs: list[Path], recipes: list[str], windows: torch.Tensor) -> Harms:
+    """A forward product's is its second-order term: training adapts to the first, whose sign is chance."""
+    batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
+    found: dict[str, dict[str, list[tuple[float, ...]]]] = {name: {} for name in recipes}
+    for run in runs:
+        model = load_model(open_pretrained(str(run)))
+        for name in recipes:
+            torch.manual_seed(0)
+            for each in sensitivities(model, parse_quantization(name), batches, lambda _: None):
+                errors = ((error or 0) ** 2 for error in (each.grad_input_error, each.grad_weight_error))
+                found[name].setdefault(each.name, []).append((each.second_order, *errors))
+    products = ("forward", "grad_input", "grad_weight")
+    return {
+        name: {
+            layer: dict(zip(products, map(statistics.fmean, zip(*by_run, strict=True)), strict=True))
+            for layer, by_run in layers.items()
+        }
+        for name, layers in found.items()
+    }

@@ -1,0 +1,82 @@
+"""Which assignment to try next.
+
+A layer's sensitivity says how its harm compares with the others', and the branches say what harm is worth in
+nats: one factor for the forward products, and one for the backward ones. Given those, finding the cheapest
+assignment under a loss is a knapsack problem, which is filled here in order of saving for each nat.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from llm_quant.experiments.search.assignment import BACKWARD, Assignment, Pick
+from llm_quant.experiments.search.costs import Costs
+
+# By recipe, layer and product: forward in nats, and backward as the gradient's squared relative error.
+Harms = dict[str, dict[str, dict[str, float]]]
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Forecast:
+    harms: Harms
+    factors: tuple[float, float] = (1.0, 1.0)
+
+    def parts(self, assignment: Assignment) -> tuple[float, float]:
+        """The forward products' harm, and the backward ones'."""
+        forward, backward = (
+            sum(
+                self.harms[pick.recipe][layer][product]
+                for layer, pick in assignment.items()
+                if pick
+                for product in pick.products
+                if product in products
+            )
+            for products in (("forward",), BACKWARD)
+        )
+        return forward, backward
+
+    def gap(self, assignment: Assignment) -> float:
+        return float(np.dot(self.parts(assignment), self.factors))
+
+    def fitted(self, gaps: Sequence[tuple[Assignment, float]], least: float) -> "Forecast":
+        """By least squares. Neither factor gives the most harmful assignment under `least`: none is free."""
+        parts = np.array([self.parts(assignment) for assignment, _ in gaps])
+        measured = np.array([gap for _, gap in gaps])
+        floors = least / np.maximum(parts.max(0), _TINY)
+        beyond = measured - parts @ floors
+        fits = [np.zeros(2)]
+        for free in ([0, 1], [0], [1]):
+            fits.append(np.zeros(2))
+            fits[-1][free] = np.linalg.lstsq(parts[:, free], beyond, rcond=None)[0]
+        best = min(
+            (fit for fit in fits if fit.min() >= 0), key=lambda fit: np.sum((parts @ fit - beyond) ** 2)
+        )
+        return Forecast(self.harms, tuple((floors + best).tolist()))
+
+
+def cheapest(costs: Costs, forecast: Forecast, allowed: float) -> Assignment:
+    """That the forecast keeps within the `allowed` gap."""
+    options: dict[str, dict[Pick | None, tuple[float, float]]] = {
+        layer: {None: (0.0, 0.0)}
+        | {
+            pick: (costs.saving(layer, pick), forecast.gap({layer: pick}))
+            for pick in costs.options(layer, list(forecast.harms))
+        }
+        for layer in costs.layers
+    }
+    assignment: Assignment = dict.fromkeys(costs.layers)
+    while True:
+        best, most = None, -math.inf
+        for layer, picks in options.items():
+            saved, harm = picks[assignment[layer]]
+            for pick, (new_saved, new_harm) in picks.items():
+                gain, price = new_saved - saved, new_harm - harm
+                if gain > _TINY and price <= allowed and (worth := gain / max(price, _TINY)) > most:
+                    best, most = (layer, pick, price), worth
+        if best is None:
+            return assignment
+        assignment[best[0]] = best[1]
+        allowed -= best[2]

@@ -1,0 +1,151 @@
+"""What a search found: in sentences, as a config, and as a page."""
+
+import textwrap
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from llm_quant.experiments.compare.table import ABSENT, rounded
+from llm_quant.experiments.drawing import (
+    BLUE,
+    GREEN,
+    ORANGE,
+    WIDTH,
+    add_heading,
+    gap_axis,
+    label_points,
+    to_svgs,
+)
+from llm_quant.experiments.pages import render
+from llm_quant.experiments.search.assignment import ALL, Pick, as_source
+from llm_quant.experiments.search.costs import ModelMemory
+from llm_quant.experiments.search.search import Outcome, Trial
+from llm_quant.experiments.search.task import SEEDS
+from llm_quant.precision.layers.names import place_of
+
+NUMERIC = ("estimated cost", "gap of its branches", "gap on new seeds", "95% interval", "seeds")
+
+
+def answer(outcome: Outcome) -> str:
+    task, found = outcome.task, outcome.found
+    measure, tolerance = task.costs.measure, f"{task.tolerance:g} nats"
+    if not task.recipes:
+        return f"Nothing beats the baseline: none of these recipes saves any {measure}."
+    trained = f"at {rounded(task.tokens_per_param)} tokens a parameter"
+    if found is None or found.check is None or (gap := found.check.gap) is None:
+        is_open = any(each.check and each.check.is_within is None for each in outcome.trials)
+        hint = " The check ran out of seeds, so a larger --budget may yet find one." if is_open else ""
+        return (
+            f"Nothing beats the baseline: no cheaper assignment is shown to be within {tolerance}, "
+            f"{trained}.{hint}"
+        )
+    cost = f"an estimated {found.cost:.2f}"
+    if isinstance(task.costs, ModelMemory) and found.measured_memory:
+        cost = f"a measured {found.measured_memory:.2f}"
+    return (
+        f"The assignment {found.name} takes {cost} of the baseline's {measure}. On {gap.pairs} new seeds its "
+        f"gap is {gap.mean:+.4f} ({gap.low:+.4f} to {gap.high:+.4f}), within {tolerance}, {trained}."
+    )
+
+
+def config_source(outcome: Outcome) -> str:
+    comment = textwrap.fill(f"Written by llm-quant search. {answer(outcome)}", 100)
+    quantization = as_source(outcome.found.assignment) if outcome.found else "quantization = None\n"
+    return f"{outcome.task.written_start.rstrip()}\n\n{textwrap.indent(comment, '# ')}\n{quantization}"
+
+
+def rows(outcome: Outcome) -> list[dict[str, str]]:
+    """The cheapest first."""
+    return [_row(each) for each in sorted(outcome.trials, key=lambda each: each.cost)]
+
+
+def _row(trial: Trial) -> dict[str, str]:
+    check = trial.check
+    gap = check.gap if check else None
+    verdicts = {True: "within the tolerance", False: "beyond it" if gap else "diverged", None: "undecided"}
+    return {
+        "assignment": trial.name,
+        "estimated cost": f"{trial.cost:.3f}",
+        "gap of its branches": f"{trial.branches.mean:+.4f}" if trial.branches else "diverged",
+        "gap on new seeds": f"{gap.mean:+.4f}" if gap else ABSENT,
+        "95% interval": f"{gap.low:+.4f} to {gap.high:+.4f}" if gap and gap.low is not None else ABSENT,
+        "seeds": str(gap.pairs) if gap else ABSENT,
+        "check": verdicts[check.is_within] if check else ABSENT,
+    }
+
+
+def trade_off(outcome: Outcome) -> dict[str, str]:
+    return to_svgs(lambda: {"trade_off": _trade_off(outcome)})
+
+
+def to_html(outcome: Outcome) -> str:
+    return render(
+        "search/report.html",
+        outcome=outcome,
+        task=outcome.task,
+        answer=answer(outcome),
+        plot=trade_off(outcome).get("trade_off"),
+        rows=rows(outcome),
+        numeric=NUMERIC,
+        source=config_source(outcome),
+        others={
+            each.name: as_source(each.assignment) for each in outcome.trials if each is not outcome.found
+        },
+        grid=_grid(outcome),
+        seeds=len(SEEDS),
+    )
+
+
+def _trade_off(outcome: Outcome) -> Figure | None:
+    if not (trials := [each for each in outcome.trials if each.branches]):
+        return None
+    figure = Figure((WIDTH - 0.8, 3.8), dpi=72)
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.plot(1, 0, "s", color="black", markersize=6)
+    points, gaps = [(1.0, 0.0, "baseline")], [0.0]
+    for trial in sorted(trials, key=lambda each: each.check is None):
+        assert trial.branches is not None
+        x, y = trial.cost, trial.branches.mean
+        axes.plot(
+            x, y, "o", color=BLUE, markerfacecolor="white", label=f"branches, mean of {len(SEEDS)} seeds"
+        )
+        if trial.check and (gap := trial.check.gap) and gap.low is not None and gap.high is not None:
+            colour, kind = (GREEN, "chosen") if trial is outcome.found else (ORANGE, "not shown to pass")
+            axes.plot([x, x], [gap.low, gap.high], color=colour, linewidth=1.6)
+            axes.plot(x, y := gap.mean, "o", color=colour, label=f"new seeds, 95% interval: {kind}")
+            gaps += [gap.low, gap.high]
+        points.append((x, y, trial.name))
+    unit = gap_axis(axes, "y", gaps + [y for _, y, _ in points], outcome.task.tolerance)
+    axes.margins(0.08, 0.1)
+    axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
+    axes.set_xlabel(f"{outcome.task.costs.measure}, as a share of the baseline's (an estimate)")
+    axes.set_ylabel(f"validation loss less the baseline's\n({unit})")
+    label_points(axes, points)
+    add_heading(axes, "Loss against cost: lower left is better")
+    return figure
+
+
+def _grid(outcome: Outcome) -> dict[str, Any] | None:
+    """A row for each block: what each layer got, on a shade of its forward sensitivity."""
+    if not outcome.harms:
+        return None
+    name = outcome.task.recipes[0]
+    harms = {layer: each["forward"] for layer, each in outcome.harms[name].items()}
+    places = {place: layer for layer in outcome.task.costs.layers if (place := place_of(layer))}
+    picks = outcome.found.assignment if outcome.found else {}
+
+    def cell(layer: str) -> dict[str, Any]:
+        darkness = round(0.55 * (harms[layer] / (max(harms.values()) or 1)) ** 0.5, 2)
+        return dict(pick=_in_words(picks.get(layer)), harm=f"{harms[layer]:.2g}", darkness=darkness)
+
+    blocks, kinds = sorted({block for block, _ in places}), list(dict.fromkeys(kind for _, kind in places))
+    cells = {
+        block: [cell(places[block, k]) if (block, k) in places else None for k in kinds] for block in blocks
+    }
+    return dict(recipe=name, kinds=kinds, cells=cells)
+
+
+def _in_words(pick: Pick | None) -> str:
+    if pick is None:
+        return "no recipe"
+    return pick.recipe if pick.products == ALL else f"{pick.recipe} in {' and '.join(pick.products)}"

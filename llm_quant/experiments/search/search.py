@@ -1,0 +1,202 @@
+"""The search itself: a baseline, branches off its early steps, and a check on seeds of its own."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llm_quant.checkpoints.stored import folder_name
+from llm_quant.errors import Diverged
+from llm_quant.experiments.compare import Gap, Result, compare
+from llm_quant.experiments.compare.comparison import CONFIDENCE
+from llm_quant.experiments.compare.intervals import FIRST_LOOK, margin
+from llm_quant.experiments.compare.runs import MODEL_MEMORY
+from llm_quant.experiments.decide import until_decided
+from llm_quant.experiments.search.assignment import ALL, BACKWARD, Assignment, Pick, as_setting, from_json
+from llm_quant.experiments.search.costs import ModelMemory
+from llm_quant.experiments.search.harms import measure_harms
+from llm_quant.experiments.search.proposal import Forecast, Harms, cheapest
+from llm_quant.experiments.search.task import BASELINE, BRANCHES, CHECK, SEEDS, Task
+from llm_quant.experiments.sweep.grid import Candidate
+from llm_quant.precision.layers.names import place_of
+
+Train = Callable[[Sequence[Candidate], Path, int | None], None]  # the last is a budget of seeds
+_ROUNDS = 3
+_NEIGHBOURS = (1.0, 0.5, 1.5)  # the shares of the aim that a round's proposals may lose
+_SAME_COST = 0.02  # of the most that could be saved
+_MARGINS = 1.5  # of the final check's, which the aim stays below the tolerance
+_FIRST_FRESH_SEED = 101
+
+
+@dataclass
+class Trial:
+    name: str
+    assignment: Assignment
+    cost: float
+    branches: Gap | None = None  # None if one diverged
+    check: Result | None = None
+    measured_memory: float | None = None  # in the check, as a share of the baseline's
+
+
+@dataclass
+class Outcome:
+    task: Task
+    trials: list[Trial] = field(default_factory=list)
+    harms: Harms = field(default_factory=dict)
+    found: Trial | None = None
+    runs: int = 0
+
+
+class Search:
+    def __init__(self, task: Task, train: Train, tell: Callable[[str], None]) -> None:
+        self._task, self._train, self._tell = task, train, tell
+        self._outcome = Outcome(task)
+        self._trained: set[Path] = set()
+
+    def run(self) -> Outcome:
+        task, outcome = self._task, self._outcome
+        if not task.recipes:
+            return outcome
+        self._step(f"Training the baseline, whose first {task.trunk_steps:,} steps are the branches' trunk")
+        trunks = self._train_baseline()
+        self._step("Measuring each layer's sensitivity")
+        outcome.harms = task.state.once("harms", lambda: measure_harms(trunks, task.recipes, task.windows))
+        self._step(f"Branching with {task.recipes[0]} in the usual places")
+        self._branch(self._usual())
+        for round_ in range(1, _ROUNDS + 1):
+            proposals = task.state.once(f"round {round_}", self._propose)
+            if not proposals:
+                break
+            self._step(f"Branching with proposals, round {round_}")
+            self._branch({name: from_json(each) for name, each in proposals.items()})
+        by_name = {each.name: each for each in outcome.trials}
+        for name in task.state.once("finalists", self._finalists):
+            self._step(f"Checking {name} from the first step, on new seeds")
+            if self._passes_check(by_name[name]):
+                outcome.found = by_name[name]
+                break
+        outcome.runs = len(self._trained)
+        return outcome
+
+    def _step(self, text: str) -> None:
+        self._tell(f"\n{text}. Runs so far: {len(self._trained)} of at most {self._task.budget}.")
+
+    def _run(self, candidates: Sequence[Candidate], folder: Path, seed_budget: int | None = None) -> None:
+        self._train(candidates, folder, seed_budget)
+        self._trained |= {folder / each.name for each in candidates}
+
+    def _train_baseline(self) -> list[Path]:
+        task = self._task
+        kept = {"SAVE_STEPS": task.trunk_steps, "KEEP_CHECKPOINTS": task.steps // task.trunk_steps + 1}
+        candidates = [task.candidate(BASELINE, seed, kept) for seed in SEEDS]
+        self._run(candidates, task.out / BRANCHES)
+        runs = [task.out / BRANCHES / each.name for each in candidates]
+        if compare(*runs).baseline.variant.diverged:
+            raise Diverged("The baseline diverged with no recipe. Lower its rate, and choose another --out.")
+        return runs
+
+    def _usual(self) -> dict[str, Assignment]:
+        """What people try by hand. The first two tell the forward products' harm from the backward ones'."""
+        name, layers = self._task.recipes[0], self._task.costs.layers
+        blocks = {layer: place[0] for layer in layers if (place := place_of(layer))}
+        inner = {layer for layer, block in blocks.items() if 0 < block < max(blocks.values())}
+        usual: dict[str, Assignment] = {
+            name: dict.fromkeys(layers, Pick(name, ALL)),
+            f"{name}-backward": dict.fromkeys(layers, Pick(name, BACKWARD)),
+        }
+        if inner:
+            usual[f"{name}-inner-blocks"] = {
+                layer: Pick(name) if layer in inner else None for layer in layers
+            }
+        return usual
+
+    def _branch(self, assignments: dict[str, Assignment]) -> None:
+        task, folder = self._task, self._task.out / BRANCHES
+        trunks = {seed: folder.resolve() / f"{BASELINE}-seed{seed}" for seed in SEEDS}
+        step = Path("checkpoints", folder_name(task.trunk_steps))
+        candidates = [
+            task.candidate(name, seed, {"quantization": as_setting(each), "BRANCH_FROM": trunks[seed] / step})
+            for seed in SEEDS
+            for name, each in assignments.items()
+        ]
+        self._run(candidates, folder)
+        results = compare(*trunks.values(), *(folder / each.name for each in candidates), baseline=BASELINE)
+        for name, assignment in assignments.items():
+            trial = Trial(name, assignment, task.costs.of(assignment), results[name].gap)
+            self._outcome.trials.append(trial)
+            loss = f"{trial.branches.mean:+.4f} nats" if trial.branches else results[name].verdict
+            self._tell(f"{name}: {loss}, at an estimated {trial.cost:.3f} of the cost.")
+
+    def _forecast(self) -> Forecast:
+        """A branch that diverged counts as far worse than the tolerance and than any other."""
+        trials, tolerance = self._outcome.trials, self._task.tolerance
+        worst = 4 * max(tolerance, *(each.branches.mean for each in trials if each.branches), 0)
+        gaps = [(each.assignment, each.branches.mean if each.branches else worst) for each in trials]
+        return Forecast(self._outcome.harms).fitted(gaps, tolerance / 20)
+
+    def _aim(self) -> float:
+        """The largest gap that the final check is likely to show to be within the tolerance."""
+        task, gaps = self._task, [each.branches for each in self._outcome.trials if each.branches]
+        noise = math.sqrt(statistics.fmean([(gap.spread or 0) ** 2 for gap in gaps] or [0]))
+        reserve = _MARGINS * noise * margin(task.check_seeds, CONFIDENCE, task.check_seeds)
+        return max(task.tolerance - reserve, task.tolerance / 4)
+
+    def _propose(self) -> dict[str, Assignment]:
+        task, trials = self._task, self._outcome.trials
+        forecast, aim = self._forecast(), self._aim()
+        known, close = (
+            [each.assignment for each in trials],
+            _SAME_COST * task.costs.most_saved(task.recipes[0]),
+        )
+        room = task.most_trials - len(trials)
+        for share in _NEIGHBOURS:
+            proposal = cheapest(task.costs, forecast, share * aim)
+            is_known = any(
+                abs(task.costs.of(each) - task.costs.of(proposal)) < close
+                and forecast.gap(each) < forecast.gap(proposal) + aim / 4
+                for each in known
+            )
+            if any(proposal.values()) and not is_known:
+                known.append(proposal)
+        numbers = itertools.count(sum(each.name.startswith("mix") for each in trials) + 1)
+        return {f"mix{next(numbers)}": each for each in known[len(trials) :][:room]}
+
+    def _finalists(self) -> list[str]:
+        """The cheapest that should pass, and a safer one. Each may pass by luck 2.5% of the time."""
+        forecast, aim = self._forecast(), self._aim()
+        # Of many noisy gaps the lowest are lucky, so each is pulled halfway to the forecast.
+        expected = {
+            each.name: (each.branches.mean + forecast.gap(each.assignment)) / 2
+            for each in sorted(self._outcome.trials, key=lambda each: each.cost)
+            if each.branches and each.cost < 1
+        }
+        hopeful = [name for name in expected if expected[name] <= self._task.tolerance]
+        if not hopeful:
+            return []
+        safest = min(hopeful, key=expected.__getitem__)
+        first = next((name for name in hopeful if expected[name] <= aim), safest)
+        second = next((name for name in hopeful if expected[name] <= min(aim, expected[first]) / 2), safest)
+        return list(dict.fromkeys([first, second]))
+
+    def _passes_check(self, trial: Trial) -> bool:
+        task = self._task
+        variants = {BASELINE: {}, trial.name: {"quantization": as_setting(trial.assignment)}}
+        seeds = range(_FIRST_FRESH_SEED, _FIRST_FRESH_SEED + task.check_seeds)
+        comparison = until_decided(
+            [task.candidate(name, seed, each) for seed in seeds for name, each in variants.items()],
+            task.out / CHECK,
+            lambda candidates, folder: self._run(candidates, folder, task.check_seeds),
+            FIRST_LOOK,
+            self._tell,
+            is_open=lambda result: result.is_open and result.is_within is None,
+            baseline=BASELINE,
+            tolerance=task.tolerance,
+        )
+        trial.check = comparison[trial.name]
+        ours, theirs = trial.check.cost(MODEL_MEMORY), comparison.baseline.cost(MODEL_MEMORY)
+        trial.measured_memory = ours / theirs if ours and theirs else None
+        if isinstance(task.costs, ModelMemory) and (trial.measured_memory or 0) >= 1:
+            return False
+        return trial.check.is_within is True

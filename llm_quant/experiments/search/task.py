@@ -1,0 +1,110 @@
+"""What a search is asked, checked before any run begins."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llm_quant import notices
+from llm_quant.config import RunConfig, load_config
+from llm_quant.errors import InputError
+from llm_quant.experiments.search.costs import Costs, MatmulTime, ModelMemory
+from llm_quant.experiments.search.harms import validation_windows
+from llm_quant.experiments.search.state import CONFIG, State
+from llm_quant.experiments.slurm.site import Site
+from llm_quant.experiments.sweep.grid import Candidate, as_override
+from llm_quant.experiments.sweep.plan import make_plan
+from llm_quant.experiments.written import config_text
+from llm_quant.precision.recipes.built_in import recipe
+from llm_quant.training.check.run import Setup, check_run
+
+logger = logging.getLogger(__name__)
+
+BASELINE, BRANCHES, CHECK = "baseline", "branches", "check"
+SEEDS = (1, 2)
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Path
+    overrides: Sequence[str]
+    recipes: Sequence[str]
+    tolerance: float
+    out: Path
+    cost: str
+    gpu: str | None
+    budget: int  # of runs
+    trunk: float  # its share of the steps
+    ranks: int | None
+
+
+class Task:
+    def __init__(self, request: Request, site: Site | None) -> None:
+        self.request, self.out = request, request.out
+        self.tolerance, self.budget = request.tolerance, request.budget
+        names = list(dict.fromkeys(recipe(name).name for name in request.recipes))
+        config = load_config(request.config, request.overrides)
+        _refuse_own_choices(config)
+        self.written_start = config_text(request.config, request.overrides, [], self.out / CONFIG)
+        with notices.held_back():  # the first sweep gives them
+            point = make_plan([self.candidate(BASELINE, SEEDS[0], {})], self.out / BRANCHES, site).points[0]
+            self.setup: Setup = check_run(config, point.ranks)
+            self.windows: torch.Tensor = validation_windows(self.setup)
+        if self.setup.frozen:
+            raise InputError("search cannot cost a model with frozen parameters. Unset FREEZE.")
+        if (steps := point.steps) < 2:
+            raise InputError("A run of one step has no room for a branch. Raise MAX_STEPS.")
+        self.steps, self.trunk_steps = steps, min(max(round(request.trunk * steps), 1), steps - 1)
+        self.costs: Costs = (MatmulTime if request.cost == "time" else ModelMemory)(self.setup, request.gpu)
+        self.recipes = self._worth_trying(names)
+        with notices.held_back():  # so that a layout which takes no recipe is refused before it has trained
+            for name in self.recipes:
+                check_run(
+                    load_config(request.config, [*request.overrides, f"quantization={name}"]), point.ranks
+                )
+        asked = {f"--{key}": getattr(request, key) for key in ("tolerance", "budget", "trunk")}
+        asked |= {
+            "--recipes": sorted(names),
+            "--cost or --gpu": self.costs.measure,
+            "config": point.signature,
+        }
+        self.state = State(self.out, asked)
+
+    @property
+    def check_seeds(self) -> int:
+        """Half of the budget is for the check of the baseline and two finalists."""
+        return self.budget // 6
+
+    @property
+    def most_trials(self) -> int:
+        return (self.budget - 3 * self.check_seeds) // len(SEEDS) - 1
+
+    @property
+    def tokens_per_param(self) -> float:
+        setup = self.setup
+        return self.steps * setup.layout.global_batch * setup.config.seq_length / setup.spec.params
+
+    def candidate(self, name: str, seed: int, settings: dict[str, Any]) -> Candidate:
+        own = {"SEED": seed, "KEEP_CHECKPOINTS": 1, **settings}
+        overrides = (*self.request.overrides, *(as_override(key, value) for key, value in own.items()))
+        return Candidate(f"{name}-seed{seed}", self.request.config, overrides, self.request.ranks, seed=seed)
+
+    def _worth_trying(self, names: list[str]) -> list[str]:
+        """The one that could save most comes first."""
+        saved = {name: self.costs.most_saved(name) for name in sorted(names)}
+        for name in [name for name in saved if saved[name] <= 0]:
+            logger.warning(f"{name} is left out: it saves no {self.costs.measure}.")
+        return sorted((name for name in saved if saved[name] > 0), key=lambda name: -saved[name])
+
+
+def _refuse_own_choices(config: RunConfig) -> None:
+    given = {
+        "quantization": any(config.quantization.values()),
+        "quantization_schedule": config.quantization_schedule,
+        "BRANCH_FROM": config.branch_from,
+    }
+    for key in [key for key, value in given.items() if value]:
+        raise InputError(f"{config.path} sets {key}, which search chooses itself. Add --set {key}=None.")

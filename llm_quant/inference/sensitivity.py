@@ -1,0 +1,132 @@
+"""What a recipe would cost in each layer by itself, for all layers from one pass through the model.
+
+Rounding moves a layer's output by some Δ. To second order, the loss then moves by
+
+    g · Δ  +  ½ Δᵀ H Δ
+
+g is the loss's gradient at that output. For H stands the Fisher matrix, so the second term is ½ (ĝ · Δ)²,
+where ĝ is the gradient for tokens that the model draws itself. One backward pass gives g for every layer,
+and another ĝ. The squares are taken position by position, which leaves far less noise than one of the sum.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from llm_quant.models.head import Head, next_labels
+from llm_quant.models.protocol import Model
+from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_transposed
+from llm_quant.precision.layers.modules import embedding, linear
+from llm_quant.precision.recipes.choices import Choice
+from llm_quant.precision.recipes.recipe import Recipe
+
+TOKENS, BATCH_TOKENS = 4096, 1024  # to measure on by default, and at a time
+
+
+@dataclass
+class Sensitivity:
+    name: str
+    recipe: str
+    cost: float = 0.0  # of the forward product, in nats a token
+    second_order: float = 0.0  # the part of it that is never negative
+    # Of the backward products: the norm of each one's error, over that of the exact result.
+    grad_input_error: float | None = None
+    grad_weight_error: float | None = None
+
+
+class _Call(NamedTuple):
+    x: torch.Tensor
+    change: torch.Tensor  # that rounding would make to the output
+    tap: torch.Tensor  # zeros that are added to the output, to take its gradient
+
+
+@dataclass
+class _Watched:
+    module: Any
+    recipe: Recipe
+    found: Sensitivity
+    calls: list[_Call] = field(default_factory=list)  # an expert may have none
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.module.weight.T if is_transposed(self.module) else self.module.weight
+
+    def see(self, module: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
+        x = inputs[0].detach()
+        with torch.no_grad():
+            if is_embedding(module):
+                rounded = embedding(x, self.weight, None, self.recipe)
+            else:
+                rounded = linear(x, self.weight, getattr(module, "bias", None), self.recipe)
+        self.calls.append(_Call(x, rounded - output.detach(), torch.zeros_like(output, requires_grad=True)))
+        return output + self.calls[-1].tap
+
+    def measure_backward(self, x: torch.Tensor, grad: torch.Tensor) -> None:
+        x, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+        operands = [each.detach().requires_grad_() for each in (x, self.weight)]
+        rounded = torch.autograd.grad(linear(operands[0], operands[1], None, self.recipe), operands, grad)
+        self.found.grad_input_error, self.found.grad_weight_error = (
+            float((ours - exact).norm() / exact.norm().clamp(min=1e-30))
+            for ours, exact in zip(rounded, (grad @ self.weight, grad.T @ x), strict=True)
+        )
+
+
+def sensitivities(
+    model: Model,
+    quantization: dict[str, Choice],
+    batches: Iterable[torch.Tensor],
+    advance: Callable[[int], None],
+) -> list[Sensitivity]:
+    """Worst first. The model has no recipe of its own. The backward products see only the first batch."""
+    layers = QuantizableLayers(model.requires_grad_(False))
+    watched = [
+        _Watched(layers.modules[layer], recipe, Sensitivity(layer.name, recipe.name))
+        for layer, recipe in layers.choose(quantization).items()
+        if recipe is not None
+    ]
+    predicted = 0
+    with contextlib.ExitStack() as hooks:
+        for each in watched:
+            hooks.enter_context(each.module.register_forward_hook(each.see))
+        for ids in batches:
+            _add_costs(model, watched, ids.to(model.head.weight.device), with_backward=not predicted)
+            predicted += ids[:, 1:].numel()
+            advance(len(ids))
+    for each in watched:
+        each.found.second_order /= predicted
+        each.found.cost = each.found.cost / predicted + each.found.second_order
+    return sorted((each.found for each in watched), key=lambda each: -each.cost)
+
+
+def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_backward: bool) -> None:
+    logits, targets = model(ids).flatten(0, 1).float(), next_labels(ids).flatten()
+    drawn = _drawn(logits.detach()).masked_fill(targets == Head.IGNORE, Head.IGNORE)
+    calls = [(each, call) for each in watched for call in each.calls]
+    gradients = functools.partial(
+        torch.autograd.grad, inputs=[call.tap for _, call in calls], materialize_grads=True
+    )
+    real = gradients(F.cross_entropy(logits, targets, reduction="sum"), retain_graph=True)
+    for (each, call), grad in zip(calls, real, strict=True):
+        each.found.cost += float((grad * call.change).sum())
+        if with_backward and grad.numel() and not is_embedding(each.module):
+            each.measure_backward(call.x, grad)
+    del real
+    for (each, call), grad in zip(
+        calls, gradients(F.cross_entropy(logits, drawn, reduction="sum")), strict=True
+    ):
+        each.found.second_order += float((grad * call.change).sum(-1).square().sum()) / 2
+    for each in watched:
+        each.calls.clear()
+
+
+def _drawn(logits: torch.Tensor) -> torch.Tensor:
+    """A token for each row. `multinomial` would draw a number for every one of the vocabulary."""
+    totals = logits.softmax(-1).cumsum_(-1)
+    levels = torch.rand_like(totals[:, :1]) * totals[:, -1:]
+    return torch.searchsorted(totals, levels).flatten().clamp(max=logits.shape[1] - 1)

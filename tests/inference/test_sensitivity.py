@@ -1,0 +1,77 @@
+"""`sensitivity`, against scoring each layer by itself."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.sensitivity import one_at_a_time, rank_correlation
+from llm_quant.checkpoints.pretrained import open_pretrained
+from llm_quant.cli.main import main
+from llm_quant.inference.load import load_model
+from tests.train import TEXT, train
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("run"), {"MAX_STEPS": 150, "WARMUP_STEPS": 20, "BATCH_SIZE": 8}).path
+
+
+@pytest.fixture
+def layers(capsys):
+    def layers(model, *recipes):
+        capsys.readouterr()
+        flags = [f"--quantization={each}" for each in recipes]
+        assert main(["sensitivity", str(model), f"--data={TEXT}", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)["layers"]
+
+    return layers
+
+
+def test_costs_agree_with_scoring_one_layer_at_a_time(run, layers):
+    found = layers(run, "nvfp4")
+    costs, windows = (
+        [each["cost"] for each in found],
+        torch.tensor(list(TEXT.read_bytes()[:4096])).view(-1, 16),
+    )
+    scored = one_at_a_time(
+        load_model(open_pretrained(str(run))), [each["name"] for each in found], "nvfp4", windows
+    )
+    assert len(found) == 8 and costs == sorted(costs, reverse=True)
+    assert rank_correlation(costs, scored) >= 0.8 and sum(costs) == pytest.approx(sum(scored), rel=0.3)
+
+
+@pytest.mark.parametrize("block", [0, 1])
+def test_a_planted_outlier_comes_first(run, layers, tmp_path, block):
+    assert main(["export", str(run), str(tmp_path / "model")]) == 0
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    planted = model.transformer.h[block]
+    with torch.no_grad():  # the model computes what it did, but one channel now sets the scales
+        for tensor, factor in (
+            (planted.ln_2.weight, 200),
+            (planted.ln_2.bias, 200),
+            (planted.mlp.c_fc.weight, 1 / 200),
+        ):
+            tensor[3] *= factor
+    model.save_pretrained(tmp_path / "model")
+    first, second, *_ = layers(tmp_path / "model", "int8")
+    assert first["name"] == f"blocks.{block}.mlp.linear_1" and first["cost"] > 10 * abs(second["cost"])
+
+
+def test_backward_errors_follow_the_format_and_each_part_gets_its_recipe(run, layers):
+    found = {
+        each["name"]: each
+        for each in layers(run, "int8", "blocks.1=nvfp4", "blocks.0.mlp=none", "embed=int8")
+    }
+    assert "blocks.0.mlp.linear_1" not in found and found["embed.word_embeddings"]["grad_input_error"] is None
+    for key in ("grad_input_error", "grad_weight_error"):
+        assert 0 < found["blocks.0.attn.dense"][key] < 0.03 < found["blocks.1.attn.dense"][key] < 0.4
+
+
+def test_the_table_has_a_map_and_bad_input_gets_a_message(run, capsys):
+    command = ["sensitivity", str(run), f"--data={TEXT}", "--max-windows=4"]
+    assert main([*command, "--quantization=nvfp4"]) == 0
+    assert "██" in capsys.readouterr().out
+    assert main(command) == main([*command, "--quantization=int8", "--window=17"]) == 2
+    assert "no recipe to try" in (errors := capsys.readouterr().err) and "only 16 positions" in errors
