@@ -1,12 +1,13 @@
 """Four narrow blocks on bytes, in bf16: small enough to search or to climb a ladder on a laptop."""
 
 TOKENIZER = "bytes"
-BATCH_SIZE = 8
-SEQ_LENGTH = 128
-MAX_STEPS = 600
-WARMUP_RATIO = 0.1
-EVAL_STEPS = max(MAX_STEPS // 8, 1)
-EVAL_BATCHES = 16
+BATCH_SIZE = 32
+SEQ_LENGTH = 32
+MAX_STEPS = 1000
+WARMUP_RATIO = 0.05
+LR_DECAY = "linear"
+EVAL_STEPS = max(MAX_STEPS // 4, 1)
+EVAL_BATCHES = 32
 DIAGNOSTICS_STEPS = 0
 
 model = dict(

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from llm_quant.cli import sweeper
 from llm_quant.cli.arguments import add_config, add_number, at_least
-from llm_quant.cli.output import new_console, new_table, say
+from llm_quant.cli.output import new_console, new_table, print_notice, say
 from llm_quant.errors import InputError
 from llm_quant.experiments.sweep.manifest import MOST_SEEDS
 from llm_quant.runs.folder import RunFolder, write_text
@@ -51,7 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
         with RunFolder(out).locked():
             task.state.write()
             outcome = Search(task, runner.finish, say).run()
-            write_text(out / CONFIG, report.config_source(outcome))
+            source = report.config_source(outcome)
+            if not (out / CONFIG).exists():
+                write_text(out / CONFIG, source)
+            elif (out / CONFIG).read_bytes() != source.encode():
+                print_notice(
+                    f"{out / CONFIG} has been changed, and is left alone. The report has what was found."
+                )
             write_text(out / REPORT, report.to_html(outcome))
     if rows := report.rows(outcome):
         table = new_table(list(rows[0]), report.NUMERIC)

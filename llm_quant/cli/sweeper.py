@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # these load torch
     from llm_quant.experiments.sweep.plan import Plan
 
 _QUEUE_SECONDS = (2, 60)  # between two questions to SLURM, at first and at most
+_QUEUE_FAILURES = 10  # in a row, as while its controller restarts
 _SITE_FLAGS = {
     "partition": ("NAME", "sbatch's --partition"),
     "account": ("NAME", "sbatch's --account"),
@@ -124,9 +125,16 @@ class Sweeper(contextlib.AbstractContextManager):
         return Unfinished(RunError.exit_code if has_failed else STOPPED)
 
     def _wait_for(self, manifest: Manifest, names: list[str]) -> list[Status]:
-        (pause, longest), waiting = _QUEUE_SECONDS, 0
+        (pause, longest), waiting, failures = _QUEUE_SECONDS, 0, 0
         while True:
-            tasks = queued_tasks(manifest) or {}
+            try:
+                tasks, failures = queued_tasks(manifest) or {}, 0
+            except RunError as error:
+                if (failures := failures + 1) > _QUEUE_FAILURES:
+                    raise
+                print_notice(f"{error} Asking again in {longest} s.")
+                time.sleep(longest)
+                continue
             points = [point_status(manifest, name, tasks) for name in names]
             before, waiting = waiting, sum(point.state in ("queued", "running") for point in points)
             if not waiting:

@@ -4,7 +4,9 @@ It stands in for a `Node` and its keeper. It never trains itself, so no run sees
 """
 
 import contextlib
+import ctypes
 import importlib
+import mmap
 import os
 import runpy
 import signal
@@ -27,6 +29,7 @@ class WarmNode:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen | None = None
+        self._code: int | None = None
 
     def start(self, arguments: list[str], environment: dict[str, str], log: Path) -> None:
         """The `llm-quant` command with these arguments, once the one before it has ended."""
@@ -42,17 +45,25 @@ class WarmNode:
                     pass_fds=[far_end.fileno()],
                     start_new_session=True,
                 )
+        self._code = None
         self._send((arguments, environment, log))
 
     def poll(self) -> int | None:
         assert self._process is not None
         try:
-            return self._connection.recv() if self._connection.poll() else None
+            if self._code is None and self._connection.poll():
+                self._code = self._connection.recv()
         except (OSError, EOFError):
-            return shell_code(self._process.wait()) or 1
+            self._code = shell_code(self._process.wait()) or 1
+        return self._code
 
     def send(self, number: int) -> None:
-        self._send(int(number))
+        """The process passes a signal on to its run, and ends of it while it has none."""
+        assert self._process is not None
+        if number == signal.SIGKILL:
+            self._send(int(number))
+        else:
+            self._process.send_signal(number)
 
     def close(self) -> None:
         """Between two runs."""
@@ -70,6 +81,7 @@ def main(node: Connection) -> None:
     shield_streams()
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
+    library_pages = _resident_file_pages()
     while True:
         try:
             order = node.recv()
@@ -79,10 +91,26 @@ def main(node: Connection) -> None:
             continue
         if not (rank := os.fork()):
             node.close()
+            for address in library_pages:
+                ctypes.string_at(address, 1)
             return _become_rank(*order)
         code = _keep(rank, node)
         with contextlib.suppress(OSError):
             node.send(code)
+
+
+def _resident_file_pages() -> list[int]:
+    """A fork holds these only once it reads them, and so would report a lower peak than a run by itself."""
+    addresses = []
+    with contextlib.suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+        for span, rights, _, _, inode, *_ in map(
+            bytes.split, Path("/proc/self/maps").read_bytes().splitlines()
+        ):
+            if rights.startswith(b"r") and int(inode):
+                start, end = (int(each, 16) // mmap.PAGESIZE for each in span.split(b"-"))
+                flags = memoryview(os.pread(pagemap.fileno(), 8 * (end - start), 8 * start)).cast("Q")
+                addresses += [page * mmap.PAGESIZE for page, each in enumerate(flags, start) if each >> 63]
+    return addresses
 
 
 def _become_rank(arguments: list[str], environment: dict[str, str], log: Path) -> None:

@@ -15,7 +15,9 @@ from tests.train import TEXT, train
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("run"), {"MAX_STEPS": 150, "WARMUP_STEPS": 20, "BATCH_SIZE": 8}).path
+    return train(
+        tmp_path_factory.mktemp("run"), {"MAX_STEPS": 200, "BATCH_SIZE": 16, "optimizer.lr": 3e-3}
+    ).path
 
 
 @pytest.fixture
@@ -49,9 +51,9 @@ def test_a_planted_outlier_comes_first(run, layers, tmp_path, block):
     planted = model.transformer.h[block]
     with torch.no_grad():  # the model computes what it did, but one channel now sets the scales
         for tensor, factor in (
-            (planted.ln_2.weight, 200),
-            (planted.ln_2.bias, 200),
-            (planted.mlp.c_fc.weight, 1 / 200),
+            (planted.ln_2.weight, 1000),
+            (planted.ln_2.bias, 1000),
+            (planted.mlp.c_fc.weight, 1 / 1000),
         ):
             tensor[3] *= factor
     model.save_pretrained(tmp_path / "model")
@@ -66,7 +68,7 @@ def test_backward_errors_follow_the_format_and_each_part_gets_its_recipe(run, la
     }
     assert "blocks.0.mlp.linear_1" not in found and found["embed.word_embeddings"]["grad_input_error"] is None
     for key in ("grad_input_error", "grad_weight_error"):
-        assert 0 < found["blocks.0.attn.dense"][key] < 0.03 < found["blocks.1.attn.dense"][key] < 0.4
+        assert 0 < found["blocks.0.attn.dense"][key] < 0.05 < found["blocks.1.attn.dense"][key] < 0.4
 
 
 def test_the_table_has_a_map_and_bad_input_gets_a_message(run, capsys):

@@ -7,6 +7,7 @@ from llm_quant.experiments.compare.results import Result, memory_measure
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, TRAFFIC
 from llm_quant.experiments.compare.table import rounded, size
 from llm_quant.experiments.compare.trends import FLAT, GROWS, REACH, Trend
+from llm_quant.experiments.compare.variants import grouped
 
 _IN_THE_ANSWER = 3  # names in one list
 
@@ -16,7 +17,7 @@ def answer(comparison: Comparison) -> str:
     baseline, others = comparison.baseline, comparison.at_own_scale[1:]
     judged = [each for each in others if each.is_within is not None or each.is_open]
     if not judged or not baseline.variant.losses:
-        return f"There is no answer yet: nothing has a result to hold against {baseline.label}."
+        return f"There is no answer yet: no result can be judged against {baseline.label}."
     within, beyond, undecided = (
         [each.label for each in judged if each.is_within is state] for state in (True, False, None)
     )
@@ -24,7 +25,9 @@ def answer(comparison: Comparison) -> str:
     parts = [f"{_listed(within, 'is', 'are')} {near}" if within else f"nothing is shown to be {near}"]
     if beyond:
         parts.append(
-            f"{_listed(beyond, 'is', 'are')} not" if within else _listed(beyond, "is worse", "are worse")
+            f"{_listed(beyond, 'is', 'are')} not"
+            if within
+            else _listed(beyond, "is ruled out", "are ruled out")
         )
     if undecided:
         parts.append(f"{_listed(undecided, 'needs', 'need')} more seeds")
@@ -52,9 +55,16 @@ def _on_time(comparison: Comparison) -> str:
 
 
 def _on_scale(comparison: Comparison) -> str:
-    if growing := list(dict.fromkeys(each.name for each in comparison.trends if each.verdict == GROWS)):
-        return f"the gap of {_listed(growing, 'grows', 'grows')} with scale"
-    return "no gap is shown to grow over these scales" if comparison.trends else ""
+    if comparison.has_scales and (diverged := [r.label for r in comparison.results if r.variant.diverged]):
+        return _listed(diverged, "diverged", "diverged")
+    growing = [each for each in comparison.trends if each.verdict == GROWS and each.at(each.largest).mean > 0]
+    by_axis = [
+        f"the gap of {_listed([each.name for each in trends], 'grows', 'grows')} with {axis}"
+        for axis, trends in grouped(growing, lambda each: each.axis).items()
+    ]
+    return ", and ".join(by_axis) or (
+        "no gap is shown to grow over these scales" if comparison.trends else ""
+    )
 
 
 def advice(comparison: Comparison) -> list[str]:

@@ -96,6 +96,10 @@ def _of_conditions(result: Result, baseline: Result) -> Iterator[str]:
         if ours.data == theirs.data:
             other = "with other content, VAL_DATA, SPLIT or DATA_RULES"
         yield f"Other data than the baseline's ({ours.data}, {other}), so the losses cannot be compared"
+    if "scale" in result.unlike:
+        yield "No variant of this size and length has the baseline's precision, so there is no gap"
+    elif not result.unlike and ours.params != theirs.params and ours.precision != theirs.precision:
+        yield "Another size as well as another precision than the baseline's, so the gap is that of both"
     if "tokens" in result.unlike:
         own, other = (UNKNOWN if run.tokens is None else f"{run.tokens:,.0f}" for run in (ours, theirs))
         yield f"Trained on {own} tokens and the baseline on {other}, so not recommended"

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass
 
 from llm_quant.errors import InputError, did_you_mean
@@ -9,7 +10,7 @@ from llm_quant.experiments.compare.caveats import find_caveats, some
 from llm_quant.experiments.compare.equal_loss import EqualLoss, Ratio, equal_loss, fall_of
 from llm_quant.experiments.compare.results import Result, judge, memory_measure
 from llm_quant.experiments.compare.runs import SPEED, TRAFFIC, UNKNOWN, find_runs
-from llm_quant.experiments.compare.scales import pair_by_scale, scale_of
+from llm_quant.experiments.compare.scales import baselines_by_scale, scale_of
 from llm_quant.experiments.compare.trends import Trend, find_trends
 from llm_quant.experiments.compare.variants import Variant, group_variants, grouped
 from llm_quant.runs.identity import HISTORY
@@ -83,12 +84,15 @@ def compare(
     check_levels(tolerance, confidence)
     variants = group_variants(find_runs(folders))
     chosen = _default_baseline(variants) if baseline is None else _named(variants, baseline)
-    baselines = pair_by_scale(variants, chosen)
-    if baseline is None and (paired := [each for each in variants if baselines[each.label] is not each]):
+    baselines = baselines_by_scale(variants, chosen)
+    if baseline is None and baselines:
         # The largest runs are nearest to those that the answer is wanted for.
-        own = (baselines[each.label] for each in paired)
-        chosen = max(own, key=lambda each: (bool(each.losses), math.prod(scale_of(each))))
-    results = [judge(each, baselines[each.label], confidence, tolerance) for each in variants]
+        counts = Counter(scale_of(each) for each in variants if each.losses or each.diverged)
+        chosen = baselines[max(baselines, key=lambda scale: (counts[scale] > 1, math.prod(scale)))]
+    results = [
+        judge(each, baselines.get(scale_of(each), chosen), confidence, tolerance, is_ladder=bool(baselines))
+        for each in variants
+    ]
     results.sort(
         key=lambda each: (
             each.baseline is not chosen,
@@ -105,7 +109,7 @@ def compare(
     )
     equal: dict[str, EqualLoss] = {}
     for first, *others in scales:
-        fall = fall_of(first.variant, [each[0].variant for each in scales]) if others else None
+        fall = fall_of(first.variant, [each[0].variant for each in scales], confidence) if others else None
         equal |= {each.label: found for each in others if (found := equal_loss(each, first, fall))}
     recommendation, trends = _recommend(scales[0], results[0]), find_trends(results, confidence)
     return Comparison(results, tolerance, confidence, recommendation, warnings, equal, trends)

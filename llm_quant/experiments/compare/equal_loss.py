@@ -14,10 +14,13 @@ from llm_quant.experiments.compare.intervals import paired_gap
 from llm_quant.experiments.compare.results import Result
 from llm_quant.experiments.compare.runs import SPEED, UNKNOWN, VALIDATION
 from llm_quant.experiments.compare.scales import scale_of
-from llm_quant.experiments.compare.variants import Variant
+from llm_quant.experiments.compare.variants import Variant, changed
 
 FROM_LENGTHS, FROM_CURVE = "lengths", "curve"
 _MOST_DOUBLINGS = 3  # a straight line says nothing of a gap that would take more
+# One run's curve is shaped by its schedule, and whole runs of two lengths have differed from it by so much.
+_CURVE_DOUBT = 2.5
+_ALIKE = {VALIDATION, "the global batch", "SEQ_LENGTH"}  # in two runs that differ only in their length
 
 
 class Ratio(NamedTuple):
@@ -30,6 +33,8 @@ class Ratio(NamedTuple):
 
 class Fall(NamedTuple):
     nats: float  # for a doubling of the tokens
+    low: float
+    high: float
     source: str
 
 
@@ -40,23 +45,33 @@ class EqualLoss:
     source: str
 
 
-def fall_of(baseline: Variant, baselines: list[Variant]) -> Fall | None:
+def fall_of(baseline: Variant, baselines: list[Variant], confidence: float) -> Fall | None:
     """None if its loss is not seen to fall."""
-    nats, source = _between_lengths(baseline, baselines), FROM_LENGTHS
-    if nats is None:
-        nats, source = _along_curve(baseline), FROM_CURVE
-    return Fall(nats, source) if nats is not None and nats > 0 else None
+    if measured := _between_lengths(baseline, baselines, confidence):
+        return measured
+    nats = _along_curve(baseline) or 0
+    return Fall(nats, nats / _CURVE_DOUBT, nats * _CURVE_DOUBT, FROM_CURVE) if nats > 0 else None
 
 
-def _between_lengths(baseline: Variant, baselines: list[Variant]) -> float | None:
+def _between_lengths(baseline: Variant, baselines: list[Variant], confidence: float) -> Fall | None:
     """Towards the next longer one, since a variant that is worse would have to go there."""
     params, tokens = scale_of(baseline)
     falls = {}
     for other in baselines:
         size, length = scale_of(other)
-        is_alike = size == params and other.settings.get(VALIDATION) == baseline.settings.get(VALIDATION)
-        if is_alike and tokens and length != tokens and (gap := paired_gap(baseline.losses, other.losses)):
-            falls[length] = gap.mean / math.log2(length / tokens)
+        if (
+            size != params
+            or length == tokens
+            or not _ALIKE.isdisjoint(changed(other.settings, baseline.settings))
+        ):
+            continue
+        gap = paired_gap(baseline.losses, other.losses, confidence)
+        if gap and gap.low is not None and gap.high is not None:
+            low, nats, high = sorted(
+                each / math.log2(length / tokens) for each in (gap.low, gap.mean, gap.high)
+            )
+            if low > 0:
+                falls[length] = Fall(nats, low, high, FROM_LENGTHS)
     nearest = min(falls, key=lambda length: (length < tokens, abs(length - tokens)), default=None)
     return None if nearest is None else falls[nearest]
 
@@ -77,9 +92,10 @@ def equal_loss(result: Result, baseline: Result, fall: Fall | None) -> EqualLoss
     gap = result.gap
     if fall is None or gap is None or gap.low is None or gap.high is None or result.unlike:
         return None
-    if abs(gap.mean) > _MOST_DOUBLINGS * fall.nats:
+    if result.variant.has_failed_to_learn or abs(gap.mean) > _MOST_DOUBLINGS * fall.nats:
         return None
-    tokens = Ratio(*(2 ** min(each / fall.nats, 64) for each in (gap.mean, gap.low, gap.high)))
+    ends = [end / nats for end in (gap.low, gap.high) for nats in (fall.low, fall.high)]
+    tokens = Ratio(*(2 ** min(each, 64) for each in (gap.mean / fall.nats, min(ends), max(ends))))
     ours, theirs = result.costs[SPEED], baseline.costs[SPEED]
     is_ranked = result.has_own_speed and baseline.has_own_speed
     if not (is_ranked and ours and theirs and result.hardware == baseline.hardware != UNKNOWN):

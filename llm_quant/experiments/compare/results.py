@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from llm_quant.experiments.compare.intervals import Gap, paired_gap, seeds_to_add
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKNOWN, VALIDATION, WHOLE, Run
+from llm_quant.experiments.compare.scales import scale_of
 from llm_quant.experiments.compare.variants import Variant
 from llm_quant.runs.identity import HISTORY
 
@@ -21,6 +22,7 @@ _NOT_COMPARABLE = {
     "start": "other starting weights",
     "history": "changed in mid-run",
     "validation": "other validation text",
+    "scale": "no baseline of its size and length",
 }
 
 
@@ -83,11 +85,15 @@ def memory_measure(results: Iterable[Result]) -> str:
     return MODEL_MEMORY if all(each.costs[MODEL_MEMORY] for each in results if each.costs[MEMORY]) else MEMORY
 
 
-def judge(variant: Variant, baseline: Variant, confidence: float, tolerance: float) -> Result:
+def judge(
+    variant: Variant, baseline: Variant, confidence: float, tolerance: float, is_ladder: bool
+) -> Result:
     losses = [] if variant.diverged else list(variant.losses.values())
     if variant.origin and variant.example.val_loss is not None:
         losses = [variant.example.val_loss]
     unlike = _unlike(variant, baseline)
+    if is_ladder and all(scale_of(variant)) and scale_of(variant) != scale_of(baseline):
+        unlike = ("scale",)
     gap, more_seeds = None, None
     budget = max(run.seed_budget or 0 for run in (*variant.runs, *baseline.runs)) or None
     is_comparable = _NOT_COMPARABLE.keys().isdisjoint(unlike)
@@ -159,7 +165,7 @@ def is_decided(tolerance: float, low: float, high: float) -> bool:
 
 
 def _is_within(variant: Variant, baseline: Variant, gap: Gap | None, tolerance: float) -> bool | None:
-    if variant.diverged or any(run.problem == "worse than guessing" for run in variant.runs):
+    if variant.has_failed_to_learn:
         return False
     if variant is baseline and variant.losses:
         return True

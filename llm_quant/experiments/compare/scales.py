@@ -19,15 +19,16 @@ def scale_of(variant: Variant) -> tuple[float, float]:
     return variant.example.params or 0, variant.example.tokens or 0
 
 
-def pair_by_scale(variants: list[Variant], chosen: Variant) -> dict[str, Variant]:
-    """Each one's baseline, by label. It is `chosen` where nothing of its scale has that one's precision."""
-    baselines = dict.fromkeys((each.label for each in variants), chosen)
-    for scale, group in grouped(variants, scale_of).items():
-        alike = [each for each in group if _has_precision_of(each, chosen)]
-        if alike and len(group) > 1 and all(scale) and scale != scale_of(chosen):
-            own = min(alike, key=lambda each: (len(changed(each.settings, chosen.settings)), each.label))
-            baselines |= dict.fromkeys((each.label for each in group), own)
-    return baselines
+def baselines_by_scale(variants: list[Variant], chosen: Variant) -> dict[tuple[float, float], Variant]:
+    """At each scale, the variant with `chosen`'s precision. Empty unless that pairs two at another scale."""
+    groups = grouped((each for each in variants if all(scale_of(each))), scale_of)
+    baselines = {
+        scale: min(alike, key=lambda each: (len(changed(each.settings, chosen.settings)), each.label))
+        for scale, group in groups.items()
+        if (alike := [each for each in group if _has_precision_of(each, chosen)])
+    }
+    is_ladder = any(len(groups[scale]) > 1 for scale in baselines if scale != scale_of(chosen))
+    return baselines | {scale_of(chosen): chosen} if is_ladder and all(scale_of(chosen)) else {}
 
 
 def _has_precision_of(variant: Variant, other: Variant) -> bool:

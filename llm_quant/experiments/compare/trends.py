@@ -53,13 +53,17 @@ def place_of(result: Result, axis: str) -> float:
 
 
 def find_trends(results: list[Result], confidence: float) -> list[Trend]:
-    """A series is the variants that differ from their own baselines in the same way."""
-    paired = [each for each in results if each.gap and 0 not in scale_of(each.variant)]
-    paired = [
-        each for each in paired if not each.unlike and scale_of(each.variant) == scale_of(each.baseline)
-    ]
-    by_change = grouped(paired, lambda each: ", ".join(differences(each.variant, each.baseline)))
-    series = {key: group for key, group in by_change.items() if len({scale_of(r.variant) for r in group}) > 1}
+    """A series is the variants that differ from their own baselines in the same way.
+
+    One that diverged at some scale has no trend: a line through its other points would flatter it.
+    """
+    paired = [each for each in results if each.variant is not each.baseline and not each.unlike]
+    paired = [each for each in paired if (0, 0) != scale_of(each.variant) == scale_of(each.baseline)]
+    series = {}
+    for change, group in grouped(paired, lambda r: ", ".join(differences(r.variant, r.baseline))).items():
+        measured = [each for each in group if each.gap and all(scale_of(each.variant))]
+        if len({scale_of(r.variant) for r in measured}) > 1 and not any(r.variant.diverged for r in group):
+            series[change] = measured
     names = [_shared_words(group) for group in series.values()]
     return [
         trend

@@ -46,6 +46,10 @@ class Variant:
     def diverged(self) -> int:
         return sum(run.state == "diverged" for run in self.runs)
 
+    @property
+    def has_failed_to_learn(self) -> bool:
+        return bool(self.diverged) or any(run.problem == "worse than guessing" for run in self.runs)
+
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
     groups = defaultdict(list)

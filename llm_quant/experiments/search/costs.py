@@ -20,6 +20,9 @@ from logging_hooks.measure.peaks import GPUS_WITH_PEAKS, peak_tflops
 
 EVERY_FORMAT = "B200"  # the GPU to cost for where none is named or present
 _SUBSETS = [each for count in (3, 2, 1) for each in itertools.combinations(ALL, count)]
+# Attention keeps its own output anyway. Layers that share an input free it only together.
+_AFTER_ATTENTION = ("attn.dense", "attention.dense", "o_proj", "out_proj")
+_QKV, _GATED = ("q_proj", "k_proj", "v_proj"), ("mlp.gate", "mlp.linear_1", "gate_proj", "up_proj")
 _HOPPER = r"\bG?H[12]00\b"
 
 
@@ -102,7 +105,9 @@ def _with_peaks(gpu: str | None) -> str:
     for name in [*own, EVERY_FORMAT] if gpu is None else [gpu, f"{gpu} SXM"]:
         if peak_tflops(name, {"fp32": 1}):
             return name
-    raise InputError(f"--gpu {gpu}: its peak rates are not known. Name one of {', '.join(GPUS_WITH_PEAKS)}.")
+    raise InputError(
+        f"The peak rates of {gpu} are not known. Give --gpu one of {', '.join(GPUS_WITH_PEAKS)}."
+    )
 
 
 class ModelMemory(Costs):
@@ -129,11 +134,14 @@ class ModelMemory(Costs):
         quantizer = built.operands("grad_weight")[1]
         if quantizer is None or not built.keeps_packed_input:
             return 0.0
-        freed = float(module.weight.element_size())
-        if layer.endswith("attn.dense"):  # attention keeps its own output
-            freed = 0
-        elif self._setup.spec.footprint.shares_mlp_input and layer.endswith(("mlp.gate", "mlp.linear_1")):
-            freed /= 2
+        if layer.endswith(_AFTER_ATTENTION):
+            return 0.0
+        is_gated = (
+            self._setup.spec.footprint.shares_mlp_input
+            or f"{layer.rpartition('.')[0]}.gate_proj" in self.layers
+        )
+        sharing = 3 if layer.endswith(_QKV) else 2 if is_gated and layer.endswith(_GATED) else 1
+        freed = module.weight.element_size() / sharing
         inputs = module.weight.shape[0 if is_transposed(module) else 1]
         packed = bytes_per_value(quantizer, max(round(self._tokens), 1))
         return self._tokens * inputs * (freed - packed) / self._total

@@ -34,7 +34,7 @@ def answer(outcome: Outcome) -> str:
     trained = f"at {rounded(task.tokens_per_param)} tokens a parameter"
     if found is None or found.check is None or (gap := found.check.gap) is None:
         is_open = any(each.check and each.check.is_within is None for each in outcome.trials)
-        hint = " The check ran out of seeds, so a larger --budget may yet find one." if is_open else ""
+        hint = " The check ran out of seeds: try a larger --budget, in another --out." if is_open else ""
         return (
             f"Nothing beats the baseline: no cheaper assignment is shown to be within {tolerance}, "
             f"{trained}.{hint}"
@@ -70,7 +70,7 @@ def _row(trial: Trial) -> dict[str, str]:
         "gap on new seeds": f"{gap.mean:+.4f}" if gap else ABSENT,
         "95% interval": f"{gap.low:+.4f} to {gap.high:+.4f}" if gap and gap.low is not None else ABSENT,
         "seeds": str(gap.pairs) if gap else ABSENT,
-        "check": verdicts[check.is_within] if check else ABSENT,
+        "check": "saved no memory" if trial.saves_nothing else verdicts[check.is_within] if check else ABSENT,
     }
 
 

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import shutil
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llm_quant.checkpoints.stored import folder_name
+from llm_quant.checkpoints.stored import folder_name, list_checkpoints
 from llm_quant.errors import Diverged
 from llm_quant.experiments.compare import Gap, Result, compare
 from llm_quant.experiments.compare.comparison import CONFIDENCE
@@ -21,6 +22,7 @@ from llm_quant.experiments.search.proposal import Forecast, Harms, cheapest
 from llm_quant.experiments.search.task import BASELINE, BRANCHES, CHECK, SEEDS, Task
 from llm_quant.experiments.sweep.grid import Candidate
 from llm_quant.precision.layers.names import place_of
+from llm_quant.runs.folder import RunFolder
 
 Train = Callable[[Sequence[Candidate], Path, int | None], None]  # the last is a budget of seeds
 _ROUNDS = 3
@@ -38,6 +40,7 @@ class Trial:
     branches: Gap | None = None  # None if one diverged
     check: Result | None = None
     measured_memory: float | None = None  # in the check, as a share of the baseline's
+    saves_nothing: bool = False  # against the estimate
 
 
 @dataclass
@@ -89,12 +92,17 @@ class Search:
 
     def _train_baseline(self) -> list[Path]:
         task = self._task
-        kept = {"SAVE_STEPS": task.trunk_steps, "KEEP_CHECKPOINTS": task.steps // task.trunk_steps + 1}
+        # Each stop saves too, so no smaller count is sure to keep the trunk.
+        kept = {"SAVE_STEPS": task.trunk_steps, "KEEP_CHECKPOINTS": task.steps}
         candidates = [task.candidate(BASELINE, seed, kept) for seed in SEEDS]
         self._run(candidates, task.out / BRANCHES)
         runs = [task.out / BRANCHES / each.name for each in candidates]
         if compare(*runs).baseline.variant.diverged:
             raise Diverged("The baseline diverged with no recipe. Lower its rate, and choose another --out.")
+        needed = (folder_name(task.trunk_steps), folder_name(task.steps))
+        for checkpoint in itertools.chain(*(list_checkpoints(RunFolder(run).checkpoints) for run in runs)):
+            if checkpoint.name not in needed:
+                shutil.rmtree(checkpoint)
         return runs
 
     def _usual(self) -> dict[str, Assignment]:
@@ -194,9 +202,10 @@ class Search:
             baseline=BASELINE,
             tolerance=task.tolerance,
         )
+        if comparison.baseline.variant.diverged:
+            raise Diverged("The baseline diverged on a new seed. Lower its rate, and choose another --out.")
         trial.check = comparison[trial.name]
         ours, theirs = trial.check.cost(MODEL_MEMORY), comparison.baseline.cost(MODEL_MEMORY)
         trial.measured_memory = ours / theirs if ours and theirs else None
-        if isinstance(task.costs, ModelMemory) and (trial.measured_memory or 0) >= 1:
-            return False
-        return trial.check.is_within is True
+        trial.saves_nothing = isinstance(task.costs, ModelMemory) and (trial.measured_memory or 0) >= 1
+        return trial.check.is_within is True and not trial.saves_nothing

@@ -10,6 +10,7 @@ import torch
 
 from llm_quant import notices
 from llm_quant.config import RunConfig, load_config
+from llm_quant.config.overrides import Override
 from llm_quant.errors import InputError
 from llm_quant.experiments.search.costs import Costs, MatmulTime, ModelMemory
 from llm_quant.experiments.search.harms import validation_windows
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 BASELINE, BRANCHES, CHECK = "baseline", "branches", "check"
 SEEDS = (1, 2)
+_OWN_KEYS = {"SEED", "SAVE_STEPS", "KEEP_CHECKPOINTS"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Task:
         names = list(dict.fromkeys(recipe(name).name for name in request.recipes))
         config = load_config(request.config, request.overrides)
         _refuse_own_choices(config)
+        for key in sorted({Override.parse(each).key for each in request.overrides} & _OWN_KEYS):
+            logger.warning(f"--set {key} goes into {CONFIG}, but the search sets that for runs of its own.")
         self.written_start = config_text(request.config, request.overrides, [], self.out / CONFIG)
         with notices.held_back():  # the first sweep gives them
             point = make_plan([self.candidate(BASELINE, SEEDS[0], {})], self.out / BRANCHES, site).points[0]
@@ -58,7 +62,8 @@ class Task:
         if (steps := point.steps) < 2:
             raise InputError("A run of one step has no room for a branch. Raise MAX_STEPS.")
         self.steps, self.trunk_steps = steps, min(max(round(request.trunk * steps), 1), steps - 1)
-        self.costs: Costs = (MatmulTime if request.cost == "time" else ModelMemory)(self.setup, request.gpu)
+        gpu = request.gpu or (site.gpu_type if site else None)
+        self.costs: Costs = (MatmulTime if request.cost == "time" else ModelMemory)(self.setup, gpu)
         self.recipes = self._worth_trying(names)
         with notices.held_back():  # so that a layout which takes no recipe is refused before it has trained
             for name in self.recipes:

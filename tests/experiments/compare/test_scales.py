@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 
 import pytest
 
@@ -42,7 +43,7 @@ def planted(size, steps):
 
 
 def test_a_faster_step_can_be_slower_to_the_same_loss(tmp_path):
-    variants = {"fp32": (0, 1000, None), "near": (0.01, 1170, "fp8"), "far": (0.05, 1300, "nvfp4")}
+    variants = {"fp32": (0, 1000, None), "near": (0.008, 1170, "fp8"), "far": (0.05, 1300, "nvfp4")}
     for name, (gap, speed, recipe) in variants.items():
         for seed in (1, 2, 3):
             write_point(tmp_path, name, seed, 2 + gap * (1 + (seed - 2) / 100), speed=speed, recipe=recipe)
@@ -50,11 +51,11 @@ def test_a_faster_step_can_be_slower_to_the_same_loss(tmp_path):
     assert found.recommendation.fastest.label == "far"
     assert [each.label for each in found.by_time] == ["near", "fp32", "far"]
     near, far = (found.equal_loss[name] for name in ("near", "far"))
-    assert (near.tokens.value, far.tokens.value) == pytest.approx((2**0.1, 2**0.5))
-    assert near.time.low < near.time.value == pytest.approx(2**0.1 / 1.17) and near.source == "curve"
+    assert (near.tokens.value, far.tokens.value) == pytest.approx((2**0.08, 2**0.5))
+    assert near.time.low < near.time.value == pytest.approx(2**0.08 / 1.17) and near.source == "curve"
     assert answer(found) == (
         "At 5.1 tokens a parameter, near and far are within 0.1 nats of fp32. "
-        "The baseline's loss comes sooner in near, in an estimated 0.92 of the time."
+        "The baseline's loss comes sooner in near, in an estimated 0.90 of the time."
     )
     stored = json.loads(to_json(found))["variants"][2]
     assert (stored["extra_tokens"], stored["tokens_per_param"]) == pytest.approx((2**0.5 - 1, 5.12))
@@ -90,10 +91,28 @@ def test_a_planted_trend_is_recovered_on_each_axis(tmp_path):
     ]
     assert size.slope.low < -0.005 < size.slope.high and length.slope.low < 0.01 < length.slope.high
     assert length.at(4 * length.largest).mean == pytest.approx(planted(4, 320), abs=0.003)
-    assert answer(found).endswith("the gap of fp4 grows with scale.")
+    assert answer(found).endswith("the gap of fp4 grows with tokens.")
     assert "Extrapolated to 4 times" in advice(found)[-1]
     assert "extrapolation" in draw_plots(found)["trend"] and "the gap over scale" in to_html(found)
     assert json.loads(to_json(found))["trends"][1]["slope"] == length.slope.mean
+
+
+def test_a_missing_baseline_gives_no_gap_and_a_divergence_no_trend(tmp_path):
+    write_ladder(tmp_path, planted, GRID)
+    for run in tmp_path.glob("bf16-4x-80-*"):
+        shutil.rmtree(run)
+    found = compare(tmp_path)
+    assert found["fp4-4x-80"].verdict == "not comparable: no baseline of its size and length"
+    assert found.baseline.label == "bf16-4x-40" and len(found.trends[0].results) == 5
+    edit(tmp_path / "fp4-1x-80-seed1/summary.json", status="diverged")
+    assert not compare(tmp_path).trends and answer(compare(tmp_path)).endswith("fp4-1x-80 diverged.")
+
+
+def test_a_larger_batch_is_not_taken_for_a_longer_run(tmp_path):
+    write_ladder(tmp_path, planted, [(1, 40), (1, 80)])
+    for file in tmp_path.glob("*-80-*/config.json"):
+        edit(file, identity=json.loads(file.read_text())["identity"] | {"the global batch": 8})
+    assert {each.source for each in compare(tmp_path).equal_loss.values()} == {"curve"}
 
 
 def test_size_and_length_that_rise_together_are_one_axis(tmp_path):

@@ -65,7 +65,8 @@ def test_whole_blocks_and_kinds_take_one_line(deep):
 )
 def test_time_falls_by_the_peaks_in_the_blocks_matmuls_alone(gpu, recipe, speed_up):
     blocks, head, attention = 6 * 2 * 12 * 32**2, 6 * 256 * 32, 12 * 2 * 32 * 16
-    expected = (1 - 1 / speed_up) * blocks / (blocks + head + attention)
+    vectors = 6 * (2 * 13 + 2) * 32
+    expected = (1 - 1 / speed_up) * blocks / (blocks + head + attention + vectors)
     assert MatmulTime(setup_of(), gpu).most_saved(recipe) == pytest.approx(expected, abs=1e-3)
 
 

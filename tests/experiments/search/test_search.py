@@ -28,9 +28,9 @@ def harm(layer, product):
     return 0.05 if (layer, product) == (TOUCHY, "forward") else 0.002 if product == "forward" else 0.0001
 
 
-def made_up_search(out, monkeypatch, scale=1, tolerance=0.02, diverges=lambda candidate, gap: False):
+def made_up_search(out, monkeypatch, scale=1, task=None, diverges=lambda candidate, gap: False):
     """The sensitivities have the right order, but only the branches show their worth in nats."""
-    task = Task(Request(TINY, OVERRIDES, ["nvfp4"], tolerance, out, "time", "B200", 48, 0.25, None), None)
+    task = task or Task(Request(TINY, OVERRIDES, ["nvfp4"], 0.02, out, "time", "B200", 48, 0.25, None), None)
     harms = {layer: {each: harm(layer, each) / 7 for each in ALL} for layer in task.costs.layers}
     monkeypatch.setattr(module, "measure_harms", lambda *_: {"nvfp4": harms})
     layers, gaps = QuantizableLayers(task.setup.spec.skeleton()), {}
@@ -64,7 +64,9 @@ def test_it_beats_the_rule_of_thumb_and_checks_on_new_seeds(tmp_path, monkeypatc
     assert "forward" not in found.assignment[TOUCHY].products
     assert min(found.check.variant.losses) > 100 and found.check.seed_budget == 8
     assert outcome.runs == len(list(tmp_path.glob("*/*-seed*"))) <= 48
-    assert report.to_html(outcome) == report.to_html(made_up_search(tmp_path, monkeypatch)[0])
+    assert report.to_html(outcome) == report.to_html(
+        made_up_search(tmp_path, monkeypatch, task=outcome.task)[0]
+    )
 
 
 def test_it_says_so_when_nothing_is_within_the_tolerance(tmp_path, monkeypatch):
@@ -100,7 +102,7 @@ def arguments(out, *flags, config=TINY):
         (["--set=quantization=int8"], "Add --set quantization=None"),
         (["--tolerance=0"], "Give a --tolerance such as"),
         (["--trunk=1"], "--trunk 1: give a share"),
-        (["--gpu=Voodoo"], "Name one of"),
+        (["--gpu=Voodoo"], "Give --gpu one of"),
         (["--set=EVAL_BATCHES=1"], "a verdict takes 500"),
         (["--set=MAX_STEPS=1"], "Raise MAX_STEPS"),
         (["--cost=memory", "--set=SAVED_ACTIVATIONS=int8"], "search by time"),
@@ -118,6 +120,11 @@ def test_a_gpu_that_lacks_the_format_needs_no_run_and_no_file_of_the_users_is_re
     assert main(arguments(tmp_path / "out", *flags)) == 0
     assert "none of these recipes saves any matmul time on A100" in capsys.readouterr().out
     assert load_config(tmp_path / "out/config.py").model["depth"] == 4
+    (tmp_path / "out/config.py").write_text("edited")
+    assert (
+        main(arguments(tmp_path / "out", *flags)) == 0
+        and (tmp_path / "out/config.py").read_text() == "edited"
+    )
     assert main(arguments(tmp_path / "out", *flags, "--set=MAX_STEPS=20")) == 2
     (tmp_path / "config.py").write_text("mine")
     assert main(arguments(tmp_path, *flags)) == 2 and (tmp_path / "config.py").read_text() == "mine"
@@ -125,14 +132,22 @@ def test_a_gpu_that_lacks_the_format_needs_no_run_and_no_file_of_the_users_is_re
 
 
 @pytest.mark.slow
-def test_a_real_search_outlives_a_failure_and_writes_the_config_that_it_checked(tmp_path, monkeypatch):
+def test_a_real_search_outlives_stops_and_a_failure_and_writes_the_config_that_it_checked(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     out = tmp_path / "out"
-    config = with_hook(tmp_path, "if os.environ['WANDB_NAME'] == 'int8-seed2': raise OSError('no luck')")
+    body = """
+if os.environ["WANDB_NAME"] == "baseline-seed1" and step in (3, 7): os.kill(os.getpid(), 15)
+if os.environ["WANDB_NAME"] == "int8-seed2": raise OSError("no luck")
+"""
+    config = with_hook(tmp_path, body)
+    assert main(arguments(out, config=config)) == main(arguments(out, config=config)) == 75
     assert main(arguments(out, config=config)) == 1
     with_hook(tmp_path, "pass")
     assert main(arguments(out, config=config)) == 0, logs(out / "branches")
-    assert (logs(out / "branches") + logs(out / "check")).count("== started") == 8 + 1 + 6
+    assert (logs(out / "branches") + logs(out / "check")).count("== started") == 8 + 3 + 6
+    assert len(Folder(out / "branches/baseline-seed1").checkpoints) == 2
     assert Folder(out / "branches/int8-seed1").config["branch"]["step"] == 2
     assert set(states(out / "check").values()) == {"finished"}
     again = train(tmp_path / "again", {"SEED": 101}, config=out / "config.py")

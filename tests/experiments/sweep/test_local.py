@@ -1,7 +1,11 @@
 """Sweeps that run on this machine, in real processes."""
 
+import errno
+import os
 import re
 import signal
+import subprocess
+import sys
 from collections import Counter
 from types import SimpleNamespace
 
@@ -26,7 +30,7 @@ from tests.experiments.sweeps import (
     write_sweep,
 )
 from tests.processes import PATIENCE, WAIT_FOR_A_STOP, assert_all_end, command_lines, family_of
-from tests.train import TINY, Folder, assert_same_weights, train, with_hook
+from tests.train import TINY, Folder, arguments, assert_same_weights, train, with_hook
 from tests.wandb_tools import read_offline_run
 
 
@@ -153,11 +157,31 @@ def test_points_side_by_side_get_gpus_of_their_own(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_forked_point_has_the_peak_of_a_run_by_itself(tmp_path):
+    sweep(TINY, tmp_path / "out")
+    command = [sys.executable, "-m", "llm_quant", *arguments(tmp_path / "alone")]
+    subprocess.run(command, check=True, capture_output=True)
+    forked, alone = (Folder(tmp_path / each).summary["peak_memory_bytes"] for each in ("out/tiny", "alone"))
+    assert forked == pytest.approx(alone, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_log_that_cannot_be_written_ends_the_sweep(tmp_path, monkeypatch, capsys):
+    def mark(log, text):
+        if text.startswith(local.ENDED):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setattr(local, "mark", mark)
+    sweep(TINY, tmp_path / "out", code=1)
+    assert "No space left" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_points_share_their_imports_and_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")  # a fork would hang, had the imports started OpenMP's threads
     body = """
-import torch
 if step == 1:
     in_parallel = torch.ones(2**20).exp().sum().item() > 0
     print("parent", os.getppid(), "saw", getattr(torch, "left_behind", None), in_parallel)
