@@ -26,12 +26,14 @@ model = dict(model, **{SHAPE})
 _APPENDED = {
     "my_config.py": _SMALL,
     "configs/gpt2_small_fp32.py": _SMALL,
+    "configs/gpt_tiny.py": _SMALL,
     "configs/gpu/gpt2_small.py": _SMALL,
+    "configs/sweeps/ladder.py": 'axes.update(SEED=[1], MAX_STEPS={"short": 2, "long": 4})\n',
     "configs/sweeps/gpu_precision.py": 'axes["SEED"] = [1]\n',
     "configs/sweeps/precision_base.py": _SMALL,
     "configs/sweeps/precision.py": 'axes["SEED"] = [1]\n',
 }
-_SHORTER = {"tune": ["--trials=2", "--pairs=2", "--seconds=0.1", "--keep=compile"]}
+_SHORTER = {"tune": ["--trials=2", "--pairs=2", "--seconds=0.1", "--keep=compile"], "search": ["--budget=24"]}
 
 
 def make_clone(folder, page):
@@ -68,6 +70,8 @@ def scaled_down(command):
         words[at : at + 2] = ["--nproc_per_node=2", f"--master_port={free_port()}"]
     if "--seeds" in words and "sweep" in words:
         words.append("--seeds=1")
+    if "--until-decided" in words:
+        words.append("--max-seeds=3")
     if "--slurm" in words:
         words.append("--dry-run")
     return words + _SHORTER.get(next(iter(command.cli_arguments or ()), None), [])
