@@ -1,9 +1,7 @@
 """The search itself: a baseline, branches off its early steps, and a check on seeds of its own."""
 
 import itertools
-import math
 import shutil
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +17,7 @@ from llm_quant.experiments.search.assignment import ALL, BACKWARD, Assignment, P
 from llm_quant.experiments.search.costs import ModelMemory
 from llm_quant.experiments.search.harms import measure_harms
 from llm_quant.experiments.search.proposal import Forecast, Harms, cheapest
-from llm_quant.experiments.search.task import BASELINE, BRANCHES, CHECK, SEEDS, Task
+from llm_quant.experiments.search.task import BASELINE, BASELINE_SEEDS, BRANCHES, CHECK, SEEDS, Task
 from llm_quant.experiments.sweep.grid import Candidate
 from llm_quant.precision.layers.names import place_of
 from llm_quant.runs.folder import RunFolder
@@ -57,6 +55,7 @@ class Search:
         self._task, self._train, self._tell = task, train, tell
         self._outcome = Outcome(task)
         self._trained: set[Path] = set()
+        self._noise = 0.0
 
     def run(self) -> Outcome:
         task, outcome = self._task, self._outcome
@@ -94,16 +93,18 @@ class Search:
         task = self._task
         # Each stop saves too, so no smaller count is sure to keep the trunk.
         kept = {"SAVE_STEPS": task.trunk_steps, "KEEP_CHECKPOINTS": task.steps}
-        candidates = [task.candidate(BASELINE, seed, kept) for seed in SEEDS]
+        candidates = [task.candidate(BASELINE, seed, kept) for seed in BASELINE_SEEDS]
         self._run(candidates, task.out / BRANCHES)
         runs = [task.out / BRANCHES / each.name for each in candidates]
-        if compare(*runs).baseline.variant.diverged:
+        baseline = compare(*runs).baseline
+        self._noise = baseline.val_loss_sd or 0.0
+        if baseline.variant.diverged:
             raise Diverged("The baseline diverged with no recipe. Lower its rate, and choose another --out.")
         needed = (folder_name(task.trunk_steps), folder_name(task.steps))
         for checkpoint in itertools.chain(*(list_checkpoints(RunFolder(run).checkpoints) for run in runs)):
             if checkpoint.name not in needed:
                 shutil.rmtree(checkpoint)
-        return runs
+        return runs[: len(SEEDS)]
 
     def _usual(self) -> dict[str, Assignment]:
         """What people try by hand. The first two tell the forward products' harm from the backward ones'."""
@@ -145,11 +146,13 @@ class Search:
         return Forecast(self._outcome.harms).fitted(gaps, tolerance / 20)
 
     def _aim(self) -> float:
-        """The largest gap that the final check is likely to show to be within the tolerance."""
-        task, gaps = self._task, [each.branches for each in self._outcome.trials if each.branches]
-        noise = math.sqrt(statistics.fmean([(gap.spread or 0) ** 2 for gap in gaps] or [0]))
-        reserve = _MARGINS * noise * margin(task.check_seeds, CONFIDENCE, task.check_seeds)
-        return max(task.tolerance - reserve, task.tolerance / 4)
+        """The largest gap of a branch whose whole runs the check is likely to find within the tolerance.
+
+        A branch misses the trunk's part of the gap, and most of the noise: that comes from the first steps.
+        """
+        task = self._task
+        reserve = _MARGINS * self._noise * margin(task.check_seeds, CONFIDENCE, task.check_seeds)
+        return max(task.tolerance - reserve, task.tolerance / 3) * (1 - task.trunk_steps / task.steps)
 
     def _propose(self) -> dict[str, Assignment]:
         task, trials = self._task, self._outcome.trials

@@ -25,7 +25,8 @@ from llm_quant.training.check.run import Setup, check_run
 logger = logging.getLogger(__name__)
 
 BASELINE, BRANCHES, CHECK = "baseline", "branches", "check"
-SEEDS = (1, 2)
+SEEDS = (1, 2)  # of the branches
+BASELINE_SEEDS = (*SEEDS, 3, 4)  # the others show how noisy a whole run is
 _OWN_KEYS = {"SEED", "SAVE_STEPS", "KEEP_CHECKPOINTS"}
 
 
@@ -85,7 +86,7 @@ class Task:
 
     @property
     def most_trials(self) -> int:
-        return (self.budget - 3 * self.check_seeds) // len(SEEDS) - 1
+        return (self.budget - 3 * self.check_seeds - len(BASELINE_SEEDS)) // len(SEEDS)
 
     @property
     def tokens_per_param(self) -> float:

@@ -59,7 +59,7 @@ def made_up_search(out, monkeypatch, scale=1, task=None, diverges=lambda candida
 def test_it_beats_the_rule_of_thumb_and_checks_on_new_seeds(tmp_path, monkeypatch):
     outcome, gaps = made_up_search(tmp_path, monkeypatch)
     found, costs = outcome.found, {each.name: each.cost for each in outcome.trials}
-    assert gaps["nvfp4"] > gaps["nvfp4-inner-blocks"] > 0.02 >= gaps[found.name] > 0.01
+    assert gaps["nvfp4"] > gaps["nvfp4-inner-blocks"] > 0.02 >= gaps[found.name] > 0.008
     assert found.cost < costs["nvfp4-backward"] < costs["nvfp4-inner-blocks"]
     assert "forward" not in found.assignment[TOUCHY].products
     assert min(found.check.variant.losses) > 100 and found.check.seed_budget == 8
@@ -77,9 +77,9 @@ def test_it_says_so_when_nothing_is_within_the_tolerance(tmp_path, monkeypatch):
 
 def test_a_choice_that_fails_its_check_gives_way_to_a_safer_one(tmp_path, monkeypatch):
     outcome, gaps = made_up_search(
-        tmp_path, monkeypatch, diverges=lambda run, gap: run.seed > 100 and gap > 0.01
+        tmp_path, monkeypatch, diverges=lambda run, gap: run.seed > 100 and gap > 0.008
     )
-    assert gaps[outcome.found.name] <= 0.01 and outcome.runs <= 48
+    assert gaps[outcome.found.name] <= 0.008 and outcome.runs <= 48
     assert sorted(row["check"] for row in report.rows(outcome))[:2] == ["diverged", "within the tolerance"]
 
 
@@ -146,7 +146,7 @@ if os.environ["WANDB_NAME"] == "int8-seed2": raise OSError("no luck")
     assert main(arguments(out, config=config)) == 1
     with_hook(tmp_path, "pass")
     assert main(arguments(out, config=config)) == 0, logs(out / "branches")
-    assert (logs(out / "branches") + logs(out / "check")).count("== started") == 8 + 3 + 6
+    assert (logs(out / "branches") + logs(out / "check")).count("== started") == 10 + 3 + 6
     assert len(Folder(out / "branches/baseline-seed1").checkpoints) == 2
     assert Folder(out / "branches/int8-seed1").config["branch"]["step"] == 2
     assert set(states(out / "check").values()) == {"finished"}

@@ -94,7 +94,10 @@ if gpc.config.SEED == 3 and not Path({str(tmp_path)!r}, "mended").exists(): rais
 def test_a_search_waits_for_each_of_its_arrays(cluster, tmp_path):
     out = tmp_path / "out"
     assert main(search_arguments(out, "--slurm", "--set=model.depth=1")) == 0, logs(out / "branches")
-    assert [len(read_manifest(out / each).arrays) for each in ("branches", "check")] == [2, 1]
+    assert [len(read_manifest(out / each).arrays) for each in ("branches", "check")] == [
+        2,
+        2,
+    ]  # of four runs at most
     assert '"decoder": "int8"' in (out / "config.py").read_text()
 
 
