@@ -9,7 +9,8 @@ from llm_quant.experiments.compare.table import rounded, size
 from llm_quant.experiments.compare.trends import FLAT, GROWS, REACH, Trend
 from llm_quant.experiments.compare.variants import grouped
 
-_IN_THE_ANSWER = 3  # names in one list
+_IN_THE_ANSWER = 2  # names in a list that is cut short
+_TRENDS_IN_FULL = 4
 
 
 def answer(comparison: Comparison) -> str:
@@ -81,7 +82,13 @@ def advice(comparison: Comparison) -> list[str]:
         lines.append(f"Soonest to the baseline's loss, by an estimate: {ranked}.")
     if unsettled := [each for each in comparison.results if each.is_open]:
         lines.append(f"More seeds are needed for a verdict: {some(map(_with_seeds, unsettled))}.")
-    return lines + [_on_trend(each) for each in comparison.trends]
+    trends = sorted(comparison.trends, key=lambda each: (each.verdict == FLAT, -abs(each.slope.mean)))
+    lines += map(_on_trend, trends[:_TRENDS_IN_FULL])
+    for (verdict, axis), rest in grouped(trends[_TRENDS_IN_FULL:], lambda t: (t.verdict, t.axis)).items():
+        slopes = some(f"{each.name} ({each.slope.mean:+.4f})" for each in rest)
+        verb = "show no trend" if verdict == FLAT else verdict.removesuffix("s")
+        lines.append(f"Other gaps that {verb} with {axis}, in nats a doubling: {slopes}.")
+    return lines
 
 
 def _with_time(result: Result, comparison: Comparison) -> str:

@@ -71,7 +71,7 @@ def _by_interest(comparison: Comparison, rest: Iterable[Result]) -> list[Result]
     """For plots that cannot name all: the baseline, the recommended and the diverged go first."""
     chosen = comparison.recommendation
     diverged = [result for result in comparison.results if result.variant.diverged][:2]
-    first = [comparison.baseline, chosen.fastest, chosen.smallest, *diverged]
+    first = [comparison.baseline, chosen.fastest, chosen.smallest, *comparison.by_time[:1], *diverged]
     return list({each.label: each for each in (*first, *rest) if each}.values())
 
 

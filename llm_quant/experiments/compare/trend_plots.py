@@ -60,7 +60,8 @@ def _curve(result: Result, kind: str) -> Curve:
 
 
 def gap_by_scale(comparison: Comparison) -> Figure | None:
-    names = list(dict.fromkeys(each.name for each in comparison.trends))
+    steepest_first = sorted(comparison.trends, key=lambda each: -abs(each.slope.mean))
+    names = list(dict.fromkeys(each.name for each in steepest_first))
     colours = dict(zip(names, LINES[1:], strict=False))
     if not (panels := grouped((t for t in comparison.trends if t.name in colours), lambda each: each.axis)):
         return None

@@ -92,7 +92,7 @@ def test_a_planted_trend_is_recovered_on_each_axis(tmp_path):
     assert size.slope.low < -0.005 < size.slope.high and length.slope.low < 0.01 < length.slope.high
     assert length.at(4 * length.largest).mean == pytest.approx(planted(4, 320), abs=0.003)
     assert answer(found).endswith("the gap of fp4 grows with tokens.")
-    assert "Extrapolated to 4 times" in advice(found)[-1]
+    assert "Extrapolated to 4 times" in advice(found)[-2]
     assert "extrapolation" in draw_plots(found)["trend"] and "the gap over scale" in to_html(found)
     assert json.loads(to_json(found))["trends"][1]["slope"] == length.slope.mean
 
