@@ -119,8 +119,6 @@ class Server(ThreadingHTTPServer):
         if "sweep(" in query:
             sweep = {"id": "s", "name": "s", "state": "RUNNING", "config": self.sweep, "runs": {"edges": []}}
             return {"project": {"sweep": sweep}}
-        if "RunStoppedStatus" in query:
-            return {"project": {"run": {"stopped": self.is_stop_pressed}}}
         if "upsertBucket" in query:
             return {"upsertBucket": {"bucket": self._upsert(variables), "inserted": True}}
         if "RunResumeStatus" in query:
@@ -195,6 +193,7 @@ class _Handler(BaseHTTPRequestHandler):
             answer = {"data": self.server.graphql(request["query"], request.get("variables") or {})}
         elif self.path.endswith("/file_stream"):
             self.server.stream(self.path.split("/")[-2], json.loads(body))
+            answer = {"stopped": self.server.is_stop_pressed}
         else:
             status = 404
         data = json.dumps(answer).encode()

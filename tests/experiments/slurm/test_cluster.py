@@ -171,6 +171,7 @@ def test_a_cancelled_or_diverged_job_stays_out(cluster, tmp_path):
     assert Folder(out / "calm").checkpoints and logs(out).count("== started") == 2
 
 
+@pytest.mark.full
 def test_wandbs_stop_button_ends_the_job(cluster, tmp_path, monkeypatch):
     out = tmp_path / "out"
     with Server() as server:
