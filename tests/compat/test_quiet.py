@@ -81,6 +81,7 @@ ARGUMENTS = {
     "run": ["--nproc_per_node=2", "-m", "llm_quant", "train", *CONFIG],
     "prepare": [TEXT, "--tokenizer=bytes", "--out=tokens"],
     "eval": ["run", f"--data={TEXT}", "--max-windows=2"],
+    "sensitivity": ["run", f"--data={TEXT}", "--quantization=nvfp4"],
     "generate": ["run", "--prompt=a"],
     "export": ["run", "exported"],
     "plan": CONFIG,
@@ -90,6 +91,7 @@ ARGUMENTS = {
     "sweep": [TINY, CONFIG[1], "--out=sweep"],
     "status": ["run"],
     "compare": ["run", "--html=report.html"],
+    "search": [*CONFIG, "--set=EVAL_BATCHES=10", "--recipes=int8", "--tolerance=0.5", "--out=search"],
     "parse-log": [TEXT],
 }
 

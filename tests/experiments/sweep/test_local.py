@@ -156,7 +156,7 @@ def test_points_side_by_side_get_gpus_of_their_own(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_forked_point_has_the_peak_of_a_run_by_itself(tmp_path):
     sweep(TINY, tmp_path / "out")
     command = [sys.executable, "-m", "llm_quant", *arguments(tmp_path / "alone")]
