@@ -244,7 +244,8 @@ def _partition(
     if isinstance(inner, LowLevelZeroPlugin):
         options = inner.zero_optim_kwargs
         return ZeroPartition(held, exchange, inner.stage, options.get("dp_process_group"), options)
-    if isinstance(inner, HybridParallelPlugin) and inner.zero_stage:
+    trains = any(shard.param.requires_grad for shard in held)  # a pipeline's stage may be all frozen
+    if isinstance(inner, HybridParallelPlugin) and inner.zero_stage and trains:
         return ZeroPartition(held, exchange, inner.zero_stage, inner.dp_group, inner.zero_config)
     if isinstance(wrapped.module, DistributedDataParallel):
         return ReplicaPartition(held, exchange, wrapped.module)

@@ -104,7 +104,7 @@ class ZeroPartition(Partition):
             published = self._codec.decode(
                 self._codec.encode(self._codec.to_rows(bucket.values())), held.dtype
             )
-            if ((held != published) & published.isfinite()).any():
+            if not ((held == published) | ~published.isfinite()).all():
                 raise InputError(
                     "A weight was written to while communication.weights has the model hold rounded values, "
                     "and that would spoil the exact ones. Have every rank change or load weights inside "
