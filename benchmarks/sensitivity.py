@@ -36,11 +36,14 @@ def rank_correlation(first: list[float], second: list[float]) -> float:
 
 @torch.no_grad()
 def plant_outlier(model: Model, block: int) -> None:
-    """The model computes what it did, but one input of the block's MLP is 200 times as large."""
+    """The model computes what it did, but one input in 16 of the block's MLP is 200 times as large.
+
+    A single one would spoil only its own block of scales, which costs a block-scaled recipe little.
+    """
     planted = model.blocks[block]
-    planted.norm2.weight[3] *= 200
-    planted.norm2.bias[3] *= 200
-    planted.mlp.linear_1.weight[:, 3] /= 200
+    planted.norm2.weight[::16] *= 200
+    planted.norm2.bias[::16] *= 200
+    planted.mlp.linear_1.weight[:, ::16] /= 200
 
 
 def main() -> None:
