@@ -1,12 +1,13 @@
 """`sensitivity`, against scoring each layer by itself."""
 
 import json
+import math
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.sensitivity import one_at_a_time, rank_correlation
+from benchmarks.sensitivity import one_at_a_time
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.main import main
 from llm_quant.inference.load import load_model
@@ -31,17 +32,15 @@ def layers(capsys):
     return layers
 
 
-def test_costs_agree_with_scoring_one_layer_at_a_time(run, layers):
-    found = layers(run, "nvfp4")
-    costs, windows = (
-        [each["cost"] for each in found],
-        torch.tensor(list(TEXT.read_bytes()[:4096])).view(-1, 16),
-    )
-    scored = one_at_a_time(
-        load_model(open_pretrained(str(run))), [each["name"] for each in found], "nvfp4", windows
-    )
+# By value: most of a tiny model's layers cost next to nothing, so their order is chance.
+@pytest.mark.parametrize(("recipe", "error"), [("int8", 0.15), ("nvfp4", 0.5)])
+def test_costs_agree_with_scoring_one_layer_at_a_time(run, layers, recipe, error):
+    found, model = layers(run, recipe), load_model(open_pretrained(str(run)))
+    windows = torch.tensor(list(TEXT.read_bytes()[:4096])).view(-1, 16)
+    scored = one_at_a_time(model, [each["name"] for each in found], recipe, windows)
+    costs = [each["cost"] for each in found]
     assert len(found) == 8 and costs == sorted(costs, reverse=True)
-    assert rank_correlation(costs, scored) >= 0.8 and sum(costs) == pytest.approx(sum(scored), rel=0.3)
+    assert math.dist(costs, scored) < error * math.hypot(*scored)
 
 
 @pytest.mark.parametrize("block", [0, 1])
