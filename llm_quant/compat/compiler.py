@@ -50,3 +50,27 @@ def mend_loop_fusion() -> None:
         return is_fused
 
     node.check_outer_fusion_loop_level_attr = restoring
+
+
+@functools.cache
+def mend_loop_splitting() -> None:
+    """Inductor splits a CPU loop over `i // 32` in two, and drops what is left after the last whole 32.
+
+    A row that ends inside a block of scales would then end in whatever the memory held.
+    """
+    from torch._inductor.codegen import cpp
+    from torch.utils._sympy.functions import FloorDiv
+
+    scheduling: Any = cpp.CppScheduling
+    split = scheduling.try_loop_split
+
+    def has_remainder(node: Any) -> bool:
+        body = node.node.get_default_sizes_body()[1]
+        indices = (each for each in body.indexing_exprs.values() if hasattr(each, "find"))
+        divisions = (division.args for index in indices for division in index.find(FloorDiv))
+        return any(body.var_ranges.get(index, 0) % divisor != 0 for index, divisor in divisions)
+
+    def splitting_evenly(self: Any, nodes: list) -> list:
+        return nodes if any(map(has_remainder, nodes)) else split(self, nodes)
+
+    scheduling.try_loop_split = splitting_evenly

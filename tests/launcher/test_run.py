@@ -200,7 +200,7 @@ def test_a_second_ctrl_c_kills_ranks_that_do_not_stop(tmp_path):
         family = await_ranks(job, tmp_path)
         wait_until(lambda: terminal.type(b"\x03") or job.poll() is not None)
     assert_all_end(family)
-    assert job.returncode == 1
+    assert job.returncode in (1, -signal.SIGINT)  # one more Ctrl-C may meet it as it exits
 
 
 @pytest.mark.full

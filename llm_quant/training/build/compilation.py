@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from llm_quant.compat.compiler import mend_loop_fusion
+from llm_quant.compat.compiler import mend_loop_fusion, mend_loop_splitting
 from llm_quant.errors import first_line
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
@@ -47,6 +47,7 @@ def inductor_options(device: torch.device) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if device.type == "cpu":
         mend_loop_fusion()
+        mend_loop_splitting()
         # PyTorch's own random numbers are the faster ones, and drop what the plain path would.
         options["fallback_random"] = True
         # A kernel is written for a number of threads, which only as an option is part of its cache key.
