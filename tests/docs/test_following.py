@@ -85,7 +85,8 @@ def test_the_example_of_the_plugin_learns(ranks, capsys):
     run_ranks(run_script, ranks, str(ROOT / "examples/own_loop.py"))
     output = capsys.readouterr().out
     assert "decoder: stored as bf16, recipe int8" in output
-    assert output.count("step ") == 8 // ranks and float(output.split("loss ")[-1].split(",")[0]) < 3.5
+    step, loss = re.findall(r"step +(\d+)/\d+ +loss ([\d.]+)", output)[-1]
+    assert int(step) == 80 // ranks and float(loss) < 3.5
 
 
 @pytest.mark.slow
