@@ -29,7 +29,7 @@ _APPENDED = {
     "configs/gpt_tiny.py": _SMALL,
     "configs/gpu/gpt2_small.py": _SMALL,
     "configs/sweeps/ladder.py": 'axes.update(SEED=[1], MAX_STEPS={"short": 2, "long": 4})\n',
-    "configs/sweeps/gpu_precision.py": 'axes["SEED"] = [1]\n',
+    "configs/sweeps/gpu_precision.py": 'settings = {}\naxes["SEED"] = [1]\n',
     "configs/sweeps/precision_base.py": _SMALL,
     "configs/sweeps/precision.py": 'axes["SEED"] = [1]\n',
 }
