@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError
 from llm_quant.experiments.compare import Comparison, Result, compare
-from llm_quant.experiments.compare.caveats import labels, some
+from llm_quant.experiments.compare.caveats import labels
+from llm_quant.experiments.compare.comparison import no_such_baseline
 from llm_quant.experiments.compare.variants import Variant, grouped
 from llm_quant.experiments.sweep.grid import Candidate
 
@@ -37,10 +38,7 @@ def until_decided(
     if len(waiting) < 2:
         raise InputError("There is only one variant, and so no verdict to decide. Add another to the sweep.")
     if (baseline := judging.get("baseline")) is not None and baseline not in waiting:
-        raise InputError(
-            f"There is no variant {baseline!r} to be the baseline.{did_you_mean(baseline, waiting)} "
-            f"There are: {some(waiting)}."
-        )
+        raise no_such_baseline(baseline, list(waiting))
     seeds = list(dict.fromkeys(each.seed for each in candidates))
     done: dict[str, Candidate] = {}
     due = [each for each in candidates if each.seed in seeds[:first]]

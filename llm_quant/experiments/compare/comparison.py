@@ -130,9 +130,12 @@ def _named(variants: list[Variant], name: str) -> Variant:
     for variant in variants:
         if any(os.path.realpath(run.path) == folder for run in (*variant.runs, *variant.repeats)):
             return variant
-    known = sorted(variant.label for variant in variants)
+    raise no_such_baseline(name, sorted(variant.label for variant in variants))
+
+
+def no_such_baseline(name: str, known: list[str]) -> InputError:
     hint = did_you_mean(name, known)
-    raise InputError(f"There is no variant {name!r} to be the baseline.{hint} There are: {some(known)}.")
+    return InputError(f"There is no variant {name!r} to be the baseline.{hint} There are: {some(known)}.")
 
 
 def _plainness(variant: Variant) -> int:

@@ -1,6 +1,7 @@
 """What a pick saves in a layer, as a share of the baseline's cost. All of it is estimated, never timed."""
 
 import abc
+import functools
 import itertools
 import re
 
@@ -72,15 +73,10 @@ class MatmulTime(Costs):
         self._plain = self._peak_of(spec.decoder_dtype)
         others = spec.flops_per_token(setup.config.seq_length) - 6 * head
         self._total = others / self._plain + 6 * head / self._peak_of(spec.head_dtype)
-        self._gains: dict[tuple[str, str], float] = {}
+        self._gain = functools.cache(lambda name, product: 1 / self._plain - 1 / self._peak_in(name, product))
 
     def saving(self, layer: str, pick: Pick) -> float:
-        for product in pick.products:
-            if (pick.recipe, product) not in self._gains:
-                self._gains[pick.recipe, product] = 1 / self._plain - 1 / self._peak_in(pick.recipe, product)
-        return (
-            self._flops[layer] * sum(self._gains[pick.recipe, each] for each in pick.products) / self._total
-        )
+        return self._flops[layer] * sum(self._gain(pick.recipe, each) for each in pick.products) / self._total
 
     def _peak(self, precision: str) -> float:
         return peak_tflops(self._gpu, {precision: 1}) or 0

@@ -9,6 +9,7 @@ from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.data import RULES
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS
+from llm_quant.experiments.search.assignment import ALL
 from llm_quant.experiments.search.proposal import Harms
 from llm_quant.inference.load import load_model
 from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
@@ -44,10 +45,9 @@ def measure_harms(runs: list[Path], recipes: list[str], windows: torch.Tensor) -
             for each in sensitivities(model, parse_quantization(name), batches, lambda _: None):
                 errors = ((error or 0) ** 2 for error in (each.grad_input_error, each.grad_weight_error))
                 found[name].setdefault(each.name, []).append((each.second_order, *errors))
-    products = ("forward", "grad_input", "grad_weight")
     return {
         name: {
-            layer: dict(zip(products, map(statistics.fmean, zip(*by_run, strict=True)), strict=True))
+            layer: dict(zip(ALL, map(statistics.fmean, zip(*by_run, strict=True)), strict=True))
             for layer, by_run in layers.items()
         }
         for name, layers in found.items()
