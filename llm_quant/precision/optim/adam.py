@@ -50,6 +50,8 @@ class Adam(Optimizer):
             raise InputError("Adam's moments take eight_bit or four_bit, and not both.")
         self.decoupled, self.update, self.seed, self.compiled = decoupled, update, seed, compiled
         self.moment_bits = 8 if eight_bit else 4 if four_bit else None
+        if self.moment_bits:
+            self.revision = 2
         self.labels = {}  # seed a tensor's rounding; its position does by default
 
     @property

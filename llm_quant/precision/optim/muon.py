@@ -66,6 +66,7 @@ class Muon(Adam):
     """
 
     name = "Muon"
+    revision = 2
     is_elementwise = steps_in_parts = False
     takes_matrices = True
     unpack_state = staticmethod(_unpacked)

@@ -27,6 +27,7 @@ class Optimizer(torch.optim.Optimizer):
     """`step(closure, grad_factor)` multiplies the gradients in fp32, to unscale and clip without rounding."""
 
     name = "optimizer"
+    revision = 1  # of its arithmetic: it rises whenever the same settings come to give other updates
     updates: tuple[str, ...] = UPDATES  # those that it offers
     is_elementwise = False  # so a flat shard gets the update that the whole tensor would
     takes_matrices = False  # it has a rule of its own for `matrices`, and is elementwise on the rest

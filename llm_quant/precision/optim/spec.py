@@ -62,6 +62,11 @@ class OptimizerSpec:
         """Its name in a run's identity."""
         return getattr(self.factory, "__name__", self.name)
 
+    @property
+    def revision(self) -> int:
+        """Runs whose revisions differ were trained by different arithmetic, though their settings agree."""
+        return self.sample.revision
+
     @functools.cached_property
     def sample(self) -> Optimizer:
         """One on a small matrix, to ask what the run's will do."""
