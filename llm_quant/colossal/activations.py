@@ -40,7 +40,7 @@ class SavedActivations:
 
     def __init__(self, model: nn.Module, quantizer: Quantizer | None, are_reused: bool = False) -> None:
         """They `are_reused` if a step may go backward twice."""
-        self._model, self._quantizer, self._are_reused = model, quantizer, are_reused
+        self._model, self.quantizer, self._are_reused = model, quantizer, are_reused
         self._shapes = {param.shape for param in model.parameters()}
         # A checkpointed block keeps only its input. What it recomputes is soon used, and stays exact.
         self._is_checkpointed = getattr(getattr(model, "spec", None), "checkpoint", False) or getattr(
@@ -53,13 +53,31 @@ class SavedActivations:
         self._counts: list[int] | None = None
         self._head_shape: torch.Size | None = None  # while a head runs
         self._has_warned = False
-        if (quantizer, are_reused) != SavedActivations._compiled_for:  # the compiler would not notice
-            SavedActivations._compiled_for = (quantizer, are_reused)
+        self._drop_stale_compiled_code()
+
+    def _drop_stale_compiled_code(self) -> None:
+        """The compiler does not notice that its code packs in another way than is now wanted."""
+        if (self.quantizer, self._are_reused) != SavedActivations._compiled_for:
+            SavedActivations._compiled_for = (self.quantizer, self._are_reused)
             torch.compiler.reset()
 
     @property
     def are_packed(self) -> bool:
-        return self._quantizer is not None
+        return self.quantizer is not None
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """Passes inside it pack nothing. Run them uncompiled, since compiled code would still pack."""
+        quantizer, self.quantizer = self.quantizer, None
+        try:
+            yield
+        finally:
+            self.quantizer = quantizer
+
+    def stop_packing(self) -> None:
+        """Keep activations exact from now on. Call it between steps, and outside `unpacked`."""
+        self.quantizer = None
+        self._drop_stale_compiled_code()
 
     def watch(self, wrapper: nn.Module) -> None:
         self._wrapper = wrapper
@@ -98,17 +116,18 @@ class SavedActivations:
         with contextlib.ExitStack() as stack:
             if self._are_reused:
                 stack.enter_context(keeping_saved_tensors())
-            if self._quantizer is not None and not self._is_checkpointed:
+            if self.quantizer is not None and not self._is_checkpointed:
                 stack.enter_context(recomputing_attention())
-                stack.enter_context(packing_when_compiled(self._quantizer, self._shapes))
+                stack.enter_context(packing_when_compiled(self.quantizer, self._shapes))
             yield
 
     def _enter(self, *_: Any) -> None:
         if not torch.is_grad_enabled():
             return
         self._stack.enter_context(self.running())
-        if self._quantizer is not None or self._counts is not None:
-            self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._keep, _Kept.__call__))
+        if self.quantizer is not None or self._counts is not None:
+            keep = torch.compiler.disable(self._keep)  # it may be called between two compiled regions
+            self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, _Kept.__call__))
 
     def _leave(self, wrapper: nn.Module, inputs: Any, outputs: Any) -> None:
         self._stack.close()
@@ -121,11 +140,7 @@ class SavedActivations:
             self._counts.append(sum(sizes.values()))
 
     def _keep(self, tensor: torch.Tensor) -> _Kept:
-        if (
-            self._quantizer is None
-            or not saved.is_worth_packing(tensor)
-            or not autograd.is_activation(tensor)
-        ):
+        if self.quantizer is None or not saved.is_worth_packing(tensor) or not autograd.is_activation(tensor):
             return self._as_it_is(tensor)
         if is_from_unseen_attention(tensor) and not self._has_warned:
             self._has_warned = True
@@ -133,7 +148,7 @@ class SavedActivations:
                 "Warning: the model has scaled_dot_product_attention under a name of its own, so packing "
                 "makes its gradients less exact. Call it as F.scaled_dot_product_attention."
             )
-        kept = _Kept([], autograd.recomputation(tensor) or self._pack(self._quantizer, tensor))
+        kept = _Kept([], autograd.recomputation(tensor) or self._pack(self.quantizer, tensor))
         autograd.note_packed(tensor, weakref.ref(kept))
         return kept
 

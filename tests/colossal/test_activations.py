@@ -156,6 +156,25 @@ def test_compiled_packing_is_the_plain_one_with_a_ragged_last_block_too(columns)
     torch.testing.assert_close(unpacked, quantizer.quantize(x).dequantize())
 
 
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_packing_can_be_paused_and_stopped(is_compiled):
+    def gradients():
+        model.zero_grad()
+        optimizer.backward(boosted(IDS, IDS))
+        return all_gradients(model)
+
+    exact = one_pass(Own, None)[1]
+    torch.manual_seed(0)
+    boosted, optimizer = boost(model := Own(), "int4")
+    with optimizer.activations.unpacked():
+        assert gradients().equal(exact) and not optimizer.activations.are_packed
+    if is_compiled:
+        model.blocks[0].mlp.compile()
+    assert relative_error(gradients(), exact) > 1e-3 and optimizer.activations.are_packed
+    optimizer.activations.stop_packing()
+    assert relative_error(gradients(), exact) < 1e-5 and not optimizer.activations.are_packed
+
+
 def test_the_count_is_of_what_the_backward_pass_frees():
     """Per token, a block keeps 16 widths, and the rest is the head's input and the log-probabilities."""
     expected = IDS.numel() * 4 * ((2 * 16 + 1) * WIDTH + VOCABULARY)
