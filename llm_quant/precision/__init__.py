@@ -1,5 +1,6 @@
 """Number formats, quantized matmuls and weight updates. Imports without ColossalAI."""
 
+from llm_quant.compat.miscompilations import mend_compiler
 from llm_quant.precision.formats.format import Format
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.rotation import Hadamard
@@ -28,3 +29,5 @@ __all__ = [
     "describe_precision",
     "recipe",
 ]
+
+mend_compiler()

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from llm_quant.compat.compiler import mend_loop_fusion, mend_loop_splitting
 from llm_quant.errors import first_line
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
@@ -46,8 +45,6 @@ def _trial_failure(device: torch.device) -> str | None:
 def inductor_options(device: torch.device) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if device.type == "cpu":
-        mend_loop_fusion()
-        mend_loop_splitting()
         # PyTorch's own random numbers are the faster ones, and drop what the plain path would.
         options["fallback_random"] = True
         # A kernel is written for a number of threads, which only as an option is part of its cache key.
@@ -56,10 +53,7 @@ def inductor_options(device: torch.device) -> dict[str, Any]:
 
 
 def compile_blocks(model: Model, device: torch.device) -> None:
-    """Blocks, which share one compilation, and the loss. Run them under `compiler_settings`.
-
-    Not the embeddings, which torch 2.5 miscompiles for one thread.
-    """
+    """Compile the blocks, which share one graph, and the loss. Run them under `compiler_settings`."""
     options = inductor_options(device)
     for block in model.blocks:
         block.compile(dynamic=False, options=options)
