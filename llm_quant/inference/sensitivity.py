@@ -11,7 +11,7 @@ and another ĝ. The squares are taken position by position, which leaves far les
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,9 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from llm_quant.models.head import Head, next_labels
+from llm_quant.models.head import CHUNK_LOGITS, Head, next_labels
 from llm_quant.models.protocol import Model
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_transposed
+from llm_quant.precision.layers.matmuls import LinearMatmuls
 from llm_quant.precision.layers.modules import embedding, linear
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.recipes.recipe import Recipe
@@ -60,21 +61,47 @@ class _Watched:
     def see(self, module: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
         x = inputs[0].detach()
         with torch.no_grad():
-            if is_embedding(module):
-                rounded = embedding(x, self.weight, None, self.recipe)
-            else:
-                rounded = linear(x, self.weight, getattr(module, "bias", None), self.recipe)
-        self.calls.append(_Call(x, rounded - output.detach(), torch.zeros_like(output, requires_grad=True)))
+            change = self.rounded_output(x) - output
+        self.calls.append(_Call(x, change, torch.zeros_like(output, requires_grad=True)))
         return output + self.calls[-1].tap
 
-    def measure_backward(self, x: torch.Tensor, grad: torch.Tensor) -> None:
+    def rounded_output(self, x: torch.Tensor) -> torch.Tensor:
+        if is_embedding(self.module):
+            return embedding(x, self.weight, None, self.recipe)
+        return linear(x, self.weight, getattr(self.module, "bias", None), self.recipe)
+
+    def measure_backward(self, x: torch.Tensor, grad: torch.Tensor, targets: torch.Tensor) -> None:
+        """`grad` is the mean loss's gradient at the layer's output."""
         x, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
         operands = [each.detach().requires_grad_() for each in (x, self.weight)]
         rounded = torch.autograd.grad(linear(operands[0], operands[1], None, self.recipe), operands, grad)
+        self.record_errors(rounded, x, grad)
+
+    def record_errors(self, rounded: Sequence[torch.Tensor], x: torch.Tensor, grad: torch.Tensor) -> None:
         self.found.grad_input_error, self.found.grad_weight_error = (
             float((ours - exact).norm() / exact.norm().clamp(min=1e-30))
             for ours, exact in zip(rounded, (grad @ self.weight, grad.T @ x), strict=True)
         )
+
+
+class _WatchedHead(_Watched):
+    """A head that computes the loss. It rounds in chunks of tokens, and may keep the targets' terms exact."""
+
+    def rounded_output(self, x: torch.Tensor) -> torch.Tensor:
+        matmuls = LinearMatmuls(self.weight, self.recipe)
+        rows = matmuls.round_straight_through(x.flatten(0, -2))
+        chunks = rows.split(max(1, CHUNK_LOGITS[x.device.type] // len(self.weight)))
+        return torch.cat([matmuls.fprop(chunk) for chunk in chunks]).unflatten(0, x.shape[:-1])
+
+    def measure_backward(self, x: torch.Tensor, grad: torch.Tensor, targets: torch.Tensor) -> None:
+        """The loss takes its gradient from the rounded logits, so the exact products start from those too."""
+        x = x.flatten(0, -2)
+        logits = self.rounded_output(x).requires_grad_()
+        (grad,) = torch.autograd.grad(F.cross_entropy(logits, targets), logits)
+        del logits
+        head = Head(nn.Parameter(self.weight.detach()), self.weight.dtype)
+        head.recipe, rows = self.recipe, x.detach().requires_grad_()
+        self.record_errors(torch.autograd.grad(head(rows, targets), (rows, head.weight)), x, grad)
 
 
 def sensitivities(
@@ -86,7 +113,7 @@ def sensitivities(
     """Worst first. The model has no recipe of its own. The backward products see only the first batch."""
     layers = QuantizableLayers(model.requires_grad_(False))
     watched = [
-        _Watched(layers.modules[layer], recipe, Sensitivity(layer.name, recipe.name))
+        _watch(model, layers.modules[layer], layer.name, recipe)
         for layer, recipe in layers.choose(quantization).items()
         if recipe is not None
     ]
@@ -104,6 +131,11 @@ def sensitivities(
     return sorted((each.found for each in watched), key=lambda each: -each.cost)
 
 
+def _watch(model: Model, module: nn.Module, name: str, recipe: Recipe) -> _Watched:
+    computes_loss = module is model.head and not model.spec.footprint.holds_logits
+    return (_WatchedHead if computes_loss else _Watched)(module, recipe, Sensitivity(name, recipe.name))
+
+
 def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_backward: bool) -> None:
     logits, targets = model(ids).flatten(0, 1).float(), next_labels(ids).flatten()
     drawn = _drawn(logits.detach()).masked_fill(targets == Head.IGNORE, Head.IGNORE)
@@ -115,7 +147,7 @@ def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_ba
     for (each, call), grad in zip(calls, real, strict=True):
         each.found.cost += float((grad * call.change).sum())
         if with_backward and grad.numel() and not is_embedding(each.module):
-            each.measure_backward(call.x, grad)
+            each.measure_backward(call.x, grad / ids[:, 1:].numel(), targets)
     del real
     for (each, call), grad in zip(
         calls, gradients(F.cross_entropy(logits, drawn, reduction="sum")), strict=True

@@ -1,5 +1,6 @@
 """`sensitivity`, against scoring each layer by itself."""
 
+import copy
 import json
 import math
 
@@ -11,6 +12,10 @@ from benchmarks.sensitivity import one_at_a_time
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.main import main
 from llm_quant.inference.load import load_model
+from llm_quant.inference.sensitivity import sensitivities
+from llm_quant.models.head import CHUNK_LOGITS
+from llm_quant.precision import apply_quantization
+from llm_quant.precision.recipes.built_in import recipe
 from tests.train import TEXT, train
 
 
@@ -68,6 +73,45 @@ def test_backward_errors_follow_the_format_and_each_part_gets_its_recipe(run, la
     assert "blocks.0.mlp.linear_1" not in found and found["embed.word_embeddings"]["grad_input_error"] is None
     for key in ("grad_input_error", "grad_weight_error"):
         assert 0 < found["blocks.0.attn.dense"][key] < 0.05 < found["blocks.1.attn.dense"][key] < 0.4
+
+
+def training_gradients(model, ids, name, recipe):
+    """Those of one layer's input and weight, from the loss as training computes it."""
+    model = copy.deepcopy(model).requires_grad_()
+    model.head.weight = torch.nn.Parameter(model.head.weight.clone())  # apart from the embedding's
+    apply_quantization(model, {name: recipe})
+    layer, inputs = model.get_submodule(name), []
+
+    def tap(_, args):
+        inputs.append(args[0].clone())
+        return inputs[0], *args[1:]
+
+    layer.register_forward_pre_hook(tap)
+    loss = model(ids, ids)
+    return torch.autograd.grad(loss, (inputs[0], layer.weight))
+
+
+@pytest.mark.parametrize("name", ["int8", "fp8", "fp8_rowwise", "mxfp8", "nvfp4"])
+def test_every_product_agrees_with_what_training_computes(run, monkeypatch, name):
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 128 * 256)
+    model, ids = (
+        load_model(open_pretrained(str(run))),
+        torch.tensor(list(TEXT.read_bytes()[:1024])).view(-1, 16),
+    )
+    backward = recipe(name, forward=False, rounding="nearest")
+    for found in sensitivities(model, {"blocks.1": backward, "head": backward}, [ids], lambda _: None):
+        exact, rounded = (training_gradients(model, ids, found.name, each) for each in (None, backward))
+        errors = [
+            float((ours - plain).norm() / plain.norm()) for ours, plain in zip(rounded, exact, strict=True)
+        ]
+        assert [found.grad_input_error, found.grad_weight_error] == pytest.approx(errors, rel=0.01), (
+            found.name
+        )
+
+    (head,) = sensitivities(model, {"head": recipe(name)}, [ids], lambda _: None)
+    plain = model(ids, ids)
+    apply_quantization(model, {"head": name})
+    assert head.cost == pytest.approx(float(model(ids, ids) - plain), abs=0.3 * head.second_order + 1e-6)
 
 
 def test_the_table_has_a_map_and_bad_input_gets_a_message(run, capsys):
