@@ -23,7 +23,7 @@ from llm_quant.experiments.compare import compare
 from llm_quant.experiments.compare.results import SAME, UNDECIDED
 
 CONFIG = Path(__file__).parents[1] / "configs/sweeps/precision_base.py"
-TINY = ["--set=BATCH_SIZE=1", "--set=SEQ_LENGTH=16", "--set=model.hidden_size=24"]
+TINY = ["--set=MAX_STEPS=200", "--set=SEQ_LENGTH=16", "--set=model.hidden_size=24"]
 LUCK, NOISE, GAP = 0.1, 0.005, 0.02  # nats: what a seed does to all variants, and to each alone
 SEEDS = range(5)
 

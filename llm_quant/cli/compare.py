@@ -31,7 +31,11 @@ _STYLES = {"good": "green", "poor": "yellow", "bad": "red", "": ""}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="run folders, or folders that hold them")
-    add("--baseline", metavar="NAME", help="the variant or run folder to judge against (default: plain fp32)")
+    add(
+        "--baseline",
+        metavar="NAME",
+        help="the variant or run folder to judge against (default: the plainest)",
+    )
     add_number(parser, "--tolerance NATS", "the loss a recommendation may give up", TOLERANCE, least=0.0)
     add_number(parser, "--confidence P", "the level of the intervals", CONFIDENCE, least=0.0)
     add("--json", action="store_true", help="print one JSON object instead of the table")

@@ -74,7 +74,9 @@ def _precision(model: Any) -> str:
 
     parts = describe_precision(model, model.head.weight.device.type)
     named = [
-        f"{part.component} {part.recipe or part.computed} ({'native' if part.native else 'emulated'})"
+        f"{part.component} {part.recipe or part.computed}"
+        + ("" if part.names == "all" else f" in {part.names}")
+        + f" ({'native' if part.native else 'emulated'})"
         for part in parts
         if part.recipe or part.computed != "fp32"
     ]

@@ -51,13 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         with RunFolder(out).locked():
             task.state.write()
             outcome = Search(task, runner.finish, say).run()
-            source = report.config_source(outcome)
-            if not (out / CONFIG).exists():
-                write_text(out / CONFIG, source)
-            elif (out / CONFIG).read_bytes() != source.encode():
-                print_notice(
-                    f"{out / CONFIG} has been changed, and is left alone. The report has what was found."
-                )
+            _write_config(out / CONFIG, report.config_source(outcome))
             write_text(out / REPORT, report.to_html(outcome))
     if rows := report.rows(outcome):
         table = new_table(list(rows[0]), report.NUMERIC)
@@ -68,3 +62,13 @@ def run(arguments: argparse.Namespace) -> int:
     if outcome.found:
         say(f"To train it: llm-quant train --config {shlex.quote(str(out / CONFIG))}")
     return 0
+
+
+def _write_config(path: Path, source: str) -> None:
+    """Mends the import of a config whose folder has moved, but never replaces a user's edit."""
+    from llm_quant.experiments.written import without_import
+
+    if path.exists() and without_import(path.read_text("utf-8", "replace")) != without_import(source):
+        print_notice(f"{path} differs from what was found, and is left alone. The report has that.")
+    else:
+        write_text(path, source)

@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.inference.load import load_model
     from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
     from llm_quant.precision.layers.apply import QuantizableLayers
+    from llm_quant.precision.layers.reach import warn_of_unreached_weights
     from llm_quant.precision.recipes.choices import parse_quantization_flags
     from llm_quant.training.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
@@ -56,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     torch.manual_seed(0)  # for the tokens that are drawn, and stochastic rounding
     model = load_model(source)
+    warn_of_unreached_weights(model, quantization)
     keep_freed_memory(model.head.weight.device)
     with progress_bar("Measuring", count) as advance:
         layers = sensitivities(model, quantization, windows.split(max(1, BATCH_TOKENS // window)), advance)

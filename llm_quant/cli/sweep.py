@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--until-decided", action="store_true", help="add seeds where a verdict is open")
     most = f"with it, the most for a variant (default: {_MAX_SEEDS})"
     add_number(parser, "--max-seeds N", most, least=FIRST_LOOK)
-    add("--baseline", metavar="NAME", help="with it, the variant to judge against (default: plain fp32)")
+    add("--baseline", metavar="NAME", help="with it, the variant to judge against (default: the plainest)")
     add_number(parser, "--tolerance NATS", f"with it, the loss to give up (default: {TOLERANCE})", least=0.0)
     add_number(parser, "--confidence P", f"with it, the intervals' level (default: {CONFIDENCE})", least=0.0)
     sweeper.add_arguments(parser)

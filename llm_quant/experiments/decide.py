@@ -49,6 +49,10 @@ def until_decided(
     while due:
         train(due, out)
         done |= {each.name: each for each in due}
+        if baseline is not None:  # by its latest run, since one with since-edited hooks is another variant
+            judging["baseline"] = str(
+                out / [each.name for each in waiting[baseline] if each.name in done][-1]
+            )
         comparison = compare(*(out / name for name in done), **judging)
         wanted, unsettled = set(), list(filter(is_open, comparison.results))
         for result in unsettled:
@@ -59,4 +63,6 @@ def until_decided(
         due = [each for each in candidates if each.name in wanted - done.keys()]
         if unsettled:
             tell(f"{'Still open' if due else 'Open, with no seed left to add'}: {labels(unsettled)}.")
+    if short := [each for each in comparison.results if each.is_short and each.is_within is None]:
+        tell(f"Too short for a verdict, which takes more steps and not more seeds: {labels(short)}.")
     return comparison

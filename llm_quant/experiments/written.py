@@ -3,6 +3,7 @@
 import ast
 import keyword
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from llm_quant.config.overrides import Override
 from llm_quant.config.source import run_source
 from llm_quant.errors import InputError
 from logging_hooks.redaction import holds_secret
+
+_IMPORT = r"\A(from [\w.]+ import \*|(.*\n){4}globals\(\).*)\n"  # either form of `_import`
 
 
 def config_text(base: Path, given: Sequence[str], tuned: Sequence[str], out: Path) -> str:
@@ -30,6 +33,11 @@ def config_text(base: Path, given: Sequence[str], tuned: Sequence[str], out: Pat
             f"A --set holds a secret, which must not be written to {out}. Read it from os.environ."
         )
     return "\n".join([_import(base, out), "", *lines, ""])
+
+
+def without_import(text: str) -> str:
+    """Returns a written config without its way to the base, which depends on where both lie."""
+    return re.sub(_IMPORT, "", text, count=1)
 
 
 def _without_chance(before: Any, after: Any, again: Any) -> Any:

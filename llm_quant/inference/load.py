@@ -10,6 +10,7 @@ from llm_quant.models.protocol import Model
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.layers.apply import QuantizableLayers
 from llm_quant.precision.layers.history import load_histories
+from llm_quant.precision.layers.reach import warn_of_unreached_weights
 from llm_quant.precision.recipes.choices import Choice
 
 
@@ -32,6 +33,7 @@ def load_model(
         apply_quantization(model, source.quantization)
         load_histories(QuantizableLayers(model).histories(), source.histories)
     apply_quantization(model, quantization)
+    warn_of_unreached_weights(model, quantization)
     device = _device()
     weights = final_weights(source, model)
     if model.head_names()[0] in weights:

@@ -33,7 +33,10 @@ _APPENDED = {
     "configs/sweeps/precision_base.py": _SMALL,
     "configs/sweeps/precision.py": 'axes["SEED"] = [1]\n',
 }
-_SHORTER = {"tune": ["--trials=2", "--pairs=2", "--seconds=0.1", "--keep=compile"], "search": ["--budget=24"]}
+_SHORTER = {
+    "tune": ["--trials=2", "--pairs=2", "--seconds=0.1", "--keep=compile"],
+    "search": ["--budget=24", "--set=MAX_STEPS=50", "--set=model.hidden_size=16"],
+}
 
 
 def make_clone(folder, page):

@@ -15,26 +15,26 @@ from llm_quant.experiments.sweep.grid import Candidate
 from llm_quant.experiments.sweep.manifest import Manifest, read_manifest
 from tests.experiments.compare.folders import write_run
 from tests.experiments.sweeps import states, sweep, write_sweep
-from tests.train import TINY
+from tests.train import TINY, train
 
 # Each variant's gap, and the noise in it.
 LAWS = {"fp32": (0, 0), "clear": (0, 0.0001), "bad": (0.5, 0.001), "noisy": (0, 0.006), "edge": (0.02, 0.005)}
 
 
-def made_up(rounds, candidates, out):
+def made_up(rounds, steps, candidates, out):
     rounds.append([each.name for each in candidates])
     for each in candidates:
         if not (out / each.name).exists():
             loss = 2 + each.seed + random.Random(each.name).gauss(*LAWS[each.variant])
             recipe = None if each.variant == "fp32" else each.variant
-            write_run(out / each.name, loss, seed=each.seed, recipe=recipe)
+            write_run(out / each.name, loss, seed=each.seed, recipe=recipe, steps=steps)
     Manifest(out, seed_budget=10).write()
 
 
-def decide(out):
+def decide(out, steps=50):
     candidates = [Candidate(f"{name}-seed{n}", TINY, (), None, seed=n) for n in range(1, 11) for name in LAWS]
     rounds = []
-    return until_decided(candidates, out, functools.partial(made_up, rounds), 3, print), rounds
+    return until_decided(candidates, out, functools.partial(made_up, rounds, steps), 3, print), rounds
 
 
 def test_seeds_go_only_to_open_verdicts_and_to_their_baseline(tmp_path):
@@ -43,6 +43,13 @@ def test_seeds_go_only_to_open_verdicts_and_to_their_baseline(tmp_path):
     assert 3 < seeds.pop("noisy") < 10 and seeds == {"fp32": 10, "clear": 3, "bad": 3, "edge": 10}
     assert [each.label for each in found.results if each.is_open] == ["edge"]
     assert decide(tmp_path)[1] == rounds
+
+
+def test_short_runs_get_no_verdict_and_no_further_seeds(tmp_path, capsys):
+    found, rounds = decide(tmp_path, steps=24)
+    assert len(rounds) == 1 and [each.label for each in found.recommendation.within] == ["fp32"]
+    assert found["clear"].verdict == "too short to tell" and found["bad"].is_within is False
+    assert "more steps and not more seeds: " in capsys.readouterr().out
 
 
 def test_compare_keeps_the_wider_intervals_however_the_runs_are_named(tmp_path):
@@ -95,6 +102,7 @@ def test_a_real_sweep_stops_where_it_has_decided_and_resumes(tmp_path, monkeypat
     axes = {"p": {"fp32": {}, "int8": {"quantization": "int8"}, "idle": {"optimizer.lr": 1e-9}}, "SEED": [7]}
     file, out = write_sweep(tmp_path, f"axes = {axes}"), tmp_path / "out"
     flags = ["--until-decided", "--max-seeds=4", "--tolerance=0", "--baseline=fp32", "--set=EVAL_BATCHES=10"]
+    flags += [f"--set=INIT_FROM={train(tmp_path / 'start', {'MAX_STEPS': 1}).path}", "--set=MAX_STEPS=50"]
     manifest = sweep(file, out, *flags, "--set=SPLIT=8,2")
     expected = [f"{name}-seed{n}" for name in ("fp32", "int8", "idle") for n in (7, 8, 9)]
     assert states(out) == dict.fromkeys([*expected, "fp32-seed10", "int8-seed10"], "finished")

@@ -1,6 +1,7 @@
 """`status`, `compare` and `read_state` tell the same facts of every kind of folder."""
 
 import fcntl
+import functools
 import json
 import pkgutil
 import shutil
@@ -15,10 +16,12 @@ from llm_quant.experiments.compare import compare, to_json
 from llm_quant.experiments.sweep.manifest import Array, Manifest, Point
 from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.state import read_state
-from tests.experiments.compare.folders import edit, write_run
+from tests.experiments.compare import folders
+from tests.experiments.compare.folders import edit
 from tests.experiments.sweeps import status
 
 # Each state in the words of `status` and of `compare`, where those are not its own.
+write_run = functools.partial(folders.write_run, steps=10)
 WORDS = {
     "not started": ("pending", "not started"),
     "queued": ("queued", "not started"),

@@ -3,7 +3,7 @@
 from llm_quant.experiments.compare.caveats import labels, some
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.intervals import MOST_ADDED
-from llm_quant.experiments.compare.results import Result, memory_measure
+from llm_quant.experiments.compare.results import TOO_SHORT, Result, memory_measure
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, TRAFFIC
 from llm_quant.experiments.compare.table import rounded, size
 from llm_quant.experiments.compare.trends import FLAT, GROWS, REACH, Trend
@@ -16,11 +16,14 @@ _TRENDS_IN_FULL = 4
 def answer(comparison: Comparison) -> str:
     """One sentence on the loss, and one on time and scale if there is something to say."""
     baseline, others = comparison.baseline, comparison.at_own_scale[1:]
-    judged = [each for each in others if each.is_within is not None or each.is_open]
+    judged = [each for each in others if each.is_within is not None or each.is_open or each.is_short]
     if not judged or not baseline.variant.losses:
         return f"There is no answer yet: no result can be judged against {baseline.label}."
-    within, beyond, undecided = (
-        [each.label for each in judged if each.is_within is state] for state in (True, False, None)
+    names = grouped(
+        judged, lambda each: TOO_SHORT if each.is_within is None and each.is_short else each.is_within
+    )
+    within, beyond, undecided, short = (
+        [each.name_with_share for each in names.get(state, ())] for state in (True, False, None, TOO_SHORT)
     )
     near = f"within {comparison.tolerance:g} nats of {baseline.label}"
     parts = [f"{_listed(within, 'is', 'are')} {near}" if within else f"nothing is shown to be {near}"]
@@ -32,6 +35,8 @@ def answer(comparison: Comparison) -> str:
         )
     if undecided:
         parts.append(f"{_listed(undecided, 'needs', 'need')} more seeds")
+    if short:
+        parts.append(f"{_listed(short, 'was', 'were')} trained too briefly to tell")
     trained = baseline.tokens_per_param
     first = f"At {rounded(trained)} tokens a parameter" if trained else "In these runs"
     text = f"{first}, {'; '.join(parts)}."
@@ -121,7 +126,7 @@ def _fastest(comparison: Comparison) -> str:
         return "none, since no such variant has a speed that can be ranked on the baseline's hardware."
     ratio = _ratio(best, comparison.baseline, SPEED) if comparison.baseline.has_own_speed else ""
     tied = f" As fast, within the spread of seeds: {labels(ties)}." if ties else ""
-    return f"{best.label}. It runs at {best.cost(SPEED):,.0f} tokens/s{ratio}.{tied}"
+    return f"{best.name_with_share}. It runs at {best.cost(SPEED):,.0f} tokens/s{ratio}.{tied}"
 
 
 def _smallest(comparison: Comparison) -> str:
@@ -134,7 +139,7 @@ def _smallest(comparison: Comparison) -> str:
     state = f", with {best.bytes_per_param:.1f} bytes per parameter" if best.bytes_per_param else ""
     emulated = " It is emulated here." if best.native is False else ""
     tied = f" About as small: {labels(ties)}." if ties else ""
-    return f"{best.label}. {takes} {amount}{state}.{emulated}{tied}"
+    return f"{best.name_with_share}. {takes} {amount}{state}.{emulated}{tied}"
 
 
 def _quietest(comparison: Comparison) -> str:

@@ -5,6 +5,7 @@ A caveat is a sentence about one variant or run. Each is given once, followed by
 
 from collections.abc import Iterable, Iterator
 
+from llm_quant.experiments.compare.length import why_too_short
 from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS, Result, is_barely_validated
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, UNKNOWN, VALIDATION, visible
 from llm_quant.experiments.compare.variants import describe_history, grouped
@@ -131,6 +132,9 @@ def _of_loss(result: Result, baseline: Result) -> Iterator[str]:
             f"Validated on {variant.example.validated_tokens:,} tokens, and a verdict takes "
             f"{FEWEST_VALIDATED_TOKENS:,}. Set VAL_DATA, or raise EVAL_BATCHES or SPLIT's second share"
         )
+    if result.is_short:
+        needed = variant.example.needed_steps or baseline.variant.example.needed_steps or 0
+        yield f"Too short to show a gap in full, so not recommended ({why_too_short(needed)})"
     if " v1" in variant.example.precision:
         yield "Trained under a recipe's first definition (v1), not the published one (see CHANGELOG.md)"
     if not variant.example.is_start_known:
@@ -156,6 +160,11 @@ def _of_costs(result: Result, baseline: Result) -> Iterator[str]:
     }
     for what in (what for what in is_known if not is_known[what]):
         yield f"No {what} on record, so left out of the rankings that need it"
+    if dropped := result.variant.dropped:
+        yield (
+            f"Went on without {' and '.join(dropped)} after a failed check against the plain path, "
+            "so not ranked by speed or memory"
+        )
     if result.host_bound:
         yield "The GPU waited for Python, so not ranked by speed. Raise BATCH_SIZE, and leave COMPILE on"
     if result.costs[SPEED] and result.native is False and result.native_recipe:

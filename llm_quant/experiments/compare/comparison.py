@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
 from llm_quant.experiments.compare.equal_loss import EqualLoss, Ratio, equal_loss, fall_of
+from llm_quant.experiments.compare.precision import PLAIN_FP32
 from llm_quant.experiments.compare.results import Result, judge, memory_measure
 from llm_quant.experiments.compare.runs import SPEED, TRAFFIC, UNKNOWN, find_runs
 from llm_quant.experiments.compare.scales import baselines_by_scale, scale_of
@@ -18,7 +19,6 @@ from llm_quant.runs.identity import HISTORY
 TOLERANCE = 0.02  # nats per token: 2% of the perplexity
 CONFIDENCE = 0.95
 _SAME_PEAK = 0.02
-_PLAIN = ("fp32", "bf16/fp32", "fp16/fp32", "bf16", "fp16")  # without a recipe, the most precise first
 
 
 @dataclass(frozen=True)
@@ -138,11 +138,6 @@ def no_such_baseline(name: str, known: list[str]) -> InputError:
     return InputError(f"There is no variant {name!r} to be the baseline.{hint} There are: {some(known)}.")
 
 
-def _plainness(variant: Variant) -> int:
-    precision = variant.example.precision
-    return _PLAIN.index(precision) if precision in _PLAIN else len(_PLAIN)
-
-
 def _default_baseline(variants: list[Variant]) -> Variant:
     # Never by loss: the best of several would be lucky, and make all the others look worse.
     return min(
@@ -150,9 +145,9 @@ def _default_baseline(variants: list[Variant]) -> Variant:
         key=lambda each: (
             each.origin is not None,
             not each.losses,
-            _plainness(each),
+            each.example.roundings,
+            each.example.recipe_share or 0,
             bool(each.settings.get(HISTORY)),
-            bool(each.settings.get("TF32")),
             each.label not in ("baseline", "fp32"),
             bool(each.diverged),
             -len(each.losses),
@@ -165,7 +160,7 @@ def _default_baseline(variants: list[Variant]) -> Variant:
 def _on_choice(results: list[Result]) -> list[str]:
     """Where the default baseline, the first of these, is not the obvious one."""
     chosen = results[0].variant
-    candidates = sum(not _plainness(each.variant) for each in results if each.variant.losses)
+    candidates = sum(each.variant.example.roundings == PLAIN_FP32 for each in results if each.variant.losses)
     if len(results) == 1 or candidates == 1 or not chosen.losses:
         return []
     reason = f"{candidates:,} variants are" if candidates else "No variant with a result is"
@@ -174,8 +169,10 @@ def _on_choice(results: list[Result]) -> list[str]:
 
 def _recommend(results: list[Result], baseline: Result) -> Recommendation:
     within = [each for each in results if each.is_within]
-    undecided = [each for each in results if each.is_within is None and each.gap and not each.unlike]
-    ranked = [each for each in within if each.hardware == baseline.hardware != UNKNOWN]
+    undecided = [each for each in results if each.is_within is None and each.is_open]
+    ranked = [
+        each for each in within if each.hardware == baseline.hardware != UNKNOWN and not each.variant.dropped
+    ]
     fast = _leaders([each for each in ranked if each.has_own_speed], SPEED, sign=-1)
     # A small model's peak is mostly the process's own, and varies. The size of its state does not.
     small = _leaders(ranked, memory_measure(results), sign=1, slack=_SAME_PEAK)

@@ -92,7 +92,7 @@ def equal_loss(result: Result, baseline: Result, fall: Fall | None) -> EqualLoss
     gap = result.gap
     if fall is None or gap is None or gap.low is None or gap.high is None or result.unlike:
         return None
-    if result.variant.has_failed_to_learn or abs(gap.mean) > _MOST_DOUBLINGS * fall.nats:
+    if result.is_short or result.variant.has_failed_to_learn or abs(gap.mean) > _MOST_DOUBLINGS * fall.nats:
         return None
     ends = [end / nats for end in (gap.low, gap.high) for nats in (fall.low, fall.high)]
     tokens = Ratio(*(2 ** min(each, 64) for each in (gap.mean / fall.nats, min(ends), max(ends))))

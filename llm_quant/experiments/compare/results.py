@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from llm_quant.experiments.compare.intervals import Gap, paired_gap, seeds_to_add
+from llm_quant.experiments.compare.precision import percent
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKNOWN, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.scales import scale_of
 from llm_quant.experiments.compare.variants import Variant
@@ -15,12 +16,14 @@ from llm_quant.runs.identity import HISTORY
 BASELINE, SAME, TOO_FEW = "baseline", "no measurable difference", "too few seeds to tell"
 IMPORTED = "not comparable: imported log"
 UNDECIDED, TOO_FEW_TOKENS = "undecided", "too few validation tokens to tell"
+TOO_SHORT = "too short to tell"
 FEWEST_VALIDATED_TOKENS = 500
 # Where a variant differs from the baseline in one of these, a gap would measure that and not its settings.
 _NOT_COMPARABLE = {
     "data": "other data",
     "start": "other starting weights",
     "history": "changed in mid-run",
+    "packing": "stopped packing activations",
     "validation": "other validation text",
     "scale": "no baseline of its size and length",
 }
@@ -39,6 +42,7 @@ class Result:
     unlike: tuple[str, ...]  # where it is no fair match for the baseline
     is_comparable: bool  # whether its loss can still stand beside the baseline's
     is_within: bool | None  # the tolerance, with its whole interval. None if the runs cannot tell
+    is_short: bool  # it or its baseline trained so briefly that only a gap above 0 counts
     is_open: bool  # more seeds could settle its verdict, or whether it is within the tolerance
     more_seeds: int | None  # about so many
     seed_budget: int | None  # that its interval allows for
@@ -54,6 +58,12 @@ class Result:
         return self.variant.label
 
     @property
+    def name_with_share(self) -> str:
+        """Returns the label, which is often a recipe's name, and says if that covers part of the decoder."""
+        share = self.variant.example.recipe_share or 1
+        return f"{self.label} (on {percent(share)} of the decoder)" if share < 1 else self.label
+
+    @property
     def tokens_per_param(self) -> float | None:
         run = self.variant.example
         return run.tokens / run.params if run.tokens and run.params else None
@@ -61,7 +71,7 @@ class Result:
     @property
     def has_own_speed(self) -> bool:
         """Whether its speed is the format's, and can be ranked."""
-        return bool(self.native) and not self.host_bound
+        return bool(self.native) and not self.host_bound and not self.variant.dropped
 
     def cost(self, name: str) -> float | None:
         """`name` is a rate, step_time_s or a kind of bytes, as in `COSTS`."""
@@ -99,9 +109,11 @@ def judge(
     is_comparable = _NOT_COMPARABLE.keys().isdisjoint(unlike)
     if losses and variant is not baseline and is_comparable and not is_barely_validated(variant):
         gap = paired_gap(variant.losses, baseline.losses, confidence, budget)
-    verdict = _verdict(variant, baseline, gap, unlike, tolerance)
-    is_within = _is_within(variant, baseline, None if unlike else gap, tolerance)
-    is_open = bool(gap and not unlike and (is_within is None or (is_within and verdict == UNDECIDED)))
+    is_short = bool(gap and (variant.example.needed_steps or baseline.example.needed_steps))
+    verdict = _verdict(variant, baseline, gap, unlike, tolerance, is_short)
+    is_within = _is_within(variant, baseline, None if unlike else gap, tolerance, is_short)
+    is_unsettled = is_within is None or (is_within and verdict == UNDECIDED)
+    is_open = bool(gap and not unlike and not is_short and is_unsettled)
     if gap and is_open:
         more_seeds = seeds_to_add(gap, functools.partial(is_decided, tolerance), confidence, budget)
     hardware = _timed_runs(baseline)[0].hardware
@@ -117,6 +129,7 @@ def judge(
         unlike=unlike,
         is_comparable=is_comparable,
         is_within=is_within,
+        is_short=is_short,
         is_open=is_open,
         more_seeds=more_seeds,
         seed_budget=budget,
@@ -149,6 +162,7 @@ def _unlike(variant: Variant, baseline: Variant) -> tuple[str, ...]:
     differs = {
         "start": ours["INIT_FROM"] != theirs["INIT_FROM"],
         "history": ours[HISTORY] != theirs[HISTORY],
+        "packing": variant is not baseline and "SAVED_ACTIVATIONS" in (*variant.dropped, *baseline.dropped),
         "validation": ours[VALIDATION] != theirs[VALIDATION],
         "tokens": variant.example.tokens != baseline.example.tokens,
     }
@@ -164,18 +178,27 @@ def is_decided(tolerance: float, low: float, high: float) -> bool:
     return low > tolerance or high < 0 or (-tolerance <= low and high <= tolerance)
 
 
-def _is_within(variant: Variant, baseline: Variant, gap: Gap | None, tolerance: float) -> bool | None:
+def _is_within(
+    variant: Variant, baseline: Variant, gap: Gap | None, tolerance: float, is_short: bool
+) -> bool | None:
     if variant.has_failed_to_learn:
         return False
     if variant is baseline and variant.losses:
         return True
     if gap is None or gap.low is None or gap.high is None:
         return None
-    return True if gap.high <= tolerance else False if gap.low > tolerance else None
+    if gap.low > tolerance:
+        return False
+    return True if gap.high <= tolerance and not is_short else None
 
 
 def _verdict(
-    variant: Variant, baseline: Variant, gap: Gap | None, unlike: tuple[str, ...], tolerance: float
+    variant: Variant,
+    baseline: Variant,
+    gap: Gap | None,
+    unlike: tuple[str, ...],
+    tolerance: float,
+    is_short: bool,
 ) -> str:
     if variant.diverged:
         count = len(variant.runs)
@@ -193,6 +216,8 @@ def _verdict(
         return f"not comparable: {reason}"
     if is_barely_validated(variant):
         return TOO_FEW_TOKENS
+    if is_short and not (gap and gap.low is not None and gap.low > 0):
+        return TOO_SHORT
     if gap is None or gap.low is None or gap.high is None:
         return TOO_FEW
     if gap.low <= 0 <= gap.high:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import os
 import re
@@ -14,12 +13,20 @@ from typing import Any
 
 from llm_quant.errors import InputError, counted
 from llm_quant.experiments.compare.history import History, read_history
+from llm_quant.experiments.compare.length import steps_for_a_verdict
+from llm_quant.experiments.compare.precision import (
+    UNKNOWN_ROUNDINGS,
+    Roundings,
+    describe,
+    recipe_share,
+    roundings_of,
+)
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, read_manifest
 from llm_quant.experiments.sweep.status import known_tasks, with_queue
 from llm_quant.runs.folder import Metadata, RunFolder, number, section
 from llm_quant.runs.identity import STARTING_WEIGHTS, variant_settings
 from llm_quant.runs.log import SWEEP_FILE
-from llm_quant.runs.stages import all_parts, stage_names, stages_with_trunks
+from llm_quant.runs.stages import all_parts, stage_names
 from llm_quant.runs.state import State, read_state
 from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
 
@@ -55,14 +62,18 @@ class Run:
     seed: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # what makes its variant; empty if unreadable
     precision: str = UNKNOWN
+    roundings: Roundings = UNKNOWN_ROUNDINGS
+    recipe_share: float | None = None  # of the decoder's parameters; None without a recipe there
     stage_names: list[str] = field(default_factory=list)  # of the stretches of one precision
     native: bool | None = None
     native_recipe: bool = False  # whatever the dtype around its matmuls is
     host_bound: bool = False
+    dropped: tuple[str, ...] = ()  # the fast paths that it gave up, since they failed its check
     hardware: str = UNKNOWN
     data: str = UNKNOWN
     params: float | None = None
     tokens: float | None = None  # that it is to train on
+    needed_steps: int | None = None  # for a verdict, if it is to train for fewer
     validated_tokens: float | None = None  # that a validation predicts
     is_start_known: bool = True  # false where only the name of its starting weights is on record
     steps: float | None = None  # that it has done
@@ -206,14 +217,19 @@ def _read_metadata(run: Run, metadata: Metadata) -> None:
         run.settings[VALIDATION] = f"{windows:,} windows of {length:,} tokens"
     run.params = number(metadata.get("params"))
     run.data = visible(f"{data.get('source', UNKNOWN)}, tokenizer {data.get('tokenizer', UNKNOWN)}")
-    with contextlib.suppress(KeyError, TypeError):
+    with contextlib.suppress(KeyError, TypeError, ArithmeticError):
         factors = (metadata["schedule"]["steps"], metadata["global_batch"], metadata["seq_length"])
         run.tokens = math.prod(map(float, factors)) if all(map(number, factors)) else None
+        if run.tokens and run.params:
+            steps, is_pretrained = factors[0], bool(run.settings["INIT_FROM"])
+            needed = steps_for_a_verdict(run.params, run.tokens / steps, is_pretrained)
+            run.needed_steps = needed if steps < needed else None
     with contextlib.suppress(KeyError, TypeError, ValueError):
         run.hardware = visible(_hardware(metadata["devices"])) or UNKNOWN
     with contextlib.suppress(KeyError, TypeError, AttributeError):
         if parts := all_parts(metadata):
-            run.precision = visible(_precision_over_time(metadata))
+            run.precision = visible(describe(metadata, run.settings))
+            run.roundings, run.recipe_share = roundings_of(metadata, run.settings), recipe_share(metadata)
             run.stage_names = stage_names(metadata)
             run.native = all(part["native"] is True for part in parts)
             run.native_recipe = {part["native"] for part in parts if part["recipe"]} == {True}
@@ -227,23 +243,11 @@ def _hardware(devices: list[dict[str, Any]]) -> str:
     return " + ".join(f"{count} × {kind}" if count > 1 else kind for kind, count in sorted(kinds.items()))
 
 
-def _precision_over_time(metadata: Metadata) -> str:
-    alike = itertools.groupby(stages_with_trunks(metadata), lambda stage: _precision(stage["precision"]))
-    starts = [(text, next(stages)["first_step"]) for text, stages in alike]
-    return ", then ".join(text if step == 1 else f"{text} after step {step - 1:,}" for text, step in starts)
-
-
-def _precision(parts: list[dict[str, Any]]) -> str:
-    """Such as `fp32`, or `int8 on bf16`."""
-    stored = "/".join(sorted({part["stored"] for part in parts}))
-    recipes = "/".join(dict.fromkeys(part["recipe"] for part in parts if part["recipe"]))
-    return f"{recipes} on {stored}" if recipes else stored
-
-
 def _read_summary(run: Run, summary: dict[str, Any]) -> None:
     run.costs = {key: value for key in COSTS if (value := number(summary.get(key))) and value > 0}
     if all(part in run.costs for part in _MODEL_PARTS):
         run.costs[MODEL_MEMORY] = sum(run.costs[part] for part in _MODEL_PARTS)
+    run.dropped = tuple(map(visible, section(summary, "dropped_fast_paths")))
     run.host_bound = summary.get("host_bound") is True
     run.loss, val_loss = number(summary.get("loss")), number(summary.get("val_loss"))
     if run.state == "finished" and val_loss is None:

@@ -8,6 +8,8 @@ _OF_PRECISION = (
     "WEIGHT_UPDATE",
     "TF32",
     "optimizer.type",
+    "optimizer.eight_bit",
+    "optimizer.four_bit",
     "layout.communication",
     "DATA",  # and these would make it another experiment
     "TOKENIZER",

@@ -4,6 +4,7 @@ from typing import Any
 
 from llm_quant.experiments.compare.comparison import Comparison
 from llm_quant.experiments.compare.equal_loss import FROM_CURVE, FROM_LENGTHS
+from llm_quant.experiments.compare.precision import percent
 from llm_quant.experiments.compare.results import UNDECIDED, Result
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, SPEED, TRAFFIC, UNKNOWN
 
@@ -62,6 +63,8 @@ def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
         "more_seeds": result.more_seeds,
         **_with_interval("extra_tokens", equal and [each - 1 for each in equal.tokens]),
         **_with_interval("time_to_loss", time),
+        "recipe_share": variant.example.recipe_share,
+        "needed_steps": variant.example.needed_steps,
     }
 
 
@@ -77,8 +80,14 @@ def cells(comparison: Comparison) -> list[dict[str, str]]:
         hidden.append("sent/step")
     if len({result.tokens_per_param for result in comparison.results} - {None}) < 2:
         hidden.append("tokens/param")
+    if not _has_partial_recipes(comparison):
+        hidden.append("quantized")
     hidden += [column for column in ESTIMATE_COLUMNS if all(row[column] == ABSENT for row in rows)]
     return [{column: text for column, text in row.items() if column not in hidden} for row in rows]
+
+
+def _has_partial_recipes(comparison: Comparison) -> bool:
+    return any((result.variant.example.recipe_share or 1) < 1 for result in comparison.results)
 
 
 def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
@@ -101,6 +110,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
         "variant": result.label,
         "seeds": ABSENT if origin else seeds,
         "tokens/param": rounded(row["tokens_per_param"]) if row["tokens_per_param"] else ABSENT,
+        "quantized": percent(row["recipe_share"]) if row["recipe_share"] else ABSENT,
         "last loss": show("last_loss", "{:.4f}"),
         "val. loss": show("val_loss", "{:.4f}") + spread,
         "gap": show("gap", "{:+.4f}"),
@@ -164,6 +174,8 @@ def legend(comparison: Comparison) -> list[str]:
         lines.append(
             "Model memory is weights, gradients, optimizer state and saved activations, on one rank."
         )
+    if _has_partial_recipes(comparison):
+        lines.append("Quantized is the share of the decoder's parameters that a recipe reaches.")
     if comparison.has_traffic:
         lines.append("Sent/step is what the busiest rank sends to the others in a step.")
     if any(each.verdict == UNDECIDED for each in results):
@@ -171,6 +183,7 @@ def legend(comparison: Comparison) -> list[str]:
     causes = {
         "emulated": any(each.native is False and each.costs[SPEED] for each in results),
         "bound by the host": any(each.host_bound for each in results),
+        "that of a fallback": any(each.variant.dropped for each in results),
     }
     if cause := " or ".join(name for name, applies in causes.items() if applies):
         lines.append(f"A speed in parentheses is {cause}: it is not the format's, and is not ranked.")

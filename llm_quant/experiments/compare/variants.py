@@ -47,6 +47,10 @@ class Variant:
         return sum(run.state == "diverged" for run in self.runs)
 
     @property
+    def dropped(self) -> list[str]:
+        return sorted({path for run in self.runs for path in run.dropped})
+
+    @property
     def has_failed_to_learn(self) -> bool:
         return bool(self.diverged) or any(run.problem == "worse than guessing" for run in self.runs)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from llm_quant.experiments.compare.results import TOO_SHORT
 from llm_quant.experiments.compare.table import ABSENT, rounded
 from llm_quant.experiments.drawing import (
     BLUE,
@@ -32,6 +33,8 @@ def answer(outcome: Outcome) -> str:
     if not task.recipes:
         return f"Nothing beats the baseline: none of these recipes saves any {measure}."
     trained = f"at {rounded(task.tokens_per_param)} tokens a parameter"
+    if task.steps < task.needed_steps:
+        return f"There is no verdict: {trained}, the runs are too short to show a gap."
     if found is None or found.check is None or (gap := found.check.gap) is None:
         is_open = any(each.check and each.check.is_within is None for each in outcome.trials)
         hint = " The check ran out of seeds: try a larger --budget, in another --out." if is_open else ""
@@ -63,6 +66,8 @@ def _row(trial: Trial) -> dict[str, str]:
     check = trial.check
     gap = check.gap if check else None
     verdicts = {True: "within the tolerance", False: "beyond it" if gap else "diverged", None: "undecided"}
+    if check and check.is_short:
+        verdicts[None] = TOO_SHORT
     return {
         "assignment": trial.name,
         "estimated cost": f"{trial.cost:.3f}",

@@ -2,16 +2,17 @@
 
 import itertools
 import shutil
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_quant.checkpoints.stored import folder_name, list_checkpoints
 from llm_quant.errors import Diverged
-from llm_quant.experiments.compare import Gap, Result, compare
+from llm_quant.experiments.compare import Gap, Result, paired_gap
 from llm_quant.experiments.compare.comparison import CONFIDENCE
 from llm_quant.experiments.compare.intervals import FIRST_LOOK, margin
-from llm_quant.experiments.compare.runs import MODEL_MEMORY
+from llm_quant.experiments.compare.runs import MODEL_MEMORY, find_runs
 from llm_quant.experiments.decide import until_decided
 from llm_quant.experiments.search.assignment import ALL, BACKWARD, Assignment, Pick, as_setting, from_json
 from llm_quant.experiments.search.costs import ModelMemory
@@ -48,6 +49,16 @@ class Outcome:
     harms: Harms = field(default_factory=dict)
     found: Trial | None = None
     runs: int = 0
+
+
+def _losses(folders: Iterable[Path]) -> dict[int, float] | None:
+    """Returns validation losses by seed, or None if a run diverged.
+
+    They only steer the search, so a hook that was repaired between two seeds does not set those apart.
+    """
+    runs = find_runs(folders)
+    losses = {run.seed or 0: run.val_loss for run in runs if run.val_loss is not None}
+    return losses if len(losses) == len(runs) else None
 
 
 class Search:
@@ -96,10 +107,9 @@ class Search:
         candidates = [task.candidate(BASELINE, seed, kept) for seed in BASELINE_SEEDS]
         self._run(candidates, task.out / BRANCHES)
         runs = [task.out / BRANCHES / each.name for each in candidates]
-        baseline = compare(*runs).baseline
-        self._noise = baseline.val_loss_sd or 0.0
-        if baseline.variant.diverged:
+        if (losses := _losses(runs)) is None:
             raise Diverged("The baseline diverged with no recipe. Lower its rate, and choose another --out.")
+        self._noise = statistics.stdev(losses.values())
         needed = (folder_name(task.trunk_steps), folder_name(task.steps))
         for checkpoint in itertools.chain(*(list_checkpoints(RunFolder(run).checkpoints) for run in runs)):
             if checkpoint.name not in needed:
@@ -131,11 +141,12 @@ class Search:
             for name, each in assignments.items()
         ]
         self._run(candidates, folder)
-        results = compare(*trunks.values(), *(folder / each.name for each in candidates), baseline=BASELINE)
+        baseline = _losses(trunks.values()) or {}
         for name, assignment in assignments.items():
-            trial = Trial(name, assignment, task.costs.of(assignment), results[name].gap)
+            losses = _losses(folder / each.name for each in candidates if each.variant == name)
+            trial = Trial(name, assignment, task.costs.of(assignment), paired_gap(losses or {}, baseline))
             self._outcome.trials.append(trial)
-            loss = f"{trial.branches.mean:+.4f} nats" if trial.branches else results[name].verdict
+            loss = f"{trial.branches.mean:+.4f} nats" if trial.branches else "diverged"
             self._tell(f"{name}: {loss}, at an estimated {trial.cost:.3f} of the cost.")
 
     def _forecast(self) -> Forecast:
@@ -207,7 +218,8 @@ class Search:
         )
         if comparison.baseline.variant.diverged:
             raise Diverged("The baseline diverged on a new seed. Lower its rate, and choose another --out.")
-        trial.check = comparison[trial.name]
+        own = [each for each in comparison.results if each.variant.example.name == trial.name]
+        trial.check = max(own, key=lambda each: each.gap.pairs if each.gap else 0)
         ours, theirs = trial.check.cost(MODEL_MEMORY), comparison.baseline.cost(MODEL_MEMORY)
         trial.measured_memory = ours / theirs if ours and theirs else None
         trial.saves_nothing = isinstance(task.costs, ModelMemory) and (trial.measured_memory or 0) >= 1

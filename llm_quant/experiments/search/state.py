@@ -16,7 +16,8 @@ class State:
     def __init__(self, out: Path, asked: dict[str, Any]) -> None:
         self._file = out / "search.json"
         self._content: dict[str, Any] = {"search_format": FORMAT, "asked": asked}
-        if not self._file.exists():
+        self.is_new = not self._file.exists()
+        if self.is_new:
             for name in [name for name in (CONFIG, REPORT) if (out / name).exists()]:
                 raise InputError(f"{out / name} is not a search's, and would be replaced. Change --out.")
             return

@@ -11,7 +11,9 @@ import torch
 from llm_quant import notices
 from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, counted
+from llm_quant.experiments.compare.length import steps_for_a_verdict, why_too_short
+from llm_quant.experiments.compare.table import rounded
 from llm_quant.experiments.search.costs import Costs, MatmulTime, ModelMemory
 from llm_quant.experiments.search.harms import validation_windows
 from llm_quant.experiments.search.state import CONFIG, State
@@ -78,6 +80,7 @@ class Task:
             "config": point.signature,
         }
         self.state = State(self.out, asked)
+        self._check_length()
 
     @property
     def check_seeds(self) -> int:
@@ -89,14 +92,34 @@ class Task:
         return (self.budget - 3 * self.check_seeds - len(BASELINE_SEEDS)) // len(SEEDS)
 
     @property
+    def tokens_per_step(self) -> int:
+        return self.setup.layout.global_batch * self.setup.config.seq_length
+
+    @property
     def tokens_per_param(self) -> float:
-        setup = self.setup
-        return self.steps * setup.layout.global_batch * setup.config.seq_length / setup.spec.params
+        return self.steps * self.tokens_per_step / self.setup.spec.params
+
+    @property
+    def needed_steps(self) -> int:
+        is_pretrained = self.setup.config.init_from is not None
+        return steps_for_a_verdict(self.setup.spec.params, self.tokens_per_step, is_pretrained)
 
     def candidate(self, name: str, seed: int, settings: dict[str, Any]) -> Candidate:
         own = {"SEED": seed, "KEEP_CHECKPOINTS": 1, **settings}
         overrides = (*self.request.overrides, *(as_override(key, value) for key, value in own.items()))
         return Candidate(f"{name}-seed{seed}", self.request.config, overrides, self.request.ranks, seed=seed)
+
+    def _check_length(self) -> None:
+        """A search that an earlier release began goes on, since its runs are the user's work."""
+        if not self.recipes or self.steps >= self.needed_steps:
+            return
+        problem = (
+            f"Runs of {counted(self.steps, 'step')}, at {rounded(self.tokens_per_param)} tokens a parameter, "
+            f"are too short to show a gap: {why_too_short(self.needed_steps)}."
+        )
+        if self.state.is_new:
+            raise InputError(f"{problem} Raise MAX_STEPS to at least {self.needed_steps}.")
+        logger.warning(f"{problem} This search goes on, but will approve nothing.")
 
     def _worth_trying(self, names: list[str]) -> list[str]:
         """The one that could save most comes first."""

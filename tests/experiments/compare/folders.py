@@ -13,7 +13,7 @@ SEEDS = (1, 2, 3)
 LUCK = {1: 0.0, 2: 0.1, 3: -0.1}
 
 
-def config(seed=1, dtype="fp32", recipe=None, native=True, device="Chip", steps=10, data="d1", lr=0.01):
+def config(seed=1, dtype="fp32", recipe=None, native=True, device="Chip", steps=50, data="d1", lr=0.01):
     dtypes = {f"model.{part}_dtype": dtype for part in ("embed", "decoder", "layernorm", "head")}
     return {
         "run_folder_format": 2,

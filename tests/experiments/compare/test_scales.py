@@ -28,18 +28,18 @@ def write_ladder(root, gap, scales, seeds=4, noise=0.001, chance=None):
     for seed in range(seeds):
         luck, own_luck = chance.gauss(0, 0.1), chance.gauss(0, noise)  # a seed's runs are not independent
         for size, steps in scales:
-            loss = 3 + luck - 0.2 * math.log2(size) - 2 * FALL * math.log2(steps / 80)
+            loss = 3 + luck - 0.2 * math.log2(size) - 2 * FALL * math.log2(steps / 320)
             write_point(root, f"bf16-{size}x-{steps}", seed, loss, size, steps, dtype="bf16")
             loss += gap(size, steps) + own_luck + chance.gauss(0, noise)
             write_point(root, f"fp4-{size}x-{steps}", seed, loss, size, steps, dtype="bf16", recipe="nvfp4")
     return root
 
 
-GRID = [(size, steps) for size in (1, 4) for steps in (20, 40, 80)]
+GRID = [(size, steps) for size in (1, 4) for steps in (80, 160, 320)]
 
 
 def planted(size, steps):
-    return 0.05 + 0.01 * math.log2(steps / 80) - 0.005 * math.log2(size / 4)
+    return 0.05 + 0.01 * math.log2(steps / 320) - 0.005 * math.log2(size / 4)
 
 
 def test_a_faster_step_can_be_slower_to_the_same_loss(tmp_path):
@@ -72,14 +72,14 @@ def test_no_time_is_given_for_emulation_and_no_tokens_for_a_gap_out_of_reach(tmp
 
 def test_each_variant_meets_the_baseline_of_its_own_scale(tmp_path):
     found = compare(write_ladder(tmp_path, planted, GRID))
-    assert found.baseline.label == "bf16-4x-80" and not [each for each in found.warnings if "tokens" in each]
+    assert found.baseline.label == "bf16-4x-320" and not [each for each in found.warnings if "tokens" in each]
     for size, steps in GRID:
         result = found[f"fp4-{size}x-{steps}"]
         assert result.baseline.label == f"bf16-{size}x-{steps}"
         assert result.gap.mean == pytest.approx(planted(size, steps), abs=0.003)
         # Whole runs of other lengths, where there are any, say more than one run's curve.
         assert found.equal_loss[result.label].tokens.value == pytest.approx(2 ** (result.gap.mean / 2 / FALL))
-    assert compare(tmp_path, baseline="bf16-1x-20").at_own_scale[1].label == "fp4-1x-20"
+    assert compare(tmp_path, baseline="bf16-1x-80").at_own_scale[1].label == "fp4-1x-80"
 
 
 def test_a_planted_trend_is_recovered_on_each_axis(tmp_path):
@@ -90,7 +90,7 @@ def test_a_planted_trend_is_recovered_on_each_axis(tmp_path):
         ("fp4", "tokens", "grows"),
     ]
     assert size.slope.low < -0.005 < size.slope.high and length.slope.low < 0.01 < length.slope.high
-    assert length.at(4 * length.largest).mean == pytest.approx(planted(4, 320), abs=0.003)
+    assert length.at(4 * length.largest).mean == pytest.approx(planted(4, 1280), abs=0.003)
     assert answer(found).endswith("the gap of fp4 grows with tokens.")
     assert "Extrapolated to 4 times" in advice(found)[-2]
     assert "extrapolation" in draw_plots(found)["trend"] and "the gap over scale" in to_html(found)
@@ -99,24 +99,24 @@ def test_a_planted_trend_is_recovered_on_each_axis(tmp_path):
 
 def test_a_missing_baseline_gives_no_gap_and_a_divergence_no_trend(tmp_path):
     write_ladder(tmp_path, planted, GRID)
-    for run in tmp_path.glob("bf16-4x-80-*"):
+    for run in tmp_path.glob("bf16-4x-320-*"):
         shutil.rmtree(run)
     found = compare(tmp_path)
-    assert found["fp4-4x-80"].verdict == "not comparable: no baseline of its size and length"
-    assert found.baseline.label == "bf16-4x-40" and len(found.trends[0].results) == 5
-    edit(tmp_path / "fp4-1x-80-seed1/summary.json", status="diverged")
-    assert not compare(tmp_path).trends and answer(compare(tmp_path)).endswith("fp4-1x-80 diverged.")
+    assert found["fp4-4x-320"].verdict == "not comparable: no baseline of its size and length"
+    assert found.baseline.label == "bf16-4x-160" and len(found.trends[0].results) == 5
+    edit(tmp_path / "fp4-1x-320-seed1/summary.json", status="diverged")
+    assert not compare(tmp_path).trends and answer(compare(tmp_path)).endswith("fp4-1x-320 diverged.")
 
 
 def test_a_larger_batch_is_not_taken_for_a_longer_run(tmp_path):
-    write_ladder(tmp_path, planted, [(1, 40), (1, 80)])
-    for file in tmp_path.glob("*-80-*/config.json"):
+    write_ladder(tmp_path, planted, [(1, 80), (1, 160)])
+    for file in tmp_path.glob("*-160-*/config.json"):
         edit(file, identity=json.loads(file.read_text())["identity"] | {"the global batch": 8})
     assert {each.source for each in compare(tmp_path).equal_loss.values()} == {"curve"}
 
 
 def test_size_and_length_that_rise_together_are_one_axis(tmp_path):
-    (trend,) = compare(write_ladder(tmp_path, planted, [(1, 20), (2, 40), (4, 80)])).trends
+    (trend,) = compare(write_ladder(tmp_path, planted, [(1, 80), (2, 160), (4, 320)])).trends
     assert trend.axis == "compute" and trend.slope.low < 0.0025 < trend.slope.high
 
 

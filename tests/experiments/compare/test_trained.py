@@ -31,10 +31,11 @@ def test_trained_runs_are_read_in_full(tmp_path):
     assert (comparison["fp4"].native, comparison["fp32"].native) == (False, True)
     assert comparison["fp32"].bytes_per_param == pytest.approx(16, abs=0.1)
     assert comparison["fp32"].variant.example.tokens == 10 * 4 * 16
-    assert comparison["again"].verdict == "no measurable difference"
+    assert (comparison["again"].verdict, comparison["again"].gap.mean) == ("too short to tell", 0)
     assert comparison["wild"].verdict == "diverged"
     topics = [warning.split(",")[0] for warning in comparison.warnings]
-    assert [each for each in topics if each != "Speed varies between seeds"] == ["Diverged"]  # by the load
+    topics = [each for each in topics if each != "Speed varies between seeds"]  # by the load
+    assert topics == ["Diverged", "Too short to show a gap in full"]
     assert comparison.recommendation.fastest and comparison.recommendation.smallest
     snr = sum(median(run.column("diagnostics/decoder/gradients_snr_db")) for run in runs["fp4"]) / 2
     assert f">{snr:.1f}<" in to_html(comparison)

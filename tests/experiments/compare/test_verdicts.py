@@ -69,6 +69,21 @@ def test_a_speed_that_the_host_bounds_is_not_ranked(tmp_path):
     assert "waited for Python" in warning and warning.endswith("int8.")
 
 
+@pytest.mark.parametrize(
+    ("path", "verdict"),
+    [
+        ("COMPILE", "no measurable difference"),
+        ("SAVED_ACTIVATIONS", "not comparable: stopped packing activations"),
+    ],
+)
+def test_a_variant_that_gave_up_a_fast_path_is_not_ranked(tmp_path, path, verdict):
+    write_variant(tmp_path, "fp32")
+    edit(write_variant(tmp_path, "other", **FAST)[1] / "summary.json", dropped_fast_paths={path: 7})
+    comparison = compare(tmp_path)
+    assert comparison["other"].verdict == verdict and picks(comparison) == ("fp32", "fp32")
+    assert [f"Went on without {path}" in each for each in comparison.warnings] == [True]
+
+
 def test_a_native_recipe_on_an_emulated_dtype_is_told_apart_from_an_emulated_recipe(tmp_path):
     write_sweep(tmp_path)
     for file in [*tmp_path.glob("int8*/config.json"), *tmp_path.glob("fp4*/config.json")]:
@@ -104,7 +119,7 @@ def test_variants_that_differ_only_by_chance_get_a_verdict_at_the_stated_rate(tm
     noise = random.Random(0)
     write_variant(tmp_path, "fp32")
     for index in range(200):
-        write_variant(tmp_path, f"v{index}", [noise.gauss(0, 0.01) for _ in range(3)], lr=index, steps=10)
+        write_variant(tmp_path, f"v{index}", [noise.gauss(0, 0.01) for _ in range(3)], lr=index)
     verdicts = [result.verdict for result in compare(tmp_path).results[1:]]
     assert 2 <= sum(" by " in each for each in verdicts) <= 19  # 10 ± 3 standard deviations
 
@@ -133,7 +148,7 @@ def test_one_diverged_seed_leaves_a_variant_without_a_mean(tmp_path, ending):
     risky = comparison["risky"]
     assert (risky.verdict, risky.val_loss, risky.gap) == ("diverged in 1 of 3 seeds", None, None)
     assert picks(comparison) == ("fp32", "fp32")
-    assert "risky seed 3 at step 10" in comparison.warnings[0]
+    assert "risky seed 3 at step 50" in comparison.warnings[0]
 
     against = compare(tmp_path, baseline="risky")
     assert against["fp32"].gap.pairs == 2
@@ -145,7 +160,7 @@ def test_one_diverged_seed_leaves_a_variant_without_a_mean(tmp_path, ending):
     "difference, verdict, warning",
     [
         (dict(data="d2"), "not comparable: other data", "d2.txt, tokenizer bytes, against d1.txt"),
-        (dict(steps=20), "no measurable difference", "Trained on 1,280 tokens and the baseline on 640"),
+        (dict(steps=100), "no measurable difference", "Trained on 6,400 tokens and the baseline on 3,200"),
         (dict(device="Big"), "no measurable difference", "Other hardware (Big) than the baseline's (Chip)"),
     ],
 )

@@ -20,7 +20,10 @@ from tests.experiments.compare.folders import write_run
 from tests.experiments.sweeps import SECRET, logs, states
 from tests.train import TEXT, TINY, Folder, train, with_hook
 
+# The cheapest runs that are long enough for a verdict: 50 steps, and a token for each of 5,664 parameters.
 OVERRIDES = [f"DATA={TEXT}", "SPLIT=8,2", "EVAL_BATCHES=10", "model.dtype=bf16", "model.depth=4"]
+OVERRIDES += ["model.hidden_size=8", "BATCH_SIZE=8", "MAX_STEPS=50"]
+WIDER = [*OVERRIDES, "model.hidden_size=32", "MAX_STEPS=500"]
 TOUCHY = "blocks.1.mlp.linear_2"
 
 
@@ -30,7 +33,7 @@ def harm(layer, product):
 
 def made_up_search(out, monkeypatch, scale=1, task=None, diverges=lambda candidate, gap: False):
     """The sensitivities have the right order, but only the branches show their worth in nats."""
-    task = task or Task(Request(TINY, OVERRIDES, ["nvfp4"], 0.02, out, "time", "B200", 48, 0.25, None), None)
+    task = task or Task(Request(TINY, WIDER, ["nvfp4"], 0.02, out, "time", "B200", 48, 0.2, None), None)
     harms = {layer: {each: harm(layer, each) / 7 for each in ALL} for layer in task.costs.layers}
     monkeypatch.setattr(module, "measure_harms", lambda *_: {"nvfp4": harms})
     layers, gaps = QuantizableLayers(task.setup.spec.skeleton()), {}
@@ -105,6 +108,8 @@ def arguments(out, *flags, config=TINY):
         (["--gpu=Voodoo"], "Give --gpu one of"),
         (["--set=EVAL_BATCHES=1"], "a verdict takes 500"),
         (["--set=MAX_STEPS=1"], "Raise MAX_STEPS"),
+        (["--set=MAX_STEPS=49"], "too short to show a gap: a verdict takes 50 steps"),
+        (["--set=MAX_STEPS=100", "--set=model.hidden_size=32"], "Raise MAX_STEPS to at least 466."),
         (["--cost=memory", "--set=SAVED_ACTIVATIONS=int8"], "search by time"),
         (["--set=FREEZE=blocks.0"], "Unset FREEZE"),
         ([f"--set=LOG_PATH=https://me:{SECRET}@localhost/x"], "holds a secret"),
@@ -113,6 +118,15 @@ def arguments(out, *flags, config=TINY):
 def test_bad_input_is_refused_before_anything_is_written(tmp_path, capsys, flags, message):
     assert main(arguments(tmp_path / "out", *flags)) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_fine_tune_needs_only_the_steps(tmp_path):
+    start = train(tmp_path / "start", {"MAX_STEPS": 1, "model.depth": 4}).path
+    overrides = [*OVERRIDES, "model.hidden_size=32", f"INIT_FROM={start}"]
+    task = Task(
+        Request(TINY, overrides, ["nvfp4"], 0.02, tmp_path / "out", "time", "B200", 48, 0.25, None), None
+    )
+    assert task.tokens_per_param < 0.2 and task.needed_steps == task.steps
 
 
 def test_a_gpu_that_lacks_the_format_needs_no_run_and_no_file_of_the_users_is_replaced(tmp_path, capsys):
@@ -125,7 +139,7 @@ def test_a_gpu_that_lacks_the_format_needs_no_run_and_no_file_of_the_users_is_re
         main(arguments(tmp_path / "out", *flags)) == 0
         and (tmp_path / "out/config.py").read_text() == "edited"
     )
-    assert main(arguments(tmp_path / "out", *flags, "--set=MAX_STEPS=20")) == 2
+    assert main(arguments(tmp_path / "out", *flags, "--set=MAX_STEPS=60")) == 2
     (tmp_path / "config.py").write_text("mine")
     assert main(arguments(tmp_path, *flags)) == 2 and (tmp_path / "config.py").read_text() == "mine"
     assert re.search("began with another config.*is not a search's", capsys.readouterr().err, re.DOTALL)
@@ -138,7 +152,7 @@ def test_a_real_search_outlives_stops_and_a_failure_and_writes_the_config_that_i
     monkeypatch.setenv("WANDB_MODE", "disabled")
     out = tmp_path / "out"
     body = """
-if os.environ["WANDB_NAME"] == "baseline-seed1" and step in (3, 7): os.kill(os.getpid(), 15)
+if os.environ["WANDB_NAME"] == "baseline-seed1" and step in (13, 27): os.kill(os.getpid(), 15)
 if os.environ["WANDB_NAME"] == "int8-seed2": raise OSError("no luck")
 """
     config = with_hook(tmp_path, body)
@@ -148,7 +162,7 @@ if os.environ["WANDB_NAME"] == "int8-seed2": raise OSError("no luck")
     assert main(arguments(out, config=config)) == 0, logs(out / "branches")
     assert (logs(out / "branches") + logs(out / "check")).count("== started") == 10 + 3 + 6
     assert len(Folder(out / "branches/baseline-seed1").checkpoints) == 2
-    assert Folder(out / "branches/int8-seed1").config["branch"]["step"] == 2
+    assert Folder(out / "branches/int8-seed1").config["branch"]["step"] == 12
     assert set(states(out / "check").values()) == {"finished"}
     again = train(tmp_path / "again", {"SEED": 101}, config=out / "config.py")
     assert again.column("loss") == Folder(out / "check/int8-seed101").column("loss")
