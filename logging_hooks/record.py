@@ -22,6 +22,10 @@ class Clock:
         self._paused_at = 0.0
         self._left_out = 0.0
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
     def now(self) -> float:
         self.wait_for_device()
         return (self._paused_at if self._pauses else perf_counter()) - self._left_out

@@ -115,6 +115,15 @@ def _suggestions(alternatives: list[dict[str, Any]], setup: "Setup") -> list[str
     return lines
 
 
+def fits_here(setup: "Setup") -> bool:
+    """Whether the run is estimated to fit on the device of this process."""
+    from llm_quant.experiments.plan.estimate import Planner
+    from llm_quant.experiments.plan.target import find_target
+
+    planner = Planner(setup, find_target(None, None, setup.layout.world_size))
+    return planner.memory(planner.own).peak <= planner.target.limit
+
+
 def advise_on_memory(setup: "Setup") -> str:
     """For a run that has run out of it. Estimating may fail for the same reason."""
     flags = f"--config {shlex.quote(str(setup.config.path))} --world-size {setup.layout.world_size}"

@@ -35,6 +35,7 @@ from llm_quant.colossal.parallel.policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
 from llm_quant.colossal.parallel.zero import ZeroPartition
 from llm_quant.colossal.recipes import Recipes
+from llm_quant.colossal.self_check.check import CheckResult, SelfCheck
 from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.titans_gpt import locate_titans_shards
 from llm_quant.colossal.world import is_alone
@@ -180,6 +181,17 @@ class QuantPlugin(PipelinePluginBase):
             if optimizer is not None:
                 stack.enter_context(optimizer.partition.no_sync())
             yield
+
+    def check(
+        self, model: ModelWrapper, optimizer: QuantOptimizer, run_pass: Callable[[], torch.Tensor]
+    ) -> CheckResult:
+        """Compares compiled code, our kernels and packed activations with the plain path, on every rank.
+
+        `run_pass` takes one batch forward and backward, as the loop does, and returns its loss. Call this
+        between two steps. A fast path that disagrees is switched off.
+        """
+        check = SelfCheck(model.unwrap(), optimizer, run_pass, lambda: self.no_sync(model, optimizer))
+        return check.run(check.fast_paths(is_compiled=True))
 
     def execute_pipeline(
         self,

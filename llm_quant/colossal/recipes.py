@@ -26,6 +26,7 @@ class Recipes:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._layers, self._device = QuantizableLayers(model), device
         self._convert = _reusable
+        self.switches = 0
         self._set({layer: getattr(module, "recipe", None) for layer, module in self._layers.modules.items()})
 
     def compile(self, options: dict[str, Any]) -> None:
@@ -35,6 +36,7 @@ class Recipes:
     def switch(self, quantization: Any) -> None:
         """Between two steps, on every rank. Layers that `quantization` does not name lose their recipe."""
         self._set(self._layers.choose(quantization))
+        self.switches += 1
 
     def _set(self, chosen: dict[Any, Recipe | None]) -> None:
         for layer, module in self._layers.modules.items():

@@ -4,10 +4,13 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
 import torch._functorch.config
+
+_stopped = contextlib.ExitStack()  # holds `running_eagerly`, once compiling has been given up
 
 
 @contextlib.contextmanager
@@ -15,6 +18,7 @@ def compiler_settings(device: torch.device) -> Iterator[None]:
     dynamo: Any = torch._dynamo.config
     autograd: Any = torch._functorch.config
     with contextlib.ExitStack() as stack:
+        stack.callback(_stopped.close)
         # A block is smaller than DDP's graph splitting assumes.
         stack.enter_context(dynamo.patch(optimize_ddp=False))
         # Blocks with other recipes, and each stage of a schedule, need a compilation of their own.
@@ -31,3 +35,20 @@ def keeping_saved_tensors() -> contextlib.AbstractContextManager:
     """For a graph that goes backward twice. One that was compiled or cached without this overwrites them."""
     autograd: Any = torch._functorch.config
     return autograd.patch(donated_buffer=False)
+
+
+def running_eagerly() -> contextlib.AbstractContextManager:
+    """Inside it, all that `torch.compile` has wrapped runs as it was written."""
+    if hasattr(torch.compiler, "set_stance"):  # since torch 2.6
+        return torch.compiler.set_stance("force_eager")
+    return mock.patch.object(torch._dynamo.eval_frame, "_maybe_set_eval_frame", lambda callback: None)
+
+
+def stop_compiling() -> None:
+    """Runs eagerly from now on: until `compiler_settings` ends, or else for as long as the process lasts."""
+    _stopped.enter_context(running_eagerly())
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has compiled anything in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

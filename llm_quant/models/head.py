@@ -13,7 +13,7 @@ from llm_quant.precision.layers.modules import Linear, linear
 
 # Logits held at a time. At GPT-2's vocabulary: 512 tokens on a CPU, 2048 on a GPU.
 CHUNK_LOGITS = {"cpu": 512 * 50304, "cuda": 2048 * 50304}
-_CACHED_LOGITS = 1 << 19  # what a CPU converts to fp32 at a time
+_FEW_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 22}  # converted to fp32 at a time
 _FEW_CHUNKS = 4  # so many weight gradients add up in 16 bits about as well as one is rounded
 
 
@@ -23,6 +23,7 @@ class Head(Linear):
     IGNORE = -100
     group: dist.ProcessGroup | None = None  # ranks that each hold an equal slice of the vocabulary
     compiled = False  # whether the passes over the logits are fused
+    takes_few_rows = False  # in those passes on a GPU too, which saves memory and costs launches
 
     def __init__(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
@@ -169,7 +170,8 @@ def _over_rows(function: Callable, head: Head, logits: torch.Tensor, *columns: t
     """Calls `function`, which works in fp32, on so few rows at a time that its temporaries stay small."""
     if head.compiled:  # it then has none
         return [fused(function)(logits, *columns)]
-    rows = len(logits) if logits.is_cuda else max(1, _CACHED_LOGITS // logits.shape[1])
+    is_whole = logits.is_cuda and not head.takes_few_rows
+    rows = len(logits) if is_whole else max(1, _FEW_LOGITS[logits.device.type] // logits.shape[1])
     return [function(*part) for part in zip(*(each.split(rows) for each in (logits, *columns)), strict=True)]
 
 

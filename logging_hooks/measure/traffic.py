@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from logging_hooks import compat, ranks
-from logging_hooks.record import Record, run_summary, step_record
+from logging_hooks.record import Record, run_summary, step_record, training_clock
 from logging_hooks.reduce import PerRankHook
 
 SENT = "sent_bytes"
@@ -32,7 +32,7 @@ def sent_by(collective: str, size: float, group_size: int, backend: str) -> floa
 class SentBytesHook(PerRankHook):
     """Records `sent_bytes` of the rank that sends most, from every collective that a step calls.
 
-    Validation and checkpoints are no part of a step. The summary has the mean.
+    Validation, checkpoints and other pauses are no part of a step. The summary has the mean.
     """
 
     names = (SENT,)
@@ -49,11 +49,14 @@ class SentBytesHook(PerRankHook):
 
     def before_train(self, trainer: Any) -> None:
         self._undo.close()  # a stock `fit` may have raised, and the script gone on
+        self._clock = training_clock(trainer)
         if ranks.world_size() > 1:
             self._undo.enter_context(compat.watch_collectives(self._count))
         self._summarise(trainer)
 
     def _count(self, collective: str, tensors: list[torch.Tensor], group: dist.ProcessGroup) -> None:
+        if self._clock.is_paused:
+            return
         backend = "gloo" if tensors[0].is_cpu else dist.get_backend(group)
         self._sent += sent_by(collective, sum(each.nbytes for each in tensors), group.size(), backend)
 

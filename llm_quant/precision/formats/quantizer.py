@@ -103,7 +103,7 @@ class Quantizer:
         if isinstance(self.scaling, str):
             found = SCALINGS[self.scaling](blocks, self.format)
         else:
-            found = _uncompiled(self.scaling, blocks, self.format)
+            found = self.scaling(blocks, self.format)
         if isinstance(found, tuple):
             return Scaled(*found)
         scales = torch.where(blocks.amax().isfinite(), found.float().clamp(min=SMALLEST_SCALE), math.nan)
@@ -128,11 +128,6 @@ def _noise_like(values: torch.Tensor) -> torch.Tensor:
     drawn = torch.rand(rows + count * size, dtype=values.dtype, device=values.device)
     noise = torch.zeros_like(values).add_(drawn[:rows].view(-1, 1, 1)).add_(drawn[rows:].view(count, size))
     return noise.frac_()
-
-
-@torch.compiler.disable  # it would look for a config file's names in a module, and a config is none
-def _uncompiled(rule: ScalingRule, blocks: Blocks, number_format: Format) -> torch.Tensor | Scaled:
-    return rule(blocks, number_format)
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -43,17 +43,20 @@ def _is_simple(quantizer: Quantizer) -> bool:
 
 
 def is_fused(x: torch.Tensor, weight: torch.Tensor, recipe: Any, state: LayerState | None) -> bool:
-    device_type = x.device.type
-    if device_type != triton.DEVICE_TYPE or state is None or not state.can_fuse or state.probe is not None:
+    if state is None or state.probe is not None or max(weight.shape[0], weight.shape[1]) > LONGEST_INT32_SUM:
         return False
-    if max(weight.shape[0], weight.shape[1]) > LONGEST_INT32_SUM:
+    return can_use_kernels(recipe, state, x.device.type, weight.dtype)
+
+
+def can_use_kernels(recipe: Any, state: LayerState, device_type: str, dtype: torch.dtype) -> bool:
+    if device_type != triton.DEVICE_TYPE or not state.can_fuse:
         return False
     for product in PRODUCTS:
         left, right = recipe.operands(product)
-        if not has_kernel(left, right, device_type, weight.dtype):
+        if not has_kernel(left, right, device_type, dtype):
             return False
     for each in (recipe.weights, recipe.activations, recipe.gradients):
-        if not _passes_trial(device_type, weight.dtype, each.format.name, each.block, each.scaling):
+        if not _passes_trial(device_type, dtype, each.format.name, each.block, each.scaling):
             return False
     return True
 

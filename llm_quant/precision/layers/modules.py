@@ -43,8 +43,10 @@ class _Linear(torch.autograd.Function):
         if packs:
             packed = matmuls.pack_input(rows)
             amax = None if state is None or state.history is None else rows.abs().amax()
-            ctx.save_for_backward(amax, weight, packed.codes, packed.scales, packed.tensor_scale)
-            ctx.form = packed.format, packed.blocks_shape, packed.columns
+            # In an empty tensor, since torch 2.5 cannot hand sizes that vary to a compiled backward pass.
+            sizes = rows.new_empty(*packed.blocks_shape, packed.columns, 0)
+            ctx.save_for_backward(amax, weight, packed.codes, packed.scales, packed.tensor_scale, sizes)
+            ctx.format = packed.format
         else:
             ctx.save_for_backward(rows, weight)
         ctx.recipe, ctx.state, ctx.has_inlet = recipe, state, inlet is not None
@@ -56,8 +58,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, *parts = ctx.saved_tensors
-        fields = (parts[0], parts[1], *ctx.form, parts[2]) if parts else None
-        kept = x if fields is None else QuantizedTensor(*fields)
+        kept = x
+        if parts:
+            codes, scales, tensor_scale, sizes = parts
+            kept = QuantizedTensor(codes, scales, ctx.format, sizes.shape[:3], sizes.shape[3], tensor_scale)
         matmuls = LinearMatmuls(weight, ctx.recipe, ctx.state)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         grad_x, grad_weight = matmuls.backward(grad, kept, wants_x, wants_weight)

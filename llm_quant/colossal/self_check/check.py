@@ -1,0 +1,225 @@
+"""The self-check: one batch goes forward and backward by the fast paths, and again by the plain one."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from llm_quant.colossal.optimizer import QuantOptimizer
+from llm_quant.colossal.self_check import agreement, plain_path
+from llm_quant.colossal.self_check.agreement import Fault, Sketches, percent
+from llm_quant.colossal.world import gather
+from llm_quant.compat.compiler import has_compiled, running_eagerly, stop_compiling
+from llm_quant.models.head import Head
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.layers.apply import compute_dtype, layer_names, weighted_modules
+from llm_quant.precision.layers.fused import can_use_kernels
+from llm_quant.precision.recipes.recipe import PRODUCTS
+
+logger = logging.getLogger(__name__)
+
+COMPILE, KERNELS, PACKING = "COMPILE", "kernels", "SAVED_ACTIVATIONS"
+_IN_WORDS = {COMPILE: "compiling", KERNELS: "our kernels", PACKING: "packed activations"}
+_LEAST_ERROR = 1e-3  # that counts, in any dtype
+_PACKING_FACTOR = 8  # a gradient may be so many times as far off as the packed values are
+
+
+class CheckResult(NamedTuple):
+    """The fast paths are named "COMPILE", "kernels" and "SAVED_ACTIVATIONS"."""
+
+    passed: tuple[str, ...]
+    dropped: dict[str, str]  # what went wrong with each
+    gradient_error: float | None  # of the paths that passed. None if the plain path was not finite
+
+
+class _Pass(NamedTuple):
+    sketches: Sketches
+    random_state: torch.Tensor  # at its end
+
+
+class SelfCheck:
+    """`run_pass` takes one batch forward and backward, and returns its loss. Every rank runs the check."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: QuantOptimizer,
+        run_pass: Callable[[], torch.Tensor],
+        no_sync: Callable[[], contextlib.AbstractContextManager],
+    ) -> None:
+        self._model, self._optimizer, self._run_pass, self._no_sync = model, optimizer, run_pass, no_sync
+        self._shards = optimizer.partition.shards
+        self._device = self._shards[0].values.device
+        self._heads = [module for module in model.modules() if isinstance(module, Head)]
+        self._layers = [each for _, _, each in weighted_modules(model) if getattr(each, "recipe", None)]
+
+    def fast_paths(self, is_compiled: bool) -> list[str]:
+        has_kernels = any(
+            can_use_kernels(layer.recipe, layer.quant_state, self._device.type, compute_dtype(layer))
+            for layer in self._layers
+            if not isinstance(layer, Head | nn.Embedding)
+        )
+        in_use = {COMPILE: is_compiled, KERNELS: has_kernels, PACKING: self._optimizer.activations.are_packed}
+        return [path for path in in_use if any(each[path] for each in gather(in_use))]
+
+    def run(self, paths: list[str], is_quiet: bool = False) -> CheckResult:
+        """Gives up each of `paths` that is at fault. Unless it `is_quiet`, it says that the rest agree."""
+        paths, dropped = list(paths), {}
+        with self._restoring_loss_scale():
+            fast, plain = self._finite_passes(paths)
+            if not all(gather(plain.sketches.are_finite)):
+                return CheckResult((), {}, None)
+            if COMPILE in paths and not any(gather(has_compiled())):
+                paths.remove(COMPILE)
+            judge = functools.partial(self._judge, plain, functools.cache(self._noise_for(plain)))
+            while paths and (fault := judge(fast, paths)):
+                suspects = (path for path in paths if path != COMPILE)  # which can be tried alone
+                culprit = next((each for each in suspects if judge(self._pass([each]), [each])), paths[0])
+                dropped[culprit] = f"With {_IN_WORDS[culprit]}, {fault}"
+                logger.warning(f"Self-check failed. {dropped[culprit]}. The run goes on without.")
+                self._drop(culprit)
+                paths.remove(culprit)
+                fast = self._pass(paths) if paths else plain
+        loss_error, gradient_error = self._errors(plain.sketches, fast.sketches)
+        if paths and not is_quiet:
+            logger.warning(
+                f"Self-check passed for {' and '.join(_IN_WORDS[path] for path in paths)}: the loss is "
+                f"{percent(loss_error)} from the plain path's, and the gradient {percent(gradient_error)}."
+            )
+        return CheckResult(tuple(paths), dropped, gradient_error)
+
+    def _restoring_loss_scale(self) -> contextlib.AbstractContextManager:
+        scaler = self._optimizer.scaler
+        return plain_path.setting([scaler] if scaler else [], "scale", self._optimizer.loss_scale)
+
+    def _finite_passes(self, paths: list[str]) -> tuple[_Pass, _Pass]:
+        """The fast pass and the plain one, at a loss scale that overflows in neither, if there is one."""
+        scaler = self._optimizer.scaler
+        while True:
+            fast, plain = self._pass(paths), self._pass([])
+            are_finite = all(gather(fast.sketches.are_finite and plain.sketches.are_finite))
+            if are_finite or scaler is None or scaler.scale <= scaler.min_scale:
+                return fast, plain
+            scaler.scale = max(scaler.scale / 4, scaler.min_scale)
+
+    def _noise_for(self, plain: _Pass) -> Callable[[int, bool], dict[str, agreement.Difference]]:
+        def noise(which: int, draws_anew: bool) -> dict[str, agreement.Difference]:
+            with plain_path.nudging(self._model, which):
+                nudged = self._pass([], seed=1 + which if draws_anew else 0)
+            return self._differences(plain, nudged)
+
+        return noise
+
+    def _judge(self, plain: _Pass, noise: Callable, fast: _Pass, paths: Collection[str]) -> Fault | None:
+        """The first rank's fault. Rounding is measured only as often as it takes to explain a difference."""
+        found, noises = self._differences(plain, fast), []
+        draws_anew = any(gather(self._draws_differ(plain, fast, paths)))
+        packing = _packing_error(self._optimizer.activations.quantizer) if PACKING in paths else 0
+        least = max(_LEAST_ERROR, *(2 * torch.finfo(shard.param.dtype).eps for shard in self._shards))
+        while True:
+            own = agreement.find_fault(found, noises, least, _PACKING_FACTOR * packing)
+            fault = next((each for each in reversed(gather(own)) if each), None)
+            if fault is None or len(noises) == plain_path.NUDGES:
+                return fault
+            noises.append(noise(len(noises), draws_anew))
+
+    def _draws_differ(self, plain: _Pass, fast: _Pass, paths: Collection[str]) -> bool:
+        """Compiled code has a generator of its own on a GPU, and may round its operands in another order."""
+        is_stochastic = any(
+            not layer.recipe.is_deterministic(product, side)
+            for layer in self._layers
+            for product in PRODUCTS
+            for side in (0, 1)
+        )
+        may_differ = COMPILE in paths and (self._device.type == "cuda" or is_stochastic)
+        return may_differ or not fast.random_state.equal(plain.random_state)
+
+    def _differences(self, plain: _Pass, other: _Pass) -> dict[str, agreement.Difference]:
+        return agreement.differences(plain.sketches, other.sketches, list(self._names.values()))
+
+    def _errors(self, plain: Sketches, fast: Sketches) -> tuple[float, float]:
+        """Of the loss and of the whole gradient, over all ranks."""
+        squares, _, distance = agreement.squared_norms(plain, fast, list(self._names.values()))
+        own = (abs(plain.loss), abs(fast.loss - plain.loss), squares, distance)
+        loss, loss_gap, squares, distance = map(sum, zip(*gather(own), strict=True))
+        return loss_gap / (loss or 1), (distance / (squares or 1)) ** 0.5
+
+    @functools.cached_property
+    def _names(self) -> dict[Any, str]:
+        """Each shard's, with its layer's name as in patterns and tables."""
+        layers = layer_names(self._model)
+        parts = {shard: shard.name.rpartition(".") for shard in self._shards}
+        return {shard: layers.get(path, path) + dot + own for shard, (path, dot, own) in parts.items()}
+
+    def _pass(self, paths: Collection[str], seed: int = 0) -> _Pass:
+        """Runs the batch by these fast paths, and by no others."""
+        sketches = Sketches()
+        with contextlib.ExitStack() as stack:
+            if COMPILE not in paths:
+                stack.enter_context(running_eagerly())
+                stack.enter_context(plain_path.setting(self._heads, "compiled", False))
+                stack.enter_context(plain_path.setting(self._heads, "takes_few_rows", True))
+            if KERNELS not in paths:
+                states = (layer.quant_state for layer in self._layers)
+                stack.enter_context(plain_path.setting(states, "can_fuse", False))
+            if PACKING not in paths:
+                stack.enter_context(self._optimizer.activations.unpacked())
+            if COMPILE not in paths and PACKING not in paths:
+                stack.enter_context(plain_path.recomputing_blocks(self._model))
+            stack.enter_context(plain_path.leaving_no_trace(self._model, self._device, seed))
+            with self._sketching(sketches):
+                loss = self._run_pass().item()
+            sketches.finish(loss)
+            is_on_gpu = self._device.type == "cuda"
+            return _Pass(sketches, torch.cuda.get_rng_state() if is_on_gpu else torch.get_rng_state())
+
+    @contextlib.contextmanager
+    def _sketching(self, sketches: Sketches) -> Iterator[None]:
+        """Sketches each gradient as it arrives and frees it. ZeRO's come at the end, as this rank's parts."""
+        optimizer, names = self._optimizer, self._names
+
+        def take(name: str, param: torch.Tensor) -> None:
+            if param.grad is not None:
+                sketches.add(name, param.grad)
+            param.grad = None
+
+        with contextlib.ExitStack() as stack:
+            optimizer.zero_grad()
+            stack.callback(optimizer.zero_grad)
+            stack.enter_context(plain_path.setting([optimizer], "is_rehearsing", True))
+            stack.enter_context(optimizer.freezing.lifted())
+            if any(shard.values is not shard.param for shard in self._shards):
+                yield
+                optimizer.partition.attach_gradients()
+                for shard in (each for each in self._shards if each.region.size):
+                    take(names[shard], shard.values)
+                return
+            stack.enter_context(self._no_sync())
+            for shard in (each for each in self._shards if each.param.requires_grad):
+                hook = functools.partial(take, names[shard])
+                stack.enter_context(shard.param.register_post_accumulate_grad_hook(hook))
+            yield
+
+    def _drop(self, path: str) -> None:
+        if path == PACKING:
+            self._optimizer.activations.stop_packing()
+        elif path == KERNELS:
+            for layer in self._layers:
+                layer.quant_state.can_fuse = False
+        else:
+            stop_compiling()
+            for head in self._heads:
+                head.compiled = False
+
+
+@functools.cache
+def _packing_error(quantizer: Quantizer) -> float:
+    """The relative error that it leaves on values without outliers."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        values = torch.randn(256, 256, device="cpu")
+        return ((quantizer.round(values).dequantize() - values).norm() / values.norm()).item()
