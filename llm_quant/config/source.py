@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from llm_quant.config.overrides import Override
@@ -58,6 +58,14 @@ class _Namespace(dict):
         return super().__getitem__(name)
 
 
+def config_tree(function: FunctionType) -> ast.Module | None:
+    """Return the config file that defined `function`, as it was when it ran, or None if no config did."""
+    names = function.__globals__
+    if not isinstance(names, _Namespace):
+        return None
+    return names._source.trees.get(Path(function.__code__.co_filename))
+
+
 def run_source(path: Path, overrides: Sequence[Override]) -> Source:
     if not path.is_file():
         raise InputError(f"{path}: there is no such config file.")
@@ -74,7 +82,7 @@ def run_source(path: Path, overrides: Sequence[Override]) -> Source:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) in source.files]
         where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else path
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-        raise InputError(f"{where}: {kind}{error}") from None
+        raise InputError(f"{where}: {kind}{error}{_advice_on_import(error)}") from None
     finally:  # also the `_private` ones, which other values and messages may repeat
         for values in (*source.files.values(), *({each.key: each.value} for each in overrides)):
             remember_secrets(values)
@@ -85,6 +93,19 @@ def run_source(path: Path, overrides: Sequence[Override]) -> Source:
         if not name.startswith("_") and not isinstance(value, ModuleType)
     }
     return source
+
+
+def _advice_on_import(error: Exception) -> str:
+    """Say what replaces a module that the configs of ColossalAI's examples import."""
+    package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    if package == "model":
+        return (
+            ". The models in the `model` package of ColossalAI's examples cannot run here. In their place, "
+            "import quant_gpt2_small or another quant_gpt2_* from llm_quant.models, or set "
+            'model = dict(type="QuantGPT"): they take pipelines and 1D tensor parallelism. '
+            "A package of your own must lie beside the config."
+        )
+    return ". ColossalAI has since removed it, so remove the import." if package == "colossalai" else ""
 
 
 def _run_file(path: Path, source: Source) -> dict[str, Any]:
@@ -110,6 +131,8 @@ def _run_file(path: Path, source: Source) -> dict[str, Any]:
     source.files[path] = namespace
     source.trees[path] = tree = _parse(path, content)
     exec(compile(tree, path, "exec", dont_inherit=True), namespace)
+    # With a `__name__`, torch.compile would look for the globals of the file's functions in that module.
+    namespace.pop("__name__", None)
     return namespace
 
 

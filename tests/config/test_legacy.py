@@ -129,6 +129,19 @@ def test_a_config_imports_from_the_working_folder(tmp_path, capsys, monkeypatch)
     assert plan_of(tmp_path / "configs", capsys, "from our_old_sizes import SMALL as model")["params"] > 0
 
 
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("from model import GPT2_small_pipeline_hybrid", "quant_gpt2_*"),
+        ("from model.pipeline_gpt1d import GPT2_small_pipeline_1D", "quant_gpt2_*"),
+        ("from colossalai.kernel import LayerNorm", "remove the import"),
+    ],
+)
+def test_an_import_that_cannot_run_is_refused_with_its_replacement(tmp_path, capsys, line, advice):
+    message = plan_of(tmp_path, capsys, line)
+    assert "old.py, line 4" in message and advice in message
+
+
 def test_a_total_batch_is_divided_among_the_ranks(tmp_path, capsys):
     text = "model = dict(type='gpt2_small')\nTOTAL_BATCH_SIZE = {}\ngradient_accumulation = {}"
     for total, accumulation in ((8, 1), (16, 2)):
