@@ -49,6 +49,8 @@ STARTS = (
     Start(COLOSSALAI, "overall", r"[\dni][\d.,e+anf-]{0,40} samples?_per_sec\b", weak=True),
     # After a | it is a field of a line whose heading is lost, and that may be a test's.
     Start(COLOSSALAI, "overall", r"Throughput(?<!\|\sThroughput) [=:]", weak=True),
+    # The line before it, "Generate 512 samples, throughput: ...", is of inference.
+    Start(COLOSSALAI, "overall", r"Train ~ samples, (?=throughput:)"),
     # Without their heading, these are known for training's by the learning rate.
     Start(COLOSSALAI, "overall", r"Loss = \S{1,32} \| LR =", weak=True),
     Start(COLOSSALAI, "bar", r"loss(?<=(?:it|/s),\sloss)=\S{1,32}, lr=", weak=True),

@@ -74,6 +74,10 @@ RECORDS = [
         "[Epoch 1 / Train]: Loss = 3.500 | Throughput = 8192.000 tokens/sec (8.000 samples/sec)",
         dict(loss=3.5, tokens_per_sec=8192, samples_per_sec=8),
     ),
+    (
+        "Train 512 samples, throughput: 31.5 samples/s, TFLOPS per GPU: 12.25",
+        dict(samples_per_sec=31.5, tflops=12.25),
+    ),
     ("Max device memory usage: 512.00 MB", dict(peak_memory_bytes=512 * MIB)),
     ("Rank 0: peak memory usage = 3.5 GB.", dict(peak_memory_bytes=3.5 * GIB)),
     ("Loss = 4.5 | LR = 0.002", dict(loss=4.5, lr=0.002)),
@@ -192,6 +196,7 @@ VALIDATIONS = [
 ]
 
 NOTHING = [
+    "Generate 512 samples, throughput: 90.5 samples/s, TFLOPS per GPU: 40.25",
     colossalai_bar(15, 4.5, "Test"),
     "Evaluation:  50%|██  | 1/2 [00:01<00:01, 1it/s, loss=3, throughput=60 sample_per_sec]",
     "Eval Epoch 2:  50%|██  | 1/2 [00:01<00:01, 1it/s, loss=3]",
