@@ -8,7 +8,7 @@ from llm_quant.cli.output import say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", nargs="+", metavar="DATA", help="JSON Lines, text, Arrow or Parquet: files, folders or globs")
+    add("data", nargs="+", metavar="DATA", help="JSON Lines, text, CSV or Parquet: files, folders or globs")
     add("--tokenizer", default="gpt2", help='"bytes", a hub name or a path (default: gpt2)')
     add("--out", required=True, type=Path, metavar="PREFIX", help="such as corpora/web")
     add("--text-field", metavar="NAME", help="the field or column to read (default: text)")

@@ -56,6 +56,8 @@ class TrainReport:
             f"at a global batch of {batch:,} × {metadata['seq_length']:,} tokens",
             "layout": f"{metadata['layout']['summary']} on {device['name']}{threads}",
         }
+        if data.get("sources"):
+            lines["blend"] = _repeats(metadata)
         if metadata["savers"]:
             lines["memory"] = f"saved by {', '.join(metadata['savers'])}"
         if self.keeps_folder:
@@ -108,6 +110,15 @@ class ProfileReport(TrainReport):
 
     def ended(self, metadata: Metadata, summary: dict[str, Any], folder: RunFolder) -> None:
         pass
+
+
+def _repeats(metadata: Metadata) -> str:
+    """Say how often the run goes through each corpus of its blend."""
+    samples, said = metadata["schedule"]["steps"] * metadata["global_batch"], []
+    for source in metadata["data"]["sources"]:
+        times = source["share"] * samples / (source["train_tokens"] // metadata["seq_length"])
+        said.append(f"{source['name']} is seen {times:{',.0f' if times >= 100 else '.3g'}} times")
+    return ", ".join(said)
 
 
 def _validation(metadata: Metadata) -> str:

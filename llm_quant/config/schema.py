@@ -83,7 +83,7 @@ class RunConfig:
     branch_from: str | None = _setting("BRANCH_FROM", text)
     data: str | tuple[tuple[str, float], ...] | None = _setting("DATA", read_data)
     val_data: str | None = _setting("VAL_DATA", text)
-    data_rules: int | None = _setting("DATA_RULES", whole(1, 2))
+    data_rules: int | None = _setting("DATA_RULES", whole(1, 3))
     tokenizer: str | None = _setting("TOKENIZER", text)
     split: tuple[float, float, float] | None = _setting("SPLIT", shares)
     loader_workers: int = _setting("LOADER_WORKERS", whole(0, MOST_WORKERS), 0)

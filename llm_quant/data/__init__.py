@@ -1,16 +1,17 @@
 """From a user's files to batches of token ids: read, tokenize once, sample.
 
 `files` finds a corpus's files, `readers` gets their documents, and `tokens` makes and stores the ids.
-`convert` joins the three, `corpus` splits the result, `loaders` cuts it into batches, and `blend` mixes
-several.
+`convert` joins the three, `corpus` splits the result, `leaks` keeps the splits apart, `loaders` cuts them
+into batches, and `blend` mixes several corpora.
 
 Internal: `__all__` is for the other packages here.
 """
 
 from llm_quant.data.blend import Blend
 from llm_quant.data.convert import prepare
-from llm_quant.data.corpus import RULES, Corpus, check_files, open_corpus, read_tokens
+from llm_quant.data.corpus import Corpus, check_files, open_corpus, read_tokens
 from llm_quant.data.loaders import IGNORE_INDEX, TrainLoader, ValidationLoader
+from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.tokenizer import GPT2_TOKENIZER, Tokenizer, load_tokenizer
 from llm_quant.data.tokens.view import Tokens
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,27 @@ class Blend:
         exact = [Fraction(str(weight)) for _, weight in weights]  # by way of str, 0.1 is a tenth
         corpora = [open_one(source) for source, _ in weights]
         return cls(corpora, [each / sum(exact) for each in exact], is_validated_apart)
+
+    def without_leaks(self) -> Blend:
+        """Cut each corpus's validation text from the training text of the others, where they overlap."""
+        corpora = []
+        for corpus in self.corpora:
+            others = [each for each in self.corpora if each is not corpus]
+            if not (rest := corpus.without_validation_of(others, "the validation text of the other corpora")):
+                raise InputError(
+                    f"DATA {corpus.source} holds only text that another corpus of the blend validates on. "
+                    "Leave it out, or give other text as VAL_DATA."
+                )
+            corpora.append(rest)
+        return replace(self, corpora=corpora)
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """For the run's metadata."""
+        return [
+            {"name": name, "share": float(share), "train_tokens": corpus.train_tokens}
+            for name, share, corpus in zip(self.names, self.shares, self.corpora, strict=True)
+        ]
 
     @property
     def source(self) -> str:

@@ -2,19 +2,20 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from llm_quant.data.files.kinds import has_sheet_name, is_code
 from llm_quant.data.readers.text import read_text
-from llm_quant.data.tokens.indexed import IndexedCorpus, pair, scratch_name
+from llm_quant.data.rules import RULES
+from llm_quant.data.tokens.indexed import IndexedCorpus, pair
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.errors import InputError
 
-FORMAT_VERSION = 1  # raise it whenever the same files would give other tokens
+FORMAT_VERSION = 1  # of an entry. Other tokens from the same files need new DATA_RULES
 REMEMBER_ABOVE_BYTES = 1 << 26
 
 
@@ -24,10 +25,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "llm-quant"
 
 
-def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object]) -> IndexedCorpus:
+def cached(
+    files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object], rules: int = RULES
+) -> IndexedCorpus:
     """The tokens of `files`. If missing or damaged, one process calls `write(prefix)` and others wait."""
     folder = cache_folder()
     key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_digest(files, _stored_bytes(files))}"
+    if rules >= 3:  # they add the start ids, and read the same bytes differently under some names
+        key += f" {rules} {tokenizer.start_ids} {[(has_sheet_name(file), is_code(file)) for file in files]}"
     prefix = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
     with suppress(InputError):  # a hit takes no lock, so a read-only cache serves too
         return IndexedCorpus(prefix, tokenizer)
@@ -36,9 +41,6 @@ def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], obje
         with FileLock(f"{prefix}.lock"):
             with suppress(InputError):
                 return IndexedCorpus(prefix, tokenizer)
-            # What a killed job left. Only this machine's: some cluster file systems lock each node apart.
-            for leftover in folder.glob(f"{scratch_name(prefix)}*"):
-                shutil.rmtree(leftover, ignore_errors=True)
             try:
                 write(prefix)
             except FileExistsError:  # only now is it sure that these are damaged, and not another node's

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_quant.data.files.find import find, one_kind
-from llm_quant.data.files.kinds import is_token_file, name_some
+from llm_quant.data.files.kinds import has_sheet_name, is_token_file, name_some
 from llm_quant.data.files.splits import locate
 from llm_quant.data.readers.documents import is_plain_text
+from llm_quant.data.readers.text import read_head
+from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
 from llm_quant.data.tokens.indexed import Run, pair, write_indexed
 from llm_quant.data.tokens.rows import Rows, has_ids
@@ -22,7 +24,6 @@ logger = logging.getLogger(__name__)
 PROGRESS_SECONDS = 60.0
 
 _SKIPPED = "bad records skipped"
-_CONVERT = "To read one column of a CSV, convert it to JSON Lines or Parquet."
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,9 @@ def prepare(
     files = one_kind(next(iter(splits.values())), data)
     if isinstance(files, Path) or is_token_file(files[0]):
         raise InputError(f"{data} is tokenized already. Give it as DATA, or give `prepare` the text.")
-    if text_field is not None and all(map(is_plain_text, files)):
-        raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields. {_CONVERT}")
+    if text_field is not None and all(is_plain_text(file, text_field) for file in files):
+        check_sheets(files, text_field)
+        raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields.")
     try:
         if text_field is not None or not has_ids(files):
             return tokenize(files, data, tokenizer, prefix, skip_bad_records, text_field or "text")
@@ -83,6 +85,7 @@ def tokenize(
     prefix: Path,
     skip: bool = False,
     field: str = "text",
+    rules: int = RULES,
 ) -> Prepared:
     counts: Counter[str] = Counter()
 
@@ -93,15 +96,27 @@ def tokenize(
 
     several = f" ({len(files):,} files)" if len(files) > 1 else ""
     logger.info(f"Tokenizing {source}{several} with {tokenizer.name}")
-    sheets = (file for file in files if {".csv", ".tsv"} & set(map(str.lower, file.suffixes)))
-    if sheet := next(filter(is_plain_text, sheets), None):
-        logger.warning(
-            f"Warning: {sheet} is read as one document, with its header and all its columns. {_CONVERT}"
-        )
-    runs = _watched(encode_files(files, tokenizer, count_skipped if skip else None, field), source, counts)
+    if rules >= 3:
+        check_sheets(files, field)
+    encoded = encode_files(files, tokenizer, count_skipped if skip else None, field, rules)
+    runs = _watched(encoded, source, counts)
     documents, tokens = write_indexed(prefix, runs, tokenizer.vocab_size, tokenizer.eos_id)
     logger.info(f"Tokenized {counted(documents, 'document')} into {tokens:,} tokens{_list(counts)}")
     return Prepared(documents, tokens, *pair(prefix))
+
+
+def check_sheets(files: list[Path], field: str = "text") -> None:
+    """Refuse CSV files without a text column. Among other files, such a one is text like them."""
+    sheets = list(filter(has_sheet_name, files))
+    if sheet := next((file for file in sheets if is_plain_text(file, field)), None):
+        start = read_head(sheet).strip().partition("\n")[0][:100]
+        problem = f'{sheet} has no column named "{field}". It starts with {start!r}'
+        if len(sheets) == len(files):
+            raise InputError(
+                f"{problem}. Name the column so in a header, or give its name to `llm-quant prepare "
+                "--text-field`. To train on the whole file as one text, rename it to .txt."
+            )
+        logger.warning(f"Warning: {problem}, and is read as one document, with all its columns.")
 
 
 def copy_rows(rows: Rows, prefix: Path) -> Prepared:

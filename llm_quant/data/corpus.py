@@ -5,20 +5,24 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from llm_quant import notices
 from llm_quant.data.cache import cached
-from llm_quant.data.convert import copy_rows, tokenize
+from llm_quant.data.convert import check_sheets, copy_rows, tokenize
 from llm_quant.data.files.find import find, one_kind, standard_library
 from llm_quant.data.files.first_rules import find_by_first_rules
 from llm_quant.data.files.kinds import INDEXED_SUFFIXES, is_token_file, name_some, unpacked
 from llm_quant.data.files.splits import Splits, training_split, validation_split
 from llm_quant.data.holdout import between, spread
+from llm_quant.data.leaks import HeldOut, find_copies
+from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
 from llm_quant.data.tokens.indexed import IndexedCorpus, pair
 from llm_quant.data.tokens.rows import Rows, has_ids
@@ -29,11 +33,34 @@ from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-RULES = 2  # which files are read and which tokens validate. A stored run keeps the rules that it began with
+MOST_SEARCHED_TOKENS = 1 << 30  # of a corpus that came tokenized, and so has never been read whole
+
 _LAST_HUNDREDTH = Fraction(99, 100), Fraction(1)
 _GIVE_OTHER_TEXT = "Give it text that is not trained on, or leave it out to hold out a part of DATA."
 
 Shares = tuple[Fraction, Fraction]  # of the tokens, up to the end of training and of validation
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """The ids of some files."""
+
+    ids: IndexedCorpus | Shards
+    files: list[Path]
+    block: int = 1  # they may be cut only at its multiples
+    is_cached: bool = False
+
+    @cached_property
+    def marks(self) -> list[tuple[int, bytes]]:
+        """The size and the start of each file, which its copies share."""
+        return [(size, _start_digest(file)) for file in self.files if (size := file.stat().st_size)]
+
+    def may_hold(self, other: "Stored") -> bool:
+        """Reading a vast corpus could take hours, so that is done only if the two have a file in common."""
+        is_vast = any(
+            not each.is_cached and len(each.ids.tokens) > MOST_SEARCHED_TOKENS for each in (self, other)
+        )
+        return not is_vast or not set(self.marks).isdisjoint(other.marks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +72,14 @@ class Corpus:
     test: Tokens
     fingerprint: str  # of the ids and their split, not of the files that they came from
     source: str
+    stored: Stored  # what `train` is a part of
+    validation_stored: Stored
+    held_out: HeldOut
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """Only a blend has any."""
+        return []
 
     @property
     def train_tokens(self) -> int:
@@ -53,6 +88,26 @@ class Corpus:
     @property
     def validation_tokens(self) -> int:
         return len(self.validation)
+
+    def without_validation_of(
+        self, corpora: Sequence["Corpus"], whose: str, least: float = 0.01
+    ) -> "Corpus | None":
+        """Cut their validation text from the training text. Return None if less than that share is left."""
+        held_out = [each.held_out for each in corpora if self.stored.may_hold(each.validation_stored)]
+        if not (held_out := [each for each in held_out if len(each.tokens)]):
+            return self
+        train = self.train.without(find_copies(self.train.whole(), self.stored.ids.digest, held_out))
+        if len(train) == len(self.train):
+            return self
+        block = self.stored.block
+        rows = (
+            range(-(-each.start // block) * block, each.stop // block * block) for each in train.stretches
+        )
+        if len(train := train.whole().joined(list(rows))) < least * len(self.train):
+            return None
+        cut = len(self.train) - len(train)
+        logger.warning(f"Left out of {self.source}: {cut:,} tokens that are also in {whose}.")
+        return replace(self, train=train, fingerprint=_fingerprint(self.fingerprint, *train.stretches))
 
 
 def open_corpus(
@@ -75,8 +130,8 @@ def open_corpus(
     if data is None:
         source = "the Python standard library"
         train_files, validation_files = standard_library()
-        indexed, block = _open(train_files + validation_files, source, tokenizer)
-        if shares is None and isinstance(indexed, IndexedCorpus):  # each file is one sequence
+        stored = _open(train_files + validation_files, source, tokenizer, rules)
+        if shares is None and isinstance(indexed := stored.ids, IndexedCorpus):  # each file is one sequence
             shares = Fraction(indexed.sequence_start(len(train_files)), len(indexed.tokens)), Fraction(1)
     else:
         source = str(data)
@@ -89,25 +144,62 @@ def open_corpus(
         if held_out and split is None and val_data is None:
             which = f"the {held_out} split of {source}: {name_some(splits[held_out], 2)}"
             logger.warning(f"Validating on {which}.{_unread(splits, name, held_out)}")
-            validation, _ = _open(splits[held_out], f"{source} ({held_out})", tokenizer)
+            validation = _open(splits[held_out], f"{source} ({held_out})", tokenizer, rules)
         elif len(splits) > 1:
             action = "Training on" if split is None else "SPLIT divides"
             others = {key: each for key, each in splits.items() if each != val_files}
             logger.warning(f"{action} the {name} split of {source}.{_unread(others, name)}")
-        indexed, block = _open(files, source, tokenizer)
+        stored = _open(files, source, tokenizer, rules)
+
+    def divide(validation: Stored | None) -> Corpus:
+        parts, cuts = _divide(stored.ids.tokens, stored.block, validation and validation.ids, shares, rules)
+        validating = validation or stored
+        held = HeldOut(parts[1], validating.ids.digest, tokenizer)
+        return Corpus(*parts, _fingerprint(stored.ids.digest, *cuts), source, stored, validating, held)
 
     if val_data is not None:
         try:
-            validation, _ = _open(val_files, val_data, tokenizer)
+            validation = _open(val_files, val_data, tokenizer, rules)
         except InputError as error:
             raise InputError(f"VAL_DATA: {error}") from None
-        if validation.digest == indexed.digest:
-            raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")
-    elif validation and validation.digest == indexed.digest:
-        logger.warning(f"Warning: the {held_out} split of {source} is a copy of its training split.")
-    parts, cuts = _divide(indexed.tokens, block, validation, shares, rules)
-    fingerprint = hashlib.sha256(" ".join(map(str, [indexed.digest, *cuts])).encode()).hexdigest()[:16]
-    return Corpus(*parts, fingerprint, source)
+        if checked := _without_leaks(divide(validation), rules):
+            return checked
+        raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")
+    if validation is not None:
+        if checked := _without_leaks(divide(validation), rules):
+            return checked
+        copy = f"the {held_out} split of {source} is a copy of its training split"
+        if rules < 3:
+            logger.warning(f"Warning: {copy}.")
+            return divide(validation)
+        logger.warning(f"Validating on a part of the training split instead: {copy}.")
+    if checked := _without_leaks(corpus := divide(None), rules):
+        return checked
+    logger.warning(f"Warning: {source} only repeats itself, so its validation text is trained on too.")
+    return corpus
+
+
+def _without_leaks(corpus: Corpus, rules: int) -> Corpus | None:
+    """Return the corpus without its validation text in its training text, or None if the two are the same."""
+    stored, validation = corpus.stored, corpus.validation_stored
+    if validation is not stored and validation.ids.digest == stored.ids.digest:
+        return None
+    if rules < 3:
+        return corpus
+    if validation is not stored:
+        return corpus.without_validation_of([corpus], "the validation text")
+    if len(set(stored.marks)) < len(stored.marks):  # a file is there twice
+        return corpus.without_validation_of([corpus], "the validation text", least=0.5)
+    return corpus
+
+
+def _fingerprint(*parts: object) -> str:
+    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
+
+
+def _start_digest(file: Path) -> bytes:
+    with file.open("rb") as opened:
+        return hashlib.sha256(opened.read(4096)).digest()
 
 
 def _divide(
@@ -132,12 +224,14 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
     found = one_kind(splits[name], data)
     is_tokens = isinstance(found, Path) or is_token_file(found[0])
     if tokenizer is not None and is_tokens:
-        _open(splits[name], data, tokenizer)
+        _open(splits[name], data, tokenizer, rules)
     elif tokenizer is not None and not isinstance(found, Path):
+        if rules >= 3:
+            check_sheets(found)
         runs = (
             Rows(found, data, tokenizer).runs()
             if has_ids(found)
-            else encode_files(found, tokenizer, None, "text")
+            else encode_files(found, tokenizer, None, "text", rules)
         )
         if not any(len(ids) for ids, _ in runs):
             raise InputError(f"{data} holds no text.")
@@ -146,16 +240,16 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
 
 def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray | Tokens:
     """All the ids of `data` but a final end-of-document id, which is no part of the text to score."""
-    indexed, block = _open(_files_to_score(data, "DATA"), data, tokenizer)
-    if isinstance(indexed, Shards):
+    stored = _open(_files_to_score(data, "DATA"), data, tokenizer)
+    if isinstance(indexed := stored.ids, Shards):
         return indexed.tokens
     tokens = np.memmap(indexed.bin_path, indexed.tokens.dtype, mode="r")
-    return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and block == 1 else tokens
+    return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and stored.block == 1 else tokens
 
 
 def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: int) -> None:
-    if rules not in (1, RULES):  # they may come from a stored run, and not from the config
-        raise InputError(f"DATA_RULES is {rules}. Give 1 or {RULES}, or leave it out.")
+    if rules not in range(1, RULES + 1):  # they may come from a stored run, and not from the config
+        raise InputError(f"DATA_RULES is {rules}. Give 1 to {RULES}, or leave it out.")
     if val_data is not None and rules == 1:
         raise InputError("VAL_DATA cannot be used with DATA_RULES = 1. Start a new run without DATA_RULES.")
     if val_data is not None and split is not None and split[1]:
@@ -209,8 +303,7 @@ def _apart_from(val_files: list[Path], files: list[Path], source: str) -> list[P
     return [file for file in files if file not in inside]
 
 
-def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[IndexedCorpus | Shards, int]:
-    """The ids, and the length of the blocks that they come in: 1 if they may be cut anywhere."""
+def _open(files: list[Path], source: str, tokenizer: Tokenizer, rules: int = RULES) -> Stored:
     found = one_kind(files, source)
     if isinstance(found, Path):
         indexed = IndexedCorpus(found, tokenizer)
@@ -220,11 +313,13 @@ def _open(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[Indexed
                 f"{indexed.bin_path} does not end with id {tokenizer.eos_id}, the end of a document in "
                 f"{tokenizer.name}. Either it was made without such marks, or TOKENIZER is not the right one."
             )
-        return indexed, 1
+        return Stored(indexed, [indexed.bin_path])
     if is_token_file(found[0]):
-        return Shards(found, tokenizer), 1
+        shards = Shards(found, tokenizer)
+        return Stored(shards, found, shards.row_length)
     if has_ids(found):
         rows = Rows(found, source, tokenizer)
-        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, prefix))
-        return indexed, rows.block_length or 1
-    return cached(found, tokenizer, lambda prefix: tokenize(found, source, tokenizer, prefix)), 1
+        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, prefix), rules)
+        return Stored(indexed, found, rows.block_length or 1, is_cached=True)
+    write = partial(tokenize, found, source, tokenizer, rules=rules)
+    return Stored(cached(found, tokenizer, write, rules), found, is_cached=True)

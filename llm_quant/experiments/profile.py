@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from colossalai.legacy.trainer.hooks import BaseHook, SaveCheckpointHook, Tensor
 from llm_quant.colossal import World
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import gather
+from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import InputError, RunError
 from llm_quant.runs.folder import RunFolder, new_folder, write_json
 from llm_quant.signals import StopSignals
@@ -96,7 +96,7 @@ class Profile(Run):
     def _claim_folder(self, world: World, held: contextlib.ExitStack) -> RunFolder:
         if world.rank == 0:
             self.destination = self.destination or new_folder(f"{self.setup.config.path.stem}-profile").path
-            self.out = Path(self._scratch.enter_context(_scratch_folder(self.destination)))
+            self.out = _scratch_folder(self.destination, self._scratch)
         self._trace["directory"] = self.destination = gather(self.destination)[0]
         return super()._claim_folder(world, held)
 
@@ -137,12 +137,12 @@ def _check_destination(path: Path) -> None:
             raise InputError(f"{path} holds a run, which a profile leaves alone. Choose another --out.")
 
 
-def _scratch_folder(destination: Path) -> tempfile.TemporaryDirectory:
+def _scratch_folder(destination: Path, held: contextlib.ExitStack) -> Path:
     """Inside the destination, so that all hosts see it. An earlier profile's files go."""
     try:
         destination.mkdir(parents=True, exist_ok=True)
         for old in (destination / "profile.json", *destination.glob("trace-rank*.json")):
             old.unlink(missing_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".scratch-", dir=destination, ignore_cleanup_errors=True)
+        return held.enter_context(scratch_folder(destination))
     except OSError as error:
         raise InputError(f"{destination} cannot be written: {error.strerror}. Use another --out.") from None

@@ -105,7 +105,7 @@ def test_a_recipe_defined_in_the_file(load):
         ("\nx = undefined", [], "config.py, line 6: NameError"),
         ("from .none import *", [], "line 5: ImportError: there is no"),
         ("BATCH_SIZE = 2.5", [], "BATCH_SIZE = 2.5: it must be a whole number"),
-        ("DATA_RULES = 3", [], "DATA_RULES = 3: it must be at most 2"),
+        ("DATA_RULES = 4", [], "DATA_RULES = 4: it must be at most 3"),
         *(
             (f"SPLIT = {split!r}", [], "it must be the shares of training, validation and test")
             for split in ((0, 1, 0), (1, -1, 1), "1,nan,0", (1,))

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from llm_quant.data import cache as cache_module
-from llm_quant.data import open_corpus, read_tokens
-from llm_quant.data.tokens.indexed import scratch_name
+from llm_quant.data import open_corpus, read_tokens, scratch
 from llm_quant.errors import InputError
 from llm_quant.notices import held_back
 
@@ -55,8 +54,9 @@ def test_a_damaged_entry_is_made_again_and_leftovers_go(as_bytes, write, cache):
     read_tokens(data, as_bytes)
     (entry,) = cache.glob("*.bin")
     entry.write_bytes(b"t")
-    leftover = cache / f"{scratch_name(entry.with_suffix(''))}killed"
+    leftover = cache / f"{scratch.PREFIX}killed"
     leftover.mkdir()
+    os.utime(leftover, (0, 0))
     assert as_bytes.decode(read_tokens(data, as_bytes)) == "text"
     assert not leftover.exists()
 

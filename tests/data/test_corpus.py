@@ -114,15 +114,6 @@ def test_the_command_takes_a_field_and_reports_progress(as_bytes, write, tmp_pat
     assert as_bytes.decode(read_tokens(f"{tmp_path}/out", as_bytes)) == "ab\0c"
 
 
-def test_a_csv_is_not_taken_for_rows_in_silence(as_bytes, write, tmp_path):
-    data = write("id,text\n1,a\n", "sheet.CSV")
-    with held_back() as notices:
-        assert prepare(data, as_bytes, tmp_path / "out").documents == 1
-    assert "is read as one document" in notices[1]
-    with pytest.raises(InputError, match="is plain text, and has no fields"):
-        prepare(data, as_bytes, tmp_path / "out", text_field="text")
-
-
 @pytest.mark.parametrize(
     ("encoding", "name", "shown"), [("ascii", "é", rb"\xe9"), ("utf-8", "\udce9", rb"\udce9")]
 )

@@ -47,10 +47,8 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
             else:
                 found = [file for file in found if not ignored or file.resolve() not in ignored]
                 found, clutter = without_clutter(found, root, root != path and bool(path.name.strip("*")))
-                if any(map(_is_training_tokens, found)):  # they lie beside what they were made from
-                    clutter += [file for file in found if file.suffix != ".bin"]
-                    found = [file for file in found if file.suffix == ".bin"]
-                left_out += clutter
+                found, sources = _without_sources_of_tokens(found)
+                left_out += clutter + sources
             files += found
     except OSError as error:
         raise InputError(f"{key} {data} cannot be read: {error.strerror}.") from None
@@ -69,6 +67,15 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
     return {name: [file for file in each if file in kept] for name, each in splits.items()}
 
 
+def _without_sources_of_tokens(files: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Split off what lies beside token files: their text, or Dolma's lists of where each document is."""
+    if suffix := min((file.suffix for file in files if _is_training_tokens(file)), default=None):
+        others = {file for file in files if file.suffix != suffix}
+    else:
+        others = {file.with_suffix(".csv.gz") for file in files if file.suffix == ".npy"}
+    return [file for file in files if file not in others], [file for file in files if file in others]
+
+
 def _is_training_tokens(file: Path) -> bool:
     """As train.bin or fineweb_train_000001.bin, and not as transformers' training_args.bin."""
     return is_token_file(file) and bool(re.search(r"(^|[-_.])train([-_.]\d+)*$", file.stem))
@@ -77,10 +84,12 @@ def _is_training_tokens(file: Path) -> bool:
 def one_kind(files: list[Path], data: str) -> Path | list[Path]:
     """The prefix of the indexed corpus that `files` are, or else their token files, tables or text."""
     for file in files:
-        if file != unpacked(file) and unpacked(file).suffix in INDEXED_SUFFIXES:
+        if file != unpacked(file) and unpacked(file).suffix in (*INDEXED_SUFFIXES, ".npy"):
             raise InputError(f"{file} is compressed, and tokens are read where they lie. Unpack it.")
     if all(map(is_token_file, files)):
         return files
+    if array := next((file for file in files if file.suffix == ".npy"), None):
+        raise InputError(f"{data} holds the tokenized {array} among other files. Give a glob of one kind.")
     if indexed := [file for file in files if file.suffix in INDEXED_SUFFIXES]:
         prefix = indexed[0].with_suffix("")
         if len(indexed) < len(files) or any(file.with_suffix("") != prefix for file in indexed):

@@ -7,6 +7,7 @@ from pathlib import Path
 INDEXED_SUFFIXES = (".bin", ".idx")
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 MARKUP_SUFFIXES = (".md", ".mdx", ".rst", ".html", ".tex")
+SHEET_SUFFIXES = (".csv", ".tsv", ".tab")
 TABLE_SUFFIXES = (".arrow", ".parquet", ".feather")
 
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
@@ -25,13 +26,18 @@ def is_code(file: Path) -> bool:
 
 
 def is_records(file: Path) -> bool:
-    return unpacked(file).suffix.lower() in (*JSON_LINES_SUFFIXES, *TABLE_SUFFIXES, *INDEXED_SUFFIXES)
+    suffixes = (*JSON_LINES_SUFFIXES, *TABLE_SUFFIXES, *INDEXED_SUFFIXES, ".npy")
+    return unpacked(file).suffix.lower() in suffixes
 
 
 def is_token_file(file: Path) -> bool:
-    """A .bin by itself. One that has Megatron's name has lost its index."""
+    """A .npy, or a .bin by itself. One that has Megatron's name has lost its index."""
     is_megatrons = file.stem.endswith(("_document", "_sentence")) or file.with_suffix(".idx").exists()
-    return file.suffix == ".bin" and not is_megatrons
+    return file.suffix == ".npy" or (file.suffix == ".bin" and not is_megatrons)
+
+
+def has_sheet_name(file: Path) -> bool:
+    return unpacked(file).suffix.lower() in SHEET_SUFFIXES
 
 
 def unpacked(file: Path) -> Path:

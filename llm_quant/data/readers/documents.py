@@ -1,4 +1,4 @@
-"""The documents in a file: the `text` of each JSON record or table row, or else the whole file as one."""
+"""The documents in a file: the `text` of each JSON record or row, or else the whole file as one."""
 
 import json
 import re
@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from llm_quant.data.files.kinds import JSON_LINES_SUFFIXES, unpacked
+from llm_quant.data.readers.sheets import Sheet, find_sheet
 from llm_quant.data.readers.tables import column_names, read_batches, table_format
-from llm_quant.data.readers.text import read_text
-from llm_quant.errors import InputError
+from llm_quant.data.readers.text import read_head, read_text
+from llm_quant.data.rules import RULES
+from llm_quant.errors import InputError, counted
 
 MAX_RECORD_CHARS = 64_000_000
 MAX_RECORD_VALUES = 2_000_000  # parsed, each takes up to a hundred bytes
@@ -19,7 +21,7 @@ MAX_RECORD_VALUES = 2_000_000  # parsed, each takes up to a hundred bytes
 Document = Iterable[str]  # in chunks, so that a text file of any size is never in memory whole
 OnBadRecord = Callable[[str], None]
 
-_HEAD_CHARS = 1 << 16
+_WARC = re.compile(r"WARC/\d\.\d+\n")
 # What makes a file with .json in its name JSON. With none of these, it is text that was misnamed.
 _SIGN_OF_JSON = re.compile(
     r"""\A\s*( \Z | \{\s*["'}] | \[\s*(["{\[\]]|\d+\s*,) | (".*"|null)\s*(\n|$) )  # nothing, or a value
@@ -35,28 +37,37 @@ _decode = json.JSONDecoder(parse_int=float).raw_decode  # int() refuses very lon
 
 
 def read_documents(
-    path: Path, on_bad_record: OnBadRecord | None = None, field: str = "text"
+    path: Path, on_bad_record: OnBadRecord | None = None, field: str = "text", rules: int = RULES
 ) -> Iterator[Document]:
     """A bad record raises `InputError`, unless `on_bad_record` is there to be told that it was skipped."""
     if table_format(path):
         yield from ([text] for text in _table_texts(path, on_bad_record, field))
-    elif _is_json(path):
+        return
+    head = read_head(path)
+    if rules >= 3 and _WARC.match(head):
+        raise InputError(
+            f"{path} is a WARC crawl archive, with headers between its pages. "
+            'Extract their text, as trafilatura or datatrove do, into JSON Lines with a "text" field.'
+        )
+    if _is_json(path, head):
         yield from ([text] for text in _Records(path, on_bad_record, field))
+    elif rules >= 3 and (sheet := find_sheet(path, head, field)):
+        yield from ([text] for text in _sheet_texts(sheet, on_bad_record, field))
     else:
         yield read_text(path)
 
 
-def is_plain_text(path: Path) -> bool:
-    return not table_format(path) and not _is_json(path)
+def is_plain_text(path: Path, field: str = "text") -> bool:
+    if table_format(path):
+        return False
+    head = read_head(path)
+    return not _is_json(path, head) and not find_sheet(path, head, field)
 
 
-def _is_json(path: Path) -> bool:
+def _is_json(path: Path, head: str) -> bool:
     """Content decides, and the name breaks ties. Damaged JSON counts, or it would be trained on as text."""
     if unpacked(path).suffix.lower() in JSON_LINES_SUFFIXES:
         return True
-    head, chunks = "", read_text(path)
-    while len(head) < _HEAD_CHARS and (chunk := next(chunks, None)) is not None:
-        head += chunk[: _HEAD_CHARS - len(head)]
     if {".json", *JSON_LINES_SUFFIXES} & set(map(str.lower, path.suffixes)) and _SIGN_OF_JSON.search(head):
         return True
     start = _RECORD_START.match(head)
@@ -88,6 +99,19 @@ def _table_texts(path: Path, on_bad_record: OnBadRecord | None, field: str) -> I
                 _reject(f"{path}, row {row}", problem, on_bad_record)
             else:
                 yield record[keys[0]]
+
+
+def _sheet_texts(sheet: Sheet, on_bad_record: OnBadRecord | None, field: str) -> Iterator[str]:
+    key, *others = _keys(sheet.names, field)
+    if others or sheet.names.count(key) > 1:
+        raise InputError(f'{sheet.path}, line {sheet.header_line}: several columns are "{field}". Keep one.')
+    column, width = sheet.names.index(key), len(sheet.names)
+    for line, cells in sheet.rows():
+        if column < len(cells) and not any(cells[width:]):
+            yield cells[column]
+        else:
+            problem = f"the row has {counted(len(cells), 'cell')}, and the header {width}"
+            _reject(f"{sheet.path}, line {line}", f"{problem}. Put the text in quotes", on_bad_record)
 
 
 def _keys(names: Collection[str], field: str) -> list[str]:

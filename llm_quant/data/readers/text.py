@@ -7,9 +7,12 @@ from pathlib import Path
 from llm_quant.errors import InputError
 from logging_hooks.text import OPENERS, decode, decompress
 
+HEAD_CHARS = 1 << 16
+
 _HEAD_BYTES = 4096
 _NOT_TEXT = {
     b"|".join(OPENERS): "compressed twice. Unpack it once",
+    rb"PK\x03\x04.*(\[Content_Types]\.xml|xl/work|opendocument)": "an office file. Save it as CSV or as text",
     rb"PK\x03\x04": "a zip archive. Unpack it, and give the folder",
     rb".{257}ustar(\0|  \0)": "a tar archive. Unpack it, and give the folder",
     rb"PAR1\x15|ARROW1\0|\xff{4}": "a compressed Parquet or Arrow table. Unpack it",
@@ -36,6 +39,14 @@ def read_text(path: Path) -> Iterator[str]:
         ) from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def read_head(path: Path) -> str:
+    """Read enough of the text to tell its format."""
+    head, chunks = "", read_text(path)
+    while len(head) < HEAD_CHARS and (chunk := next(chunks, None)) is not None:
+        head += chunk[: HEAD_CHARS - len(head)]
+    return head
 
 
 def _read_as_written(path: Path) -> Iterator[str]:

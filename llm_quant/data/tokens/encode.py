@@ -7,8 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from llm_quant.data.files.kinds import is_code
 from llm_quant.data.prefetch import map_ahead
 from llm_quant.data.readers.documents import Document, OnBadRecord, read_documents
+from llm_quant.data.readers.separators import SEPARATORS, split_documents
+from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from llm_quant.errors import InputError
 
@@ -30,23 +33,51 @@ class _Piece(NamedTuple):
 
 
 def encode_files(
-    files: list[Path], tokenizer: Tokenizer, on_bad_record: OnBadRecord | None = None, field: str = "text"
+    files: list[Path],
+    tokenizer: Tokenizer,
+    on_bad_record: OnBadRecord | None = None,
+    field: str = "text",
+    rules: int = RULES,
 ) -> Iterator[tuple[Sequence[int], bool]]:
     """Runs of ids, each with whether it is the last of its document."""
-    pieces = (
-        piece
-        for file in files
-        for document in read_documents(file, on_bad_record, field)
-        for piece in _cut(document, tokenizer, file)
-    )
+
+    def documents(file: Path) -> Iterator[Document]:
+        stored = read_documents(file, on_bad_record, field, rules)
+        # A program that spells an end token only quotes it.
+        return stored if rules < 3 or is_code(file) else _separated(stored, tokenizer)
 
     def encode(batch: list[_Piece]) -> Iterator[tuple[_Piece, Sequence[int]]]:
         return zip(batch, tokenizer.encode_batch([piece.text for piece in batch]), strict=True)
 
+    pieces = (piece for file in files for text in documents(file) for piece in _cut(text, tokenizer, file))
+    start, is_first = tokenizer.start_ids if rules >= 3 else [], True
     # The tokenizer's cores go on with the next batch while this thread writes one and reads another.
     for encoded in map_ahead(encode, _batches(pieces), workers=1):
         for piece, ids in encoded:
+            if start and is_first and len(ids):
+                if list(ids[: len(start)]) != start:  # else the text spells it out
+                    yield start, False
+                if start == [tokenizer.eos_id]:  # as in OPT, where each document's end starts the next
+                    start = []
             yield ids[piece.overlap :], piece.is_last
+            is_first = piece.is_last
+
+
+def _separated(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Document]:
+    """Cut documents at the end tokens in their text, which then come back as one end id each."""
+    end = tokenizer.eos_token
+    own = None if tokenizer.start_ids else end
+    for document in documents:
+        if not isinstance(document, list):
+            yield from split_documents(document, (*SEPARATORS, end), own)
+            continue
+        (text,) = document  # a record, in which the tokenizer's own end token may only end a chat's turn
+        while end in text and text.rstrip().endswith(end):
+            text = text.rstrip().removesuffix(end)
+        if any(each in text for each in SEPARATORS):
+            yield from split_documents([text], SEPARATORS, own)
+        else:
+            yield [text]
 
 
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:

@@ -10,16 +10,16 @@ import filecmp
 import hashlib
 import os
 import shutil
-import socket
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 from typing import BinaryIO
 
 import numpy as np
 
+from llm_quant.data.scratch import scratch_folder
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
@@ -41,11 +41,6 @@ def pair(prefix: Path) -> tuple[Path, Path]:
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
-def scratch_name(prefix: Path) -> str:
-    """How the name starts of the folder in which this machine writes `prefix`."""
-    return f".{prefix.name}.{socket.gethostname()}."
-
-
 def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None) -> tuple[int, int]:
     """Write the runs, and any `end_id` after each document. Returns the counts of documents and tokens.
 
@@ -56,8 +51,8 @@ def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: in
         raise FileExistsError(None, None, idx_path)
     with suppress(FileExistsError):  # a file in the folder's place is reported by the next line
         prefix.parent.mkdir(parents=True)
-    with TemporaryDirectory(dir=prefix.parent, prefix=scratch_name(prefix)) as scratch:
-        new_bin, new_idx = pair(Path(scratch, "new"))
+    with scratch_folder(prefix.parent) as scratch:
+        new_bin, new_idx = pair(scratch / "new")
         with new_bin.open("wb") as bin_file, new_idx.open("wb") as idx_file, ExitStack() as stack:
             earlier = stack.enter_context(bin_path.open("rb")) if bin_path.exists() else None
 
@@ -83,7 +78,7 @@ def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: in
 def _write(
     write_ids: Callable[[bytes], None],
     idx_file: BinaryIO,
-    scratch: str,
+    scratch: Path,
     runs: Iterable[Run],
     vocab_size: int,
     end_id: int | None,

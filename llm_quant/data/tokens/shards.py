@@ -1,7 +1,7 @@
 """Token files without an index, read where they lie.
 
 nanoGPT's are nothing but ids. llm.c's and modded-nanogpt's begin with 256 int32s: a magic number, a version,
-and the count of the ids that follow.
+and the count of the ids that follow. A .npy has NumPy's header, but Dolma's and OLMo's are bare.
 """
 
 import bisect
@@ -11,6 +11,8 @@ import os
 import re
 import struct
 from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,20 +32,27 @@ _SAMPLE_BYTES = 1 << 20
 _TEXT = re.compile(rb"[\t\n\r -~]*")
 
 
+class _Layout(NamedTuple):
+    dtype: np.dtype
+    offset: int  # of the first id
+    row_length: int = 1
+
+
 class ShardedTokens(Tokens):
     """Files that are read as if they followed one another. There may be more than a process can hold open."""
 
-    def __init__(self, files: list[Path], dtype: np.dtype, offset: int) -> None:
-        sizes = [file.stat().st_size - offset for file in files]
+    def __init__(self, files: list[Path], dtype: np.dtype, offsets: list[int]) -> None:
+        sizes = [file.stat().st_size - offset for file, offset in zip(files, offsets, strict=True)]
         super().__init__(files[0], dtype, sum(sizes) // dtype.itemsize)
-        self._files, self._offset, self._bounds = files, offset, [0, *itertools.accumulate(sizes)]
+        self._files, self._offsets, self._bounds = files, offsets, [0, *itertools.accumulate(sizes)]
 
     def _read(self, target: memoryview, position: int) -> int:
         index = bisect.bisect_right(self._bounds, position) - 1
         start, end = self._bounds[index : index + 2]
         try:
             with self._files[index].open("rb", buffering=0) as file:
-                return os.preadv(file.fileno(), [target[: end - position]], self._offset + position - start)
+                offset = self._offsets[index] + position - start
+                return os.preadv(file.fileno(), [target[: end - position]], offset)
         except OSError as error:
             raise InputError(f"{self._files[index]} cannot be read: {error.strerror}.") from None
 
@@ -53,11 +62,18 @@ class Shards:
 
     def __init__(self, files: list[Path], tokenizer: Tokenizer) -> None:
         try:
-            kinds = {file: _kind_of(file, tokenizer) for file in files}
-            (dtype, offset), *_ = kinds.values()
-            if other := next((file for file, kind in kinds.items() if kind != (dtype, offset)), None):
-                raise InputError(f"{files[0]} and {other} are token files of two kinds. Give those of one.")
-            self.tokens = ShardedTokens(files, dtype, offset)
+            layouts = [_layout_of(file, tokenizer) for file in files]
+            dtype, offset, self.row_length = layouts[0]
+            for file, layout in zip(files, layouts, strict=True):
+                if (layout.dtype, bool(layout.offset), layout.row_length) != (
+                    dtype,
+                    bool(offset),
+                    self.row_length,
+                ):
+                    raise InputError(
+                        f"{files[0]} and {file} are token files of two kinds. Give those of one."
+                    )
+            self.tokens = ShardedTokens(files, dtype, [layout.offset for layout in layouts])
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
         self.digest = scanned(self.tokens, name_some(files, 1), tokenizer)
@@ -73,20 +89,36 @@ class Shards:
             )
 
 
-def _kind_of(path: Path, tokenizer: Tokenizer) -> tuple[np.dtype, int]:
-    """The type of its ids, and where they start."""
+def _layout_of(path: Path, tokenizer: Tokenizer) -> _Layout:
     with path.open("rb") as file:
         head = file.read(_SAMPLE_BYTES)
+    if head.startswith(b"\x93NUMPY"):
+        return _array_layout(path)
     size, (magic, version, count) = path.stat().st_size, _HEADER.unpack_from(head.ljust(_HEADER.size, b"\0"))
     if magic not in (known for known, _ in _DTYPES):
-        return _bare_dtype(path, head, size, tokenizer), 0
+        return _Layout(_bare_dtype(path, head, size, tokenizer), 0)
     if size >= _HEADER_BYTES and (magic, version) not in _DTYPES:
         raise InputError(f"{path} is a shard of llm.c's in version {version}, which is not known here.")
     dtype = np.dtype(_DTYPES.get((magic, version), "<u2"))
     if size != (expected := _HEADER_BYTES + count * dtype.itemsize) or not count:
         problem = "is truncated" if size < expected else "does not match its header" if count else "is empty"
         raise InputError(f"{path} {problem}: it has {size:,} bytes for {count:,} tokens. Copy it again.")
-    return dtype, _HEADER_BYTES
+    return _Layout(dtype, _HEADER_BYTES)
+
+
+def _array_layout(path: Path) -> _Layout:
+    try:
+        array = np.load(path, mmap_mode="r")  # reads only the header, and unpickles nothing
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise InputError(f"{path} is truncated, or is no plain array ({error}). Save it again.") from None
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
+        raise InputError(
+            f"{path} holds {array.dtype.name} of shape {array.shape}. "
+            "Token ids are whole numbers, in one row or in several of one length, saved in C order."
+        )
+    if not array.size or array.offset + array.nbytes != path.stat().st_size:
+        raise InputError(f"{path} holds {'several arrays' if array.size else 'no tokens'}. Save it again.")
+    return _Layout(array.dtype, array.offset, array.shape[1] if array.ndim == 2 and len(array) > 1 else 1)
 
 
 def _bare_dtype(path: Path, head: bytes, size: int, tokenizer: Tokenizer) -> np.dtype:
@@ -95,8 +127,10 @@ def _bare_dtype(path: Path, head: bytes, size: int, tokenizer: Tokenizer) -> np.
     # gzip's two bytes are also GPT-2's id 35,615, so its method and flags must fit too.
     if re.match(rb"(?!\x1f\x8b(?!\x08[\0-\x1f]))(%s)" % b"|".join(OPENERS), head):
         raise InputError(f"{path} is compressed, and a token file is read where it lies. Unpack it.")
-    if re.match(rb"\x93NUMPY|PK\x03\x04", head):
-        raise InputError(f"{path} is a file of NumPy's or PyTorch's. Save only its ids, as `tofile` does.")
+    if head.startswith(b"PK\x03\x04"):
+        raise InputError(
+            f"{path} is an archive of NumPy's or PyTorch's. Save only its ids, with `numpy.save`."
+        )
     if size >= 64 and len(_TEXT.sub(b"", head[:4096])) * 20 < len(head[:4096]):
         raise InputError(f"{path} holds text, and its name says tokens. Rename it to {path.stem}.txt.")
     for dtype in map(np.dtype, _BARE_DTYPES):

@@ -42,6 +42,21 @@ class Tokens:
         part._starts, part._whole = [0, *accumulate(map(len, part.stretches))], self
         return part
 
+    def whole(self) -> "Tokens":
+        """Return all the tokens of the file, in which `stretches` are positions."""
+        return self if self._whole is None else self._whole.whole()
+
+    def without(self, spans: list[range]) -> "Tokens":
+        """Leave out these spans of the file, which are in order and do not overlap."""
+        kept, stops = [], [span.stop for span in spans]
+        for stretch in self.stretches:
+            start, index = stretch.start, bisect_right(stops, stretch.start)
+            while index < len(spans) and spans[index].start < stretch.stop:
+                kept.append(range(start, spans[index].start))
+                start, index = spans[index].stop, index + 1
+            kept.append(range(start, stretch.stop))
+        return self.whole().joined(kept)
+
     def __getitem__(self, where: slice) -> np.ndarray:
         span = range(len(self))[where]
         if span.step != 1:

@@ -182,7 +182,7 @@ def test_val_data_that_makes_no_sense_is_refused_by_name(write, tmp_path):
         (dict(val_data=f"{tmp_path}/mixed"), "VAL_DATA: .* among other files"),
         (dict(val_data=write("", "empty")), "VAL_DATA: .* holds no text"),
         (dict(val_data=write("{}", "bad.jsonl")), "VAL_DATA: .*bad.jsonl, line 1"),
-        (dict(rules=3), "DATA_RULES is 3"),
+        (dict(rules=4), "DATA_RULES is 4"),
     ]:
         with pytest.raises(InputError, match=f"^{message}"):
             read(data, **options)

@@ -48,7 +48,7 @@ LAID_OUT_AS = {
 @pytest.fixture(autouse=True, params=[7, text.PIECE_BYTES], ids=["tiny chunks", "usual chunks"])
 def _chunk_size(request, monkeypatch):
     monkeypatch.setattr(text, "PIECE_BYTES", request.param)
-    monkeypatch.setattr(documents, "_HEAD_CHARS", 1024)
+    monkeypatch.setattr("llm_quant.data.readers.text.HEAD_CHARS", 1024)
 
 
 def read(path, on_bad_record=None):

@@ -23,6 +23,7 @@ def test_pieces_give_the_tokens_of_the_whole(family, tmp_path, write):
     tokenizer = load_tokenizer(family) if family == "bytes" else load_trained(family, tmp_path)
     no_spaces = "".join(prose(1500, seed=1).split())
     whole = prose(8000) + no_spaces + " " * 1001 + "the" * 700 + "\n" * 999 + "." * 1000 + prose(2000, seed=2)
+    whole = whole.replace("<|endoftext|>", "<|endoftext")
     expected = tokenizer.encode(whole)
     assert len(list(encode.encode_files([Path(write(whole))], tokenizer))) > 100
     assert read_tokens(write(whole), tokenizer).tolist() == expected

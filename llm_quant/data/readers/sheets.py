@@ -1,0 +1,101 @@
+"""CSV and TSV files with a text column, as spreadsheets and scripts save them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from llm_quant.data.files.kinds import has_sheet_name
+from llm_quant.data.readers.text import read_text
+from llm_quant.errors import InputError
+
+_LINES_ABOVE_HEADER = 20  # a title, notes, or Excel's sep=;
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # in a single column, a spreadsheet quotes only its own delimiter, which is unknown
+_LINE = re.compile(r"[^\r\n]*[\r\n]|[^\r\n]+")
+_LONGEST_CELL = 64_000_000
+
+Row = tuple[int, list[str]]  # its first line, and its cells
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    header_line: int
+    names: list[str]
+    delimiter: str
+    is_padded: bool  # a space follows each delimiter
+
+    def rows(self) -> Iterator[Row]:
+        """Yield the rows below the header, without empty ones and the headers of files that were appended."""
+        # Spreadsheets quote a TSV's cells as a CSV's. Scripts often do not, and a quote is then only text.
+        is_raw = self.delimiter == "\t" and not self._is_quoted()
+        for line, cells in self._read(csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL):
+            if is_raw and len(cells) < len(self.names):
+                raise InputError(
+                    f"{self.path}, line {line}: the row has {len(cells)} of the {len(self.names)} cells. "
+                    "If a text has several lines, put it in quotes, and double the quotes inside it."
+                )
+            yield line, cells
+
+    def _is_quoted(self) -> bool:
+        try:
+            return all(len(cells) <= len(self.names) for _, cells in self._read(csv.QUOTE_MINIMAL))
+        except InputError:
+            return False
+
+    def _read(self, quoting: int) -> Iterator[Row]:
+        csv.field_size_limit(_LONGEST_CELL)
+        lines = islice(_lines(self.path), self.header_line, None)
+        options = dict(delimiter=self.delimiter, skipinitialspace=self.is_padded, quoting=quoting)
+        reader = csv.reader(lines, strict=True, **options)  # type: ignore[arg-type]
+        line = self.header_line + 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)) and not self._is_header(cells):
+                    yield line, cells
+                line = self.header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{self.path}, line {line}: the row is cut off or is not valid CSV ({error}). "
+                "Put the text in quotes, and double the quotes inside it."
+            ) from None
+
+    def _is_header(self, cells: list[str]) -> bool:
+        return len(cells) == len(self.names) > 1 and list(map(_name, cells)) == self.names
+
+
+def find_sheet(path: Path, head: str, field: str) -> Sheet | None:
+    """Find the header with a column `field` in `head`, the start of the file.
+
+    A file that is not named as a sheet must start with one that has tabs, as a spreadsheet's .txt does.
+    """
+    is_named = has_sheet_name(path)
+    for number, match in enumerate(islice(_LINE.finditer(head), _LINES_ABOVE_HEADER if is_named else 1), 1):
+        line = match[0].replace("\0", "")  # which Python 3.10's reader refuses
+        for delimiter in _DELIMITERS if is_named else "\t":
+            names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+            if field.lower() not in map(str.lower, names):
+                continue
+            if len(names) > 1:
+                return Sheet(path, number, names, delimiter, f"{delimiter} " in line)
+            if is_named:
+                return Sheet(path, number, names, _NO_DELIMITER, is_padded=False)
+    return None
+
+
+def _name(cell: str) -> str:
+    return cell.lstrip("\ufeff").strip()
+
+
+def _lines(path: Path) -> Iterator[str]:
+    unfinished: list[str] = []
+    for chunk in read_text(path):
+        for part in _LINE.findall(chunk):
+            unfinished.append(part)
+            if part[-1] in "\r\n":
+                yield "".join(unfinished)
+                unfinished = []
+    yield "".join(unfinished)

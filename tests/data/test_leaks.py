@@ -1,0 +1,144 @@
+"""No validation text is trained on, checked by a plain search for it."""
+
+import gzip
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llm_quant.config import load_config
+from llm_quant.data import corpus as corpus_module
+from llm_quant.data import leaks, open_corpus, prepare
+from llm_quant.errors import InputError
+from llm_quant.training.build.data import open_data
+from llm_quant.training.check.run import check_run
+from tests.data.conftest import read
+from tests.train import TINY
+
+
+def letters(count, seed):
+    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz ", k=count))
+
+
+def records(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def leaked(corpora, length=16):
+    """How many passages of validation text occur in some training text."""
+
+    def passages(parts):
+        streams = [part[:].astype("u2").tobytes().decode("utf-16-le") for part in parts]
+        return {each[at : at + length] for each in streams for at in range(len(each) - length + 1)}
+
+    validation = passages(corpus.validation for corpus in corpora)
+    assert validation
+    return len(validation & passages(corpus.train for corpus in corpora))
+
+
+def blend(*sources, **settings):
+    given = {"DATA": dict.fromkeys(map(str, sources), 1), **settings}
+    config = load_config(TINY, [f"{key}={value!r}" for key, value in given.items()])
+    return open_data(check_run(config, 1))
+
+
+@pytest.fixture(params=["one document", "long records", "short records"])
+def folder(request, write, tmp_path):
+    size = {"long records": 1000, "short records": 40}.get(request.param)
+    for name in "abc":
+        text = letters(8000, name)
+        content = records(text[at : at + size] for at in range(0, 8000, size)) if size else text
+        write(content, f"data/{name}")
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("split", [None, (9, 1, 0)])
+def test_a_blend_of_a_folder_and_one_of_its_files(folder, split):
+    before, now = (blend(folder, folder / "c", SPLIT=split, DATA_RULES=rules) for rules in (2, None))
+    assert leaked(before.corpora) > 100 and leaked(now.corpora) == 0
+    assert now.validation_tokens == before.validation_tokens and now.fingerprint != before.fingerprint
+    assert before.train_tokens - now.train_tokens <= now.validation_tokens  # and nothing else is lost
+
+
+def test_a_blend_of_a_text_and_its_tokens(folder, as_bytes, tmp_path):
+    prepare([str(folder / "b"), str(folder / "a")], as_bytes, tmp_path / "ids")
+    assert leaked(blend(folder, tmp_path / "ids").corpora) == 0
+
+
+def test_corpora_with_nothing_in_common_keep_their_tokens(folder, as_bytes):
+    sources = folder / "a", folder / "b"
+    assert blend(*sources).fingerprint == blend(*sources, DATA_RULES=2).fingerprint
+    old, new = (
+        open_corpus(str(sources[0]), as_bytes, val_data=str(sources[1]), rules=each) for each in (2, 3)
+    )
+    assert old.fingerprint == new.fingerprint
+
+
+def test_a_blend_cannot_train_on_its_own_validation_split(write, tmp_path):
+    write(letters(900, 0), "data/train.txt")
+    with pytest.raises(InputError, match=r"val\.txt holds only text that another corpus .* validates on"):
+        blend(tmp_path / "data", write(letters(900, 1), "data/val.txt"))
+
+
+@pytest.mark.parametrize("form", ["copy", "compressed", "prepared", "split"])
+def test_val_data_that_copies_a_training_file(form, folder, as_bytes, tmp_path):
+    original, copy = folder / "b", folder / "val" if form == "split" else tmp_path / "other"
+    if form == "prepared":
+        prepare(str(original), as_bytes, copy)
+    else:
+        copy.write_bytes((gzip.compress if form == "compressed" else bytes)(original.read_bytes()))
+    train, validation, notices = read(folder, val_data=None if form == "split" else str(copy))
+    assert validation == read(original, (1, 0, 0))[0] and "also in the validation text" in notices
+    assert train == [text for name in "ac" for text in read(folder / name, (1, 0, 0))[0]]
+
+
+@settings(max_examples=15, derandomize=True, deadline=None)
+@given(st.integers(0, 3000), st.integers(300, 2000), st.booleans())
+def test_val_data_that_was_cut_out_of_a_long_text(tmp_path_factory, as_bytes, bpe, start, length, is_bpe):
+    folder, text = tmp_path_factory.mktemp("cut"), letters(5000, 0)
+    (folder / "all").write_text(text)
+    (folder / "part").write_text(text[start : start + length])
+    corpus = open_corpus(str(folder / "all"), bpe if is_bpe else as_bytes, val_data=str(folder / "part"))
+    assert leaked([corpus]) == 0 and len(corpus.train.whole()) - len(corpus.train) <= len(corpus.validation)
+
+
+def test_a_shuffled_sample_of_the_documents_across_blocks_and_from_the_cache(write, monkeypatch):
+    monkeypatch.setattr(leaks, "_BLOCK", 100)
+    monkeypatch.setattr(leaks, "_powers", leaks._powers.__wrapped__)
+    monkeypatch.setattr(leaks, "REMEMBER_ABOVE_TOKENS", 0)
+    texts = [letters(size, size) for size in range(5, 600, 7)]
+    sample = [texts[0], *random.Random(0).sample(texts, 30), texts[-1]]
+    for is_first in (True, False):
+        train, _, notices = read(write(records(texts)), val_data=write(records(sample), "sample"))
+        assert (
+            train == [text for text in texts if text not in sample] and ("Searching" in notices) == is_first
+        )
+
+
+def test_a_file_that_a_folder_holds_twice(folder, as_bytes):
+    shutil.copy(folder / "b", folder / "b copy")
+    assert leaked([open_corpus(str(folder), as_bytes)]) == 0
+
+
+def test_a_split_that_copies_all_the_training_text_gives_way_to_the_default(write, as_bytes, tmp_path):
+    write(letters(8000, 0), "data/train.txt"), write(letters(8000, 0), "data/val.txt")
+    corpus = open_corpus(str(tmp_path / "data"), as_bytes)
+    assert leaked([corpus]) == 0 and len(corpus.train) + len(corpus.validation) == 8001
+
+
+def test_vast_shards_are_searched_if_one_is_a_copy_and_rows_stay_whole(as_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus_module, "MOST_SEARCHED_TOKENS", 0)
+    rows = np.random.default_rng(0).integers(1, 256, (3, 100, 24))
+    for at, shard in enumerate(rows):
+        np.save(tmp_path / f"shard{at}.npy", shard)
+    shutil.copy(tmp_path / "shard1.npy", tmp_path / "copy.npy")
+    corpus = open_corpus(f"{tmp_path}/shard*", as_bytes, val_data=f"{tmp_path}/copy.npy")
+    assert corpus.train[:].tolist() == rows[::2].ravel().tolist()
+    corpora = blend(f"{tmp_path}/shard*", tmp_path / "copy.npy").corpora
+    assert leaked(corpora) == 0
+    for each in corpora:
+        assert {*map(tuple, each.train[:].reshape(-1, 24))} <= {*map(tuple, rows.reshape(-1, 24))}
