@@ -1,11 +1,14 @@
 """Files of a model on the Hugging Face hub. The messages here follow a caller's, which names the setting."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
 from llm_quant.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 GPT2 = "openai-community/gpt2"
 
@@ -27,6 +30,18 @@ def fetch(name: str, *files: str, suffices: Callable[[Path], bool] = Path.is_fil
     """The first of `files` that `suffices`: in the cache, or else on the hub."""
     found = (find(name, file) for find, file in product((cached, download), files))
     return next((file for file in found if file and suffices(file)), None)
+
+
+def fetch_extras(name: str, *files: str) -> None:
+    """Download those of `files` that the model has, unless the cache has the last. It can do without them."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if try_to_load_from_cache(full_name(name), files[-1]) is None:  # it also knows that a file does not exist
+        try:
+            for file in files:
+                download(name, file)
+        except Unreachable:
+            logger.warning(f"{name}: the hub did not answer, so any {' or '.join(files)} there is not used.")
 
 
 def cached(name: str, file: str) -> Path | None:

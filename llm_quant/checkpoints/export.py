@@ -1,17 +1,19 @@
 """Write trained weights as a folder: for transformers, or packed."""
 
+import contextlib
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import GenerationConfig
 
+from llm_quant.checkpoints.generation import completed, names_end_of
 from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained
 from llm_quant.checkpoints.rounding import final_weights, stored_weights
+from llm_quant.data import Tokenizer
+from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import Diverged, InputError, RunError
 from llm_quant.runs.folder import write_json
 
@@ -23,45 +25,40 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists, and is not an empty folder. Remove it, or choose another.")
     tokenizer = source.tokenizer()
-    config, tensors = _packed(source) if packed else _for_transformers(source, tokenizer.eos_id)
+    tokenizer = tokenizer.with_generation(completed(tokenizer, source.spec))
+    config, tensors = _packed(source) if packed else _for_transformers(source, tokenizer)
     if not all(value.isfinite().all() for value in map(source.read, source.spec.shapes())):
         raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
     file_name = PACKED_FILE if packed else "model.safetensors"
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=folder.resolve().parent))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another.") from None
-    partial = scratch / "model"
-    try:
-        tokenizer.save(partial)
-        write_json(partial / "config.json", config)
-        if not packed:
-            # Ids that only pad the vocabulary stay, since the loss counts them, but are never sampled.
-            padding = list(range(tokenizer.vocab_size, source.spec.vocab_size))
-            special = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-            GenerationConfig(**special, suppress_tokens=padding or None).save_pretrained(partial)
-        save_file(tensors, partial / file_name, metadata={"format": "pt"})
-        # safetensors ignores the umask, which would keep colleagues from reading the file.
-        shutil.copymode(partial / "config.json", partial / file_name)
-        partial.replace(folder.resolve())
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"{folder} could not be written: {error}") from None
-    finally:
-        shutil.rmtree(scratch)
+    with contextlib.ExitStack() as held:
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            partial = held.enter_context(scratch_folder(folder.resolve().parent)) / "model"
+        except OSError as error:
+            raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another.") from None
+        try:
+            tokenizer.save(partial)
+            write_json(partial / "config.json", config)
+            save_file(tensors, partial / file_name, metadata={"format": "pt"})
+            # safetensors ignores the umask, which would keep colleagues from reading the file.
+            shutil.copymode(partial / "config.json", partial / file_name)
+            partial.replace(folder.resolve())
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"{folder} could not be written: {error}") from None
     return folder / file_name
 
 
-def _for_transformers(source: Pretrained, eos_id: int) -> Contents:
+def _for_transformers(source: Pretrained, tokenizer: Tokenizer) -> Contents:
     """In fp32, which holds every dtype's values exactly."""
     model = source.spec.skeleton()
     head, stored_as = model.head_names()
     weights = {name: value.float().contiguous() for name, value in final_weights(source).items()}
     is_tied = head != stored_as and head not in weights
     config, tensors = model.to_transformers(weights)
-    ends = config.get("eos_token_id")
-    if eos_id not in (ends if isinstance(ends, list) else [ends]):  # the config's are of another tokenizer
-        config.update(bos_token_id=eos_id, eos_token_id=eos_id)
+    if not names_end_of(config, tokenizer):  # it has no ids, or those of another tokenizer
+        if "eos_token_id" not in config:  # a model of transformers keeps its own, which it may compute with
+            config["pad_token_id"] = tokenizer.generation.get("pad_token_id")
+        config.update(bos_token_id=tokenizer.generation["bos_token_id"], eos_token_id=tokenizer.eos_id)
     config.update(tie_word_embeddings=is_tied, torch_dtype="float32", trained_seq_length=source.window)
     return config, tensors
 

@@ -1,7 +1,9 @@
 """Trained weights, from a run, a checkpoint, a Hugging Face folder, a packed export or the hub."""
 
+import contextlib
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from llm_quant.checkpoints import stored
-from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
+from llm_quant.checkpoints.generation import find_folder, for_other_tokenizer, read_generation, restored
+from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models import folders
 from llm_quant.models.protocol import Spec
@@ -47,6 +50,8 @@ class Pretrained:
     run_state: str | None = None  # what became of that run, if its folder is there
     histories: dict[str, Any] = field(default_factory=dict)  # of delayed scaling, by layer
     caveat: str | None = None  # why these are not the weights that a run finished with
+    older_tokenizer: str | None = None  # TOKENIZER of a run whose DATA_RULES add no BOS
+    as_latent: Callable[[str, torch.Tensor], torch.Tensor] | None = None  # see `rounding.for_training`
 
     def digest(self) -> str:
         """Of the weights' values, whichever files hold them."""
@@ -55,7 +60,11 @@ class Pretrained:
             digest.update(self.read(name).float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self, chosen: Tokenizer | None = None) -> Tokenizer:
+        """Return the `chosen` tokenizer, or else the model's own, with the model's generation settings."""
+        if chosen is not None:
+            return chosen.with_generation(for_other_tokenizer(self._generation(), chosen, self.spec))
+        generation = self._generation()  # first, since it fetches the chat template of a model on the hub
         tokenizer = load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
         if tokenizer.vocab_size > self.spec.vocab_size:
             raise InputError(
@@ -64,11 +73,19 @@ class Pretrained:
             )
         if self.tokenizer_source is None:
             logger.warning(f"{self.name} holds no tokenizer, so GPT-2's is used.")
-        return tokenizer
+            generation = for_other_tokenizer(generation, tokenizer, self.spec)
+        if self.older_tokenizer is not None:
+            tokenizer, generation = restored(tokenizer, generation, self.older_tokenizer)
+        return tokenizer.with_generation(generation)
+
+    def _generation(self) -> dict[str, Any]:
+        if self.kind == "transformers":
+            return read_generation(find_folder(self.name))
+        return read_generation(Path(self.tokenizer_source or ""))  # where the tokenizer was saved with them
 
     def weight(self, name: str, shape: torch.Size) -> torch.Tensor:
         """For a model that may have a larger vocabulary and fewer positions."""
-        value = self.read(name)
+        value = self.read(name) if self.as_latent is None else self.as_latent(name, self.read(name))
         if value.shape == shape or len(value) > shape[0]:
             return value[tuple(map(slice, shape))]
         # GPT-2's logits lie near -100, so rows of zeros would take all the probability.
@@ -146,7 +163,15 @@ def _from_run(name: str, path: Path) -> Pretrained:
         state,
         about["optimizer"]["counters"].get("histories", {}),
         caveat,
+        about["tokenizer"] if _data_rules(folder) < 3 else None,
     )
+
+
+def _data_rules(folder: RunFolder) -> int:
+    """Return the run's DATA_RULES, which format 1 did not name. A copied checkpoint has no run to ask."""
+    with contextlib.suppress(InputError, KeyError, TypeError):
+        return int((folder.read_metadata() or {})["data"].get("rules", 1))
+    return RULES
 
 
 def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:

@@ -1,7 +1,8 @@
 """Stored weights with the rounding that they were trained under: what `eval` scores and `export` writes."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import is_transposed, weighted_modules
 from llm_quant.precision.layers.matmuls import LinearMatmuls
+from llm_quant.precision.recipes.choices import Choice
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,21 @@ class Rounding:
         rounded = LinearMatmuls((weight.T if self.transposed else weight).float(), recipe).rounded_weight()
         return (rounded.T if self.transposed else rounded).contiguous()
 
+    def latent(self, weight: torch.Tensor) -> torch.Tensor:
+        """If `weight` is rounded already, return one that rounds to it. Return any other as it is.
+
+        A scale from the mean magnitude counts the zeros, so ternary weights shrink with every rounding.
+        """
+        exact, rounded = weight.float(), self.round(weight)
+        if _is_same(rounded, exact):
+            return weight
+        enlarged = exact * torch.where(rounded == 0, 1, exact / rounded)
+        return enlarged if _is_same(self.round(enlarged), exact) else weight
+
+
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(torch.dist(first, second) <= 1e-4 * second.norm())
+
 
 def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
     rounding = {}
@@ -40,6 +57,29 @@ def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
                 rotation = Hadamard(rotation.size)
             rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module), rotation)
     return rounding
+
+
+def _as_latent(model: Model) -> Callable[[str, torch.Tensor], torch.Tensor]:
+    """Return what turns a parameter's value into one that the model's recipes do not round a second time."""
+    rounding = _roundings(model, every_recipe=True)
+    head, stored_as = model.head_names()
+    if rounding.get(head) != rounding.get(stored_as):  # one value cannot suit both its uses
+        rounding.pop(stored_as, None)
+    return lambda name, value: rounding[name].latent(value) if name in rounding else value
+
+
+def for_training(source: Pretrained, quantization: dict[str, Choice]) -> Pretrained:
+    """Return `source` such that a run under `quantization` starts as the very model that was exported."""
+
+    @functools.cache  # at the first weight, when the run's check has passed the recipes
+    def prepare() -> Callable[[str, torch.Tensor], torch.Tensor]:
+        model = source.spec.skeleton()
+        apply_quantization(model, quantization)
+        return _as_latent(model)
+
+    if not quantization:
+        return source
+    return dataclasses.replace(source, as_latent=lambda name, value: prepare()(name, value))
 
 
 def stored_weights(
@@ -63,10 +103,15 @@ def stored_weights(
 def final_weights(source: Pretrained, model: Model | None = None) -> dict[str, torch.Tensor]:
     """What `eval` scores and `export` writes. A rounding that `model` does by itself is left to it."""
     own = {} if model is None else _roundings(model, every_recipe=True)
-    return {
+    weights = {
         name: value if rounding is None or rounding == own.get(name) else rounding.round(value)
         for name, value, rounding in stored_weights(source, every_recipe=False)
     }
+    if model is not None:
+        as_latent = _as_latent(model)
+        for name, value in weights.items():
+            weights[name] = as_latent(name, value)
+    return weights
 
 
 def describe_rounding(source: Pretrained) -> str | None:

@@ -21,7 +21,10 @@ def generate(
 ) -> str:
     """The text that follows the prompt, up to the end of a document. Temperature 0 takes the likeliest."""
     generator = torch.Generator().manual_seed(seed % 2**64)
-    ids = tokenizer.encode(prompt) or [tokenizer.eos_id]
+    ids, start = tokenizer.encode(prompt), tokenizer.start_ids
+    if ids[: len(start)] != start:  # a chat template spells it out
+        ids = start + ids
+    ids = ids or [tokenizer.eos_id]
     given = len(ids)
     for _ in range(max_tokens):
         with model.head.register_forward_pre_hook(lambda _, args: args[0][:, -1:]):  # the last position only
@@ -35,7 +38,7 @@ def generate(
         best = logits.topk(min(top_k, len(logits)) if temperature else 1)
         weights = ((best.values.double() - best.values[0]) / (temperature or 1)).exp()
         choice = torch.multinomial(weights, 1, generator=generator)
-        if (chosen := int(best.indices[choice])) == tokenizer.eos_id:
+        if (chosen := int(best.indices[choice])) in tokenizer.stop_ids:
             break
         ids.append(chosen)
     return tokenizer.decode(ids[given:])

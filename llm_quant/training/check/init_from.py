@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
+from llm_quant.checkpoints.rounding import for_training
 from llm_quant.checkpoints.stored import list_checkpoints
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
@@ -23,7 +24,7 @@ def open_init_from(config: RunConfig, out: Path | None, trunk: Path | None) -> P
             raise
         start = open_pretrained(str(trunk or out), "BRANCH_FROM" if trunk else "--out")
     check_family(f"{key} {start.name}", start.spec, config.model["type"])
-    return start
+    return for_training(start, config.quantization)
 
 
 def check_fits(start: Pretrained, spec: Spec) -> None:
