@@ -15,7 +15,8 @@ from typing import NamedTuple
 import torch
 
 LOSS = "the loss"
-_BUCKETS = 1024
+_BUCKET_BITS = 10
+_BUCKETS = 1 << _BUCKET_BITS
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 19}  # values in fp32 at a time
 _NOISE_FACTOR = 2  # a fast path may be this many times as far off as rounding puts the plain one
 _LOSS_NOISE = 0.1  # of a typical gradient's, at least: a single number may be close by chance
@@ -29,23 +30,24 @@ class Sketches:
         self.loss = 0.0
         self.sums: dict[str, torch.Tensor] = {}
         self.sizes: dict[str, int] = {}
-        self._places: torch.Tensor | None = None
+        self._keys: torch.Tensor | None = None
 
     def add(self, name: str, grad: torch.Tensor) -> None:
         """Sketches are linear, so those of several micro-batches add up to that of their sum."""
         size, device = _CHUNK[grad.device.type], grad.device
-        if self._places is None:
+        if self._keys is None:
             generator = torch.Generator(device).manual_seed(0)
-            self._places = torch.randint(2 * _BUCKETS, (2 * size,), generator=generator, device=device).int()
-        # Each value goes to a random bucket with a random sign. Drawing those anew would cost a step's time.
-        starts, sums = random.Random(0), grad.new_zeros(2 * _BUCKETS, dtype=torch.float32)
+            self._keys = torch.randint(2**31 - 1, (size,), generator=generator, device=device).int()
+        factors, sums = random.Random(0), grad.new_zeros(2 * _BUCKETS, dtype=torch.float32)
         for part in grad.detach().reshape(-1).split(size):
-            sums.index_add_(0, self._places[starts.randrange(size) :][: len(part)], part.float())
+            # A multiply-shift hash gives each value a bucket and a sign. Drawing them would take far longer.
+            hashes = self._keys[: len(part)] * (factors.getrandbits(31) | 1) >> (31 - _BUCKET_BITS)
+            sums.index_add_(0, hashes.add_(_BUCKETS), part.float())
         positive, negative = sums.cpu().double().chunk(2)
         self.sums[name], self.sizes[name] = self.sums.get(name, 0) + positive - negative, grad.numel()
 
     def finish(self, loss: float) -> None:
-        self.loss, self._places = loss, None
+        self.loss, self._keys = loss, None
 
     @property
     def are_finite(self) -> bool:
