@@ -6,9 +6,9 @@ INSTALL := $(PIP) install --progress-bar off
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 QUICK := not slow and not full
 
-# The newest torch that ColossalAI accepts, and the newer one that CI also tests.
+# The newest torch that ColossalAI accepts, and that of today's GPU images, whose CUDA build CI also tests.
 CAPPED_TORCH := 2.5.1
-CURRENT_TORCH := 2.13.0
+CURRENT_TORCH := 2.11.0
 # The transformers that goes with each, and the packages that must match it.
 CAPPED_TRANSFORMERS := transformers==4.51.3 huggingface_hub==0.36.2 tokenizers==0.21.4 peft==0.13.2
 CURRENT_TRANSFORMERS := transformers==5.17.0 huggingface_hub==1.33.0 tokenizers==0.23.3 peft==0.22.0
@@ -25,7 +25,7 @@ FROM_BUNDLE := $(if $(wildcard $(VENV)),,$(wildcard bundle/*.whl))
 # Tests read these packages' reference code. They are kept apart, or transformers would try to import them.
 ORACLES := transformer-engine==2.20.2 torchao==0.18.0
 
-.PHONY: demo test test-slow test-full test-gpu test-current-torch lint install bundle install-bundle gpu-report
+.PHONY: demo test test-slow test-full test-gpu test-current-torch test-newest-torch lint install bundle install-bundle gpu-report
 
 demo: install
 	$(BIN)/llm-quant train
@@ -38,12 +38,17 @@ test-slow: install
 
 test-full: install $(VENV)/oracles
 	$(PYTEST)
+	$(MAKE) test-newest-torch
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
 test-current-torch:
 	$(MAKE) test VENV=.venv-current TORCH=$(CURRENT_TORCH) QUICK="$(QUICK) or each_torch"
+
+test-newest-torch:
+	rm -f .venv-newest/installed*
+	$(MAKE) test VENV=.venv-newest TORCH=newest QUICK="$(QUICK) or each_torch"
 
 gpu-report: $(if $(FROM_BUNDLE),install-bundle,install)
 	$(if $(FROM_BUNDLE),.venv-bundle,$(VENV))/bin/python -m benchmarks.gpu_report
@@ -72,7 +77,7 @@ $(VENV)/installed-with-torch-$(TORCH): pyproject.toml constraints.txt Makefile
 ifeq ($(TORCH),$(CAPPED_TORCH))
 	$(INSTALL) -c constraints.txt torch==$(TORCH) torchvision==0.20.1 $(CAPPED_TRANSFORMERS) -e ".[dev]"
 else
-	$(INSTALL) torch==$(TORCH)
+	$(INSTALL) $(if $(filter newest,$(TORCH)),--upgrade torch,torch==$(TORCH))
 	$(INSTALL) -r constraints.txt $(CURRENT_TRANSFORMERS)
 	$(INSTALL) --no-deps colossalai==0.5.0 titans==0.0.7 -e .
 endif

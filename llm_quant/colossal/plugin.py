@@ -46,6 +46,7 @@ from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
 from llm_quant.precision.communication import parse_communication
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
+from llm_quant.precision.layers.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.saved import parse_saved_activations
 from llm_quant.precision.optim.protocol import parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
@@ -59,6 +60,8 @@ class QuantPlugin(PipelinePluginBase):
     `loss_scale` holds the arguments of `LossScaler`. The model's dtypes are left as they are. `weights` fills
     the parameters, which a model on the meta device needs.
     """
+
+    gives_notices = True  # `train` has given them while it checked the config
 
     def __init__(
         self,
@@ -104,6 +107,8 @@ class QuantPlugin(PipelinePluginBase):
         lr_scheduler: Any = None,
     ) -> tuple[Any, ...]:
         apply_quantization(model, self.quantization)
+        if self.gives_notices:
+            warn_of_unreached_weights(model, self.quantization)
         recipes = Recipes(model, get_accelerator().get_current_device())
         shards = whole_shards(model)
         locate_titans_shards(model, shards)

@@ -38,6 +38,7 @@ def install_stand_ins():
     Reading.values = lambda reading: [1.0 if reading._arrival else each for each in read(reading)]
     figures = diagnostics._figures
     diagnostics._figures = lambda kind, sums: figures(kind, torch.ones_like(sums))
+    _stand_in_for_the_self_check()
     # These compare what the ranks have computed.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
     fsdp_order._ExecOrderData._check_order = lambda *_: None
@@ -46,3 +47,17 @@ def install_stand_ins():
     inductor = torch._inductor.config
     inductor.triton.autotune_pointwise = inductor.shape_padding = inductor.dynamic_scale_rblock = False
     inductor.joint_graph_constant_folding = False  # it computes on the device, and would get garbage
+
+
+def _stand_in_for_the_self_check():
+    """Its passes all run, one of those that measure rounding among them, and then they agree."""
+    from llm_quant.colossal.self_check import agreement
+
+    finish = agreement.Sketches.finish
+
+    def finish_with_ones(sketches, loss):
+        sketches.sums = {name: torch.ones_like(sums) for name, sums in sketches.sums.items()}
+        finish(sketches, 1.0)
+
+    agreement.Sketches.finish = finish_with_ones
+    agreement.find_fault = lambda found, noises, *_: None if noises else agreement.Fault("", 1, 0)

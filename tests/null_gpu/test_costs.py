@@ -7,7 +7,7 @@ import pytest
 
 from llm_quant.cli.main import main
 from tests.null_gpu.test_runs import BF16, LAYOUTS, PRECISIONS
-from tests.null_gpu.training import ORDINARY, count_steps
+from tests.null_gpu.training import ORDINARY, count_steps, peaks_with_and_without_a_check
 from tests.train import TEXT, TINY
 
 pytestmark = pytest.mark.slow
@@ -97,3 +97,20 @@ def test_the_plan_is_within_a_tenth_of_the_allocators_peak(name, compiled, null_
     )
     assert main(["plan", *argv, "--gpu=H100", f"--world-size={ranks}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["peak_memory_bytes"] == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [
+        ("int4 activations", False),
+        *(
+            pytest.param(name, True, marks=full)
+            for name in ("bf16", "int8 long", "int4 activations", "all savers", "ddp", "zero2")
+        ),
+    ],
+)
+def test_the_self_check_does_not_raise_the_peak(name, compiled, null_gpus):
+    gpus = null_gpus("H100", 2 if name in ("zero2", "ddp") else 1)
+    argv = flags(GPT2_SMALL, {**PLANNED[name], "DATA": None, "COMPILE": compiled})
+    for checked, ordinary in gpus.call(peaks_with_and_without_a_check, argv):
+        assert checked <= 1.005 * ordinary

@@ -45,18 +45,20 @@ FORMATS = ("bf16", "fp8", "int4")
 NATIVE = {"A100": {"int8"}, "H100": {"int8", "fp8", "fp8_delayed", "fp8_rowwise"}}
 COMPILED_IN_CI = [
     ("A100", "alone", "int8"),
+    ("A100", "alone", "fp8"),  # emulated, with codes of a dtype that Triton refuses there
     ("H100", "alone", "fp8"),
     ("H100", "alone", "savers"),
     ("H100", "tensor", "fp8_rowwise"),  # its padded products were once sent to NCCL with gaps in them
 ]
-ON_EACH_TORCH = [("H100", "alone", "int8"), ("H100", "alone", "fp8")]
+ON_EACH_TORCH = [(model, "alone", precision) for model in NATIVE for precision in ("int8", "fp8", "savers")]
 
 
 def is_worth_compiling(model, layout, precision):
     """All would take hours. These compile each precision, and each layout with each GPU's kernels."""
     own_recipe = {"A100": "int8", "H100": "fp8_rowwise"}[model]
     is_wanted = bool(os.environ.get("LLM_QUANT_COMPILE_ALL"))
-    return is_wanted or precision == own_recipe or (model, layout) == ("H100", "alone")
+    is_alone = layout == "alone" and (model == "H100" or "fp8" in precision)
+    return is_wanted or precision == own_recipe or is_alone
 
 
 def case(model, layout, precision, compiled):
@@ -90,6 +92,7 @@ def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, t
         argv = arguments(tmp_path / "run", {**settings, "clip_grad_norm": 1, "MAX_STEPS": steps})
         assert gpus.call(run_command, argv) == [0] * gpus.ranks, gpus.output
         assert not re.search(r"is not used|^Warning:|\wWarning:", gpus.output, re.MULTILINE), gpus.output
+        assert "Self-check passed" in gpus.output or not compiled
     run = Folder(tmp_path / "run")
     assert run.column("step") == [1, 2, 3] and run.summary["status"] == "finished"
     if layout not in ("pipeline", "zero3"):  # a GPU that does nothing is never behind

@@ -81,6 +81,21 @@ def count_steps(argv, steps=4, summary=None):
     return counter.steps
 
 
+def peaks_with_and_without_a_check(argv):
+    """Of two steps that follow the first, when the optimizer has its state."""
+    from llm_quant.colossal import Trainer
+
+    run_step = Trainer._run_step
+
+    def switching_before_the_fourth(trainer, *arguments):
+        trainer.engine.optimizer.recipes.switches += trainer.cur_step == 3
+        run_step(trainer, *arguments)
+
+    with mock.patch.object(Trainer, "_run_step", switching_before_the_fourth):
+        steps = count_steps(argv, 5)
+    return steps[3].peak_bytes, steps[2].peak_bytes
+
+
 def run_command(argv):
     torch.compiler.reset()
     with warnings.catch_warnings():

@@ -14,6 +14,11 @@ def power_of_two_below(x: torch.Tensor) -> torch.Tensor:
     return (x.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
 
 
+def padding_for(length: int, multiple: int) -> int:
+    """How much fills `length` up. Not `-length % multiple`, which torch 2.5 miscompiles where it varies."""
+    return (length + multiple - 1) // multiple * multiple - length
+
+
 @dataclass(frozen=True)
 class Format:
     """A symmetric grid up to `largest`: the integers, or with `mantissa_bits` a float with subnormals."""
@@ -84,7 +89,7 @@ def _regroup_bits(codes: torch.Tensor, old: int, new: int) -> torch.Tensor:
     """The same stream of bits, cut every `new` bits instead of every `old`."""
     word = math.lcm(old, new)
     dtype = torch.uint8 if word == 8 else torch.int64
-    codes = F.pad(codes.to(dtype), (0, -len(codes) % (word // old))).view(-1, word // old)
+    codes = F.pad(codes.to(dtype), (0, padding_for(codes.shape[0], word // old))).view(-1, word // old)
     left, right = (torch.arange(0, word, step, dtype=dtype, device=codes.device) for step in (old, new))
     return (((codes << left).sum(1, keepdim=True, dtype=dtype) >> right) & (2**new - 1)).flatten()
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.dtypes import computable
+from llm_quant.precision.formats.format import padding_for
 
 _LARGEST = 4096
 
@@ -71,7 +72,7 @@ def rotate(matrix: torch.Tensor, rotation: torch.Tensor, is_transposed: bool = F
     `is_transposed` says that the columns lie together in memory, and they are then left so.
     """
     size, values = rotation.shape[0], computable(matrix)
-    missing, rotation = -matrix.shape[1] % size, rotation.to(values.dtype)
+    missing, rotation = padding_for(matrix.shape[1], size), rotation.to(values.dtype)
     if is_transposed:
         values = F.pad(values.T, (0, 0, 0, missing)) if missing else values.T
         groups = values.unflatten(0, (-1, size))

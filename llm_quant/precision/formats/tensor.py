@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from llm_quant.precision.formats.format import Format
+from llm_quant.precision.formats.format import Format, padding_for
 
 
 class Rounded(NamedTuple):
@@ -78,5 +78,5 @@ class QuantizedTensor(NamedTuple):
 
 def pad_matrix(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
     """Row-major, with zeros added up to the given multiples."""
-    rows, columns = -matrix.shape[0] % row_multiple, -matrix.shape[1] % column_multiple
+    rows, columns = padding_for(matrix.shape[0], row_multiple), padding_for(matrix.shape[1], column_multiple)
     return (F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix).contiguous()

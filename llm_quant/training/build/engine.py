@@ -59,6 +59,7 @@ def build_engine(
         step_in_backward=config.step_in_backward,
         communication=layout.communication,
     )
+    plugin.gives_notices = False
     booster = Booster(plugin=plugin)
     boosted, optimizer, *_ = booster.boost(model, build_optimizer(setup, model, compiled))
     if compiled:
