@@ -137,7 +137,7 @@ def test_make_installs_the_torch_that_colossalai_accepts(pip_commands):
     assert "torch==2.5.1" in command
 
 
-@pytest.mark.parametrize(("version", "settings"), [("2.13.0+cu130", []), ("2.5.1", ["TORCH=2.13.0"])])
+@pytest.mark.parametrize(("version", "settings"), [("2.11.0+cu130", []), ("2.5.1", ["TORCH=2.11.0"])])
 def test_make_keeps_another_torch_and_takes_the_steps_in_the_manual(pip_commands, version, settings):
     section = (ROOT / "docs/install.md").read_text().partition("## A current PyTorch")[2]
     steps = re.findall(r"^pip install (.*?)(?: +#.*)?$", section.partition("\n## ")[0], re.MULTILINE)

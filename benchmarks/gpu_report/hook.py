@@ -9,7 +9,7 @@ from colossalai.legacy.trainer.hooks import BaseHook
 
 from benchmarks.gpu_report.findings import tell
 from benchmarks.gpu_report.stopwatch import steps_to_time
-from logging_hooks import read_metrics
+from logging_hooks import read_metrics, run_summary, step_record
 
 
 class Timed(BaseHook):
@@ -28,6 +28,12 @@ class Timed(BaseHook):
             next(self._steps)
         except StopIteration:
             sys.exit()
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        if (error := step_record(trainer).get("self_check/gradient_error")) is not None:
+            tell(
+                {"gradient_error": error, "dropped": list(run_summary(trainer).get("dropped_fast_paths", ()))}
+            )
 
     def _last_loss(self) -> float:
         return read_metrics(self._folder / "metrics.jsonl")[-1]["loss"]

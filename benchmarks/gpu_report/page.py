@@ -110,6 +110,8 @@ def _measured(job: Job, peers_rate: float | None) -> list[str]:
     notes = [f"{found['steps']} steps", f"loss {found['loss']:.2f}"]
     notes += ["emulated"] * (not found.get("native", True))
     notes += ["not compiled"] * ("COMPILE is not used" in job.output)
+    notes += [f"gradient {found['gradient_error']:.1%} from plain"] if "gradient_error" in found else []
+    notes += [f"**{path} failed the self-check**" for path in found.get("dropped", ())]
     return [
         f"{rate:,.0f}",
         f"{rate / peers_rate:.2f} ×" if peers_rate else "",

@@ -29,6 +29,7 @@ TESTS = (
     "tests/precision/formats/test_quantizer.py",
     "tests/models/gpt/test_model.py",
     "tests/colossal/test_plugin.py",
+    "tests/colossal/self_check",
 )
 CORES = len(os.sched_getaffinity(0))
 SLOTS = min(CORES, 4)
