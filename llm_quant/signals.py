@@ -1,5 +1,6 @@
 """The signals that ask a run to save and stop."""
 
+import math
 import signal
 import threading
 import time
@@ -17,12 +18,30 @@ def stop_signals() -> list[signal.Signals]:
     return [each for each in (*ENDINGS, *WARNINGS) if not (each == signal.SIGHUP and under_nohup)]
 
 
+class _CtrlC:
+    """Only a second Ctrl-C cuts a save short.
+
+    A scheduler repeats its own signal, a terminal can close meanwhile, and W&B stops a run with a SIGTERM
+    from its agent and, some seconds later, one SIGINT from its client.
+    """
+
+    def __init__(self) -> None:
+        self._first_at = math.inf
+
+    def is_second(self, number: int) -> bool:
+        if number != signal.SIGINT:
+            return False
+        now = time.monotonic()
+        self._first_at = min(self._first_at, now)
+        return now - self._first_at > _REPEAT_SECONDS
+
+
 class StopSignals:
     """Until `connect`, nothing can be lost, so only a scheduler's warning waits for the first step."""
 
     def __init__(self) -> None:
         self._stop: Callable[[], None] | None = None
-        self._received_at: float | None = None
+        self._was_signalled, self._ctrl_c = False, _CtrlC()
         self._earlier: dict[signal.Signals, Any] = {}
         self.is_by_hand = False  # Ctrl-C and W&B's stop button both come as SIGINT
 
@@ -33,12 +52,12 @@ class StopSignals:
     def __exit__(self, *error: Any) -> None:
         for number, handler in self._earlier.items():
             # The launcher of a stopped job signals its remaining ranks, which must still exit as stopped.
-            signal.signal(number, handler if self._received_at is None else signal.SIG_IGN)
+            signal.signal(number, signal.SIG_IGN if self._was_signalled else handler)
 
     def connect(self, stop: Callable[[], None]) -> None:
         self._stop = stop
         self._catch(*(number for number in stop_signals() if number in ENDINGS))
-        if self._received_at is not None:
+        if self._was_signalled:
             stop()
 
     def _catch(self, *numbers: signal.Signals) -> None:
@@ -46,9 +65,8 @@ class StopSignals:
             self._earlier.update({number: signal.signal(number, self._handle) for number in numbers})
 
     def _handle(self, number: int, frame: Any) -> None:
-        if self._received_at is None:
-            self._received_at = time.monotonic()
-        elif _is_second_ctrl_c(number, self._received_at):
+        self._was_signalled = True
+        if self._ctrl_c.is_second(number):
             raise KeyboardInterrupt
         self.is_by_hand |= number == signal.SIGINT
         if self._stop is not None:
@@ -59,7 +77,7 @@ class SignalRelay:
     """Collects the signals that a launcher is to pass on to its ranks."""
 
     def __init__(self) -> None:
-        self._received_at: float | None = None
+        self.was_signalled, self._ctrl_c = False, _CtrlC()
         self._waiting: list[int] = []
 
     def __enter__(self) -> "SignalRelay":
@@ -70,22 +88,12 @@ class SignalRelay:
         for number, handler in self._earlier.items():
             signal.signal(number, handler)
 
-    @property
-    def was_signalled(self) -> bool:
-        return self._received_at is not None
-
     def take(self) -> list[int]:
         """Those since the last call. A hang-up comes as SIGTERM, and a second Ctrl-C as SIGKILL."""
         return [self._waiting.pop(0) for _ in range(len(self._waiting))]
 
     def _handle(self, number: int, frame: Any) -> None:
-        if self._received_at is None:
-            self._received_at = time.monotonic()
-        elif _is_second_ctrl_c(number, self._received_at):
+        self.was_signalled = True
+        if self._ctrl_c.is_second(number):
             number = signal.SIGKILL
         self._waiting.append(signal.SIGTERM if number == signal.SIGHUP else number)
-
-
-def _is_second_ctrl_c(number: int, first_at: float) -> bool:
-    """No other signal cuts a save short: a scheduler repeats its own, and a terminal can close meanwhile."""
-    return number == signal.SIGINT and time.monotonic() - first_at > _REPEAT_SECONDS

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import pty
+import signal
 import subprocess
 import sys
 import termios
@@ -31,8 +32,15 @@ def complete(*words, variables=None, **options):
     return subprocess.run(command, env=environment(**variables or {}), text=True, timeout=PATIENCE, **options)
 
 
+def hear_signals():
+    """A child calls it, since `nohup` and a script's `&` leave these two ignored in all that they start."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @contextlib.contextmanager
 def started(*words, variables=None, **options):
+    options = {"preexec_fn": hear_signals, **options}
     job = subprocess.Popen([*COMMAND, *map(str, words)], env=environment(**variables or {}), **options)
     try:
         yield job
@@ -64,6 +72,7 @@ def command_lines(family):
 
 def take_terminal(path):
     """As a login shell does, so that the kernel sends this process SIGHUP when the terminal closes."""
+    hear_signals()
     os.setsid()
     terminal = os.open(path, os.O_RDWR)
     fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)

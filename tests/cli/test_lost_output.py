@@ -12,7 +12,7 @@ import pytest
 from llm_quant.cli.main import main
 from tests.cluster import wait_until
 from tests.experiments.sweeps import logs, states, sweep, sweep_arguments
-from tests.processes import PATIENCE, WAIT_FOR_A_STOP, Terminal, complete, take_terminal
+from tests.processes import PATIENCE, WAIT_FOR_A_STOP, Terminal, complete, hear_signals, take_terminal
 from tests.ranks import Ranks
 from tests.train import TINY, Folder, arguments, assert_same_weights, train, with_hook
 
@@ -37,8 +37,8 @@ def on_terminal(path):
 
 
 def under_nohup(path):
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     take_terminal(path)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def into(target):
@@ -52,6 +52,7 @@ def into(target):
 
 
 def in_own_group(_):
+    hear_signals()
     os.setsid()
 
 
