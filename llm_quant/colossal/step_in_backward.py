@@ -1,13 +1,15 @@
 """`STEP_IN_BACKWARD`: update weights as their gradients arrive, so that few gradients ever exist at once.
 
 Clipping and a loss scale need the norm of all gradients before the first update. A step that is *checked*
-therefore goes backward twice: once to measure, and once to update.
+therefore goes backward twice: once to measure, and once to update. Any other cannot take back the updates
+that came before a gradient that is not finite. Those are sound, so they stay, and the rest is skipped.
 """
 
 import contextlib
+import logging
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,13 +19,22 @@ from llm_quant.errors import InputError, RunError
 from logging_hooks.reading import Reading
 from logging_hooks.timeline import phase
 
+logger = logging.getLogger(__name__)
+
 BUCKETS = 40  # so many updates a step, at most. Each takes a few launches, and holds its gradients
+
+
+class _Update(NamedTuple):
+    params: list[Any]
+    factor: torch.Tensor  # NaN to skip it
+    is_decided_on_device: bool
 
 
 class StepInBackward(QuantOptimizer):
     """`backward` updates the weights, and `step` ends the step. `clip_grad_by_norm` comes before both."""
 
     steps_in_backward = True
+    is_rehearsing = False  # while the self-check goes backward, which must update nothing
 
     def __init__(self, *arguments: Any, checked: bool) -> None:
         super().__init__(*arguments)
@@ -32,8 +43,13 @@ class StepInBackward(QuantOptimizer):
         self._device = self._params[0].device
         self._bucket_bytes = sum(param.nbytes for param in self._params) / BUCKETS
         self._most_bytes = 0
-        self._factors: list[torch.Tensor] = []  # of each of this step's updates
-        self._to_forget: list[torch.Tensor] = []  # weights whose update the device may have skipped
+        self._updates: list[_Update] = []  # of this step
+        self._has_warned = False
+        self.updated_share = 0.0  # of the weights, in a step that was skipped
+
+    @property
+    def is_mid_update(self) -> bool:
+        return bool(self._updates)
 
     def clip_grad_by_norm(self, max_norm: float, norm_type: float = 2.0) -> Any:
         if self._measured is not None:
@@ -49,6 +65,8 @@ class StepInBackward(QuantOptimizer):
         raise InputError("With step_in_backward, go backward from a loss.")
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        if self.is_rehearsing:
+            return super().backward(loss, **options)
         if self._measured is not None:
             raise InputError(
                 "With step_in_backward, gradients do not accumulate: call step after each backward."
@@ -111,27 +129,35 @@ class StepInBackward(QuantOptimizer):
             empty()
 
     def _update_some(self, params: list[Any], factor: torch.Tensor) -> None:
-        self._factors.append(factor)
-        if self._update_by(factor):
-            self._to_forget += params
+        self._updates.append(_Update([*params], factor, False))  # first, in case it fails halfway
+        self._updates[-1] = _Update([*params], factor, self._update_by(factor))
 
     def step(self) -> None:
         if self._measured is None:
             raise InputError(
                 "With step_in_backward, call the optimizer's or the booster's backward before step."
             )
-        first = Reading(self._factors[0] if self._factors else self._measured)
         self._known_writes = self._writes()
-        to_forget, self._factors, self._to_forget = self._to_forget, [], []
+        updates, self._updates = self._updates, []
         self._end_step(self._measured)
-        if self.skipped and math.isfinite(first.values()[0]):
-            raise RunError(
-                "A gradient was not finite, and STEP_IN_BACKWARD had already updated other weights, so the "
-                'step is not kept. Go on from the last checkpoint with STEP_IN_BACKWARD = "checked", which '
-                "skips such a step."
+        self.updated_share = self._settle_skipped(updates) if self.skipped and updates else 0.0
+        if self.updated_share and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Warning: a gradient was not finite after STEP_IN_BACKWARD had updated "
+                f"{self.updated_share:.1%} of the weights from finite ones. They keep that update, and the "
+                'others skip the step. STEP_IN_BACKWARD = "checked" skips such a step whole.'
             )
-        if self.skipped and to_forget:
-            self.optim.forget_step(to_forget)
+
+    def _settle_skipped(self, updates: list[_Update]) -> float:
+        """Tells the optimizer which updates the device skipped. Returns the share of weights that moved."""
+        factors, moved = Reading(torch.stack([update.factor for update in updates])).values(), 0
+        for update, factor in zip(updates, factors, strict=True):
+            if math.isfinite(factor):
+                moved += sum(param.numel() for param in update.params)
+            elif update.is_decided_on_device:
+                self.optim.forget_step(update.params)
+        return moved / sum(param.numel() for param in self._params)
 
     def state_bytes(self) -> int:
         return super().state_bytes() + self._most_bytes

@@ -162,14 +162,29 @@ if step == 4:
     return with_hook(tmp_path, body, "before_train_iter")
 
 
-def test_no_half_of_a_step_is_ever_kept(tmp_path, capsys):
-    config, settings = spoiling(tmp_path, "blocks[0].norm1.weight"), {**WIDE, **UNCLIPPED, "SAVE_STEPS": 1}
-    plain = train(tmp_path / "plain", settings, config=config)
-    run = train(tmp_path / "run", {**settings, **IN_BACKWARD}, config=config, code=1)
-    assert 'STEP_IN_BACKWARD = "checked"' in capsys.readouterr().err and run.checkpoints[0].name.endswith("2")
-    train(run.path, {**settings, "STEP_IN_BACKWARD": "checked"}, config=config)
-    assert_same_weights(run, plain)
-    assert run.summary["skipped_steps"] == 1
+def test_a_late_gradient_that_is_not_finite_costs_no_step(tmp_path, capsys):
+    """Each weight is as an ordinary step would leave it, had that been sound or had it been skipped."""
+    config = spoiling(tmp_path, "blocks[0].norm1.weight")
+    settings = {**WIDE, **UNCLIPPED, "MAX_STEPS": 3}
+    sound, skipped = train(tmp_path / "sound", settings), train(tmp_path / "skipped", settings, config=config)
+    run = train(tmp_path / "run", {**settings, **IN_BACKWARD}, config=config)
+    assert 'STEP_IN_BACKWARD = "checked"' in capsys.readouterr().out
+    weights, before, after = run.weights, skipped.weights, sound.weights
+    moved = [name for name, weight in weights.items() if not weight.equal(before[name])]
+    assert all(weights[name].equal(after[name]) for name in moved) and "blocks.0.norm1.weight" not in moved
+    share = sum(weights[name].numel() for name in moved) / run.summary["params"]
+    assert run.column("updated_share") == [pytest.approx(share, abs=0.02)] and share > 0.3
+    assert run.column("skipped_steps") == [0, 0, 1]
+
+
+def test_a_checked_step_is_skipped_whole(tmp_path):
+    config = spoiling(tmp_path, "blocks[0].norm1.weight")
+    plain, checked = (
+        train(tmp_path / str(each), {**WIDE, **UNCLIPPED, "STEP_IN_BACKWARD": each}, config=config)
+        for each in (False, "checked")
+    )
+    assert_same_weights(checked, plain)
+    assert checked.summary["skipped_steps"] == 1
 
 
 def test_a_step_that_is_not_finite_from_its_start_is_skipped(tmp_path):
