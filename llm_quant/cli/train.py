@@ -7,7 +7,7 @@ from llm_quant import notices
 from llm_quant.cli import wandb_agent
 from llm_quant.cli.arguments import add_config, spellings
 from llm_quant.cli.output import one_message_a_node
-from llm_quant.cli.plan import advise_on_memory
+from llm_quant.cli.plan import advise_on_memory, fits_here
 from llm_quant.errors import STOPPED
 from llm_quant.experiments.slurm.client import forbid_requeueing
 from llm_quant.signals import StopSignals
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             setup = check_run(config, placement.world_size, out)
             job = Run(setup, placement, out, report, is_out_given=arguments.out is not None)
         with notices.sent_to(report.notice):
-            summary = job.train(signals, advise=lambda: advise_on_memory(job.setup))
+            summary = job.train(signals, advise=lambda: advise_on_memory(job.setup), fits=fits_here)
             if signals.is_by_hand and summary["status"] == "stopped":
                 forbid_requeueing()
         return STOPPED if summary["status"] == "stopped" else 0

@@ -68,6 +68,7 @@ class Engine(engine.Engine):
     """Drives a model and an optimizer that `booster` has boosted with a `QuantPlugin`.
 
     Without a `criterion` the model must be a `QuantGPT` or a `TransformersLM`, which compute their loss.
+    After `eval()`, `validation_criterion` takes its place. That is the same one, unless it is assigned.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Engine(engine.Engine):
     ) -> None:
         schedule = AccumulationSchedule(accumulation)
         super().__init__(model, optimizer, criterion, clip_grad_norm=clip_grad_norm, schedule=schedule)
+        self.validation_criterion = criterion
         self._booster, self._stages = booster, booster.plugin.stages
         self.after_passes: list[Callable[[], None]] = []  # called once a step's backward passes are queued
         if criterion is None and not isinstance(self.module, Model):
@@ -100,6 +102,10 @@ class Engine(engine.Engine):
     def has_loss(self) -> bool:
         """False on a pipeline's earlier stages, where every loss is given as 0."""
         return self._stages is None or bool(self._stages.is_last_stage())
+
+    @property
+    def criterion(self) -> Callable | None:
+        return self._criterion if self.training else self.validation_criterion
 
     @property
     def timed_modules(self) -> dict[str, nn.Module]:

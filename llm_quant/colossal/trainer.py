@@ -1,9 +1,12 @@
 """A trainer that counts optimizer steps, validates and saves by step, and tells its hooks of errors."""
 
 import contextlib
+import logging
 import math
 import threading
-from collections.abc import Callable, Collection, Iterator
+import traceback
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,13 +17,16 @@ from colossalai.utils import MultiTimer
 from llm_quant.colossal.engine import Engine
 from llm_quant.colossal.rates import Rates, check_schedulers
 from llm_quant.colossal.skips import SkippedSteps
+from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.world import gather, reseed, sum_over_ranks
-from llm_quant.errors import Diverged, InputError
+from llm_quant.errors import Diverged, InputError, is_out_of_memory, lack_of_room
 from llm_quant.models.head import Head
 from llm_quant.precision.layers.tracing import first_non_finite, uncompiled
 from logging_hooks import paused, run_summary, step_record
 from logging_hooks.reading import Reading
 from logging_hooks.timeline import labelled, phase
+
+logger = logging.getLogger(__name__)
 
 PATIENCE = 10  # steps in a row that are not finite
 _LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")
@@ -32,6 +38,9 @@ class Trainer(trainer.Trainer):
     `save(trainer)` is called on every rank: every `save_steps` steps, at those in `save_also` and the last,
     and on stopping. With a `seed`, each step's random streams follow from it and the step, so there are none
     to save.
+
+    With `is_shared`, an error that leaves the weights as a finished step did is preceded by a last `save`,
+    during which `has_failed` is set. `is_shared(error, step)` says whether all ranks have met that error.
     """
 
     _timer: MultiTimer | None
@@ -49,6 +58,7 @@ class Trainer(trainer.Trainer):
         save_also: Collection[int] = (),
         seed: int | None = None,
         start_step: int = 0,
+        is_shared: Callable[[Exception, int], bool] | None = None,
     ) -> None:
         if save_steps and save is None:
             raise InputError("save_steps has no effect without `save`, the function that writes the state.")
@@ -58,6 +68,10 @@ class Trainer(trainer.Trainer):
         self._save, self._save_steps, self._save_also = save, save_steps, save_also
         self._seed, self._cur_step = seed, start_step
         self._is_save_owed = False
+        self._is_shared, self._saved_step, self.has_failed = is_shared, start_step, False
+        self._is_savable = True  # false during an update, and after a divergence
+        self._output: tuple | None = None  # of a step that has updated the weights and is not yet recorded
+        self._uncalled: deque[BaseHook] = deque()  # the hooks that have yet to hear of that step
         self._skips = SkippedSteps()
         self.nan_steps = 0  # whose loss was not finite
         self._bad_steps = 0
@@ -115,8 +129,39 @@ class Trainer(trainer.Trainer):
                 self._open_hooks[0].after_train(self)
                 del self._open_hooks[0]
         except BaseException as error:
-            self.abort(error)
+            try:
+                if isinstance(error, Exception):
+                    self._save_finished_steps(error)
+            finally:
+                self.abort(error)
             raise
+
+    def _save_finished_steps(self, error: Exception) -> None:
+        """A hook, the loader, a validation or a lack of memory must not cost the steps before it."""
+        optimizer, step = self.engine.optimizer, self._cur_step + (self._output is not None)
+        is_torn = isinstance(optimizer, StepInBackward) and optimizer.is_mid_update
+        if (
+            is_torn
+            or not self._is_savable
+            or self._bad_steps
+            or step == self._saved_step
+            or lack_of_room(error)
+        ):
+            return
+        if self._save is None or self._is_shared is None or not self._is_shared(error, step):
+            return
+        self.has_failed = True
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        for _ in range(len(self._uncalled) + 1):  # any further hook may fail too
+            with contextlib.suppress(Exception):
+                if self._output is not None:
+                    self._end_step()
+        with contextlib.suppress(Exception):  # the first error is the one to report
+            self._save_now()
+            logger.warning(
+                f"The run fails, but its {step:,} finished steps are saved. The same command goes on."
+            )
 
     def abort(self, error: BaseException) -> None:
         """Close the hooks without any collective. Another thread may call it while this one is stuck."""
@@ -130,10 +175,10 @@ class Trainer(trainer.Trainer):
                     if hasattr(hook, "on_error"):
                         hook.on_error(self, error)
 
-    def _call_hooks(self, func: str, output: tuple = ()) -> None:
+    def _call_hooks(self, func: str, output: tuple = (), hooks: Iterable[BaseHook] | None = None) -> None:
         """Only those that do something there, so that a profile lists no others."""
         with phase("hooks"):
-            for hook in self.hooks:
+            for hook in self.hooks if hooks is None else hooks:
                 if getattr(type(hook), func, None) is not getattr(BaseHook, func) or func in vars(hook):
                     is_saving = isinstance(hook, SaveCheckpointHook) and func == "after_train_epoch"
                     weights = self.engine.optimizer.exact_weights() if is_saving else contextlib.nullcontext()
@@ -157,6 +202,8 @@ class Trainer(trainer.Trainer):
         self._call_timer("stop", "Train-epoch", keep_in_history=True)
         self._call_hooks("after_train_epoch")
         self._call_timer("reset", "Train-epoch")
+        if self._rates is not None and self._is_between_epochs:
+            self._rates.note_for_resume()
         if self._is_between_epochs:  # only now, since a resume would not repeat the epoch's last hooks
             self._save_if_due()
 
@@ -172,6 +219,7 @@ class Trainer(trainer.Trainer):
         self._call_hooks("before_train_iter")
         self._call_timer("start", "Train-step")
         labels, loss = self._update(step, batches)
+        self._output, self._uncalled, self._is_savable = (None, labels, loss), deque(self.hooks), True
         self._call_timer("stop", "Train-step", keep_in_history=True)
 
         record = step_record(self)
@@ -180,11 +228,19 @@ class Trainer(trainer.Trainer):
             with paused(self, "validation"), labelled("validation"):
                 record.update(self.validation_metrics(validation))
             diverged = is_last and not math.isfinite(record["val_loss"])
-        run_summary(self).update(steps=step, **latest_of(record))
-        self._call_hooks("after_train_iter", output=(None, labels, loss))
-        self._cur_step = step
+        self._is_savable = not diverged
+        self._end_step()
         if diverged:
             raise Diverged(f"The run diverged at step {step}: {self._what_diverged()}")
+
+    def _end_step(self) -> None:
+        """Records and counts the step. After a hook's error, another call goes on with the next hook."""
+        run_summary(self).update(steps=self._cur_step + 1, **latest_of(step_record(self)))
+        uncalled = (self._uncalled.popleft() for _ in range(len(self._uncalled)))
+        self._call_hooks("after_train_iter", self._output or (), uncalled)
+        self._cur_step, self._output = self._cur_step + 1, None
+        if self._rates is not None:
+            self._rates.note_for_resume()
 
     def _save_if_due(self) -> None:
         """After the hooks, so that no checkpoint is ever ahead of the metrics.
@@ -194,12 +250,14 @@ class Trainer(trainer.Trainer):
         is_ending = self._stopping or self._cur_step == self._max_steps
         self._is_save_owed |= _is_due(self._cur_step, self._save_steps) or self._cur_step in self._save_also
         if self._save and (is_ending or (self._is_save_owed and not self._bad_steps)):
-            self._is_save_owed = False
-            if self._rates is not None:
-                self._rates.note_for_resume()
-            with paused(self, "checkpoint"), labelled("checkpoint"):
-                self.engine.optimizer.freezing.share_changes()
-                self._save(self)
+            self._save_now()
+
+    def _save_now(self) -> None:
+        assert self._save is not None
+        self._is_save_owed, self._saved_step = False, self._cur_step
+        with paused(self, "checkpoint"), labelled("checkpoint"):
+            self.engine.optimizer.freezing.share_changes()
+            self._save(self)
 
     def _update(self, step: int, batches: Iterator) -> tuple[Any, torch.Tensor]:
         engine = self.engine
@@ -212,6 +270,7 @@ class Trainer(trainer.Trainer):
         engine.zero_grad()
         _, labels, loss = engine.execute_schedule(batches)
         total, ranks = self._agree(loss)
+        self._is_savable = False
         engine.step()
         self._record(total.values()[0] / ranks, loss_scale)
         return labels, loss
@@ -238,6 +297,8 @@ class Trainer(trainer.Trainer):
             record["loss_scale"] = loss_scale
         self.nan_steps += not math.isfinite(loss)
         record.update(skipped_steps=optimizer.skipped_steps, nan_steps=self.nan_steps)
+        if isinstance(optimizer, StepInBackward) and optimizer.updated_share:
+            record["updated_share"] = optimizer.updated_share
         # An overflow is routine while the loss scale can still shrink.
         can_recover = scaler is not None and loss_scale > scaler.min_scale
         is_bad = not math.isfinite(loss) or (optimizer.skipped and not can_recover)

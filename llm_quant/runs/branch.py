@@ -9,12 +9,28 @@ from typing import Any
 
 from llm_quant.errors import InputError
 from llm_quant.runs.defaults import without_defaults
-from llm_quant.runs.folder import Metadata, RunFolder
-from llm_quant.runs.identity import BRANCH, STARTING_WEIGHTS, Identity, differences
+from llm_quant.runs.folder import Metadata, RunFolder, section
+from llm_quant.runs.identity import (
+    BRANCH,
+    CODE,
+    CODE_PREFIX,
+    STARTING_WEIGHTS,
+    Identity,
+    differences,
+    edited_code,
+)
 from llm_quant.runs.resume import COSTS, read_continuable
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, earlier_stages, stages_with_trunks
-from logging_hooks.jsonl import format_row, iter_metrics
+from llm_quant.runs.stages import (
+    SHAPING_THE_LOSS,
+    differing_in,
+    earlier_hooks,
+    earlier_stages,
+    stages_with_trunks,
+    warn_of_corrected_optimizer,
+)
+from llm_quant.runs.upgrade import upgraded_records
+from logging_hooks.jsonl import format_row
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +48,11 @@ def _may_change(key: str) -> bool:
     return key in _PRECISION_AND_RATE or (key.startswith("model.") and key.endswith("dtype"))
 
 
+def _fixed_part(identity: Identity) -> Identity:
+    fixed = {key: value for key, value in identity.items() if key != BRANCH and not _may_change(key)}
+    return fixed | {CODE: _fixed_part(fixed[CODE])} if CODE in fixed else fixed
+
+
 @dataclass(frozen=True)
 class Trunk:
     folder: RunFolder
@@ -46,11 +67,7 @@ class Trunk:
 
     def check(self, identity: Identity) -> None:
         """DATA counts only once the identity has it."""
-        theirs, ours = (
-            {key: value for key, value in each.items() if key != BRANCH and not _may_change(key)}
-            for each in (self.metadata["identity"], identity)
-        )
-        if changes := differences(theirs, ours):
+        if changes := differences(_fixed_part(self.metadata["identity"]), _fixed_part(identity)):
             raise InputError(
                 f"{BRANCH} {self.folder.path}: {'; '.join(changes)}. A branch may change only the "
                 "precision, the learning rate and the length. Restore the rest, or start from its weights "
@@ -71,6 +88,11 @@ class Trunk:
             key: theirs.get(key)
             for key in theirs | ours
             if _may_change(key) and theirs.get(key) != ours.get(key)
+        }
+        before |= {
+            CODE_PREFIX + key: digest
+            for key, digest in section(theirs, CODE).items()
+            if key in edited_code(theirs, ours)
         }
         schedule = {**self.metadata["schedule"], "switches": now["schedule"]["switches"]}
         if without_defaults(self.metadata["schedule"], "schedule.") != without_defaults(
@@ -98,14 +120,16 @@ class Trunk:
                 "trunk_id": self.metadata["wandb_id"],
             },
             "earlier_stages": differing_in(earlier_stages(earlier, now, self.step), SHAPING_THE_LOSS),
+            "earlier_hooks": earlier_hooks(self.metadata, now, self.step),
         }
 
     def copy_losses(self, folder: RunFolder) -> None:
         with folder.metrics_file.open("w", encoding="utf-8") as file:
-            for record in iter_metrics(self.folder.metrics_file):
+            for record in upgraded_records(self.folder, self.metadata):
                 if record["step"] <= self.step:
                     kept = {key: value for key, value in record.items() if not key.startswith(_NOT_COPIED)}
                     file.write(format_row(kept))
 
-    def announce(self) -> None:
+    def announce(self, now: Metadata) -> None:
         logger.warning(f"Branching from {self.folder.path} after step {self.step:,}.")
+        warn_of_corrected_optimizer(self.metadata, now, self.step)

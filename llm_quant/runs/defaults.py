@@ -15,6 +15,8 @@ DEFAULTS: dict[str, Any] = {
     "schedule.decay_steps": 0,
     "BRANCH_FROM": None,
     "optimizer.four_bit": False,
+    "optimizer.revision": 1,
+    "earlier hooks": [],
     "SAVED_ACTIVATIONS": None,
     "STEP_IN_BACKWARD": False,
     "layout.communication": {},

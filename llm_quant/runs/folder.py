@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 Metadata = dict[str, Any]  # what config.json holds
 
-FORMAT = 2
+FORMAT = 3
 _LOCK_WAIT_SECONDS = 2.0  # a job that was just killed, or someone asking `is_running`, holds it that briefly
 
 

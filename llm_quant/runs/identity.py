@@ -7,29 +7,47 @@ make another point of a sweep and another variant in a comparison.
 
 import hashlib
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from llm_quant.runs.defaults import DEFAULTS, without_defaults
 from llm_quant.runs.folder import Metadata, section
-from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, own_hooks
+from llm_quant.runs.stages import (
+    OPTIMIZER_REVISION,
+    SHAPING_THE_LOSS,
+    differing_in,
+    optimizer_revision,
+    own_hooks,
+)
 from logging_hooks.redaction import REDACTED
 
 Identity = dict[str, Any]
 
 STARTING_WEIGHTS = "the starting weights"  # a digest of those behind INIT_FROM
 BRANCH = "BRANCH_FROM"
-HISTORY = "earlier stages"  # among a variant's settings
+CODE = "code"  # by setting, a digest of the user's own code in it. Formats 1 and 2 have none
+# Among a variant's settings:
+HISTORY, EARLIER_HOOKS, CODE_PREFIX = "earlier stages", "earlier hooks", f"{CODE}."
 
 
 def differences(stored: Identity, now: Identity) -> list[str]:
     """What keeps `now` from continuing the stored run. DATA counts only once `now` has it."""
     stored, now = without_defaults(stored), without_defaults(now)
     # A run with a checkpoint no longer needs its starting weights, which may have moved or changed since.
-    ignored = {STARTING_WEIGHTS} if "DATA" in now else {STARTING_WEIGHTS, "DATA"}
+    ignored = {STARTING_WEIGHTS, CODE} if "DATA" in now else {STARTING_WEIGHTS, CODE, "DATA"}
     if STARTING_WEIGHTS in stored and stored[STARTING_WEIGHTS] == now.get(STARTING_WEIGHTS):
         ignored.add("INIT_FROM")
     keys = [key for key in stored | now if not _agree(stored.get(key), now.get(key)) and key not in ignored]
-    return [_describe(key, (DEFAULTS | stored).get(key), (DEFAULTS | now).get(key)) for key in keys]
+    changes = [_describe(key, (DEFAULTS | stored).get(key), (DEFAULTS | now).get(key)) for key in keys]
+    edited = [key for key in edited_code(stored, now) if key not in keys]
+    return changes + [f"the code of {key}, or a value that it reads, differs" for key in edited]
+
+
+def edited_code(stored: Identity, now: Identity) -> list[str]:
+    """Returns the settings whose code is known to have changed."""
+    before, current = section(stored, CODE), section(now, CODE)
+    return [key for key in before | current if CODE in stored and before.get(key) != current.get(key)]
 
 
 def _agree(stored: Any, now: Any) -> bool:
@@ -57,14 +75,20 @@ def has_other_start(stored: Identity, now: Identity) -> bool:
 
 
 def signature(settings: dict[str, Any]) -> str:
-    """Of an identity and what else sets a sweep's point apart. sweep.json stores it."""
-    kept = {key: value for key, value in without_defaults(settings).items() if key != STARTING_WEIGHTS}
+    """Of an identity and what else sets a sweep's point apart. sweep.json stores it.
+
+    It leaves out the digests, which the point's own folder holds.
+    """
+    kept = {
+        key: each for key, each in without_defaults(settings).items() if key not in (STARTING_WEIGHTS, CODE)
+    }
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def variant_settings(metadata: Metadata) -> dict[str, Any]:
     """What the seeds of one variant share."""
-    identity = {key: value for key, value in metadata["identity"].items() if key != "SEED"}
+    identity = {key: value for key, value in metadata["identity"].items() if key not in ("SEED", CODE)}
+    code = {**section(metadata["identity"], CODE), "hooks": metadata.get("hooks_digest")}
     identity["INIT_FROM"] = identity.pop(STARTING_WEIGHTS, identity.get("INIT_FROM"))
     if branch := metadata.get("branch"):  # each seed has a trunk of its own, so what counts is how it trained
         identity[BRANCH] = {key: branch[key] for key in ("step", "before")}
@@ -79,6 +103,29 @@ def variant_settings(metadata: Metadata) -> dict[str, Any]:
         "STEP_IN_BACKWARD": given.get("STEP_IN_BACKWARD") or False,
         "fp16": given.get("fp16"),
         "hooks": own_hooks(given),
+        **{CODE_PREFIX + key: digest for key, digest in code.items() if digest},
+        OPTIMIZER_REVISION: optimizer_revision(metadata),
+        EARLIER_HOOKS: metadata.get("earlier_hooks", []),
         HISTORY: differing_in(metadata["earlier_stages"], SHAPING_THE_LOSS),
     }
     return without_defaults(settings)
+
+
+def assume_code(variants: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+    """For each run's `variant_settings`, returns the digests to assume if it was stored without any.
+
+    They are those of the runs that are like it in all else, if these have only one version of the code.
+    """
+    codes = [{key: value for key, value in each.items() if key.startswith(CODE_PREFIX)} for each in variants]
+    rests = [
+        json.dumps({key: value for key, value in each.items() if key not in code}, sort_keys=True)
+        for each, code in zip(variants, codes, strict=True)
+    ]
+    versions: dict[str, list[dict[str, str]]] = defaultdict(list)
+    for rest, code in zip(rests, codes, strict=True):
+        if code and code not in versions[rest]:
+            versions[rest].append(code)
+    return [
+        versions[rest][0] if not code and len(versions[rest]) == 1 else {}
+        for rest, code in zip(rests, codes, strict=True)
+    ]

@@ -10,9 +10,18 @@ from llm_quant.errors import InputError
 from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.identity import STARTING_WEIGHTS, Identity, differences, has_other_start
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import SHAPING_THE_COST, changed_conditions, differing_in, earlier_stages
+from llm_quant.runs.stages import (
+    SHAPING_THE_COST,
+    changed_conditions,
+    differing_in,
+    earlier_hooks,
+    earlier_stages,
+    has_other_hooks,
+    optimizer_revision,
+    warn_of_corrected_optimizer,
+)
 from llm_quant.runs.state import has_all_steps
-from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
+from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata, upgraded_summary
 from logging_hooks.jsonl import iter_metrics
 from logging_hooks.record import RATES, Record
 
@@ -75,7 +84,8 @@ class Resume:
         if self._has_other_start:
             changes.append("the weights behind INIT_FROM")
         source = "config_file" if self.earlier["config_file"] else "name"
-        has_ended = self.step == before.steps or self._was_finished
+        has_failed = self.ended.get("status") == "failed"  # as in its last validation, which is left to do
+        has_ended = (self.step == before.steps and not has_failed) or self._was_finished
         is_unchanged = self._was_finished and schedule == before
         if self.step > schedule.steps:
             raise InputError(
@@ -110,7 +120,12 @@ class Resume:
         if not self._was_finished or self._schedule != self._before:
             return None
         summary, last = upgraded_summary(self.folder, self.earlier, self.ended), self._schedule.steps
-        return summary if not self.step or self.step == summary.get("val_step", last) == last else None
+        if self.step:
+            return summary if self.step == summary.get("val_step", last) == last else None
+        is_misleading = has_own_val_loss(self.earlier)  # and no checkpoint is left to validate
+        return {
+            key: value for key, value in summary.items() if not (is_misleading and key.startswith("val_"))
+        }
 
     def metadata(self) -> Metadata:
         """This start's, with what it must remember of the starts before it."""
@@ -120,9 +135,13 @@ class Resume:
         if self.step:  # the run keeps the starting weights that it began from
             identity = {key: value for key, value in identity.items() if key != STARTING_WEIGHTS}
             identity |= {key: value for key, value in earlier["identity"].items() if key == STARTING_WEIGHTS}
-        return self.now | {
+        now = self.now
+        if self.step == self._schedule.steps:  # it only validates
+            now = now | {"optimizer_revision": optimizer_revision(earlier)}
+        return now | {
             "identity": identity,
-            "earlier_stages": earlier_stages(earlier, self.now, self.step),
+            "earlier_stages": earlier_stages(earlier, now, self.step),
+            "earlier_hooks": earlier_hooks(earlier, now, self.step),
             "finished_at": sorted(finished_at),
             "steps_logged": earlier.get("steps_logged", 0),
             "wandb_id": earlier["wandb_id"],
@@ -139,6 +158,14 @@ class Resume:
             was, now = (each["layout"]["summary"] for each in (self.earlier, self.now))
             logger.warning(
                 f"The precision of communication changes from here on: it was {was}, and is {now}."
+            )
+        warn_of_corrected_optimizer(self.earlier, self.now, self.step)
+        if has_other_hooks(self.earlier, self.now):
+            logger.warning("The hooks change from here on, so `compare` makes this run a variant of its own.")
+        if has_own_val_loss(self.earlier):
+            logger.warning(
+                "val_loss is the next-token cross-entropy from here on. The earlier values were the "
+                "config's own loss, and are kept as own_val_loss."
             )
         if self._has_other_start:
             logger.warning("The weights behind INIT_FROM have changed. The run goes on from its checkpoint.")

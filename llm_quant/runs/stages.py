@@ -5,6 +5,7 @@ otherwise, each with its `last_step` and what was different then.
 """
 
 import itertools
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,9 +14,12 @@ from llm_quant.runs.defaults import without_defaults
 from llm_quant.runs.folder import Metadata, section
 from llm_quant.runs.schedule import Schedule
 
+logger = logging.getLogger(__name__)
+
 Stage = dict[str, Any]
 
-SHAPING_THE_LOSS = ("schedule", "TF32", "fp16", "communication")
+OPTIMIZER_REVISION = "optimizer.revision"  # rises when an optimizer is corrected
+SHAPING_THE_LOSS = ("schedule", "TF32", "fp16", "communication", OPTIMIZER_REVISION)
 SHAPING_THE_COST = (
     "layout",
     "devices",
@@ -34,6 +38,7 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
         "schedule": without_defaults(metadata["schedule"], "schedule."),
         "TF32": metadata.get("tf32", False),
         "fp16": given.get("fp16"),
+        OPTIMIZER_REVISION: optimizer_revision(metadata),
         "layout": without_defaults(metadata["layout"], "layout."),
         "communication": section(metadata, "layout").get("communication", {}),
         "devices": metadata["devices"],
@@ -42,6 +47,21 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
         "DETERMINISTIC": metadata.get("deterministic", False),
         "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
     }
+
+
+def optimizer_revision(metadata: Metadata) -> int:
+    return metadata.get("optimizer_revision", 1)
+
+
+def warn_of_corrected_optimizer(earlier: Metadata, now: Metadata, start: int) -> None:
+    """Says so if the steps up to `start` were done by an earlier revision of the optimizer."""
+    if optimizer_revision(earlier) == optimizer_revision(now):
+        return
+    logger.warning(
+        f"Steps 1 to {start:,} were done by an earlier version of {now['optimizer']['type']}, which has been "
+        "corrected since (see CHANGELOG.md). Further steps use the corrected one, and `compare` keeps this "
+        "run apart from new ones."
+    )
 
 
 def precision_stages(metadata: Metadata) -> list[Stage]:
@@ -73,18 +93,41 @@ def all_parts(metadata: Metadata) -> list[dict[str, Any]]:
 
 
 def changed_conditions(earlier: Metadata, now: Metadata) -> list[str]:
-    """What the config asks to be done otherwise, beside the schedule. The devices are not its choice."""
+    """What the config asks to be done otherwise, beside the schedule. It chooses no device or revision."""
     before, current = (
-        {**_conditions(each), "hooks": own_hooks(each["settings"]), "EVAL_BATCHES": each.get("validation")}
-        for each in (earlier, now)
+        {**_conditions(each), "EVAL_BATCHES": each.get("validation")} for each in (earlier, now)
     )
-    return [key for key in current if key not in ("schedule", "devices") and before[key] != current[key]]
+    keys = [key for key in current if key not in ("schedule", "devices", OPTIMIZER_REVISION)]
+    changed = [key for key in keys if before[key] != current[key]]
+    return [*changed, "hooks"] if has_other_hooks(earlier, now) else changed
 
 
 def own_hooks(settings: dict[str, Any]) -> list[str]:
     """The names of the config's hooks that might change the training, as ours never do."""
     names = (hook.get("type") if isinstance(hook, dict) else hook for hook in settings.get("hooks") or ())
     return [str(name) for name in names if name not in logging_hooks.__all__]
+
+
+def _hooks(metadata: Metadata) -> dict[str, Any]:
+    return {"names": own_hooks(metadata["settings"]), "digest": metadata.get("hooks_digest")}
+
+
+def _differ(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Where no digest was stored, only the hooks' names can tell."""
+    return before["names"] != now["names"] or before["digest"] not in (None, now["digest"])
+
+
+def has_other_hooks(earlier: Metadata, now: Metadata) -> bool:
+    return _differ(_hooks(earlier), _hooks(now))
+
+
+def earlier_hooks(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:
+    """Lists the stretches up to step `start` that had other hooks than those which followed them."""
+    stages = earlier.get("earlier_hooks", [])
+    done = [stage for stage in stages if stage["last_step"] < start]
+    at_start = stages[len(done)]["hooks"] if len(done) < len(stages) else _hooks(earlier)
+    has_changed = start > 0 and _differ(at_start, _hooks(now))
+    return [*done, {"last_step": start, "hooks": at_start}] if has_changed else done
 
 
 def earlier_stages(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:

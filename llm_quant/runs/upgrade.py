@@ -1,15 +1,18 @@
-"""Run folders of format 1, read as the current format. Nothing here writes."""
+"""Run folders of formats 1 and 2, read as the current format. Only `migrate` writes."""
 
 import contextlib
 import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llm_quant.runs.folder import Metadata, RunFolder
+from llm_quant.runs.folder import Metadata, RunFolder, section, write_json, write_text
 from llm_quant.runs.schedule import Schedule
 from llm_quant.runs.stages import UNKNOWN, Stage
-from logging_hooks.jsonl import iter_metrics
+from logging_hooks.jsonl import format_row, iter_metrics
 from logging_hooks.rates import RateSummary
+from logging_hooks.record import Record
 from logging_hooks.redaction import redact
 
 _EVAL_BATCHES = 20  # the default of that time
@@ -18,6 +21,31 @@ _REDEFINED = ("fp8_rowwise", "mxfp8", "mxfp4", "nvfp4")  # since then
 
 def _is_format_1(metadata: Metadata) -> bool:
     return metadata["run_folder_format"] == 1 and "imported" not in metadata
+
+
+def has_own_val_loss(metadata: Metadata) -> bool:
+    """Before format 3, a run with a `loss` of the user's gave that as its `val_loss`."""
+    loss = section(metadata, "identity").get("loss")
+    is_default = loss in (None, "GPTLMLoss", {"type": "GPTLMLoss"})
+    return metadata["run_folder_format"] < 3 and not is_default
+
+
+def upgraded_records(folder: RunFolder, metadata: Metadata) -> Iterator[Record]:
+    records = iter_metrics(folder.metrics_file)
+    return map(_with_own_val_loss, records) if has_own_val_loss(metadata) else records
+
+
+def _with_own_val_loss(values: dict[str, Any]) -> dict[str, Any]:
+    return {re.sub("^val_loss", "own_val_loss", key): value for key, value in values.items()}
+
+
+def migrate(folder: RunFolder, metadata: Metadata) -> None:
+    """Rewrites what the current format would misread, before config.json says that the folder has it."""
+    if not has_own_val_loss(metadata):
+        return
+    write_text(folder.metrics_file, "".join(map(format_row, upgraded_records(folder, metadata))))
+    if summary := folder.read_summary():
+        write_json(folder.summary_file, _with_own_val_loss(upgraded_summary(folder, metadata, summary)))
 
 
 def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
@@ -40,9 +68,14 @@ def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
 
 
 def upgraded_summary(folder: RunFolder, metadata: Metadata, summary: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 gave the rates as medians, and did not say of which step its validation loss was."""
-    if not _is_format_1(metadata):
-        return summary
+    """A `val_loss` that is no cross-entropy is that of no step, so the run has yet to be validated."""
+    if _is_format_1(metadata):
+        summary = _summary_of_format_1(folder, summary)
+    return {**summary, "val_step": None} if has_own_val_loss(metadata) and "val_loss" in summary else summary
+
+
+def _summary_of_format_1(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
+    """It gave the rates as medians, and did not say of which step its validation loss was."""
     rates, found = RateSummary(), {}
     with contextlib.suppress(OSError):
         for record in iter_metrics(folder.metrics_file):

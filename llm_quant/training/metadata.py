@@ -18,6 +18,7 @@ from llm_quant.precision.layers.describe import matmul_shares, uses_tf32
 from llm_quant.runs.folder import Metadata
 from llm_quant.runs.identity import Identity
 from llm_quant.runs.schedule import Schedule
+from llm_quant.training.check.identity import hooks_digest
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.savers import savers_in
 from llm_quant.training.cpu_peak import cpu_name, peak_per_rank
@@ -69,6 +70,7 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         **stages.pop(1),
         "later_precision": [{"first_step": step, **stage} for step, stage in stages.items()],
         "optimizer": redact({"type": config.optimizer.name, **config.optimizer.settings}),
+        "optimizer_revision": config.optimizer.revision,
         "savers": savers_in(config),
         "seed": config.seed,
         "seq_length": config.seq_length,
@@ -85,7 +87,9 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
             **{name: importlib.metadata.version(name) for name in _PACKAGES},
         },
         "identity": identity,
+        "hooks_digest": gather(hooks_digest(config))[0],  # a config may give hooks to rank 0 alone
         "earlier_stages": [],
+        "earlier_hooks": [],
         "finished_at": [],
         "steps_logged": 0,
         "wandb_id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
@@ -103,6 +107,7 @@ def describe_data(setup: Setup, corpus: Corpus | Blend, rules: int, validation: 
             "train_tokens": corpus.train_tokens,
             "validation_tokens": corpus.validation_tokens,
             "rules": rules,
+            "sources": corpus.sources,
         },
         "validation": {"windows": validation.windows, "length": validation.seq_length},
     }

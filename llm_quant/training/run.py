@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,7 +21,8 @@ from llm_quant.precision.recipes.storage import quantization_to_json
 from llm_quant.runs.folder import Metadata, RunFolder, new_folder
 from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_earlier
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import precision_stages
+from llm_quant.runs.stages import precision_stages, warn_of_corrected_optimizer
+from llm_quant.runs.upgrade import migrate
 from llm_quant.signals import StopSignals
 from llm_quant.training.build.allocator import return_freed_memory
 from llm_quant.training.build.compilation import will_compile
@@ -30,6 +32,7 @@ from llm_quant.training.build.numerics import numerics
 from llm_quant.training.check.identity import check_ranks_agree, identity_of
 from llm_quant.training.check.run import Setup
 from llm_quant.training.hooks.build import build_hooks, recall
+from llm_quant.training.hooks.self_check import SelfCheckHook
 from llm_quant.training.metadata import describe_data, describe_run
 from llm_quant.training.watchdog import Watchdog
 from logging_hooks import run_summary
@@ -71,10 +74,15 @@ class Run:
             self.trunk.check(self.identity)
             self.trunk.check_length(self.schedule)
 
-    def train(self, signals: StopSignals, advise: Callable[[], str] = str) -> dict[str, Any]:
+    def train(
+        self,
+        signals: StopSignals,
+        advise: Callable[[], str] = str,
+        fits: Callable[[Setup], bool] = lambda _: True,
+    ) -> dict[str, Any]:
         """Returns the summary. With several ranks, an error ends the process: see `Watchdog`.
 
-        `advise` says what to change after running out of memory.
+        `advise` says what to change after running out of memory, and `fits` whether another setup would fit.
         """
         config = self.setup.config
         world = launch(
@@ -89,7 +97,7 @@ class Run:
                 plan = {"the schedule": self.schedule.to_json(), "the layout": self.setup.layout.to_json()}
                 check_ranks_agree(gather(self.identity | plan))
                 folder = self._claim_folder(world, held)
-                summary = self._train(world, folder, signals, watchdog)
+                summary = self._train(world, folder, signals, watchdog, fits)
                 gather(None)  # the others may leave only once rank 0 has closed its sinks
             if world.size > 1:
                 world.close()
@@ -109,7 +117,12 @@ class Run:
         return folder
 
     def _train(
-        self, world: World, folder: RunFolder, signals: StopSignals, watchdog: Watchdog
+        self,
+        world: World,
+        folder: RunFolder,
+        signals: StopSignals,
+        watchdog: Watchdog,
+        fits: Callable[[Setup], bool],
     ) -> dict[str, Any]:
         setup, config = self.setup, self.setup.config
         earlier = read_earlier(folder, self.identity)
@@ -129,6 +142,7 @@ class Run:
                 logger.warning(
                     f"This run has already finished its {ended['steps']} steps. To go on, raise MAX_STEPS."
                 )
+                warn_of_corrected_optimizer(resume.earlier, metadata, ended["steps"])
                 self.report.ended(resume.earlier, summary, folder)
                 return summary
             metadata = resume.metadata()
@@ -143,13 +157,18 @@ class Run:
                 folder.write_metadata(metadata)  # metrics with no config.json would be taken for another's
                 trunk.copy_losses(folder)
             metadata["steps_logged"] = max(metadata["steps_logged"], check_metrics(folder, start))
+            if resume and trunk is None:
+                migrate(folder, resume.earlier)
+                ended = folder.read_summary() or {}
             folder.write_metadata(metadata)
             if not resume:
                 setup.tokenizer.save(folder.tokenizer)
         self.report.started(metadata, folder)
         self._warn_of_settings(metadata)
-        if earlier_steps := trunk or resume:
-            earlier_steps.announce()
+        if trunk is not None:
+            trunk.announce(metadata)
+        elif resume:
+            resume.announce()
 
         trainer: Trainer | None = None
 
@@ -160,8 +179,10 @@ class Run:
                 folder.mark_failed(ended, steps=start, params=metadata["params"])
 
         watchdog.abort = abort
+        engine = build_engine(setup, world, checkpoint, metadata["compile"], self.schedule.entry(start))
+        engine.validation_criterion = setup.spec.criterion()  # the cross-entropy, whatever the config's loss
         trainer = Trainer(
-            build_engine(setup, world, checkpoint, metadata["compile"], self.schedule.entry(start)),
+            engine,
             lr_factor=self.schedule.factor,
             eval_steps=config.eval_steps,
             save=functools.partial(self._save, world, folder, metadata),
@@ -169,10 +190,12 @@ class Run:
             save_also=self.schedule.last_stable_steps,
             seed=config.seed,
             start_step=start,
+            is_shared=watchdog.is_shared if config.save_steps else None,
         )
         del checkpoint  # its files stay mapped for as long as it lives
 
         hooks = build_hooks(setup, folder, metadata, self.validation, self.report.console)
+        hooks.append(SelfCheckHook(setup, self.batches, metadata["compile"], fits))
         if world.rank == 0:  # it replaces metrics.jsonl while the others could still be reading it
             recall(hooks, earlier_records(folder, metadata, start))
         self.batches.seek(start)
@@ -218,5 +241,7 @@ class Run:
             **{key: metadata[key] for key in ("seq_length", "global_batch", "seed", "schedule", "wandb_id")},
         }
         optimizer, keep = trainer.engine.optimizer, config.keep_checkpoints
+        if trainer.has_failed:  # the error may have been a hook's alarm at the weights, so none goes
+            keep = sys.maxsize
         spared = [*metadata["finished_at"], *self.schedule.last_stable_steps]
         save_checkpoint(folder, world, optimizer, trainer.cur_step, about, keep, spared)

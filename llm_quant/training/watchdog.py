@@ -20,6 +20,7 @@ from llm_quant.errors import Diverged, InputError, RunError, first_line
 
 _POLL_SECONDS = 0.2
 _CLOSING_SECONDS = 25.0  # more than W&B can take to close
+_AGREEING_SECONDS = 3.0  # for the other ranks to meet the same error
 _FOR_EVER = timedelta(days=3650)
 _ERRORS = {kind.exit_code: kind for kind in (InputError, RunError, Diverged)}
 _LOST_CONTACT = ("gloo/transport", "ncclRemoteError", "Connection reset", "Broken pipe")
@@ -57,6 +58,21 @@ class Watchdog:
         self._stand_down()
         if error is not None and (shortage := self._explain_shortage("The run", error)):
             raise RunError(shortage) from None
+
+    def is_shared(self, error: Exception, step: int) -> bool:
+        """Says whether all ranks have failed at the same line, so that they can still save together."""
+        if self._world.size == 1:
+            return True
+        lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        key = f"failed/{step}/{type(error).__name__}/{lines}"
+        store, deadline = self._world.store, time.monotonic() + _AGREEING_SECONDS
+        with contextlib.suppress(RuntimeError):
+            store.add(key, 1)
+            while time.monotonic() < deadline:
+                if store.add(key, 0) == self._world.size:
+                    return True
+                time.sleep(_POLL_SECONDS / 4)
+        return False
 
     def _stand_down(self) -> None:
         self._done.set()

@@ -110,9 +110,43 @@ def test_a_branch_resumes_without_its_trunk_but_not_beside_another(tmp_path, cap
     assert "now holds another run" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+@pytest.mark.parametrize("within", ["", "checkpoints/step-00000004"])
+def test_a_branch_goes_on_when_its_trunk_has_moved(tmp_path, capsys, within, has_checkpoint):
+    settings = {"LR_DECAY": "constant", "SAVE_STEPS": 2}
+    trunk = train(tmp_path / "trunk", {**settings, "MAX_STEPS": 4})
+    train(tmp_path / "other", {**settings, "MAX_STEPS": 4})
+
+    def go_on(source, steps, code=0):
+        given = {**settings, "BRANCH_FROM": tmp_path / source, "MAX_STEPS": steps}
+        return train(tmp_path / "run", given, code=code)
+
+    run = go_on(f"trunk/{within}", 5)
+    if not has_checkpoint:
+        shutil.rmtree(run.path / "checkpoints")
+        (run.path / "summary.json").unlink()
+    trunk.path.rename(tmp_path / "renamed")
+    go_on(f"other/{within}", 6, code=2)
+    go_on("renamed/checkpoints/step-00000002", 6, code=2)
+    assert "BRANCH_FROM was" in capsys.readouterr().err
+    go_on(f"renamed/{within}", 6)
+    shutil.rmtree(tmp_path / "renamed")
+    assert go_on(f"renamed/{within}", 10).results == train(tmp_path / "whole", settings).results
+
+
+def test_a_sweep_keeps_its_branches_when_their_trunk_has_moved(trunk, tmp_path, capsys):
+    settings = [f"--set={key}={value}" for key, value in TRUNK.items()]
+    for place in ("first", "second"):
+        start = shutil.copytree(trunk.path, tmp_path / place) / "checkpoints/step-00000004"
+        sweep(TINY, tmp_path / "out", "--dry-run", *settings, f"--set=BRANCH_FROM={start}")
+        branch(trunk, tmp_path / "out/tiny", BRANCH_FROM=start)
+    printed = capsys.readouterr()
+    assert "already finished" in printed.out and "earlier settings" not in printed.err
+
+
 def test_a_branch_that_fails_before_its_first_checkpoint_branches_again(trunk, tmp_path):
     failing = with_hook(tmp_path, "if step == 6 and 'FAIL' in os.environ: raise KeyError")
-    settings = {**TRUNK, "BRANCH_FROM": trunk.checkpoints[-1]}
+    settings = {**TRUNK, "BRANCH_FROM": trunk.checkpoints[-1], "SAVE_STEPS": 0}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyError):
         patch.setenv("FAIL", "1")
         train(tmp_path / "run", settings, config=failing)

@@ -75,6 +75,7 @@ class Run:
     tokens: float | None = None  # that it is to train on
     needed_steps: int | None = None  # for a verdict, if it is to train for fewer
     validated_tokens: float | None = None  # that a validation predicts
+    is_code_assumed: bool = False  # it was stored without digests of its own code, and took other seeds'
     is_start_known: bool = True  # false where only the name of its starting weights is on record
     steps: float | None = None  # that it has done
     val_loss: float | None = None  # only of a finished or imported run

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from llm_quant.experiments.compare.runs import Origin, Run, visible
 from llm_quant.runs.defaults import DEFAULTS
-from llm_quant.runs.identity import BRANCH, HISTORY
+from llm_quant.runs.identity import BRANCH, HISTORY, assume_code
 
 T = TypeVar("T")
 _OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
@@ -63,6 +63,8 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[
 
 
 def group_variants(runs: list[Run]) -> list[Variant]:
+    for run, code in zip(runs, assume_code([run.settings for run in runs]), strict=True):
+        run.settings, run.is_code_assumed = run.settings | code, bool(code)
     readable = (run for run in runs if run.settings)
     groups = list(grouped(readable, lambda run: json.dumps(run.settings, sort_keys=True)).values())
     # The same settings and seeds under another name, or in another place, are meant as a second variant.

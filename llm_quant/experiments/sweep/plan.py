@@ -1,10 +1,11 @@
 """Check every point as `train` would, before any of them runs."""
 
 import contextlib
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
@@ -13,16 +14,17 @@ from llm_quant.data import RULES, Blend, Corpus
 from llm_quant.errors import InputError
 from llm_quant.experiments.slurm.site import Resources, Site, resources_for
 from llm_quant.experiments.sweep.grid import Candidate, as_override
-from llm_quant.experiments.sweep.manifest import OWN_NAMES, Point, read_manifest
+from llm_quant.experiments.sweep.manifest import OWN_NAMES, Manifest, Point, read_manifest
 from llm_quant.experiments.sweep.snapshot import Snapshots
 from llm_quant.runs.folder import Metadata, RunFolder
-from llm_quant.runs.identity import Identity, has_other_start, signature
+from llm_quant.runs.identity import CODE, Identity, edited_code, has_other_start, signature
 from llm_quant.runs.resume import read_earlier
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.upgrade import upgraded_metadata
+from llm_quant.runs.stages import optimizer_revision
+from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata
 from llm_quant.training.build.data import build_loaders, open_data
 from llm_quant.training.check.branch_from import open_branch_from
-from llm_quant.training.check.identity import identity_of
+from llm_quant.training.check.identity import code_digests, hooks_digest, identity_of
 from llm_quant.training.check.run import Setup, check_run
 from logging_hooks.redaction import holds_secret, redact
 
@@ -37,28 +39,33 @@ class Plan:
     snapshots: Snapshots
     resources: dict[str, Resources]  # by point; empty without a site
     outdated: dict[str, int]  # the points to train again from the start, and the length that each had
+    unvalidated: set[str] = field(default_factory=set)  # whose stored val_loss is no cross-entropy
+    unlike: dict[str, str] = field(default_factory=dict)  # what else a point's steps were done with
 
 
 def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> Plan:
     """Writes nothing but the token cache, and that only once every config has passed."""
     plan = Plan([], Snapshots(), {}, {})
-    checked, rules = [], _stored_data_rules(out)
+    manifest = read_manifest(out)
+    checked, rules = [], _stored_data_rules(manifest)
     for candidate in candidates:
         with _blaming(candidate):
             setup = _check(candidate, site, plan, out / candidate.name)
             identity = identity_of(setup)
-            _check_folder(out / candidate.name, identity)
+            if earlier := _check_folder(out / candidate.name, identity):
+                _compare_with_steps_done(candidate.name, setup, earlier, manifest, plan)
             snapshot = plan.snapshots.take(candidate.config, candidate.overrides)
         checked.append((candidate, setup, identity, snapshot))
 
     trunks = [setup.branch.trunk for _, setup, *_ in checked if setup.branch is not None]
     rules = trunks[0].metadata["data"]["rules"] if trunks else rules
     corpora: dict[tuple, Corpus | Blend] = {}
-    names: dict[tuple[str, bool], str] = {}
+    names: dict[tuple, str] = {}
     for candidate, setup, identity, snapshot in checked:
         config = setup.config
         with _blaming(candidate):
-            key = (config.data, config.val_data, config.data_rules, setup.tokenizer.fingerprint, config.split)
+            tokenizer = setup.tokenizer.fingerprint, *setup.tokenizer.start_ids
+            key = (config.data, config.val_data, config.data_rules, tokenizer, config.split)
             if key not in corpora:
                 corpora[key] = open_data(setup, rules)
             identity["DATA"] = corpora[key].fingerprint
@@ -73,7 +80,8 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
                     branch.trunk.check(identity)
         digest = _signature(setup, identity, schedule)
         # On a GPU, COMPILE = False is another run than none given.
-        twin = names.setdefault((digest, config.compiles_on("cuda")), candidate.name)
+        code = json.dumps(identity[CODE]), hooks_digest(config)
+        twin = names.setdefault((digest, code, config.compiles_on("cuda")), candidate.name)
         if twin != candidate.name:
             is_alone = setup.layout.world_size == 1 and (config.communication or config.parallel.zero)
             remedy = (
@@ -114,11 +122,9 @@ def _check(candidate: Candidate, site: Site | None, plan: Plan, folder: Path) ->
     return check_run(config, resources.nodes * resources.tasks_per_node, folder)
 
 
-def _stored_data_rules(out: Path) -> int:
+def _stored_data_rules(manifest: Manifest | None) -> int:
     """Those of the points that have started, so that all points of a sweep see the same tokens."""
-    manifest = read_manifest(out)
-    for name in manifest.points if manifest else ():
-        folder = RunFolder(out / name)
+    for folder in (RunFolder(manifest.path / name) for name in manifest.points) if manifest else ():
         with contextlib.suppress(InputError, KeyError, TypeError):  # reported when that point is checked
             if metadata := folder.read_metadata():
                 return upgraded_metadata(folder, metadata)["data"]["rules"]
@@ -137,6 +143,38 @@ def _check_folder(path: Path, identity: Identity) -> Metadata | None:
             f"not compare. Restore them, or choose another --out. {_TO_RESTART}"
         )
     return earlier
+
+
+def _compare_with_steps_done(
+    name: str, setup: Setup, earlier: Metadata, manifest: Manifest | None, plan: Plan
+) -> None:
+    """Notes in the plan how the point's steps were done otherwise, beyond what its signature shows."""
+    if has_own_val_loss(earlier):
+        plan.unvalidated.add(name)
+    if optimizer_revision(earlier) != setup.config.optimizer.revision:
+        plan.unlike[name] = f"an earlier version of {setup.config.optimizer.name} (see CHANGELOG.md)"
+    hooks, code = earlier.get("hooks_digest"), {CODE: code_digests(setup)}
+    has_code = code[CODE] or hooks_digest(setup.config)
+    if CODE not in earlier["identity"] and has_code and (before := _setup_of_snapshot(name, manifest)):
+        hooks = hooks_digest(before.config)
+        if edited := edited_code({CODE: code_digests(before)}, code):
+            raise InputError(
+                f"the code of {edited[0]}, or a value that it reads, differs from what the run began with. "
+                f"Restore that, or choose another --out. {_TO_RESTART}"
+            )
+    if hooks not in (None, hooks_digest(setup.config)):
+        plan.unlike[name] = "its earlier hooks"
+
+
+def _setup_of_snapshot(name: str, manifest: Manifest | None) -> Setup | None:
+    """A run that was stored without digests has only its snapshot to show its code, if that still loads."""
+    if manifest is None or name not in manifest.points:
+        return None
+    point = manifest.points[name]
+    with contextlib.suppress(InputError):
+        config = load_config(manifest.snapshots / point.config, point.overrides)
+        return check_run(config, point.ranks, manifest.path / name)
+    return None
 
 
 def _is_outdated(before: Schedule, schedule: Schedule) -> bool:

@@ -38,14 +38,13 @@ def adopt(plan: Plan, manifest: Manifest, only_looking: bool = False) -> list[Po
                 _set_aside(manifest, point.name, plan.outdated[point.name])
             left.append(point)
             restarted += 1
-        elif state not in _TO_REDO:
+        elif state not in _TO_REDO or (state == "finished" and point.name in plan.unvalidated):
             left.append(point)
         elif point.name in earlier:
             manifest.points[point.name] = earlier[point.name]  # what it ran with
-            if earlier[point.name].signature != point.signature:
-                logger.warning(
-                    f"{point.name} is {state} with its earlier settings. To apply the new, {_TO_REDO[state]}."
-                )
+            if earlier[point.name].signature != point.signature or point.name in plan.unlike:
+                what = plan.unlike.get(point.name, "its earlier settings")
+                logger.warning(f"{point.name} is {state} with {what}. To apply the new, {_TO_REDO[state]}.")
     if restarted:
         logger.warning(
             f"A longer run has another schedule, so {counted(restarted, 'run')} will start again. "

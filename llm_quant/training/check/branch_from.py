@@ -4,6 +4,7 @@ import contextlib
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from llm_quant.checkpoints import stored
 from llm_quant.config import RunConfig
@@ -11,7 +12,9 @@ from llm_quant.errors import InputError
 from llm_quant.precision.recipes.storage import with_stored_definitions
 from llm_quant.runs.branch import Trunk
 from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.identity import BRANCH
 from llm_quant.runs.resume import read_continuable
+from logging_hooks import redact
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +62,36 @@ def _check_same_trunk(path: Path, folder: RunFolder) -> None:
     if began_from and found and found != began_from:
         raise InputError(
             f"BRANCH_FROM {path} now holds another run than the one that {folder.path} branched from. "
-            "Restore that, or choose another --out."
+            "Name that where it is now, or choose another --out."
         )
+
+
+def trunk_name(config: RunConfig, out: Path | None) -> str | None:
+    """Returns BRANCH_FROM for the run's identity, which keeps the first name of a trunk that has moved."""
+    if config.branch_from is None or out is None:
+        return config.branch_from
+    metadata = read_continuable(RunFolder(out))
+    if metadata is None or "branch" not in metadata:
+        return config.branch_from
+    first = metadata["identity"][BRANCH]
+    is_as_last_time = redact(config.values).get(BRANCH) == metadata["settings"].get(BRANCH)
+    is_same = is_as_last_time or _is_same_place(Path(config.branch_from), Path(first), metadata["branch"])
+    return first if is_same else config.branch_from
+
+
+def _is_same_place(path: Path, first: Path, branch: dict[str, Any]) -> bool:
+    """Whether `path` names the trunk and the step that `first` did. The checkpoint itself may be gone."""
+    step = stored.folder_name(branch["step"])
+    if path.name == step:
+        folder = path.resolve().parents[1]
+    elif first.name != step:  # each names a run, for its latest checkpoint
+        folder = path
+    else:
+        latest = stored.list_checkpoints(RunFolder(path).checkpoints)[:1]
+        return any(_is_same_place(each, first, branch) for each in latest if each.name == step)
+    with contextlib.suppress(InputError):
+        return (RunFolder(folder).read_metadata() or {}).get("wandb_id") == branch["trunk_id"]
+    return False
 
 
 def keep_definitions(config: RunConfig, out: Path | None, branch: Branch | None) -> RunConfig:

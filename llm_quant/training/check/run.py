@@ -21,8 +21,9 @@ from llm_quant.models.protocol import COMPONENT_DTYPES, Model, Spec
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
 from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.layers.reach import warn_of_unreached_weights
 from llm_quant.precision.recipes.schedule import in_entry
-from llm_quant.training.check.branch_from import Branch, keep_definitions, open_branch_from
+from llm_quant.training.check.branch_from import Branch, keep_definitions, open_branch_from, trunk_name
 from llm_quant.training.check.init_from import check_fits, open_init_from
 from llm_quant.training.check.layout import Layout, choose_layout
 from llm_quant.training.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
@@ -44,6 +45,7 @@ class Setup:
     branch: Branch | None = None  # where BRANCH_FROM is yet to be taken up
     frozen: frozenset[str] = frozenset()  # the names of the parameters that FREEZE matches
     groups: dict[str, str] = field(default_factory=dict)  # by parameter, its pattern in optimizer.groups
+    trunk_name: str | None = None  # BRANCH_FROM as it was when the run began
     notices: tuple[str, ...] = ()  # shown once the run starts, since many a check leads to none
 
     @property
@@ -101,7 +103,8 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     if any(config.quantizations):
         _check_recipes(config, spec)
     frozen = frozen_by_pattern(config, spec, model.frozen)
-    return Setup(config, model, layout, tokenizer, start, branch, frozen, optimizer_groups(config, spec))
+    groups = optimizer_groups(config, spec)
+    return Setup(config, model, layout, tokenizer, start, branch, frozen, groups, trunk_name(config, out))
 
 
 def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
@@ -126,13 +129,16 @@ def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
 
 def _check_recipes(config: RunConfig, spec: Spec) -> None:
     """Now, and not at the step where an entry of the schedule would fail."""
-    layers = QuantizableLayers(spec.skeleton())
+    skeleton = spec.skeleton()
+    layers = QuantizableLayers(skeleton)
     layers.choose(config.quantization)
     for when, quantization in config.quantization_schedule.items():
         try:
             layers.choose(quantization)
         except InputError as error:
             raise in_entry(when, error) from None
+    for quantization in config.quantizations:
+        warn_of_unreached_weights(skeleton, quantization)
 
 
 def _choose_model(config: RunConfig, inherited: dict[str, Any]) -> Chosen:
@@ -151,10 +157,11 @@ def _choose_model(config: RunConfig, inherited: dict[str, Any]) -> Chosen:
 
 
 def _choose_tokenizer(config: RunConfig, spec: Spec, start: Pretrained | None) -> Tokenizer:
-    if config.tokenizer is not None:
-        return _tokenizer(config.tokenizer)
+    chosen = None if config.tokenizer is None else _tokenizer(config.tokenizer)
     if start is not None:
-        return start.tokenizer()
+        return start.tokenizer(chosen)
+    if chosen is not None:
+        return chosen
     if spec.comes_with_tokenizer:
         named = config.model.get("config")
         if isinstance(named, str | Path) and (own := tokenizer_source(str(named))):

@@ -22,9 +22,9 @@ def check_user_code(config: RunConfig) -> None:
     _read_loss(config.loss)
     merged: dict[tuple[type, str], Any] = {}
     for index, hook in enumerate(read_hooks(config)):
-        kind = hook[0] if isinstance(hook, tuple) else type(hook)
-        if not kind.__module__.startswith("logging_hooks."):
+        if not is_our_hook(hook):
             continue
+        kind = _kind_of(hook)
         if isinstance(hook, tuple):
             build(f"hooks[{index}]", hook)
         if kind is logging_hooks.JsonlHook:  # there may be several
@@ -35,6 +35,14 @@ def check_user_code(config: RunConfig) -> None:
                     f"hooks[{index}]: a run has one {kind.__name__}, and an earlier entry gives it "
                     f"another `{key}`. Keep one."
                 )
+
+
+def _kind_of(hook: Deferred | BaseHook) -> type:
+    return hook[0] if isinstance(hook, tuple) else type(hook)
+
+
+def is_our_hook(hook: Deferred | BaseHook) -> bool:
+    return _kind_of(hook).__module__.startswith("logging_hooks.")
 
 
 def has_own_loss(config: RunConfig) -> bool:

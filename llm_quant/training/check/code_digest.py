@@ -1,0 +1,297 @@
+"""A digest of the user's own code, with the helpers that it calls and the values that it reads.
+
+A library's functions and classes count by their names, so that an upgrade is no edit. Secrets are left out:
+a hash of a weak one could be guessed, and a new key makes no new experiment.
+"""
+
+import argparse
+import ast
+import contextlib
+import enum
+import functools
+import hashlib
+import importlib.util
+import inspect
+import json
+import numbers
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from colossalai.legacy.core import global_context as gpc
+from colossalai.legacy.trainer.hooks import BaseHook
+
+from llm_quant.config import RunConfig, source
+from llm_quant.training.check import code_syntax as syntax
+from logging_hooks.redaction import REDACTED, is_secret
+from logging_hooks.redaction.names import names_secret
+from logging_hooks.redaction.text import hide
+from logging_hooks.redaction.values import known_secrets
+
+_LIBRARIES = {"llm_quant", "logging_hooks", "torch", "colossalai", "titans", "transformers", "numpy"}
+_NAMESPACES = (ModuleType, SimpleNamespace, argparse.Namespace)
+_PRINTABLE = (torch.dtype, range, slice, re.Pattern)
+_WRAPPING = ("__func__", "__wrapped__", "fget", "func", "args", "keywords")
+_WRAPPERS = (functools.partial, functools.partialmethod, functools.cached_property, property)
+_DATA = (numbers.Number, str, os.PathLike, torch.Tensor, np.ndarray)
+_OF_ONE_RUN = re.compile(r"_?(seed|SEED|LOG_PATH|__file__)")  # a variant's runs differ in these
+
+
+def code_digest(value: Any, config: RunConfig) -> str:
+    return _hash(json.dumps(_Describer(config).describe(value), sort_keys=True).encode())
+
+
+def _hash(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def is_from_library(value: Any) -> bool:
+    """Whether this is a function or a class that a name stands for."""
+    if isinstance(value, FunctionType):  # `wraps` copies __module__
+        return not _is_own_function(value) and is_from_library(getattr(value, "__wrapped__", object))
+    if inspect.isbuiltin(value):  # it may be bound, as an autograd function's `apply` is
+        return isinstance(value.__self__, ModuleType | None) or is_from_library(value.__self__)
+    return isinstance(value, type) and not _is_own_module(value.__module__)
+
+
+def _is_own_function(value: Any) -> bool:
+    return isinstance(value, FunctionType) and _is_own_module(value.__globals__.get("__name__"))
+
+
+def _is_own_module(name: str | None) -> bool:
+    if name in (None, source.__name__):  # which a config runs under
+        return True
+    package = str(name).partition(".")[0]
+    if package in _LIBRARIES or package in sys.stdlib_module_names:
+        return False
+    try:
+        spec: Any = importlib.util.find_spec(package)
+        place = Path(spec.origin or next(iter(spec.submodule_search_locations)))
+    except (AttributeError, ValueError, TypeError):  # it was loaded from a path
+        return True
+    return {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+
+
+class _Describer:
+    """Turns any value into JSON that is the same in every process."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config, self._secrets = config, known_secrets(config.values)
+        self._home = config.path.resolve().parent  # the folder of the code that was last described
+        self._seen: dict[int, tuple[Any, Any]] = {}  # by id: the object, which keeps its id, and its hash
+
+    def describe(self, value: Any, name: str = "") -> Any:
+        """`name` is what the value goes by, which may show it to be a secret."""
+        if _OF_ONE_RUN.fullmatch(name):
+            return name
+        if isinstance(value, enum.Enum):
+            return [value.name, self.describe(value.value)]
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or isinstance(value, (numbers.Number, *_PRINTABLE)):
+            is_pin = is_secret(name) and "token" not in name.lower()  # a token's id is none
+            return REDACTED if is_pin else repr(value)
+        if isinstance(value, str | bytes | os.PathLike):
+            return self._text(os.fsdecode(value), name)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, "itself"
+            text = json.dumps(self._compound(value, name), sort_keys=True)
+            self._seen[id(value)] = value, _hash(text.encode())
+        return self._seen[id(value)][1]
+
+    def _text(self, text: str, name: str) -> Any:
+        if names_secret(name, text):
+            return REDACTED
+        # A path that was built from __file__ moves with it.
+        if len(text) > 1 and (Path(text).is_relative_to(self._home) or self._home.is_relative_to(text)):
+            text = os.path.relpath(text, self._home)
+        return ["text", hide(text, self._secrets, name)]
+
+    def _compound(self, value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return self._array(value)
+        if isinstance(value, Mapping) and value is not os.environ:
+            return self._items(value.items(), name)
+        if isinstance(value, list | tuple | deque):
+            return [self.describe(each, name) for each in value]
+        if isinstance(value, set | frozenset):
+            return sorted((self.describe(each, name) for each in sorted(value, key=str)), key=json.dumps)
+        if isinstance(value, ModuleType) and not _is_own_module(value.__name__):
+            return value.__name__
+        if isinstance(value, _NAMESPACES):
+            return self._items((key, each) for key, each in vars(value).items() if not key.startswith("__"))
+        if is_from_library(value):  # by package, since a library's inner modules get renamed
+            return [str(value.__module__).partition(".")[0], value.__name__]
+        if isinstance(value, type):
+            return self._class(value)
+        if _is_own_function(value):
+            return self._function(value)
+        if isinstance(value, MethodType) or inspect.isbuiltin(value):
+            return [value.__name__, self.describe(value.__self__)]
+        if isinstance(value, torch.jit.ScriptFunction):
+            return value.code
+        return [self.describe(type(value)), self._items(_state(value).items())]
+
+    def _items(self, items: Iterable[tuple[Any, Any]], name: str = "") -> list[Any]:
+        pairs = sorted(items, key=lambda item: str(item[0]))
+        return [
+            [self.describe(key), self.describe(each, name if is_secret(name) else str(key))]
+            for key, each in pairs
+        ]
+
+    def _array(self, value: torch.Tensor | np.ndarray) -> Any:
+        if isinstance(value, np.ndarray):
+            return (
+                self.describe(value.tolist())
+                if value.dtype.hasobject
+                else [value.shape, _hash(value.tobytes())]
+            )
+        dense = torch.empty(0) if value.is_meta else value.detach().to_dense().cpu()
+        return [value.shape, str(value.dtype), _hash(dense.flatten().contiguous().view(torch.uint8).numpy())]
+
+    def _class(self, kind: type) -> Any:
+        return [self.describe(kind.__bases__), self._items(_members(kind).items())]
+
+    def _function(self, function: FunctionType) -> Any:
+        code, nodes = function.__code__, syntax.definitions(function)
+        self._note_home(function)
+        defaults = [
+            *zip(
+                reversed(code.co_varnames[: code.co_argcount]),
+                reversed(function.__defaults__ or ()),
+                strict=False,
+            )
+        ]
+        used = syntax.global_names(code)
+        names = {key: value for key, value in function.__globals__.items() if key in used}
+        for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                names[key] = cell.cell_contents
+        if nodes:
+            body = [self._code(node, function, names | _imported(node, function)) for node in nodes]
+        else:  # `exec` made it, so there is only the bytecode of this version of Python
+            body = [
+                code.co_code.hex(),
+                code.co_names,
+                self.describe(code.co_consts),
+                self._items(names.items()),
+            ]
+        return [body, self._items([*defaults, *(function.__kwdefaults__ or {}).items()])]
+
+    def _code(self, node: ast.AST, function: FunctionType, names: dict[str, Any]) -> Any:
+        """Describes a part of the function's file, and what that reads of `names`."""
+        read, varying = {}, syntax.circumstantial(syntax.module_tree(function))
+        for root, *keys in syntax.references(node):
+            if root not in names:
+                continue
+            self._note_home(function)
+            is_variable = root not in function.__code__.co_freevars and not _OF_ONE_RUN.fullmatch(root)
+            if root in varying and is_variable and isinstance(names[root], _DATA):
+                read[root] = self._assigned(varying[root], function)
+            elif names[root] is gpc:  # its `config` will hold the file's values
+                used = syntax.words(node) & self._config.values.keys() if keys[:1] == ["config"] else ()
+                read.update(
+                    {f"gpc.{key}": self.describe(self._config.values[key], key) for key in sorted(used)}
+                )
+            else:
+                path, value = _follow(names[root], root, keys)
+                read[".".join(path)] = self.describe(value, next(filter(is_secret, path), path[-1]))
+        return [syntax.canonical(node), read]
+
+    def _note_home(self, function: FunctionType) -> None:
+        """A snapshot's __file__ is its original's."""
+        self._home = Path(function.__globals__.get("__file__", self._config.path)).absolute().parent
+
+    def _assigned(self, expressions: list[ast.expr], function: FunctionType) -> Any:
+        if id(expressions) not in self._seen:
+            self._seen[id(expressions)] = expressions, "itself"
+            described = [self._code(each, function, dict(function.__globals__)) for each in expressions]
+            self._seen[id(expressions)] = expressions, described
+        return self._seen[id(expressions)][1]
+
+
+def _follow(value: Any, root: str, keys: list[Any]) -> tuple[list[str], Any]:
+    """Goes down a reference through modules, dicts and plain attributes, whose other entries are not read."""
+    path = [root]
+    for key in keys:
+        entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        is_library = isinstance(value, ModuleType) and not _is_own_module(value.__name__)
+        if is_library or callable(value) or key not in entries:
+            break
+        path, value = [*path, str(key)], entries[key]
+    return path, value
+
+
+def _imported(node: ast.AST, function: FunctionType) -> dict[str, Any]:
+    """Runs the imports of the user's own modules that stand inside a function."""
+    names: dict[str, Any] = {}
+    for each in ast.walk(node):
+        if isinstance(each, ast.Import):
+            is_own = any(_is_own_module(alias.name) for alias in each.names)
+        else:
+            is_own = isinstance(each, ast.ImportFrom) and (each.level > 0 or _is_own_module(each.module))
+        if is_own:
+            with contextlib.suppress(Exception):  # the function may never get there, or may expect that
+                exec(ast.unparse(each), dict(function.__globals__), names)
+    return names
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """Returns what the class's author wrote, without what Python and libraries add."""
+    members = {key: each for key, each in vars(kind).items() if not key.startswith("__")}
+    return _without_bookkeeping(members, _methods(kind).values()) | {
+        key: vars(kind)[key] for key in _methods(kind)
+    }
+
+
+def _methods(kind: type) -> dict[str, FunctionType]:
+    """Those of a dataclass that have no source are left out."""
+    inner = {key: inspect.unwrap(getattr(each, "fget", each)) for key, each in vars(kind).items()}
+    return {key: each for key, each in inner.items() if _is_own_function(each) and syntax.definitions(each)}
+
+
+def _state(value: Any) -> dict[str, Any]:
+    """Returns the attributes that decide what an object does, without a library's bookkeeping."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    own = [kind for kind in type(value).__mro__ if not is_from_library(kind)]
+    if own:
+        slots = [key for kind in own for key, each in vars(kind).items() if inspect.ismemberdescriptor(each)]
+        methods = [method for kind in own for method in _methods(kind).values()]
+        state = _without_bookkeeping(attributes | {key: getattr(value, key, None) for key in slots}, methods)
+    elif hasattr(value, "__wrapped__") or isinstance(value, _WRAPPERS):
+        return {key: getattr(value, key) for key in _WRAPPING if hasattr(value, key)}
+    else:  # a logger or an open file has no settings, and a loss or a hook has
+        has_settings = (
+            callable(value) or isinstance(value, BaseHook) or hasattr(value, "__dataclass_fields__")
+        )
+        state = {
+            key: each
+            for key, each in attributes.items()
+            if has_settings and key[0] != "_" and _is_setting(each)
+        }
+    if isinstance(value, torch.nn.Module):
+        state.update(value.named_children())
+        state.update([*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)])
+    return state
+
+
+def _is_setting(value: Any) -> bool:
+    return callable(value) or isinstance(value, numbers.Number | str | tuple | torch.Tensor | torch.dtype)
+
+
+def _without_bookkeeping(attributes: dict[str, Any], methods: Collection[FunctionType]) -> dict[str, Any]:
+    """A private attribute counts only if the user's methods name it. One set from the clock does not."""
+    named = {word for method in methods for node in syntax.definitions(method) for word in syntax.words(node)}
+    varying = {name for method in methods for name in syntax.circumstantial(syntax.module_tree(method))}
+    return {
+        key: each
+        for key, each in attributes.items()
+        if f".{key}" not in varying and (key[0] != "_" or re.sub(r"^_\w+?(?=__)", "", key) in named)
+    }
