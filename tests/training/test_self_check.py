@@ -1,13 +1,16 @@
 """A run checks its fast paths, changes nothing by that, and goes on without one that is wrong."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from llm_quant.precision import Quantizer
 from llm_quant.training.hooks import self_check
-from tests.train import DROPOUT, assert_same_weights, train, write_config
+from tests.train import DROPOUT, TEXT, assert_same_weights, train, write_config
 
 PACKED = {"SAVED_ACTIVATIONS": "int8", "DIAGNOSTICS_STEPS": 0}
+SHIPPED = sorted(path for folder in ("", "gpu") for path in Path(TEXT.parent, "configs", folder).glob("*.py"))
 ERROR = "self_check/gradient_error"
 UNCHECKED = """
 from llm_quant.training.hooks.self_check import SelfCheckHook
@@ -138,3 +141,16 @@ def test_a_config_s_own_activation_compiles_and_a_planted_miscompilation_is_caug
     wrong = train(tmp_path / "wrong", {**settings, "COMPILE": True, "GAIN": 1.1}, config=config)
     assert "With compiling, the gradient of blocks.1." in capsys.readouterr().out
     assert wrong.summary["dropped_fast_paths"] == {"COMPILE": 1} and wrong.results == plain.results
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("config", SHIPPED, ids=lambda path: path.stem)
+def test_no_shipped_config_sets_it_off(config, tmp_path, capsys):
+    """Compiled, as on a GPU, and with its own width."""
+    small = {"model.depth": 2, "BATCH_SIZE": 2, "SEQ_LENGTH": 64, "gradient_accumulation": 1, "MAX_STEPS": 1}
+    settings = {**small, "DATA": None, "TOKENIZER": "bytes", "COMPILE": True, "DETERMINISTIC": False}
+    torch.compiler.reset()
+    train(tmp_path, {**settings, "zero": None, "EVAL_BATCHES": 1}, config=config)
+    said = capsys.readouterr().out
+    assert "Self-check passed" in said or "COMPILE is not used" in said
+    assert "Self-check failed" not in said
