@@ -38,6 +38,10 @@ class Exchange:
 
     def end_step(self) -> None:
         self.steps += 1
+        self.restart_step()
+
+    def restart_step(self) -> None:
+        """The next exchanges round with the noise of the step's first ones."""
         self._uses.clear()
 
     def start(self, transfer: Transfer) -> None:

@@ -190,6 +190,7 @@ class SelfCheck:
         with contextlib.ExitStack() as stack:
             optimizer.zero_grad()
             stack.callback(optimizer.zero_grad)
+            stack.callback(optimizer.partition.exchange.restart_step)
             stack.enter_context(plain_path.setting([optimizer], "is_rehearsing", True))
             stack.enter_context(optimizer.freezing.lifted())
             if any(shard.values is not shard.param for shard in self._shards):
