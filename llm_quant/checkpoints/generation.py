@@ -17,7 +17,10 @@ from llm_quant.errors import InputError
 from llm_quant.models import folders
 from llm_quant.models.protocol import Spec
 
-_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_ALSO_IN_CONFIG = (
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
+)
 
 
 def find_folder(name: str) -> Path:
@@ -33,17 +36,20 @@ def _fetch_once(name: str) -> None:
 
 
 def read_generation(folder: Path) -> Settings:
-    """Read the settings as transformers does, which takes the ids from config.json if there are none."""
+    """Read the settings as transformers does, which turns to config.json if there is no such file."""
     file = folder / GENERATION_FILE
     if not file.is_file():
-        config = folders.read_config(folder) if (folder / "config.json").is_file() else {}
-        return {key: config[key] for key in _SPECIAL_IDS if config.get(key) is not None}
+        return from_config(folders.read_config(folder)) if (folder / "config.json").is_file() else {}
     try:
         settings = dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{file} cannot be read: {error}. Correct or remove it.") from None
     settings.pop("_from_model_config", None)  # it lets config.json overrule them
     return settings
+
+
+def from_config(config: Settings) -> Settings:
+    return {key: config[key] for key in _ALSO_IN_CONFIG if config.get(key) is not None}
 
 
 def names_end_of(settings: Settings, tokenizer: Tokenizer) -> bool:

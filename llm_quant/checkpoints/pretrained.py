@@ -12,7 +12,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from llm_quant.checkpoints import stored
-from llm_quant.checkpoints.generation import find_folder, for_other_tokenizer, read_generation, restored
+from llm_quant.checkpoints.generation import (
+    find_folder,
+    for_other_tokenizer,
+    from_config,
+    read_generation,
+    restored,
+)
 from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models import folders
@@ -76,6 +82,9 @@ class Pretrained:
             generation = for_other_tokenizer(generation, tokenizer, self.spec)
         if self.older_tokenizer is not None:
             tokenizer, generation = restored(tokenizer, generation, self.older_tokenizer)
+        if not generation:  # a transformers model that was trained from scratch has only its config
+            in_config = from_config(self.spec.inherited_arguments().get("config", {}))
+            generation = for_other_tokenizer(in_config, tokenizer, self.spec)
         return tokenizer.with_generation(generation)
 
     def _generation(self) -> dict[str, Any]:

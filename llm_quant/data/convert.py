@@ -108,7 +108,9 @@ def tokenize(
 def check_sheets(files: list[Path], field: str = "text") -> None:
     """Refuse CSV files without a text column. Among other files, such a one is text like them."""
     sheets = list(filter(has_sheet_name, files))
-    if sheet := next((file for file in sheets if is_plain_text(file, field)), None):
+    if sheet := next(
+        (file for file in sheets if is_plain_text(file, field) and read_head(file).strip()), None
+    ):
         start = read_head(sheet).strip().partition("\n")[0][:100]
         problem = f'{sheet} has no column named "{field}". It starts with {start!r}'
         if len(sheets) == len(files):

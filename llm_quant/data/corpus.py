@@ -152,7 +152,8 @@ def open_corpus(
         stored = _open(files, source, tokenizer, rules)
 
     def divide(validation: Stored | None) -> Corpus:
-        parts, cuts = _divide(stored.ids.tokens, stored.block, validation and validation.ids, shares, rules)
+        apart = None if validation is None else validation.ids
+        parts, cuts = _divide(stored.ids.tokens, stored.block, apart, shares, rules)
         validating = validation or stored
         held = HeldOut(parts[1], validating.ids.digest, tokenizer)
         return Corpus(*parts, _fingerprint(stored.ids.digest, *cuts), source, stored, validating, held)

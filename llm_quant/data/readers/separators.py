@@ -8,6 +8,9 @@ from operator import itemgetter
 # GPT-2's and Llama 3's. Corpora are published with these between their documents.
 SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")
 
+_MOST_SPACES = 16
+_LINE_END = rf"(?:[ \t]{{0,{_MOST_SPACES}}}[\r\n])?"
+
 
 def split_documents(
     chunks: Iterable[str], separators: Sequence[str], own: str | None
@@ -38,8 +41,10 @@ def _numbered(chunks: Iterable[str], separators: Sequence[str], own: str | None)
 
 def _parts(chunks: Iterable[str], separators: Sequence[str], own: str | None) -> Iterator[str | None]:
     """Yield stretches of text, and None for each separator, though it may span two chunks."""
-    pattern = re.compile("|".join(re.escape(each) + ("" if each == own else "\n?") for each in separators))
-    longest, text = max(map(len, separators)) + 1, ""
+    pattern = re.compile(
+        "|".join(re.escape(each) + ("" if each == own else _LINE_END) for each in separators)
+    )
+    longest, text = max(map(len, separators)) + _MOST_SPACES + 1, ""
     for chunk in chunks:
         text += chunk
         start, sure = 0, len(text) - longest  # a match that starts later may go on in the next chunk

@@ -96,5 +96,5 @@ def test_a_document_that_ends_in_its_end_token_gets_no_second(ending, write, bpe
 def test_separators_are_found_however_the_chunks_fall(parts, size):
     text = "".join(["a", *parts])
     chunks = [text[at : at + size] for at in range(0, len(text), size)]
-    expected = [part for part in re.split(r"<\|end_?of_?text\|>\n?", text) if part.strip()]
+    expected = [part for part in re.split(r"<\|end_?of_?text\|>(?: *\n)?", text) if part.strip()]
     assert list(map("".join, split_documents(chunks, SEPARATORS, None))) == expected
