@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from llm_quant.data.files.find import find, one_kind
 from llm_quant.data.files.kinds import has_sheet_name, is_token_file, name_some
 from llm_quant.data.files.splits import locate
@@ -14,9 +16,11 @@ from llm_quant.data.readers.documents import is_plain_text
 from llm_quant.data.readers.text import read_head
 from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
-from llm_quant.data.tokens.indexed import Run, pair, write_indexed
+from llm_quant.data.tokens.indexed import SCAN_BLOCK_TOKENS, Run, check_ids, pair, write_indexed
 from llm_quant.data.tokens.rows import Rows, has_ids
+from llm_quant.data.tokens.shards import Shards
 from llm_quant.data.tokens.tokenizer import Tokenizer
+from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError, counted
 
 logger = logging.getLogger(__name__)
@@ -56,18 +60,19 @@ def prepare(
             f"or prepare each split apart, for DATA and VAL_DATA: {locate(splits)}."
         )
     files = one_kind(next(iter(splits.values())), data)
-    if isinstance(files, Path) or is_token_file(files[0]):
+    is_arrays = not isinstance(files, Path) and files[0].suffix == ".npy"
+    if isinstance(files, Path) or (is_token_file(files[0]) and (text_field is not None or not is_arrays)):
         raise InputError(f"{data} is tokenized already. Give it as DATA, or give `prepare` the text.")
     if text_field is not None and all(is_plain_text(file, text_field) for file in files):
         check_sheets(files, text_field)
         raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields.")
     try:
-        if text_field is not None or not has_ids(files):
+        if not is_arrays and (text_field is not None or not has_ids(files)):
             return tokenize(files, data, tokenizer, prefix, skip_bad_records, text_field or "text")
         if skip_bad_records:
-            logger.warning(
-                "--skip-bad-records is not used: it is for text, and these rows are tokenized already."
-            )
+            logger.warning("--skip-bad-records is not used: it is for text, and this is tokenized already.")
+        if is_arrays:
+            return _copy_ids(Shards(files, tokenizer).tokens, data, tokenizer, prefix)
         return copy_rows(Rows(files, data, tokenizer), prefix)
     except FileExistsError as error:
         raise InputError(
@@ -126,6 +131,22 @@ def copy_rows(rows: Rows, prefix: Path) -> Prepared:
     count, tokens = write_indexed(prefix, runs, rows.tokenizer.vocab_size, end_id=None)
     logger.info(f"Copied {counted(count, 'row')} of {rows.source}: {tokens:,} tokens{_list(rows.counts)}")
     return Prepared(count, tokens, *pair(prefix))
+
+
+def _copy_ids(tokens: Tokens, source: str, tokenizer: Tokenizer, prefix: Path) -> Prepared:
+    def runs() -> Iterator[Run]:
+        for start in range(0, len(tokens), SCAN_BLOCK_TOKENS):
+            ids = tokens[start : start + SCAN_BLOCK_TOKENS]
+            check_ids(ids, start, source, tokenizer)  # before they are narrowed to the corpus's type
+            *ended, rest = np.split(ids, np.flatnonzero(ids == tokenizer.eos_id) + 1)
+            yield from ((document, True) for document in ended)
+            if len(rest):
+                yield rest, start + len(ids) == len(tokens)
+
+    watched = _watched(runs(), source, Counter())
+    documents, count = write_indexed(prefix, watched, tokenizer.vocab_size, end_id=None)
+    logger.info(f"Copied {counted(documents, 'document')} of {source}: {count:,} tokens")
+    return Prepared(documents, count, *pair(prefix))
 
 
 def _watched(runs: Iterable[Run], source: str, counts: Counter[str]) -> Iterator[Run]:

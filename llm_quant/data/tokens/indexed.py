@@ -196,13 +196,18 @@ def scanned(tokens: Tokens, name: object, tokenizer: Tokenizer) -> str:
     for block in np.linspace(0, blocks - 1, min(blocks, SCAN_BLOCKS)).round():
         start = int(block) * SCAN_BLOCK_TOKENS
         ids = tokens[start : start + SCAN_BLOCK_TOKENS]
-        if (at := first_outside(ids, tokenizer.vocab_size)) is not None:
-            raise InputError(
-                f"{name}: token {start + at:,} has id {ids[at]}, outside the vocabulary of "
-                f"{tokenizer.name} ({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
-            )
+        check_ids(ids, start, name, tokenizer)
         digest.update(ids.data)
     return digest.hexdigest()
+
+
+def check_ids(ids: np.ndarray, start: int, name: object, tokenizer: Tokenizer) -> None:
+    """Refuse ids that the tokenizer lacks. `start` is the position of the first in its corpus."""
+    if (at := first_outside(ids, tokenizer.vocab_size)) is not None:
+        raise InputError(
+            f"{name}: token {start + at:,} has id {ids[at]}, outside the vocabulary of "
+            f"{tokenizer.name} ({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
+        )
 
 
 def first_outside(ids: np.ndarray, vocab_size: int) -> int | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from llm_quant.data import open_corpus, read_tokens
+from llm_quant.data import open_corpus, prepare, read_tokens
 from llm_quant.errors import InputError
 
 IDS = np.random.default_rng(0).integers(0, 320, 4096)
@@ -33,6 +33,14 @@ def test_dolmas_shards_have_no_header_and_lie_beside_their_lists(dtype, bpe, tmp
     IDS.astype(dtype).tofile(tmp_path / "part-0-00000.npy")
     (tmp_path / "part-0-00000.csv.gz").write_bytes(gzip.compress(b"0,4096,id,source,1\n"))
     assert read_tokens(str(tmp_path), bpe)[:].tolist() == IDS.tolist()
+
+
+def test_prepare_copies_the_ids_and_indexes_their_documents(bpe, tmp_path, monkeypatch):
+    monkeypatch.setattr("llm_quant.data.convert.SCAN_BLOCK_TOKENS", 1000)
+    np.save(tmp_path / "ids.npy", IDS)
+    done = prepare(str(tmp_path / "ids.npy"), bpe, tmp_path / "out")
+    assert np.fromfile(done.bin_path, "<u2").tolist() == IDS.tolist()
+    assert done.documents == (IDS[:-1] == bpe.eos_id).sum() + 1
 
 
 def test_rows_stay_whole(bpe, tmp_path):
