@@ -86,3 +86,9 @@ def test_a_blend_resumes_bit_for_bit(tmp_path, blend):
 def test_plan_refuses_a_bad_blend(capsys, data, message):
     assert main(["plan", f"--config={TINY}", f"--set=DATA={data}"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_run_says_how_often_it_sees_each_source(tmp_path, write, capsys):
+    data = {write("abcdefg " * 2000, "big.txt"): 0.75, write("0123456" * 10, "small.txt"): 0.25}
+    train(tmp_path / "run", {"DATA": data, "SPLIT": (1, 0, 0)})  # 40 samples, of 1,000 windows and of 4
+    assert "big.txt is seen 0.03 times, small.txt is seen 2.5 times" in capsys.readouterr().out
