@@ -17,7 +17,7 @@ from llm_quant.models.regions import Region
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "checkpoint.json"
 
 

@@ -95,15 +95,17 @@ class Adam(Optimizer):
                     continue
                 state, label = self.state_of(param), self.labels.get(param, (group_index, index))
                 state["step"] += 1
-                key = f"{self.seed}/{state['step']}/{label}"
                 if self._has_gpu_kernel(param):
                     on_gpu.setdefault((param.device, param.dtype, state["step"]), {})[param] = label
                 elif _is_in_order(param) and param.dtype == torch.float32 and not moments.is_packed(state):
                     in_place.append((param, param.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
-                elif self._has_one_pass(param):
-                    one_pass.update(group, param, state, key, grad_factor, self.decoupled, self.probe)
                 else:
-                    self._update_in_chunks(group, param, grad_factor, key)
+                    keys, done = (f"{self.seed}/{state['step']}/{label}", f"{self.seed}/{label}"), 0
+                    if self._has_one_pass(param):
+                        done = one_pass.update(
+                            group, param, state, keys, grad_factor, self.decoupled, self.probe
+                        )
+                    self._update_in_chunks(group, param, grad_factor, keys, done)
             for (device, *_), labels in on_gpu.items():
                 with torch.cuda.device_of(next(iter(labels))):
                     self._update_on_gpu(group, labels, _on_device(grad_factor, device))
@@ -157,20 +159,20 @@ class Adam(Optimizer):
             update(batch, *shared)
 
     def _has_one_pass(self, param: torch.Tensor) -> bool:
-        rule, packing = self.update_rule(param.dtype, self.update), self._packing(param.numel())
+        rule = self.update_rule(param.dtype, self.update)
         is_suited = param.dtype == torch.bfloat16 and rule == "stochastic" and param.is_cpu
-        has_whole_blocks = packing is None or param.numel() % packing.block == 0
-        return self.compiled and is_suited and has_whole_blocks and _is_in_order(param)
+        return self.compiled and is_suited and _is_in_order(param)
 
     def _update_in_chunks(
-        self, group: dict[str, Any], param: torch.Tensor, grad_factor: float, key: str
+        self, group: dict[str, Any], param: torch.Tensor, grad_factor: float, keys: one_pass.Keys, first: int
     ) -> None:
+        """Update the values from the `first` on."""
         assert param.grad is not None
         state, rule = self.state[param], self.update_rule(param.dtype, self.update)
-        size = _CHUNK[param.device.type]
+        size, (key, lasting_key) = _CHUNK[param.device.type], keys
         values = param.contiguous()
         weights, grads = state.get("master", values).view(-1), param.grad.contiguous().view(-1)
-        for start in range(0, len(weights), size):
+        for start in range(first, len(weights), size):
             part = slice(start, start + size)
             weight, grad = weights[part].float(), grads[part].float()
             if grad_factor != 1:
@@ -179,7 +181,7 @@ class Adam(Optimizer):
             if isinstance(stored, moments.Packed):
                 exact = moments.read(stored, len(weight))
                 self._fused(group, [(weight, grad, *exact, state["step"])])
-                moments.write(stored, exact[0], exact[1], f"{key}/{start}")
+                moments.write(stored, exact[0], exact[1], f"{lasting_key}/{start}", state["step"])
             else:
                 exact = [moment.float() for moment in stored]
                 self._fused(group, [(weight, grad, *exact, state["step"])])
@@ -220,7 +222,7 @@ class Adam(Optimizer):
         return both + (4 * size if rule == "master" else 0)
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
-        """Packed moments that were cut anew come in fp32."""
+        """Moments that were cut anew, or packed in another way, are rounded again."""
         state = self.state_of(param)
         is_alike = (
             moments.is_packed(saved) and saved["mean_codes"].dtype == state.get("mean_codes", param).dtype
@@ -230,9 +232,8 @@ class Adam(Optimizer):
             mean, square = (saved[name].flatten() for name in ("exp_avg", "exp_avg_sq"))
             for start in range(0, len(mean), size := _CHUNK[param.device.type]):
                 part = [each[start : start + size].to(param.device, torch.float32) for each in (mean, square)]
-                moments.write(
-                    moments.part_of(state, start, len(part[0])), part[0], part[1], f"import/{start}"
-                )
+                blocks = moments.part_of(state, start, len(part[0]))
+                moments.write(blocks, part[0], part[1], f"import/{start}", step=0)
         self._copy_state(state, saved)
 
     @staticmethod

@@ -1,39 +1,41 @@
 """Adam's two moments in 8 or 4 bits, in blocks of neighbouring values.
 
-    square  →  how many levels it lies below its block's largest. The levels are evenly spaced in its
-               logarithm, and the lowest is not 0, so no update is ever divided by nothing
-    mean    →  divided by the root of that level first. What is left is of one size throughout a block, so an
-               outlier, or a frequent token beside a rare one, does not drown its neighbours
+    square  →  its depth: how many octaves it lies below its block's largest. The shallower and the deeper
+               values each get a ladder of half the levels, stretched over just the depths that they have.
+               So neither an outlier nor a dead unit takes the levels that its neighbours need
+    mean    →  divided by the root of the square first, which leaves the step: of one size throughout a
+               block. Its levels are closest near 0, where most values are
 
-Both round stochastically: a step changes a moment by far less than one level.
+Both round stochastically, since a step changes a moment by far less than one level. It is the depth that is
+unbiased, and not the square: Adam divides by that, so unbiased noise in it would make every step larger.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from llm_quant.precision.formats.format import INT4, INT8, Format
 from llm_quant.precision.formats.stochastic import PERIOD, noise
+from llm_quant.precision.optim import released
 
 MIN_SIZE = 4096  # biases and gains are few, and sensitive
-_TINY = 1e-30  # stands in for the amax of an all-zero block
-_OFFSET = int(INT4.largest)  # makes a 4-bit code unsigned
-_RELEASED_BLOCK = 256
+DEEPEST = 63.0  # octaves. Anything deeper, zero too, is stored at this depth
+TICKS = 512.0  # to an octave, in the int16 that holds a ladder's end
+TINY = 1e-36  # stands in for zero as a divisor
+_GOLDEN = 40503  # PERIOD over the golden ratio
 
 
 class Packing(NamedTuple):
-    format: Format
+    bits: int
+    largest: int  # the mean's codes go from minus this to this, and the square's begin one lower
     block: int
-    octaves_per_level: float
 
     def nbytes(self, size: int) -> int:
-        return 2 * -(-size // self.block) * (self.block * self.format.bits // 8 + 4)
+        return -(-size // self.block) * (2 * self.block * self.bits // 8 + 2 * 4 + 3 * 2)
 
 
-PACKINGS = {8: Packing(INT8, 256, 1 / 12), 4: Packing(INT4, 128, 1.0)}
+PACKINGS = {8: Packing(8, 127, 512), 4: Packing(4, 7, 256)}
 
 
 class Packed(NamedTuple):
@@ -43,6 +45,7 @@ class Packed(NamedTuple):
     square_codes: torch.Tensor
     mean_scales: torch.Tensor
     square_scales: torch.Tensor
+    ladders: torch.Tensor  # the depths at which the upper one ends, and the lower one begins and ends
 
     @property
     def packing(self) -> Packing:
@@ -51,114 +54,128 @@ class Packed(NamedTuple):
 
 def zero_state(param: torch.Tensor, packing: Packing) -> dict[str, Any]:
     blocks = -(-param.numel() // packing.block)
-    codes = packing.format.encode(param.new_zeros(packing.block, dtype=torch.float32))
-    scales = param.new_zeros(1, dtype=torch.float32)
-    parts = Packed(*(each.repeat(blocks, 1) for each in (codes, codes, scales, scales)))
+    codes = (packing.block * packing.bits // 8, torch.int8 if packing.bits == 8 else torch.uint8)
+    rows = (codes, codes, (1, torch.float32), (1, torch.float32), (3, torch.int16))
+    parts = Packed(*(param.new_zeros(blocks, width, dtype=dtype) for width, dtype in rows))
     return {**parts._asdict(), "size": param.numel()}
 
 
 def is_packed(state: dict[str, Any]) -> bool:
-    return "mean_codes" in state
+    return "ladders" in state
 
 
 def part_of(state: dict[str, Any], start: int, size: int) -> Packed:
-    """The blocks that hold so many values, from a block's start on."""
+    """Return the blocks that hold so many values, from a block's start on."""
     whole = Packed(*(state[name] for name in Packed._fields))
     block = whole.packing.block
     return Packed(*(each[start // block : -(-(start + size) // block)] for each in whole))
 
 
 def stored_part(state: dict[str, Any], start: int, size: int) -> tuple[torch.Tensor, ...]:
-    """Of the moments as they are kept, packed or not."""
+    """Return a part of the moments as they are kept, packed or not."""
     if is_packed(state):
         return part_of(state, start, size)
     return tuple(state[name].view(-1)[start : start + size] for name in ("exp_avg", "exp_avg_sq"))
 
 
+def phase(step: int) -> int:
+    """Return what this step adds to each value's own fixed noise, to round its mean by.
+
+    A mean keeps the rounding errors of many steps. Noise that advances by the golden ratio covers its
+    range so evenly that these errors largely cancel, where those of independent draws would add up.
+    """
+    return step * _GOLDEN % PERIOD
+
+
+def noises(key: str, step: int, size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the noise that rounds the mean, and the square. `key` names the values, at every step alike."""
+    return (noise(key, size, device) + phase(step)) & PERIOD - 1, noise(f"{key}/{step}", size, device)
+
+
 def read(packed: Packed, size: int) -> list[torch.Tensor]:
-    """The mean and the square, flat and in fp32."""
+    """Return the mean and the square, flat and in fp32."""
     return [each.view(-1)[:size] for each in decode(packed.packing, *as_bytes(packed))]
 
 
-def write(packed: Packed, mean: torch.Tensor, square: torch.Tensor, key: str) -> None:
-    """`key` seeds the rounding."""
+def write(packed: Packed, mean: torch.Tensor, square: torch.Tensor, key: str, step: int) -> None:
+    """Round flat moments into their blocks. `key` and `step` choose the `noises`."""
     packing, blocks = packed.packing, len(packed.mean_codes)
     size = blocks * packing.block
     moments = [each if len(each) == size else F.pad(each, (0, size - len(each))) for each in (mean, square)]
-    noises = [noise(f"{key}/{name}", size, mean.device) for name in ("mean", "square")]
-    store(packed, encode(packing, *(each.view(blocks, -1) for each in (*moments, *noises))))
+    parts = (*moments, *noises(key, step, size, mean.device))
+    store(packed, encode(packing, *(each.view(blocks, -1) for each in parts)))
 
 
 def as_bytes(packed: Packed) -> list[torch.Tensor]:
-    """With an int8 for each code. Shifting two bytes at once is many times as fast as `Format.decode`."""
-    if packed.packing.format.bits == 8:
+    """Give each code an int8 of its own. Two 4-bit codes, each raised by 8, share a stored byte."""
+    if packed.packing.bits == 8:
         return list(packed)
     pairs = (each.to(torch.int16) for each in packed[:2])
-    return [*(((each | each << 4) & 0x0F0F).view(torch.int8) - _OFFSET for each in pairs), *packed[2:]]
+    return [*(((each | each << 4) & 0x0F0F).view(torch.int8) - 8 for each in pairs), *packed[2:]]
 
 
 def store(packed: Packed, parts: Sequence[torch.Tensor]) -> None:
-    """The inverse of `as_bytes`."""
-    if packed.packing.format.bits == 4:
-        pairs = ((each + _OFFSET).view(torch.int16) for each in parts[:2])
+    """Undo `as_bytes`."""
+    if packed.packing.bits == 4:
+        pairs = ((each + 8).view(torch.int16) for each in parts[:2])
         parts = [*(each | each >> 4 for each in pairs), *parts[2:]]
     for target, values in zip(packed, parts, strict=True):
         target.copy_(values)
 
 
-def _root_of_level(packing: Packing, codes: torch.Tensor) -> torch.Tensor:
-    return ((codes - packing.format.largest) * (packing.octaves_per_level / 2)).exp2()
+def _level(codes: torch.Tensor, largest: int) -> torch.Tensor:
+    """Return what the mean's codes stand for. The largest stands for three times its square."""
+    return codes * (codes.abs() + 2 * largest)
+
+
+def _round(values: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
+    return (values + (bits + 0.5) / PERIOD).floor()
 
 
 def decode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    mean_codes, square_codes, mean_scales, square_scales = parts
-    root = _root_of_level(packing, square_codes.float())
-    return mean_codes.float() * mean_scales * root, root * root * square_scales
+    mean_codes, square_codes, mean_scales, square_scales, ladders = parts
+    (upper_end, lower_start, lower_end), largest = (ladders / TICKS).split(1, 1), packing.largest
+    rung = square_codes.float() / largest  # the upper ladder has the negative codes
+    upper, lower = (rung + (1 + 1 / largest)) * upper_end, lower_start + rung * (lower_end - lower_start)
+    root = (torch.where(rung < 0, upper, lower) * -0.5).exp2() * square_scales.sqrt()
+    return _level(mean_codes.float(), largest) * mean_scales * root, root * root
 
 
 def encode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    (mean, square, mean_noise, square_noise), grid, octaves = parts, packing.format, packing.octaves_per_level
-    square_scales = square.amax(1, keepdim=True)
-    ratio = square / square_scales.clamp(min=_TINY)
-    below = (ratio.log2() / octaves).clamp(min=-2 * grid.largest).floor() + grid.largest
-    root = _root_of_level(packing, below)
-    # The share of the way to the next level, in the square itself: rounding its logarithm would raise it.
-    share = ((ratio / (root * root) - 1) / (2**octaves - 1)).clamp(0, 1)
-    square_codes = grid.round(below + share, square_noise / PERIOD)
-    mean = mean / torch.where(square_codes > below, root * 2 ** (octaves / 2), root)
-    mean_scales = mean.abs().amax(1, keepdim=True).clamp(min=_TINY) / grid.largest
-    mean_codes = grid.round(mean / mean_scales, mean_noise / PERIOD)
-    return mean_codes.to(torch.int8), square_codes.to(torch.int8), mean_scales, square_scales
+    mean, square, mean_noise, square_noise = parts
+    square_scales = square.amax(1, keepdim=True).clamp(min=TINY)
+    square = square.maximum((square_scales * 2**-DEEPEST).clamp(min=TINY))
+    square_codes, ladders = _encode_depths((square_scales / square).log2(), square_noise, packing.largest)
+    mean_codes, mean_scales = _encode_steps(mean / square.sqrt(), mean_noise, packing.largest)
+    return mean_codes.to(torch.int8), square_codes.to(torch.int8), mean_scales, square_scales, ladders
+
+
+def _encode_depths(depths: torch.Tensor, bits: torch.Tensor, largest: int) -> tuple[torch.Tensor, ...]:
+    """The ends round to the nearest tick: rounded outwards, they would creep apart step by step."""
+    depths = depths * TICKS
+    lower_end = depths.amax(1, keepdim=True).round()
+    is_upper = depths <= lower_end / 2
+    upper_end = depths.where(is_upper, 0).amax(1, keepdim=True).round()
+    lower_start = torch.where(is_upper, lower_end, depths).amin(1, keepdim=True).round()
+    upper = depths * (largest / upper_end.clamp(min=1))
+    lower = (depths - lower_start) * (largest / (lower_end - lower_start).clamp(min=1))
+    rungs = _round(torch.where(is_upper, upper, lower), bits).clamp(0, largest)
+    ladders = torch.cat([upper_end, lower_start, lower_end], 1).to(torch.int16)
+    return torch.where(is_upper, rungs - (largest + 1), rungs), ladders
+
+
+def _encode_steps(steps: torch.Tensor, bits: torch.Tensor, largest: int) -> tuple[torch.Tensor, ...]:
+    scales = (steps.abs().amax(1, keepdim=True) / (3 * largest**2)).clamp(min=TINY)
+    size = steps.abs() / scales
+    inner = (size + largest**2).sqrt().floor()  # `largest` more than the code on the side of 0
+    between = inner - largest + (size + largest**2 - inner * inner) / (2 * inner + 1)
+    return _round(between.copysign(steps), bits).clamp(-largest, largest), scales
 
 
 def expand(state: dict[str, Any]) -> dict[str, Any]:
-    """The state with its moments in fp32, if they were packed."""
-    if "exp_avg_absmax" in state:
-        return _expand_released(state)
+    """Return the state with its moments in fp32, if they were packed, by this release or an earlier one."""
     if not is_packed(state):
-        return state
+        return released.expand(state)
     mean, square = read(part_of(state, 0, state["size"]), state["size"])
     rest = {name: value for name, value in state.items() if name not in (*Packed._fields, "size")}
     return {**rest, "exp_avg": mean, "exp_avg_sq": square}
-
-
-def _expand_released(state: dict[str, Any]) -> dict[str, Any]:
-    """Checkpoints of format 1 hold bitsandbytes' codes."""
-    state = dict(state)
-    for name, is_signed in (("exp_avg", True), ("exp_avg_sq", False)):
-        codes = state[name].view(-1)
-        scales = state.pop(f"{name}_absmax").repeat_interleave(_RELEASED_BLOCK)[: len(codes)]
-        state[name] = released_code_book(is_signed).to(codes.device)[codes.int()] * scales
-    return state
-
-
-@functools.cache
-def released_code_book(is_signed: bool) -> torch.Tensor:
-    """0, 1, and the middles of equal parts of seven decades. Each has twice as many as the one below."""
-    values = [torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu")]
-    for decade in range(7):
-        parts = 2**decade * (1 if is_signed else 2)
-        shares = (torch.arange(parts, dtype=torch.float64, device="cpu") + 0.5) / parts
-        middles = (0.1 + 0.9 * shares) * 10.0 ** (decade - 6)
-        values += [middles, -middles] if is_signed else [middles]
-    return torch.cat(values).sort().values.float()

@@ -13,17 +13,21 @@ from llm_quant.precision.optim.protocol import UpdateProbe
 _CHUNK = 1 << 20  # elements a call: their noise must stay in the cache
 _PACKED_CHUNK = 1 << 19  # and so must the moments in fp32
 
+# They seed the rounding: one names a tensor at this step, and the other at every step.
+Keys = tuple[str, str]
+
 
 def update(
     group: dict[str, Any],
     param: torch.Tensor,
     state: dict[str, Any],
-    key: str,
+    keys: Keys,
     grad_factor: float,
     decoupled: bool,
     probe: UpdateProbe | None,
-) -> None:
-    """`key` seeds the rounding."""
+) -> int:
+    """Return how many values it updated: all but those in a last block of packed moments that is not full."""
+    key, lasting_key = keys
     (beta1, beta2), lr, decay = group["betas"], float(group["lr"]), group["weight_decay"]
     # In a tensor, because the kernel would be compiled again for each new value of a Python number.
     numbers = torch.tensor(
@@ -39,15 +43,18 @@ def update(
         ]
     )
     is_packed = moments.is_packed(state)
-    size = _PACKED_CHUNK if is_packed else _CHUNK
-    for index, start in enumerate(range(0, param.numel(), size)):
-        weight, grad = (_part(each, start, size) for each in (param, param.grad))
+    size, end = _PACKED_CHUNK if is_packed else _CHUNK, param.numel()
+    if is_packed:
+        end -= end % moments.part_of(state, 0, 0).packing.block
+    for index, start in enumerate(range(0, end, size)):
+        weight, grad = (_part(each, start, min(size, end - start)) for each in (param, param.grad))
         noises = [noise(f"{key}/{index}/{which}", len(weight), param.device).detach() for which in range(3)]
         stored: Any = moments.stored_part(state, start, len(weight))
         if probe is not None:
             mean, square = moments.read(stored, len(weight)) if is_packed else stored
             before, exact = weight.float(), _exact(weight, grad, mean, square, numbers)[0]
         if is_packed:
+            noises[1:] = moments.noises(f"{lasting_key}/{start}", state["step"], len(weight), param.device)
             rows = [each.view(-1, stored.packing.block) for each in (weight, grad, *noises)]
             operands = (each.detach() for each in (*rows, *moments.as_bytes(stored)))
             step = fused_for_format(_packed_step, is_cheap=False)
@@ -56,6 +63,7 @@ def update(
             fused(_step)(weight, grad, *(each.detach() for each in stored), *noises, numbers)
         if probe is not None:
             probe(param, before, exact, weight)
+    return end
 
 
 def _part(tensor: Any, start: int, size: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from llm_quant.precision.optim.moments import phase
 from llm_quant.precision.triton.moments import read_packed, write_packed
 from llm_quant.precision.triton.tensor_lists import BLOCK, locate, pointers, read, upload, write
 
@@ -26,7 +27,7 @@ class Operands(NamedTuple):
     key: int  # of the first value's noise; each next value's is one more
 
     def row(self) -> list[int]:
-        tensors = [self.weight, self.grad, self.exact, *self.moments, None, None][:7]
+        tensors = [self.weight, self.grad, self.exact, *self.moments, None, None, None][:8]
         return [self.weight.numel(), self.key, *(0 if each is None else each.data_ptr() for each in tensors)]
 
 
@@ -58,6 +59,7 @@ def update(
         first.weight.new_empty(1, dtype=moment_dtype),
         grad_factor,
         step_key % 2**31,
+        phase(step),
         coupled_decay=0.0 if decoupled else decay,
         decay=lr * decay if decoupled else 0.0,
         mean_rate=1 - beta1,
@@ -69,9 +71,8 @@ def update(
         STOCHASTIC=rule == "stochastic",
         EXACT=first.exact is not None,
         KINDS=2 if packing else 1,
-        BITS=packing.format.bits if packing else 0,
+        BITS=packing.bits if packing else 0,
         GROUP=packing.block if packing else 0,
-        OCTAVES=packing.octaves_per_level if packing else 0,
         BLOCK=BLOCK,
     )
 
@@ -101,15 +102,15 @@ def _round(x, noise, places):
     return x
 
 
-@triton.jit(do_not_specialize=["step_key"])
+@triton.jit(do_not_specialize=["step_key", "step_phase"])
 def _kernel(
-    table, programs, like_weight, like_moment, grad_factor, step_key,
+    table, programs, like_weight, like_moment, grad_factor, step_key, step_phase,
     coupled_decay, decay, mean_rate, square_rate, step_size, correction, eps,
     MASTER: tl.constexpr, STOCHASTIC: tl.constexpr, EXACT: tl.constexpr, KINDS: tl.constexpr,
-    BITS: tl.constexpr, GROUP: tl.constexpr, OCTAVES: tl.constexpr, BLOCK: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     factor = tl.load(grad_factor)
-    row, start, remaining = locate(table, programs, 9, BLOCK)
+    row, start, remaining = locate(table, programs, 10, BLOCK)
     addresses = tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4) | tl.load(row + 5) | tl.load(row + 6)
     is_whole, is_packed = (remaining >= BLOCK) & (addresses % 16 == 0), tl.load(row + 7) != 0
     for PACKED in tl.static_range(KINDS):  # the body is compiled once for each kind of block
@@ -124,7 +125,7 @@ def _kernel(
                 weight = read(exacts if MASTER else weights, remaining, BLOCK, WHOLE)
                 grad = read(grads, remaining, BLOCK, WHOLE) * factor + weight * coupled_decay
                 if PACKED:
-                    mean, square = read_packed(row + 5, start, remaining, BITS, GROUP, OCTAVES, BLOCK, WHOLE)
+                    mean, square = read_packed(row + 5, start, remaining, BITS, GROUP, BLOCK, WHOLE)
                 else:
                     mean = read(means, remaining, BLOCK, WHOLE)
                     square = read(squares, remaining, BLOCK, WHOLE)
@@ -132,8 +133,8 @@ def _kernel(
                 square += (grad * grad - square) * square_rate
                 weight = weight - weight * decay - step_size * mean / (tl.sqrt(square) * correction + eps)
 
-                first = (tl.load(row + 1) + start + step_key).to(tl.uint32)
-                noise = _hash(first + tl.arange(0, BLOCK).to(tl.uint32))
+                places = (tl.load(row + 1) + start).to(tl.uint32) + tl.arange(0, BLOCK).to(tl.uint32)
+                noise = _hash(places + step_key.to(tl.uint32))
                 mean_noise, square_noise = (
                     noise << 16 >> 16,
                     noise * tl.full((1,), 0x9E3779B1, tl.uint32) >> 16,
@@ -144,9 +145,10 @@ def _kernel(
                     weight = _round(weight, noise >> 16, weights)
                 write(weights, weight, remaining, BLOCK, WHOLE)
                 if PACKED:
+                    mean_noise = (_hash(places) + step_phase.to(tl.uint32)) << 16 >> 16
                     write_packed(
                         row + 5, start, remaining, mean, square, mean_noise, square_noise,
-                        BITS, GROUP, OCTAVES, BLOCK, WHOLE,
+                        BITS, GROUP, BLOCK, WHOLE,
                     )  # fmt: skip
                 else:
                     if STOCHASTIC:

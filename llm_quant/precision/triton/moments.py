@@ -1,10 +1,16 @@
 """`optim.moments`' packing, inside Adam's kernel. `parts` points to the addresses of a `Packed`'s tensors.
 
-A program's `BLOCK` of values is made of groups that share a scale. The last group is filled up.
+A program's `BLOCK` of values is made of groups that share their scales. The last group is filled up.
 """
 
 import triton
 import triton.language as tl
+
+from llm_quant.precision.optim import moments
+
+DEEPEST_SHARE = tl.constexpr(2**-moments.DEEPEST)
+TICKS = tl.constexpr(moments.TICKS)
+TINY = tl.constexpr(moments.TINY)
 
 
 @triton.jit
@@ -17,7 +23,7 @@ def _codes(
     BLOCK: tl.constexpr,
     WHOLE: tl.constexpr,
 ):
-    """Where the bytes lie, and which of them exist."""
+    """Return where the bytes lie, and which of them exist."""
     first = address.to(tl.pointer_type(tl.uint8)) + start * BITS // 8
     if WHOLE:
         first = tl.multiple_of(first, 16)
@@ -26,75 +32,108 @@ def _codes(
 
 
 @triton.jit
-def _scales(address, start, remaining, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+def _scales(parts, start, remaining, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+    """Return where each group's two scales and its ladders lie, and which groups exist."""
     groups = tl.arange(0, BLOCK // GROUP)[:, None]
-    return address.to(tl.pointer_type(tl.float32)) + start // GROUP + groups, groups * GROUP < remaining
+    rows = start // GROUP + groups
+    mean_scales = tl.load(parts + 2).to(tl.pointer_type(tl.float32)) + rows
+    square_scales = tl.load(parts + 3).to(tl.pointer_type(tl.float32)) + rows
+    ladders = tl.load(parts + 4).to(tl.pointer_type(tl.int16)) + rows * 3
+    return mean_scales, square_scales, ladders, groups * GROUP < remaining
 
 
 @triton.jit
 def _read(
-    parts, start, remaining, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr
+    part, start, remaining, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr
 ):
-    places, exist = _codes(tl.load(parts), start, remaining, BITS, GROUP, BLOCK, WHOLE)
+    places, exist = _codes(tl.load(part), start, remaining, BITS, GROUP, BLOCK, WHOLE)
     codes = tl.load(places, mask=exist)
     if BITS == 8:
         values = codes.to(tl.int8, bitcast=True).to(tl.float32)
     else:
-        values = (codes.to(tl.int32)[:, None] >> tl.arange(0, 2)[None, :] * 4 & 15).to(tl.float32) - 7
-    places_of_scales, has_scale = _scales(tl.load(parts + 2), start, remaining, GROUP, BLOCK)
-    return tl.reshape(values, (BLOCK // GROUP, GROUP)), tl.load(places_of_scales, mask=has_scale)
+        values = (codes.to(tl.int32)[:, None] >> tl.arange(0, 2)[None, :] * 4 & 15).to(tl.float32) - 8
+    return tl.reshape(values, (BLOCK // GROUP, GROUP))
 
 
 @triton.jit
 def _write(
-    parts, start, remaining, values, scales,
+    part, start, remaining, values,
     BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     if BITS == 8:
         codes = tl.reshape(values, (BLOCK,)).to(tl.int8).to(tl.uint8, bitcast=True)
     else:
-        pairs = tl.reshape(values + 7, (BLOCK // 2, 2)).to(tl.int32)
+        pairs = tl.reshape(values + 8, (BLOCK // 2, 2)).to(tl.int32)
         codes = tl.sum(pairs << tl.arange(0, 2)[None, :] * 4, 1).to(tl.uint8)
-    places, exist = _codes(tl.load(parts), start, remaining, BITS, GROUP, BLOCK, WHOLE)
+    places, exist = _codes(tl.load(part), start, remaining, BITS, GROUP, BLOCK, WHOLE)
     tl.store(places, codes, mask=exist)
-    places_of_scales, has_scale = _scales(tl.load(parts + 2), start, remaining, GROUP, BLOCK)
-    tl.store(places_of_scales, scales, mask=has_scale)
 
 
 @triton.jit
-def _round(x, noise, largest):
-    x = tl.minimum(tl.maximum(x, -largest), largest)
-    below = tl.floor(x)
-    return tl.where(x - below > tl.reshape(noise, x.shape).to(tl.float32) * (1 / 65536), below + 1, below)
+def _round(x, noise, least, most):
+    x = tl.floor(x + (tl.reshape(noise, x.shape).to(tl.float32) + 0.5) * (1 / 65536))
+    return tl.minimum(tl.maximum(x, least), most)
 
 
 @triton.jit
 def read_packed(
-    parts, start, remaining,
-    BITS: tl.constexpr, GROUP: tl.constexpr, OCTAVES: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
-):  # fmt: skip
-    mean_codes, mean_scales = _read(parts, start, remaining, BITS, GROUP, BLOCK, WHOLE)
-    square_codes, square_scales = _read(parts + 1, start, remaining, BITS, GROUP, BLOCK, WHOLE)
-    root = tl.exp2((square_codes - ((1 << BITS - 1) - 1)) * (OCTAVES / 2))
+    parts, start, remaining, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr
+):
+    largest = (1 << BITS - 1) - 1.0
+    mean_scales, square_scales, ladders, has_group = _scales(parts, start, remaining, GROUP, BLOCK)
+    upper_end = tl.load(ladders, mask=has_group).to(tl.float32)
+    lower_start = tl.load(ladders + 1, mask=has_group).to(tl.float32)
+    lower_end = tl.load(ladders + 2, mask=has_group).to(tl.float32)
+    codes = _read(parts + 1, start, remaining, BITS, GROUP, BLOCK, WHOLE)
+    upper = (codes + (largest + 1)) * (upper_end / largest)
+    lower = lower_start + codes * ((lower_end - lower_start) / largest)
+    root = tl.exp2(tl.where(codes < 0, upper, lower) * (-0.5 / TICKS))
+    root *= tl.sqrt(tl.load(square_scales, mask=has_group))
+    codes = _read(parts, start, remaining, BITS, GROUP, BLOCK, WHOLE)
+    mean = codes * (tl.abs(codes) + 2 * largest) * tl.load(mean_scales, mask=has_group) * root
     exists = tl.arange(0, BLOCK) < remaining
-    mean = tl.where(exists, tl.reshape(mean_codes * mean_scales * root, (BLOCK,)), 0.0)
-    return mean, tl.where(exists, tl.reshape(root * root * square_scales, (BLOCK,)), 0.0)
+    mean, square = tl.reshape(mean, (BLOCK,)), tl.reshape(root * root, (BLOCK,))
+    return tl.where(exists, mean, 0.0), tl.where(exists, square, 0.0)
+
+
+@triton.jit
+def _encode_depths(depths, noise, largest):
+    lower_end = tl.floor(tl.max(depths, 1) + 0.5)[:, None]
+    is_upper = depths <= lower_end * 0.5
+    upper_end = tl.floor(tl.max(tl.where(is_upper, depths, 0.0), 1) + 0.5)[:, None]
+    lower_start = tl.floor(tl.min(tl.where(is_upper, lower_end, depths), 1) + 0.5)[:, None]
+    upper = depths * (largest / tl.maximum(upper_end, 1.0))
+    lower = (depths - lower_start) * (largest / tl.maximum(lower_end - lower_start, 1.0))
+    rungs = _round(tl.where(is_upper, upper, lower), noise, 0.0, largest)
+    return tl.where(is_upper, rungs - (largest + 1), rungs), upper_end, lower_start, lower_end
+
+
+@triton.jit
+def _encode_steps(steps, noise, largest):
+    scales = tl.maximum(tl.max(tl.abs(steps), 1) / (3 * largest * largest), TINY)[:, None]
+    raised = tl.abs(steps) / scales + largest * largest
+    inner = tl.floor(tl.sqrt(raised))
+    between = inner - largest + (raised - inner * inner) / (2 * inner + 1)
+    return _round(tl.where(steps < 0, -between, between), noise, -largest, largest), scales
 
 
 @triton.jit
 def write_packed(
     parts, start, remaining, mean, square, mean_noise, square_noise,
-    BITS: tl.constexpr, GROUP: tl.constexpr, OCTAVES: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
     largest = (1 << BITS - 1) - 1.0
-    squares = tl.reshape(square, (BLOCK // GROUP, GROUP))
-    square_scales = tl.max(squares, 1)[:, None]
-    level = tl.maximum(tl.log2(squares / tl.maximum(square_scales, 1e-30)) / OCTAVES, -2 * largest)
-    below = tl.floor(level)
-    share = (tl.exp2((level - below) * OCTAVES) - 1) / (2**OCTAVES - 1)
-    square_codes = _round(below + share + largest, square_noise, largest)
-    means = tl.reshape(mean, (BLOCK // GROUP, GROUP)) / tl.exp2((square_codes - largest) * (OCTAVES / 2))
-    mean_scales = tl.maximum(tl.max(tl.abs(means), 1), 1e-30)[:, None] / largest
-    mean_codes = _round(means / mean_scales, mean_noise, largest)
-    _write(parts, start, remaining, mean_codes, mean_scales, BITS, GROUP, BLOCK, WHOLE)
-    _write(parts + 1, start, remaining, square_codes, square_scales, BITS, GROUP, BLOCK, WHOLE)
+    means, squares = tl.reshape(mean, (BLOCK // GROUP, GROUP)), tl.reshape(square, (BLOCK // GROUP, GROUP))
+    top = tl.maximum(tl.max(squares, 1), TINY)[:, None]
+    squares = tl.maximum(squares, tl.maximum(top * DEEPEST_SHARE, TINY))
+    depths = tl.log2(top / squares) * TICKS
+    codes, upper_end, lower_start, lower_end = _encode_depths(depths, square_noise, largest)
+    _write(parts + 1, start, remaining, codes, BITS, GROUP, BLOCK, WHOLE)
+    codes, scales = _encode_steps(means / tl.sqrt(squares), mean_noise, largest)
+    _write(parts, start, remaining, codes, BITS, GROUP, BLOCK, WHOLE)
+    mean_scales, square_scales, ladders, has_group = _scales(parts, start, remaining, GROUP, BLOCK)
+    tl.store(mean_scales, scales, mask=has_group)
+    tl.store(square_scales, top, mask=has_group)
+    tl.store(ladders, upper_end.to(tl.int16), mask=has_group)
+    tl.store(ladders + 1, lower_start.to(tl.int16), mask=has_group)
+    tl.store(ladders + 2, lower_end.to(tl.int16), mask=has_group)

@@ -128,9 +128,10 @@ def test_a_gradient_of_nan_is_not_hidden(kind, device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "expected"), list(zip(KINDS, [16, 8, 16, 8, 16, 12, 10.07, 6.07, 10.07, 5.08], strict=True))
+    ("kind", "expected"), list(zip(KINDS, [16, 8, 16, 8, 16, 12, 10.19, 6.19, 10.19, 5.075], strict=True))
 )
 def test_bytes_per_parameter_with_weights_and_gradients(kind, expected):
+    """So small a weight pays much for filling up its last block of packed moments."""
     params, optimizer = make(kind)
     (weight,) = train(params[:1], optimizer, range(1))
     held = filter(torch.is_tensor, [weight, weight.grad, *optimizer.state[weight].values()])

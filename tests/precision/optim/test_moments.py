@@ -1,20 +1,27 @@
 """Adam's moments in 8 and 4 bits."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm_quant.models import QuantGPT
 from llm_quant.precision import Adam
-from llm_quant.precision.optim import moments, one_pass
+from llm_quant.precision.optim import moments, one_pass, released
 from tests.precision.tools import on_each_device, relative_error
 
 each_width = pytest.mark.parametrize("bits", [8, 4])
+TOLERANCES = [(8, 0.005), (4, 0.05)]
+each_tolerance = pytest.mark.parametrize(("bits", "tolerance"), TOLERANCES)
+each_beta = pytest.mark.parametrize("beta2", [0.95, 0.999])
+TEXT = topics["specialnames"].encode("ascii", "ignore").decode()
 
 
-def through_packing(mean, square, bits, key="0"):
+def through_packing(mean, square, bits, step=0):
     state = moments.zero_state(mean, moments.PACKINGS[bits])
-    moments.write(moments.part_of(state, 0, len(mean)), mean, square, key)
+    moments.write(moments.part_of(state, 0, len(mean)), mean, square, "key", step)
     return moments.read(moments.part_of(state, 0, len(mean)), len(mean))
 
 
@@ -27,12 +34,12 @@ def uneven(size, device="cpu"):
 
 @on_each_device
 @each_width
-def test_rounding_is_unbiased(bits, device):
+def test_the_step_and_the_logarithm_of_the_square_are_rounded_without_bias(bits, device):
     exact = uneven(300, device)
-    draws = [through_packing(*exact, bits, key=str(index)) for index in range(400)]
-    mean, square = (torch.stack(each).mean(0) for each in zip(*draws, strict=True))
-    assert (square / exact[1]).mean().item() == pytest.approx(1, abs=0.003)
-    assert ((mean - exact[0]) / exact[1].sqrt()).abs().max() < 0.01
+    draws = [through_packing(*exact, bits, step=index) for index in range(400)]
+    mean, square = (torch.stack(each) for each in zip(*draws, strict=True))
+    assert (square / exact[1]).log().mean().abs() < 0.003
+    assert ((mean / square.sqrt()).mean(0) - exact[0] / exact[1].sqrt()).abs().max() < 0.003
 
 
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.02), (4, 0.25)])
@@ -89,7 +96,7 @@ def test_rare_tokens_learn_as_under_adam_and_unseen_ones_stay(bits):
 @each_width
 def test_the_compiled_update_is_as_near_to_exact_adam_as_the_plain_one(bits, monkeypatch):
     monkeypatch.setattr(one_pass, "_PACKED_CHUNK", 4096)
-    start, gradients = torch.randn(40, 256).bfloat16() / 50, torch.randn(6, 40, 256).bfloat16()
+    start, gradients = torch.randn(41, 250).bfloat16() / 50, torch.randn(6, 41, 250).bfloat16()
 
     def change(dtype, **options):
         weight = start.to(dtype, copy=True)
@@ -102,36 +109,124 @@ def test_the_compiled_update_is_as_near_to_exact_adam_as_the_plain_one(bits, mon
     plain, compiled = (change(torch.bfloat16, compiled=each, **packing) for each in (False, True))
     assert not compiled.equal(plain)  # its noise is another
     assert relative_error(compiled, exact) == pytest.approx(relative_error(plain, exact), rel=0.1)
+    last = (each.flatten()[-10:] for each in (compiled, exact))  # they fill no block
+    assert relative_error(*last) < 0.5
 
 
-@pytest.mark.parametrize(("bits", "least", "most"), [(8, 0.99, 1.01), (4, 1.2, 1.3)])
-def test_how_much_larger_rounding_makes_the_updates(bits, least, most):
-    """docs/memory.md gives these figures."""
-
-    def size(**packing):
-        weight, generator = torch.zeros(8192), torch.Generator().manual_seed(0)
-        optimizer = Adam([weight], lr=1, betas=(0.9, 0.95), **packing)
-        for _ in range(150):
-            weight.zero_().grad = torch.randn(8192, generator=generator) + 0.1
+def steps_beside_exact(gradients, bits, betas):
+    """Every step of packed Adam, and of PyTorch's, on the same gradients."""
+    ours, exact = (torch.zeros(gradients.shape[1:]) for _ in range(2))
+    packing = dict(eight_bit=bits == 8, four_bit=bits == 4)
+    optimizers, steps = (Adam([ours], 1, betas, **packing), torch.optim.Adam([exact], 1, betas)), []
+    for gradient in gradients:
+        for weight, optimizer in zip((ours, exact), optimizers, strict=True):
+            weight.zero_().grad = gradient
             optimizer.step()
-        return weight.norm()
+        steps.append(torch.stack([ours, exact]))
+    return torch.stack(steps, 1).double()
 
-    assert least < size(eight_bit=bits == 8, four_bit=bits == 4) / size() < most
+
+def assert_as_large_and_as_far(ours, exact, tolerance):
+    """Noise could make up a step's size, but not the way that the steps go together."""
+    assert (ours.norm() / exact.norm()).item() == pytest.approx(1, abs=tolerance)
+    way, exact_way = ours.sum(0).flatten(), exact.sum(0).flatten()
+    assert (way @ exact_way / exact_way.square().sum()).item() == pytest.approx(1, abs=tolerance)
 
 
-def test_four_bit_codes_are_laid_out_as_the_format_has_them():
-    grid = torch.randint(-7, 8, (2, 3, 128), dtype=torch.int8)
-    packed = moments.part_of(moments.zero_state(torch.zeros(384), moments.PACKINGS[4]), 0, 384)
-    moments.store(packed, [*grid, *packed[2:]])
-    assert packed.mean_codes.flatten().equal(packed.packing.format.encode(grid[0].float()))
-    assert torch.stack(moments.as_bytes(packed)[:2]).equal(grid)
+def noisy(steps, *shape, drift):
+    return torch.randn(steps, *shape, generator=torch.Generator().manual_seed(0)) + drift
+
+
+def gradients_of(model, loss, tokens, weights, steps, lr):
+    """The first values of each weight's, while exact Adam trains the model."""
+    optimizer, generator, kept = (
+        torch.optim.Adam(model.parameters(), lr),
+        torch.Generator().manual_seed(0),
+        [],
+    )
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(tokens.unfold(0, 32, 1)[torch.randint(len(tokens) - 32, (4,), generator=generator)]).backward()
+        optimizer.step()
+        kept.append(torch.cat([weight.grad.flatten()[:4096] for weight in weights]))
+    return torch.stack(kept)
+
+
+@pytest.fixture(scope="module")
+def real_gradients():
+    torch.manual_seed(0)
+    model = QuantGPT(hidden_size=32, depth=1, num_heads=2, vocab_size=128, max_position_embeddings=32)
+    tokens, weights = torch.tensor(list(TEXT.encode())), [p for p in model.parameters() if p.dim() == 2]
+    return gradients_of(model, lambda batch: model(batch, batch), tokens, weights, steps=120, lr=3e-3)
+
+
+@each_tolerance
+@each_beta
+def test_steps_are_exact_adams_on_a_models_gradients(bits, tolerance, beta2, real_gradients):
+    assert_as_large_and_as_far(*steps_beside_exact(real_gradients, bits, (0.9, beta2)), tolerance)
+
+
+@pytest.mark.full
+def test_steps_are_exact_adams_on_a_pretrained_models_gradients():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-14m").float()
+    tokens = torch.tensor(AutoTokenizer.from_pretrained("EleutherAI/pythia-14m")(TEXT).input_ids)
+    weights = [p for p in model.parameters() if p.dim() == 2]
+    gradients = gradients_of(model, lambda ids: model(ids, labels=ids).loss, tokens, weights, 60, lr=1e-4)
+    for bits, tolerance in TOLERANCES:
+        assert_as_large_and_as_far(*steps_beside_exact(gradients, bits, (0.9, 0.999)), tolerance)
+
+
+@each_tolerance
+@each_beta
+def test_steps_are_exact_adams_on_noise(bits, tolerance, beta2):
+    assert_as_large_and_as_far(
+        *steps_beside_exact(noisy(150, 4096, drift=0.1), bits, (0.9, beta2)), tolerance
+    )
+
+
+@pytest.mark.slow
+def test_steps_do_not_grow_in_a_long_run():
+    ours, exact = steps_beside_exact(noisy(4000, 4096, drift=0.1), 4, (0.9, 0.999))
+    assert_as_large_and_as_far(ours[-1000:], exact[-1000:], 0.05)
+
+
+@pytest.mark.parametrize(
+    ("bits", "factors", "tolerance"),
+    [
+        (8, [1e-4, 1], 0.005),
+        (4, [1e-4, 1], 0.05),
+        (4, [1e4] + [1] * 255, 0.05),  # an outlier
+        (4, [0] + [1] * 7, 0.05),  # dead units
+        (8, torch.logspace(-4, 0, 256).tolist(), 0.005),
+        (4, torch.logspace(-4, 0, 256).tolist(), 0.15),  # 16 levels for 27 octaves
+    ],
+)
+def test_small_gradients_and_their_large_neighbours_move_alike(bits, factors, tolerance):
+    factors = torch.tensor(factors).repeat(256 // len(factors))
+    ours, exact = steps_beside_exact(noisy(150, 32, 256, drift=0.3) * factors, bits, (0.9, 0.999))
+    middle = factors[factors > 0].log().mean().exp()
+    for part in ((factors > 0) & (factors <= middle), factors >= middle):
+        assert_as_large_and_as_far(ours[..., part], exact[..., part], tolerance)
+
+
+@each_width
+def test_codes_are_stored_and_read_unchanged_in_the_planned_bytes(bits):
+    packing = moments.PACKINGS[bits]
+    codes = torch.randint(-packing.largest - 1, packing.largest + 1, (2, 3, packing.block), dtype=torch.int8)
+    size = 3 * packing.block - 1
+    packed = moments.part_of(moments.zero_state(torch.zeros(size), packing), 0, size)
+    moments.store(packed, [*codes, *packed[2:]])
+    assert torch.stack(moments.as_bytes(packed)[:2]).equal(codes)
+    assert sum(each.nbytes for each in packed) == packing.nbytes(size) < (bits / 4 + 0.06) * size
 
 
 def test_the_first_releases_state_is_read_as_bitsandbytes_wrote_it():
     functional = pytest.importorskip("bitsandbytes.functional")
     for is_signed in (True, False):
         expected = functional.create_dynamic_map(signed=is_signed)
-        torch.testing.assert_close(moments.released_code_book(is_signed), expected, rtol=1e-6, atol=0)
+        torch.testing.assert_close(released.code_book(is_signed), expected, rtol=1e-6, atol=0)
     theirs, ours = torch.zeros(5000, requires_grad=True), torch.zeros(5000)
     theirs.grad = torch.linspace(0.5, 1, 5000) * torch.tensor([1, -1]).repeat(2500)
     (reference := pytest.importorskip("bitsandbytes.optim").AdamW8bit([theirs])).step()

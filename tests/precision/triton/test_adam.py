@@ -97,12 +97,13 @@ def test_packed_moments_are_the_plain_ones_with_hashed_noise(bits, kind, device,
     ours, plain = (make(*KINDS[kind], device, eight_bit=bits == 8, four_bit=bits == 4) for _ in range(2))
     assert ours.skips_on_device
 
-    def same_noise(key, size, device):
-        _, step, label, _, name = key.split("/")
-        first = seed_of(label, 4) + seed_of(f"0/{step}") % 2**31
-        return hashed_noise(first, size)[1 if name == "mean" else 2].to(device, torch.int32)
+    def same_noises(key, step, size, device):
+        first = seed_of(key.split("/")[1], 4)
+        mean = (hashed_noise(first, size)[1] + moments.phase(step)) % 2**16
+        square = hashed_noise(first + seed_of(f"0/{step}") % 2**31, size)[2]
+        return mean.to(device, torch.int32), square.to(device, torch.int32)
 
-    monkeypatch.setattr(moments, "noise", same_noise)
+    monkeypatch.setattr(moments, "noises", same_noises)
     for factor in (1.0, -0.3):
         ours.step(grad_factor=factor)
         plain_step(plain, monkeypatch, grad_factor=factor)
