@@ -13,7 +13,6 @@ from llm_quant.colossal.activations import SavedActivations
 from llm_quant.colossal.freezing import Freezing
 from llm_quant.colossal.norms import sum_of_squares
 from llm_quant.colossal.parallel.partition import Partition
-from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.colossal.parallel.whole_matrices import WholeMatrices
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.compat.plugins import mark_as_stepped
@@ -29,7 +28,6 @@ def optimizer_for_shards(
     given: torch.optim.Optimizer, partition: Partition, update: str | None, is_cut: bool
 ) -> Optimizer:
     shards = partition.shards
-    chosen = {param for group in given.param_groups for param in group["params"]}
     held = {shard.param: shard for shard in shards if shard.region.size}
     for group in given.param_groups:
         own = [held[param] for param in group["params"] if param in held]
@@ -37,7 +35,7 @@ def optimizer_for_shards(
     mark_as_stepped(given)
     optimizer, name = adopt(given), type(given).__name__
     if optimizer.takes_matrices:
-        _show_matrices(optimizer, [shard for shard in shards if shard.param in chosen], partition)
+        _show_matrices(optimizer, partition)
     elif is_cut and not optimizer.is_elementwise:
         raise InputError(
             f"{name} may need whole tensors, so it cannot run on shards. Adam, Muon and SGD can."
@@ -52,11 +50,11 @@ def optimizer_for_shards(
     return optimizer
 
 
-def _show_matrices(optimizer: Optimizer, shards: list[Shard], partition: Partition) -> None:
-    matrices = [shard for shard in shards if shard.component == "decoder" and len(shard.region.shape) == 2]
+def _show_matrices(optimizer: Optimizer, partition: Partition) -> None:
+    matrices = [shard for shard in partition.shards if shard.param in optimizer.matrices]
     if any(shard.region.box_shape != shard.region.shape for shard in matrices):
         raise InputError(f"{optimizer.name} needs whole matrices, which tensor parallelism cuts. Use ZeRO.")
-    optimizer.matrices = {shard.values: torch.Size(shard.region.shape) for shard in matrices}
+    optimizer.matrices = {shard.values: optimizer.matrices[shard.param] for shard in matrices}
     trained = [shard for shard in matrices if shard.param.requires_grad]
     if trained and partition.sharded_over is not None:
         optimizer.on_whole_matrices = WholeMatrices(trained, partition.sharded_over)

@@ -51,6 +51,32 @@ def test_muon_in_each_layout(tmp_path, name):
     assert "exp_avg_sq" in pieces["embed.word_embeddings.weight"][0]["state_tensors"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ({}, 1),
+        pytest.param({"model.type": "GPT"}, 1, marks=pytest.mark.slow),
+        pytest.param({"zero.stage": 2}, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_muon_moves_queries_keys_and_values_alike(tmp_path, settings, ranks):
+    """Two first steps that differ only in their rate give the step at a rate of 1."""
+    own = {
+        "optimizer.type": "Muon",
+        "optimizer.weight_decay": 0,
+        "MAX_STEPS": 1,
+        "WARMUP_STEPS": 0,
+        **settings,
+    }
+    runs = [train(tmp_path / str(lr), {**own, "optimizer.lr": lr}, ranks) for lr in (1, 2)]
+    first, second = (
+        Checkpoint(run.checkpoints[0]).weight("blocks.0.attn.query_key_value.weight") for run in runs
+    )
+    by_head = (second - first).unflatten(0, (runs[0].config["model"]["num_heads"], 3, -1))
+    sizes = by_head.square().mean((0, 2, 3)).sqrt()
+    assert sizes.min() > 0.13 and sizes.max() < 0.21
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [("Muon", "data parallel"), ("Muon4bit", "ZeRO 1")])
 def test_muon_resumes_bit_for_bit_and_in_another_layout(tmp_path, kind, name):

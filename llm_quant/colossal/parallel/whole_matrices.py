@@ -4,7 +4,7 @@ The ranks share the matrices out. Each collects the parts of its own, works on t
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -31,10 +31,8 @@ class WholeMatrices:
         self._sizes = [[held[shard.name] for shard in self._by_rank[self._rank]] for held in sizes]
         self._device = shards[0].values.device
 
-    def __call__(
-        self, function: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]], parts: _Parts
-    ) -> _Parts:
-        """A matrix that is not among `parts`, as a frozen one is not, counts as zeros."""
+    def __call__(self, function: Callable[[_Parts], None], parts: _Parts) -> _Parts:
+        """`function` changes whole matrices in place. One that is not among `parts` counts as zeros."""
         shards = [shard for own in self._by_rank for shard in own]
         held = [sum(shard.region.size for shard in own) for own in self._by_rank]
         collected = [sum(sizes) for sizes in self._sizes]
@@ -47,10 +45,11 @@ class WholeMatrices:
             *(each.split(sizes) for each, sizes in zip(received, self._sizes, strict=True)), strict=True
         )
         own = zip(by_matrix, self._by_rank[self._rank], strict=True)
-        results = function([torch.cat(pieces).view(shard.region.shape) for pieces, shard in own])
+        wholes = {shard.values: torch.cat(pieces) for pieces, shard in own}
+        function(wholes)
         cut = [
-            each.flatten().split(sizes)
-            for each, sizes in zip(results, zip(*self._sizes, strict=True), strict=True)
+            each.split(sizes)
+            for each, sizes in zip(wholes.values(), zip(*self._sizes, strict=True), strict=True)
         ]
 
         back = self._swap([piece for pieces in zip(*cut, strict=True) for piece in pieces], collected, held)

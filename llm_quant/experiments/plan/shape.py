@@ -10,6 +10,7 @@ from torch import nn
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
 from llm_quant.precision.layers.operands import is_exact_in_bf16
 from llm_quant.precision.layers.saved import bytes_per_value
+from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.training.check.run import Setup
 
@@ -23,12 +24,8 @@ class Weight(NamedTuple):
     dtype: torch.dtype
     is_cut: bool
     is_matrix: bool = True
-    in_block: bool = False
+    is_block_matrix: bool = False  # which Muon takes, and not its AdamW
     trains: bool = True
-
-    @property
-    def is_block_matrix(self) -> bool:
-        return self.is_matrix and self.in_block
 
     def part(self, tensor: int) -> int:
         return self.size // tensor if self.is_cut else self.size
@@ -73,11 +70,12 @@ class Shape:
         blocks, head = list(model.blocks), model.head.weight
         in_blocks = {param for block in blocks for param in block.parameters()}
         in_embedding = set(model.embed.parameters())
+        matrices = matrices_in(model) if setup.config.optimizer.sample.takes_matrices else in_blocks
         parts: dict[str, Counter[Weight]] = {"embedding": Counter(), "blocks": Counter(), "output": Counter()}
         for name, param in model.named_parameters():
             part = "blocks" if param in in_blocks else "embedding" if param in in_embedding else "output"
             is_cut = name.endswith(_CUT_BIASES) or (param.dim() > 1 and "position" not in name)
-            kind = (is_cut, param.dim() > 1, param in in_blocks, name not in setup.frozen)
+            kind = (is_cut, param.dim() > 1, param.dim() > 1 and param in matrices, name not in setup.frozen)
             parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
         linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
         # A mixture of experts sends a token through only some of them.

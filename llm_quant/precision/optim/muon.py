@@ -3,11 +3,11 @@
 A gradient's matrix U S Vᵀ is dominated by a few directions. U Vᵀ moves as far along the rare ones, and five
 Newton-Schulz steps come close enough to it with matmuls alone. Scaled by 0.2 · √(longer side), the update is
 as large as AdamW's, so that one rate and one weight decay serve both. The arithmetic is `torch.optim.Muon`'s
-with `adjust_lr_fn="match_rms_adamw"`.
+with `adjust_lr_fn="match_rms_adamw"`, on each of the `matrices` that a weight holds.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.stochastic import noise
 from llm_quant.precision.optim import moments
 from llm_quant.precision.optim.adam import Adam, moment_dtype, store
+from llm_quant.precision.optim.matrices import matrices_among
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _STEPS = 5
@@ -26,18 +27,20 @@ _AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}  # values, in matrices of one shape
 _CODECS = {each.bits: Codec(Quantizer(each, 32, rounding="stochastic")) for each in (INT8, INT4)}
 
 
-def orthogonalized(matrices: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """In bf16. Those of one shape share their launches."""
-    results, by_shape = list(matrices), defaultdict(list)
-    for index, matrix in enumerate(matrices):
-        by_shape[matrix.shape].append(index)
-    for shape, indices in by_shape.items():
-        count = max(1, _AT_ONCE[matrices[0].device.type] // shape.numel())
-        for batch in (indices[start : start + count] for start in range(0, len(indices), count)):
-            stack = _newton_schulz(torch.stack([matrices[index] for index in batch]))
-            for index, result in zip(batch, stack, strict=True):
-                results[index] = result
-    return results
+def orthogonalize(matrices: Iterable[torch.Tensor]) -> None:
+    """Turn each, in place, into its update at a rate of 1. All its dimensions but the last are its rows.
+
+    Those of one shape share their launches.
+    """
+    by_shape = defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
+    for shape, alike in by_shape.items():
+        count = max(1, _AT_ONCE[alike[0].device.type] // shape.numel())
+        for batch in (alike[start : start + count] for start in range(0, len(alike), count)):
+            stack = _newton_schulz(torch.stack(batch).flatten(1, -2))
+            for matrix, result in zip(batch, stack * (0.2 * max(stack.shape[1:]) ** 0.5), strict=True):
+                matrix.copy_(result.reshape(shape))
 
 
 def _newton_schulz(stack: torch.Tensor) -> torch.Tensor:
@@ -47,7 +50,7 @@ def _newton_schulz(stack: torch.Tensor) -> torch.Tensor:
     for _ in range(_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if is_tall else x).to(torch.bfloat16)
+    return x.mT if is_tall else x
 
 
 def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +63,7 @@ def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class Muon(Adam):
-    """By itself it takes every 2-D parameter for a matrix, and under `QuantPlugin` only the blocks'.
+    """It finds the model that its parameters belong to, and leaves the embeddings and the head to AdamW.
 
     The other arguments are `Adam`'s. `eight_bit` and `four_bit` pack the momentum too.
     """
@@ -87,7 +90,12 @@ class Muon(Adam):
         self.defaults.update(momentum=momentum, nesterov=nesterov)
         for group in self.param_groups:
             group.update(self.defaults | group)
-        self.matrices = {p: p.shape for group in self.param_groups for p in group["params"] if p.dim() == 2}
+        self.matrices = matrices_among([param for group in self.param_groups for param in group["params"]])
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if hasattr(self, "matrices"):  # the first groups are looked up together
+            self.matrices |= matrices_among(param_group["params"])
 
     @property
     def mup_settings(self) -> None:  # type: ignore[override]
@@ -123,13 +131,15 @@ class Muon(Adam):
         }
         directions = {param: self._direction(param, group, grad_factor) for param, group in groups.items()}
         if self.on_whole_matrices is None:
-            whole = [each.view(self.matrices[param]) for param, each in directions.items()]
-            directions = dict(zip(groups, orthogonalized(whole), strict=True))
+            self._orthogonalize(directions)
         else:
-            directions = self.on_whole_matrices(orthogonalized, directions)
+            directions = self.on_whole_matrices(self._orthogonalize, directions)
         for param, group in groups.items():
             self._apply(param, group, directions.pop(param))
         return loss
+
+    def _orthogonalize(self, wholes: dict[torch.Tensor, torch.Tensor]) -> None:
+        orthogonalize(view for param, whole in wholes.items() for view in self.matrices[param].views(whole))
 
     def _key(self, param: torch.Tensor) -> str:
         """Seeds this step's rounding."""
@@ -160,7 +170,7 @@ class Muon(Adam):
         weight = self.state[param].get("master", values).view(-1).float()
         before = weight.clone() if self.probe is not None and rule not in (None, "master") else None
         weight.mul_(1 - lr * group["weight_decay"])
-        weight.add_(direction.reshape(-1), alpha=-lr * 0.2 * max(self.matrices[param]) ** 0.5)
+        weight.add_(direction, alpha=-lr)
         store(values.view(-1), weight if before is None else weight.clone(), rule, self._key(param))
         if self.probe is not None and before is not None:
             self.probe(param, before, weight, values.view(-1))
@@ -177,10 +187,17 @@ class Muon(Adam):
         return momentum + (4 * size if rule == "master" else 0)
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
+        """A weight may have been saved under the other rule. Without a second moment, AdamW starts anew."""
+        state, was_matrix = self.state_of(param), "momentum" in saved or "momentum_codes" in saved
+        if self._is_adams(param) and was_matrix:
+            self._copy_state(state, {name: saved[name] for name in saved.keys() & {"master"}})
+            return
         if self._is_adams(param):
             super().import_state(param, saved)
             return
-        state = self.state_of(param)
+        if not was_matrix:
+            saved = moments.expand(saved)
+            saved = {**saved, "momentum": saved["exp_avg"].float()}
         if "momentum_codes" in state and "momentum_codes" not in saved:  # it was cut anew
             self._keep(param, saved["momentum"].to(param.device).flatten(), "import")
         self._copy_state(state, saved)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from llm_quant.errors import InputError, did_you_mean
+from llm_quant.precision.optim.matrices import Matrices
 
 UPDATES = ("stochastic", "master", "nearest")
 
@@ -41,8 +42,8 @@ class Optimizer(torch.optim.Optimizer):
     compiled = False
     labels: dict[torch.Tensor, str]  # of each tensor: its parameter's name, and the part that it is
     probe: UpdateProbe | None = None
-    matrices: dict[torch.Tensor, torch.Size]  # the blocks', each with the shape of the whole
-    # If those are flat parts: `(function, parts)` gives the parts of `function(whole matrices)`.
+    matrices: dict[torch.Tensor, Matrices]  # each with the division of the whole weight
+    # If those are flat parts: `(function, parts)` gives them after `function` has changed the wholes.
     on_whole_matrices: Callable[..., dict[torch.Tensor, torch.Tensor]] | None = None
 
     def update_rule(self, dtype: torch.dtype, chosen: str | None) -> str | None:

@@ -9,6 +9,7 @@ from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models.protocol import Model, Spec
 from llm_quant.precision.layers.apply import is_linear, layer_names, weighted_modules
 from llm_quant.precision.layers.names import brief
+from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.patterns import Parameter, matching
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,8 @@ def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
             f"The head is the embedding, so optimizer.groups[{winners[stored_as]!r}] holds for both."
         )
     if config.optimizer.sample.takes_matrices:
-        matrices = {name for name in named_by("", "decoder", model) if model.get_parameter(name).dim() == 2}
+        found = matrices_in(model)
+        matrices = {name for name, param in model.named_parameters() if param in found}
         for pattern, own in groups.items():
             rules = {name in matrices for name, winner in winners.items() if winner == pattern}
             if unused := [key for key in own if key in _FOR_MATRICES and _FOR_MATRICES[key] not in rules]:

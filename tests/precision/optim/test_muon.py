@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from llm_quant.precision import Muon
-from llm_quant.precision.optim.muon import orthogonalized
+from llm_quant.precision.optim.muon import orthogonalize
 from tests.precision.tools import on_each_device, relative_error
 
 SHAPES = [(96, 32), (32, 96), (64, 64), (64, 64)]
@@ -38,13 +38,14 @@ def test_it_is_pytorchs_muon(nesterov, device):
 @on_each_device
 def test_it_keeps_the_singular_vectors_and_brings_the_values_near_one(device):
     matrices = [torch.randn(shape, device=device).bfloat16() for shape in SHAPES[:2]]
-    for matrix, result in zip(matrices, orthogonalized(matrices), strict=True):
+    orthogonalize(results := [each.clone() for each in matrices])
+    for matrix, result in zip(matrices, results, strict=True):
         left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
         values /= values.norm()
         for _ in range(5):
             values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
         assert values.min() > 0.6 and values.max() < 1.25
-        assert relative_error(result, left * values @ right) < 0.05
+        assert relative_error(result, 0.2 * 96**0.5 * left * values @ right) < 0.05
 
 
 def test_vectors_get_adamw():
@@ -79,3 +80,16 @@ def test_updates_far_below_a_bf16_step_add_up():
     assert (kept @ exact) / (exact @ exact) == pytest.approx(
         1, abs=0.05
     ) and lost @ exact < 0.5 * exact @ exact
+
+
+@pytest.mark.parametrize("options", [{}, dict(four_bit=True)])
+def test_a_weight_that_was_saved_under_the_other_rule_goes_on(options):
+    model = torch.nn.Sequential(torch.nn.Embedding(128, 32), torch.nn.ModuleList([torch.nn.Linear(32, 128)]))
+    table, matrix = model[0].weight, model[1][0].weight
+    optimizer, mean = Muon(model.parameters(), **options), torch.randn(4096)
+    optimizer.import_state(table, {"step": 9, "momentum": mean})
+    optimizer.import_state(matrix, {"step": 9, "exp_avg": mean, "exp_avg_sq": mean.square()})
+    assert relative_error(optimizer.unpack_state(optimizer.state[matrix])["momentum"], mean) < 0.2
+    before, table.grad = table.detach().clone(), torch.ones_like(table)
+    optimizer.step()
+    torch.testing.assert_close(table.detach(), before * (1 - 1e-4) - 1e-3)  # AdamW's first step

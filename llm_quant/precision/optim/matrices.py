@@ -1,0 +1,122 @@
+"""Find the matrices that Muon trains in any model. One weight may hold several.
+
+Queries, keys and values often share a weight, as do a gate and what it gates, or a mixture's experts. Made
+orthogonal as one, the part with the largest gradients would take nearly all of the step.
+"""
+
+import gc
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from llm_quant.errors import InputError
+from llm_quant.precision.layers.apply import is_transposed, weighted_modules
+from llm_quant.precision.optim.splits import Split, split_of
+
+_NO_MATRIX = re.compile(r"bias|emb|(^|_)pos|^w[tp]e$|^A_log$")  # tables that multiply nothing, by their names
+_TRANSPOSED_EXPERTS = ("Llama4TextExperts", "GptOssExperts", "AriaGroupedExpertsGemm")
+
+
+class Matrices(NamedTuple):
+    """How a weight divides into matrices."""
+
+    shape: tuple[int, int, int]  # a stack, of experts or of one
+    split: Split
+    is_transposed: bool = False  # the outputs are the last dimension
+
+    def views(self, weight: torch.Tensor) -> list[torch.Tensor]:
+        """Return each matrix as (repeats of the split, outputs in each, inputs). `weight` is contiguous."""
+        stack = weight.view(self.shape).mT if self.is_transposed else weight.view(self.shape)
+        parts = stack.unflatten(1, (-1, sum(self.split))).split(list(self.split), 2)
+        return [matrix for part in parts for matrix in part]
+
+
+def matrices_in(model: nn.Module) -> dict[torch.Tensor, Matrices]:
+    """Return those of the model's weights that multiply, other than its embeddings and its head."""
+    modules, weighted = dict(model.named_modules()), list(weighted_modules(model))
+    others = [module for component, _, module in weighted if component != "decoder" or _is_table(module)]
+    if not any(component == "head" for component, *_ in weighted):
+        others += _unnamed_head(modules)
+    excluded = {param for module in others for param in module.parameters(recurse=False)}
+    return {
+        param: _matrices(modules, path, name, param)
+        for _, path, module in weighted
+        for name, param in module.named_parameters(recurse=False)
+        if param not in excluded and _multiplies(module, name, param)
+    }
+
+
+def matrices_among(params: Sequence[torch.Tensor]) -> dict[torch.Tensor, Matrices]:
+    """Return `matrices_in` the models that these belong to. A 2-D tensor of no model is one matrix."""
+    found: dict[torch.Tensor, Matrices | None] = {
+        param: Matrices((1, len(param), param.shape[1]), (len(param),))
+        for param in params
+        if param.dim() == 2
+    }
+    for model in _models_holding(set(params)):
+        found |= dict.fromkeys(model.parameters()) | matrices_in(model)
+    return {param: each for param in params if (each := found.get(param))}
+
+
+def _models_holding(params: set[torch.Tensor]) -> list[nn.Module]:
+    """Return the outermost modules that hold any of them, the largest last.
+
+    An optimizer is given bare parameters, which do not know their modules. The garbage collector does.
+    """
+    if not any(isinstance(param, nn.Parameter) for param in params):
+        return []
+    live = [
+        each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)
+    ]
+    inner = {id(child) for module in live for child in module.children()}
+    models = [each for each in live if id(each) not in inner and not params.isdisjoint(each.parameters())]
+    return sorted(models, key=lambda model: len(list(model.modules())))
+
+
+def _is_table(module: nn.Module) -> bool:
+    return "Embedding" in type(module).__name__ or isinstance(module, nn.Embedding)
+
+
+def _multiplies(module: nn.Module, name: str, param: torch.Tensor) -> bool:
+    is_stack = param.dim() == 3 and "Experts" in type(module).__name__
+    return (param.dim() == 2 or is_stack) and not _NO_MATRIX.search(name)
+
+
+def _unnamed_head(modules: dict[str, nn.Module]) -> list[nn.Module]:
+    """Outside the list of blocks, take the last layer that scores a vocabulary, or else the last of all."""
+    tables = {path: module for path, module in modules.items() if isinstance(module, nn.Embedding)}
+    lists = tuple(f"{path}." for path, module in modules.items() if isinstance(module, nn.ModuleList))
+    layers = {
+        path: module
+        for path, module in modules.items()
+        if isinstance(module, nn.Linear) and not path.startswith(lists)
+    }
+    if not tables:
+        return []
+    first_path, first_table = next(iter(tables.items()))
+    scoring = [layer for layer in layers.values() if layer.out_features == first_table.num_embeddings]
+    outer = [layer for path, layer in layers.items() if path.count(".") <= first_path.count(".")]
+    return [*(scoring or outer)[-1:]]
+
+
+def _matrices(modules: dict[str, nn.Module], path: str, name: str, param: torch.Tensor) -> Matrices:
+    module = parent = modules[path]
+    transposed = is_transposed(module) or type(module).__name__ in _TRANSPOSED_EXPERTS
+    count = len(param) if param.dim() == 3 else getattr(module, "moe_num_experts", 1)  # DBRX's lie end to end
+    shape = (count, param.numel() // count // param.shape[-1], param.shape[-1])
+    outputs, layer = shape[2 if transposed else 1], f"{path}.{name}".strip(".")
+    if name == "weight" and path:  # then it is the layer's name that tells. titans and PEFT wrap their layers
+        layer = re.sub(r"\.(module|base_layer)$", "", path)
+        parent_path, _, name = layer.rpartition(".")
+        parent = modules[parent_path]
+    split = getattr(module, "muon_split", None) or split_of(parent, name, outputs)
+    if not split or min(split) < 1 or outputs % sum(split):
+        raise InputError(
+            f"Muon cannot tell how the {outputs} outputs of {layer} divide into projections. Set its "
+            f"`muon_split` to their widths in order, such as (queries, keys, values), or to ({outputs},) "
+            "if it is one matrix."
+        )
+    return Matrices(shape, tuple(split), transposed)
