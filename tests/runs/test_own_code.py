@@ -10,7 +10,7 @@ import pytest
 from llm_quant.config import load_config
 from llm_quant.experiments.compare import compare
 from llm_quant.runs.identity import assume_code
-from llm_quant.training.check.code_digest import code_digest
+from llm_quant.training.check.own_code.digest import code_digest
 from tests.checkpoints.test_resume import contents
 from tests.experiments.sweeps import SECRET, config_of, files_with, sweep
 from tests.train import train, write_config
@@ -40,6 +40,7 @@ EDITS = {
     "a library's function": "f = F.<gelu|silu>\ndef loss(x, y): return f(x)",
     "a library's instance": "loss = torch.nn.CrossEntropyLoss(label_smoothing=<0.1|0.2>)",
     "its buffer": "loss = torch.nn.CrossEntropyLoss(torch.full((3,), <1.0|2.0>))",
+    "a distribution": "NOISE = torch.distributions.Normal(0, <1|2>)\nloss = lambda x, y: NOISE.sample()",
     "a tensor": "W = torch.tensor(<1|2>).bfloat16()\ndef loss(x, y): return x * W",
     "a dict's entry": "A = dict(a=<1|2>, seed=3)\ndef loss(x, y): return A.get('a')",
     "gpc.config": "A = <1|2>\ndef loss(x, y): return gpc.config.A",
@@ -124,6 +125,11 @@ def test_an_edit_changes_the_digest(digest_of, case):
 @pytest.mark.parametrize("case", NO_EDITS.values(), ids=NO_EDITS)
 def test_what_is_no_edit_does_not(digest_of, case):
     assert digest_of(case, 0) == digest_of(case, 1)
+
+
+def test_what_cannot_be_inspected_is_named_and_stops_no_run(digest_of, caplog):
+    text = "LAZY = torch.nn.UninitializedParameter()\ndef loss(x, y): return x * LAZY * <1|2>"
+    assert digest_of(text, 0) != digest_of(text, 1) and "LAZY cannot be inspected" in caplog.text
 
 
 PINNED = """

@@ -51,6 +51,13 @@ def test_val_loss_is_what_eval_gives(tmp_path, capsys, ranks, settings):
     assert run.summary["val_loss"] == pytest.approx(json.loads(capsys.readouterr().out)["loss"], abs=1e-4)
 
 
+def test_an_own_loss_is_not_held_against_that_of_guessing(tmp_path):
+    run = train(
+        tmp_path / "run", {"SPLIT": (1, 0, 0), "MAX_STEPS": 1}, config=write_config(tmp_path, SMOOTHED)
+    )
+    assert "worse_than_guessing" not in run.summary
+
+
 def test_validating_leaves_the_training_on_its_own_loss(tmp_path):
     config = write_config(tmp_path, SMOOTHED)
     often, once = (train(tmp_path / str(every), {"EVAL_STEPS": every}, config=config) for every in (1, 0))

@@ -13,7 +13,8 @@ from llm_quant.precision.recipes.schedule import schedule_to_json
 from llm_quant.precision.recipes.storage import quantization_to_json, quantizer_to_json
 from llm_quant.runs.defaults import without_defaults
 from llm_quant.runs.identity import CODE, STARTING_WEIGHTS, Identity
-from llm_quant.training.check.code_digest import code_digest, is_from_library
+from llm_quant.training.check.own_code.digest import code_digest
+from llm_quant.training.check.own_code.objects import is_from_library
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.user_code import has_own_loss, is_our_hook, read_hooks
 from logging_hooks import redact
@@ -79,7 +80,7 @@ def _callables_in(value: Any) -> Iterator[Any]:
 
 
 def hooks_digest(config: RunConfig) -> str | None:
-    """Is no part of the identity, since a hook that has crashed a run must be open to repair."""
+    """This digest is no part of the identity, since a hook that has crashed a run must be open to repair."""
     hooks = [hook for hook in read_hooks(config) if not is_our_hook(hook)]
     return code_digest(hooks, config) if hooks else None
 

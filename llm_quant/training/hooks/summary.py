@@ -10,6 +10,7 @@ from llm_quant.colossal.world import gather
 from llm_quant.data import ValidationLoader
 from llm_quant.runs.folder import Metadata, RunFolder, write_json
 from llm_quant.training.check.run import Setup
+from llm_quant.training.check.user_code import has_own_loss
 from llm_quant.training.hooks.bottleneck import find_bottleneck
 from logging_hooks import Sink, run_summary, step_record
 from logging_hooks.record import MEASURE, SINK, Record
@@ -50,7 +51,7 @@ class OutcomeHook(BaseHook):
 
     def after_train(self, trainer: Any) -> None:
         summary = run_summary(trainer)
-        loss = summary.get("val_loss", summary.get("loss"))
+        loss = summary.get("val_loss", None if has_own_loss(self._setup.config) else summary.get("loss"))
         if summary["status"] == "finished" and loss is not None:
             summary["worse_than_guessing"] = loss > math.log(self._setup.tokenizer.vocab_size)
         if self._metadata["later_precision"] and summary.get("mfu"):  # the stages' peaks, weighted by time

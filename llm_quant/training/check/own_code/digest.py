@@ -8,17 +8,15 @@ import argparse
 import ast
 import contextlib
 import enum
-import functools
 import hashlib
-import importlib.util
 import inspect
 import json
+import logging
 import numbers
 import os
 import re
-import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -26,20 +24,25 @@ from typing import Any
 import numpy as np
 import torch
 from colossalai.legacy.core import global_context as gpc
-from colossalai.legacy.trainer.hooks import BaseHook
 
-from llm_quant.config import RunConfig, source
-from llm_quant.training.check import code_syntax as syntax
+from llm_quant.config import RunConfig
+from llm_quant.training.check.own_code import syntax
+from llm_quant.training.check.own_code.objects import (
+    is_from_library,
+    is_own_function,
+    is_own_module,
+    members_of,
+    state_of,
+)
 from logging_hooks.redaction import REDACTED, is_secret
 from logging_hooks.redaction.names import names_secret
 from logging_hooks.redaction.text import hide
 from logging_hooks.redaction.values import known_secrets
 
-_LIBRARIES = {"llm_quant", "logging_hooks", "torch", "colossalai", "titans", "transformers", "numpy"}
+logger = logging.getLogger(__name__)
+
 _NAMESPACES = (ModuleType, SimpleNamespace, argparse.Namespace)
 _PRINTABLE = (torch.dtype, range, slice, re.Pattern)
-_WRAPPING = ("__func__", "__wrapped__", "fget", "func", "args", "keywords")
-_WRAPPERS = (functools.partial, functools.partialmethod, functools.cached_property, property)
 _DATA = (numbers.Number, str, os.PathLike, torch.Tensor, np.ndarray)
 _OF_ONE_RUN = re.compile(r"_?(seed|SEED|LOG_PATH|__file__)")  # a variant's runs differ in these
 
@@ -50,33 +53,6 @@ def code_digest(value: Any, config: RunConfig) -> str:
 
 def _hash(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-def is_from_library(value: Any) -> bool:
-    """Whether this is a function or a class that a name stands for."""
-    if isinstance(value, FunctionType):  # `wraps` copies __module__
-        return not _is_own_function(value) and is_from_library(getattr(value, "__wrapped__", object))
-    if inspect.isbuiltin(value):  # it may be bound, as an autograd function's `apply` is
-        return isinstance(value.__self__, ModuleType | None) or is_from_library(value.__self__)
-    return isinstance(value, type) and not _is_own_module(value.__module__)
-
-
-def _is_own_function(value: Any) -> bool:
-    return isinstance(value, FunctionType) and _is_own_module(value.__globals__.get("__name__"))
-
-
-def _is_own_module(name: str | None) -> bool:
-    if name in (None, source.__name__):  # which a config runs under
-        return True
-    package = str(name).partition(".")[0]
-    if package in _LIBRARIES or package in sys.stdlib_module_names:
-        return False
-    try:
-        spec: Any = importlib.util.find_spec(package)
-        place = Path(spec.origin or next(iter(spec.submodule_search_locations)))
-    except (AttributeError, ValueError, TypeError):  # it was loaded from a path
-        return True
-    return {"site-packages", "dist-packages"}.isdisjoint(place.parts)
 
 
 class _Describer:
@@ -96,13 +72,20 @@ class _Describer:
         if isinstance(value, np.generic):
             value = value.item()
         if value is None or isinstance(value, (numbers.Number, *_PRINTABLE)):
-            is_pin = is_secret(name) and "token" not in name.lower()  # a token's id is none
-            return REDACTED if is_pin else repr(value)
+            may_be_pin = type(value) is int and value > 999 and "token" not in name.lower()
+            return REDACTED if may_be_pin and is_secret(name) else repr(value)
         if isinstance(value, str | bytes | os.PathLike):
             return self._text(os.fsdecode(value), name)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "itself"
-            text = json.dumps(self._compound(value, name), sort_keys=True)
+            try:
+                text = json.dumps(self._compound(value, name), sort_keys=True)
+            except Exception as error:  # looking at an object may run any code
+                text = type(value).__name__
+                logger.warning(
+                    f"Warning: {name or text} cannot be inspected ({type(error).__name__}), so a change to "
+                    "it would not make another run."
+                )
             self._seen[id(value)] = value, _hash(text.encode())
         return self._seen[id(value)][1]
 
@@ -123,21 +106,21 @@ class _Describer:
             return [self.describe(each, name) for each in value]
         if isinstance(value, set | frozenset):
             return sorted((self.describe(each, name) for each in sorted(value, key=str)), key=json.dumps)
-        if isinstance(value, ModuleType) and not _is_own_module(value.__name__):
+        if isinstance(value, ModuleType) and not is_own_module(value.__name__):
             return value.__name__
         if isinstance(value, _NAMESPACES):
             return self._items((key, each) for key, each in vars(value).items() if not key.startswith("__"))
         if is_from_library(value):  # by package, since a library's inner modules get renamed
-            return [str(value.__module__).partition(".")[0], value.__name__]
+            return [str(value.__module__).partition(".")[0].lstrip("_"), value.__name__]
         if isinstance(value, type):
             return self._class(value)
-        if _is_own_function(value):
+        if is_own_function(value):
             return self._function(value)
         if isinstance(value, MethodType) or inspect.isbuiltin(value):
-            return [value.__name__, self.describe(value.__self__)]
+            return [self.describe(getattr(value, "__func__", value.__name__)), self.describe(value.__self__)]
         if isinstance(value, torch.jit.ScriptFunction):
             return value.code
-        return [self.describe(type(value)), self._items(_state(value).items())]
+        return [self.describe(type(value)), self._items(state_of(value).items())]
 
     def _items(self, items: Iterable[tuple[Any, Any]], name: str = "") -> list[Any]:
         pairs = sorted(items, key=lambda item: str(item[0]))
@@ -148,27 +131,21 @@ class _Describer:
 
     def _array(self, value: torch.Tensor | np.ndarray) -> Any:
         if isinstance(value, np.ndarray):
-            return (
-                self.describe(value.tolist())
-                if value.dtype.hasobject
-                else [value.shape, _hash(value.tobytes())]
-            )
+            return [
+                value.shape,
+                self.describe(value.tolist()) if value.dtype.hasobject else _hash(value.tobytes()),
+            ]
         dense = torch.empty(0) if value.is_meta else value.detach().to_dense().cpu()
         return [value.shape, str(value.dtype), _hash(dense.flatten().contiguous().view(torch.uint8).numpy())]
 
     def _class(self, kind: type) -> Any:
-        return [self.describe(kind.__bases__), self._items(_members(kind).items())]
+        return [self.describe(kind.__bases__), self._items(members_of(kind).items())]
 
     def _function(self, function: FunctionType) -> Any:
         code, nodes = function.__code__, syntax.definitions(function)
         self._note_home(function)
-        defaults = [
-            *zip(
-                reversed(code.co_varnames[: code.co_argcount]),
-                reversed(function.__defaults__ or ()),
-                strict=False,
-            )
-        ]
+        positional = code.co_varnames[: code.co_argcount]
+        defaults = zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False)
         used = syntax.global_names(code)
         names = {key: value for key, value in function.__globals__.items() if key in used}
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -222,7 +199,7 @@ def _follow(value: Any, root: str, keys: list[Any]) -> tuple[list[str], Any]:
     path = [root]
     for key in keys:
         entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        is_library = isinstance(value, ModuleType) and not _is_own_module(value.__name__)
+        is_library = isinstance(value, ModuleType) and not is_own_module(value.__name__)
         if is_library or callable(value) or key not in entries:
             break
         path, value = [*path, str(key)], entries[key]
@@ -234,64 +211,10 @@ def _imported(node: ast.AST, function: FunctionType) -> dict[str, Any]:
     names: dict[str, Any] = {}
     for each in ast.walk(node):
         if isinstance(each, ast.Import):
-            is_own = any(_is_own_module(alias.name) for alias in each.names)
+            is_own = any(is_own_module(alias.name) for alias in each.names)
         else:
-            is_own = isinstance(each, ast.ImportFrom) and (each.level > 0 or _is_own_module(each.module))
+            is_own = isinstance(each, ast.ImportFrom) and (each.level > 0 or is_own_module(each.module))
         if is_own:
             with contextlib.suppress(Exception):  # the function may never get there, or may expect that
                 exec(ast.unparse(each), dict(function.__globals__), names)
     return names
-
-
-def _members(kind: type) -> dict[str, Any]:
-    """Returns what the class's author wrote, without what Python and libraries add."""
-    members = {key: each for key, each in vars(kind).items() if not key.startswith("__")}
-    return _without_bookkeeping(members, _methods(kind).values()) | {
-        key: vars(kind)[key] for key in _methods(kind)
-    }
-
-
-def _methods(kind: type) -> dict[str, FunctionType]:
-    """Those of a dataclass that have no source are left out."""
-    inner = {key: inspect.unwrap(getattr(each, "fget", each)) for key, each in vars(kind).items()}
-    return {key: each for key, each in inner.items() if _is_own_function(each) and syntax.definitions(each)}
-
-
-def _state(value: Any) -> dict[str, Any]:
-    """Returns the attributes that decide what an object does, without a library's bookkeeping."""
-    attributes = dict(getattr(value, "__dict__", {}))
-    own = [kind for kind in type(value).__mro__ if not is_from_library(kind)]
-    if own:
-        slots = [key for kind in own for key, each in vars(kind).items() if inspect.ismemberdescriptor(each)]
-        methods = [method for kind in own for method in _methods(kind).values()]
-        state = _without_bookkeeping(attributes | {key: getattr(value, key, None) for key in slots}, methods)
-    elif hasattr(value, "__wrapped__") or isinstance(value, _WRAPPERS):
-        return {key: getattr(value, key) for key in _WRAPPING if hasattr(value, key)}
-    else:  # a logger or an open file has no settings, and a loss or a hook has
-        has_settings = (
-            callable(value) or isinstance(value, BaseHook) or hasattr(value, "__dataclass_fields__")
-        )
-        state = {
-            key: each
-            for key, each in attributes.items()
-            if has_settings and key[0] != "_" and _is_setting(each)
-        }
-    if isinstance(value, torch.nn.Module):
-        state.update(value.named_children())
-        state.update([*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)])
-    return state
-
-
-def _is_setting(value: Any) -> bool:
-    return callable(value) or isinstance(value, numbers.Number | str | tuple | torch.Tensor | torch.dtype)
-
-
-def _without_bookkeeping(attributes: dict[str, Any], methods: Collection[FunctionType]) -> dict[str, Any]:
-    """A private attribute counts only if the user's methods name it. One set from the clock does not."""
-    named = {word for method in methods for node in syntax.definitions(method) for word in syntax.words(node)}
-    varying = {name for method in methods for name in syntax.circumstantial(syntax.module_tree(method))}
-    return {
-        key: each
-        for key, each in attributes.items()
-        if f".{key}" not in varying and (key[0] != "_" or re.sub(r"^_\w+?(?=__)", "", key) in named)
-    }
