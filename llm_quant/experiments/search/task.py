@@ -16,12 +16,14 @@ from llm_quant.experiments.compare.length import steps_for_a_verdict, why_too_sh
 from llm_quant.experiments.compare.table import rounded
 from llm_quant.experiments.search.costs import Costs, MatmulTime, ModelMemory
 from llm_quant.experiments.search.harms import validation_windows
-from llm_quant.experiments.search.state import CONFIG, State
+from llm_quant.experiments.search.state import CONFIG, REPORT, State
 from llm_quant.experiments.slurm.site import Site
 from llm_quant.experiments.sweep.grid import Candidate, as_override
 from llm_quant.experiments.sweep.plan import make_plan
 from llm_quant.experiments.written import config_text
 from llm_quant.precision.recipes.built_in import recipe
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.stages import optimizer_revision
 from llm_quant.training.check.run import Setup, check_run
 
 logger = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class Request:
 class Task:
     def __init__(self, request: Request, site: Site | None) -> None:
         self.request, self.out = request, request.out
+        self._overrides = list(request.overrides)
         self.tolerance, self.budget = request.tolerance, request.budget
         names = list(dict.fromkeys(recipe(name).name for name in request.recipes))
         config = load_config(request.config, request.overrides)
@@ -58,7 +61,9 @@ class Task:
         self.written_start = config_text(request.config, request.overrides, [], self.out / CONFIG)
         with notices.held_back():  # the first sweep gives them
             point = make_plan([self.candidate(BASELINE, SEEDS[0], {})], self.out / BRANCHES, site).points[0]
-            self.setup: Setup = check_run(config, point.ranks)
+            # A search keeps the rules by which its first runs read the data, also in the folder of its check.
+            self._overrides += [each for each in point.overrides if each.startswith("DATA_RULES=")]
+            self.setup: Setup = check_run(load_config(request.config, self._overrides), point.ranks)
             self.windows: torch.Tensor = validation_windows(self.setup)
         if self.setup.frozen:
             raise InputError("search cannot cost a model with frozen parameters. Unset FREEZE.")
@@ -81,6 +86,7 @@ class Task:
         }
         self.state = State(self.out, asked)
         self._check_length()
+        self._check_optimizer()
 
     @property
     def check_seeds(self) -> int:
@@ -106,7 +112,7 @@ class Task:
 
     def candidate(self, name: str, seed: int, settings: dict[str, Any]) -> Candidate:
         own = {"SEED": seed, "KEEP_CHECKPOINTS": 1, **settings}
-        overrides = (*self.request.overrides, *(as_override(key, value) for key, value in own.items()))
+        overrides = (*self._overrides, *(as_override(key, value) for key, value in own.items()))
         return Candidate(f"{name}-seed{seed}", self.request.config, overrides, self.request.ranks, seed=seed)
 
     def _check_length(self) -> None:
@@ -120,6 +126,16 @@ class Task:
         if self.state.is_new:
             raise InputError(f"{problem} Raise MAX_STEPS to at least {self.needed_steps}.")
         logger.warning(f"{problem} This search goes on, but will approve nothing.")
+
+    def _check_optimizer(self) -> None:
+        """A corrected optimizer's gain would pass for a recipe's, in the runs that are yet to train."""
+        stored = RunFolder(self.out / BRANCHES / self.candidate(BASELINE, SEEDS[0], {}).name).read_metadata()
+        optimizer = self.setup.config.optimizer
+        if stored and optimizer_revision(stored) != optimizer.revision and not (self.out / REPORT).exists():
+            raise InputError(
+                f"The search in {self.out} began under an earlier version of {optimizer.name} (see "
+                "CHANGELOG.md), so new runs would not compare with its own. Choose another --out."
+            )
 
     def _worth_trying(self, names: list[str]) -> list[str]:
         """The one that could save most comes first."""
