@@ -6,6 +6,7 @@ A caveat is a sentence about one variant or run. Each is given once, followed by
 from collections.abc import Iterable, Iterator
 
 from llm_quant.experiments.compare.length import why_too_short
+from llm_quant.experiments.compare.precision import has_outdated_optimizer
 from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS, Result, is_barely_validated
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, UNKNOWN, VALIDATION, visible
 from llm_quant.experiments.compare.variants import describe_history, grouped
@@ -137,6 +138,18 @@ def _of_loss(result: Result, baseline: Result) -> Iterator[str]:
         yield f"Too short to show a gap in full, so not recommended ({why_too_short(needed)})"
     if " v1" in variant.example.precision:
         yield "Trained under a recipe's first definition (v1), not the published one (see CHANGELOG.md)"
+    if has_outdated_optimizer(variant.settings):
+        yield (
+            "Trained before Muon and the low-bit Adams were corrected (see CHANGELOG.md), so a new run would "
+            "end at another loss"
+        )
+    if variant.example.has_own_loss:
+        yield "Trained on a loss of its own, which the training curves show. Val. loss is the cross-entropy"
+    if any(run.is_code_assumed for run in variant.runs):
+        yield (
+            "Some seeds were stored without a digest of the config's own code. "
+            "They belong with the others only if that code stayed the same"
+        )
     if not variant.example.is_start_known:
         yield (
             "Trained by llm-quant 0.1.0, which stored only the name of INIT_FROM. "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
 from llm_quant.experiments.compare.equal_loss import EqualLoss, Ratio, equal_loss, fall_of
-from llm_quant.experiments.compare.precision import PLAIN_FP32
+from llm_quant.experiments.compare.precision import PLAIN_FP32, has_outdated_optimizer
 from llm_quant.experiments.compare.results import Result, judge, memory_measure
 from llm_quant.experiments.compare.runs import SPEED, TRAFFIC, UNKNOWN, find_runs
 from llm_quant.experiments.compare.scales import baselines_by_scale, scale_of
@@ -148,6 +148,8 @@ def _default_baseline(variants: list[Variant]) -> Variant:
             each.example.roundings,
             each.example.recipe_share or 0,
             bool(each.settings.get(HISTORY)),
+            has_outdated_optimizer(each.settings),
+            each.example.has_own_loss,
             each.label not in ("baseline", "fp32"),
             bool(each.diverged),
             -len(each.losses),

@@ -79,7 +79,7 @@ def _between_lengths(baseline: Variant, baselines: list[Variant], confidence: fl
 def _along_curve(baseline: Variant) -> float | None:
     """Over the second half. The training loss serves only where there are too few validations."""
     histories = [run.history for run in baseline.runs if run.val_loss is not None]
-    for name in ("val_loss", "loss"):
+    for name in ("val_loss",) if baseline.example.has_own_loss else ("val_loss", "loss"):
         curve = mean_curve(getattr(history, name) for history in histories)
         steps = [step for step in curve if step > 0 and 2 * step >= max(curve)]
         if len(steps) > 1:

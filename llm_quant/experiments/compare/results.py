@@ -5,13 +5,15 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from llm_quant.experiments.compare.intervals import Gap, paired_gap, seeds_to_add
-from llm_quant.experiments.compare.precision import percent
+from llm_quant.experiments.compare.precision import has_outdated_optimizer, percent
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKNOWN, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.scales import scale_of
 from llm_quant.experiments.compare.variants import Variant
 from llm_quant.runs.identity import HISTORY
+from llm_quant.runs.stages import OPTIMIZER_REVISION
 
 BASELINE, SAME, TOO_FEW = "baseline", "no measurable difference", "too few seeds to tell"
 IMPORTED = "not comparable: imported log"
@@ -23,6 +25,7 @@ _NOT_COMPARABLE = {
     "data": "other data",
     "start": "other starting weights",
     "history": "changed in mid-run",
+    "optimizer": "another version of the optimizer",
     "packing": "stopped packing activations",
     "validation": "other validation text",
     "scale": "no baseline of its size and length",
@@ -162,11 +165,22 @@ def _unlike(variant: Variant, baseline: Variant) -> tuple[str, ...]:
     differs = {
         "start": ours["INIT_FROM"] != theirs["INIT_FROM"],
         "history": ours[HISTORY] != theirs[HISTORY],
+        "optimizer": _predates(ours, theirs) or _predates(theirs, ours),
         "packing": variant is not baseline and "SAVED_ACTIVATIONS" in (*variant.dropped, *baseline.dropped),
         "validation": ours[VALIDATION] != theirs[VALIDATION],
         "tokens": variant.example.tokens != baseline.example.tokens,
     }
     return tuple(what for what, does in differs.items() if does)
+
+
+def _predates(settings: dict[str, Any], other: dict[str, Any]) -> bool:
+    return has_outdated_optimizer(settings) and OPTIMIZER_REVISION in other
+
+
+def _why_no_loss(run: Run) -> str:
+    if run.state != "finished":
+        return run.state
+    return "val_loss is not the cross-entropy" if run.has_own_val_loss else "no validation loss"
 
 
 def is_barely_validated(variant: Variant) -> bool:
@@ -206,8 +220,7 @@ def _verdict(
     if variant.origin:
         return BASELINE if variant is baseline else IMPORTED
     if not variant.losses:
-        states = ("no validation loss" if run.state == "finished" else run.state for run in variant.runs)
-        return f"no result: {', '.join(dict.fromkeys(states))}"
+        return f"no result: {', '.join(dict.fromkeys(map(_why_no_loss, variant.runs)))}"
     if variant is baseline:
         return BASELINE
     if baseline.origin:

@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,11 @@ from llm_quant.experiments.compare.precision import (
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, read_manifest
 from llm_quant.experiments.sweep.status import known_tasks, with_queue
 from llm_quant.runs.folder import Metadata, RunFolder, number, section
-from llm_quant.runs.identity import STARTING_WEIGHTS, variant_settings
+from llm_quant.runs.identity import CODE_PREFIX, STARTING_WEIGHTS, variant_settings
 from llm_quant.runs.log import SWEEP_FILE
 from llm_quant.runs.stages import all_parts, stage_names
 from llm_quant.runs.state import State, read_state
-from llm_quant.runs.upgrade import upgraded_metadata, upgraded_summary
+from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata, upgraded_summary
 
 _TIMES = ("samples_per_sec", "step_time_s", "median_step_time_s")
 SPEED, MEMORY = "tokens_per_sec", "peak_memory_bytes"
@@ -76,6 +76,7 @@ class Run:
     needed_steps: int | None = None  # for a verdict, if it is to train for fewer
     validated_tokens: float | None = None  # that a validation predicts
     is_code_assumed: bool = False  # it was stored without digests of its own code, and took other seeds'
+    has_own_val_loss: bool = False  # an earlier release stored the config's `loss` under that name
     is_start_known: bool = True  # false where only the name of its starting weights is on record
     steps: float | None = None  # that it has done
     val_loss: float | None = None  # only of a finished or imported run
@@ -97,7 +98,13 @@ class Run:
 
     @functools.cached_property
     def history(self) -> History:
-        return read_history(RunFolder(self.path).metrics_file, number(self.settings.get("schedule.steps")))
+        history = read_history(RunFolder(self.path).metrics_file, number(self.settings.get("schedule.steps")))
+        return replace(history, val_loss={}) if self.has_own_val_loss else history
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether its training loss is one of the user's, and so may be no cross-entropy."""
+        return self.has_own_val_loss or f"{CODE_PREFIX}loss" in self.settings
 
     @property
     def at_step(self) -> str:
@@ -211,6 +218,7 @@ def _read_origin(run: Run, metadata: Metadata) -> None:
 def _read_metadata(run: Run, metadata: Metadata) -> None:
     identity, data = metadata["identity"], section(metadata, "data")
     run.seed, run.settings = identity["SEED"], {**variant_settings(metadata), VALIDATION: None}
+    run.has_own_val_loss = has_own_val_loss(metadata)
     run.is_start_known = STARTING_WEIGHTS in identity or not identity.get("INIT_FROM")
     windows, length = (number(section(metadata, "validation").get(key)) for key in ("windows", "length"))
     if windows is not None and length is not None:
@@ -253,6 +261,8 @@ def _read_summary(run: Run, summary: dict[str, Any]) -> None:
     run.loss, val_loss = number(summary.get("loss")), number(summary.get("val_loss"))
     if run.state == "finished" and val_loss is None:
         run.problem = "no validation loss"
+    elif run.state == "finished" and run.has_own_val_loss:
+        run.problem = "its val_loss is the config's own loss: run its command again"
     elif run.state == "finished" and summary.get("val_step", run.steps) != run.steps:
         run.problem = "not validated at its last step: run its command again"
     elif run.state in WHOLE:

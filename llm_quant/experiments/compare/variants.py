@@ -9,9 +9,11 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from llm_quant.experiments.compare.precision import has_outdated_optimizer
 from llm_quant.experiments.compare.runs import Origin, Run, visible
 from llm_quant.runs.defaults import DEFAULTS
-from llm_quant.runs.identity import BRANCH, HISTORY, assume_code
+from llm_quant.runs.identity import BRANCH, CODE_PREFIX, EARLIER_HOOKS, HISTORY, assume_code
+from llm_quant.runs.stages import OPTIMIZER_REVISION
 
 T = TypeVar("T")
 _OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
@@ -162,6 +164,8 @@ def changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 def _describe(settings: dict[str, Any], keys: Iterable[str]) -> list[str]:
     shown = {key: (DEFAULTS | settings).get(key) for key in keys if settings and key not in _SAID_TWICE}
+    if not has_outdated_optimizer(settings):
+        shown.pop(OPTIMIZER_REVISION, None)
     dtypes = {key: str(value) for key, value in settings.items() if key.endswith("_dtype")}
     if shown.keys() >= dtypes.keys() and len(set(dtypes.values())) == 1:
         shown = {"model.dtype" if key in dtypes else key: value for key, value in shown.items()}
@@ -193,4 +197,11 @@ def _setting(key: str, value: Any) -> str:
         return _describe_branch(value) if isinstance(value, dict) else "not a branch"
     if key == HISTORY:
         return describe_history(value)
+    if key == EARLIER_HOOKS:
+        return describe_history(value) if value else "the same hooks throughout"
+    if key == OPTIMIZER_REVISION:
+        return "optimizer before its correction"
+    if key.startswith(CODE_PREFIX):
+        setting = key.removeprefix(CODE_PREFIX)
+        return f"{setting} with code {str(value)[:8]}" if value else f"{setting} with no code on record"
     return f"{key}={str(value)[:8] if key in _OPAQUE else value}"

@@ -51,6 +51,36 @@ def test_plain_train_folders_are_told_apart_by_what_differs(tmp_path):
     }
 
 
+def test_edited_code_and_a_corrected_optimizer_are_named(tmp_path):
+    def change(run, identity, **changes):
+        stored = json.loads((run / "config.json").read_text())["identity"]
+        edit(run / "config.json", run_folder_format=3, identity=stored | identity, **changes)
+
+    for run, digest in zip(write_variant(tmp_path, "own"), "aab", strict=True):
+        change(run, {"loss": "smooth", "code": {"loss": 16 * digest}})
+    for run, revision in zip(write_variant(tmp_path, "muon"), (None, 2, 2), strict=True):
+        change(run, {"optimizer.type": "Muon"}, optimizer_revision=revision)
+    assert seeds(tmp_path) == {
+        "own, loss with code aaaaaaaa": [1, 2],
+        "own, loss with code bbbbbbbb": [3],
+        "muon, optimizer before its correction": [1],
+        "muon": [2, 3],
+    }
+    found = compare(tmp_path)
+    assert found.baseline.label == "muon" and any("were corrected" in each for each in found.warnings)
+    earlier = found["muon, optimizer before its correction"]
+    assert earlier.verdict == "not comparable: another version of the optimizer"
+
+
+def test_a_stored_validation_loss_that_is_the_users_own_gives_no_verdict(tmp_path):
+    write_variant(tmp_path, "fp32")
+    for file in (run / "config.json" for run in write_variant(tmp_path, "smooth", (0.29, 0.29, 0.29))):
+        edit(file, identity=json.loads(file.read_text())["identity"] | {"loss": "smooth"})
+    smooth = compare(tmp_path)["smooth"]
+    assert (smooth.verdict, smooth.gap) == ("no result: val_loss is not the cross-entropy", None)
+    assert smooth.variant.example.history.loss and not smooth.variant.example.history.val_loss
+
+
 def test_the_settings_group_runs_whatever_their_folders_are_called(tmp_path):
     for seed in (1, 2):
         write_run(tmp_path / f"try{seed}", seed=seed)
