@@ -55,6 +55,7 @@ def test_the_readme_repeats_rows_of_the_one_loss_table():
     assert [page for page in PAGES if losses(page)] == [
         "README.md",
         "docs/communication.md",
+        "docs/compare.md",
         "docs/recipes.md",
     ]
     assert losses("README.md") <= losses("docs/recipes.md")
