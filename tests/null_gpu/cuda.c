@@ -49,6 +49,8 @@ int cudaRuntimeGetVersion(int *version) { *version = CUDA_RELEASE; return 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 0, *greatest = -5; return 0; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = 1; return 0; }
 int cuCtxGetCurrent(void **context) { *context = (void *)8; return 0; }
+// NVRTC 13 would keep its results in the driver's cache, through a table of private functions.
+int cuGetExportTable(void **table, void *id) { return cudaErrorNotSupported; }
 int cudaStreamIsCapturing(void *stream, int *capturing) { *capturing = 0; return 0; }
 int cudaStreamCreateWithPriority(void **stream) { *stream = malloc(1); return 0; }
 int cudaGetDriverEntryPoint(char *name, void **function, long flags, int *status) {

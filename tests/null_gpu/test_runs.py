@@ -46,6 +46,7 @@ NATIVE = {"A100": {"int8"}, "H100": {"int8", "fp8", "fp8_delayed", "fp8_rowwise"
 COMPILED_IN_CI = [
     ("A100", "alone", "int8"),
     ("A100", "alone", "fp8"),  # emulated, with codes of a dtype that Triton refuses there
+    ("H100", "alone", "int8"),
     ("H100", "alone", "fp8"),
     ("H100", "alone", "savers"),
     ("H100", "tensor", "fp8_rowwise"),  # its padded products were once sent to NCCL with gaps in them

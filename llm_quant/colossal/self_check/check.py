@@ -116,7 +116,8 @@ class SelfCheck:
 
     def _judge(self, plain: _Pass, noise: Callable, fast: _Pass, paths: Collection[str]) -> Fault | None:
         """The first rank's fault. Rounding is measured only as often as it takes to explain a difference."""
-        found, noises = self._differences(plain, fast), []
+        found = self._differences(plain, fast)
+        noises: list[dict[str, agreement.Difference]] = []
         draws_anew = any(gather(self._draws_differ(plain, fast, paths)))
         packing = _packing_error(self._optimizer.activations.quantizer) if PACKING in paths else 0
         least = max(_LEAST_ERROR, *(2 * torch.finfo(shard.param.dtype).eps for shard in self._shards))
