@@ -181,9 +181,9 @@ def _update_working(batch: MicroBatch, stage: Stage) -> int:
     if batch.setup.config.optimizer.sample.widens_all_gradients:
         elements = stage.narrow_size + 2 * max(weight.size for weight in stage.weights)
         temporaries = FP32 * elements // (layout.data if layout.parallel.zero else 1)
-    if batch.setup.config.optimizer.sample.takes_matrices:  # their directions, before and after
+    if batch.setup.config.optimizer.sample.takes_matrices:  # their bf16 directions, which ZeRO also sends
         matrices = [each.size for each in stage.trained.elements() if each.is_block_matrix]
-        temporaries = 4 * sum(matrices) // (layout.data if layout.parallel.zero else 1)
+        temporaries = 4 * sum(matrices) // layout.data if layout.parallel.zero else 2 * sum(matrices)
     extra = _messages if layout.communication.gradients else _widened
     return max(3 * _bucket(batch, stage) + extra(batch, stage), temporaries)
 

@@ -45,7 +45,6 @@ FUSED = [
     ("mamba2", MAMBA_2, "in_proj", [64, 64, 8, 8, 4]),
     ("granitemoe", EXPERTS, ("input_linear", "gate_up_proj"), [48] * 4),
     ("llama4_text", dict(EXPERTS, intermediate_size_mlp=48), "gate_up_proj", [48] * 4),
-    ("gpt_oss", EXPERTS, "gate_up_proj", [48] * 4),
 ]
 
 
@@ -84,6 +83,18 @@ def test_the_parts_are_the_projections_that_transformers_computes_with(family, s
         relative_error(first, second) < 1e-6 < 1e-4 < relative_error(first, full)
         for first, second in itertools.combinations(without, 2)
     )
+
+
+@pytest.mark.skipif("gpt_oss" not in transformers.CONFIG_MAPPING, reason="needs a later transformers")
+@torch.no_grad()
+def test_gates_may_alternate_with_what_they_gate():
+    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**SMALL, **EXPERTS))
+    mlp, x = model.model.layers[0].mlp, torch.randn(1, 8, 32)
+    weight, found = mlp.experts.gate_up_proj, matrices_in(model)
+    assert mlp(x)[0].any() and mlp.experts.gate_up_proj_bias not in found
+    for gate in found[weight].views(weight)[:2]:
+        gate.zero_()
+    assert not mlp(x)[0].any() and weight.any()
 
 
 def moved(model, loss):
