@@ -1,7 +1,7 @@
 """What a model keeps for its backward pass: packed in a few bits if asked, and counted."""
 
 import contextlib
-import logging
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,26 +11,24 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from llm_quant.compat import autograd
-from llm_quant.compat.attention import is_from_unseen_attention, recomputing_attention
 from llm_quant.compat.autograd import Checked, Restore
 from llm_quant.compat.compiler import keeping_saved_tensors
 from llm_quant.compat.partitioner import packing_when_compiled
+from llm_quant.compat.recomputation import recomputing
+from llm_quant.compat.saving_nodes import SavingNodes, checkpoint_may_round
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.layers import saved
-
-logger = logging.getLogger(__name__)
 
 
 class _Kept:
     """It lives for as long as the backward pass needs `tensors`."""
 
     def __init__(self, tensors: list[torch.Tensor], restore: Restore) -> None:
-        self.tensors, self._restore = tensors, restore
+        self.tensors, self.restore = tensors, restore
 
     def __call__(self) -> torch.Tensor:
-        return self._restore()
+        return self.restore()
 
 
 class SavedActivations:
@@ -52,7 +50,7 @@ class SavedActivations:
         self._stack = contextlib.ExitStack()
         self._counts: list[int] | None = None
         self._head_shape: torch.Size | None = None  # while a head runs
-        self._has_warned = False
+        self._nodes = SavingNodes()
         self._drop_stale_compiled_code()
 
     def _drop_stale_compiled_code(self) -> None:
@@ -117,7 +115,7 @@ class SavedActivations:
             if self._are_reused:
                 stack.enter_context(keeping_saved_tensors())
             if self.quantizer is not None and not self._is_checkpointed:
-                stack.enter_context(recomputing_attention())
+                stack.enter_context(recomputing())
                 stack.enter_context(packing_when_compiled(self.quantizer, self._shapes))
             yield
 
@@ -131,6 +129,7 @@ class SavedActivations:
 
     def _leave(self, wrapper: nn.Module, inputs: Any, outputs: Any) -> None:
         self._stack.close()
+        self._nodes.finish(outputs)
         autograd.keep_gradient_hooks(self._model.parameters(), outputs)
         if self._counts is not None and torch.is_grad_enabled():
             storages = [tensor.untyped_storage() for kept in self._alive for tensor in kept.tensors]
@@ -142,14 +141,14 @@ class SavedActivations:
     def _keep(self, tensor: torch.Tensor) -> _Kept:
         if self.quantizer is None or not saved.is_worth_packing(tensor) or not autograd.is_activation(tensor):
             return self._as_it_is(tensor)
-        if is_from_unseen_attention(tensor) and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "Warning: the model has scaled_dot_product_attention under a name of its own, so packing "
-                "makes its gradients less exact. Call it as F.scaled_dot_product_attention."
-            )
-        kept = _Kept([], autograd.recomputation(tensor) or self._pack(self.quantizer, tensor))
-        autograd.note_packed(tensor, weakref.ref(kept))
+        if (may_round := checkpoint_may_round(tensor)) is None:
+            kept = self._as_it_is(tensor)
+            self._nodes.ask(tensor, functools.partial(self._pack, self.quantizer, tensor, kept))
+        elif may_round:
+            self._pack(self.quantizer, tensor, kept := self._as_it_is(tensor))
+        else:  # a view of Q or K would keep V's memory too
+            is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
+            kept = self._as_it_is(tensor.detach().clone() if is_part else tensor)
         return kept
 
     def _as_it_is(self, tensor: torch.Tensor) -> _Kept:
@@ -160,30 +159,30 @@ class SavedActivations:
             [checked.tensor] if is_counted and tensor.layout == torch.strided else [], checked.restore
         )
 
-    def _pack(self, quantizer: Quantizer, tensor: torch.Tensor) -> Restore:
+    def _pack(self, quantizer: Quantizer, tensor: torch.Tensor, kept: _Kept) -> None:
+        """From now on, `kept` holds the tensor in few bits, or holds nothing and computes it again."""
+        kept.tensors, kept.restore = (
+            [],
+            autograd.recomputation(tensor) or self._packed_once(quantizer, tensor),
+        )
+        autograd.note_packed(tensor, weakref.ref(kept))
+
+    def _packed_once(self, quantizer: Quantizer, tensor: torch.Tensor) -> Restore:
         order, back = saved.memory_order(tensor)
         in_order, dtype = tensor.detach().permute(order), tensor.dtype
         known = self._packed.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
         place, shape = autograd.place_in_storage(in_order), in_order.shape
         if (matrix := known.get(place)) is None:
-            parts = saved.pack(quantizer, in_order)
-            signs = saved.pack(saved.SIGNS, in_order.sign()) if autograd.is_rectified(tensor) else []
+            packed = saved.pack(quantizer, in_order)
+            signs = saved.pack(saved.SIGNS, in_order.sign()) if autograd.is_rectified(tensor) else None
 
             def unpack() -> torch.Tensor:
-                values = saved.unpack(parts, dtype)
-                return (
-                    values.maximum(saved.unpack(signs, dtype).mul_(torch.finfo(dtype).tiny))
-                    if signs
-                    else values
-                )
+                values = packed.unpack(dtype)
+                return values.maximum(signs.unpack(dtype).mul_(torch.finfo(dtype).tiny)) if signs else values
 
-            matrix = known[place] = self._counted(_tensors_of(parts + signs), unpack)
+            matrix = known[place] = self._counted(packed.tensors + (signs.tensors if signs else []), unpack)
         return lambda: matrix().view(shape).permute(back)
 
     def _counted(self, tensors: list[torch.Tensor], restore: Restore) -> _Kept:
         self._alive.add(kept := _Kept(tensors, restore))
         return kept
-
-
-def _tensors_of(parts: list[QuantizedTensor]) -> list[torch.Tensor]:
-    return [each for part in parts for each in part if isinstance(each, torch.Tensor)]

@@ -27,10 +27,9 @@ def _origin(tensor: torch.Tensor) -> Any:
 
 
 def is_activation(tensor: torch.Tensor) -> bool:
-    """Weights are not, nor what takes no gradient, such as masks. Nor are log-probabilities, whose
-    exponential the backward pass takes."""
+    """Weights are not, nor what takes no gradient, such as masks."""
     node = _origin(tensor)
-    return node is not None and not hasattr(node, "variable") and node.name() != "LogSoftmaxBackward0"
+    return node is not None and not hasattr(node, "variable")
 
 
 def is_rectified(tensor: torch.Tensor) -> bool:

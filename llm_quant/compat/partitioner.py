@@ -19,14 +19,20 @@ from torch._guards import detect_fake_mode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from llm_quant.compat.backward_graph import is_attention, is_rectified, needed_exactly, projections
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.fusion import fused_for_format
-from llm_quant.precision.layers.saved import SIGNS, is_worth_packing, memory_order, without_drawing
+from llm_quant.precision.layers.saved import (
+    SIGNS,
+    channel_scales,
+    is_worth_packing,
+    memory_order,
+    without_drawing,
+)
 
 _aten = torch.ops.aten
-_SAME_VALUES = (_aten.alias.default, _aten.view.default, torch.ops.prims.convert_element_type.default)
 _in_use: dict[str, Quantizer] = {}  # by its repr, which is what a cached graph holds
 
 
@@ -39,8 +45,8 @@ def _quantizer(key: str) -> Quantizer:
     return _in_use[key]
 
 
-def _parts(quantizer: Quantizer, matrix: torch.Tensor) -> list[torch.Tensor]:
-    packed = quantizer.quantize(matrix)
+def _parts(quantizer: Quantizer, matrix: torch.Tensor, channels: torch.Tensor) -> list[torch.Tensor]:
+    packed = quantizer.quantize(matrix / channels.float())
     return [
         each.contiguous() for each in (packed.codes, packed.scales, packed.tensor_scale) if each is not None
     ]
@@ -51,8 +57,9 @@ def _matrix(quantizer: Quantizer, parts: list[torch.Tensor], like: torch.Tensor)
     columns = like.shape[1]
     size = min(quantizer.block_size or columns, columns)
     shape = torch.Size((len(like), -(-columns // size), size))
-    packed = QuantizedTensor(parts[0], parts[1], quantizer.format, shape, columns, *parts[2:])
-    return packed.dequantize().to(like.dtype).contiguous()
+    channels, codes, scales, *rest = parts
+    packed = QuantizedTensor(codes, scales, quantizer.format, shape, columns, *rest)
+    return (packed.dequantize() * channels.float()).to(like.dtype).contiguous()
 
 
 def _fused(function: Callable, quantizer: Quantizer, columns: int) -> Callable:
@@ -65,14 +72,17 @@ def _fused(function: Callable, quantizer: Quantizer, columns: int) -> Callable:
     "llm_quant::pack_saved", mutates_args=(), schema="(Tensor tensor, str key) -> Tensor[]"
 )
 def _pack(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
-    quantizer, columns = _quantizer(key), tensor.shape[-1]
+    quantizer, matrix = _quantizer(key), tensor.reshape(-1, tensor.shape[-1]).detach()
+    channels = channel_scales(quantizer, matrix, is_compiled=True)
     with without_drawing(quantizer, tensor.device):
-        return _fused(_parts, quantizer, columns)(quantizer, tensor.reshape(-1, columns).detach())
+        return [channels, *_fused(_parts, quantizer, len(channels))(quantizer, matrix, channels)]
 
 
 @_pack.register_fake
 def _packed_like(tensor: torch.Tensor, key: str) -> list[torch.Tensor]:
-    return _parts(_quantizer(key), tensor.reshape(-1, tensor.shape[-1]))
+    quantizer, matrix = _quantizer(key), tensor.reshape(-1, tensor.shape[-1])
+    channels = channel_scales(quantizer, matrix)
+    return [channels, *_parts(quantizer, matrix, channels)]
 
 
 @torch.library.custom_op(
@@ -101,7 +111,10 @@ def packing_when_compiled(quantizer: Quantizer, weight_shapes: Collection[torch.
     def partition(joint: fx.GraphModule, inputs: Any, *rest: Any, **options: Any) -> Any:
         results = options["num_fwd_outputs"]
         activations = _activations(joint, results, weight_shapes)
+        _steer_cut(joint.graph, activations)
         forward, backward = cut(joint, inputs, *rest, **options)
+        activations -= needed_exactly(joint.graph, backward.graph)
+        _drop_marks(backward.graph)
         _pack_between(forward, backward, results, activations, repr(quantizer))
         return forward, backward
 
@@ -119,7 +132,7 @@ def packing_when_compiled(quantizer: Quantizer, weight_shapes: Collection[torch.
 
 
 def _activations(joint: fx.GraphModule, results: int, weight_shapes: Collection[torch.Size]) -> set[str]:
-    """The names of the nodes that may be packed. It also settles what a softmax or a ReLU keeps."""
+    """The names of the nodes that may be packed."""
     # The inputs come detached, but the graph returns a gradient or None for each.
     (output,) = joint.graph.find_nodes(op="output")
     gradients = tree_leaves(output.args)[results:]
@@ -131,25 +144,25 @@ def _activations(joint: fx.GraphModule, results: int, weight_shapes: Collection[
     for node in joint.graph.nodes:
         if node.target is _aten.embedding.default or found.intersection(node.all_input_nodes):
             found.add(node)
-    exact = set()
-    for node in found:
-        origin = getattr(node.meta.get("original_aten"), "__name__", "")
-        is_result = all(
-            user.meta.get("original_aten") is not node.meta.get("original_aten") for user in node.users
-        )
-        if origin.endswith("softmax.default") and is_result:
-            # From rounded logits and the exact normalizer, it would come out exponentially wrong.
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-            exact |= _with_copies(node) if "log" in origin else set()
-        elif node.target is _aten.relu.default:
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    return {node.name for node in found - exact}
+    return {node.name for node in found}
 
 
-def _with_copies(node: fx.Node) -> set[fx.Node]:
-    """And its exponential, which the backward pass takes."""
-    kinds = (*_SAME_VALUES, _aten.exp.default)
-    return {node}.union(*(_with_copies(user) for user in node.users if user.target in kinds))
+def _steer_cut(joint: fx.Graph, activations: set[str]) -> None:
+    """Tell the partitioner what to keep and what to compute again, where packing changes the best choice."""
+    for node in joint.nodes:
+        if node.target is _aten.relu.default and node.name in activations:  # its signs are packed with it
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+        elif node.target is _aten.randint.default:  # dropout's keys, which are small
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif is_attention(node) and node.meta.get("recompute"):  # Q and K would be kept exact
+            for each in projections(node, activations):
+                each.meta.update({key: node.meta[key] for key in ("recompute", "ac_graph_id")})
+
+
+def _drop_marks(backward: fx.Graph) -> None:
+    for node in backward.find_nodes(op="call_function", target=torch.ops.llm_quant.wgrad_operand.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        backward.erase_node(node)
 
 
 def _pack_between(
@@ -199,19 +212,13 @@ def _pack_one(
     with forward.inserting_before(after), backward.inserting_before(first_use):
         in_order = _call(forward, _aten.permute.default, node, order)
         unpacked = carry(in_order, key)
-        if _is_rectified(node):
+        if is_rectified(node):
             signs = carry(_call(forward, _aten.sign.default, in_order), repr(SIGNS))
             tiny = _call(backward, _aten.mul.Tensor, signs, torch.finfo(value.dtype).tiny)
             unpacked = _call(backward, _aten.maximum.default, unpacked, tiny)
         received.replace_all_uses_with(_call(backward, _aten.permute.default, unpacked, back))
     backward.erase_node(received)
     return sent
-
-
-def _is_rectified(node: fx.Node) -> bool:
-    while node.target in _SAME_VALUES:
-        node = node.all_input_nodes[0]
-    return node.target is _aten.relu.default
 
 
 def _call(graph: fx.Graph, target: Callable, *arguments: Any) -> fx.Node:

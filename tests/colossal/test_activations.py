@@ -153,7 +153,7 @@ def test_compiled_packing_is_the_plain_one_with_a_ragged_last_block_too(columns)
     with packing_when_compiled(quantizer, []):
         parts = torch.ops.llm_quant.pack_saved(x, repr(quantizer))
         unpacked = torch.ops.llm_quant.unpack_saved(parts, repr(quantizer), list(x.shape), x.dtype)
-    torch.testing.assert_close(unpacked, quantizer.quantize(x).dequantize())
+    torch.testing.assert_close(unpacked, saved.pack(quantizer, x).unpack(x.dtype))
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -185,7 +185,7 @@ def test_what_is_cheap_is_recomputed_and_what_is_saved_twice_is_packed_once(monk
     sizes, pack = [], saved.pack
     monkeypatch.setattr(saved, "pack", lambda how, tensor: sizes.append(tensor.numel()) or pack(how, tensor))
     one_pass(Own, "int8")
-    assert sum(sizes) == IDS.numel() * WIDTH * (2 * 10 + 1)
+    assert sum(sizes) == IDS.numel() * WIDTH * (2 * 8 + 1)  # Q and K stay exact
     sizes.clear()
 
     def drop_first_norms(model):
@@ -193,7 +193,7 @@ def test_what_is_cheap_is_recomputed_and_what_is_saved_twice_is_packed_once(monk
             block.norm1 = nn.Identity()
 
     one_pass(Own, "int8", prepare=drop_first_norms)
-    assert sum(sizes) == IDS.numel() * WIDTH * (2 * 10 + 1)  # three layers now save the block's input
+    assert sum(sizes) == IDS.numel() * WIDTH * (2 * 8 + 1)  # three layers now save the block's input
 
 
 def test_no_original_outlives_the_forward_pass_and_nothing_packed_the_backward_pass():
@@ -208,25 +208,6 @@ def test_no_original_outlives_the_forward_pass_and_nothing_packed_the_backward_p
     assert alive() == {torch.int8}
     optimizer.backward(loss)
     assert not alive()
-
-
-def test_attention_with_large_scores_stays_near():
-    def sharp():
-        model = Own()
-        for block in model.blocks:
-            block.q.bias.data += 4
-            block.k.bias.data += 4
-        return model
-
-    assert relative_error(one_pass(sharp, "int4")[1], one_pass(sharp, None)[1]) < 0.6
-
-
-def test_attention_that_escapes_recomputation_is_pointed_out(caplog):
-    one_pass(Own, "int8")
-    assert not caplog.messages
-    kernel = F.scaled_dot_product_attention
-    one_pass(lambda: Own(lambda *operands: kernel(*operands)), "int8")
-    assert ["F.scaled_dot_product_attention" in each for each in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("recipe", ["int8", "nvfp4"])

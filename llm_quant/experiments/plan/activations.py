@@ -76,14 +76,30 @@ class MicroBatch:
     def _block_packed(self) -> int:
         """The outputs of the norms and the activation are computed again, and so is fused attention."""
         spec, footprint = self.setup.spec, self._footprint
-        cut = self.shape.linear_widths - 4 * spec.hidden_size - spec.mlp_size
-        values = 2 * spec.hidden_size + cut // self._tensor
-        scores = self._scores() if footprint.attention in ("eager", "unfused") else 0
+        hidden, size = spec.hidden_size, spec.decoder_dtype.itemsize
+        cut, packed, exact = self.shape.linear_widths - 4 * hidden - spec.mlp_size, 2 * hidden, 0
+        if self._recomputes_projections:  # from their exact input, and compiled, attention's output too
+            cut -= hidden + 2 * hidden * spec.kv_heads // spec.num_heads
+            exact = hidden
+            if self._mode == "compiled":
+                cut, packed = cut - hidden, hidden
+        else:  # Q and K stay exact
+            cut, exact = cut - 2 * hidden, 2 * hidden // self._tensor
+        packed += cut // self._tensor
+        weights = 0
+        if footprint.attention in ("eager", "unfused"):  # the softmax stays exact, and its copies do not
+            weights = self._scores() * (FP32 if footprint.attention == "eager" else size)
+            is_copied = footprint.attention == "eager" and size < FP32
+            packed += self._scores() // self.tokens * (2 if footprint.attention_dropout else is_copied)
         is_redrawn = footprint.redraws_dropout and self.device_type == "cpu"
-        masks = 2 * spec.hidden_size * self.tokens if footprint.residual_dropout and not is_redrawn else 0
-        return (
-            self._packed(values + scores // self.tokens * (3 if footprint.attention_dropout else 1)) + masks
-        )
+        masks = 2 * hidden if footprint.residual_dropout and not is_redrawn else 0
+        return self._packed(packed) + self.tokens * (exact * size + masks) + weights
+
+    @property
+    def _recomputes_projections(self) -> bool:
+        """Whether packing keeps attention's input in place of Q, K and V."""
+        is_plain = self._mode == "compiled" and "decoder" not in self.shape.recipes
+        return self._footprint.attention == "chunked" or (self._footprint.attention == "sdpa" and is_plain)
 
     def block_kept(self) -> int:
         """Each linear layer's input and output, which between them are all that norms and attention keep."""

@@ -17,6 +17,7 @@ from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model, Weights
 from llm_quant.precision.formats.stochastic import seed_of
+from llm_quant.precision.layers import saved
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.dropout import Dropout
 from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear, RMSNorm
@@ -80,6 +81,11 @@ class Attention(nn.Module):
         self.dropout = Dropout(spec.dropout)
 
     def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
+        return self.dropout(self.dense(saved.recomputed(self.mix, x, rotation)))
+
+    @saved.bears_rounding()  # of no input: a softmax would amplify any error in Q and K
+    def mix(self, x: torch.Tensor, rotation: torch.Tensor | None) -> torch.Tensor:
+        """Project to queries, keys and values, and attend."""
         # As in titans, a key and its value lie beside the queries that use them, so ranks can share them out.
         sizes = [self.group_size * self.head_size, self.head_size, self.head_size]
         # Split in four dimensions: in five, a GPU would join the gradients in three launches.
@@ -94,7 +100,7 @@ class Attention(nn.Module):
                 each.unsqueeze(2).expand(-1, -1, self.group_size, -1, -1).flatten(1, 2) for each in (k, v)
             )
         x = self.attend(_scaled(q, self.query_scale), k, v, self.attention_dropout if self.training else 0.0)
-        return self.dropout(self.dense(x.transpose(1, 2).flatten(2)))
+        return x.transpose(1, 2).flatten(2)
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> torch.Tensor:
         return causal_attention(q, k, v, dropout)

@@ -4,11 +4,9 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import scaled_dot_product_attention  # by name, so packing does not wrap it again
 
 from llm_quant.precision.formats.dtypes import computable
-from llm_quant.precision.layers import saved
 from llm_quant.precision.layers.dropout import Mask
 
 # Up to this length, a CPU's fused kernel is the slower one in 16 bits, and the weights take little memory.
@@ -20,20 +18,13 @@ def causal_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout:
     q, k, v = computable(q), computable(k), computable(v)
     if q.device.type == "cpu" and holds_weights(q.dtype, q.shape[-2], dropout):
         keys = Mask.draw(q[..., :1].expand(*q.shape[:-1], k.shape[-2])) if dropout else (None, None)
-        operands = (q.contiguous(), k.contiguous(), v.contiguous(), dropout, *keys)
-        if saved.IS_PACKING:
-            return checkpoint(_attend, *operands, use_reentrant=False).to(dtype)
-        return _attend(*operands).to(dtype)
-    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True).to(dtype)
+        return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), dropout, *keys).to(dtype)
+    return scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True).to(dtype)
 
 
 def holds_weights(dtype: torch.dtype, length: int, dropout: float) -> bool:
     """Whether a CPU holds each head's length × length weights. It has no fused kernel with dropout."""
     return dropout > 0 or (dtype == torch.bfloat16 and length <= _SHORT)
-
-
-def _attend(*operands: Any) -> torch.Tensor:
-    return _Attention.apply(*operands)
 
 
 class _Attention(torch.autograd.Function):

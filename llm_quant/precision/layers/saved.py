@@ -5,14 +5,20 @@ Its innermost dimension in memory makes the rows of a matrix, along which the qu
 
 import contextlib
 import functools
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.format import E4M3, INT4, INT8, TERNARY
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.scaling import SMALLEST_SCALE
 from llm_quant.precision.formats.tensor import QuantizedTensor
+from llm_quant.precision.fusion import fused
 
 # Stored runs hold these by name, so a changed one needs a new name.
 BUILT_IN = {"int8": Quantizer(INT8, 64), "fp8": Quantizer(E4M3, 64), "int4": Quantizer(INT4, 32)}
@@ -22,6 +28,8 @@ IS_PACKING = False  # while it is, our layers keep only their inputs as they got
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NARROWEST = 8  # what is narrower is a statistic, such as a norm's mean, and must stay exact
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}  # values in fp32 at a time
+_SAMPLED_ROWS = 32
+_Function = TypeVar("_Function", bound=Callable)
 
 
 def parse_saved_activations(key: str, value: Any) -> Quantizer | None:
@@ -67,19 +75,80 @@ def without_drawing(quantizer: Quantizer, device: torch.device) -> contextlib.Ab
     return torch.random.fork_rng(devices, enabled=quantizer.rounding == "stochastic")
 
 
-def pack(quantizer: Quantizer, tensor: torch.Tensor) -> list[QuantizedTensor]:
-    """A few rows at a time, so that no fp32 copy of the whole ever exists."""
+def channel_scales(quantizer: Quantizer, matrix: torch.Tensor, is_compiled: bool = False) -> torch.Tensor:
+    """The columns are divided by these before rounding, so that a large channel does not drown its block."""
+    if quantizer == SIGNS:
+        return matrix.new_ones(matrix.shape[1], dtype=torch.bfloat16)
+    step = max(1, len(matrix) // _SAMPLED_ROWS)
+    sample = matrix[step - 1 :: step]  # not from row 0, since a text's first token is often huge
+    return (fused(_root_sizes) if is_compiled else _root_sizes)(sample)
+
+
+def _root_sizes(sample: torch.Tensor) -> torch.Tensor:
+    """The root shares the error between large and small channels. The floor is for rows not sampled."""
+    sizes = sample.float().abs().mean(0)
+    return (sizes / sizes.mean().clamp(min=SMALLEST_SCALE)).clamp(min=1 / 16).sqrt().bfloat16()
+
+
+class Packed(NamedTuple):
+    parts: list[QuantizedTensor]  # of a few rows each, so that no fp32 copy of the whole ever exists
+    channel_scales: torch.Tensor
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.channel_scales, *(each for part in self.parts for each in part if torch.is_tensor(each))]
+
+    def unpack(self, dtype: torch.dtype) -> torch.Tensor:
+        rows, scales = [part.blocks_shape[0] for part in self.parts], self.channel_scales.float()
+        matrix = scales.new_empty(sum(rows), len(scales), dtype=dtype)
+        for target, part in zip(matrix.split(rows), self.parts, strict=True):
+            torch.mul(part.dequantize(), scales, out=target)
+        return matrix
+
+
+def pack(quantizer: Quantizer, tensor: torch.Tensor) -> Packed:
     matrix = tensor.reshape(-1, tensor.shape[-1])
     spans_rows = quantizer.block == "tensor" or isinstance(quantizer.block, tuple)
     is_whole = spans_rows or quantizer.scale_format == "e4m3" or callable(quantizer.scaling)
     rows = len(matrix) if is_whole else max(1, _CHUNK[matrix.device.type] // matrix.shape[1])
+    scales = channel_scales(quantizer, matrix)
+    divisors = scales.float()
     with without_drawing(quantizer, matrix.device):
-        return [quantizer.quantize(part) for part in matrix.split(rows)]
+        return Packed([quantizer.quantize(part / divisors) for part in matrix.split(rows)], scales)
 
 
-def unpack(parts: list[QuantizedTensor], dtype: torch.dtype) -> torch.Tensor:
-    rows = [part.blocks_shape[0] for part in parts]
-    matrix = parts[0].codes.new_empty(sum(rows), parts[0].columns, dtype=dtype)
-    for target, part in zip(matrix.split(rows), parts, strict=True):
-        target.copy_(part.dequantize())
-    return matrix
+def packing() -> contextlib.AbstractContextManager:
+    return mock.patch.object(sys.modules[__name__], "IS_PACKING", True)
+
+
+def bears_rounding(*positions: int) -> Callable[[_Function], _Function]:
+    """Mark a function that is checkpointed: its inputs at these positions may be packed, and no others."""
+
+    def mark(function: _Function) -> _Function:
+        vars(function)["rounded_inputs"] = positions
+        return function
+
+    return mark
+
+
+def recomputed(function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
+    """Call `function`. While activations are packed, keep only its inputs, and go backward from those."""
+    if not IS_PACKING:
+        return function(*inputs)
+    if torch.compiler.is_compiling():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    contexts = (contextlib.nullcontext(), packing())  # both runs must save the same tensors
+    return checkpoint(function, *inputs, use_reentrant=False, context_fn=lambda: contexts)
+
+
+def wgrad_operand(x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """Tell compiled packing that a backward pass only multiplies `x` by `grad`, however it quantizes it."""
+    return torch.ops.llm_quant.wgrad_operand(x, grad) if IS_PACKING and torch.compiler.is_compiling() else x
+
+
+@torch.library.custom_op("llm_quant::wgrad_operand", mutates_args=())
+def _marked(x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    return x.clone()  # the partitioner takes it out of the graph
+
+
+_marked.register_fake(lambda x, grad: torch.empty_like(x))
