@@ -8,6 +8,7 @@ import torch
 
 from llm_quant.errors import InputError
 from llm_quant.precision import triton
+from llm_quant.precision.formats import moment_codes
 from llm_quant.precision.formats.stochastic import seed_of, store_stochastically
 from llm_quant.precision.optim import moments, one_pass
 from llm_quant.precision.optim.protocol import Optimizer
@@ -79,8 +80,10 @@ class Adam(Optimizer):
     def _is_adams(self, param: torch.Tensor) -> bool:
         return True
 
-    def _packing(self, size: int) -> moments.Packing | None:
-        return moments.PACKINGS[self.moment_bits] if self.moment_bits and size >= moments.MIN_SIZE else None
+    def _packing(self, size: int) -> moment_codes.Packing | None:
+        return (
+            moment_codes.PACKINGS[self.moment_bits] if self.moment_bits and size >= moments.MIN_SIZE else None
+        )
 
     @torch.no_grad()
     def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from llm_quant.errors import InputError
-from llm_quant.precision.layers.apply import is_transposed, weighted_modules
+from llm_quant.precision.anatomy import is_transposed, weighted_modules
 from llm_quant.precision.optim.splits import Split, split_of
 
 _NO_MATRIX = re.compile(r"bias|emb|(^|_)pos|^w[tp]e$|^A_log$")  # tables that multiply nothing, by their names

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from llm_quant.precision.formats import moment_codes
 from llm_quant.precision.formats.stochastic import PERIOD, as_integers, noise
 from llm_quant.precision.fusion import fused, fused_for_format
 from llm_quant.precision.optim import moments
@@ -91,12 +92,12 @@ def _step(
         _store(target, value, each)
 
 
-def _packed_step(packing: moments.Packing, numbers: torch.Tensor, *rest: torch.Tensor) -> Any:
+def _packed_step(packing: moment_codes.Packing, numbers: torch.Tensor, *rest: torch.Tensor) -> Any:
     weight, grad, bits, mean_bits, square_bits, *stored = rest
     assert weight.shape[1] == packing.block  # which makes it a constant of the kernel
-    value, mean, square = _exact(weight, grad, *moments.decode(packing, *stored), numbers)
+    value, mean, square = _exact(weight, grad, *moment_codes.decode(packing, *stored), numbers)
     _store(weight, value, bits)
-    return moments.encode(packing, mean, square, mean_bits, square_bits)
+    return moment_codes.encode(packing, mean, square, mean_bits, square_bits)
 
 
 def _store(target: torch.Tensor, value: torch.Tensor, bits: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from llm_quant.precision.layers.apply import is_transposed
+from llm_quant.precision.anatomy import is_transposed
 
 Split = tuple[int, ...]
 

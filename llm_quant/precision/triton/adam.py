@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from llm_quant.precision.optim.moments import phase
+from llm_quant.precision.formats.moment_codes import phase
 from llm_quant.precision.triton.moments import read_packed, write_packed
 from llm_quant.precision.triton.tensor_lists import BLOCK, locate, pointers, read, upload, write
 

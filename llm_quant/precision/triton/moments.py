@@ -1,4 +1,4 @@
-"""`optim.moments`' packing, inside Adam's kernel. `parts` points to the addresses of a `Packed`'s tensors.
+"""`moment_codes`' packing, inside Adam's kernel. `parts` points to the addresses of a `Packed`'s tensors.
 
 A program's `BLOCK` of values is made of groups that share their scales. The last group is filled up.
 """
@@ -6,11 +6,11 @@ A program's `BLOCK` of values is made of groups that share their scales. The las
 import triton
 import triton.language as tl
 
-from llm_quant.precision.optim import moments
+from llm_quant.precision.formats import moment_codes
 
-DEEPEST_SHARE = tl.constexpr(2**-moments.DEEPEST)
-TICKS = tl.constexpr(moments.TICKS)
-TINY = tl.constexpr(moments.TINY)
+DEEPEST_SHARE = tl.constexpr(2**-moment_codes.DEEPEST)
+TICKS = tl.constexpr(moment_codes.TICKS)
+TINY = tl.constexpr(moment_codes.TINY)
 
 
 @triton.jit

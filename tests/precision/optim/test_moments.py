@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from llm_quant.models import QuantGPT
 from llm_quant.precision import Adam
+from llm_quant.precision.formats import moment_codes
 from llm_quant.precision.optim import moments, one_pass, released
 from tests.precision.tools import on_each_device, relative_error
 
@@ -20,7 +21,7 @@ TEXT = topics["specialnames"].encode("ascii", "ignore").decode()
 
 
 def through_packing(mean, square, bits, step=0):
-    state = moments.zero_state(mean, moments.PACKINGS[bits])
+    state = moments.zero_state(mean, moment_codes.PACKINGS[bits])
     moments.write(moments.part_of(state, 0, len(mean)), mean, square, "key", step)
     return moments.read(moments.part_of(state, 0, len(mean)), len(mean))
 
@@ -213,7 +214,7 @@ def test_small_gradients_and_their_large_neighbours_move_alike(bits, factors, to
 
 @each_width
 def test_codes_are_stored_and_read_unchanged_in_the_planned_bytes(bits):
-    packing = moments.PACKINGS[bits]
+    packing = moment_codes.PACKINGS[bits]
     codes = torch.randint(-packing.largest - 1, packing.largest + 1, (2, 3, packing.block), dtype=torch.int8)
     size = 3 * packing.block - 1
     packed = moments.part_of(moments.zero_state(torch.zeros(size), packing), 0, size)

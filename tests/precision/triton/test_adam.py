@@ -6,6 +6,7 @@ import torch
 from llm_quant.colossal.norms import sum_of_squares
 from llm_quant.precision import Adam
 from llm_quant.precision import triton as our_kernels
+from llm_quant.precision.formats import moment_codes
 from llm_quant.precision.formats.format import FP16
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.diagnostics import measuring, summarize
@@ -99,7 +100,7 @@ def test_packed_moments_are_the_plain_ones_with_hashed_noise(bits, kind, device,
 
     def same_noises(key, step, size, device):
         first = seed_of(key.split("/")[1], 4)
-        mean = (hashed_noise(first, size)[1] + moments.phase(step)) % 2**16
+        mean = (hashed_noise(first, size)[1] + moment_codes.phase(step)) % 2**16
         square = hashed_noise(first + seed_of(f"0/{step}") % 2**31, size)[2]
         return mean.to(device, torch.int32), square.to(device, torch.int32)
 

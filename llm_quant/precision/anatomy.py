@@ -1,0 +1,28 @@
+"""Tell what each module of any model is, from its class and its name."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+_HEAD_NAMES = {"head", "lm_head", "embed_out"}
+# By name, since this package imports neither transformers nor ColossalAI. True: the weight is (in, out).
+OTHER_LINEARS = {"Conv1D": True, "VanillaLinear": False, "VanillaClassifier": False}
+
+
+def weighted_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
+    """The component, path and module of everything that holds parameters of its own."""
+    for name, module in model.named_modules():
+        if next(module.parameters(recurse=False), None) is None:
+            continue
+        if "Norm" in type(module).__name__:
+            yield "layernorm", name, module
+        elif isinstance(module, nn.Embedding):
+            yield "embed", name, module
+        else:
+            is_head = getattr(module, "is_head", False) or _HEAD_NAMES & set(name.split("."))
+            yield "head" if is_head else "decoder", name, module
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether a layer stores its weight as (in, out). A recipe rounds it as (out, in) all the same."""
+    return OTHER_LINEARS.get(type(module).__name__, False)
