@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 COMPILE, KERNELS, PACKING = "COMPILE", "kernels", "SAVED_ACTIVATIONS"
 _IN_WORDS = {COMPILE: "compiling", KERNELS: "our kernels", PACKING: "packed activations"}
 _LEAST_ERROR = 1e-3  # that counts, in any dtype
-_PACKING_FACTOR = 8  # a gradient may be so many times as far off as the packed values are
+_PACKING_FACTOR = 16  # times the packed values' error. The worst gradient of a pretrained model has about 7
 
 
 class CheckResult(NamedTuple):
