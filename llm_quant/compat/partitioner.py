@@ -173,7 +173,7 @@ def _pack_between(
     outputs = list(output.args[0][:results])
     for node in output.args[0][results:]:
         value = node.meta.get("val")
-        if node.name not in activations or not torch.is_tensor(value):
+        if node.name not in activations or not torch.is_tensor(value) or not value.is_floating_point():
             outputs.append(node)
         elif not all(isinstance(size, int) for size in value.shape):
             raise InputError("saved_activations needs fixed shapes. Compile with dynamic=False.")
