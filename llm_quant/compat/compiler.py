@@ -10,7 +10,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 
-_stopped = contextlib.ExitStack()  # holds `running_eagerly`, once compiling has been given up
+_stops: list[contextlib.AbstractContextManager] = []  # each an open `running_eagerly`
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def compiler_settings(device: torch.device) -> Iterator[None]:
     dynamo: Any = torch._dynamo.config
     autograd: Any = torch._functorch.config
     with contextlib.ExitStack() as stack:
-        stack.callback(_stopped.close)
+        stack.callback(_resume_compiling)
         # A block is smaller than DDP's graph splitting assumes.
         stack.enter_context(dynamo.patch(optimize_ddp=False))
         # Blocks with other recipes, and each stage of a schedule, need a compilation of their own.
@@ -46,9 +46,15 @@ def running_eagerly() -> contextlib.AbstractContextManager:
 
 def stop_compiling() -> None:
     """Runs eagerly from now on: until `compiler_settings` ends, or else for as long as the process lasts."""
-    _stopped.enter_context(running_eagerly())
+    _stops.append(running_eagerly())
+    _stops[-1].__enter__()
 
 
-def has_compiled() -> bool:
-    """Whether `torch.compile` has compiled anything in this process."""
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+def _resume_compiling() -> None:
+    while _stops:
+        _stops.pop().__exit__(None, None, None)
+
+
+def is_compiling_in_use() -> bool:
+    """Whether `torch.compile` has compiled anything in this process, and has not been stopped."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0 and not _stops

@@ -13,7 +13,7 @@ from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.self_check import agreement, plain_path
 from llm_quant.colossal.self_check.agreement import Fault, Sketches, percent
 from llm_quant.colossal.world import gather
-from llm_quant.compat.compiler import has_compiled, running_eagerly, stop_compiling
+from llm_quant.compat.compiler import is_compiling_in_use, running_eagerly, stop_compiling
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.apply import compute_dtype, layer_names, weighted_modules
@@ -64,7 +64,8 @@ class SelfCheck:
             if not isinstance(layer, Head | nn.Embedding)
         )
         in_use = {COMPILE: is_compiled, KERNELS: has_kernels, PACKING: self._optimizer.activations.are_packed}
-        return [path for path in in_use if any(each[path] for each in gather(in_use))]
+        by_rank = gather(in_use)
+        return [path for path in in_use if any(each[path] for each in by_rank)]
 
     def run(self, paths: list[str], is_quiet: bool = False) -> CheckResult:
         """Gives up each of `paths` that is at fault. Unless it `is_quiet`, it says that the rest agree."""
@@ -73,14 +74,14 @@ class SelfCheck:
             fast, plain = self._finite_passes(paths)
             if not all(gather(plain.sketches.are_finite)):
                 return CheckResult((), {}, None)
-            if COMPILE in paths and not any(gather(has_compiled())):
+            if COMPILE in paths and not any(gather(is_compiling_in_use())):
                 paths.remove(COMPILE)
             judge = functools.partial(self._judge, plain, functools.cache(self._noise_for(plain)))
             while paths and (fault := judge(fast, paths)):
                 suspects = (path for path in paths if path != COMPILE)  # which can be tried alone
                 culprit = next((each for each in suspects if judge(self._pass([each]), [each])), paths[0])
                 dropped[culprit] = f"With {_IN_WORDS[culprit]}, {fault}"
-                logger.warning(f"Self-check failed. {dropped[culprit]}. The run goes on without.")
+                logger.warning(f"Self-check failed. {dropped[culprit]}. That is now switched off.")
                 self._drop(culprit)
                 paths.remove(culprit)
                 fast = self._pass(paths) if paths else plain

@@ -93,11 +93,12 @@ def test_a_planted_miscompilation_is_named_and_the_loop_goes_on_by_the_plain_pat
     loop, plain = (Loop(model, compiled, quantization=dict(decoder=recipe)) for compiled in (True, False))
     result = loop.check()
     assert not result.passed and "the gradient of blocks.1.norm." in result.dropped["COMPILE"]
-    assert loop.said == [f"Self-check failed. {result.dropped['COMPILE']}. The run goes on without."]
+    assert loop.said == [f"Self-check failed. {result.dropped['COMPILE']}. That is now switched off."]
     for each in (loop, plain):
         torch.manual_seed(0)
         each.run_pass()
     assert_equal(gradients(loop.model), gradients(plain.model))
+    assert not loop.check().passed and not loop.said
 
 
 def test_packing_that_spoils_gradients_is_given_up(monkeypatch):
