@@ -1,13 +1,13 @@
 """Find the layers of any model, and put recipes on them."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from llm_quant.errors import InputError
+from llm_quant.precision.anatomy import OTHER_LINEARS, is_transposed, weighted_modules
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
 from llm_quant.precision.layers.fused import can_fuse
@@ -15,10 +15,6 @@ from llm_quant.precision.layers.history import AmaxHistory
 from llm_quant.precision.layers.matmuls import LayerState
 from llm_quant.precision.recipes.choices import Choice, Layer, choose_layers, parse_quantization
 from llm_quant.precision.recipes.recipe import Recipe
-
-_HEAD_NAMES = {"head", "lm_head", "embed_out"}
-# By name, since this package imports neither transformers nor ColossalAI. True: the weight is (in, out).
-_OTHER_LINEARS = {"Conv1D": True, "VanillaLinear": False, "VanillaClassifier": False}
 
 
 def layer_names(model: nn.Module) -> dict[str, str]:
@@ -32,30 +28,11 @@ def layer_names(model: nn.Module) -> dict[str, str]:
     return names
 
 
-def weighted_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """The component, path and module of everything that holds parameters of its own."""
-    for name, module in model.named_modules():
-        if next(module.parameters(recurse=False), None) is None:
-            continue
-        if "Norm" in type(module).__name__:
-            yield "layernorm", name, module
-        elif isinstance(module, nn.Embedding):
-            yield "embed", name, module
-        else:
-            is_head = getattr(module, "is_head", False) or _HEAD_NAMES & set(name.split("."))
-            yield "head" if is_head else "decoder", name, module
-
-
 def is_linear(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False  # nn.MultiheadAttention reads its weight and never calls it
     plain = type(module).forward is nn.Linear.forward
-    return plain or isinstance(module, layers.Linear) or type(module).__name__ in _OTHER_LINEARS
-
-
-def is_transposed(module: nn.Module) -> bool:
-    """Whether a layer stores its weight as (in, out). A recipe rounds it as (out, in) all the same."""
-    return _OTHER_LINEARS.get(type(module).__name__, False)
+    return plain or isinstance(module, layers.Linear) or type(module).__name__ in OTHER_LINEARS
 
 
 def is_embedding(module: nn.Module) -> bool:
