@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from llm_quant.colossal import Engine, QuantPlugin, Trainer, launch
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 __all__ = ["Engine", "QuantPlugin", "Trainer", "launch"]
 
 
