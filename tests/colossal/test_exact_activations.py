@@ -182,7 +182,8 @@ def test_large_biases_in_attention_cost_neither_the_gradients_nor_the_saving(nam
         return model
 
     error, share = compare(make, prepare, recipe)
-    assert 0 < error < (0.05 if recipe else 0.02) and share < 0.6
+    assert 0 < error < (0.05 if recipe else 0.02)
+    assert share < (0.7 if recipe else 0.4)  # a recipe already keeps its inputs in 8 bits
 
 
 def test_a_large_channel_does_not_drown_its_block():

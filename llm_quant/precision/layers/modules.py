@@ -58,7 +58,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, *parts = ctx.saved_tensors
-        kept = x = saved.wgrad_operand(x, grad)
+        x = saved.wgrad_operand(x, grad)
+        kept: Any = x
         if parts:
             codes, scales, tensor_scale, sizes = parts
             kept = QuantizedTensor(codes, scales, ctx.format, sizes.shape[:3], sizes.shape[3], tensor_scale)
