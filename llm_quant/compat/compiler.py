@@ -55,6 +55,20 @@ def _resume_compiling() -> None:
         _stops.pop().__exit__(None, None, None)
 
 
-def is_compiling_in_use() -> bool:
-    """Whether `torch.compile` has compiled anything in this process, and has not been stopped."""
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0 and not _stops
+@contextlib.contextmanager
+def noting_compiled_calls() -> Iterator[list[bool]]:
+    """The list gets a True for each call of something that `torch.compile` has wrapped, unless stopped."""
+    frames: Any = torch._dynamo.eval_frame
+    if not (hand_over := getattr(frames, "_maybe_set_eval_frame", None)):  # a later torch may rename it
+        yield [not _stops]
+        return
+    calls: list[bool] = []
+
+    def noting(callback: Any) -> Any:
+        calls.append(bool(callback) and not _stops)
+        return hand_over(callback)
+
+    # Dynamo would take it for part of the model, and try to compile it.
+    frames.skip_code(noting.__code__)
+    with mock.patch.object(frames, "_maybe_set_eval_frame", noting):
+        yield calls

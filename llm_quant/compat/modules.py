@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import nn
 
 from llm_quant.precision.layers import modules as ours
@@ -37,13 +36,3 @@ def share_contents(wrapper: nn.Module, wrapped: nn.Module) -> None:
     """Both have the same children from now on, so that parameters keep their names under the wrapper."""
     for registry in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(wrapper)[registry] = vars(wrapped)[registry]
-
-
-def stored_buffers(model: nn.Module) -> list[torch.Tensor]:
-    """The buffers that belong to its state, found without `state_dict`, which FSDP makes a collective."""
-    return [
-        buffer
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    ]

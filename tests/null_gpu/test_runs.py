@@ -88,7 +88,8 @@ def case(model, layout, precision, compiled):
 )
 def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, tmp_path):
     gpus = null_gpus(model, 1 if layout in ("alone", "accumulating") else 2)
-    settings = {**DROPOUT, **PRECISIONS[precision], **LAYOUTS[layout], "COMPILE": None if compiled else False}
+    dropout = {} if compiled and precision != "int8" else DROPOUT  # with which the self-check compiles twice
+    settings = {**dropout, **PRECISIONS[precision], **LAYOUTS[layout], "COMPILE": None if compiled else False}
     for steps in (2, 3):
         argv = arguments(tmp_path / "run", {**settings, "clip_grad_norm": 1, "MAX_STEPS": steps})
         assert gpus.call(run_command, argv) == [0] * gpus.ranks, gpus.output

@@ -152,5 +152,6 @@ def test_no_shipped_config_sets_it_off(config, tmp_path, capsys):
     torch.compiler.reset()
     train(tmp_path, {**settings, "zero": None, "EVAL_BATCHES": 1}, config=config)
     said = capsys.readouterr().out
-    assert "Self-check passed" in said or "COMPILE is not used" in said
-    assert "Self-check failed" not in said
+    if "only emulates" in " ".join(said.split()):
+        pytest.skip("this CPU cannot compile transformers' layers in bf16")
+    assert "Self-check passed for compiling" in said and "Self-check failed" not in said

@@ -21,6 +21,11 @@ _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 19}  # values in fp32 at a time
 _NOISE_FACTOR = 2  # a fast path may be this many times as far off as rounding puts the plain one
 _LOSS_NOISE = 0.1  # of a typical gradient's, at least: a single number may be close by chance
 _LARGEST_NORM_GAP = 0.5  # which catches a lost gradient even where noise is as large as the gradient
+# In multiples of the error that packing leaves on values without outliers. On pretrained models, a typical
+# gradient has up to 2 of it and the worst 7, which is up to 4 times the typical one's.
+_PACKED_LEAST, _PACKED_TYPICAL, _PACKED_WORST = 4, 8, 16
+_PACKED_SPREAD = 8  # the worst gradient's error over the typical one's
+_PACKED_CEILING = 0.9  # an unrelated gradient is further off
 
 
 class Sketches:
@@ -109,12 +114,11 @@ def find_fault(
 ) -> Fault | None:
     """The difference that rounding does not explain, and is nearest to where they all began.
 
-    `noises` are those of plain passes with other rounding errors. `least` is allowed in any case, and
-    `packing` comes on top for gradients.
+    `noises` are those of plain passes with other rounding errors. `least` is allowed in any case. `packing`
+    is the error of the packed activations, if there are any.
     """
-    typical = max(
-        (statistics.median(each.distance for each in noise.values()) for noise in noises), default=0
-    )
+    typical = max(map(_median, noises), default=0)
+    packing = _allowed_for_packing(packing, _median(found) - typical)
     faults = []
     for name, difference in found.items():
         own = [noise[name] for noise in noises if name in noise] or [Difference(0, 0)]
@@ -128,3 +132,14 @@ def find_fault(
     # An error spreads to the layers before its own, so of the worst ones, the last is named.
     worst = max((math.inf if math.isnan(each.distance) else each.distance for each in faults), default=0)
     return next((each for each in reversed(faults) if not each.distance < worst / 2), None)
+
+
+def _median(found: dict[str, Difference]) -> float:
+    return statistics.median(each.distance for each in found.values())
+
+
+def _allowed_for_packing(error: float, typical: float) -> float:
+    """Packing moves all gradients about alike. It explains neither one that stands out nor a large shift."""
+    if typical > _PACKED_TYPICAL * error:
+        return min(_PACKED_TYPICAL * error, _PACKED_CEILING)
+    return min(max(_PACKED_LEAST * error, _PACKED_SPREAD * typical), _PACKED_WORST * error, _PACKED_CEILING)

@@ -13,7 +13,7 @@ from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.self_check import agreement, plain_path
 from llm_quant.colossal.self_check.agreement import Fault, Sketches, percent
 from llm_quant.colossal.world import gather
-from llm_quant.compat.compiler import is_compiling_in_use, running_eagerly, stop_compiling
+from llm_quant.compat.compiler import noting_compiled_calls, running_eagerly, stop_compiling
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.apply import compute_dtype, layer_names, weighted_modules
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 COMPILE, KERNELS, PACKING = "COMPILE", "kernels", "SAVED_ACTIVATIONS"
 _IN_WORDS = {COMPILE: "compiling", KERNELS: "our kernels", PACKING: "packed activations"}
 _LEAST_ERROR = 1e-3  # that counts, in any dtype
-_PACKING_FACTOR = 16  # times the packed values' error. The worst gradient of a pretrained model has about 7
 
 
 class CheckResult(NamedTuple):
@@ -39,6 +38,7 @@ class CheckResult(NamedTuple):
 class _Pass(NamedTuple):
     sketches: Sketches
     random_state: torch.Tensor  # at its end
+    ran_compiled: bool
 
 
 class SelfCheck:
@@ -69,22 +69,21 @@ class SelfCheck:
 
     def run(self, paths: list[str], is_quiet: bool = False) -> CheckResult:
         """Gives up each of `paths` that is at fault. Unless it `is_quiet`, it says that the rest agree."""
-        paths, dropped = list(paths), {}
+        paths = list(paths)
+        dropped: dict[str, str] = {}
         with self._restoring_loss_scale():
             fast, plain = self._finite_passes(paths)
             if not all(gather(plain.sketches.are_finite)):
                 return CheckResult((), {}, None)
-            if COMPILE in paths and not any(gather(is_compiling_in_use())):
+            if COMPILE in paths and not any(gather(fast.ran_compiled)):
                 paths.remove(COMPILE)
-            judge = functools.partial(self._judge, plain, functools.cache(self._noise_for(plain)))
-            while paths and (fault := judge(fast, paths)):
-                suspects = (path for path in paths if path != COMPILE)  # which can be tried alone
-                culprit = next((each for each in suspects if judge(self._pass([each]), [each])), paths[0])
-                dropped[culprit] = f"With {_IN_WORDS[culprit]}, {fault}"
-                logger.warning(f"Self-check failed. {dropped[culprit]}. That is now switched off.")
-                self._drop(culprit)
-                paths.remove(culprit)
-                fast = self._pass(paths) if paths else plain
+            fast = self._drop_faulty(fast, plain, paths, dropped)
+            # Other masks move a gradient by half its size, which would hide all but the grossest fault.
+            has_dropout = bool(plain_path.dropout_rates(self._model))
+            if paths and any(gather(has_dropout and self._draws_differ(plain, fast, paths))):
+                with plain_path.without_dropout(self._model):
+                    fast, plain = self._finite_passes(paths)
+                    fast = self._drop_faulty(fast, plain, paths, dropped)
         loss_error, gradient_error = self._errors(plain.sketches, fast.sketches)
         if paths and not is_quiet:
             logger.warning(
@@ -92,6 +91,19 @@ class SelfCheck:
                 f"{percent(loss_error)} from the plain path's, and the gradient {percent(gradient_error)}."
             )
         return CheckResult(tuple(paths), dropped, gradient_error)
+
+    def _drop_faulty(self, fast: _Pass, plain: _Pass, paths: list[str], dropped: dict[str, str]) -> _Pass:
+        """Moves those at fault from `paths` to `dropped`. Returns a pass by the paths that remain."""
+        judge = functools.partial(self._judge, plain, functools.cache(self._noise_for(plain)))
+        while paths and (fault := judge(fast, paths)):
+            suspects = (path for path in paths if path != COMPILE)  # which can be tried alone
+            culprit = next((each for each in suspects if judge(self._pass([each]), [each])), paths[0])
+            dropped[culprit] = f"With {_IN_WORDS[culprit]}, {fault}"
+            logger.warning(f"Self-check failed. {dropped[culprit]}. That is now switched off.")
+            self._drop(culprit)
+            paths.remove(culprit)
+            fast = self._pass(paths) if paths else plain
+        return fast
 
     def _restoring_loss_scale(self) -> contextlib.AbstractContextManager:
         scaler = self._optimizer.scaler
@@ -123,7 +135,7 @@ class SelfCheck:
         packing = _packing_error(self._optimizer.activations.quantizer) if PACKING in paths else 0
         least = max(_LEAST_ERROR, *(2 * torch.finfo(shard.param.dtype).eps for shard in self._shards))
         while True:
-            own = agreement.find_fault(found, noises, least, _PACKING_FACTOR * packing)
+            own = agreement.find_fault(found, noises, least, packing)
             fault = next((each for each in reversed(gather(own)) if each), None)
             if fault is None or len(noises) == plain_path.NUDGES:
                 return fault
@@ -173,11 +185,11 @@ class SelfCheck:
             if COMPILE not in paths and PACKING not in paths:
                 stack.enter_context(plain_path.recomputing_blocks(self._model))
             stack.enter_context(plain_path.leaving_no_trace(self._model, self._device, seed))
-            with self._sketching(sketches):
+            with self._sketching(sketches), noting_compiled_calls() as compiled_calls:
                 loss = self._run_pass().item()
             sketches.finish(loss)
-            is_on_gpu = self._device.type == "cuda"
-            return _Pass(sketches, torch.cuda.get_rng_state() if is_on_gpu else torch.get_rng_state())
+            state = torch.cuda.get_rng_state() if self._device.type == "cuda" else torch.get_rng_state()
+            return _Pass(sketches, state, any(compiled_calls))
 
     @contextlib.contextmanager
     def _sketching(self, sketches: Sketches) -> Iterator[None]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from colossalai.legacy.context import random
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant.compat.autograd import keep_gradient_hooks
-from llm_quant.compat.modules import stored_buffers
 from llm_quant.precision.layers.apply import weighted_modules
 
 _KEYS = (0x6A09, 0x3B67, 0x510F)  # odd, for multiply-shift hashing
@@ -32,20 +32,32 @@ def setting(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def leaving_no_trace(model: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
     """The pass draws from `seed`. Afterwards, random streams, buffers and amaxes are as they were."""
-    states = (getattr(module, "quant_state", None) for module in model.modules())
-    amaxes = [state.history.seen for state in states if state and state.history]
-    kept = [(tensor, tensor.to("cpu", copy=True)) for tensor in (*amaxes, *stored_buffers(model))]
-    streams = random.get_states(copy=True)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(_rewind, random.get_states(copy=True))
+        for module in model.modules():
+            _restore_later(stack, module)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        try:
-            yield
-        finally:
-            _rewind(streams)
-            for tensor, copy in kept:
-                tensor.detach().copy_(copy)
+        yield
+
+
+def _restore_later(stack: contextlib.ExitStack, module: nn.Module) -> None:
+    """A buffer may be overwritten or replaced, and a number beside it may say what it holds."""
+    if buffers := dict(module.named_buffers(recurse=False)):
+        numbers = {name: value for name, value in vars(module).items() if isinstance(value, int | float)}
+        for name, value in (buffers | numbers).items():
+            stack.callback(setattr, module, name, value)
+    history = getattr(getattr(module, "quant_state", None), "history", None)
+    for tensor in (*buffers.values(), *([history.seen] if history else [])):
+        if tensor.dtype != torch.bool and not tensor.is_meta:  # masks are large, and stay as they are
+            stack.callback(_put_back, tensor.detach(), tensor.detach().to("cpu", copy=True))
+
+
+def _put_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
+    if not tensor.cpu().equal(copy):  # an expanded one could not be written to
+        tensor.copy_(copy)
 
 
 def _rewind(streams: dict[Any, torch.Tensor]) -> None:
@@ -76,7 +88,8 @@ def _checkpoint(forward: Callable, *arguments: Any, **options: Any) -> Any:
 
     def run(*arguments: Any) -> Any:
         _rewind(streams)
-        return forward(*arguments, **options)
+        # Copies, since a block may write to its input.
+        return forward(*tree_map_only(torch.Tensor, torch.clone, arguments), **options)
 
     outputs = checkpoint(run, *arguments, use_reentrant=False)
     if isinstance(block := getattr(forward, "__self__", None), nn.Module):
@@ -130,3 +143,21 @@ def _flip(x: torch.Tensor, key: int, bit: int) -> torch.Tensor:
     bits = flipped.view(torch.int32 if x.dtype == torch.float32 else torch.int16)
     bits.bitwise_xor_((bits * key).lt_(0).mul_(1 << bit))
     return flipped
+
+
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module that has a rate of dropout above 0, with the name under which it has it."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, float) and value and ("dropout" in name or isinstance(module, nn.Dropout))
+    ]
+
+
+@contextlib.contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module, name in dropout_rates(model):
+            stack.enter_context(setting([module], name, 0.0))
+        yield

@@ -85,10 +85,21 @@ def test_of_the_layers_that_an_error_has_reached_the_last_is_named():
     assert fault_of(plain, fast, plain).name == "blocks.1.dense.bias"
 
 
+@pytest.mark.parametrize("error", [0.006, 0.026, 0.1], ids=["int8", "fp8", "int4"])
+def test_packing_explains_what_pretrained_models_show_and_no_more(error):
+    plain = drawn()
+    typical, worst = noisy(plain, 2 * error), noisy(plain, 7 * error)
+    assert fault_of(plain, typical | {NAMES[0]: worst[NAMES[0]]}, plain, packing=error) is None
+    unrelated, scaled = {NAMES[0]: drawn()[NAMES[0]]}, {NAMES[0]: 0.55 * plain[NAMES[0]]}
+    assert fault_of(plain, typical | unrelated, plain, packing=error).name == NAMES[0]
+    assert fault_of(plain, noisy(plain, error / 4) | scaled, plain, packing=error).name == NAMES[0]
+    assert fault_of(plain, noisy(plain, 10 * error), plain, packing=error)
+
+
 def test_a_wrong_loss_is_a_fault_that_packing_does_not_excuse():
     plain = drawn()
-    assert fault_of(plain, noisy(plain, 0.1), plain, packing=0.2) is None
-    assert fault_of(plain, plain, plain, loss=2.1, packing=0.2).name == LOSS
+    assert fault_of(plain, noisy(plain, 0.1), plain, packing=0.1) is None
+    assert fault_of(plain, plain, plain, loss=2.1, packing=0.1).name == LOSS
 
 
 def test_a_gradient_that_is_only_rounding_is_judged_by_its_layer():

@@ -15,26 +15,33 @@ from tests.precision.tools import assert_equal, gradients
 
 
 class Block(nn.Module):
+    draws_more = False  # when compiled, so that its masks are other ones, as on a GPU
+
     def __init__(self, gain):
         super().__init__()
         self.up, self.norm, self.down = nn.Linear(32, 64), nn.BatchNorm1d(64), nn.Linear(64, 32)
-        self.gain = gain
+        self.gain, self.dropout = gain, nn.Dropout(0.2)
 
     def forward(self, x):
         wide = self.norm(self.up(x))
         if torch.compiler.is_compiling():  # the same values, and `gain` times the gradient
             wide = wide.detach() + self.gain * (wide - wide.detach())
-        return x + self.down(F.dropout(F.gelu(wide), 0.2))
+            if self.draws_more:
+                wide = wide + 0 * torch.rand(1)
+        return x + self.down(self.dropout(F.gelu(wide)))
 
 
 class Net(nn.Module):
     def __init__(self, gain=1.0):
         super().__init__()
         self.blocks, self.head = nn.ModuleList([Block(1.0), Block(gain), Block(1.0)]), nn.Linear(32, 16)
+        self.blocks.append(nn.ReLU(inplace=True))
+        self.register_buffer("drift", torch.zeros(()), persistent=False)
 
     def forward(self, x):
+        self.drift = self.drift + 0.1
         for block in self.blocks:
-            x = block(x)
+            x = block(x + self.drift)
         return F.cross_entropy(self.head(x).float(), torch.arange(len(x)) % 16)
 
 
@@ -98,6 +105,21 @@ def test_a_planted_miscompilation_is_named_and_the_loop_goes_on_by_the_plain_pat
         torch.manual_seed(0)
         each.run_pass()
     assert_equal(gradients(loop.model), gradients(plain.model))
+    assert not loop.check().passed and not loop.said
+
+
+@pytest.mark.parametrize("gain", [1.0, 1.05])
+def test_other_dropout_masks_neither_are_a_fault_nor_hide_one(gain, monkeypatch):
+    monkeypatch.setattr(Block, "draws_more", True)
+    loop = Loop(Net(gain), compiled=True)
+    result = loop.check()
+    assert bool(result.dropped) == (gain != 1) and result.gradient_error < 1e-5
+    assert loop.model.blocks[0].dropout.p == 0.2
+
+
+def test_a_model_that_is_not_compiled_is_not_said_to_be():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    loop = Loop(Net())
     assert not loop.check().passed and not loop.said
 
 
