@@ -27,7 +27,7 @@ from llm_quant.runs.stages import (
     earlier_hooks,
     earlier_stages,
     stages_with_trunks,
-    warn_of_corrected_optimizer,
+    warn_of_corrections,
 )
 from llm_quant.runs.upgrade import upgraded_records
 from logging_hooks.jsonl import format_row
@@ -132,4 +132,4 @@ class Trunk:
 
     def announce(self, now: Metadata) -> None:
         logger.warning(f"Branching from {self.folder.path} after step {self.step:,}.")
-        warn_of_corrected_optimizer(self.metadata, now, self.step)
+        warn_of_corrections(self.metadata, now, self.step)

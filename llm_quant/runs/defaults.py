@@ -16,6 +16,8 @@ DEFAULTS: dict[str, Any] = {
     "BRANCH_FROM": None,
     "optimizer.four_bit": False,
     "optimizer.revision": 1,
+    "SAVED_ACTIVATIONS.revision": 1,
+    "COMPILE.revision": 1,
     "earlier hooks": [],
     "SAVED_ACTIVATIONS": None,
     "STEP_IN_BACKWARD": False,

@@ -13,13 +13,7 @@ from typing import Any
 
 from llm_quant.runs.defaults import DEFAULTS, without_defaults
 from llm_quant.runs.folder import Metadata, section
-from llm_quant.runs.stages import (
-    OPTIMIZER_REVISION,
-    SHAPING_THE_LOSS,
-    differing_in,
-    optimizer_revision,
-    own_hooks,
-)
+from llm_quant.runs.stages import SHAPING_THE_LOSS, differing_in, own_hooks, revisions
 from logging_hooks.redaction import REDACTED
 
 Identity = dict[str, Any]
@@ -104,7 +98,7 @@ def variant_settings(metadata: Metadata) -> dict[str, Any]:
         "fp16": given.get("fp16"),
         "hooks": own_hooks(given),
         **{CODE_PREFIX + key: digest for key, digest in code.items() if digest},
-        OPTIMIZER_REVISION: optimizer_revision(metadata),
+        **revisions(metadata),
         EARLIER_HOOKS: metadata.get("earlier_hooks", []),
         HISTORY: differing_in(metadata["earlier_stages"], SHAPING_THE_LOSS),
     }

@@ -17,8 +17,8 @@ from llm_quant.runs.stages import (
     earlier_hooks,
     earlier_stages,
     has_other_hooks,
-    optimizer_revision,
-    warn_of_corrected_optimizer,
+    revisions,
+    warn_of_corrections,
 )
 from llm_quant.runs.state import has_all_steps
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata, upgraded_summary
@@ -137,7 +137,7 @@ class Resume:
             identity |= {key: value for key, value in earlier["identity"].items() if key == STARTING_WEIGHTS}
         now = self.now
         if self.step == self._schedule.steps:  # it only validates
-            now = now | {"optimizer_revision": optimizer_revision(earlier)}
+            now = now | {"revisions": revisions(earlier)}
         return now | {
             "identity": identity,
             "earlier_stages": earlier_stages(earlier, now, self.step),
@@ -159,7 +159,7 @@ class Resume:
             logger.warning(
                 f"The precision of communication changes from here on: it was {was}, and is {now}."
             )
-        warn_of_corrected_optimizer(self.earlier, self.now, self.step)
+        warn_of_corrections(self.earlier, self.now, self.step)
         if has_other_hooks(self.earlier, self.now):
             logger.warning("The hooks change from here on, so `compare` makes this run a variant of its own.")
         if has_own_val_loss(self.earlier):

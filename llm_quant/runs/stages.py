@@ -6,6 +6,7 @@ otherwise, each with its `last_step` and what was different then.
 
 import itertools
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,8 +19,12 @@ logger = logging.getLogger(__name__)
 
 Stage = dict[str, Any]
 
-OPTIMIZER_REVISION = "optimizer.revision"  # rises when an optimizer is corrected
-SHAPING_THE_LOSS = ("schedule", "TF32", "fp16", "communication", OPTIMIZER_REVISION)
+# A revision rises when a part is corrected, so that the same settings give other steps.
+OPTIMIZER_REVISION = "optimizer.revision"
+PACKING_REVISION = "SAVED_ACTIVATIONS.revision"
+COMPILING_REVISION = "COMPILE.revision"
+REVISIONS = (OPTIMIZER_REVISION, PACKING_REVISION, COMPILING_REVISION)
+SHAPING_THE_LOSS = ("schedule", "TF32", "fp16", "communication", *REVISIONS)
 SHAPING_THE_COST = (
     "layout",
     "devices",
@@ -32,13 +37,13 @@ SHAPING_THE_COST = (
 UNKNOWN = "unknown"
 
 
-def _conditions(metadata: Metadata) -> dict[str, Any]:
+def _conditions(metadata: Metadata, step: float = math.inf) -> dict[str, Any]:
     given, model = metadata["settings"], metadata["model"]
     return {
         "schedule": without_defaults(metadata["schedule"], "schedule."),
         "TF32": metadata.get("tf32", False),
         "fp16": given.get("fp16"),
-        OPTIMIZER_REVISION: optimizer_revision(metadata),
+        **revisions(metadata, step),
         "layout": without_defaults(metadata["layout"], "layout."),
         "communication": section(metadata, "layout").get("communication", {}),
         "devices": metadata["devices"],
@@ -49,19 +54,49 @@ def _conditions(metadata: Metadata) -> dict[str, Any]:
     }
 
 
-def optimizer_revision(metadata: Metadata) -> int:
-    return metadata.get("optimizer_revision", 1)
+def revisions(metadata: Metadata, step: float = math.inf) -> dict[str, int]:
+    """Returns those that did the steps up to `step`. Formats 1 and 2 get a 0 for each fault that they met."""
+    first = dict.fromkeys(REVISIONS, 1)
+    if "revisions" in metadata:
+        return first | metadata["revisions"]
+    faults = {PACKING_REVISION: _was_packed(metadata), COMPILING_REVISION: _lost_gradients(metadata, step)}
+    return first | {key: 0 for key in faults if faults[key]}
 
 
-def warn_of_corrected_optimizer(earlier: Metadata, now: Metadata, start: int) -> None:
-    """Says so if the steps up to `start` were done by an earlier revision of the optimizer."""
-    if optimizer_revision(earlier) == optimizer_revision(now):
-        return
-    logger.warning(
-        f"Steps 1 to {start:,} were done by an earlier version of {now['optimizer']['type']}, which has been "
-        "corrected since (see CHANGELOG.md). Further steps use the corrected one, and `compare` keeps this "
-        "run apart from new ones."
-    )
+def _was_packed(metadata: Metadata) -> bool:
+    own, trunks = section(metadata, "identity"), section(section(metadata, "branch"), "before")
+    return bool(own.get("SAVED_ACTIVATIONS") or trunks.get("SAVED_ACTIVATIONS"))
+
+
+def _lost_gradients(metadata: Metadata, step: float) -> bool:
+    """Under torch 2.11, a compiled layer with a recipe got zero gradients."""
+    if not str(section(metadata, "versions").get("torch")).startswith("2.11."):
+        return False
+    was_compiled = metadata.get("compile") or any(each.get("COMPILE") for each in metadata["earlier_stages"])
+    begun = (stage for stage in stages_with_trunks(metadata) if stage["first_step"] <= step)
+    return was_compiled and any(part["recipe"] for stage in begun for part in stage["precision"])
+
+
+def corrected_since(earlier: Metadata, optimizer: str, revision: int, step: float = math.inf) -> str:
+    """Names what has been corrected since the steps up to `step`, given today's optimizer."""
+    now = {
+        OPTIMIZER_REVISION: (optimizer, revision),
+        PACKING_REVISION: ("SAVED_ACTIVATIONS", 1),
+        COMPILING_REVISION: ("COMPILE", 1),
+    }
+    return " and ".join(now[key][0] for key, then in revisions(earlier, step).items() if then != now[key][1])
+
+
+def warn_of_corrections(earlier: Metadata, now: Metadata, start: int) -> None:
+    """Says so if the steps up to `start` were done by a part that has been corrected since."""
+    if parts := corrected_since(earlier, now["optimizer"]["type"], revisions(now)[OPTIMIZER_REVISION], start):
+        logger.warning(
+            f"Steps 1 to {start:,} were done by an earlier version of {parts}, which has been corrected "
+            "since (see CHANGELOG.md). Further steps use the corrected one, and `compare` keeps this run "
+            "apart from new ones."
+        )
+    if not revisions(earlier, start)[COMPILING_REVISION]:
+        logger.warning("Warning: the layers with a recipe got zero gradients in them. Train the run again.")
 
 
 def precision_stages(metadata: Metadata) -> list[Stage]:
@@ -97,7 +132,7 @@ def changed_conditions(earlier: Metadata, now: Metadata) -> list[str]:
     before, current = (
         {**_conditions(each), "EVAL_BATCHES": each.get("validation")} for each in (earlier, now)
     )
-    keys = [key for key in current if key not in ("schedule", "devices", OPTIMIZER_REVISION)]
+    keys = [key for key in current if key not in ("schedule", "devices", *REVISIONS)]
     changed = [key for key in keys if before[key] != current[key]]
     return [*changed, "hooks"] if has_other_hooks(earlier, now) else changed
 
@@ -132,7 +167,7 @@ def earlier_hooks(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:
 
 def earlier_stages(earlier: Metadata, now: Metadata, start: int) -> list[Stage]:
     """How steps 1 to `start` were done, for a run that goes on from there as `now` says."""
-    before, current = _conditions(earlier), _conditions(now)
+    before, current = _conditions(earlier, start), _conditions(now)
     schedule = Schedule(**now["schedule"])
     stages: list[Stage] = []
     first = 1

@@ -18,6 +18,7 @@ from llm_quant.precision.layers.describe import matmul_shares, uses_tf32
 from llm_quant.runs.folder import Metadata
 from llm_quant.runs.identity import Identity
 from llm_quant.runs.schedule import Schedule
+from llm_quant.runs.stages import OPTIMIZER_REVISION
 from llm_quant.training.check.identity import hooks_digest
 from llm_quant.training.check.run import Setup
 from llm_quant.training.check.savers import savers_in
@@ -70,7 +71,7 @@ def describe_run(setup: Setup, identity: Identity, schedule: Schedule, device: t
         **stages.pop(1),
         "later_precision": [{"first_step": step, **stage} for step, stage in stages.items()],
         "optimizer": redact({"type": config.optimizer.name, **config.optimizer.settings}),
-        "optimizer_revision": config.optimizer.revision,
+        "revisions": {OPTIMIZER_REVISION: config.optimizer.revision},
         "savers": savers_in(config),
         "seed": config.seed,
         "seq_length": config.seq_length,

@@ -21,7 +21,7 @@ from llm_quant.precision.recipes.storage import quantization_to_json
 from llm_quant.runs.folder import Metadata, RunFolder, new_folder
 from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_earlier
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import precision_stages, warn_of_corrected_optimizer
+from llm_quant.runs.stages import precision_stages, warn_of_corrections
 from llm_quant.runs.upgrade import migrate
 from llm_quant.signals import StopSignals
 from llm_quant.training.build.allocator import return_freed_memory
@@ -142,7 +142,7 @@ class Run:
                 logger.warning(
                     f"This run has already finished its {ended['steps']} steps. To go on, raise MAX_STEPS."
                 )
-                warn_of_corrected_optimizer(resume.earlier, metadata, ended["steps"])
+                warn_of_corrections(resume.earlier, metadata, ended["steps"])
                 self.report.ended(resume.earlier, summary, folder)
                 return summary
             metadata = resume.metadata()

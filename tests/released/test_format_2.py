@@ -111,6 +111,30 @@ def test_runs_before_across_and_after_the_correction_of_an_optimizer_are_three_v
     assert len(compare("muon_sweep", "muon", "new").results) == 3
 
 
+def restate(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_steps_under_the_earlier_packing_are_named_and_remembered(capsys):
+    packed = {"SAVED_ACTIVATIONS": "int8"}
+    assert not go_on("clean", BRANCH_FROM="stopped", **packed).config["earlier_stages"]
+    restate("stopped", identity=Folder(Path("stopped")).config["identity"] | packed)
+    for run in (go_on("other", BRANCH_FROM="stopped"), go_on("stopped", **packed)):
+        assert variant_settings(run.config)[HISTORY] == [{"last_step": 4, "SAVED_ACTIVATIONS.revision": 0}]
+    assert capsys.readouterr().out.count("1 to 4 were done by an earlier version of SAVED_ACTIVATIONS") == 2
+
+
+@pytest.mark.parametrize(("first_step", "is_valid"), [(4, False), (5, True)])
+def test_steps_with_zero_gradients_still_give_no_result_after_resuming(capsys, first_step, is_valid):
+    parts = [part | {"recipe": "int8"} for part in Folder(Path("stopped")).config["precision"]]
+    later = [{"first_step": first_step, "precision": parts}]
+    restate("stopped", compile=True, versions={"torch": "2.11.0"}, later_precision=later)
+    go_on("stopped")
+    assert ("zero gradients" in capsys.readouterr().out) != is_valid
+    assert (compare("stopped").baseline.val_loss is not None) == is_valid
+
+
 def test_a_finished_run_of_the_earlier_optimizer_stays_and_is_named_as_that(capsys):
     file = Path("muon_sweep/config-seed1/config.json")
     before = file.read_bytes()

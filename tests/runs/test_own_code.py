@@ -1,6 +1,7 @@
 """An edit to the user's own code makes another experiment, and nothing else does."""
 
 import itertools
+import json
 import re
 import sys
 import textwrap
@@ -234,6 +235,10 @@ def test_a_sweep_tells_values_of_a_constant_apart_and_refuses_an_edit(tmp_path, 
     configs[1].rename(configs[0])
     sweep(configs[0], tmp_path / "out", "--dry-run", code=2)
     assert "the code of loss" in capsys.readouterr().err
+    metadata = json.loads((file := tmp_path / "out/v0/config.json").read_text())
+    del metadata["identity"]["code"]  # which declares the edit harmless
+    file.write_text(json.dumps(metadata))
+    sweep(configs[0], tmp_path / "out", "--dry-run")
 
 
 def test_a_snapshot_has_the_digest_of_its_original(tmp_path):

@@ -11,6 +11,7 @@ from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS, Resul
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, UNKNOWN, VALIDATION, visible
 from llm_quant.experiments.compare.variants import describe_history, grouped
 from llm_quant.runs.identity import HISTORY
+from llm_quant.runs.stages import PACKING_REVISION
 
 _NAMED = 8
 _UNSTEADY = 1.5  # the fastest seed's speed over the slowest's
@@ -142,6 +143,11 @@ def _of_loss(result: Result, baseline: Result) -> Iterator[str]:
         yield (
             "Trained before Muon and the low-bit Adams were corrected (see CHANGELOG.md), so a new run would "
             "end at another loss"
+        )
+    if PACKING_REVISION in variant.settings:
+        yield (
+            "Trained before SAVED_ACTIVATIONS was corrected (see CHANGELOG.md), so its gradients may have "
+            "been far off"
         )
     if variant.example.has_own_loss:
         yield "Trained on a loss of its own, which the training curves show. Val. loss is the cross-entropy"

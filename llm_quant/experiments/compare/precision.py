@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_quant.runs.folder import Metadata, section
 from llm_quant.runs.identity import BRANCH, HISTORY
-from llm_quant.runs.stages import OPTIMIZER_REVISION, stages_with_trunks
+from llm_quant.runs.stages import COMPILING_REVISION, OPTIMIZER_REVISION, stages_with_trunks
 
 _DTYPES = ("fp32", "bf16/fp32", "fp16/fp32", "bf16", "fp16")  # the most precise first
 _FEW_BITS = {"ternary": 2, "e2m1": 4, "fp4": 4, "int4": 4, "4-bit": 4, "e2m3": 6, "e3m2": 6}
@@ -85,6 +85,11 @@ def has_outdated_optimizer(settings: dict[str, Any]) -> bool:
     kind = settings.get("optimizer.type")
     was_corrected = kind == "Muon" or (kind == "Adam" and bool(_moment_bits(settings)))
     return was_corrected and OPTIMIZER_REVISION not in settings
+
+
+def has_lost_gradients(settings: dict[str, Any]) -> bool:
+    """Returns whether any of its steps, or of its trunk's, gave a recipe's layers zero gradients."""
+    return any(COMPILING_REVISION in stage for stage in (settings, *settings[HISTORY]))
 
 
 def _has_16_bit_weights(settings: dict[str, Any]) -> bool:

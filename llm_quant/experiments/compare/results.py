@@ -13,7 +13,7 @@ from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKN
 from llm_quant.experiments.compare.scales import scale_of
 from llm_quant.experiments.compare.variants import Variant
 from llm_quant.runs.identity import HISTORY
-from llm_quant.runs.stages import OPTIMIZER_REVISION
+from llm_quant.runs.stages import OPTIMIZER_REVISION, PACKING_REVISION
 
 BASELINE, SAME, TOO_FEW = "baseline", "no measurable difference", "too few seeds to tell"
 IMPORTED = "not comparable: imported log"
@@ -26,6 +26,7 @@ _NOT_COMPARABLE = {
     "start": "other starting weights",
     "history": "changed in mid-run",
     "optimizer": "another version of the optimizer",
+    "earlier packing": "another version of SAVED_ACTIVATIONS",
     "packing": "stopped packing activations",
     "validation": "other validation text",
     "scale": "no baseline of its size and length",
@@ -166,6 +167,8 @@ def _unlike(variant: Variant, baseline: Variant) -> tuple[str, ...]:
         "start": ours["INIT_FROM"] != theirs["INIT_FROM"],
         "history": ours[HISTORY] != theirs[HISTORY],
         "optimizer": _predates(ours, theirs) or _predates(theirs, ours),
+        "earlier packing": all("SAVED_ACTIVATIONS" in each for each in (ours, theirs))
+        and ours.get(PACKING_REVISION) != theirs.get(PACKING_REVISION),
         "packing": variant is not baseline and "SAVED_ACTIVATIONS" in (*variant.dropped, *baseline.dropped),
         "validation": ours[VALIDATION] != theirs[VALIDATION],
         "tokens": variant.example.tokens != baseline.example.tokens,

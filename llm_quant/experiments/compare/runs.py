@@ -18,6 +18,7 @@ from llm_quant.experiments.compare.precision import (
     UNKNOWN_ROUNDINGS,
     Roundings,
     describe,
+    has_lost_gradients,
     recipe_share,
     roundings_of,
 )
@@ -202,7 +203,10 @@ def _read_run(path: Path, state: State) -> Run:
         except (KeyError, TypeError, AttributeError):
             run.state, run.problem = "damaged", "config.json cannot be read"
             return run
-        if state.summary:
+        if run.settings and has_lost_gradients(run.settings):
+            run.state = "invalid"
+            run.problem = "compiled under torch 2.11, where its recipe got zero gradients: train it again"
+        elif state.summary:
             _read_summary(run, upgraded_summary(folder, metadata, state.summary))
     return run
 

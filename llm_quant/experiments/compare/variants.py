@@ -13,7 +13,7 @@ from llm_quant.experiments.compare.precision import has_outdated_optimizer
 from llm_quant.experiments.compare.runs import Origin, Run, visible
 from llm_quant.runs.defaults import DEFAULTS
 from llm_quant.runs.identity import BRANCH, CODE_PREFIX, EARLIER_HOOKS, HISTORY, assume_code
-from llm_quant.runs.stages import OPTIMIZER_REVISION
+from llm_quant.runs.stages import OPTIMIZER_REVISION, REVISIONS
 
 T = TypeVar("T")
 _OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
@@ -164,12 +164,15 @@ def changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 def _describe(settings: dict[str, Any], keys: Iterable[str]) -> list[str]:
     shown = {key: (DEFAULTS | settings).get(key) for key in keys if settings and key not in _SAID_TWICE}
-    if not has_outdated_optimizer(settings):
-        shown.pop(OPTIMIZER_REVISION, None)
+    shown = {key: each for key, each in shown.items() if key not in REVISIONS or _predates(settings, key)}
     dtypes = {key: str(value) for key, value in settings.items() if key.endswith("_dtype")}
     if shown.keys() >= dtypes.keys() and len(set(dtypes.values())) == 1:
         shown = {"model.dtype" if key in dtypes else key: value for key, value in shown.items()}
     return [visible(_setting(key, value)) for key, value in shown.items()]
+
+
+def _predates(settings: dict[str, Any], revision: str) -> bool:
+    return has_outdated_optimizer(settings) if revision == OPTIMIZER_REVISION else revision in settings
 
 
 def describe_history(stages: Any) -> str:
@@ -199,8 +202,8 @@ def _setting(key: str, value: Any) -> str:
         return describe_history(value)
     if key == EARLIER_HOOKS:
         return describe_history(value) if value else "the same hooks throughout"
-    if key == OPTIMIZER_REVISION:
-        return "optimizer before its correction"
+    if key in REVISIONS:
+        return f"{key.removesuffix('.revision')} before its correction"
     if key.startswith(CODE_PREFIX):
         setting = key.removeprefix(CODE_PREFIX)
         return f"{setting} with code {str(value)[:8]}" if value else f"{setting} with no code on record"

@@ -23,7 +23,8 @@ from llm_quant.experiments.sweep.plan import make_plan
 from llm_quant.experiments.written import config_text
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.runs.folder import RunFolder
-from llm_quant.runs.stages import optimizer_revision
+from llm_quant.runs.stages import corrected_since
+from llm_quant.runs.state import read_state
 from llm_quant.training.check.run import Setup, check_run
 
 logger = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class Task:
         }
         self.state = State(self.out, asked)
         self._check_length()
-        self._check_optimizer()
+        self._check_corrections()
 
     @property
     def check_seeds(self) -> int:
@@ -127,15 +128,18 @@ class Task:
             raise InputError(f"{problem} Raise MAX_STEPS to at least {self.needed_steps}.")
         logger.warning(f"{problem} This search goes on, but will approve nothing.")
 
-    def _check_optimizer(self) -> None:
-        """A corrected optimizer's gain would pass for a recipe's, in the runs that are yet to train."""
-        stored = RunFolder(self.out / BRANCHES / self.candidate(BASELINE, SEEDS[0], {}).name).read_metadata()
+    def _check_corrections(self) -> None:
+        """A correction's gain would pass for a recipe's, in the runs that are yet to train."""
+        if (self.out / REPORT).exists():
+            return
         optimizer = self.setup.config.optimizer
-        if stored and optimizer_revision(stored) != optimizer.revision and not (self.out / REPORT).exists():
-            raise InputError(
-                f"The search in {self.out} began under an earlier version of {optimizer.name} (see "
-                "CHANGELOG.md), so new runs would not compare with its own. Choose another --out."
-            )
+        for file in (self.out / BRANCHES).glob("*/config.json"):
+            stored = read_state(RunFolder(file.parent)).metadata
+            if stored and (parts := corrected_since(stored, optimizer.name, optimizer.revision)):
+                raise InputError(
+                    f"The search in {self.out} began under an earlier version of {parts} (see "
+                    "CHANGELOG.md), so new runs would not compare with its own. Choose another --out."
+                )
 
     def _worth_trying(self, names: list[str]) -> list[str]:
         """The one that could save most comes first."""

@@ -20,7 +20,7 @@ from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.identity import CODE, Identity, edited_code, has_other_start, signature
 from llm_quant.runs.resume import read_earlier
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import optimizer_revision
+from llm_quant.runs.stages import corrected_since
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata
 from llm_quant.training.build.data import build_loaders, open_data
 from llm_quant.training.check.branch_from import open_branch_from
@@ -151,11 +151,11 @@ def _compare_with_steps_done(
     """Notes in the plan how the point's steps were done otherwise, beyond what its signature shows."""
     if has_own_val_loss(earlier):
         plan.unvalidated.add(name)
-    if optimizer_revision(earlier) != setup.config.optimizer.revision:
-        plan.unlike[name] = f"an earlier version of {setup.config.optimizer.name} (see CHANGELOG.md)"
+    if parts := corrected_since(earlier, setup.config.optimizer.name, setup.config.optimizer.revision):
+        plan.unlike[name] = f"an earlier version of {parts} (see CHANGELOG.md)"
     hooks, code = earlier.get("hooks_digest"), {CODE: code_digests(setup)}
     has_code = code[CODE] or hooks_digest(setup.config)
-    if CODE not in earlier["identity"] and has_code and (before := _setup_of_snapshot(name, manifest)):
+    if earlier["run_folder_format"] < 3 and has_code and (before := _setup_of_snapshot(name, manifest)):
         hooks = hooks_digest(before.config)
         if edited := edited_code({CODE: code_digests(before)}, code):
             raise InputError(

@@ -58,8 +58,8 @@ def test_edited_code_and_a_corrected_optimizer_are_named(tmp_path):
 
     for run, digest in zip(write_variant(tmp_path, "own"), "aab", strict=True):
         change(run, {"loss": "smooth", "code": {"loss": 16 * digest}})
-    for run, revision in zip(write_variant(tmp_path, "muon"), (None, 2, 2), strict=True):
-        change(run, {"optimizer.type": "Muon"}, optimizer_revision=revision)
+    for run, revision in zip(write_variant(tmp_path, "muon"), (1, 2, 2), strict=True):
+        change(run, {"optimizer.type": "Muon"}, revisions={"optimizer.revision": revision})
     assert seeds(tmp_path) == {
         "own, loss with code aaaaaaaa": [1, 2],
         "own, loss with code bbbbbbbb": [3],
@@ -70,6 +70,37 @@ def test_edited_code_and_a_corrected_optimizer_are_named(tmp_path):
     assert found.baseline.label == "muon" and any("were corrected" in each for each in found.warnings)
     earlier = found["muon, optimizer before its correction"]
     assert earlier.verdict == "not comparable: another version of the optimizer"
+
+
+def test_runs_of_the_earlier_packing_are_kept_apart(tmp_path):
+    write_variant(tmp_path, "fp32")
+    for run, revisions in zip(write_variant(tmp_path, "packed"), (None, {}, {}), strict=True):
+        identity = json.loads((run / "config.json").read_text())["identity"] | {"SAVED_ACTIVATIONS": "int8"}
+        edit(run / "config.json", identity=identity, revisions=revisions)
+    earlier = "packed, SAVED_ACTIVATIONS before its correction"
+    assert seeds(tmp_path) == {"fp32": [1, 2, 3], earlier: [1], "packed": [2, 3]}
+    found = compare(tmp_path, baseline="packed")
+    assert found[earlier].verdict == "not comparable: another version of SAVED_ACTIVATIONS"
+    assert any("before SAVED_ACTIVATIONS was corrected" in each for each in found.warnings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_valid"),
+    [
+        ({}, False),
+        ({"compile": False, "earlier_stages": [{"last_step": 3, "COMPILE": True}]}, False),
+        ({"compile": False}, True),
+        ({"versions": {"torch": "2.5.1"}}, True),
+        ({"run_folder_format": 3, "revisions": {}}, True),
+    ],
+)
+def test_a_recipe_that_got_zero_gradients_gives_no_verdict(tmp_path, changes, is_valid):
+    for run in (*write_variant(tmp_path, "fp32"), *write_variant(tmp_path, "int8", recipe="int8")):
+        edit(run / "config.json", **{"compile": True, "versions": {"torch": "2.11.0+cu128"}, **changes})
+    found = compare(tmp_path)
+    assert found.baseline.label == "fp32" and found.baseline.val_loss is not None
+    assert found["int8"].verdict == ("no measurable difference" if is_valid else "no result: invalid")
+    assert any("zero gradients" in each for each in found.warnings) != is_valid
 
 
 def test_a_stored_validation_loss_that_is_the_users_own_gives_no_verdict(tmp_path):
