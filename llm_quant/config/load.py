@@ -13,6 +13,7 @@ from llm_quant.config.overrides import Override
 from llm_quant.config.places import find_places, placed
 from llm_quant.config.schema import KEYS, RunConfig, read_config
 from llm_quant.config.source import Source, run_source
+from llm_quant.config.statements import behind
 from llm_quant.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
         parsed = [override.spelt_as_in(source.values) for override in parsed]
         source = run_source(path, parsed)
     defined, places = _settings(source), find_places(source)
-    own = [name for name in defined if name not in KEYS and name not in source.read]
+    for_code = behind({key for key in KEYS if _holds_code(defined.get(key))}, source.trees.values())
+    own = [name for name in defined if name not in {*KEYS, *source.read, *for_code}]
     try:
         for name in own:
             _refuse_misspelling(name, defined)
@@ -48,7 +50,7 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
     for override in parsed:
         if override.key in shadowed:
             raise InputError(f"--set {override.key} changes nothing: {shadowed[override.key]}.")
-        if override.name not in KEYS:
+        if override.name not in KEYS and override.name not in for_code & source.values.keys():
             _refuse_if_unread(override, source)
 
     # Steps winning over epochs is the usual way to shorten a run, and the run's length is printed.
@@ -58,11 +60,11 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
     if own:
         logger.warning(f"Recorded, but not read: {', '.join(own)}.")
     unset = [key for key in KEYS if key not in defined]
-    for name in sorted(source.read & defined.keys() - set(KEYS)):  # the file uses it, so it may be its own
+    for name in sorted(defined.keys() - {*KEYS, *own}):  # the file uses it, so it may be its own
         if name.lower() not in KEYS and (hint := did_you_mean(name, unset, cutoff=_MISSPELT)):
             logger.warning(f"Warning: {name} is not a setting, and only the file itself reads it.{hint}")
     base_files = tuple(file for file in source.files if file != path.resolve())
-    return dataclasses.replace(config, base_files=base_files, places=places)
+    return dataclasses.replace(config, base_files=base_files, places=places, source=source)
 
 
 def _settings(source: Source) -> dict[str, Any]:
@@ -76,6 +78,12 @@ def _settings(source: Source) -> dict[str, Any]:
         if override.name in KEYS and override.name not in defined:
             defined[override.name] = source.overridden(override.name, None)
     return defined
+
+
+def _holds_code(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_code, value.values() if isinstance(value, dict) else value))
+    return callable(value) or hasattr(value, "__dict__")
 
 
 def _refuse_misspelling(name: str, defined: dict[str, Any]) -> None:

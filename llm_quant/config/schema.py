@@ -12,6 +12,7 @@ from llm_quant.config.blend import read_data
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SECONDS, MOST_SEQUENCES, MOST_WORKERS
 from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.config.rates import Scheduler, read_decay, read_scheduler
+from llm_quant.config.source import Source
 from llm_quant.errors import InputError
 from llm_quant.precision.communication import Communication, parse_communication
 from llm_quant.precision.formats.quantizer import Quantizer
@@ -102,6 +103,7 @@ class RunConfig:
     values: dict[str, Any] = field(default_factory=dict)  # all that the file defines, as it wrote it
     notices: tuple[str, ...] = ()
     places: dict[str, str] = field(default_factory=dict, compare=False)  # each key's file and line
+    source: Source | None = field(default=None, compare=False, repr=False)
 
     def compiles_on(self, device_type: str) -> bool:
         """By default on a GPU, which an uncompiled step leaves waiting for Python."""

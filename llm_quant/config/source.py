@@ -58,12 +58,10 @@ class _Namespace(dict):
         return super().__getitem__(name)
 
 
-def config_tree(function: FunctionType) -> ast.Module | None:
-    """Return the config file that defined `function`, as it was when it ran, or None if no config did."""
+def config_source(function: FunctionType) -> Source | None:
+    """Return the config that defined `function`, or None if no config did."""
     names = function.__globals__
-    if not isinstance(names, _Namespace):
-        return None
-    return names._source.trees.get(Path(function.__code__.co_filename))
+    return names._source if isinstance(names, _Namespace) else None
 
 
 def run_source(path: Path, overrides: Sequence[Override]) -> Source:

@@ -115,6 +115,7 @@ def test_a_recipe_defined_in_the_file(load):
         ("", ["MAX_STEPS"], "expected KEY=VALUE"),
         ("", ["BATCH_SISE=2"], "Did you mean BATCH_SIZE?"),
         ("VOCAB_SIZE = 5", ["VOCAB_SIZE=6"], "changes nothing: the run does not read it"),
+        ("S = 5\ndef unused(): return S", ["S=6"], "changes nothing: the run does not read it"),
         ("MAX_STEPS = 5", ["NUM_EPOCHS=2"], "changes nothing: MAX_STEPS wins"),
         ("optimizer = dict(lr=0.1)", ["LEARNING_RATE=0.2"], "optimizer.lr has a value of its own"),
     ],
@@ -123,6 +124,20 @@ def test_mistakes_are_named(load, more, overrides, message):
     with pytest.raises(InputError) as refusal:
         load(more, *overrides)
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def loss(x, y): return S",
+        "_T = S\ndef f(): return _T\nloss = lambda x, y: f()",
+        "def make(a): return lambda x, y: a\nloss = make(S)",
+        "class A:\n def __call__(self, x, y): return S\nloss = A()",
+    ],
+)
+def test_a_constant_that_only_the_loss_reads_can_be_set(load, code):
+    config = load(f"S = 0.1\n{code}", "S=0.2")
+    assert config.loss(0, 0) == 0.2 and not config.notices
 
 
 def test_what_is_not_used_is_said(load):

@@ -23,6 +23,13 @@ from colossalai.legacy.core import global_context as gpc
 from colossalai.legacy.trainer.hooks import BaseHook
 """
 HELPER = "WEIGHT = <1|2>\nUNREAD = 0\ndef helper(x): return x * WEIGHT"
+ON_DEVICE = "DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'\nloss = lambda x, y: W\n"
+SAVED = "FILE = Path(__file__).with_name('w.pt')\ntorch.save(torch.tensor(<1|2>), FILE)\n"
+KEEPER = """
+class A:
+    def __init__(self, a, b=0): self.both = [a, b]
+    def __call__(self, x, y): pass
+"""
 
 # In each, <a|b> stands for a before the edit and for b after it. A pair is a config and a module beside it.
 EDITS = {
@@ -66,6 +73,21 @@ EDITS = {
     "one of two lambdas": "_a, loss = (lambda x, y: 3), (lambda x, y: <1|2>)",
     "code without a file": "exec('def loss(x, y): return x <+|-> y')",
     "what the seed is multiplied by": "SEED = 1\nA = SEED * <1|2>\ndef loss(x, y): return A",
+    "an element on the device": ON_DEVICE + "W = torch.ones(4, device=DEVICE)\nW[2] = <0.1|50>",
+    "a file on the device": ON_DEVICE + SAVED + "W = torch.load(FILE, weights_only=True).to(DEVICE)",
+    "a helper's file on the device": ON_DEVICE
+    + SAVED
+    + "def f(): return torch.load(FILE, weights_only=True)\nW = f().to(DEVICE)",
+    "a file beside the seed": KEEPER
+    + SAVED
+    + "SEED = 1\nloss = A(torch.load(FILE, weights_only=True), SEED)",
+    "a change in a loop": ON_DEVICE + "W = [torch.randn(4)]\nfor each in W: each *= <1|2>",
+    "a later product": ON_DEVICE + "W = len(DEVICE)\nW *= <1|2>",
+    "a condition": ON_DEVICE + "W = len(DEVICE)\nif <True|False>: W = 3",
+    "a draw that is changed in place": ON_DEVICE + "W = torch.randn(4)\nW.mul_(<1|2>)",
+    "an argument beside the seed": KEEPER + "SEED, B = 1, <1|2>\nloss = A(f'{SEED}', B)",
+    "an attribute that is set later": KEEPER + "loss = A(time.time())\nloss.b = <1|2>",
+    "a function in such an object's place": KEEPER + "loss = A(time.time())\ndef loss(x, y): return <1|2>",
     "a file beside it": ("from .helpers import helper\ndef loss(x, y): return helper(x)", HELPER),
     "a module": ("import package.helpers\ndef loss(x, y): return package.helpers.helper(x)", HELPER),
     "a late import": ("def loss(x, y):\n from package.helpers import helper\n return helper(x)", HELPER),
@@ -88,6 +110,12 @@ NO_EDITS = {
             def __init__(self): self.began = time.perf_counter()
             def __call__(self, x, y): return START
         loss = A()""",
+    "the seed as an argument": KEEPER + "SEED = <1|2>\nloss = A(f'dump-{SEED}.txt', SEED)",
+    "the folder as an argument": KEEPER
+    + "LOG_PATH = f'{time.time()}'\nloss = dict(type=A, a=LOG_PATH + '.txt')",
+    "an object that a function calls": KEEPER + "B = A(time.time())\ndef loss(x, y): return B(x, y)",
+    "the seed in a closure": "SEED = <1|2>\ndef make(a): return lambda x, y: a\nloss = make(SEED)",
+    "another use of a draw": ON_DEVICE + "W = torch.randn(4)\n_OTHER = W * <1|2>\nprint(W, <1|2>)",
     "a secret": f"API_KEY = '{SECRET}<1|2>'\nAUTH = ('me', 'p<1|2>')\ndef loss(x, y): return API_KEY, AUTH",
     "a secret in the code": "def loss(x, y): return dict(password='<abc|xyz>', url='https://a:<b|c>@host/')",
 }
@@ -110,7 +138,7 @@ def digest_of(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", [*sys.path])
             config = load_config(write_config(folder, IMPORTS + version(text, which)))
-            digest = code_digest(config.loss, config)
+            digest = code_digest(config.loss, config, "loss")
         for name in ("package", "package.helpers"):
             sys.modules.pop(name, None)
         return digest
@@ -126,6 +154,12 @@ def test_an_edit_changes_the_digest(digest_of, case):
 @pytest.mark.parametrize("case", NO_EDITS.values(), ids=NO_EDITS)
 def test_what_is_no_edit_does_not(digest_of, case):
     assert digest_of(case, 0) == digest_of(case, 1)
+
+
+def test_an_override_counts_for_a_variable_that_its_statements_stand_for(tmp_path):
+    file = write_config(tmp_path, IMPORTS + "A = time.time()\ndef loss(x, y): return A")
+    first, second = (load_config(file, [f"A={value}"]) for value in (1, 2))
+    assert code_digest(first.loss, first) != code_digest(second.loss, second)
 
 
 def test_what_cannot_be_inspected_is_named_and_stops_no_run(digest_of, caplog):
@@ -226,6 +260,23 @@ def test_a_run_whose_hook_was_mended_goes_on_as_a_variant_of_its_own(tmp_path, c
     assert len(compare(tmp_path / "runs").results) == 3
 
 
+def test_hooks_that_are_given_the_seed_and_the_folder_make_one_variant(tmp_path):
+    (tmp_path / "paths.py").write_text("import time\n_START = time.time()\n")
+    text = """
+        from .paths import _START
+        from logging_hooks import JsonlHook
+        SEED, LOG_PATH = 0, f"log-{_START}"
+        class Dump(BaseHook):
+            def __init__(self, *paths): self.priority, self.paths = 5, paths
+        hooks = [JsonlHook(Path(__file__).with_name("<a|b>.jsonl"))]
+        hooks.append(Dump(f"dump-{SEED}.txt", LOG_PATH + ".txt", _START))"""
+    for seed in (0, 1, 1):
+        config = config_with(tmp_path, text, seed)
+        train(tmp_path / f"runs/seed{seed}", {"MAX_STEPS": 1, "SEED": seed}, config=config)
+    (result,) = compare(tmp_path / "runs").results
+    assert result.variant.losses.keys() == {0, 1}
+
+
 def test_a_sweep_tells_values_of_a_constant_apart_and_refuses_an_edit(tmp_path, capsys):
     configs = [config_with(tmp_path, LOSS, which).rename(tmp_path / f"v{which}.py") for which in (0, 1)]
     manifest = sweep(configs, tmp_path / "out", "--dry-run")
@@ -241,13 +292,14 @@ def test_a_sweep_tells_values_of_a_constant_apart_and_refuses_an_edit(tmp_path, 
     sweep(configs[0], tmp_path / "out", "--dry-run")
 
 
-def test_a_snapshot_has_the_digest_of_its_original(tmp_path):
-    text = (
-        f"HERE = Path(__file__).parent\ndef loss(x, y): return HERE, dict(token='{SECRET}', pin_secret=1234)"
-    )
+@pytest.mark.parametrize(
+    "loss", ["def loss(x, y): return {}", KEEPER + "loss = A(time.time(), lambda: [{}])"]
+)
+def test_a_snapshot_has_the_digest_of_its_original(tmp_path, loss):
+    text = "HERE = Path(__file__).parent\n" + loss.format(f"HERE, dict(token='{SECRET}', pin_secret=1234)")
     original = load_config(config_with(tmp_path, text, 0))
     snapshot = config_of(sweep(original.path, tmp_path / "out", "--dry-run"), "own")
-    assert code_digest(snapshot.loss, snapshot) == code_digest(original.loss, original)
+    assert code_digest(snapshot.loss, snapshot, "loss") == code_digest(original.loss, original, "loss")
     assert not files_with(SECRET, tmp_path / "out")
 
 

@@ -66,7 +66,11 @@ def code_digests(setup: Setup) -> dict[str, str]:
         "quantization_schedule": [*_callables_in(config.quantization_schedule)],
         "SAVED_ACTIVATIONS": [*_callables_in(config.saved_activations)],
     }
-    return {key: code_digest(values, config) for key, values in code.items() if values}
+    return {
+        key: code_digest(values, config, key if key == "loss" else "")
+        for key, values in code.items()
+        if values
+    }
 
 
 def _callables_in(value: Any) -> Iterator[Any]:
@@ -82,7 +86,7 @@ def _callables_in(value: Any) -> Iterator[Any]:
 def hooks_digest(config: RunConfig) -> str | None:
     """This digest is no part of the identity, since a hook that has crashed a run must be open to repair."""
     hooks = [hook for hook in read_hooks(config) if not is_our_hook(hook)]
-    return code_digest(hooks, config) if hooks else None
+    return code_digest(hooks, config, "hooks") if hooks else None
 
 
 def _saved_activations(quantizer: Quantizer | None) -> Any:

@@ -16,7 +16,7 @@ import numbers
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -34,6 +34,7 @@ from llm_quant.training.check.own_code.objects import (
     members_of,
     state_of,
 )
+from llm_quant.training.check.own_code.variables import Variables, reads_file
 from logging_hooks.redaction import REDACTED, is_secret
 from logging_hooks.redaction.names import names_secret
 from logging_hooks.redaction.text import hide
@@ -43,16 +44,31 @@ logger = logging.getLogger(__name__)
 
 _NAMESPACES = (ModuleType, SimpleNamespace, argparse.Namespace)
 _PRINTABLE = (torch.dtype, range, slice, re.Pattern)
-_DATA = (numbers.Number, str, os.PathLike, torch.Tensor, np.ndarray)
 _OF_ONE_RUN = re.compile(r"_?(seed|SEED|LOG_PATH|__file__)")  # a variant's runs differ in these
 
 
-def code_digest(value: Any, config: RunConfig) -> str:
-    return _hash(json.dumps(_Describer(config).describe(value), sort_keys=True).encode())
+def code_digest(value: Any, config: RunConfig, variable: str = "") -> str:
+    """`variable` is the one that holds the value in the config's file."""
+    describer, variables = _Describer(config), Variables.of(config.source) if config.source else Variables({})
+    if variable in variables.varying and not _is_definition(config.values.get(variable)):
+        described = describer.varying(variable, value, variables)
+    else:
+        described = describer.describe(value)
+    return _hash_json(described)
+
+
+def _is_definition(value: Any) -> bool:
+    """Says whether the value is code alone, which holds no argument of a call."""
+    is_plain_function = isinstance(value, FunctionType) and not value.__closure__
+    return is_plain_function or isinstance(value, type | ModuleType)
 
 
 def _hash(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _hash_json(described: Any) -> str:
+    return _hash(json.dumps(described, sort_keys=True).encode())
 
 
 class _Describer:
@@ -143,7 +159,7 @@ class _Describer:
 
     def _function(self, function: FunctionType) -> Any:
         code, nodes = function.__code__, syntax.definitions(function)
-        self._note_home(function)
+        self._note_home(function.__globals__)
         positional = code.co_varnames[: code.co_argcount]
         defaults = zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False)
         used = syntax.global_names(code)
@@ -152,7 +168,11 @@ class _Describer:
             with contextlib.suppress(ValueError):  # not assigned yet
                 names[key] = cell.cell_contents
         if nodes:
-            body = [self._code(node, function, names | _imported(node, function)) for node in nodes]
+            variables, file = Variables.seen_by(function), function.__globals__
+            body = [
+                self._code(node, names | _imported(node, function), file, variables, code.co_freevars)
+                for node in nodes
+            ]
         else:  # `exec` made it, so there is only the bytecode of this version of Python
             body = [
                 code.co_code.hex(),
@@ -162,36 +182,50 @@ class _Describer:
             ]
         return [body, self._items([*defaults, *(function.__kwdefaults__ or {}).items()])]
 
-    def _code(self, node: ast.AST, function: FunctionType, names: dict[str, Any]) -> Any:
-        """Describes a part of the function's file, and what that reads of `names`."""
-        read, varying = {}, syntax.circumstantial(syntax.module_tree(function))
+    def _code(
+        self,
+        node: ast.AST,
+        names: dict[str, Any],
+        file: dict[str, Any],
+        variables: Variables,
+        enclosed: Container[str] = (),
+    ) -> Any:
+        """Describes a part of the file with the globals `file`, and what that reads of `names`."""
+        read = {}
         for root, *keys in syntax.references(node):
             if root not in names:
                 continue
-            self._note_home(function)
-            is_variable = root not in function.__code__.co_freevars and not _OF_ONE_RUN.fullmatch(root)
-            if root in varying and is_variable and isinstance(names[root], _DATA):
-                read[root] = self._assigned(varying[root], function)
+            self._note_home(file)
+            path, value = _follow(names[root], root, keys)
+            is_variable = path == [root] and root not in enclosed and not _OF_ONE_RUN.fullmatch(root)
+            if is_variable and root in variables.varying and not _is_definition(value):
+                read[root] = self.varying(root, value, variables)
             elif names[root] is gpc:  # its `config` will hold the file's values
                 used = syntax.words(node) & self._config.values.keys() if keys[:1] == ["config"] else ()
                 read.update(
                     {f"gpc.{key}": self.describe(self._config.values[key], key) for key in sorted(used)}
                 )
             else:
-                path, value = _follow(names[root], root, keys)
                 read[".".join(path)] = self.describe(value, next(filter(is_secret, path), path[-1]))
         return [syntax.canonical(node), read]
 
-    def _note_home(self, function: FunctionType) -> None:
+    def _note_home(self, file: dict[str, Any]) -> None:
         """A snapshot's __file__ is its original's."""
-        self._home = Path(function.__globals__.get("__file__", self._config.path)).absolute().parent
+        self._home = Path(file.get("__file__", self._config.path)).absolute().parent
 
-    def _assigned(self, expressions: list[ast.expr], function: FunctionType) -> Any:
-        if id(expressions) not in self._seen:
-            self._seen[id(expressions)] = expressions, "itself"
-            described = [self._code(each, function, dict(function.__globals__)) for each in expressions]
-            self._seen[id(expressions)] = expressions, described
-        return self._seen[id(expressions)][1]
+    def varying(self, name: str, value: Any, variables: Variables) -> Any:
+        """Describes how the variable came about. Its value counts too if it was read from a file."""
+        statements = variables.varying[name]
+        if id(statements) not in self._seen:
+            self._seen[id(statements)] = statements, "itself"
+            files = [(node, dict(variables.files[tree])) for node, tree in statements]
+            described = [
+                [self._code(node, file, file, variables) for node, file in files],
+                self._items((each.key, each.value) for each in variables.overrides if each.name == name),
+                any(reads_file(node) for node, _ in statements) and self.describe(value, name),
+            ]
+            self._seen[id(statements)] = statements, _hash_json(described)
+        return self._seen[id(statements)][1]
 
 
 def _follow(value: Any, root: str, keys: list[Any]) -> tuple[list[str], Any]:

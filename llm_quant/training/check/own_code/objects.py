@@ -17,6 +17,7 @@ from colossalai.legacy.trainer.hooks import BaseHook
 
 from llm_quant.config import source
 from llm_quant.training.check.own_code import syntax
+from llm_quant.training.check.own_code.variables import Variables
 
 _LIBRARIES = {"llm_quant", "logging_hooks", "torch", "colossalai", "titans", "transformers", "numpy"}
 _WRAPPING = ("__func__", "__wrapped__", "fget", "func", "args", "keywords")
@@ -94,9 +95,9 @@ def _is_setting(value: Any) -> bool:
 def _without_bookkeeping(attributes: dict[str, Any], methods: Collection[FunctionType]) -> dict[str, Any]:
     """A private attribute counts only if the user's methods name it. One set from the clock does not."""
     named = {word for method in methods for node in syntax.definitions(method) for word in syntax.words(node)}
-    varying = {name for method in methods for name in syntax.circumstantial(syntax.module_tree(method))}
+    varying = {name for method in methods for name in Variables.seen_by(method).varying_attributes}
     return {
         key: each
         for key, each in attributes.items()
-        if f".{key}" not in varying and (key[0] != "_" or re.sub(r"^_\w+?(?=__)", "", key) in named)
+        if key not in varying and (key[0] != "_" or re.sub(r"^_\w+?(?=__)", "", key) in named)
     }

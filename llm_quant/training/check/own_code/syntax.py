@@ -6,10 +6,11 @@ import functools
 import linecache
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from llm_quant.config.source import config_tree
+from llm_quant.config.source import config_source
 from logging_hooks.redaction import redact_source
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -21,16 +22,12 @@ _SECRET = "__secret__"
 _FETCHED_SECRET = re.compile(
     r"(int\(|bytes\.fromhex\()?__import__\(.os.\)\.environ\[.LLM_QUANT_SECRET_\d+.\](?(1)\))"
 )
-# What differs between the starts, ranks and seeds of one experiment.
-_CIRCUMSTANCE = re.compile(
-    r"SEED|LOG_PATH|(LOCAL_)?RANK|SLURM_\w+|(time|perf_counter|monotonic|process_time)(_ns)?|now|utcnow|today"
-    r"|strftime|getpid|gethostname|getcwd|cwd|uuid\d|mk[ds]temp|get_rank|is_available|rand(n|int|perm|om)?"
-)
 
 
 def module_tree(function: FunctionType) -> ast.Module:
     """Returns the file that defines `function`. It is empty for one that `exec` made."""
-    return config_tree(function) or _parse("".join(linecache.getlines(function.__code__.co_filename)))
+    source, file = config_source(function), function.__code__.co_filename
+    return (source and source.trees.get(Path(file))) or _parse("".join(linecache.getlines(file)))
 
 
 _parse = functools.lru_cache(maxsize=16)(ast.parse)
@@ -119,42 +116,3 @@ def words(node: ast.AST) -> set[str]:
     """Returns the names, attributes and texts in the code."""
     found = (getattr(each, field, None) for each in ast.walk(node) for field in ("id", "attr", "value"))
     return {each for each in found if isinstance(each, str)}
-
-
-@functools.lru_cache(maxsize=16)
-def circumstantial(tree: ast.Module) -> dict[str, list[ast.expr]]:
-    """Finds the variables and `.attributes` that a file sets from the clock, the rank, the seed or chance.
-
-    Their values say nothing about the experiment, so the expressions assigned to them stand for them.
-    """
-    assigned: dict[str, list[ast.expr]] = {}
-    for name, value in _assignments(tree, is_global=True):
-        assigned.setdefault(name, []).append(value)
-    used = {name: set().union(*map(_names_used, values)) for name, values in assigned.items()}
-    found = {name for name in used if any(map(_CIRCUMSTANCE.fullmatch, used[name]))}
-    while more := {name for name in used.keys() - found if used[name] & found}:
-        found |= more
-    return {name: assigned[name] for name in found}
-
-
-def _names_used(node: ast.AST) -> set[str]:
-    """A text counts only as the name of an environment variable."""
-    texts = {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
-    return {word for word in words(node) if word not in texts or word.isupper()}
-
-
-def _assignments(node: ast.AST, is_global: bool) -> Iterator[tuple[str, ast.expr]]:
-    """Yields those to a file's variables, and those in a constructor that use none of its arguments."""
-    if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
-        for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
-            if isinstance(target, ast.Name) and is_global:
-                yield target.id, node.value
-            elif isinstance(target, ast.Attribute):
-                yield f".{target.attr}", node.value
-    elif isinstance(node, ast.FunctionDef) and node.name == "__init__":
-        arguments = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)} - {"self"}
-        found = (each for statement in node.body for each in _assignments(statement, False))
-        yield from ((name, value) for name, value in found if not words(value) & arguments)
-    elif not isinstance(node, Definition):
-        for child in ast.iter_child_nodes(node):
-            yield from _assignments(child, is_global and not isinstance(node, ast.ClassDef))
