@@ -88,14 +88,16 @@ def _multiplies(module: nn.Module, name: str, param: torch.Tensor) -> bool:
 def _unnamed_head(modules: dict[str, nn.Module]) -> list[nn.Module]:
     """Outside the list of blocks, take the last layer that scores a vocabulary, or else the last of all."""
     tables = {path: module for path, module in modules.items() if isinstance(module, nn.Embedding)}
-    lists = tuple(f"{path}." for path, module in modules.items() if isinstance(module, nn.ModuleList))
+    lists = tuple(
+        f"{path}.".lstrip(".") for path, module in modules.items() if isinstance(module, nn.ModuleList)
+    )
     layers = {
         path: module
         for path, module in modules.items()
         if isinstance(module, nn.Linear) and not path.startswith(lists)
     }
     if not tables:
-        return []
+        return [*list(layers.values())[-1:]]
     first_path, first_table = next(iter(tables.items()))
     scoring = [layer for layer in layers.values() if layer.out_features == first_table.num_embeddings]
     outer = [layer for path, layer in layers.items() if path.count(".") <= first_path.count(".")]

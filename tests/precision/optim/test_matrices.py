@@ -149,6 +149,12 @@ def test_in_a_loop_of_ones_own_it_takes_the_blocks_matrices_and_no_other(given):
     }
 
 
+@pytest.mark.parametrize(("kind", "count"), [(nn.Sequential, 1), (lambda *each: nn.ModuleList(each), 2)])
+def test_a_model_without_an_embedding_has_a_head_too_unless_it_is_a_list_of_blocks(kind, count):
+    model = kind(nn.Linear(8, 16), nn.Linear(16, 4))
+    assert set(Muon(model.parameters()).matrices) == {layer.weight for layer in list(model)[:count]}
+
+
 def test_a_group_that_is_added_later_is_treated_alike():
     model = Own()
     optimizer = Muon(model.layers[0].parameters())
