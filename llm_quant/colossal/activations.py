@@ -12,10 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from llm_quant.compat import autograd
 from llm_quant.compat.autograd import Checked, Restore
+from llm_quant.compat.checkpointed import blocks_of, checkpoint_may_round
 from llm_quant.compat.compiler import keeping_saved_tensors
 from llm_quant.compat.partitioner import packing_when_compiled
 from llm_quant.compat.recomputation import recomputing
-from llm_quant.compat.saving_nodes import SavingNodes, checkpoint_may_round
+from llm_quant.compat.saving_nodes import SavingNodes
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers import saved
@@ -40,6 +41,7 @@ class SavedActivations:
         """They `are_reused` if a step may go backward twice."""
         self._model, self.quantizer, self._are_reused = model, quantizer, are_reused
         self._shapes = {param.shape for param in model.parameters()}
+        self._blocks = blocks_of(model)
         # A checkpointed block keeps only its input. What it recomputes is soon used, and stays exact.
         self._is_checkpointed = getattr(getattr(model, "spec", None), "checkpoint", False) or getattr(
             model, "is_gradient_checkpointing", False
@@ -141,7 +143,7 @@ class SavedActivations:
     def _keep(self, tensor: torch.Tensor) -> _Kept:
         if self.quantizer is None or not saved.is_worth_packing(tensor) or not autograd.is_activation(tensor):
             return self._as_it_is(tensor)
-        if (may_round := checkpoint_may_round(tensor)) is None:
+        if (may_round := checkpoint_may_round(tensor, self._blocks)) is None:
             kept = self._as_it_is(tensor)
             self._nodes.ask(tensor, functools.partial(self._pack, self.quantizer, tensor, kept))
         elif may_round:

@@ -34,10 +34,12 @@ def _recomputed_attention(
 
 @functools.cache  # compiled code would take a new function for a change
 def _recomputed_gelu(forward: Callable) -> Callable:
+    marked = saved.bears_rounding(1)(functools.partial(forward))
+
     def recomputed(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():  # the compiler does so by itself
             return forward(module, x)
-        return checkpoint(forward, module, x, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(marked, module, x, use_reentrant=False, preserve_rng_state=False)
 
     return recomputed
 

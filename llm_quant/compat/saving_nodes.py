@@ -5,7 +5,6 @@ later one, which takes a layer or two. Only nodes that are known to bear roundin
 """
 
 import re
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -107,15 +106,3 @@ def _amplified(node: Any, is_amplified: bool) -> list[Any]:
     if is_amplified or (_STEEP.fullmatch(name) and not _is_smooth(node)):
         return earlier
     return earlier[1:] if name.startswith("DivBackward") else []
-
-
-def checkpoint_may_round(tensor: torch.Tensor) -> bool | None:
-    """From a hook for saved tensors: None, unless `checkpoint` is saving an input, which no node shows."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_checkpoint_without_reentrant_generator":
-            positions = getattr(frame.f_locals["fn"], "rounded_inputs", None)
-            if positions is None:
-                return True
-            is_own = [each is tensor for each in frame.f_locals["args"]]
-            return any(is_own) and all(index in positions for index, own in enumerate(is_own) if own)
-    return None

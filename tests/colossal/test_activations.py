@@ -1,6 +1,7 @@
 """`saved_activations`, on our model, on transformers' and on someone's own."""
 
 import contextlib
+import functools
 import gc
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from colossalai.booster import Booster
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant import QuantPlugin, launch
@@ -50,15 +52,15 @@ def by_hand(q, k, v):
 
 
 class Own(nn.Module):
-    def __init__(self, attend=by_kernel, is_checkpointed=False):
+    def __init__(self, attend=by_kernel, call=lambda block, x: block(x)):
         super().__init__()
         self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
-        self.blocks, self.is_checkpointed = nn.ModuleList(Block(attend) for _ in range(2)), is_checkpointed
+        self.blocks, self.call = nn.ModuleList(Block(attend) for _ in range(2)), call
 
     def forward(self, ids, labels):
         x = self.embed(ids)
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if self.is_checkpointed else block(x)
+            x = self.call(block, x)
         return F.cross_entropy(self.head(x).flatten(0, 1).float(), labels.flatten())
 
 
@@ -69,6 +71,9 @@ MODELS = {
     "ours, ReLU": lambda: QuantGPT(**{**SIZES, "dtype": "fp32"}, activation="relu"),
     "gpt2": lambda: TransformersLM(dict(model_type="gpt2"), **SIZES),
     "llama": lambda: TransformersLM(dict(model_type="llama", intermediate_size=256), **SIZES),
+    "llama, checkpointed": lambda: TransformersLM(
+        dict(model_type="llama", intermediate_size=256), **SIZES, checkpoint=True
+    ),
     "own": lambda: Own().bfloat16(),
     "own, by hand": lambda: Own(by_hand),  # torch 2.5 cannot compile a bf16 softmax for a CPU
 }
@@ -227,8 +232,17 @@ def test_an_output_that_was_overwritten_is_not_made_again():
     assert relative_error(packed, exact) < 0.02
 
 
-def test_a_models_own_checkpoints_get_their_inputs_packed():
-    exact, packed = (one_pass(lambda: Own(is_checkpointed=True), each) for each in (None, "int8"))
+CHECKPOINTS = {
+    "block": lambda block, x: checkpoint(block, x, use_reentrant=False),
+    "its forward": lambda block, x: checkpoint(block.forward, x, use_reentrant=False),
+    "partial": lambda block, x: checkpoint(functools.partial(block.__call__), x, use_reentrant=False),
+    "wrapper": lambda block, x: checkpoint_wrapper(block)(x),
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_models_own_checkpointed_blocks_get_their_inputs_packed(name):
+    exact, packed = (one_pass(lambda: Own(call=CHECKPOINTS[name]), each) for each in (None, "int8"))
     assert 0 < relative_error(packed[1], exact[1]) < 0.02 and packed[2] < 0.4 * exact[2]
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks import packed_gradients as pretrained
 from llm_quant import QuantPlugin, launch
@@ -138,6 +139,14 @@ def test_what_cannot_go_backward_from_rounded_values_stays_exact(name, prepare):
     make = functools.partial(Own, lambda a, b, c: FRAGILE[name](a))
     exact, packed = (gradients(make, each, prepare)[0][0] for each in (None, "int8"))
     assert relative_error(packed, exact) < 0.015
+
+
+@pytest.mark.parametrize("prepare", MODES, indirect=True)
+def test_the_inputs_of_a_checkpointed_function_stay_exact(prepare):
+    def divide(a, b, c):
+        return checkpoint(lambda a, b: a / b, a + c, (4 * b).exp() + 1e-3, use_reentrant=False)
+
+    assert compare(lambda: Own(divide), prepare)[0] < 0.015
 
 
 def by_hand(q, k, v):
