@@ -2,7 +2,8 @@
 
     square  →  its depth: how many octaves it lies below its block's largest. The shallower and the deeper
                values each get a ladder of half the levels, stretched over just the depths that they have.
-               So neither an outlier nor a dead unit takes the levels that its neighbours need
+               The last code stands for zero. So neither an outlier nor a dead unit takes the levels that
+               its neighbours need
     mean    →  divided by the root of the square first, which leaves the step: of one size throughout a
                block. Its levels are closest near 0, where most values are
 
@@ -17,6 +18,9 @@ import torch
 from llm_quant.precision.formats.stochastic import PERIOD
 
 DEEPEST = 63.0  # octaves. Anything deeper, zero too, is stored at this depth
+# A value rests once its mean is 0, which takes some dozens of steps without a gradient.
+FORGOTTEN = 40.0  # octaves. A resting value that has sunk below this and all moving ones counts as zero
+NARROW = 8.0  # octaves. Resting values stretch the upper ladder no further than this
 TICKS = 512.0  # to an octave, in the int16 that holds a ladder's end
 TINY = 1e-36  # stands in for zero as a divisor
 _GOLDEN = 40503  # PERIOD over the golden ratio
@@ -55,9 +59,11 @@ def _round(values: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
 def decode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     mean_codes, square_codes, mean_scales, square_scales, ladders = parts
     (upper_end, lower_start, lower_end), largest = (ladders / TICKS).split(1, 1), packing.largest
-    rung = square_codes.float() / largest  # the upper ladder has the negative codes
-    upper, lower = (rung + (1 + 1 / largest)) * upper_end, lower_start + rung * (lower_end - lower_start)
-    root = (torch.where(rung < 0, upper, lower) * -0.5).exp2() * square_scales.sqrt()
+    codes = square_codes.float()  # the upper ladder has the negative ones
+    upper = (codes + (largest + 1)) * (upper_end / largest)
+    lower = lower_start + codes * ((lower_end - lower_start) / (largest - 1))
+    depths = torch.where(codes < 0, upper, lower.where(codes < largest, DEEPEST))
+    root = (depths * -0.5).exp2() * square_scales.sqrt()
     return _level(mean_codes.float(), largest) * mean_scales * root, root * root
 
 
@@ -65,23 +71,27 @@ def encode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
     mean, square, mean_noise, square_noise = parts
     square_scales = square.amax(1, keepdim=True).clamp(min=TINY)
     square = square.maximum((square_scales * 2**-DEEPEST).clamp(min=TINY))
-    square_codes, ladders = _encode_depths((square_scales / square).log2(), square_noise, packing.largest)
+    depths = (square_scales / square).log2() * TICKS
+    square_codes, ladders = _encode_depths(depths, mean != 0, square_noise, packing.largest)
     mean_codes, mean_scales = _encode_steps(mean / square.sqrt(), mean_noise, packing.largest)
     return mean_codes.to(torch.int8), square_codes.to(torch.int8), mean_scales, square_scales, ladders
 
 
-def _encode_depths(depths: torch.Tensor, bits: torch.Tensor, largest: int) -> tuple[torch.Tensor, ...]:
+def _encode_depths(
+    depths: torch.Tensor, is_moving: torch.Tensor, bits: torch.Tensor, largest: int
+) -> tuple[torch.Tensor, ...]:
     """The ends round to the nearest tick: rounded outwards, they would creep apart step by step."""
-    depths = depths * TICKS
-    lower_end = depths.amax(1, keepdim=True).round()
-    is_upper = depths <= lower_end / 2
+    moving_end = depths.where(is_moving & (depths < DEEPEST * TICKS - 1), 0).amax(1, keepdim=True)
+    is_kept = depths <= moving_end.clamp(min=FORGOTTEN * TICKS)
+    lower_end = depths.where(is_kept, 0).amax(1, keepdim=True).round()
+    is_upper = depths <= lower_end.minimum(moving_end.clamp(min=2 * NARROW * TICKS)) / 2
     upper_end = depths.where(is_upper, 0).amax(1, keepdim=True).round()
     lower_start = torch.where(is_upper, lower_end, depths).amin(1, keepdim=True).round()
     upper = depths * (largest / upper_end.clamp(min=1))
-    lower = (depths - lower_start) * (largest / (lower_end - lower_start).clamp(min=1))
+    lower = (depths - lower_start) * ((largest - 1) / (lower_end - lower_start).clamp(min=1))
     rungs = _round(torch.where(is_upper, upper, lower), bits).clamp(0, largest)
-    ladders = torch.cat([upper_end, lower_start, lower_end], 1).to(torch.int16)
-    return torch.where(is_upper, rungs - (largest + 1), rungs), ladders
+    codes = torch.where(is_upper, rungs - (largest + 1), rungs.clamp(max=largest - 1))
+    return codes.where(is_kept, largest), torch.cat([upper_end, lower_start, lower_end], 1).to(torch.int16)
 
 
 def _encode_steps(steps: torch.Tensor, bits: torch.Tensor, largest: int) -> tuple[torch.Tensor, ...]:

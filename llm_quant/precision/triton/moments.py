@@ -9,6 +9,9 @@ import triton.language as tl
 from llm_quant.precision.formats import moment_codes
 
 DEEPEST_SHARE = tl.constexpr(2**-moment_codes.DEEPEST)
+DEEPEST = tl.constexpr(moment_codes.DEEPEST)
+FORGOTTEN = tl.constexpr(moment_codes.FORGOTTEN)
+NARROW = tl.constexpr(moment_codes.NARROW)
 TICKS = tl.constexpr(moment_codes.TICKS)
 TINY = tl.constexpr(moment_codes.TINY)
 
@@ -86,7 +89,8 @@ def read_packed(
     lower_end = tl.load(ladders + 2, mask=has_group).to(tl.float32)
     codes = _read(parts + 1, start, remaining, BITS, GROUP, BLOCK, WHOLE)
     upper = (codes + (largest + 1)) * (upper_end / largest)
-    lower = lower_start + codes * ((lower_end - lower_start) / largest)
+    lower = lower_start + codes * ((lower_end - lower_start) / (largest - 1))
+    lower = tl.where(codes < largest, lower, DEEPEST * TICKS)
     root = tl.exp2(tl.where(codes < 0, upper, lower) * (-0.5 / TICKS))
     root *= tl.sqrt(tl.load(square_scales, mask=has_group))
     codes = _read(parts, start, remaining, BITS, GROUP, BLOCK, WHOLE)
@@ -97,15 +101,18 @@ def read_packed(
 
 
 @triton.jit
-def _encode_depths(depths, noise, largest):
-    lower_end = tl.floor(tl.max(depths, 1) + 0.5)[:, None]
-    is_upper = depths <= lower_end * 0.5
+def _encode_depths(depths, is_moving, noise, largest):
+    moving_end = tl.max(tl.where(is_moving & (depths < DEEPEST * TICKS - 1), depths, 0.0), 1)[:, None]
+    is_kept = depths <= tl.maximum(moving_end, FORGOTTEN * TICKS)
+    lower_end = tl.floor(tl.max(tl.where(is_kept, depths, 0.0), 1) + 0.5)[:, None]
+    is_upper = depths <= tl.minimum(lower_end, tl.maximum(moving_end, NARROW * TICKS * 2)) * 0.5
     upper_end = tl.floor(tl.max(tl.where(is_upper, depths, 0.0), 1) + 0.5)[:, None]
     lower_start = tl.floor(tl.min(tl.where(is_upper, lower_end, depths), 1) + 0.5)[:, None]
     upper = depths * (largest / tl.maximum(upper_end, 1.0))
-    lower = (depths - lower_start) * (largest / tl.maximum(lower_end - lower_start, 1.0))
+    lower = (depths - lower_start) * ((largest - 1) / tl.maximum(lower_end - lower_start, 1.0))
     rungs = _round(tl.where(is_upper, upper, lower), noise, 0.0, largest)
-    return tl.where(is_upper, rungs - (largest + 1), rungs), upper_end, lower_start, lower_end
+    codes = tl.where(is_upper, rungs - (largest + 1), tl.minimum(rungs, largest - 1))
+    return tl.where(is_kept, codes, largest), upper_end, lower_start, lower_end
 
 
 @triton.jit
@@ -127,7 +134,7 @@ def write_packed(
     top = tl.maximum(tl.max(squares, 1), TINY)[:, None]
     squares = tl.maximum(squares, tl.maximum(top * DEEPEST_SHARE, TINY))
     depths = tl.log2(top / squares) * TICKS
-    codes, upper_end, lower_start, lower_end = _encode_depths(depths, square_noise, largest)
+    codes, upper_end, lower_start, lower_end = _encode_depths(depths, means != 0, square_noise, largest)
     _write(parts + 1, start, remaining, codes, BITS, GROUP, BLOCK, WHOLE)
     codes, scales = _encode_steps(means / tl.sqrt(squares), mean_noise, largest)
     _write(parts, start, remaining, codes, BITS, GROUP, BLOCK, WHOLE)

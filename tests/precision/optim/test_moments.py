@@ -200,6 +200,7 @@ def test_steps_do_not_grow_in_a_long_run():
         (4, [1e-4, 1], 0.05),
         (4, [1e4] + [1] * 255, 0.05),  # an outlier
         (4, [0] + [1] * 7, 0.05),  # dead units
+        (4, [0, 1] + [1e-4, 1] * 127, 0.05),  # one of them, among small and large values
         (8, torch.logspace(-4, 0, 256).tolist(), 0.005),
         (4, torch.logspace(-4, 0, 256).tolist(), 0.15),  # 16 levels for 27 octaves
     ],
@@ -210,6 +211,26 @@ def test_small_gradients_and_their_large_neighbours_move_alike(bits, factors, to
     middle = factors[factors > 0].log().mean().exp()
     for part in ((factors > 0) & (factors <= middle), factors >= middle):
         assert_as_large_and_as_far(ours[..., part], exact[..., part], tolerance)
+
+
+@pytest.mark.parametrize("dying", [0, 1])
+def test_a_value_that_dies_leaves_its_neighbours_their_levels(dying):
+    """At this beta, its square sinks through all depths within the run."""
+    gradients = noisy(450, 16, 256, drift=0.3) * torch.tensor([1e-4, 1]).repeat(128)
+    gradients[20:, :, dying] = 0
+    ours, exact = steps_beside_exact(gradients, 4, (0.9, 0.9))
+    for first in (2, 3):
+        assert_as_large_and_as_far(ours[..., first::2], exact[..., first::2], 0.06)
+    assert not ours[200:, :, dying].any()
+
+
+@each_width
+def test_a_resting_value_keeps_its_square_until_that_is_negligible(bits):
+    square = torch.tensor([1, 2.0**-30, 2.0**-50, 0])
+    found = through_packing(torch.tensor([1.0, 0, 0, 0]), square, bits)[1]
+    assert found.log2().tolist() == pytest.approx([0, -30, -63, -63], abs=0.01)
+    moving = through_packing(square.sqrt(), square, bits)[1]
+    assert moving.log2().tolist() == pytest.approx([0, -30, -50, -63], abs=0.01)
 
 
 @each_width

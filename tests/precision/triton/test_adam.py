@@ -105,6 +105,9 @@ def test_packed_moments_are_the_plain_ones_with_hashed_noise(bits, kind, device,
         return mean.to(device, torch.int32), square.to(device, torch.int32)
 
     monkeypatch.setattr(moments, "noises", same_noises)
+    for optimizer in (ours, plain):
+        first = optimizer.param_groups[0]["params"][0]
+        first.grad[:2048:5] = 0  # dead values
     for factor in (1.0, -0.3):
         ours.step(grad_factor=factor)
         plain_step(plain, monkeypatch, grad_factor=factor)
@@ -114,6 +117,26 @@ def test_packed_moments_are_the_plain_ones_with_hashed_noise(bits, kind, device,
             found, wanted = moments.expand(actual)[name], moments.expand(expected)[name]
             assert ((found - wanted).abs() > 1e-3 * wanted.abs()).float().mean() < 0.01  # rare ties
     torch.testing.assert_close(stored(ours, ()), stored(plain, ()), rtol=0.02, atol=2e-3)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_kernel_fits_its_ladders_around_resting_values_as_the_plain_update(bits, device, monkeypatch):
+    square = torch.exp2(-torch.tensor([0.0, 3, 12, 33, 50, 70, 1, 2], device=device)).repeat(512)
+    optimizers = [Adam([torch.zeros_like(square)], eight_bit=bits == 8, four_bit=bits == 4) for _ in range(2)]
+    ours, plain = optimizers
+    states = []
+    for optimizer in optimizers:
+        (weight,) = optimizer.param_groups[0]["params"]
+        weight.grad = (square >= 1 / 8).float()
+        plain_step(optimizer, monkeypatch)
+        states.append(moments.part_of(optimizer.state[weight], 0, len(weight)))
+        moments.write(states[-1], weight.grad * square.sqrt(), square, "key", 0)
+    assert ours.skips_on_device
+    ours.step()
+    plain_step(plain, monkeypatch)
+    torch.testing.assert_close(states[0].ladders, states[1].ladders, rtol=0, atol=1)
+    found, wanted = (moments.read(each, len(square))[1].view(-1, 8)[:, 3:6] for each in states)
+    assert ((found / wanted - 1).abs() > 0.01).float().mean() < 0.02  # their noises differ
 
 
 @in_16_bits
