@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 from llm_quant.data.files.kinds import has_sheet_name
@@ -15,6 +15,7 @@ _LINES_ABOVE_HEADER = 20  # a title, notes, or Excel's sep=;
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a single column, a spreadsheet quotes only its own delimiter, which is unknown
 _LINE = re.compile(r"[^\r\n]*[\r\n]|[^\r\n]+")
+_SWALLOWED_ROWS = re.compile(r'[^"\r\n]*[\r\n][^"]*')  # a quote inside was doubled, and so the cell is quoted
 _LONGEST_CELL = 64_000_000
 
 Row = tuple[int, list[str]]  # its first line, and its cells
@@ -42,9 +43,17 @@ class Sheet:
 
     def _is_quoted(self) -> bool:
         try:
-            return all(len(cells) <= len(self.names) for _, cells in self._read(csv.QUOTE_MINIMAL))
+            merges_lines = False
+            for _, cells in self._read(csv.QUOTE_MINIMAL):
+                if len(cells) > len(self.names):
+                    return False
+                merges_lines |= any(_SWALLOWED_ROWS.fullmatch(cell) for cell in cells)
         except InputError:
             return False
+        # If each line is a whole row, the quotes that would join some of them are text.
+        return not merges_lines or any(
+            len(cells) != len(self.names) for _, cells in self._read(csv.QUOTE_NONE)
+        )
 
     def _read(self, quoting: int) -> Iterator[Row]:
         csv.field_size_limit(_LONGEST_CELL)
@@ -73,17 +82,48 @@ def find_sheet(path: Path, head: str, field: str) -> Sheet | None:
     A file that is not named as a sheet must start with one that has tabs, as a spreadsheet's .txt does.
     """
     is_named = has_sheet_name(path)
-    for number, match in enumerate(islice(_LINE.finditer(head), _LINES_ABOVE_HEADER if is_named else 1), 1):
-        line = match[0].replace("\0", "")  # which Python 3.10's reader refuses
-        for delimiter in _DELIMITERS if is_named else "\t":
+    text = head.replace("\0", "")  # which Python 3.10's reader refuses
+    lines = [match[0] for match in islice(_LINE.finditer(text), _LINES_ABOVE_HEADER + 1)]
+    tables = {
+        delimiter: list(_filled_rows(lines, delimiter)) for delimiter in (_DELIMITERS if is_named else "\t")
+    }
+    last = min(map(_last_line_for_header, tables.values())) if is_named else 1
+    for number, line in enumerate(lines[:last], 1):
+        for delimiter, rows in tables.items():
             names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-            if field.lower() not in map(str.lower, names):
+            if field.lower() not in (lowered := list(map(str.lower, names))):
                 continue
+            if _is_value(lowered.index(field.lower()), names, [cells for at, cells in rows if at > number]):
+                return None
             if len(names) > 1:
                 return Sheet(path, number, names, delimiter, f"{delimiter} " in line)
             if is_named:
                 return Sheet(path, number, names, _NO_DELIMITER, is_padded=False)
     return None
+
+
+def _filled_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(_LONGEST_CELL)
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    for cells in reader:
+        if any(names := list(map(_name, cells))):
+            yield line, names
+        line = reader.line_num + 1
+
+
+def _last_line_for_header(rows: list[Row]) -> int:
+    """Return the line of the first row that heads the next one's cells. Below it there is only data."""
+    for (line, cells), (_, below) in pairwise(rows):
+        width = max(at for at, cell in enumerate(cells, 1) if cell)
+        if width > 1 and len(below) >= width and not any(below[width:]):
+            return line
+    return _LINES_ABOVE_HEADER
+
+
+def _is_value(column: int, names: list[str], below: list[list[str]]) -> bool:
+    """Tell whether other rows repeat the supposed name, which is then a value in a sheet with no header."""
+    others = [cells for cells in below if cells != names]
+    return sum(cells[column : column + 1] == [names[column]] for cells in others) > 1
 
 
 def _name(cell: str) -> str:

@@ -32,6 +32,7 @@ SAVED = {
     "semicolons.CSV": "\ufeff" + sheet(delimiter=";"),
     "sep.csv": "sep=;\r\n" + sheet(delimiter=";"),
     "title.csv": "Our stories,\r\n,\r\n" + sheet() + ",\r\n\r\n",
+    "notes.csv": "Saved on May 3, 2024\n" + sheet(header=("id", "text", "id")),
     "quoted.csv": sheet(header=(" Text ", "id"), quoting=csv.QUOTE_ALL),
     "mac.csv": sheet().replace("\r\n", "\r"),
     "alone.csv": sheet(header=("text",), delimiter=";"),
@@ -59,6 +60,34 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, texts, delimiter
 def test_a_tsv_without_quoting_keeps_its_quotes(write):
     texts = ['"Well," she said.', '"Never closed', '"Whole"']
     assert texts_of(write("text\tid\n" + "".join(f"{text}\t1\n" for text in texts), "a.tsv")) == texts
+
+
+@pytest.mark.parametrize("row", ["{at}\t{text}", "{text}\t{at}", "{at}\t{text}\t{at}"])
+def test_quotes_in_different_rows_of_a_tsv_do_not_join_them(row, write):
+    texts = ['"Hello there', "second row", 'he is 6 ft 2"', "last"]
+    lines = [row.format(at=at, text=text) for at, text in [("id", "text"), *enumerate(texts)]]
+    assert texts_of(write("\n".join(lines), "a.tsv")) == texts
+
+
+@pytest.mark.parametrize("texts", [["if a:\n\tb", "two\nlines"], ['say("a")\n\tb']])
+def test_a_quoted_tsv_keeps_lines_that_look_like_rows(texts, write):
+    assert texts_of(write(sheet(texts, delimiter="\t"), "a.tsv")) == texts
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,type,content\n1,text,Rain\n2,image,Sun\n",
+        "Our posts\n\n,type,content,\n0,image,Sun,\n1,text,,\n",
+        "type;content\r\r\ntext;Rain\r\r\n",
+        "id;content\n1;sound, text, and image\n",
+        'id,content,label\n1,"A title\ntext\nmore",2\n',
+        "1,text,Rain\n2,image,Sun\n3,text,Wind\n4,text,Snow\n",
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(content, write):
+    with pytest.raises(InputError, match='no column named "text"'):
+        read(write(content, "a.csv"))
 
 
 def test_prose_that_mentions_the_column_is_prose(write):
