@@ -56,10 +56,12 @@ class Stored:
         return [(size, _start_digest(file)) for file in self.files if (size := file.stat().st_size)]
 
     def may_hold(self, other: "Stored") -> bool:
-        """Reading a vast corpus could take hours, so that is done only if the two have a file in common."""
+        """Reading a vast corpus could take hours, so that is done only if a file is there twice."""
         is_vast = any(
             not each.is_cached and len(each.ids.tokens) > MOST_SEARCHED_TOKENS for each in (self, other)
         )
+        if other is self:
+            return not is_vast or len(set(self.marks)) < len(self.marks)
         return not is_vast or not set(self.marks).isdisjoint(other.marks)
 
 
@@ -93,8 +95,14 @@ class Corpus:
         self, corpora: Sequence["Corpus"], whose: str, least: float = 0.01
     ) -> "Corpus | None":
         """Cut their validation text from the training text. Return None if less than that share is left."""
+        corpora = [each for each in corpora if len(each.validation)]
         held_out = [each.held_out for each in corpora if self.stored.may_hold(each.validation_stored)]
-        if not (held_out := [each for each in held_out if len(each.tokens)]):
+        if len(held_out) < len(corpora):
+            logger.warning(
+                f"{self.source} is not searched for copies of {whose}: "
+                f"token files are searched only up to {MOST_SEARCHED_TOKENS:,} tokens."
+            )
+        if not held_out:
             return self
         train = self.train.without(find_copies(self.train.whole(), self.stored.ids.digest, held_out))
         if len(train) == len(self.train):
@@ -174,7 +182,10 @@ def open_corpus(
             logger.warning(f"Warning: {copy}.")
             return divide(validation)
         logger.warning(f"Validating on a part of the training split instead: {copy}.")
-    if checked := _without_leaks(corpus := divide(None), rules):
+    corpus = divide(None)
+    if data is None:  # the built-in corpus repeats itself by nature, and is never cut
+        return corpus
+    if checked := _without_leaks(corpus, rules):
         return checked
     logger.warning(f"Warning: {source} only repeats itself, so its validation text is trained on too.")
     return corpus
@@ -187,11 +198,8 @@ def _without_leaks(corpus: Corpus, rules: int) -> Corpus | None:
         return None
     if rules < 3:
         return corpus
-    if validation is not stored:
-        return corpus.without_validation_of([corpus], "the validation text")
-    if len(set(stored.marks)) < len(stored.marks):  # a file is there twice
-        return corpus.without_validation_of([corpus], "the validation text", least=0.5)
-    return corpus
+    least = 0.5 if validation is stored else 0.01
+    return corpus.without_validation_of([corpus], "the validation text", least)
 
 
 def _fingerprint(*parts: object) -> str:

@@ -1,17 +1,23 @@
 """Finds validation text in a training corpus by its tokens, whichever files the two came from.
 
-The validation text is cut into passages, and a shorter document is one passage. A rolling hash then looks for
-them at every position of the corpus.
+A rolling hash looks for passages of the validation text at every position of the corpus. Those that turn up
+in many different places are boilerplate. Around the others the two texts are compared, to tell a copy from a
+shared phrase.
 """
 
 import hashlib
 import json
 import logging
+import zlib
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -24,13 +30,27 @@ logger = logging.getLogger(__name__)
 
 # About 50 words. Unrelated texts share shorter passages by chance. Stored runs depend on every detail here.
 PASSAGE_TOKENS, PASSAGE_BYTES = 64, 256
+BOILERPLATE_PLACES = 4  # copies of one document count as one place
+MOST_COPIES = 100  # what is there more often is boilerplate too, as an error page is
+COPY_PASSAGES = 4  # a match of so many is a copy, even if it is only a part of both documents
 REMEMBER_ABOVE_TOKENS = 1 << 22
 
 _BLOCK = 1 << 18
+_EXCERPT_TOKENS = 1 << 14
+_PLACE_PASSAGES = 128  # so many on each side of a passage tell its places apart
 _EDGE = 4  # so many tokens at the ends of a text may be others where a longer text holds it
 _BASE = 0x9E3779B97F4A7C15  # odd, and so it has an inverse modulo 2^64
 _FILTER_BITS = 24
-_PASSAGE = np.dtype([("hash", "u8"), ("start", "i2"), ("stop", "i2")])  # and which part of it validates
+_PASSAGE = np.dtype([("hash", "u8"), ("excerpt", "i8"), ("offset", "i8")])
+
+
+class _Excerpt(NamedTuple):
+    """A span of one document. `start:stop` of it validates, and the rest helps to recognize a copy."""
+
+    first: int
+    last: int
+    start: int
+    stop: int
 
 
 @dataclass(eq=False)
@@ -46,34 +66,51 @@ class HeldOut:
         return PASSAGE_BYTES if isinstance(self.tokenizer, ByteTokenizer) else PASSAGE_TOKENS
 
     @cached_property
-    def passages(self) -> np.ndarray:
-        whole, found = self.tokens.whole(), [np.empty(0, _PASSAGE)]
-        for stretch in self.tokens.stretches:
-            for start in stretch[::_BLOCK]:
-                first, stop = max(0, start - self.length), min(start + _BLOCK, stretch.stop)
-                ids = whole[first : stop + self.length]  # the text around it makes a short part findable
-                places = np.array(list(self._places(ids, start - first, stop - first)), int).reshape(-1, 2)
-                passages = np.empty(len(places), _PASSAGE)
-                passages["hash"] = _Hashes(ids).of(*places.T)
-                inside = places.clip(start - first, stop - first) - places[:, :1]
-                passages["start"], passages["stop"] = inside.T
-                found.append(passages)
-        return np.concatenate(found)
+    def excerpts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The different excerpts that cover the tokens, as rows, and their passages but for boilerplate."""
+        whole, margin = self.tokens.whole(), COPY_PASSAGES * self.length
+        excerpts, found = array("q"), [np.empty(0, _PASSAGE)]
+        seen: set[tuple[bytes, tuple[int, int]]] = set()
+        for start, stop in self._pieces():
+            origin = max(0, start - margin)
+            ids = whole[origin : stop + margin]
+            hashes = _Hashes(ids)
+            for first, last in self._documents(ids, start - origin, stop - origin):
+                part = max(start - origin - first, 0), min(stop - origin, last) - first
+                if (key := (hashlib.sha256(ids[first:last].data).digest(), part)) in seen:
+                    continue
+                offsets, length = self._offsets(last - first), min(self.length, last - first)
+                found.append(passages := np.empty(len(offsets), _PASSAGE))
+                passages["hash"] = hashes.of(first + offsets, first + offsets + length)
+                passages["excerpt"], passages["offset"] = len(seen), offsets
+                excerpts.extend(_Excerpt(origin + first, origin + last, *part))
+                seen.add(key)
+        rows, passages = np.array(excerpts).reshape(-1, 4), np.concatenate(found)
+        passages = passages[np.argsort(passages["hash"])]
+        positions = rows[passages["excerpt"], 0] + passages["offset"]
+        return rows, passages[~_is_boilerplate(passages["hash"], positions, whole, self)]
 
-    def _places(self, ids: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Yield passages that cover `ids[start:stop]`, each within one document."""
-        ends = (np.flatnonzero(ids == self.tokenizer.eos_id) + 1).tolist()
-        for first, last in pairwise([0, *ends, len(ids)]):
-            low, high, length = max(first, start), min(last, stop), self.length
-            if low >= high or last - first < 2:
-                continue
-            if last - first < length:
-                yield first, last
-                continue
-            edges = low + _EDGE, high - length, high - length - _EDGE
-            for at in {max(first, min(at, last - length)) for at in (*range(low, high, length), *edges)}:
-                if low < at + length and at < high:
-                    yield at, at + length
+    def _pieces(self) -> Iterator[tuple[int, int]]:
+        """Yield the stretches in pieces that divide no document, unless it is longer than one."""
+        for stretch in self.tokens.stretches:
+            start = stretch.start
+            while (stop := start + _EXCERPT_TOKENS) < stretch.stop:
+                ends = np.flatnonzero(self.tokens.whole()[start:stop] == self.tokenizer.eos_id)
+                stop = start + int(ends[-1]) + 1 if len(ends) else stop
+                yield start, stop
+                start = stop
+            yield start, stretch.stop
+
+    def _documents(self, ids: np.ndarray, start: int, stop: int) -> list[list[int]]:
+        """Return the bounds in `ids` of the documents that reach into `start:stop`, but for empty ones."""
+        bounds = np.concatenate([[0], np.flatnonzero(ids == self.tokenizer.eos_id) + 1, [len(ids)]])
+        firsts, lasts = bounds[:-1], bounds[1:]
+        return np.stack([firsts, lasts], 1)[(firsts < stop) & (lasts > start) & (lasts - firsts > 1)].tolist()
+
+    def _offsets(self, size: int) -> np.ndarray:
+        """Return where the passages of an excerpt start. One that is too short for any is its own."""
+        final = max(0, size - self.length)
+        return np.array(sorted({0, *range(_EDGE, final, self.length), max(0, final - _EDGE), final}))
 
 
 def find_copies(tokens: Tokens, digest: str, held_out: Sequence[HeldOut]) -> list[range]:
@@ -81,7 +118,7 @@ def find_copies(tokens: Tokens, digest: str, held_out: Sequence[HeldOut]) -> lis
     if len(tokens) + sum(len(each.tokens) for each in held_out) <= REMEMBER_ABOVE_TOKENS:
         return _search(tokens, held_out)
     key = [digest, *((each.digest, each.tokens.stretches, each.tokenizer.eos_id) for each in held_out)]
-    note = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.copies"
+    note = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.leaks"
 
     def recall() -> list[range]:
         return [range(*span) for span in json.loads(note.read_bytes())]
@@ -101,20 +138,93 @@ def find_copies(tokens: Tokens, digest: str, held_out: Sequence[HeldOut]) -> lis
 
 
 def _search(tokens: Tokens, held_out: Sequence[HeldOut]) -> list[range]:
-    index = _Index(np.concatenate([each.passages for each in held_out]))
-    length, end_id = held_out[0].length, held_out[0].tokenizer.eos_id
-    spans: list[range] = []
+    index = _Index(np.concatenate([each.excerpts[1]["hash"] for each in held_out]))
+    hashes, positions = _matches(tokens, index, held_out[0])
+    spans = array("q")
+    for each in held_out:
+        excerpts, passages = each.excerpts
+        # Join the matches with the passages that have their hash.
+        low = np.searchsorted(passages["hash"], hashes)
+        counts = np.searchsorted(passages["hash"], hashes, "right") - low
+        found = passages[np.repeat(low + counts - counts.cumsum(), counts) + np.arange(counts.sum())]
+        origins = np.repeat(positions, counts) - found["offset"]
+        matches = np.stack([found["excerpt"], origins, found["offset"]], 1)[
+            np.lexsort([origins, found["excerpt"]])
+        ]
+        for (number, origin), group in groupby(map(np.ndarray.tolist, matches), itemgetter(0, 1)):
+            excerpt = _Excerpt(*excerpts[number].tolist())
+            for span in _copied(each, excerpt, tokens, origin, [offset for *_, offset in group]):
+                spans.extend(span)
+    return _merged(np.array(spans).reshape(-1, 2))
+
+
+def _matches(tokens: Tokens, index: "_Index", like: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes of `index` that occur in `tokens` and are no boilerplate, and where each does."""
+    counts, found = np.zeros(len(index.hashes), int), [np.empty((2, 0), int)]
     for block in range(0, len(tokens), _BLOCK):
         first = max(0, block - 1)  # the id before it says whether a document starts there
-        ids = tokens[first : block + _BLOCK + length]
+        ids = tokens[first : block + _BLOCK + like.length]
         hashes = _Hashes(ids)
-        bounds = np.flatnonzero(np.append(not block, ids == end_id))
-        (short,) = np.nonzero(np.diff(bounds) < length)
-        at, long_parts = index.find(hashes.rolling(length))
-        which, short_parts = index.find(hashes.of(bounds[short], bounds[short + 1]))
-        found = np.concatenate([long_parts + at[:, None], short_parts + bounds[short[which], None]])
-        spans += _merged(first + found)
-    return _merged(np.array([(span.start, span.stop) for span in spans], int).reshape(-1, 2))
+        bounds = np.flatnonzero(np.append(not block, ids == like.tokenizer.eos_id))
+        (short,) = np.nonzero(np.diff(bounds) < like.length)
+        which, short_rows = index.find(hashes.of(bounds[short], bounds[short + 1]))
+        at, rows = index.find(hashes.rolling(like.length))
+        rows, at = np.append(rows, short_rows), first + np.append(at, bounds[short[which]])
+        is_in_block = (block <= at) & (at < block + _BLOCK)
+        np.add.at(counts, rows[is_in_block], 1)
+        found.append(np.stack([rows, at])[:, is_in_block & (counts[rows] <= MOST_COPIES)])
+    matches = np.concatenate(found, axis=1)
+    matches = matches[:, counts[matches[0]] <= MOST_COPIES]
+    rows, positions = matches[:, np.argsort(matches[0])]
+    is_own = ~_is_boilerplate(rows, positions, tokens, like)
+    return index.hashes[rows[is_own]], positions[is_own]
+
+
+def _is_boilerplate(passages: np.ndarray, positions: np.ndarray, tokens: Tokens, like: HeldOut) -> np.ndarray:
+    """Judge each occurrence of a passage, given the passages' sorted keys and their positions."""
+    _, starts, counts = np.unique(passages, return_index=True, return_counts=True)
+    verdicts = counts > MOST_COPIES
+    for row in np.flatnonzero(~verdicts & (counts >= BOILERPLATE_PLACES)):
+        here = positions[starts[row] :][: counts[row]].tolist()
+        places = {_place(tokens, position, like.length, like.tokenizer.eos_id) for position in here}
+        verdicts[row] = len(places) >= BOILERPLATE_PLACES
+    return verdicts.repeat(counts)
+
+
+def _place(tokens: Tokens, position: int, length: int, end_id: int) -> int:
+    """Return a checksum of the text around `position`, as far as its document goes."""
+    reach = _PLACE_PASSAGES * length
+    before = min(position, reach)
+    ids = tokens[position - before : position + reach]
+    ends = np.flatnonzero(ids == end_id)
+    first, last = ends[ends < before].max(initial=-1) + 1, ends[ends >= before].min(initial=len(ids))
+    return zlib.crc32(ids[first:last].data, int(before - first))
+
+
+def _copied(
+    held_out: HeldOut, excerpt: _Excerpt, tokens: Tokens, origin: int, offsets: list[int]
+) -> Iterator[tuple[int, int]]:
+    """Yield the spans of `tokens` that copy what validates of `excerpt`, if that is laid at `origin`.
+
+    Its passages at `offsets` match there. A match is a copy if it is long, or if it goes on in both
+    directions until one of the two texts ends.
+    """
+    ours, end_id = held_out.tokens.whole()[excerpt.first : excerpt.last], held_out.tokenizer.eos_id
+    pad = _EDGE + 1
+    theirs = np.full(pad + len(ours) + pad, end_id)  # beyond the corpus, documents end
+    there = tokens[max(0, origin - pad) : origin + len(ours) + pad]
+    theirs[max(0, pad - origin) :][: len(there)] = there
+    differs = (ours != theirs[pad:-pad]) | (origin + np.arange(len(ours)) >= len(tokens))
+    breaks = np.flatnonzero(np.concatenate([[True], differs, [True]]))
+    runs = defaultdict(set)
+    for run, offset in zip(np.searchsorted(breaks, offsets, "right").tolist(), offsets, strict=True):
+        runs[int(breaks[run - 1]), int(breaks[run]) - 1].add(offset // held_out.length)
+    for (first, last), passages in runs.items():
+        is_at_start = first <= pad or end_id in theirs[first : first + pad]
+        is_at_end = last >= len(ours) - pad or end_id in theirs[pad + last : pad + last + pad]
+        start, stop = max(first, excerpt.start), min(last, excerpt.stop)
+        if start < stop and ((is_at_start and is_at_end) or len(passages) >= COPY_PASSAGES):
+            yield origin + start, origin + stop
 
 
 def _merged(spans: np.ndarray) -> list[range]:
@@ -127,22 +237,19 @@ def _merged(spans: np.ndarray) -> list[range]:
 
 
 class _Index:
-    """Passages by their hashes. A table of the hashes' first bits rules most positions out at once."""
+    """Sorted hashes. A table of their first bits rules most others out at once."""
 
-    def __init__(self, passages: np.ndarray) -> None:
-        self._hashes, which = np.unique(passages["hash"], return_inverse=True)
-        self._parts = np.tile([PASSAGE_BYTES, 0], (len(self._hashes), 1))
-        np.minimum.at(self._parts[:, 0], which, passages["start"])
-        np.maximum.at(self._parts[:, 1], which, passages["stop"])
+    def __init__(self, hashes: np.ndarray) -> None:
+        self.hashes = np.unique(hashes)
         self._filter = np.zeros(1 << _FILTER_BITS, bool)
-        self._filter[_first_bits(self._hashes)] = True
+        self._filter[_first_bits(self.hashes)] = True
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the positions of the known hashes, and for each the part of its passage that validates."""
+        """Return which of `hashes` are known, and their rows."""
         (likely,) = np.nonzero(self._filter[_first_bits(hashes)])
-        rows = np.searchsorted(self._hashes, hashes[likely]).clip(max=len(self._hashes) - 1)
-        is_known = self._hashes[rows] == hashes[likely]
-        return likely[is_known], self._parts[rows[is_known]]
+        rows = np.searchsorted(self.hashes, hashes[likely]).clip(max=len(self.hashes) - 1)
+        is_known = self.hashes[rows] == hashes[likely]
+        return likely[is_known], rows[is_known]
 
 
 def _first_bits(hashes: np.ndarray) -> np.ndarray:
@@ -167,4 +274,4 @@ class _Hashes:
 
 @cache
 def _powers(base: int) -> np.ndarray:
-    return np.full(_BLOCK + 4 * PASSAGE_BYTES, base, np.uint64).cumprod()
+    return np.full(_BLOCK + 2 * _EXCERPT_TOKENS, base, np.uint64).cumprod()

@@ -124,6 +124,84 @@ def test_a_file_that_a_folder_holds_twice(folder, as_bytes):
     assert leaked([open_corpus(str(folder), as_bytes)]) == 0
 
 
+def chats(count, prompt, seed, footer=""):
+    """Their questions often start alike, so that some share a little more than the prompt."""
+    rng = random.Random(seed)
+    return [
+        f"{prompt}{letters(2, rng.randrange(40))}{letters(30, rng.random())}{footer}" for _ in range(count)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("header", "footer"), [(254, 0), (330, 0), (514, 0), (3000, 0), (0, 600), (400, 400)]
+)
+def test_boilerplate_stays_and_a_copy_goes_whole(header, footer, write):
+    train, val = (chats(count, letters(header, "h"), count, letters(footer, "f")) for count in (60, 20))
+    data = write(records(train))
+    for copies in ([], train[5:7]):
+        kept, _, _ = read(data, val_data=write(records(val + copies), "val"))
+        assert kept == [text for text in train if text not in copies]
+    assert "Left out" not in read(data)[2]
+
+
+def test_a_prompt_that_only_two_records_share_stays(write):
+    first, second = chats(2, letters(600, "h"), 0)
+    assert read(write(records([first])), val_data=write(records([second]), "val"))[0] == [first]
+
+
+def test_a_licence_all_over_one_long_text_stays(write):
+    train, val = ("".join(chats(count, letters(1500, "h"), count)) for count in (30, 1))
+    assert read(write(train), val_data=write(val, "val"))[0] == [train]
+
+
+def test_a_long_passage_of_an_otherwise_different_document_goes(write):
+    passage = letters(1500, "p")
+    train = read(
+        write(f"{'A' * 50}{passage}{'B' * 50}"), val_data=write(f"{'C' * 90}{passage}{'D' * 90}", "val")
+    )
+    assert train[0] == ["A" * 50 + "B" * 50]
+
+
+@pytest.mark.parametrize("split", [None, (99, 1, 0)])
+@pytest.mark.parametrize(("size", "copies"), [(40, 2), (700, 2), (700, 6), (9000, 2)])
+def test_documents_that_one_file_holds_several_times(size, copies, split, write, as_bytes):
+    texts = [letters(size, seed) for seed in range(40_000 // size)] * copies
+    random.Random(0).shuffle(texts)
+    before, now = (open_corpus(write(records(texts)), as_bytes, split, rules=rules) for rules in (2, 3))
+
+    def inside_documents(corpus):
+        text = bytes(corpus.train[:].tolist())
+        parts = [part for each in corpus.validation.stretches for part in stretch(corpus, each).split(b"\0")]
+        return sum(part[at : at + 16] in text for part in parts for at in range(0, len(part) - 15, 8))
+
+    def stretch(corpus, span):
+        return bytes(corpus.validation.whole()[span.start : span.stop].tolist())
+
+    assert inside_documents(before) > 10 and inside_documents(now) == 0
+    assert before.train_tokens - now.train_tokens <= (copies - 1) * now.validation_tokens
+
+
+@pytest.mark.parametrize("page", ["Not found", letters(700, "page")], ids=["short", "long"])
+def test_a_document_that_is_there_over_a_hundred_times_is_boilerplate(page, write):
+    text, val = letters(9000, 0), write(records([page, letters(50, 1)]), "val")
+    assert read(write(records([page] * 100 + [text])), val_data=val)[0] == [text]
+    assert read(write(records([page] * 101 + [text])), val_data=val)[0] == [page] * 101 + [text]
+
+
+def test_the_built_in_corpus_is_not_cut(as_bytes):
+    now = open_corpus(None, as_bytes)
+    assert now.train_tokens + now.validation_tokens == len(now.train.whole())
+
+
+def test_a_run_says_that_vast_token_files_are_not_searched(tmp_path, monkeypatch):
+    for seed, name in enumerate(["a.npy", "b.npy"]):
+        np.save(tmp_path / name, np.random.default_rng(seed).integers(1, 128, 3000))
+    for val_data in (None, str(tmp_path / "b.npy")):
+        for most in (3000, 2999):
+            monkeypatch.setattr(corpus_module, "MOST_SEARCHED_TOKENS", most)
+            assert ("is not searched" in read(tmp_path / "a.npy", val_data=val_data)[2]) == (most < 3000)
+
+
 def test_a_split_that_copies_all_the_training_text_gives_way_to_the_default(write, as_bytes, tmp_path):
     write(letters(8000, 0), "data/train.txt"), write(letters(8000, 0), "data/val.txt")
     corpus = open_corpus(str(tmp_path / "data"), as_bytes)
