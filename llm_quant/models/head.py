@@ -54,14 +54,17 @@ class Head(Linear):
             loss_scale = None
         elif loss_scale is None and weight.dtype != torch.float16:
             loss_scale = 1.0
-        return _CrossEntropy.apply(
-            x.flatten(0, -2).to(weight.dtype), weight, targets.flatten(), self, loss_scale
-        )
+        return _cross_entropy(x.flatten(0, -2).to(weight.dtype), weight, targets.flatten(), self, loss_scale)
 
 
 def next_labels(labels: torch.Tensor) -> torch.Tensor:
     """What each position must predict. The last has nothing."""
     return F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE)
+
+
+@torch.compiler.disable  # in a model that is compiled whole, the loop over chunks would be unrolled
+def _cross_entropy(*arguments: Any) -> torch.Tensor:
+    return _CrossEntropy.apply(*arguments)
 
 
 class _CrossEntropy(torch.autograd.Function):
