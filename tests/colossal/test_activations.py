@@ -25,7 +25,7 @@ WIDTH, VOCABULARY = 128, 40
 SIZES = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, num_heads=2, depth=2, dtype="bf16")
 IDS = torch.randint(VOCABULARY, (4, 32), generator=torch.Generator().manual_seed(0))
 ERROR = {"int8": 0.02, "fp8": 0.06, "int4": 0.2}
-SHARE = {"int8": 0.55, "fp8": 0.55, "int4": 0.33}
+SHARE = {"int8": 0.55, "fp8": 0.55, "int4": 0.35}
 
 
 class Block(nn.Module):
