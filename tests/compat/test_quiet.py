@@ -36,7 +36,7 @@ def output_of_two_ranks(options):
     done = run(*launcher, "-m", "llm_quant", *options)
     assert done.returncode == 0, done.stdout
     # The launcher may say this itself, before it starts any code of ours.
-    return done.stdout.removeprefix("No CUDA runtime is found, using CUDA_HOME='/no/cuda'\n")
+    return re.sub(r"\A.*No CUDA runtime is found, using CUDA_HOME='/no/cuda'\n", "", done.stdout)
 
 
 def noise(output):

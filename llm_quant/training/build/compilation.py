@@ -32,7 +32,9 @@ def why_not_compiled(setup: Setup, device_type: str) -> str | None:
 
 
 def _trial_failure(device: torch.device) -> str | None:
-    with contextlib.redirect_stderr(io.StringIO()):  # on a CPU, importing it complains that CUDA is missing
+    # On a CPU, importing it complains that CUDA is missing: in print under torch 2.5, and later in its log.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    with contextlib.redirect_stderr(io.StringIO()):
         importlib.import_module("torch.utils.cpp_extension")
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
