@@ -128,7 +128,7 @@ class SelfCheck:
         return noise
 
     def _judge(self, plain: _Pass, noise: Callable, fast: _Pass, paths: Collection[str]) -> Fault | None:
-        """The first rank's fault. Rounding is measured only as often as it takes to explain a difference."""
+        """The last rank's fault. Rounding is measured only as often as it takes to explain a difference."""
         found = self._differences(plain, fast)
         noises: list[dict[str, agreement.Difference]] = []
         draws_anew = any(gather(self._draws_differ(plain, fast, paths)))
