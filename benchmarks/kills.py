@@ -37,7 +37,7 @@ AFTER_A_START = ("resumed_from", "activation_bytes", "sent_bytes")  # DDP agrees
 
 # Ranks fork from a process that has done the imports, which take longer than all the steps between two kills.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["llm_quant.training.run", "llm_quant.cli.train_report", "wandb"])
+context.set_forkserver_preload(["llm_quant.run_setup.run", "llm_quant.cli.train_report", "wandb"])
 
 
 def rank_main(arguments: list[str], log: Path) -> None:

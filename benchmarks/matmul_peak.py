@@ -8,7 +8,7 @@ from workload import SEQ_LENGTH, VOCAB_SIZE
 
 from llm_quant.models import GPTSpec
 from llm_quant.precision.formats.dtypes import DTYPES, is_native
-from llm_quant.training.cpu_peak import measure_peak_tflops
+from llm_quant.run_setup.cpu_peak import measure_peak_tflops
 
 _SPEC = GPTSpec(vocab_size=VOCAB_SIZE, max_position_embeddings=SEQ_LENGTH)
 _FLOPS = _SPEC.flops_per_token(SEQ_LENGTH)

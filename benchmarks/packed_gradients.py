@@ -19,9 +19,9 @@ from llm_quant import QuantPlugin, launch
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.compat.compiler import compiler_settings
 from llm_quant.models import QuantGPT, TransformersLM
+from llm_quant.precision.activations.saved import BUILT_IN
 from llm_quant.precision.formats.dtypes import find_dtype
-from llm_quant.precision.layers.saved import BUILT_IN
-from llm_quant.training.build.compilation import inductor_options
+from llm_quant.run_setup.build.compilation import inductor_options
 
 MODELS = ("EleutherAI/pythia-14m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BUILDS = ("transformers", "TransformersLM", "QuantGPT")

@@ -26,9 +26,9 @@ import torch
 from benchmarks.gpu_report import peer
 from llm_quant.cli.main import main as llm_quant
 from llm_quant.config import load_config
+from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.check.run import check_run
 from llm_quant.runs.schedule import Schedule
-from llm_quant.training.build.data import build_loaders, open_data
-from llm_quant.training.check.run import check_run
 
 CONFIG = Path(__file__).parents[1] / "configs/llama_muon.py"
 PEER_STEPS, PEER_RATES = 1000, (2e-3, 4e-3, 8e-3)

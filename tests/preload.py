@@ -7,4 +7,4 @@ from llm_quant import compat
 compat.install()
 
 import llm_quant.cli.train_report  # noqa: E402
-import llm_quant.training.run  # noqa: E402, F401
+import llm_quant.run_setup.run  # noqa: E402, F401

@@ -23,7 +23,7 @@ TESTS = (
     "tests/precision/triton",
     "tests/precision/layers",
     "tests/training/test_gpu.py",
-    "tests/training/build/test_compile.py",
+    "tests/run_setup/build/test_compile.py",
     "tests/precision/optim",
     "tests/precision/formats/test_stochastic.py",
     "tests/precision/formats/test_quantizer.py",

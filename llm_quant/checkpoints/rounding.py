@@ -12,7 +12,7 @@ from llm_quant.models.protocol import Model
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import is_transposed, weighted_modules
-from llm_quant.precision.layers.matmuls import LinearMatmuls
+from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice
 
 

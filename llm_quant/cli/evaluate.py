@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.inference.evaluate import evaluate, window_starts
     from llm_quant.inference.load import load_model
     from llm_quant.precision.recipes.choices import parse_quantization_flags
-    from llm_quant.training.build.allocator import keep_freed_memory
+    from llm_quant.run_setup.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
 
     quantization = parse_quantization_flags(arguments.quantization)

@@ -11,7 +11,7 @@ from llm_quant.cli.output import print_notice, say, size
 from llm_quant.errors import counted
 
 if TYPE_CHECKING:
-    from llm_quant.training.check.run import Setup
+    from llm_quant.run_setup.check.run import Setup
 
 _STATE = ("weights", "gradients", "optimizer")
 _LABELS = {"working": "working space", "reused": "memory reused"}

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         from llm_quant.colossal.placement import find_placement
         from llm_quant.config import DEMO, load_config
         from llm_quant.experiments.profile import Profile
-        from llm_quant.training.check.run import check_run
+        from llm_quant.run_setup.check.run import check_run
 
         placement = find_placement()
         report = ProfileReport(is_heard=placement.rank == 0, is_demo=False)

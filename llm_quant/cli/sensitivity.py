@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.data import read_tokens
     from llm_quant.inference.load import load_model
     from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
+    from llm_quant.precision.inspection.reach import warn_of_unreached_weights
     from llm_quant.precision.layers.apply import QuantizableLayers
-    from llm_quant.precision.layers.reach import warn_of_unreached_weights
     from llm_quant.precision.recipes.choices import parse_quantization_flags
-    from llm_quant.training.build.allocator import keep_freed_memory
+    from llm_quant.run_setup.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
 
     quantization = parse_quantization_flags(arguments.quantization)
@@ -91,7 +91,7 @@ def _worst(layers: list["Sensitivity"]) -> Table:
 
 def _map(layers: list["Sensitivity"]) -> Table | None:
     """A row for each block. A cell's shade follows the root of its cost, so that small ones show."""
-    from llm_quant.precision.layers.names import place_of
+    from llm_quant.precision.inspection.names import place_of
 
     places = {place: each.cost for each in layers if (place := place_of(each.name))}
     if not places:

@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         from llm_quant.cli.train_report import TrainReport
         from llm_quant.colossal.placement import find_placement
         from llm_quant.config import DEMO, load_config
-        from llm_quant.training.check.run import check_run
-        from llm_quant.training.run import Run
+        from llm_quant.run_setup.check.run import check_run
+        from llm_quant.run_setup.run import Run
 
         placement = find_placement(**{name: getattr(arguments, name) for name in ("host", *_RANK_FLAGS)})
         report = TrainReport(is_heard=placement.rank == 0, is_demo=arguments.config is None)

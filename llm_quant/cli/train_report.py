@@ -16,7 +16,7 @@ from llm_quant.data import Tokenizer
 from llm_quant.errors import counted
 from llm_quant.inference.generate import generate
 from llm_quant.models.protocol import Model
-from llm_quant.precision.layers.tracing import uncompiled
+from llm_quant.precision.inspection.non_finite import uncompiled
 from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.stages import all_parts, precision_stages, stage_names
 from logging_hooks.redaction import scrub

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from colossalai.interface import OptimizerWrapper
 
-from llm_quant.colossal.activations import SavedActivations
 from llm_quant.colossal.freezing import Freezing
 from llm_quant.colossal.norms import sum_of_squares
 from llm_quant.colossal.parallel.partition import Partition
@@ -18,7 +17,8 @@ from llm_quant.colossal.recipes import Recipes
 from llm_quant.compat.plugins import mark_as_stepped
 from llm_quant.errors import InputError
 from llm_quant.precision import LossScaler
-from llm_quant.precision.layers.history import load_histories
+from llm_quant.precision.activations.keeping import SavedActivations
+from llm_quant.precision.linear.history import load_histories
 from llm_quant.precision.optim.protocol import Optimizer
 from llm_quant.precision.optim.spec import adopt
 from logging_hooks.reading import Reading

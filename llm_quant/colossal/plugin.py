@@ -24,7 +24,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
-from llm_quant.colossal.activations import SavedActivations
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
 from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.between_stages import RoundedP2P
@@ -44,10 +43,11 @@ from llm_quant.compat.plugins import checkpoint_io, expect_shapes_of
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
+from llm_quant.precision.activations.keeping import SavedActivations
+from llm_quant.precision.activations.saved import parse_saved_activations
 from llm_quant.precision.communication import parse_communication
+from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
-from llm_quant.precision.layers.reach import warn_of_unreached_weights
-from llm_quant.precision.layers.saved import parse_saved_activations
 from llm_quant.precision.optim.protocol import parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
 

@@ -16,7 +16,7 @@ from llm_quant.precision.layers.apply import (
     is_transposed,
     set_recipe,
 )
-from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
+from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
 from llm_quant.precision.recipes.recipe import Recipe
 
 

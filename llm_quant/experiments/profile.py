@@ -15,12 +15,12 @@ from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import gather
 from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import InputError, RunError
+from llm_quant.run_setup.check.run import Setup
+from llm_quant.run_setup.check.user_code import read_hooks
+from llm_quant.run_setup.hooks.bottleneck import find_bottleneck
+from llm_quant.run_setup.run import Report, Run
 from llm_quant.runs.folder import RunFolder, new_folder, write_json
 from llm_quant.signals import StopSignals
-from llm_quant.training.check.run import Setup
-from llm_quant.training.check.user_code import read_hooks
-from llm_quant.training.hooks.bottleneck import find_bottleneck
-from llm_quant.training.run import Report, Run
 from logging_hooks import PhaseHook, Sink, TraceHook, read_metrics, strict_json
 from logging_hooks.rates import WARMUP_STEPS, RateSummary
 

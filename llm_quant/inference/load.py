@@ -8,9 +8,9 @@ from llm_quant.checkpoints.rounding import final_weights
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision import apply_quantization
+from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import QuantizableLayers
-from llm_quant.precision.layers.history import load_histories
-from llm_quant.precision.layers.reach import warn_of_unreached_weights
+from llm_quant.precision.linear.history import load_histories
 from llm_quant.precision.recipes.choices import Choice
 
 

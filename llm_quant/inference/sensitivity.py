@@ -22,8 +22,8 @@ from torch import nn
 from llm_quant.models.head import CHUNK_LOGITS, Head, next_labels
 from llm_quant.models.protocol import Model
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_transposed
-from llm_quant.precision.layers.matmuls import LinearMatmuls
 from llm_quant.precision.layers.modules import embedding, linear
+from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.recipes.recipe import Recipe
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from llm_quant.precision.fusion import fused
-from llm_quant.precision.layers.matmuls import LinearMatmuls
 from llm_quant.precision.layers.modules import Linear, linear
+from llm_quant.precision.linear.matmuls import LinearMatmuls
 
 # Logits held at a time. At GPT-2's vocabulary: 512 tokens on a CPU, 2048 on a GPU.
 CHUNK_LOGITS = {"cpu": 512 * 50304, "cuda": 2048 * 50304}

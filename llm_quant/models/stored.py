@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from llm_quant.errors import InputError
-from llm_quant.models import convert, folders, llama
+from llm_quant.models import folders
 from llm_quant.models.choose import is_transformers
 from llm_quant.models.folders import Reader
+from llm_quant.models.gpt import convert, llama
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.protocol import Spec
 from llm_quant.models.transformers.spec import TransformersSpec

@@ -5,8 +5,8 @@ from llm_quant.precision.formats.format import Format
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.rotation import Hadamard
 from llm_quant.precision.formats.tensor import QuantizedTensor
+from llm_quant.precision.inspection.describe import describe_precision
 from llm_quant.precision.layers.apply import apply_quantization
-from llm_quant.precision.layers.describe import describe_precision
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.loss_scale import LossScaler
 from llm_quant.precision.optim.master_weights import MasterWeights

@@ -9,7 +9,7 @@ import pytest
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.data import load_tokenizer, open_corpus
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.train import Folder, train
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("gpt2_small_*.py"))

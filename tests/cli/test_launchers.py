@@ -66,7 +66,7 @@ def test_bad_input_under_torchrun_gets_one_message(tmp_path):
 @pytest.mark.full
 def test_under_torchrun_nobody_waits_for_a_killed_rank_0_to_report(tmp_path):
     body = """
-from llm_quant.training import watchdog
+from llm_quant.run_setup import watchdog
 watchdog._CLOSING_SECONDS = 600
 if (step, rank) == (4, 0):
     os.kill(os.getpid(), signal.SIGKILL)"""

@@ -13,11 +13,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant import QuantPlugin, launch
-from llm_quant.compat.partitioner import packing_when_compiled
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT, TransformersLM
 from llm_quant.precision import RECIPES, Quantizer, Recipe
-from llm_quant.precision.layers import saved
+from llm_quant.precision.activations import saved
+from llm_quant.precision.activations.partitioner import packing_when_compiled
 from tests.models.tools import all_gradients
 from tests.precision.tools import relative_error, set_native
 

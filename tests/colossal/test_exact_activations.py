@@ -15,9 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import packed_gradients as pretrained
 from llm_quant import QuantPlugin, launch
-from llm_quant.compat import partitioner
 from llm_quant.models import QuantGPT, TransformersLM
-from llm_quant.precision.layers import saved
+from llm_quant.precision.activations import partitioner, saved
 from tests.precision.tools import relative_error
 
 WIDTH = 64

@@ -4,8 +4,8 @@ import torch
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
 from llm_quant.precision import Adam
+from llm_quant.run_setup.check.run import check_run
 from llm_quant.runs.schedule import Schedule
-from llm_quant.training.check.run import check_run
 
 BASE = """BATCH_SIZE = 4
 SEQ_LENGTH = 64

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from llm_quant.config import load_config
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.experiments.sweeps import sweep
 from tests.train import TEXT
 

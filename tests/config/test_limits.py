@@ -5,7 +5,7 @@ import pytest
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.train import TINY
 
 HUGE = 10**9

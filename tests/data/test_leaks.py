@@ -14,8 +14,8 @@ from llm_quant.config import load_config
 from llm_quant.data import corpus as corpus_module
 from llm_quant.data import leaks, open_corpus, prepare
 from llm_quant.errors import InputError
-from llm_quant.training.build.data import open_data
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.build.data import open_data
+from llm_quant.run_setup.check.run import check_run
 from tests.data.conftest import read
 from tests.train import TINY
 

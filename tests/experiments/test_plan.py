@@ -14,7 +14,7 @@ from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.models import QuantGPT
 from llm_quant.precision import apply_quantization
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.data.conftest import prose, train_tokenizer
 from tests.train import DROPOUT, TINY, train, with_hook, write_config
 

@@ -11,8 +11,8 @@ from llm_quant.cli.main import main
 from llm_quant.cli.profile_report import show_profile
 from llm_quant.config import load_config
 from llm_quant.data import loaders
-from llm_quant.training.check.run import check_run
-from llm_quant.training.hooks.bottleneck import find_bottleneck
+from llm_quant.run_setup.check.run import check_run
+from llm_quant.run_setup.hooks.bottleneck import find_bottleneck
 from logging_hooks import record, timeline
 from logging_hooks.measure.phases import PHASES
 from tests.logging_hooks.tools import FakeTime, StallingTime

@@ -19,7 +19,7 @@ from llm_quant.experiments.tune.search import Search
 from llm_quant.experiments.tune.trial import Outcome, Trials
 from llm_quant.experiments.tune.worker import Step
 from llm_quant.experiments.written import config_text
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.train import TEXT, TINY, train, with_hook, write_config
 
 SLOW_START = ["BATCH_SIZE=1", "gradient_accumulation=8", "model.checkpoint=True"]

@@ -1,6 +1,7 @@
 import torch
 
-from llm_quant.models import QuantGPT, convert
+from llm_quant.models import QuantGPT
+from llm_quant.models.gpt import convert
 
 TINY = dict(vocab_size=50, max_position_embeddings=12, hidden_size=16, num_heads=2, depth=2)
 NO_DROPOUT = dict(dropout=0.0, embedding_dropout=0.0, attention_dropout=0.0)

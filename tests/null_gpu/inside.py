@@ -30,7 +30,7 @@ def install_stand_ins():
     from llm_quant import compat
 
     compat.install()
-    from llm_quant.precision.layers import diagnostics
+    from llm_quant.precision.inspection import diagnostics
     from logging_hooks.reading import Reading
 
     # A loss, a norm or a count is whatever its memory held before. It is read as always, and then is 1.

@@ -7,9 +7,9 @@ import pytest
 from llm_quant.config import schema
 from llm_quant.experiments.compare import compare
 from llm_quant.models import GPTSpec
+from llm_quant.run_setup.check import layout
 from llm_quant.runs.defaults import DEFAULTS
 from llm_quant.runs.identity import differences
-from llm_quant.training.check import layout
 from tests.experiments.sweeps import sweep
 from tests.train import TINY, train
 

@@ -10,8 +10,8 @@ import pytest
 
 from llm_quant.config import load_config
 from llm_quant.experiments.compare import compare
+from llm_quant.run_setup.check.own_code.digest import code_digest
 from llm_quant.runs.identity import assume_code
-from llm_quant.training.check.own_code.digest import code_digest
 from tests.checkpoints.test_resume import contents
 from tests.experiments.sweeps import SECRET, config_of, files_with, sweep
 from tests.train import train, write_config

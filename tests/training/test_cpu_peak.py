@@ -4,8 +4,8 @@ import os
 import pytest
 import torch
 
-from llm_quant.training import cpu_peak
-from llm_quant.training.cpu_peak import Seat, best_peak_tflops, core_shares, measure_peak_tflops
+from llm_quant.run_setup import cpu_peak
+from llm_quant.run_setup.cpu_peak import Seat, best_peak_tflops, core_shares, measure_peak_tflops
 from tests.logging_hooks.tools import FakeTime
 from tests.train import train, write_config
 

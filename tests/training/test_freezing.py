@@ -9,8 +9,8 @@ from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
-from llm_quant.training.build.data import build_loaders, open_data
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.check.run import check_run
 from tests.train import TEXT, assert_same_weights, train, with_hook, write_config
 
 # The head is tied to the embedding, and a pipeline's whole first stage is among these.

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from llm_quant.training.hooks import host_bound
+from llm_quant.run_setup.hooks import host_bound
 from logging_hooks import run_summary, step_record
 
 

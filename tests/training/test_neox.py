@@ -11,7 +11,7 @@ from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.inference.load import load_model
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.colossal.parallel.test_layouts import BASE, LAYOUTS, PRECISIONS
 from tests.models.tools import NEOX, randomized, tokens
 from tests.train import TEXT, assert_same_weights, train

@@ -14,7 +14,7 @@ from llm_quant import QuantPlugin, launch
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare import compare
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.train import DROPOUT, TINY, Folder, assert_same_weights, train, with_hook
 
 WIDE = {"model.hidden_size": 64, "model.dtype": "bf16", "LR_DECAY": "constant", "MAX_STEPS": 4, **DROPOUT}

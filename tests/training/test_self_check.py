@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from llm_quant.precision import Quantizer
-from llm_quant.training.hooks import self_check
+from llm_quant.run_setup.hooks import self_check
 from tests.train import DROPOUT, TEXT, assert_same_weights, train, write_config
 
 PACKED = {"SAVED_ACTIVATIONS": "int8", "DIAGNOSTICS_STEPS": 0}
 SHIPPED = sorted(path for folder in ("", "gpu") for path in Path(TEXT.parent, "configs", folder).glob("*.py"))
 ERROR = "self_check/gradient_error"
 UNCHECKED = """
-from llm_quant.training.hooks.self_check import SelfCheckHook
+from llm_quant.run_setup.hooks.self_check import SelfCheckHook
 SelfCheckHook.before_train_iter = lambda *_: None
 """
 OWN_ACTIVATION = """
@@ -90,7 +90,7 @@ def test_a_run_that_needs_packing_to_fit_saves_and_stops(tmp_path, capsys, monke
     from llm_quant.config import load_config
     from llm_quant.experiments.plan import target
     from llm_quant.experiments.plan.estimate import Planner
-    from llm_quant.training.check.run import check_run
+    from llm_quant.run_setup.check.run import check_run
 
     config = write_config(tmp_path, "SAVED_ACTIVATIONS, BATCH_SIZE, DIAGNOSTICS_STEPS = 'int8', 64, 0")
     planner = Planner(check_run(load_config(config), 1), target.find_target(None, None, 1))

@@ -11,7 +11,7 @@ from llm_quant.experiments.compare import compare
 from llm_quant.experiments.compare.diagnostics import layer_maps
 from llm_quant.inference.load import load_model
 from llm_quant.precision import RECIPES, Quantizer
-from llm_quant.training import metadata
+from llm_quant.run_setup import metadata
 from tests.precision.tools import record_calls
 from tests.train import DROPOUT, TEXT, assert_same_weights, train, with_hook
 

@@ -6,7 +6,7 @@ import torch
 from llm_quant.cli.main import main
 from llm_quant.colossal import launch
 from llm_quant.config import load_config
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.ranks import run_ranks
 from tests.train import TINY, train, write_config
 

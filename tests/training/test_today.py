@@ -158,7 +158,7 @@ def test_a_frozen_weights_products_are_not_counted_as_work(tmp_path):
     from torch.utils.flop_counter import FlopCounterMode
 
     from llm_quant.config import load_config
-    from llm_quant.training.check.run import check_run
+    from llm_quant.run_setup.check.run import check_run
 
     def counted(patterns):
         setup = check_run(load_config(TINY, [f"FREEZE={patterns}"]), 1)

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, OPTConfig
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.data import load_tokenizer, open_corpus
-from llm_quant.training.build.data import build_loaders
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.build.data import build_loaders
+from llm_quant.run_setup.check.run import check_run
 from tests.models.transformers.test_model import FAMILIES, SLOW, SMALL
 from tests.train import TEXT, TINY, assert_same_weights, train
 

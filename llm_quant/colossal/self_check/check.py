@@ -17,7 +17,7 @@ from llm_quant.compat.compiler import noting_compiled_calls, running_eagerly, st
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.apply import compute_dtype, layer_names, weighted_modules
-from llm_quant.precision.layers.fused import can_use_kernels
+from llm_quant.precision.linear.fused import can_use_kernels
 from llm_quant.precision.recipes.recipe import PRODUCTS
 
 logger = logging.getLogger(__name__)

@@ -18,10 +18,10 @@ from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.precision import Recipe
 from llm_quant.precision.communication import Communication
-from llm_quant.training.build.data import build_loaders, open_data
-from llm_quant.training.build.engine import launch_config
-from llm_quant.training.build.numerics import numerics
-from llm_quant.training.check.run import Setup, check_run
+from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.build.engine import launch_config
+from llm_quant.run_setup.build.numerics import numerics
+from llm_quant.run_setup.check.run import Setup, check_run
 
 logger = logging.getLogger(__name__)
 

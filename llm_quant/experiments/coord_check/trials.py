@@ -14,9 +14,9 @@ from llm_quant.colossal.world import reseed
 from llm_quant.data import Blend, Corpus
 from llm_quant.errors import RunError, is_out_of_memory
 from llm_quant.experiments.coord_check.probe import Probe
-from llm_quant.training.build.data import build_loaders
-from llm_quant.training.build.engine import build_engine
-from llm_quant.training.check.run import Setup
+from llm_quant.run_setup.build.data import build_loaders
+from llm_quant.run_setup.build.engine import build_engine
+from llm_quant.run_setup.check.run import Setup
 
 _LARGE = 10**6  # a smaller model trains in less time than a collection takes
 

@@ -10,10 +10,10 @@ from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.models.head import CHUNK_LOGITS
 from llm_quant.models.protocol import Footprint
+from llm_quant.precision.activations.saved import bytes_per_value
 from llm_quant.precision.layers.attention import holds_weights
-from llm_quant.precision.layers.saved import bytes_per_value
-from llm_quant.training.check.run import Setup
-from llm_quant.training.check.user_code import has_own_loss
+from llm_quant.run_setup.check.run import Setup
+from llm_quant.run_setup.check.user_code import has_own_loss
 
 FP32 = 4
 # Bytes that exist at once for each element, read off the code and checked against benchmarks/memory.py.

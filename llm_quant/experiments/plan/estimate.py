@@ -18,10 +18,10 @@ from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.experiments.plan.traffic import stage_traffic
+from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.check.run import Setup, check_run
+from llm_quant.run_setup.check.savers import savers_in
 from llm_quant.runs.schedule import Schedule
-from llm_quant.training.build.data import build_loaders, open_data
-from llm_quant.training.check.run import Setup, check_run
-from llm_quant.training.check.savers import savers_in
 
 _SHOWN = 4
 _MOST_RANKS = 4096

@@ -7,8 +7,8 @@ from typing import Any
 
 from llm_quant import notices
 from llm_quant.errors import InputError
-from llm_quant.training.check.layout import Layout, choose_layout, divisors_of
-from llm_quant.training.check.run import Setup
+from llm_quant.run_setup.check.layout import Layout, choose_layout, divisors_of
+from llm_quant.run_setup.check.run import Setup
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from llm_quant.precision.activations.saved import bytes_per_value
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
-from llm_quant.precision.layers.operands import is_exact_in_bf16
-from llm_quant.precision.layers.saved import bytes_per_value
+from llm_quant.precision.linear.operands import is_exact_in_bf16
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.recipes.recipe import Recipe
-from llm_quant.training.check.run import Setup
+from llm_quant.run_setup.check.run import Setup
 
 # Tensor parallelism cuts every matrix but the positions, and these biases.
 _CUT_BIASES = ("query_key_value.bias", "linear_1.bias", "gate.bias")

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from llm_quant.precision.layers.names import place_of
+from llm_quant.precision.inspection.names import place_of
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
 

@@ -12,11 +12,11 @@ from llm_quant.errors import InputError
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.experiments.search.assignment import ALL, Assignment, Pick
+from llm_quant.precision.activations.saved import bytes_per_value
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers.apply import QuantizableLayers, is_linear, is_transposed
-from llm_quant.precision.layers.saved import bytes_per_value
 from llm_quant.precision.recipes.built_in import recipe
-from llm_quant.training.check.run import Setup
+from llm_quant.run_setup.check.run import Setup
 from logging_hooks.measure.peaks import GPUS_WITH_PEAKS, peak_tflops
 
 EVERY_FORMAT = "B200"  # the GPU to cost for where none is named or present

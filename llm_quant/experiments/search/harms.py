@@ -14,8 +14,8 @@ from llm_quant.experiments.search.proposal import Harms
 from llm_quant.inference.load import load_model
 from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
 from llm_quant.precision.recipes.choices import parse_quantization
-from llm_quant.training.build.data import build_loaders, open_data
-from llm_quant.training.check.run import Setup
+from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.check.run import Setup
 
 
 def validation_windows(setup: Setup) -> torch.Tensor:

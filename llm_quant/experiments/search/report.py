@@ -22,7 +22,7 @@ from llm_quant.experiments.search.assignment import ALL, Pick, as_source
 from llm_quant.experiments.search.costs import ModelMemory
 from llm_quant.experiments.search.search import Outcome, Trial
 from llm_quant.experiments.search.task import SEEDS
-from llm_quant.precision.layers.names import place_of
+from llm_quant.precision.inspection.names import place_of
 
 NUMERIC = ("estimated cost", "gap of its branches", "gap on new seeds", "95% interval", "seeds")
 

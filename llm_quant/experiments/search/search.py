@@ -20,7 +20,7 @@ from llm_quant.experiments.search.harms import measure_harms
 from llm_quant.experiments.search.proposal import Forecast, Harms, cheapest
 from llm_quant.experiments.search.task import BASELINE, BASELINE_SEEDS, BRANCHES, CHECK, SEEDS, Task
 from llm_quant.experiments.sweep.grid import Candidate
-from llm_quant.precision.layers.names import place_of
+from llm_quant.precision.inspection.names import place_of
 from llm_quant.runs.folder import RunFolder
 
 Train = Callable[[Sequence[Candidate], Path, int | None], None]  # the last is a budget of seeds

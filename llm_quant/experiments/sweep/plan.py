@@ -16,16 +16,16 @@ from llm_quant.experiments.slurm.site import Resources, Site, resources_for
 from llm_quant.experiments.sweep.grid import Candidate, as_override
 from llm_quant.experiments.sweep.manifest import OWN_NAMES, Manifest, Point, read_manifest
 from llm_quant.experiments.sweep.snapshot import Snapshots
+from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.check.branch_from import open_branch_from
+from llm_quant.run_setup.check.identity import code_digests, hooks_digest, identity_of
+from llm_quant.run_setup.check.run import Setup, check_run
 from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.identity import CODE, Identity, edited_code, has_other_start, signature
 from llm_quant.runs.resume import read_earlier
 from llm_quant.runs.schedule import Schedule
 from llm_quant.runs.stages import corrected_since
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata
-from llm_quant.training.build.data import build_loaders, open_data
-from llm_quant.training.check.branch_from import open_branch_from
-from llm_quant.training.check.identity import code_digests, hooks_digest, identity_of
-from llm_quant.training.check.run import Setup, check_run
 from logging_hooks.redaction import holds_secret, redact
 
 logger = logging.getLogger(__name__)

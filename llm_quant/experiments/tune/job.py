@@ -14,8 +14,8 @@ from llm_quant.experiments.plan.target import GIB, count_gpus, find_target
 from llm_quant.experiments.tune.search import Search, Verdict
 from llm_quant.experiments.tune.trial import Outcome, Trials
 from llm_quant.experiments.written import config_text
-from llm_quant.training.build.data import build_loaders, open_data
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.check.run import check_run
 
 _PLAN_ERROR = 1.15  # an estimate this far over the limit still gets its trial
 _KEPT_FIELDS = {"batch": "micro_batch", "layout": "division"}  # where --keep has another word

@@ -23,10 +23,10 @@ from llm_quant import notices
 from llm_quant.colossal.placement import Placement
 from llm_quant.config import load_config
 from llm_quant.errors import InputError, RunError
+from llm_quant.run_setup.check.run import check_run
+from llm_quant.run_setup.hooks.optimizer import DiagnosticsHook
+from llm_quant.run_setup.run import Run
 from llm_quant.signals import StopSignals
-from llm_quant.training.check.run import check_run
-from llm_quant.training.hooks.optimizer import DiagnosticsHook
-from llm_quant.training.run import Run
 from logging_hooks import step_record
 from logging_hooks.record import SINK
 from logging_hooks.redaction import scrub

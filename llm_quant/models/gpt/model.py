@@ -11,13 +11,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant.errors import InputError
-from llm_quant.models import convert
+from llm_quant.models.gpt import convert
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model, Weights
+from llm_quant.precision.activations import saved
 from llm_quant.precision.formats.stochastic import seed_of
-from llm_quant.precision.layers import saved
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.dropout import Dropout
 from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear, RMSNorm

@@ -13,8 +13,8 @@ from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
 from llm_quant.compat.modules import compute_with_ours, share_contents
 from llm_quant.compat.transformers_5 import in_file_layout
 from llm_quant.errors import InputError
-from llm_quant.models.convert import our_layer_names
 from llm_quant.models.folders import find_weights, weight_reader
+from llm_quant.models.gpt.convert import our_layer_names
 from llm_quant.models.head import Head, next_labels
 from llm_quant.models.protocol import Model, Weights, WeightSource
 from llm_quant.models.transformers.anatomy import construct, dry_run, run

@@ -1,1 +1,1 @@
-"""Layers that take a recipe, their kernels, and what they report about it."""
+"""Our `torch.nn` layers, and how recipes are put on the layers of any model."""

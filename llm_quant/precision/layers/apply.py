@@ -10,9 +10,9 @@ from llm_quant.errors import InputError
 from llm_quant.precision.anatomy import OTHER_LINEARS, is_transposed, weighted_modules
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
-from llm_quant.precision.layers.fused import can_fuse
-from llm_quant.precision.layers.history import AmaxHistory
-from llm_quant.precision.layers.matmuls import LayerState
+from llm_quant.precision.linear.fused import can_fuse
+from llm_quant.precision.linear.history import AmaxHistory
+from llm_quant.precision.linear.matmuls import LayerState
 from llm_quant.precision.recipes.choices import Choice, Layer, choose_layers, parse_quantization
 from llm_quant.precision.recipes.recipe import Recipe
 

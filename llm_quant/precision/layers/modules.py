@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from llm_quant.precision.activations import saved
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.fusion import seen_as_differentiable
-from llm_quant.precision.layers import saved
-from llm_quant.precision.layers.fused import FusedLinear, is_fused
-from llm_quant.precision.layers.history import AmaxHistory
-from llm_quant.precision.layers.matmuls import LayerState, LinearMatmuls
+from llm_quant.precision.linear.fused import FusedLinear, is_fused
+from llm_quant.precision.linear.history import AmaxHistory
+from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
 from llm_quant.precision.recipes.recipe import Recipe
 
 

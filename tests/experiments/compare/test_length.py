@@ -8,8 +8,8 @@ from llm_quant.config import DEMO, load_config
 from llm_quant.experiments.compare import compare, to_json
 from llm_quant.experiments.compare.advice import answer
 from llm_quant.experiments.compare.length import steps_for_a_verdict
+from llm_quant.run_setup.check.run import check_run
 from llm_quant.runs.identity import STARTING_WEIGHTS
-from llm_quant.training.check.run import check_run
 from tests.docs.pages import ROOT
 from tests.experiments.compare.folders import edit, write_sweep, write_variant
 

@@ -12,7 +12,7 @@ from llm_quant.experiments.search.assignment import ALL, BACKWARD, Pick, as_sett
 from llm_quant.experiments.search.costs import MatmulTime, ModelMemory
 from llm_quant.experiments.search.proposal import Forecast, cheapest
 from llm_quant.precision.layers.apply import QuantizableLayers
-from llm_quant.training.check.run import check_run
+from llm_quant.run_setup.check.run import check_run
 from tests.train import TINY, train
 
 PICKS = [None, Pick("nvfp4"), Pick("nvfp4", BACKWARD), Pick("fp8", ("forward",))]

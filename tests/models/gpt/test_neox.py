@@ -5,7 +5,8 @@ import torch
 import transformers
 
 from llm_quant.errors import InputError
-from llm_quant.models import QuantGPT, convert
+from llm_quant.models import QuantGPT
+from llm_quant.models.gpt import convert
 from tests.models.tools import NEOX, all_gradients, in_transformers, name_in, randomized, tiny_gpt, tokens
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GPTNeoXConfig, OPTConfig
 from llm_quant.compat.transformers_5 import construction_options
 from llm_quant.errors import InputError
 from llm_quant.models import TransformersLM, TransformersSpec
-from llm_quant.models.convert import spec_from_transformers
+from llm_quant.models.gpt.convert import spec_from_transformers
 from llm_quant.precision import apply_quantization, describe_precision
 from llm_quant.precision.layers.apply import weighted_modules
 

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
 from llm_quant.precision import RECIPES, Quantizer, Recipe, apply_quantization, describe_precision
-from llm_quant.precision.layers.describe import Part, matmul_shares
+from llm_quant.precision.inspection.describe import Part, matmul_shares
 from tests.precision.tools import assert_equal, gradients, relative_error, set_native
 
 LAYERS = ("attn.query_key_value", "attn.dense", "mlp.linear_1", "mlp.linear_2")

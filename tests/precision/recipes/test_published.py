@@ -12,7 +12,7 @@ from torch import nn
 from llm_quant.precision import RECIPES, Hadamard, recipe
 from llm_quant.precision.formats import quantizer as quantizers
 from tests.precision import oracles
-from tests.precision.layers.test_matmuls import errors, in_fp64, products
+from tests.precision.linear.test_matmuls import errors, in_fp64, products
 from tests.precision.tools import assert_equal, record_calls, relative_error
 
 # Tokens, inputs and outputs: whole blocks, none whole, and less than one.

@@ -9,7 +9,7 @@ from llm_quant.precision import triton as our_kernels
 from llm_quant.precision.formats import moment_codes
 from llm_quant.precision.formats.format import FP16
 from llm_quant.precision.formats.stochastic import seed_of
-from llm_quant.precision.layers.diagnostics import measuring, summarize
+from llm_quant.precision.inspection.diagnostics import measuring, summarize
 from llm_quant.precision.optim import adam, moments
 from tests.precision.tools import assert_equal, in_16_bits
 

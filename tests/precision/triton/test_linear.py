@@ -6,12 +6,13 @@ import torch
 
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.precision import apply_quantization
+from llm_quant.precision.activations import saved
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.layers import fused, kernels, saved
 from llm_quant.precision.layers.modules import Linear
+from llm_quant.precision.linear import fused, kernels
 from llm_quant.precision.recipes.built_in import RECIPES
 from llm_quant.precision.triton import quantize
-from tests.precision.layers.test_kernels import scaled_mm_stand_in
+from tests.precision.linear.test_kernels import scaled_mm_stand_in
 from tests.precision.tools import assert_equal, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_torch]

@@ -1,0 +1,125 @@
+"""What quantization and rounding do to one training step, by layer and by component."""
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.tensor import Rounded
+from llm_quant.precision.inspection.non_finite import uncompiled
+from llm_quant.precision.layers.apply import layer_names, weighted_modules
+from llm_quant.precision.optim.protocol import Optimizer
+
+
+class Place(NamedTuple):
+    component: str
+    kind: str  # a role, or "updates", which are measured by component only
+    recipe: str = ""
+    layer: str = ""
+    product: str = ""
+
+
+Sums = dict[Place, torch.Tensor]  # they add up over micro-batches, layers and ranks
+
+_SAMPLED_VALUES = 1 << 16  # per operand, in whole rows spread evenly
+
+
+@contextlib.contextmanager
+def measuring(
+    model: nn.Module, optimizer: torch.optim.Optimizer, components: dict[torch.Tensor, str]
+) -> Iterator[Sums]:
+    """Measures the step inside, without changing it. `components` are of the optimizer's tensors."""
+    sums: Sums = {}
+    probed: list[object] = []
+    names = layer_names(model)
+    for component, path, module in weighted_modules(model):
+        if getattr(module, "recipe", None) is not None:
+            place = Place(component, "", module.recipe.name, names[path] or "layer")
+            module.quant_state.probe = functools.partial(_measure_operand, sums, place)
+            probed.append(module.quant_state)
+    with uncompiled(model) if probed else contextlib.nullcontext():
+        if isinstance(optimizer, Optimizer):
+            optimizer.probe = lambda param, *values: _measure_update(sums, components[param], *values)
+            probed.append(optimizer)
+        try:
+            yield sums
+        finally:
+            for each in probed:
+                vars(each)["probe"] = None
+
+
+def _add(sums: Sums, key: Place, values: torch.Tensor) -> None:
+    sums[key] = values.double() + sums.get(key, 0)
+
+
+@torch.no_grad()
+def _measure_operand(
+    sums: Sums,
+    place: Place,
+    product: str,
+    role: str,
+    quantizer: Quantizer,
+    matrix: torch.Tensor,
+    result: Rounded,
+) -> None:
+    stride = (matrix.numel() // _SAMPLED_VALUES) | 1  # odd, so as not to meet one position of every sequence
+    sample = result._replace(values=result.values[::stride], scales=result.scales[::stride])
+    exact, rounded = matrix[::stride].double(), sample.dequantize()
+    limits = sample._replace(values=torch.full_like(sample.values, quantizer.format.largest)).dequantize()
+    totals = torch.stack(
+        [
+            exact.square().sum(),
+            (exact - rounded).square().sum(),
+            ((rounded == 0) & (exact != 0)).sum(),
+            ((exact.abs() > limits * (1 + 1e-6)) & (limits > 0)).sum(),
+            exact.count_nonzero(),
+        ]
+    )
+    _add(sums, place._replace(kind=role, product=product), totals * (len(matrix) / len(exact)))
+
+
+def _measure_update(
+    sums: Sums, component: str, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor
+) -> None:
+    intended, applied = exact - before, stored - before
+    _add(sums, Place(component, "updates"), torch.stack([intended @ intended, intended @ applied]))
+
+
+def summarize(*all_sums: Sums) -> dict[str, float]:
+    """`diagnostics/LAYER/PRODUCT/...` and `diagnostics/COMPONENT/...`, as docs/precision.md defines them."""
+    by_layer: Sums = {}
+    by_recipe: Sums = {}
+    for sums in all_sums:
+        for place, values in sums.items():
+            _add(by_recipe, place._replace(layer="", product=""), values.cpu())
+            if place.layer:
+                _add(by_layer, place, values.cpu())
+    # Only layers with one recipe are pooled. A component with several has the worst of their figures.
+    pooled = defaultdict(list)
+    for place, values in sorted(by_recipe.items()):
+        for name, value in _figures(place.kind, values).items():
+            pooled[f"diagnostics/{place.component}/{name}"].append(value)
+    metrics = {name: (min if name.endswith("_snr_db") else max)(each) for name, each in pooled.items()}
+    for place, values in by_layer.items():
+        for name, value in _figures(place.kind, values).items():
+            metrics[f"diagnostics/{place.layer}/{place.product}/{name}"] = value
+    return metrics
+
+
+def _figures(kind: str, values: torch.Tensor) -> dict[str, float]:
+    if not values.isfinite().all() or values[0] == 0:
+        return {}  # an fp16 overflow, or nothing but zeros
+    if kind == "updates":
+        return {"updates_lost": 1 - (values[1] / values[0]).item()}
+    signal, noise, underflowed, saturated, count = values.tolist()
+    return {
+        f"{kind}_snr_db": 10 * math.log10(signal / noise) if noise else math.inf,
+        f"{kind}_underflow": underflowed / count,
+        f"{kind}_saturated": saturated / count,
+    }

@@ -1,0 +1,1 @@
+"""The quantized linear layer: its three matmuls, and the kernels that compute them."""

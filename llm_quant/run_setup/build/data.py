@@ -1,0 +1,37 @@
+"""A run's corpus, or its blend of corpora, and the loaders over it."""
+
+from typing import Any
+
+from llm_quant.data import RULES, Blend, Corpus, TrainLoader, ValidationLoader, open_corpus
+from llm_quant.run_setup.check.run import Setup
+
+
+def open_data(setup: Setup, rules: int = RULES) -> Corpus | Blend:
+    """By these `rules`, unless the config sets DATA_RULES."""
+    config = setup.config
+    rules = config.data_rules or rules
+
+    def open_one(source: str | None) -> Corpus:
+        return open_corpus(source, setup.tokenizer, config.split, val_data=config.val_data, rules=rules)
+
+    if isinstance(config.data, tuple):
+        blend = Blend.of(config.data, open_one, is_validated_apart=config.val_data is None)
+        return blend.without_leaks() if rules >= 3 and blend.is_validated_apart else blend
+    return open_one(config.data)
+
+
+def build_loaders(setup: Setup, corpus: Corpus | Blend, rank: int) -> tuple[TrainLoader, ValidationLoader]:
+    config, layout = setup.config, setup.layout
+    common: dict[str, Any] = dict(
+        seq_length=config.seq_length,
+        batch_size=layout.batch_size,
+        rank=layout.data_rank(rank),
+        world_size=layout.data,
+        vocab_size=setup.tokenizer.vocab_size,
+        workers=config.loader_workers,
+    )
+    training = dict(common, accumulation=layout.accumulation, seed=config.seed)
+    validating = dict(common, max_windows=config.eval_batches * layout.global_batch)
+    if isinstance(corpus, Blend):
+        return corpus.loaders(training, validating)
+    return TrainLoader(corpus.train, **training), ValidationLoader(corpus.validation, **validating)

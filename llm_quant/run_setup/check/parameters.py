@@ -1,0 +1,110 @@
+"""The settings that choose parameters by pattern: `FREEZE` and `optimizer.groups`."""
+
+import logging
+
+from torch import nn
+
+from llm_quant.config import RunConfig
+from llm_quant.errors import InputError, did_you_mean
+from llm_quant.models.protocol import Model, Spec
+from llm_quant.precision.inspection.names import brief
+from llm_quant.precision.layers.apply import is_linear, layer_names, weighted_modules
+from llm_quant.precision.optim.matrices import matrices_in
+from llm_quant.precision.patterns import Parameter, matching
+
+logger = logging.getLogger(__name__)
+
+_COMPONENTS = ("embed", "decoder", "layernorm", "head")
+_FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": False}  # among Muon's arguments
+
+
+def named_by(key: str, pattern: str, model: Model) -> set[str]:
+    """The names of the parameters that it matches. A tied weight goes by its first name, and has both."""
+    names, first = layer_names(model), {param: name for name, param in model.named_parameters()}
+    every = {
+        Parameter(component, f"{path}.{own}", f"{names[path]}.{own}"): first[param]
+        for component, path, module in weighted_modules(model)
+        for own, param in module.named_parameters(recurse=False)
+    }
+    if matched := matching(pattern, list(every), _COMPONENTS):
+        return {every[each] for each in matched}
+    known = [each.name for each in every]
+    raise InputError(
+        f"{key} has {pattern!r}, which matches no parameter.{did_you_mean(pattern, [*_COMPONENTS, *known])} "
+        f"Use {', '.join(_COMPONENTS)} or a pattern over names such as {', '.join(known[:4])}."
+    )
+
+
+def frozen_by_pattern(config: RunConfig, spec: Spec, also_frozen: tuple[str, ...]) -> frozenset[str]:
+    if not config.freeze:
+        return frozenset()
+    model = spec.skeleton()
+    frozen = frozenset().union(*(named_by("FREEZE", pattern, model) for pattern in config.freeze))
+    sizes = {name: param.numel() for name, param in model.named_parameters()}
+    if not sizes.keys() - frozen - set(also_frozen):
+        raise InputError("FREEZE freezes every parameter, so there is nothing to train.")
+    head, stored_as = model.head_names()
+    tied = " The head is the embedding, so both are." if head != stored_as and stored_as in frozen else ""
+    listed = brief([name for name in sizes if name in frozen], [name for name in sizes if name not in frozen])
+    logger.warning(
+        f"{sum(sizes[name] for name in frozen):,} of {spec.params:,} parameters are frozen: {listed}.{tied}"
+    )
+    return frozen
+
+
+def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
+    """By parameter, the last pattern that matches it."""
+    if not config.optimizer.groups:
+        return {}
+    model, groups = spec.skeleton(), config.optimizer.groups
+    matched = {pattern: named_by("optimizer.groups", pattern, model) for pattern in groups}
+    winners = {name: pattern for pattern, names in matched.items() for name in names}
+    for pattern in groups.keys() - winners.values():
+        raise InputError(f"optimizer.groups[{pattern!r}] has no effect: later entries cover it. Remove it.")
+    head, stored_as = model.head_names()
+    if head != stored_as and stored_as in winners:
+        logger.warning(
+            f"The head is the embedding, so optimizer.groups[{winners[stored_as]!r}] holds for both."
+        )
+    if config.optimizer.sample.takes_matrices:
+        found = matrices_in(model)
+        matrices = {name for name, param in model.named_parameters() if param in found}
+        for pattern, own in groups.items():
+            rules = {name in matrices for name, winner in winners.items() if winner == pattern}
+            if unused := [key for key in own if key in _FOR_MATRICES and _FOR_MATRICES[key] not in rules]:
+                raise InputError(
+                    f"optimizer.groups[{pattern!r}].{unused[0]} has no effect: Muon takes the blocks' "
+                    "matrices, with momentum and nesterov, and AdamW the rest, with betas and eps."
+                )
+    return winners
+
+
+def spared_flops(spec: Spec, frozen: frozenset[str], seq_length: int) -> int:
+    """A token's, of the backward products that frozen weights need not."""
+    if not frozen:
+        return 0
+    model = spec.skeleton()
+    is_frozen = {param for name, param in model.named_parameters() if name in frozen}
+    in_blocks = sum(param.numel() for block in model.blocks for param in block.parameters())
+    active = min(1.0, (spec.multiplied_params - model.head.weight.numel()) / in_blocks)  # of experts
+
+    def product(module: nn.Module) -> float:
+        return (
+            2
+            * active
+            * sum(
+                each.weight.numel()
+                for each in module.modules()
+                if is_linear(each) and each.weight in is_frozen
+            )
+        )
+
+    spared = sum(map(product, model.blocks)) + 2 * model.head.weight.numel() * (
+        model.head.weight in is_frozen
+    )
+    for module in (model.embed, *model.blocks):  # no gradient passes below the first weight that trains
+        if not is_frozen.issuperset(module.parameters()):
+            break
+        if module is not model.embed:
+            spared += product(module) + 2 / 3 * spec.attention_flops(seq_length) / spec.depth
+    return round(spared)

@@ -1,0 +1,193 @@
+"""Everything about a run that can be settled from its config, before any data is read or any rank joins."""
+
+import functools
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llm_quant import notices
+from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.colossal.titans_spec import choose_titans_model
+from llm_quant.config import RunConfig
+from llm_quant.config.places import placed
+from llm_quant.data import GPT2_TOKENIZER, Tokenizer, load_tokenizer
+from llm_quant.errors import InputError
+from llm_quant.models.choose import Chosen, choose_model
+from llm_quant.models.folders import tokenizer_source
+from llm_quant.models.protocol import COMPONENT_DTYPES, Model, Spec
+from llm_quant.precision import apply_quantization
+from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
+from llm_quant.precision.inspection.reach import warn_of_unreached_weights
+from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.recipes.schedule import in_entry
+from llm_quant.run_setup.check.branch_from import Branch, keep_definitions, open_branch_from, trunk_name
+from llm_quant.run_setup.check.init_from import check_fits, open_init_from
+from llm_quant.run_setup.check.layout import Layout, choose_layout
+from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
+from llm_quant.run_setup.check.savers import check_savers
+from llm_quant.run_setup.check.user_code import check_user_code
+
+logger = logging.getLogger(__name__)
+
+_tokenizer = functools.cache(load_tokenizer)
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: RunConfig
+    model: Chosen
+    layout: Layout
+    tokenizer: Tokenizer
+    start: Pretrained | None  # the weights behind INIT_FROM
+    branch: Branch | None = None  # where BRANCH_FROM is yet to be taken up
+    frozen: frozenset[str] = frozenset()  # the names of the parameters that FREEZE matches
+    groups: dict[str, str] = field(default_factory=dict)  # by parameter, its pattern in optimizer.groups
+    trunk_name: str | None = None  # BRANCH_FROM as it was when the run began
+    notices: tuple[str, ...] = ()  # shown once the run starts, since many a check leads to none
+
+    @property
+    def spec(self) -> Spec:
+        return self.layout.spec
+
+    @functools.cached_property
+    def flops_per_token(self) -> int:
+        length = self.config.seq_length
+        return self.spec.flops_per_token(length) - spared_flops(self.spec, self.frozen, length)
+
+    def skeleton(self, entry: int = 0) -> Model:
+        """The whole model on the meta device, with the recipes of one of the config's `quantizations`."""
+        model = self.spec.skeleton()
+        apply_quantization(model, self.config.quantizations[entry])
+        return model
+
+
+def check_run(config: RunConfig, world_size: int, out: Path | None = None) -> Setup:
+    try:
+        with notices.held_back() as held:
+            setup = _check(config, world_size, out)
+    except InputError as error:
+        raise placed(error, config.places, config.path) from None
+    return replace(setup, notices=(*config.notices, *held))
+
+
+def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
+    branch = open_branch_from(config, out)
+    config = keep_definitions(config, out, branch)
+    start = open_init_from(config, out, branch.checkpoint if branch else None)
+    model = _choose_model(config, start.spec.inherited_arguments() if start else {})
+    config = _with_shared_batch(config, world_size)
+    layout = choose_layout(config, model.spec, world_size)
+    spec = layout.spec
+    if config.seq_length > spec.max_position_embeddings:
+        raise InputError(
+            f"SEQ_LENGTH = {config.seq_length} is more than model.max_position_embeddings = "
+            f"{spec.max_position_embeddings}. Raise that, or shorten the sequences."
+        )
+    check_user_code(config)
+    if start is not None:
+        check_fits(start, spec)
+    tokenizer = _choose_tokenizer(config, spec, start)
+    if tokenizer.vocab_size > spec.vocab_size:
+        raise InputError(
+            f"TOKENIZER {tokenizer.name} has {tokenizer.vocab_size:,} ids, and model.vocab_size is "
+            f"{spec.vocab_size:,}. Raise that to at least {tokenizer.vocab_size}, or set another TOKENIZER."
+        )
+    _check_optimizer(config, spec)
+    check_savers(config, layout)
+    for notice in spec.notices(start.spec if start else None):
+        logger.warning(notice)
+    spec.check_builds()
+    if any(config.quantizations):
+        _check_recipes(config, spec)
+    frozen = frozen_by_pattern(config, spec, model.frozen)
+    groups = optimizer_groups(config, spec)
+    return Setup(config, model, layout, tokenizer, start, branch, frozen, groups, trunk_name(config, out))
+
+
+def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
+    """Where BATCH_SIZE is derived from TOTAL_BATCH_SIZE alone, the old scripts divided it among the ranks."""
+    total, data = config.total_batch, world_size // config.parallel.ranks_per_replica
+    own = config.batch_size * config.accumulation
+    if total in (None, own * data):
+        return config
+    if total not in (config.batch_size, own) or data <= 1:
+        logger.warning(
+            f"TOTAL_BATCH_SIZE = {total} is not used. The global batch is {own * max(data, 1)}: "
+            "BATCH_SIZE × gradient_accumulation × data-parallel ranks."
+        )
+        return config
+    meaning = f"TOTAL_BATCH_SIZE = {total} makes BATCH_SIZE that of all ranks together"
+    remedy = f"To give each rank {config.batch_size:,}, remove TOTAL_BATCH_SIZE."
+    if config.batch_size % data:
+        raise InputError(f"{meaning}, and {data:,} data-parallel ranks cannot share it. Raise both. {remedy}")
+    logger.warning(f"{meaning}, so each of {data:,} takes {config.batch_size // data:,}. {remedy}")
+    return replace(config, batch_size=config.batch_size // data)
+
+
+def _check_recipes(config: RunConfig, spec: Spec) -> None:
+    """Now, and not at the step where an entry of the schedule would fail."""
+    skeleton = spec.skeleton()
+    layers = QuantizableLayers(skeleton)
+    layers.choose(config.quantization)
+    for when, quantization in config.quantization_schedule.items():
+        try:
+            layers.choose(quantization)
+        except InputError as error:
+            raise in_entry(when, error) from None
+    for quantization in config.quantizations:
+        warn_of_unreached_weights(skeleton, quantization)
+
+
+def _choose_model(config: RunConfig, inherited: dict[str, Any]) -> Chosen:
+    arguments = {**inherited, **{key: value for key, value in config.model.items() if value is not None}}
+    kind = arguments.pop("type")
+    if config.amp_mode and find_dtype(arguments.get("dtype", "fp32")) == torch.float32:
+        arguments["dtype"] = torch.float16  # ColossalAI's modes cast a model that was built in fp32
+    model = choose_titans_model(kind, arguments, has_pipeline=config.parallel.pipeline > 1)
+    model = model or choose_model(kind, arguments, config.model)
+    if config.amp_mode and torch.float16 not in model.spec.dtypes:
+        logger.warning("fp16.mode is not used: the model has dtypes of its own, and none is fp16.")
+    elif config.amp_mode:
+        dtypes = ", ".join(f"{key}={dtype_name(getattr(model.spec, key))}" for key in COMPONENT_DTYPES)
+        logger.warning(f"fp16.mode = {config.amp_mode} runs as {dtypes}, with dynamic loss scaling.")
+    return model
+
+
+def _choose_tokenizer(config: RunConfig, spec: Spec, start: Pretrained | None) -> Tokenizer:
+    chosen = None if config.tokenizer is None else _tokenizer(config.tokenizer)
+    if start is not None:
+        return start.tokenizer(chosen)
+    if chosen is not None:
+        return chosen
+    if spec.comes_with_tokenizer:
+        named = config.model.get("config")
+        if isinstance(named, str | Path) and (own := tokenizer_source(str(named))):
+            return _tokenizer(own)
+        logger.warning("TOKENIZER is not set, and the model came without one, so GPT-2's is used.")
+    return _tokenizer(GPT2_TOKENIZER)
+
+
+def _check_optimizer(config: RunConfig, spec: Spec) -> None:
+    optimizer, update = config.optimizer, config.weight_update
+    if spec.mup_base_width and optimizer.sample.mup_settings is None:
+        raise InputError(
+            f"model.mup_base_width scales the rates as Adam needs them, and {optimizer.name} needs "
+            "other rules. Use Adam or AdamW."
+        )
+    if optimizer.takes_names and (spec.mup_base_width or not config.decay_vectors):
+        setting = "model.mup_base_width" if spec.mup_base_width else "DECAY_VECTORS"
+        raise InputError(
+            f"{setting} needs groups of parameters, and {optimizer.name} makes its own. Unset it."
+        )
+    if update is None:
+        return
+    if {param.dtype for param in spec.skeleton().parameters()} == {torch.float32}:
+        logger.warning("WEIGHT_UPDATE is not used: every weight is fp32, and takes its updates exactly.")
+    elif update not in optimizer.sample.updates:
+        raise InputError(
+            f"WEIGHT_UPDATE = {update!r} needs Adam, AdamW or Muon. "
+            f'{optimizer.name} runs on fp32 master weights: use "master".'
+        )

@@ -1,0 +1,67 @@
+"""What `SAVED_ACTIVATIONS` and `STEP_IN_BACKWARD` cannot be combined with."""
+
+import logging
+
+import torch
+
+from llm_quant.config import RunConfig
+from llm_quant.errors import InputError
+from llm_quant.models.protocol import Spec
+from llm_quant.precision.activations.saved import name_of
+from llm_quant.run_setup.check.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+
+def check_savers(config: RunConfig, layout: Layout) -> None:
+    if config.saved_activations and (reason := why_not_packed(layout.spec, layout.spec.checkpoint)):
+        raise InputError(f"SAVED_ACTIVATIONS {reason}.")
+    if config.step_in_backward and (reason := why_not_in_backward(config, layout)):
+        raise InputError(f"STEP_IN_BACKWARD {reason}.")
+    if config.step_in_backward is True and goes_backward_twice(config, layout.spec):
+        needs = "clip_grad_norm" if config.clip_grad_norm else "the loss scale"
+        logger.warning(
+            f"STEP_IN_BACKWARD goes backward twice in each step, since {needs} needs every gradient before "
+            "the first update."
+        )
+
+
+def savers_in(config: RunConfig) -> list[str]:
+    """In words."""
+    names = ["the step in backward"] if config.step_in_backward else []
+    if bits := config.optimizer.sample.moment_bits:
+        names.append(f"{bits}-bit {config.optimizer.sample.name}")
+    if config.saved_activations:
+        names.append(f"activations in {name_of(config.saved_activations)}")
+    return names
+
+
+def why_not_packed(spec: Spec, is_checkpointed: bool) -> str | None:
+    if spec.activation_offload:
+        return "would have nothing to pack: model.activation_offload moves it all to the host. Keep one"
+    if is_checkpointed and spec.skips_layers:
+        return (
+            "rounds a checkpointed block's input, from which this model would choose other experts or layers "
+            "than in the forward pass. Unset it or model.checkpoint"
+        )
+    return None
+
+
+def why_not_in_backward(config: RunConfig, layout: Layout) -> str | None:
+    if layout.world_size > 1:
+        return (
+            f"is for one process, and this run has {layout}. Use zero = dict(stage=2), which also frees "
+            "gradients as they arrive"
+        )
+    if layout.accumulation > 1:
+        return (
+            "keeps no gradients, so gradient_accumulation has none to add up. Raise BATCH_SIZE in its place"
+        )
+    if not config.optimizer.sample.steps_in_parts:
+        return f"needs Adam or AdamW. {config.optimizer.name} may need all gradients at once"
+    return None
+
+
+def goes_backward_twice(config: RunConfig, spec: Spec) -> bool:
+    is_scaled = torch.float16 in spec.dtypes or bool(config.loss_scale)
+    return config.step_in_backward == "checked" or bool(config.clip_grad_norm) or is_scaled

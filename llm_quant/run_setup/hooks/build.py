@@ -1,0 +1,117 @@
+"""The hooks of a run: ours by default, and the config's own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from colossalai.legacy.trainer.hooks import BaseHook
+from rich.console import Console
+
+from llm_quant.data import ValidationLoader
+from llm_quant.run_setup.check.run import Setup
+from llm_quant.run_setup.check.user_code import build, read_hooks
+from llm_quant.run_setup.hooks.activations import ActivationBytesHook
+from llm_quant.run_setup.hooks.host_bound import HostBoundHook
+from llm_quant.run_setup.hooks.optimizer import DiagnosticsHook, FirstUpdateHook, ShardedWeightNormHook
+from llm_quant.run_setup.hooks.precision import QuantizationScheduleHook
+from llm_quant.run_setup.hooks.summary import OutcomeHook, SummaryHook
+from llm_quant.runs.folder import Metadata, RunFolder
+from llm_quant.runs.stages import precision_stages
+from logging_hooks import (
+    JsonlHook,
+    PeakMemoryHook,
+    PhaseHook,
+    SentBytesHook,
+    SpeedHook,
+    TensorBoardHook,
+    TerminalHook,
+    TraceHook,
+    WandBHook,
+    WeightNormHook,
+)
+from logging_hooks.record import Record, given_arguments
+
+
+def build_hooks(
+    setup: Setup, folder: RunFolder, metadata: Metadata, validation: ValidationLoader, console: Console
+) -> list[BaseHook]:
+    config, layout = setup.config, setup.layout
+    # A config that lists one of these changes its arguments, and does not add a second.
+    defaults: dict[type, dict[str, Any]] = {
+        SpeedHook: dict(
+            samples_per_step=layout.global_batch,
+            tokens_per_sample=config.seq_length,
+            flops_per_token=metadata["flops_per_token"],
+            peak_tflops=metadata["peak_tflops"],
+        ),
+        PeakMemoryHook: {},
+        SentBytesHook: {},
+        WeightNormHook: dict(every=1),
+        TerminalHook: dict(console=console, log_steps=config.log_steps),
+        WandBHook: dict(
+            config={**config.values, "data_dir": config.data},
+            config_file=config.path,
+            directory=folder.path,
+            run_id=metadata["wandb_id"],
+            base_files=config.base_files,
+            steps_logged=metadata["steps_logged"],
+            log_steps=config.log_steps,
+        ),
+    }
+    optional: dict[type, dict[str, Any]] = {
+        PhaseHook: {},
+        TraceHook: dict(directory=folder.path),
+        TensorBoardHook: dict(directory=folder.path / "tensorboard", log_steps=config.log_steps),
+    }
+    if config.tensorboard:
+        defaults[TensorBoardHook] = optional[TensorBoardHook]
+    own: list[BaseHook] = []
+    priorities: dict[type, int] = {}
+    for index, hook in enumerate(read_hooks(config)):
+        kind, arguments = hook if isinstance(hook, tuple) else (type(hook), None)
+        if kind in optional:
+            defaults[kind] = optional[kind]
+        if kind in defaults:
+            _merge(defaults[kind], given_arguments(hook) if arguments is None else arguments)
+            if isinstance(hook, BaseHook):
+                priorities[kind] = hook.priority
+        else:
+            own.append(hook if arguments is None else build(f"hooks[{index}]", (kind, arguments)))
+    for built in own:
+        if isinstance(built, WandBHook) and WandBHook in defaults:  # a job has one W&B run
+            for key, value in _merge(defaults.pop(WandBHook), given_arguments(built)).items():
+                setattr(built, key, value)
+
+    hooks = [FirstUpdateHook(layout.parallel.zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
+    hooks.append(ActivationBytesHook([stage["first_step"] for stage in precision_stages(metadata)]))
+    if layout.is_cut:
+        hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
+    if (
+        metadata["devices"][0]["type"] == "cuda"
+        and layout.parallel.pipeline == 1
+        and layout.parallel.zero < 3
+    ):
+        hooks.append(HostBoundHook())
+    if config.quantization_schedule:
+        hooks.append(QuantizationScheduleHook(config, metadata))
+    if config.diagnostics_steps:
+        ends_of_stages = [stage["first_step"] - 1 for stage in precision_stages(metadata)]
+        hooks.append(DiagnosticsHook(config.diagnostics_steps, ends_of_stages))
+    for kind, arguments in defaults.items():
+        hooks.append(built := build("hooks", (kind, arguments)))
+        built.priority = priorities.get(kind, built.priority)
+    return [*hooks, *own, OutcomeHook(setup, metadata, validation)]
+
+
+def recall(hooks: list[BaseHook], records: Iterable[Record]) -> None:
+    """Shows the records of earlier starts, one by one, to each hook that has a method `recall`."""
+    recalling = [hook for hook in hooks if callable(getattr(hook, "recall", None))]
+    for record in records:
+        for hook in recalling:
+            hook.recall(record)
+
+
+def _merge(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A `config` for W&B adds to the file's values."""
+    for key, value in given.items():
+        defaults[key] = {**defaults[key], **(value or {})} if key == "config" else value
+    return defaults

@@ -1,0 +1,117 @@
+"""The hooks that need to know our optimizer's shards. The rest are in `logging_hooks`."""
+
+import contextlib
+import logging
+import statistics
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from colossalai.accelerator import get_accelerator
+from colossalai.legacy.trainer.hooks import BaseHook
+
+from llm_quant.colossal.norms import sum_of_squares
+from llm_quant.colossal.world import gather, sum_over_ranks
+from llm_quant.precision.inspection import diagnostics
+from llm_quant.run_setup.build.allocator import keep_freed_memory
+from logging_hooks import run_summary, step_record
+from logging_hooks.measure.weight_norms import AfterUpdateHook
+from logging_hooks.reading import Reading
+from logging_hooks.record import MEASURE, STEP_END, Record
+
+logger = logging.getLogger(__name__)
+
+_MUCH_LOST = 0.25  # frozen norm gains show as about half, since the biases beside them still move
+_POOR_SNR_DB = 3.0
+
+
+class DiagnosticsHook(BaseHook):
+    """Records what quantization and rounding did to a step: every `every`, those in `also`, and the last.
+
+    It warns, once for each, where a component loses much of its updates or of its signal.
+    """
+
+    def __init__(self, every: int = 200, also: Collection[int] = ()) -> None:
+        super().__init__(priority=STEP_END - 2)
+        self.every, self.also = every, also
+        self._stack = contextlib.ExitStack()
+        self._sums: diagnostics.Sums | None = None
+        self._told: set[str] = set()
+
+    def before_train_iter(self, trainer: Any) -> None:
+        step, optimizer = trainer.cur_step + 1, trainer.engine.optimizer
+        if step % self.every == 0 or step in self.also or step == trainer.max_steps:
+            components = {shard.values: shard.component for shard in optimizer.partition.shards}
+            measuring = diagnostics.measuring(trainer.engine.module, optimizer.optim, components)
+            self._sums = self._stack.enter_context(measuring)
+
+    def before_test(self, trainer: Any) -> None:
+        self._stack.close()  # validation is no part of the step
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        self._stack.close()
+        if self._sums is None:
+            return
+        metrics = diagnostics.summarize(*gather({key: sums.cpu() for key, sums in self._sums.items()}))
+        self._sums = None
+        step_record(trainer).update(metrics)
+        # Stochastic rounding loses nothing on average, but its figure is noisy when updates are tiny.
+        is_biased = getattr(trainer.engine.optimizer.optim, "update", None) == "nearest"
+        for name, value in metrics.items():
+            _, component, what = name.split("/", 2)
+            if name in self._told or "/" in what:  # a layer's figure
+                continue
+            if what == "updates_lost" and is_biased and value > _MUCH_LOST:
+                advice = 'Set WEIGHT_UPDATE to "stochastic" or "master", or keep it in fp32.'
+                logger.warning(f"Rounding loses {value:.0%} of the {component} component's updates. {advice}")
+            elif what.endswith("_snr_db") and value < _POOR_SNR_DB:
+                operand = f"{component} component's {what.removesuffix('_snr_db')}"
+                logger.warning(
+                    f"Quantization leaves the {operand} at {value:.1f} dB. Try smaller blocks or more bits."
+                )
+            else:
+                continue
+            self._told.add(name)
+
+
+class FirstUpdateHook(BaseHook):
+    """Once the first update has made the optimizer's state, a run's memory has settled.
+
+    It then puts `state_bytes` in the summary: weights, gradients and optimizer state on the fullest rank.
+    And it tells the allocator to keep what later steps free.
+    """
+
+    def __init__(self, is_sharded: bool) -> None:
+        super().__init__(priority=MEASURE)
+        self._is_sharded, self._is_done = is_sharded, False
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        optimizer = trainer.engine.optimizer
+        if not self._is_done and not optimizer.skipped:
+            run_summary(trainer)["state_bytes"] = max(gather(optimizer.state_bytes()))
+            keep_freed_memory(get_accelerator().get_current_device(), self._is_sharded)
+            self._is_done = True
+
+
+class ShardedWeightNormHook(AfterUpdateHook):
+    """`WeightNormHook`'s metrics for a GPT that no rank holds whole. `whole` may be on the meta device."""
+
+    def __init__(self, whole: Any, every: int = 1) -> None:
+        super().__init__(every)
+        names = {param: name for name, param in whole.named_parameters()}
+        modules = (whole.embed, whole.head, *whole.blocks)
+        self.parts = [frozenset(names[param] for param in module.parameters()) for module in modules]
+
+    def before_train(self, trainer: Any) -> None:
+        shards = trainer.engine.optimizer.partition.shards
+        self._device = shards[0].values.device
+        owned = [shard for shard in shards if shard.owned]
+        self._values = [[shard.values for shard in owned if shard.name in part] for part in self.parts]
+
+    def ask(self) -> Reading:
+        return sum_over_ranks(torch.stack([sum_of_squares(values, self._device) for values in self._values]))
+
+    def describe(self, answer: list[float]) -> Record:
+        embed, head, *blocks = (total**0.5 for total in answer)
+        mean = statistics.fmean(blocks)
+        return {"embed_layer_norm": embed, "head_layer_norm": head, "decoder_layer_norm_mean": mean}

@@ -1,0 +1,99 @@
+"""The hook that has a run check its fast paths against the plain path."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from colossalai.legacy.trainer.hooks import BaseHook
+
+from llm_quant.colossal.self_check.check import COMPILE, PACKING, SelfCheck
+from llm_quant.colossal.world import gather
+from llm_quant.data import TrainLoader
+from llm_quant.errors import RunError
+from llm_quant.run_setup.check.run import Setup
+from logging_hooks import paused, run_summary, step_record
+from logging_hooks.record import STEP_END, Record
+from logging_hooks.timeline import labelled
+
+_DROPPED = "self_check/dropped"
+# Outliers grow fastest early in training.
+_EARLY_STEPS, _LATER_INTERVAL = (64, 128, 256), 512
+
+
+class SelfCheckHook(BaseHook):
+    """Checks before a start's first step, after a switch of recipes, and now and then while it packs.
+
+    `fits` says whether a setup would fit in memory.
+    """
+
+    def __init__(
+        self, setup: Setup, batches: TrainLoader, is_compiled: bool, fits: Callable[[Setup], bool]
+    ) -> None:
+        super().__init__(priority=STEP_END - 3)  # after the switch of recipes, and before the diagnostics
+        self._setup, self._batches, self._is_compiled, self._fits = setup, batches, is_compiled, fits
+        self._checked_recipes: int | None = None
+        self._dropped: dict[str, int] = {}  # the first step without each
+
+    def recall(self, record: Record) -> None:
+        for path in filter(None, record.get(_DROPPED, "").split(",")):
+            self._dropped.setdefault(path, record["step"])
+
+    def before_train(self, trainer: Any) -> None:
+        self._dropped = gather(self._dropped)[0]
+        self._summarise(trainer)
+        # The weights are why packing was given up, and they are still here. The software may have changed.
+        if PACKING in self._dropped:
+            trainer.engine.optimizer.activations.stop_packing()
+
+    def before_train_iter(self, trainer: Any) -> None:
+        engine, done = trainer.engine, trainer.cur_step
+        is_new = self._checked_recipes != engine.optimizer.recipes.switches
+        is_due = done in _EARLY_STEPS or done % _LATER_INTERVAL == 0
+        if is_new or (is_due and engine.optimizer.activations.are_packed):
+            with paused(trainer, "self-check"), labelled("self-check"):
+                self._check(trainer, is_quiet=not is_new)
+
+    def _check(self, trainer: Any, is_quiet: bool) -> None:
+        engine = trainer.engine
+
+        def run_pass() -> torch.Tensor:
+            with engine.sharing_weights():
+                return engine.run_batch(*batch, 1 / engine.schedule.accumulation)
+
+        check = SelfCheck(engine.module, engine.optimizer, run_pass, engine.no_sync)
+        if paths := check.fast_paths(self._is_compiled):
+            batch = self._coming_batch(trainer)
+            result = check.run(paths, is_quiet)
+            if result.gradient_error is None:  # it is tried again before the next step
+                return
+            step_record(trainer)["self_check/gradient_error"] = result.gradient_error
+            if result.dropped:
+                self._go_on_without(trainer, result.dropped)
+        self._checked_recipes = engine.optimizer.recipes.switches
+
+    def _coming_batch(self, trainer: Any) -> Any:
+        loader = copy.copy(self._batches)
+        loader.seek(trainer.cur_step)
+        with contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
+            return trainer.engine.schedule.load_batch(batches)
+
+    def _go_on_without(self, trainer: Any, dropped: dict[str, str]) -> None:
+        self._is_compiled &= COMPILE not in dropped
+        packing = trainer.engine.optimizer.activations.quantizer
+        config = replace(self._setup.config, compile=self._is_compiled, saved_activations=packing)
+        # Where the run's own settings are taken not to fit, the estimate is of no use.
+        if any(gather(not self._fits(replace(self._setup, config=config)) and self._fits(self._setup))):
+            raise RunError(
+                f"{'. '.join(dropped.values())}. The plain path would not fit in memory, so the run stops. "
+                "Set model.checkpoint = True, or halve BATCH_SIZE and double gradient_accumulation."
+            )
+        step_record(trainer)[_DROPPED] = ",".join(dropped)
+        self.recall(step_record(trainer))
+        self._summarise(trainer)
+
+    def _summarise(self, trainer: Any) -> None:
+        if self._dropped:
+            run_summary(trainer)["dropped_fast_paths"] = dict(self._dropped)

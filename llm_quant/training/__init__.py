@@ -1,1 +1,0 @@
-"""One run: check its config, build its engine, train it."""
