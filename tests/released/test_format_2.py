@@ -1,8 +1,8 @@
 """What commit a36193d stored still opens, and goes on.
 
-That commit wrote everything in format_2/ from the two configs there and format_1's corpus. losses.json has
-its whole runs. `stopped`, `smoothed` and `muon` were stopped after step 4, and `branch`, of `stopped`, after
-step 6. `sweep` is of smoothed.py and `muon_sweep` of config.py under Muon, each with seed 1.
+That commit wrote everything in format_2/ from the configs there and format_1's corpus. losses.json has its
+whole runs. `stopped`, `smoothed`, `scheduled` and `muon` were stopped after step 4, and `branch`, of
+`stopped`, after step 6. `sweep` is of smoothed.py and `muon_sweep` of config.py under Muon, each with seed 1.
 """
 
 import json
@@ -41,6 +41,15 @@ def test_a_stopped_run_goes_on_as_it_would_have():
     assert run.column("loss") == pytest.approx(LOSSES["plain"], abs=1e-4)
     assert run.config["run_folder_format"] == FORMAT
     assert variant_settings(run.config) == variant_settings(go_on("new").config)
+
+
+def test_a_stopped_run_keeps_its_amax_histories_and_switches_recipes_on_schedule():
+    run, new = go_on("scheduled", "scheduled.py"), go_on("new", "scheduled.py")
+    assert run.column("loss") == pytest.approx(LOSSES["scheduled"], abs=1e-5)
+    assert run.column("stage") == [0] * 6 + [1] * 2
+    assert run.column("grad_norm") == pytest.approx(new.column("grad_norm"), rel=1e-5)
+    assert len(compare("scheduled", "stopped").results) == 2
+    assert variant_settings(run.config) == variant_settings(new.config)
 
 
 def test_a_branch_goes_on_from_a_renamed_trunk():
