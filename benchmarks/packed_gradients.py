@@ -19,7 +19,7 @@ from llm_quant import QuantPlugin, launch
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.compat.compiler import compiler_settings
 from llm_quant.models import QuantGPT, TransformersLM
-from llm_quant.precision.activations.saved import BUILT_IN
+from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.formats.dtypes import find_dtype
 from llm_quant.run_setup.build.compilation import inductor_options
 

@@ -17,7 +17,7 @@ from llm_quant.colossal.recipes import Recipes
 from llm_quant.compat.plugins import mark_as_stepped
 from llm_quant.errors import InputError
 from llm_quant.precision import LossScaler
-from llm_quant.precision.activations.keeping import SavedActivations
+from llm_quant.precision.activations.saved_activations import SavedActivations
 from llm_quant.precision.linear.history import load_histories
 from llm_quant.precision.optim.protocol import Optimizer
 from llm_quant.precision.optim.spec import adopt

@@ -43,8 +43,8 @@ from llm_quant.compat.plugins import checkpoint_io, expect_shapes_of
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
-from llm_quant.precision.activations.keeping import SavedActivations
-from llm_quant.precision.activations.saved import parse_saved_activations
+from llm_quant.precision.activations.packing import parse_saved_activations
+from llm_quant.precision.activations.saved_activations import SavedActivations
 from llm_quant.precision.communication import parse_communication
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules

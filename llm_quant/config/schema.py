@@ -14,7 +14,7 @@ from llm_quant.config.parallel import Parallel, read_parallel
 from llm_quant.config.rates import Scheduler, read_decay, read_scheduler
 from llm_quant.config.source import Source
 from llm_quant.errors import InputError
-from llm_quant.precision.activations.saved import parse_saved_activations
+from llm_quant.precision.activations.packing import parse_saved_activations
 from llm_quant.precision.communication import Communication, parse_communication
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.optim.choose import read_optimizer

@@ -10,7 +10,7 @@ from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.models.head import CHUNK_LOGITS
 from llm_quant.models.protocol import Footprint
-from llm_quant.precision.activations.saved import bytes_per_value
+from llm_quant.precision.activations.packing import bytes_per_value
 from llm_quant.precision.layers.attention import holds_weights
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.user_code import has_own_loss

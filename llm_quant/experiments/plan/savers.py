@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from llm_quant.config import RunConfig
 from llm_quant.experiments.plan.settings import Settings
-from llm_quant.precision.activations.saved import BUILT_IN
+from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.savers import why_not_in_backward, why_not_packed
 

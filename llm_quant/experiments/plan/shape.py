@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from llm_quant.precision.activations.saved import bytes_per_value
+from llm_quant.precision.activations.packing import bytes_per_value
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
 from llm_quant.precision.linear.operands import is_exact_in_bf16
 from llm_quant.precision.optim.matrices import matrices_in

@@ -12,7 +12,7 @@ from llm_quant.errors import InputError
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.experiments.search.assignment import ALL, Assignment, Pick
-from llm_quant.precision.activations.saved import bytes_per_value
+from llm_quant.precision.activations.packing import bytes_per_value
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers.apply import QuantizableLayers, is_linear, is_transposed
 from llm_quant.precision.recipes.built_in import recipe

@@ -16,7 +16,7 @@ from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model, Weights
-from llm_quant.precision.activations import saved
+from llm_quant.precision.activations.mode import bears_rounding, recomputed
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.dropout import Dropout
@@ -81,9 +81,9 @@ class Attention(nn.Module):
         self.dropout = Dropout(spec.dropout)
 
     def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
-        return self.dropout(self.dense(saved.recomputed(self.mix, x, rotation)))
+        return self.dropout(self.dense(recomputed(self.mix, x, rotation)))
 
-    @saved.bears_rounding()  # of no input: a softmax would amplify any error in Q and K
+    @bears_rounding()  # of no input: a softmax would amplify any error in Q and K
     def mix(self, x: torch.Tensor, rotation: torch.Tensor | None) -> torch.Tensor:
         """Project to queries, keys and values, and attend."""
         # As in titans, a key and its value lie beside the queries that use them, so ranks can share them out.

@@ -26,7 +26,7 @@ from llm_quant.precision.activations.backward_graph import (
     needed_exactly,
     projections,
 )
-from llm_quant.precision.activations.saved import (
+from llm_quant.precision.activations.packing import (
     SIGNS,
     channel_scales,
     is_worth_packing,

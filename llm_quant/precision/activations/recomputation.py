@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers import activations
 
-from llm_quant.precision.activations import saved
+from llm_quant.precision.activations.mode import bears_rounding
 
 _FUSED = F.scaled_dot_product_attention
 _WRITTEN_OUT = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "QuickGELUActivation")
 
 
-@saved.bears_rounding(2)
+@bears_rounding(2)
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **options: Any) -> Any:
     return _FUSED(query, key, value, *rest, **options)
 
@@ -34,7 +34,7 @@ def _recomputed_attention(
 
 @functools.cache  # compiled code would take a new function for a change
 def _recomputed_gelu(forward: Callable) -> Callable:
-    marked = saved.bears_rounding(1)(functools.partial(forward))
+    marked = bears_rounding(1)(functools.partial(forward))
 
     def recomputed(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():  # the compiler does so by itself
@@ -47,7 +47,6 @@ def _recomputed_gelu(forward: Callable) -> Callable:
 @contextlib.contextmanager
 def recomputing() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(saved.packing())
         stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _recomputed_attention))
         for kind in (getattr(activations, name) for name in _WRITTEN_OUT):
             stack.enter_context(mock.patch.object(kind, "forward", _recomputed_gelu(kind.forward)))

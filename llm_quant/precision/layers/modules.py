@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from llm_quant.precision.activations import saved
+from llm_quant.precision.activations.mode import is_packing, wgrad_operand
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.fusion import seen_as_differentiable
@@ -58,7 +58,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, *parts = ctx.saved_tensors
-        x = saved.wgrad_operand(x, grad)
+        x = wgrad_operand(x, grad)
         kept: Any = x
         if parts:
             codes, scales, tensor_scale, sizes = parts
@@ -99,7 +99,7 @@ def linear(
         history = None if state is None else state.history
         inlet = history.inlet if history is not None and torch.compiler.is_compiling() else None
         needs_input = weight.requires_grad and torch.is_grad_enabled()
-        packs = needs_input and recipe is not None and recipe.keeps_packed_input and not saved.IS_PACKING
+        packs = needs_input and recipe is not None and recipe.keeps_packed_input and not is_packing()
         rows = _Linear.apply(rows, weight, bias, recipe, state, inlet, packs)
     return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
 

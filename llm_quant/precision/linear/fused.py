@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from llm_quant.precision import triton
-from llm_quant.precision.activations import saved
+from llm_quant.precision.activations.mode import is_packing
 from llm_quant.precision.formats.dtypes import constant_when_compiled
 from llm_quant.precision.formats.format import E4M3, E5M2, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
@@ -71,14 +71,12 @@ class FusedLinear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: Any, state: LayerState
     ) -> torch.Tensor:
-        rows, columns, _ = _quantize(
-            recipe.activations, x, turned=weight.requires_grad and not saved.IS_PACKING
-        )
+        rows, columns, _ = _quantize(recipe.activations, x, turned=weight.requires_grad and not is_packing())
         if (weights := _shared(state, weight, "forward")) is None:
             weights, _, amaxes = _quantize(recipe.weights, weight, turned=False)
         else:
             amaxes = None
-        ctx.save_for_backward(*((x, None) if saved.IS_PACKING else columns), weight, amaxes)
+        ctx.save_for_backward(*((x, None) if is_packing() else columns), weight, amaxes)
         ctx.recipe, ctx.state = recipe, state
         return seen_as_differentiable(
             _multiply(rows, weights, bias, weight.dtype, is_forward=True), x, weight

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
-from llm_quant.precision.activations.saved import BUILT_IN, name_of
+from llm_quant.precision.activations.packing import BUILT_IN, name_of
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.recipes.schedule import schedule_to_json
 from llm_quant.precision.recipes.storage import quantization_to_json, quantizer_to_json

@@ -7,7 +7,7 @@ import torch
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Spec
-from llm_quant.precision.activations.saved import name_of
+from llm_quant.precision.activations.packing import name_of
 from llm_quant.run_setup.check.layout import Layout
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ import torch
 
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.precision import apply_quantization
-from llm_quant.precision.activations import saved
+from llm_quant.precision.activations.mode import PackingMode
+from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.modules import Linear
 from llm_quant.precision.linear import fused, kernels
@@ -139,7 +140,7 @@ def test_the_backward_pass_keeps_a_byte_for_each_activation(name, layers):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_under_saved_activations_the_input_is_quantized_in_the_backward_pass(name, layers, monkeypatch):
-    monkeypatch.setattr(saved, "IS_PACKING", True)
+def test_under_saved_activations_the_input_is_quantized_in_the_backward_pass(name, layers):
     ours, plain = layers(name)
-    assert_same_products(products(ours), products(plain))
+    with PackingMode(BUILT_IN["int8"]):
+        assert_same_products(products(ours), products(plain))

@@ -14,8 +14,9 @@ from llm_quant.compat import autograd
 from llm_quant.compat.autograd import Checked, Restore
 from llm_quant.compat.compiler import keeping_saved_tensors
 from llm_quant.models.head import Head
-from llm_quant.precision.activations import saved
+from llm_quant.precision.activations import packing
 from llm_quant.precision.activations.checkpointed import blocks_of, checkpoint_may_round
+from llm_quant.precision.activations.mode import PackingMode
 from llm_quant.precision.activations.partitioner import packing_when_compiled
 from llm_quant.precision.activations.recomputation import recomputing
 from llm_quant.precision.activations.saving_nodes import SavingNodes
@@ -117,6 +118,7 @@ class SavedActivations:
             if self._are_reused:
                 stack.enter_context(keeping_saved_tensors())
             if self.quantizer is not None and not self._is_checkpointed:
+                stack.enter_context(PackingMode(self.quantizer))
                 stack.enter_context(recomputing())
                 stack.enter_context(packing_when_compiled(self.quantizer, self._shapes))
             yield
@@ -141,7 +143,11 @@ class SavedActivations:
             self._counts.append(sum(sizes.values()))
 
     def _keep(self, tensor: torch.Tensor) -> _Kept:
-        if self.quantizer is None or not saved.is_worth_packing(tensor) or not autograd.is_activation(tensor):
+        if (
+            self.quantizer is None
+            or not packing.is_worth_packing(tensor)
+            or not autograd.is_activation(tensor)
+        ):
             return self._as_it_is(tensor)
         if (may_round := checkpoint_may_round(tensor, self._blocks)) is None:
             kept = self._as_it_is(tensor)
@@ -170,13 +176,13 @@ class SavedActivations:
         autograd.note_packed(tensor, weakref.ref(kept))
 
     def _packed_once(self, quantizer: Quantizer, tensor: torch.Tensor) -> Restore:
-        order, back = saved.memory_order(tensor)
+        order, back = packing.memory_order(tensor)
         in_order, dtype = tensor.detach().permute(order), tensor.dtype
         known = self._packed.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
         place, shape = autograd.place_in_storage(in_order), in_order.shape
         if (matrix := known.get(place)) is None:
-            packed = saved.pack(quantizer, in_order)
-            signs = saved.pack(saved.SIGNS, in_order.sign()) if autograd.is_rectified(tensor) else None
+            packed = packing.pack(quantizer, in_order)
+            signs = packing.pack(packing.SIGNS, in_order.sign()) if autograd.is_rectified(tensor) else None
 
             def unpack() -> torch.Tensor:
                 values = packed.unpack(dtype)

@@ -16,7 +16,7 @@ from llm_quant import QuantPlugin, launch
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT, TransformersLM
 from llm_quant.precision import RECIPES, Quantizer, Recipe
-from llm_quant.precision.activations import saved
+from llm_quant.precision.activations import packing
 from llm_quant.precision.activations.partitioner import packing_when_compiled
 from tests.models.tools import all_gradients
 from tests.precision.tools import relative_error, set_native
@@ -154,11 +154,11 @@ def test_a_compiled_model_packs_too(name, setting):
 @pytest.mark.slow
 @pytest.mark.parametrize("columns", [40, 96])
 def test_compiled_packing_is_the_plain_one_with_a_ragged_last_block_too(columns):
-    quantizer, x = saved.BUILT_IN["int4"], torch.randn(128, columns)
+    quantizer, x = packing.BUILT_IN["int4"], torch.randn(128, columns)
     with packing_when_compiled(quantizer, []):
         parts = torch.ops.llm_quant.pack_saved(x, repr(quantizer))
         unpacked = torch.ops.llm_quant.unpack_saved(parts, repr(quantizer), list(x.shape), x.dtype)
-    torch.testing.assert_close(unpacked, saved.pack(quantizer, x).unpack(x.dtype))
+    torch.testing.assert_close(unpacked, packing.pack(quantizer, x).unpack(x.dtype))
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -187,8 +187,10 @@ def test_the_count_is_of_what_the_backward_pass_frees():
 
 
 def test_what_is_cheap_is_recomputed_and_what_is_saved_twice_is_packed_once(monkeypatch):
-    sizes, pack = [], saved.pack
-    monkeypatch.setattr(saved, "pack", lambda how, tensor: sizes.append(tensor.numel()) or pack(how, tensor))
+    sizes, pack = [], packing.pack
+    monkeypatch.setattr(
+        packing, "pack", lambda how, tensor: sizes.append(tensor.numel()) or pack(how, tensor)
+    )
     one_pass(Own, "int8")
     assert sum(sizes) == IDS.numel() * WIDTH * (2 * 8 + 1)  # Q and K stay exact
     sizes.clear()

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks import packed_gradients as pretrained
 from llm_quant import QuantPlugin, launch
 from llm_quant.models import QuantGPT, TransformersLM
-from llm_quant.precision.activations import partitioner, saved
+from llm_quant.precision.activations import packing, partitioner
 from tests.precision.tools import relative_error
 
 WIDTH = 64
@@ -47,7 +47,7 @@ def prepare(request, monkeypatch):
     if request.param == "eager":
         return lambda module: None
     monkeypatch.setattr(partitioner, "fused_for_format", lambda function: function)
-    monkeypatch.setattr(saved, "fused", lambda function: function)
+    monkeypatch.setattr(packing, "fused", lambda function: function)
     torch.compiler.reset()
     return trace
 
@@ -197,17 +197,17 @@ def test_large_biases_in_attention_cost_neither_the_gradients_nor_the_saving(nam
 def test_a_large_channel_does_not_drown_its_block():
     x = torch.randn(256, WIDTH, generator=torch.Generator().manual_seed(0))
     x[:, 3] *= 100
-    quantizer = saved.BUILT_IN["int8"]
-    scaled, plain = saved.pack(quantizer, x).unpack(x.dtype), quantizer.quantize(x).dequantize()
+    quantizer = packing.BUILT_IN["int8"]
+    scaled, plain = packing.pack(quantizer, x).unpack(x.dtype), quantizer.quantize(x).dequantize()
     assert relative_error(scaled[:, 4:], x[:, 4:]) < 0.2 * relative_error(plain[:, 4:], x[:, 4:])
 
 
 @pytest.mark.parametrize("rows", [1, 31, 100])
 def test_channels_that_the_sample_finds_empty_come_back(rows):
     x = torch.zeros(rows, WIDTH)
-    assert not saved.pack(saved.BUILT_IN["int8"], x).unpack(x.dtype).any()
+    assert not packing.pack(packing.BUILT_IN["int8"], x).unpack(x.dtype).any()
     x[0] = torch.linspace(-1e4, 1e4, WIDTH)
-    assert relative_error(saved.pack(saved.BUILT_IN["int8"], x).unpack(x.dtype), x) < 0.01
+    assert relative_error(packing.pack(packing.BUILT_IN["int8"], x).unpack(x.dtype), x) < 0.01
 
 
 def pretrained_cases():

@@ -5,13 +5,9 @@ Its innermost dimension in memory makes the rows of a matrix, along which the qu
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.format import E4M3, INT4, INT8, TERNARY
@@ -24,12 +20,10 @@ from llm_quant.precision.fusion import fused
 BUILT_IN = {"int8": Quantizer(INT8, 64), "fp8": Quantizer(E4M3, 64), "int4": Quantizer(INT4, 32)}
 # Which of a ReLU's outputs are positive. The small ones round to 0, and would lose their gradient.
 SIGNS = Quantizer(TERNARY, "row")
-IS_PACKING = False  # while it is, our layers keep only their inputs as they got them
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NARROWEST = 8  # what is narrower is a statistic, such as a norm's mean, and must stay exact
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}  # values in fp32 at a time
 _SAMPLED_ROWS = 32
-_Function = TypeVar("_Function", bound=Callable)
 
 
 def parse_saved_activations(key: str, value: Any) -> Quantizer | None:
@@ -115,40 +109,3 @@ def pack(quantizer: Quantizer, tensor: torch.Tensor) -> Packed:
     divisors = scales.float()
     with without_drawing(quantizer, matrix.device):
         return Packed([quantizer.quantize(part / divisors) for part in matrix.split(rows)], scales)
-
-
-def packing() -> contextlib.AbstractContextManager:
-    return mock.patch.object(sys.modules[__name__], "IS_PACKING", True)
-
-
-def bears_rounding(*positions: int) -> Callable[[_Function], _Function]:
-    """Mark a function that is checkpointed: its inputs at these positions may be packed, and no others."""
-
-    def mark(function: _Function) -> _Function:
-        vars(function)["rounded_inputs"] = positions
-        return function
-
-    return mark
-
-
-def recomputed(function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
-    """Call `function`. While activations are packed, keep only its inputs, and go backward from those."""
-    if not IS_PACKING:
-        return function(*inputs)
-    if torch.compiler.is_compiling():
-        return checkpoint(function, *inputs, use_reentrant=False)
-    contexts = (contextlib.nullcontext(), packing())  # both runs must save the same tensors
-    return checkpoint(function, *inputs, use_reentrant=False, context_fn=lambda: contexts)
-
-
-def wgrad_operand(x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    """Tell compiled packing that a backward pass only multiplies `x` by `grad`, however it quantizes it."""
-    return torch.ops.llm_quant.wgrad_operand(x, grad) if IS_PACKING and torch.compiler.is_compiling() else x
-
-
-@torch.library.custom_op("llm_quant::wgrad_operand", mutates_args=())
-def _marked(x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    return x.clone()  # the partitioner takes it out of the graph
-
-
-_marked.register_fake(lambda x, grad: torch.empty_like(x))
