@@ -32,7 +32,7 @@ def environment(threads: int | None = None) -> dict[str, str]:
 
 @contextlib.contextmanager
 def train_command(precision: str, dropout: float) -> Iterator[tuple[list[str], Path]]:
-    """The command, and its run folder."""
+    """Yield the `llm-quant train` command for one precision, and the run folder that it will write."""
     with tempfile.TemporaryDirectory() as folder:
         config, out = Path(folder, "benchmark.py"), Path(folder, "run")
         for source in [*HERE.parent.glob("configs/gpt2_small_*.py"), HERE / "pacing.py", HERE / "turns.py"]:
@@ -50,12 +50,14 @@ def warmed_up(
         if name.startswith("ours"):
             train, _ = stack.enter_context(train_command(name.split()[1], dropout))
             train += [f"--set={each}" for each in overrides]
-            meeting = [
+            rendezvous = [
                 f"--world_size={ranks}",
                 "--host=127.0.0.1",
                 f"--port={stack.enter_context(reserved_port())}",
             ]
-            commands = [[*train, *meeting, f"--rank={rank}", f"--local_rank={rank}"] for rank in range(ranks)]
+            commands = [
+                [*train, *rendezvous, f"--rank={rank}", f"--local_rank={rank}"] for rank in range(ranks)
+            ]
         contender = stack.enter_context(turns.start(commands, environment(threads)))
         for _ in range(WARMUP_STEPS):
             contender.step()

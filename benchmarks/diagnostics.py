@@ -1,4 +1,4 @@
-"""What the diagnostics add to a run, timed directly: the figure in docs/precision.md.
+"""The time that the diagnostics add to a run, measured directly: the figure in docs/precision.md.
 
 python benchmarks/diagnostics.py [--config FILE] [--set KEY=VALUE]...
 
@@ -24,7 +24,7 @@ WARMUP_STEPS = 2
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", help="default: the demo")
-    parser.add_argument("--steps", type=int, default=100, help="of each kind")
+    parser.add_argument("--steps", type=int, default=100, help="steps with diagnostics, and as many without")
     add_overrides(parser)
     arguments = parser.parse_args()
     os.environ["WANDB_MODE"] = "disabled"

@@ -1,4 +1,4 @@
-"""What an int8 head costs in loss. A byte vocabulary would hide it, so this takes GPT-2's.
+"""What an int8 head costs in loss. A byte vocabulary would hide it, so this uses GPT-2's.
 
 llm-quant sweep benchmarks/head_sweep.py --out runs/head
 llm-quant compare runs/head --baseline bf16

@@ -33,7 +33,7 @@ SETTINGS = {
     "fp16": dict(growth_interval=5),
 }
 TIMED = ("step_time_s", "samples_per_sec", "tokens_per_sec", "tflops", "mfu")
-AFTER_A_START = ("resumed_from", "activation_bytes", "sent_bytes")  # DDP agrees on its buckets anew
+AFTER_A_START = ("resumed_from", "activation_bytes", "sent_bytes")  # DDP rebuilds its buckets
 
 # Ranks fork from a process that has done the imports, which take longer than all the steps between two kills.
 context = multiprocessing.get_context("forkserver")
@@ -71,7 +71,7 @@ def start(out: Path, steps: int, ranks: int) -> list:
 
 
 def finish(out: Path, steps: int, ranks: int) -> tuple[list, dict]:
-    """The metrics that depend on no clock, and the checksums of the last weights and optimizer state."""
+    """Train to the end. Return the metrics that depend on no clock, and the last checkpoint's checksums."""
     for process in start(out, steps, ranks):
         process.join()
         assert process.exitcode == 0, out.with_suffix(".log").read_text()
@@ -92,7 +92,7 @@ def wait_for(condition, processes: list) -> None:
 
 
 def kill_once(out: Path, steps: int, ranks: int, chance: random.Random, in_save: bool) -> bool:
-    """Returns whether the kill cut a save short."""
+    """Start or resume the run and kill it. Return whether the kill cut a save short."""
 
     def last_step() -> int:
         return len(read_metrics(out / "metrics.jsonl"))

@@ -1,4 +1,4 @@
-"""What a step of GPT-2 small asks of a GPU: launches, waits and bytes. The table in docs/gpu.md.
+"""Kernel launches, host synchronizations and bytes in a step of GPT-2 small: the table in docs/gpu.md.
 
 python -m benchmarks.launches [--gpu MODEL] [--only NAME]... [--set KEY=VALUE]...
 
@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from llm_quant.cli.arguments import add_overrides
+from llm_quant.experiments.markdown import print_table
 from tests.null_gpu.inside import counts
 from tests.null_gpu.library import MODELS
 from tests.null_gpu.processes import NullGPUs
@@ -38,7 +39,7 @@ def ours(settings: list[str]) -> Step:
 
 
 def compiled_transformers(batch_size: int = 4, length: int = 256) -> Step:
-    """A bare loop with autocast, clipping and fused AdamW, which logs its loss."""
+    """Count a step of a bare loop with autocast, clipping and fused AdamW, which logs its loss."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     gc.collect()
@@ -62,26 +63,23 @@ def compiled_transformers(batch_size: int = 4, length: int = 256) -> Step:
     return Step(counts() - start, update, update.waits, torch.cuda.max_memory_allocated())
 
 
+def row(gpu: NullGPUs, name: str, overrides: list[str]) -> list[str]:
+    (step,) = gpu.call(compiled_transformers) if name == PEER else gpu.call(ours, [*OURS[name], *overrides])
+    assert not step.waits_before_update, f"{name}: the host waits between the gradients and the update"
+    sizes = (step.whole.allocated_bytes // MIB, step.peak_bytes // MIB)
+    figures = (step.whole.launches, step.update.launches, step.whole.waits, *sizes)
+    return [name, *(f"{each:,}" for each in figures)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gpu", choices=MODELS, default="H100")
     parser.add_argument("--only", action="append", choices=[*OURS, PEER], metavar="NAME", help="a row")
     add_overrides(parser)
     arguments = parser.parse_args()
-    print("| trainer | launches | of them, to clip and update | waits | MiB allocated | peak MiB |")
-    print("|---|--:|--:|--:|--:|--:|")
+    titles = ["trainer", "launches", "of them, to clip and update", "waits", "MiB allocated", "peak MiB"]
     with NullGPUs(arguments.gpu) as gpu:
-        for name in arguments.only or [*OURS, PEER]:
-            if name == PEER:
-                (step,) = gpu.call(compiled_transformers)
-            else:
-                (step,) = gpu.call(ours, [*OURS[name], *arguments.overrides])
-            assert not step.waits_before_update, (
-                f"{name}: the host waits between the gradients and the update"
-            )
-            sizes = (step.whole.allocated_bytes // MIB, step.peak_bytes // MIB)
-            figures = (step.whole.launches, step.update.launches, step.whole.waits, *sizes)
-            print(f"| {name} | {' | '.join(f'{each:,}' for each in figures)} |", flush=True)
+        print_table(titles, (row(gpu, name, arguments.overrides) for name in arguments.only or [*OURS, PEER]))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from llm_quant.experiments.markdown import print_table
+
 PARTS = 5
 TINY = ("BATCH_SIZE=1", "SEQ_LENGTH=16", "model.hidden_size=16", "model.depth=1", "model.num_heads=1")
 OFTEN = ("WARMUP_STEPS=10", "EVAL_STEPS=1000", "EVAL_BATCHES=2", "SAVE_STEPS=1000")
@@ -35,7 +37,7 @@ def succeed(process: psutil.Popen) -> None:
 
 
 def watch(process: psutil.Popen, metrics: Path, parts: list[range]) -> list[tuple[float, float]]:
-    """MiB resident in the trainer and in W&B's own process, as last seen in each part of the run."""
+    """Return the resident MiB of the trainer and of W&B's process, as last seen in each part of the run."""
     seen: dict[range, tuple[float, float]] = {}
     steps = offset = 0
     while process.poll() is None:
@@ -66,12 +68,12 @@ def main() -> None:
         with (folder / "metrics.jsonl").open() as file:
             seconds = [json.loads(line)["step_time_s"] for line in file]
         # A busy host moves the median. Work that grows with the steps would slow the fastest ones too.
-        print("| steps | median step | fastest 1% | trainer | W&B |\n|---|---|---|---|---|")
-        for part, (ours, theirs) in zip(parts, memory, strict=True):
+        rows = []
+        for part, resident in zip(parts, memory, strict=True):
             ms = [1000 * each for each in statistics.quantiles(seconds[part.start : part.stop], n=100)]
-            print(
-                f"| to {part.stop:,} | {ms[49]:.1f} ms | {ms[0]:.1f} ms | {ours:.0f} MiB | {theirs:.0f} MiB |"
-            )
+            sizes = [f"{each:.0f} MiB" for each in resident]
+            rows.append([f"to {part.stop:,}", f"{ms[49]:.1f} ms", f"{ms[0]:.1f} ms", *sizes])
+        print_table(["steps", "median step", "fastest 1%", "trainer", "W&B"], rows)
         began = time.perf_counter()
         succeed(train(folder, steps + 1))
         took, summary = time.perf_counter() - began, json.loads((folder / "summary.json").read_text())

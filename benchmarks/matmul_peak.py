@@ -30,7 +30,7 @@ class MatmulPeak:
                 self._tflops.setdefault(precision, []).append(rate)
 
     def share(self, name: str, tokens_per_second: float) -> float | None:
-        """The time that the model's FLOPs would take at their precision's peak, over the time they took."""
+        """Return the share of the peak: the time that the FLOPs would take at peak, over the time taken."""
         flops = {"fp32" if "fp32" in name else "bf16": _FLOPS}
         if "int8" in name:
             int8 = _DECODER_FLOPS + _HEAD_FLOPS * ("head" in name)

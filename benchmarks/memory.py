@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llm_quant.config import load_config
+from llm_quant.experiments.markdown import print_table
 from llm_quant.experiments.plan.estimate import Planner, check_without_data
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.launcher.ports import reserved_port
@@ -22,7 +23,7 @@ from llm_quant.launcher.ports import reserved_port
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 SHORT = "DATA=None TOKENIZER=bytes MAX_STEPS=3 EVAL_BATCHES=1"
 NO_DROPOUT = "model.dropout=0.0 model.attention_dropout=0.0 model.embedding_dropout=0.0"
-# Memory that is mostly state, and mostly activations.
+# WIDE's memory is mostly state, and LONG's mostly activations.
 WIDE = "model.depth=4 SEQ_LENGTH=64 model.checkpoint=False"
 LONG = "model.depth=6 model.hidden_size=256 model.num_heads=4 VOCAB_SIZE=512 model.checkpoint=False"
 
@@ -98,12 +99,23 @@ def measure(config: Path, overrides: list[str], ranks: int) -> dict[str, Any]:
 
 
 def compare(case: Case) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The plan, and the run's summary."""
+    """Plan the case and train it. Return the plan and the run's summary."""
     config, overrides = CONFIGS / f"{case.config}.py", f"{SHORT} {case.overrides}".split()
     setup = check_without_data(load_config(config, overrides), case.ranks)
     return Planner(setup, find_target(None, None, case.ranks)).summary(), measure(
         config, overrides, case.ranks
     )
+
+
+def row(case: Case, idle_bytes: int) -> list[str]:
+    plan, summary = compare(case)
+    planned, measured = plan["peak_memory_bytes"], summary["peak_memory_bytes"]
+    state = f"{summary['state_bytes'] / 2**20:,.0f}"
+    if abs(plan["state_bytes"] / summary["state_bytes"] - 1) > 1e-3:
+        state += f" (planned {plan['state_bytes'] / 2**20:,.0f})"
+    sizes = [f"{each / 2**20:,.0f}" for each in (measured, planned)]
+    errors = [f"{(planned - measured) / each:+.1%}" for each in (measured, measured - idle_bytes)]
+    return [case.name, "yes" if case.was_fitted else "no", state, *sizes, *errors]
 
 
 def main() -> None:
@@ -116,20 +128,9 @@ def main() -> None:
         parser.error(f"the cases are: {'; '.join(case.name for case in CASES)}")
     idle = compare(IDLE)[1]["peak_memory_bytes"]
     print(f"An idle run takes {idle / 2**20:,.0f} MiB.\n")
-    print("| run | fitted | state, MiB | measured peak, MiB | planned, MiB | error | without the idle part |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for case in cases:
-        plan, summary = compare(case)
-        planned, measured = plan["peak_memory_bytes"], summary["peak_memory_bytes"]
-        state = f"{summary['state_bytes'] / 2**20:,.0f}"
-        if abs(plan["state_bytes"] / summary["state_bytes"] - 1) > 1e-3:
-            state += f" (planned {plan['state_bytes'] / 2**20:,.0f})"
-        print(
-            f"| {case.name} | {'yes' if case.was_fitted else 'no'} | {state} | {measured / 2**20:,.0f} "
-            f"| {planned / 2**20:,.0f} | {planned / measured - 1:+.1%} "
-            f"| {(planned - measured) / (measured - idle):+.1%} |",
-            flush=True,
-        )
+    titles = ["run", "fitted", "state, MiB", "measured peak, MiB", "planned, MiB"]
+    titles += ["error", "without the idle part"]
+    print_table(titles, (row(case, idle) for case in cases), text_columns=(0, 1))
 
 
 if __name__ == "__main__":

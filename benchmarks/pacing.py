@@ -1,4 +1,4 @@
-"""The hook that makes `llm-quant train` a contender."""
+"""The hook that makes `llm-quant train` wait for its turn before each step."""
 
 import json
 from pathlib import Path

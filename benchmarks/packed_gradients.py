@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import itertools
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import transformers
 from llm_quant import QuantPlugin, launch
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.compat.compiler import compiler_settings
+from llm_quant.experiments.markdown import print_table
 from llm_quant.models import QuantGPT, TransformersLM
 from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.formats.dtypes import find_dtype
@@ -30,7 +32,7 @@ CPU = torch.device("cpu")
 
 
 class Errors(NamedTuple):
-    """Relative ones, and the share of the unpacked activations' bytes that is kept."""
+    """The gradients' relative errors, and the bytes kept as a share of those kept without packing."""
 
     whole: float
     median: float  # of the parameters
@@ -88,6 +90,18 @@ def errors(packed: tuple[dict, int], exact: tuple[dict, int]) -> Errors:
     )
 
 
+def rows(given: argparse.Namespace) -> Iterator[list[str]]:
+    for name, build in itertools.product(given.model or MODELS, given.build or BUILDS):
+        ids, exact = token_ids(name, given.text), None
+        for setting in (None, *(given.setting or BUILT_IN)):
+            result = one_pass(load(name, build, given.dtype, given.checkpoint), ids, setting, given.compile)
+            exact = exact or result
+            if setting is not None:
+                whole, median, worst, worst_name, kept = errors(result, exact)
+                figures = [f"{whole:.1%}", f"{median:.1%}", f"{worst:.1%}, {worst_name}", f"{kept:.2f}"]
+                yield [name, build, setting, *figures]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", action="append", metavar="NAME")
@@ -98,20 +112,9 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--checkpoint", action="store_true")
     given = parser.parse_args()
-    print("| model | as | setting | whole gradient | median parameter | worst parameter | bytes kept |")
-    print("|---|---|---|--:|--:|---|--:|")
+    titles = ["model", "as", "setting", "whole gradient", "median parameter", "worst parameter", "bytes kept"]
     with contextlib.closing(launch()):
-        for name, build in itertools.product(given.model or MODELS, given.build or BUILDS):
-            ids, exact = token_ids(name, given.text), None
-            for setting in (None, *(given.setting or BUILT_IN)):
-                result = one_pass(
-                    load(name, build, given.dtype, given.checkpoint), ids, setting, given.compile
-                )
-                exact = exact or result
-                if setting is not None:
-                    whole, median, worst, worst_name, kept = errors(result, exact)
-                    figures = f"{whole:.1%} | {median:.1%} | {worst:.1%}, {worst_name} | {kept:.2f}"
-                    print(f"| {name} | {build} | {setting} | {figures} |", flush=True)
+        print_table(titles, rows(given), text_columns=(0, 1, 2, 5))
 
 
 if __name__ == "__main__":

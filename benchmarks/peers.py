@@ -1,4 +1,4 @@
-"""One peer's training steps on GPT-2 small, as its own documentation would have it. speed.py starts this."""
+"""Train GPT-2 small with another library, as its own documentation recommends. speed.py starts this."""
 
 import argparse
 import contextlib
@@ -43,7 +43,7 @@ def transformers_gpt2(dropout: float, compiled: bool, int8: bool) -> Peer:
 
 
 def let_attention_dropout_compile(config: Any) -> None:
-    """As it comes, this peer does not compile for a CPU in torch 2.5."""
+    """Work around torch 2.5, which cannot compile transformers' attention dropout for a CPU."""
     from torch._inductor.codegen.cpp import CppVecOverrides
 
     config._attn_implementation = "eager"  # fusing SDPA's fp32 fallback fails an assertion
@@ -53,7 +53,7 @@ def let_attention_dropout_compile(config: Any) -> None:
 
 
 def quantize_with_torchao(blocks: nn.Module) -> None:
-    """torchao converts `nn.Linear` alone, and would pass over GPT-2's own `Conv1D` without a word."""
+    """Apply torchao's int8 training. It silently skips GPT-2's `Conv1D`, so those become `nn.Linear`."""
     from torchao import quantize_
     from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
     from transformers.pytorch_utils import Conv1D

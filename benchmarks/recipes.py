@@ -19,7 +19,8 @@ from llm_quant.checkpoints.stored import folder_name
 from llm_quant.cli.arguments import add_overrides
 from llm_quant.cli.main import main as llm_quant
 from llm_quant.config import DEMO, load_config
-from llm_quant.experiments.compare import Comparison, compare
+from llm_quant.experiments.compare import Result, compare
+from llm_quant.experiments.markdown import print_table
 
 BASE = [
     "DATA=None",
@@ -67,11 +68,11 @@ OTHERS = {
     },
     **{name: recipe(name) for name in ("int8_qat", "int4_qat", "ternary", "bitnet")},
 }
-SAVERS = {
+MEMORY_SAVING = {
     **{f"{bits}-bit Adam": [f"optimizer.type=AdamW{bits}bit"] for bits in (8, 4)},
     **{f"activations in {name}": [f"SAVED_ACTIVATIONS={name}"] for name in ("int8", "int4")},
     **{
-        f"all savers, {bits} bits": [
+        f"all three, {bits} bits": [
             f"optimizer.type=AdamW{bits}bit",
             f"SAVED_ACTIVATIONS=int{bits}",
             "STEP_IN_BACKWARD=True",
@@ -79,9 +80,9 @@ SAVERS = {
         for bits in (8, 4)
     },
 }
-VARIANTS = {"bf16": [], **FOUR_BITS, **SWITCHED, **OTHERS, **SAVERS}
+VARIANTS = {"bf16": [], **FOUR_BITS, **SWITCHED, **OTHERS, **MEMORY_SAVING}
 # The 4-bit recipes lie close together, and int8 and fp8 are what most people choose between.
-REPEATED = {"bf16", "int8", "fp8", *FOUR_BITS, *SWITCHED, *SAVERS} - {
+REPEATED = {"bf16", "int8", "fp8", *FOUR_BITS, *SWITCHED, *MEMORY_SAVING} - {
     "mxfp4, backward only",
     "nvfp4, forward only, 1 × 16",
 }
@@ -106,19 +107,13 @@ def runs_of(names: list[str], out: Path, overrides: list[str]) -> dict[Path, lis
     return runs
 
 
-def table(comparison: Comparison, names: list[str]) -> str:
-    lines = [
-        "| variant | seeds | gap to bf16 | its 95% interval | bytes a parameter |",
-        "|---|--:|--:|---|--:|",
-    ]
-    for result in (comparison[name] for name in names):
-        gap, interval = result.verdict, ""
-        if result.gap is not None:
-            gap = f"{result.gap.mean:+.3f}"
-            interval = f"{result.gap.low:+.3f} to {result.gap.high:+.3f}" if result.gap.pairs > 1 else ""
-        state = f"{result.bytes_per_param:.1f}" if result.bytes_per_param else ""
-        lines.append(f"| {result.label} | {len(result.variant.losses)} | {gap} | {interval} | {state} |")
-    return "\n".join([*lines, "", f"bf16 ends at {comparison.baseline.val_loss:.3f}."])
+def row(result: Result) -> list[object]:
+    gap, interval = result.verdict, ""
+    if result.gap is not None:
+        gap = f"{result.gap.mean:+.3f}"
+        interval = f"{result.gap.low:+.3f} to {result.gap.high:+.3f}" if result.gap.pairs > 1 else ""
+    state = f"{result.bytes_per_param:.1f}" if result.bytes_per_param else ""
+    return [result.label, len(result.variant.losses), gap, interval, state]
 
 
 def main() -> None:
@@ -139,7 +134,10 @@ def main() -> None:
             runs = runs_of(part, arguments.out, arguments.overrides)
             for folder, code in zip(runs, pool.map(train, runs, runs.values()), strict=True):
                 print(f"{folder}: exit code {code}", file=sys.stderr, flush=True)
-    print(table(compare(arguments.out, baseline="bf16"), names))
+    comparison = compare(arguments.out, baseline="bf16")
+    titles = ["variant", "seeds", "gap to bf16", "its 95% interval", "bytes a parameter"]
+    print_table(titles, (row(comparison[name]) for name in names), text_columns=(0, 3))
+    print(f"\nbf16 ends at {comparison.baseline.val_loss:.3f}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What each way to save memory saves, beside transformers and torchao: the tables in docs/memory.md.
+"""What each memory-saving setting saves, beside transformers and torchao: the tables in docs/memory.md.
 
 python -m benchmarks.savers [--only WORDS]... [--time]
 
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from llm_quant.experiments.markdown import print_table
 from tests.null_gpu.processes import NullGPUs
 from tests.null_gpu.training import count_steps
 
@@ -36,7 +37,7 @@ class Measured(NamedTuple):
 
 
 def ours(config: Path, settings: str) -> Measured:
-    """The peak is of the whole run, with its validation."""
+    """Measure `llm-quant train`. The peak is that of the whole run, validation included."""
     summary: dict = {}
     flags = [f"--set={each}" for each in f"{BASE} {settings}".split()]
     peak = max(step.peak_bytes for step in count_steps([f"--config={config}", *flags], summary=summary))
@@ -45,7 +46,7 @@ def ours(config: Path, settings: str) -> Measured:
 
 
 def transformers(is_checkpointed: bool, moment_bits: int | None) -> Measured:
-    """Compiled. With torchao's low-bit Adam the weights are bf16, and otherwise fp32 under autocast."""
+    """Measure transformers' GPT-2, compiled: in bf16 with torchao's Adam, else in fp32 under autocast."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     gc.collect()
@@ -94,6 +95,13 @@ ROWS: dict[str, tuple] = {  # a function, and its arguments
 }
 
 
+def row(gpu: NullGPUs, name: str) -> list[str]:
+    ((peak, params, kept, state),) = gpu.call(*ROWS[name])
+    sizes = [f"{each / 2**20:,.0f}" if each else "" for each in (kept, peak)]
+    per_param = [f"{each / params:.2f}" if each else "" for each in (state, peak)]
+    return [name, *sizes, *per_param]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", action="append", metavar="WORDS", help="the rows with these in the name")
@@ -101,14 +109,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (names := [name for name in ROWS if any(words in name for words in arguments.only or [""])]):
         parser.error(f"the rows are: {'; '.join(ROWS)}")
-    print("| run | saved activations, MiB | peak, MiB | state, bytes a parameter | peak, bytes a parameter |")
-    print("|---|--:|--:|--:|--:|")
+    titles = ["run", "saved activations, MiB", "peak, MiB"]
+    titles += ["state, bytes a parameter", "peak, bytes a parameter"]
     with NullGPUs("H100") as gpu:
-        for name in names:
-            ((peak, params, kept, state),) = gpu.call(*ROWS[name])
-            sizes = [f"{each / 2**20:,.0f}" if each else "" for each in (kept, peak)]
-            shares = [f"{each / params:.2f}" if each else "" for each in (state, peak)]
-            print(f"| {' | '.join([name, *sizes, *shares])} |", flush=True)
+        print_table(titles, (row(gpu, name) for name in names))
     if arguments.time:
         subprocess.run([sys.executable, ROOT / "benchmarks/slowdown.py", EIGHT_BITS], check=True)
 

@@ -30,6 +30,7 @@ import tokenizers
 
 from llm_quant.data import TrainLoader, load_tokenizer, open_corpus, prepare
 from llm_quant.data.files.find import standard_library
+from llm_quant.experiments.markdown import print_table
 
 DOCUMENT_CHARS, DOCUMENT_TOKENS = 4000, 1000  # about those of web text
 BARE_BATCH = 1000  # documents, as `datasets` hands them to a tokenizer
@@ -38,13 +39,13 @@ TURN_SECONDS = 1.0
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """The result from a new process, and its peak resident set in MiB."""
+    """Call the function in a new process. Return its result, and the peak resident set in MiB."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_with_peak, function, *arguments).result()
 
 
 def in_turns(*calls: tuple) -> list[tuple[Any, float, float]]:
-    """As `alone`, and each call's seconds. All but one are suspended, so a drift in load reaches them all."""
+    """Run each call as `alone` does, and also time it. They take turns, so a drift in load reaches all."""
     with ExitStack() as stack:
         running, seconds = {}, [0.0] * len(calls)
         for index, call in enumerate(calls):
@@ -88,7 +89,7 @@ def run_prepare(path: Path) -> int:
 
 
 def run_bare(count: int, folder: Path) -> int:
-    """The library's fastest call alone: nothing is read, parsed or written, and no id reaches Python."""
+    """Tokenize with the library's fastest call: nothing is read or written, and no id reaches Python."""
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts, tokens = islice(documents(), count), 0
     while batch := list(islice(texts, BARE_BATCH)):
@@ -98,15 +99,25 @@ def run_bare(count: int, folder: Path) -> int:
 
 def tokenize(folder: Path, arguments: argparse.Namespace) -> None:
     alone(save_tokenizer, arguments.tokenizer, folder)
-    print("| text | `prepare` | bare tokenizer | ratio | peak memory |\n|---|---|---|---|---|")
-    for megabytes in arguments.megabytes:
+
+    def row(megabytes: float) -> list[str]:
         path = folder / f"text-{megabytes:g}.jsonl"
         count = write_text(path, megabytes)
         calls = (run_prepare, path), (run_bare, count, folder)
         (tokens, peak, ours), (bare_tokens, _, bare) = in_turns(*calls)
         if tokens != bare_tokens:
             sys.exit(f"`prepare` gave {tokens:,} tokens, and the bare tokenizer {bare_tokens:,}.")
-        print(f"| {megabytes:,g} MB | {ours:.1f} s | {bare:.1f} s | {ours / bare:.2f} | {peak:.0f} MiB |")
+        return [
+            f"{megabytes:,g} MB",
+            f"{ours:.1f} s",
+            f"{bare:.1f} s",
+            f"{ours / bare:.2f}",
+            f"{peak:.0f} MiB",
+        ]
+
+    print_table(
+        ["text", "`prepare`", "bare tokenizer", "ratio", "peak memory"], map(row, arguments.megabytes)
+    )
 
 
 def save_tokenizer(name: str, folder: Path) -> None:
@@ -114,7 +125,7 @@ def save_tokenizer(name: str, folder: Path) -> None:
 
 
 def write_sparse(prefix: Path, tokens: int) -> None:
-    """The ids are a hole in the file, and so all 0. The index is real, and as large as a true corpus's."""
+    """Write an indexed corpus whose ids are a sparse file of zeros. Its index has a real corpus's size."""
     count, chunk = tokens // DOCUMENT_TOKENS, 1 << 16
     with prefix.with_suffix(".bin").open("wb") as file:
         file.truncate(2 * count * DOCUMENT_TOKENS)
@@ -139,7 +150,7 @@ def time_train(prefix: Path, steps: int) -> float:
 
 
 def time_loader(prefix: Path) -> tuple[float, float]:
-    """Seconds to open the corpus and read a batch from mid-epoch, and MiB gained over many more."""
+    """Return the seconds to open the corpus and read a batch mid-epoch, and the MiB gained over many more."""
     import torch  # noqa: F401 (or the first batch would pay for the import)
 
     start = time.perf_counter()
@@ -156,26 +167,25 @@ def time_loader(prefix: Path) -> tuple[float, float]:
 
 
 def start(folder: Path, arguments: argparse.Namespace) -> None:
-    print(f"| tokens | start | resume | peak memory | open and seek | growth over {BATCHES:,} batches |")
-    print("|---|---|---|---|---|---|")
-    for tokens in map(int, arguments.tokens):
+    def row(tokens: int) -> list[str]:
         prefix = folder / f"sparse-{tokens}"
         write_sparse(prefix, tokens)
         (first, first_peak), (again, peak) = (alone(time_train, prefix, steps) for steps in (1, 2))
         (seek, growth), _ = alone(time_loader, prefix)
-        print(
-            f"| {tokens:,} | {first:.1f} s | {again:.1f} s | {max(first_peak, peak):.0f} MiB "
-            f"| {seek:.2f} s | {growth:.1f} MiB |"
-        )
+        of_train = [f"{first:.1f} s", f"{again:.1f} s", f"{max(first_peak, peak):.0f} MiB"]
+        return [f"{tokens:,}", *of_train, f"{seek:.2f} s", f"{growth:.1f} MiB"]
+
+    titles = ["tokens", "start", "resume", "peak memory", "open and seek", f"growth over {BATCHES:,} batches"]
+    print_table(titles, (row(int(tokens)) for tokens in arguments.tokens))
 
 
 def main() -> None:
     parts = {"tokenize": tokenize, "start": start}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000], help="of text")
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000], help="sizes of the text")
     parser.add_argument("--tokenizer", default="gpt2")
-    parser.add_argument("--tokens", type=float, nargs="+", default=[1e7, 1e10], help="of the sparse corpora")
+    parser.add_argument("--tokens", type=float, nargs="+", default=[1e7, 1e10], help="sizes of the corpora")
     arguments = parser.parse_args()
     os.environ["WANDB_MODE"] = "disabled"
     with tempfile.TemporaryDirectory() as folder:

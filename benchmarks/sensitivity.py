@@ -11,6 +11,7 @@ import torch
 
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.data import read_tokens
+from llm_quant.experiments.markdown import print_table
 from llm_quant.inference.evaluate import evaluate
 from llm_quant.inference.load import load_model
 from llm_quant.inference.sensitivity import sensitivities
@@ -36,9 +37,9 @@ def rank_correlation(first: list[float], second: list[float]) -> float:
 
 @torch.no_grad()
 def plant_outlier(model: Model, block: int) -> None:
-    """The model computes what it did, but one input in 16 of the block's MLP is 200 times as large.
+    """Make one input in 16 of the block's MLP 200 times as large, without changing the model's output.
 
-    A single one would spoil only its own block of scales, which costs a block-scaled recipe little.
+    A single outlier would spoil only its own block of scales, which costs a block-scaled recipe little.
     """
     planted = model.blocks[block]
     planted.norm2.weight[::16] *= 200
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--recipe", default="nvfp4")
-    parser.add_argument("--windows", type=int, default=8, help="of 256 tokens")
+    parser.add_argument("--windows", type=int, default=8, help="how many windows of 256 tokens to score")
     arguments = parser.parse_args()
     source = open_pretrained(arguments.model)
     tokens = read_tokens(arguments.data, source.tokenizer())[: arguments.windows * 256]
@@ -63,8 +64,11 @@ def main() -> None:
     between = time.process_time()
     scored = one_at_a_time(model, [each.name for each in layers], arguments.recipe, windows)
     share = (between - began) / (time.process_time() - between)
-    for each, cost in zip(layers, scored, strict=True):
-        print(f"{each.name:32} estimated {each.cost:+.5f}   scored {cost:+.5f}")
+    rows = (
+        [each.name, f"{each.cost:+.5f}", f"{cost:+.5f}"] for each, cost in zip(layers, scored, strict=True)
+    )
+    print_table(["layer", "estimated", "scored"], rows)
+    print()
     correlation = rank_correlation([each.cost for each in layers], scored)
     print(
         f"Rank correlation {correlation:.2f}, in {share:.2f} of the processor time ({between - began:.0f} s)."

@@ -21,6 +21,7 @@ from matmul_peak import MatmulPeak
 from workload import BATCH_SIZE, KEEP_MEMORY, PEERS, SEQ_LENGTH
 
 from llm_quant.experiments.compare.intervals import paired_gap
+from llm_quant.experiments.markdown import print_table
 
 TOKENS = BATCH_SIZE * SEQ_LENGTH
 OURS = ("ours bf16", "ours int8")
@@ -32,7 +33,7 @@ QUIETLY: dict = dict(check=True, stdout=subprocess.DEVNULL)
 
 @dataclass
 class Row:
-    """`beside` has, for each of ours, the steps that it took next to these."""
+    """One contender's step times. `beside` has the times of each of `OURS` in the same rounds."""
 
     name: str
     seconds: list[float]
@@ -52,14 +53,14 @@ class Row:
 
 
 def speed_up(seconds: list[float], other_seconds: list[float]) -> str:
-    """The geometric mean over pairs of neighbouring steps, and its 95% interval."""
+    """Format the speed-up as a geometric mean over pairs of neighbouring steps, with its 95% interval."""
     gap = paired_gap(*(dict(enumerate(map(math.log, each))) for each in (other_seconds, seconds)))
     assert gap is not None and gap.low is not None and gap.high is not None
     return f"{math.exp(gap.mean):.2f} × ({math.exp(gap.low):.2f} to {math.exp(gap.high):.2f})"
 
 
 def take_turns(contenders: list[turns.Contender], steps: int, peak: MatmulPeak) -> list[list[float]]:
-    """Every other round runs backwards, so that a steady drift favours nobody."""
+    """Time each contender's steps. Every other round is in reverse order, so that drift favours nobody."""
     seconds: dict[turns.Contender, list[float]] = {each: [] for each in contenders}
     for index in range(steps):
         for each in contenders[:: -1 if index % 2 else 1]:
@@ -84,11 +85,10 @@ def race(names: list[str], dropout: float, steps: int, peak: MatmulPeak) -> list
     return [Row(OURS[1], second, int8.state), Row(OURS[0], first, bf16.state, {OURS[1]: second}), *rows]
 
 
-def print_table(rows: list[Row], dropout: float, peak: MatmulPeak) -> None:
+def print_race(rows: list[Row], dropout: float, peak: MatmulPeak) -> None:
     titles = [f"dropout {dropout:g}", "tokens/s (range)", "of peak", "peak memory"]
     titles += [f"{name} against it (95% interval)" for name in OURS]
-    for cells in (titles, ["---"] * len(titles), *(row.cells(peak) for row in rows)):
-        print("|", " | ".join(cells), "|")
+    print_table(titles, (row.cells(peak) for row in rows))
     print(flush=True)
 
 
@@ -134,7 +134,7 @@ def main() -> None:
     others = [name for name in OTHERS if name in chosen]
     tables = {dropout: race(others, dropout, steps, peak) for dropout in dropouts if others}
     for dropout, rows in tables.items():  # at the end, so that all are held against one peak
-        print_table(rows, dropout, peak)
+        print_race(rows, dropout, peak)
     if tables:
         print(peak, flush=True)
     if "overhead" in chosen:

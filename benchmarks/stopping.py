@@ -13,6 +13,7 @@ from typing import NamedTuple
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE
 from llm_quant.experiments.compare.intervals import FIRST_LOOK, Gap, mean_interval
 from llm_quant.experiments.compare.results import is_decided
+from llm_quant.experiments.markdown import print_table
 
 NOISE, BUDGET = 0.007, 10
 GAPS = (0.0, 0.01, 0.015, 0.02, 0.03, 0.05)
@@ -30,7 +31,7 @@ def decides(gap: Gap) -> bool:
 
 
 def adaptive(sweeps: list[list[float]], truth: float, budget: int | None) -> Rates:
-    """Without a budget, it looks at plain intervals."""
+    """Add seeds to each sweep until it is decided. Without a budget, the intervals are not sequential."""
     ends = []
     for gaps in sweeps:
         for count in LOOKS:
@@ -41,7 +42,7 @@ def adaptive(sweeps: list[list[float]], truth: float, budget: int | None) -> Rat
 
 
 def fixed_seeds(sweeps: list[list[float]], decided: float) -> int:
-    """The fewest that decide as often, to within half a point."""
+    """Return the fewest fixed seeds that decide the share `decided` of sweeps, to within half a point."""
     for count in LOOKS:
         if statistics.fmean(decides(mean_interval(s[:count], CONFIDENCE)) for s in sweeps) >= decided - 0.005:
             break
@@ -53,18 +54,19 @@ def draw(truth: float, trials: int) -> list[list[float]]:
     return [[chance.gauss(truth, NOISE) for _ in range(BUDGET)] for _ in range(trials)]
 
 
+def row(truth: float, trials: int) -> list[object]:
+    sweeps = draw(truth, trials)
+    ours, plain = adaptive(sweeps, truth, BUDGET), adaptive(sweeps, truth, None)
+    shares = [f"{each:.1%}" for each in (ours.missed, plain.missed, ours.decided)]
+    return [f"{truth:g}", *shares, f"{ours.seeds:.1f}", fixed_seeds(sweeps, ours.decided)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--trials", type=int, default=10_000)
     trials = parser.parse_args().trials
-    print("| true gap | errs | with plain intervals | decided | seeds, on average | a fixed design's |")
-    print("|--:|--:|--:|--:|--:|--:|")
-    for truth in GAPS:
-        sweeps = draw(truth, trials)
-        ours, plain = adaptive(sweeps, truth, BUDGET), adaptive(sweeps, truth, None)
-        fixed = fixed_seeds(sweeps, ours.decided)
-        cells = f"{ours.missed:.1%} | {plain.missed:.1%} | {ours.decided:.1%} | {ours.seeds:.1f} | {fixed}"
-        print(f"| {truth:g} | {cells} |", flush=True)
+    titles = ["true gap", "errs", "with plain intervals", "decided", "seeds, on average", "a fixed design's"]
+    print_table(titles, (row(truth, trials) for truth in GAPS), text_columns=())
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from pathlib import Path
 
 from llm_quant.experiments.compare import compare
 from llm_quant.experiments.compare.results import SAME, UNDECIDED
+from llm_quant.experiments.markdown import print_table
 
 CONFIG = Path(__file__).parents[1] / "configs/sweeps/precision_base.py"
 TINY = ["--set=MAX_STEPS=200", "--set=SEQ_LENGTH=16", "--set=model.hidden_size=24"]
@@ -29,7 +30,7 @@ SEEDS = range(5)
 
 
 def cpu_seconds(*arguments: object) -> float:
-    """Of one `llm-quant` command, its start included."""
+    """Return the CPU seconds of one `llm-quant` command, its start-up included."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     command = [sys.executable, "-m", "llm_quant", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -48,7 +49,7 @@ def copy_run(model: Path, path: Path, identity: dict[str, object]) -> None:
 
 
 def coverage(model: Path, trials: int) -> None:
-    """Each trial is a sweep of its own: a baseline, its equal, and two that are worse by GAP on average."""
+    """Print how often `compare` is right. Each trial has a baseline, its equal, and two worse by GAP."""
     draw = random.Random(0)
     noises: dict[str, Callable[[], float]] = {
         "fp32": lambda: draw.gauss(0, NOISE),
@@ -56,11 +57,8 @@ def coverage(model: Path, trials: int) -> None:
         "worse": lambda: draw.gauss(GAP, NOISE),
         "skewed": lambda: draw.gauss(0, NOISE) + draw.expovariate(1 / GAP),
     }
-    print(
-        "| seeds | equal: not called better or worse | worse: interval holds the gap | worse: called worse "
-        "| skewed: interval holds the gap |\n|--:|--:|--:|--:|--:|"
-    )
-    for seeds in (2, 3, 5):
+
+    def row(seeds: int) -> list[object]:
         out = model.with_name(f"seeds{seeds}")
         runs = {(name, seed): out / f"{name}-seed{seed}" for name in noises for seed in range(seeds)}
         for (_, seed), path in runs.items():
@@ -81,13 +79,17 @@ def coverage(model: Path, trials: int) -> None:
                 skewed.gap.low <= GAP <= skewed.gap.high,
             ]
             right.update(dict(enumerate(map(int, outcomes))))
-        print(f"| {seeds} | {' | '.join(f'{count / trials:.1%}' for count in right.values())} |", flush=True)
+        return [seeds, *(f"{count / trials:.1%}" for count in right.values())]
+
+    titles = ["seeds", "equal: not called better or worse", "worse: interval holds the gap"]
+    titles += ["worse: called worse", "skewed: interval holds the gap"]
+    print_table(titles, map(row, (2, 3, 5)), text_columns=())
 
 
 def times(model: Path, counts: list[int]) -> None:
     draw, summary = random.Random(0), json.loads((model / "summary.json").read_text())
-    print("| points | `sweep --dry-run` | `status` | `compare` | `compare --html` |\n|--:|--:|--:|--:|--:|")
-    for count in counts:
+
+    def row(count: int) -> list[str]:
         out, grid = model.with_name(f"points{count}"), model.with_name(f"grid{count}.py")
         rates = [step / 1e5 for step in range(1, count // len(SEEDS) + 1)]
         grid.write_text(f"base = {str(CONFIG)!r}\naxes = { {'optimizer.lr': rates, 'SEED': list(SEEDS)} }\n")
@@ -101,7 +103,10 @@ def times(model: Path, counts: list[int]) -> None:
                 (out / "logs" / f"{path.name}.log").write_text("== started\n== exit code 0\n")
         seconds += [cpu_seconds("status", out), cpu_seconds("compare", out)]
         seconds.append(cpu_seconds("compare", out, "--html", out / "report.html"))
-        print(f"| {count:,} | {' | '.join(f'{each:.1f} s' for each in seconds)} |", flush=True)
+        return [f"{count:,}", *(f"{each:.1f} s" for each in seconds)]
+
+    titles = ["points", "`sweep --dry-run`", "`status`", "`compare`", "`compare --html`"]
+    print_table(titles, map(row, counts), text_columns=())
 
 
 def main() -> None:

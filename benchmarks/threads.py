@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llm_quant.cli.arguments import add_overrides
+from llm_quant.experiments.markdown import print_table
 
 CONTENDERS = {
     "default": {},
@@ -41,7 +42,7 @@ def steps_done(folder: Path) -> int:
 
 
 def take_turns(runs: dict[Path, subprocess.Popen], turns: int) -> list[int]:
-    """The steps that each run does in turns of one second."""
+    """Let the runs take turns of one second, and return the steps that each did."""
     before = [steps_done(folder) for folder in runs]
     for _ in range(turns):
         for process in runs.values():
@@ -54,7 +55,7 @@ def take_turns(runs: dict[Path, subprocess.Popen], turns: int) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", help="default: the demo")
-    parser.add_argument("--turns", type=int, default=12, help="of each run, idle and again busy")
+    parser.add_argument("--turns", type=int, default=12, help="turns of each run, idle and again busy")
     add_overrides(parser)
     arguments = parser.parse_args()
     train = [sys.executable, "-m", "llm_quant", "train", "--set=MAX_STEPS=100000"]
@@ -74,9 +75,11 @@ def main() -> None:
         idle = take_turns(runs, arguments.turns)
         with started([sys.executable, "-c", "while True: pass"], {}):
             busy = take_turns(runs, arguments.turns)
-    print("| threads | idle, against spinning | beside a busy process, against one thread |\n|---|--:|--:|")
-    for name, when_idle, when_busy in zip(CONTENDERS, idle, busy, strict=True):
-        print(f"| {name} | {when_idle / idle[2]:.2f} | {when_busy / busy[1]:.2f} |")
+    rows = (
+        [name, f"{when_idle / idle[2]:.2f}", f"{when_busy / busy[1]:.2f}"]
+        for name, when_idle, when_busy in zip(CONTENDERS, idle, busy, strict=True)
+    )
+    print_table(["threads", "idle, against spinning", "beside a busy process, against one thread"], rows)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 python -m benchmarks.time_to_loss [--data FILE]
 
 The GPT-2 has the same width and depth, and trains with AdamW for a fixed length. Its best loss over three
-rates is the target. Ours trains for ever longer, at three rates too, until it is as good. Both see the same
-batches, and decay their rate in the same way. The two winners then train again, one after
-the other, for their times. Compiling is not counted.
+learning rates is the target. Ours trains for more and more steps, at three rates too, until it is as good.
+Both see the same batches, and decay their rate in the same way. The two winners then train again, one after
+the other, to be timed. Compiling is not counted.
 """
 
 import argparse
@@ -26,6 +26,7 @@ import torch
 from benchmarks.gpu_report import peer
 from llm_quant.cli.main import main as llm_quant
 from llm_quant.config import load_config
+from llm_quant.experiments.markdown import print_table
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.check.run import check_run
 from llm_quant.runs.schedule import Schedule
@@ -50,7 +51,7 @@ def train_ours(data: str | None, steps: int, rate: float) -> Result:
         argv = ["train", f"--config={CONFIG}", f"--out={folder}", *(f"--set={each}" for each in settings)]
         assert llm_quant(argv) == 0
         summary = json.loads(Path(folder, "summary.json").read_text())
-    return told(Result(summary["val_loss"], rate, steps, summary["step_time_s"] * steps))
+    return reported(Result(summary["val_loss"], rate, steps, summary["step_time_s"] * steps))
 
 
 def train_peer(data: str | None, rate: float) -> Result:
@@ -88,10 +89,10 @@ def train_peer(data: str | None, rate: float) -> Result:
             for ids, labels in validation
         ]
     val_loss = statistics.fmean(*zip(*scored, strict=True))
-    return told(Result(val_loss, rate, PEER_STEPS, statistics.fmean(times[UNTIMED:]) * PEER_STEPS))
+    return reported(Result(val_loss, rate, PEER_STEPS, statistics.fmean(times[UNTIMED:]) * PEER_STEPS))
 
 
-def told(result: Result) -> Result:
+def reported(result: Result) -> Result:
     print(result, file=sys.stderr, flush=True)
     return result
 
@@ -107,10 +108,11 @@ def main() -> None:
             break
     theirs, ours = train_peer(data, theirs.rate), train_ours(data, ours.steps, ours.rate)
     config = load_config(CONFIG)
-    print("| trainer | best rate | validation loss | tokens | seconds |\n|---|--:|--:|--:|--:|")
-    for name, each in {"transformers' GPT-2, AdamW": theirs, "today's block, Muon": ours}.items():
+    rows = []
+    for name, each in {"transformers' GPT-2, AdamW": theirs, "Llama-style, Muon": ours}.items():
         tokens = each.steps * config.batch_size * config.seq_length
-        print(f"| {name} | {each.rate:g} | {each.loss:.3f} | {tokens:,} | {each.seconds:.1f} |")
+        rows.append([name, f"{each.rate:g}", f"{each.loss:.3f}", f"{tokens:,}", f"{each.seconds:.1f}"])
+    print_table(["trainer", "best rate", "validation loss", "tokens", "seconds"], rows)
 
 
 if __name__ == "__main__":

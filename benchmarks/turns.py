@@ -17,7 +17,7 @@ _MARK = "waiting for a turn: "
 
 
 def wait_for_turn(native: bool) -> str:
-    """A contender calls this before each step, and gets that turn's order. With no more turns, it exits."""
+    """Wait until this process may take a step, and return the turn's instruction. Exit if none is left."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_allocated()
@@ -29,14 +29,14 @@ def wait_for_turn(native: bool) -> str:
 
 
 class Contender:
-    """A job whose processes wait for their turn. `state` is what the first one last said of itself."""
+    """A job whose processes wait for their turn. `state` is the first process's latest report."""
 
     def __init__(self, processes: list[subprocess.Popen], errors: IO[str]) -> None:
         self._processes, self._errors = processes, errors
         self._wait()
 
     def step(self, order: str = "") -> float:
-        """Seconds for one step, with all that the job does between two."""
+        """Let the job take one step. Return its seconds, with all that the job does between steps."""
         began = time.perf_counter()
         for process in self._processes:
             print(order, file=process.stdin, flush=True)

@@ -1,4 +1,4 @@
-"""Four narrow blocks on bytes, in bf16: small enough to search or to climb a ladder on a laptop."""
+"""Four narrow blocks on bytes, in bf16: small enough for a search or a scaling ladder on a laptop."""
 
 TOKENIZER = "bytes"
 BATCH_SIZE = 32

@@ -1,4 +1,4 @@
-"""Today's block and optimizer, at a size for a CPU. It exports as a Qwen3, which is a Llama with QK-norm."""
+"""A Llama-style model with Muon, sized for a CPU. It exports as a Qwen3, which is a Llama with QK-norm."""
 
 TOKENIZER = "bytes"
 BATCH_SIZE = 16

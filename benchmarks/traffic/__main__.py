@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from llm_quant.experiments.compare.intervals import paired_gap
+from llm_quant.experiments.markdown import print_table
 from logging_hooks import read_metrics
 from tests.network import can_make_networks, run_on_network, train_and_count
 
@@ -25,7 +26,7 @@ CONTENDERS = {
     "PyTorch's PowerSGD hook": ["PEER=powersgd"],
     FEEDBACK: ["PEER=feedback"],
 }
-# For the loss: who trains on how many ranks. Rounding harms most where there are fewest to average over.
+# The contenders whose loss is measured, by number of ranks. Rounding harms most with few ranks to average.
 TRAINED = {2: [name for name in CONTENDERS if name not in ("bf16", "fp8")], 4: [PLAIN, "int8", "int4"]}
 GLOBAL_BATCH, SEEDS = 32, 5
 TIMED = ["model.hidden_size=256", "model.depth=4", "SEQ_LENGTH=128", "BATCH_SIZE=8", "EVAL_BATCHES=1"]
@@ -42,7 +43,7 @@ def train(
 
 
 def time_steps(name: str, bits_per_second: float | None) -> tuple[float, float]:
-    """The medians of a step's seconds, and of the bytes that the first rank's device sent in it."""
+    """Return the median seconds of a step, and the median bytes that the first rank's interface sent."""
     with tempfile.TemporaryDirectory() as folder:
         length = [f"MAX_STEPS={WARM_UP + TIMED_STEPS + 1}", "WARMUP_STEPS=0"]  # the last one validates
         counts = train(Path(folder), 2, [*TIMED, *length, *CONTENDERS[name]], bits_per_second)[0]
@@ -50,23 +51,22 @@ def time_steps(name: str, bits_per_second: float | None) -> tuple[float, float]:
     return statistics.median(seconds[WARM_UP:-1]), statistics.median(counts[WARM_UP:-1])
 
 
-def link_table() -> list[str]:
+def print_link_table() -> None:
     unthrottled, size = time_steps(PLAIN, None)
     rate = 8 * size / (unthrottled * EXCHANGE_SHARE / (1 - EXCHANGE_SHARE))
     found = {name: time_steps(name, rate) for name in CONTENDERS if name != FEEDBACK}
     plain_seconds, plain_size = found[PLAIN]
     share = 1 - unthrottled / plain_seconds
-    return [
+    print(
         f"fp32 sends {plain_size / 2**20:.1f} MiB a step. A step takes {unthrottled:.2f} s unthrottled and "
-        f"{plain_seconds:.2f} s at {rate / 1e6:.0f} Mbit/s, so the link is {share:.0%}.",
-        "",
-        "| gradients | bytes | speed |",
-        "|---|--:|--:|",
-        *(
-            f"| {name} | {size / plain_size:.3f} | {plain_seconds / seconds:.2f} × |"
-            for name, (seconds, size) in found.items()
-        ),
-    ]
+        f"{plain_seconds:.2f} s at {rate / 1e6:.0f} Mbit/s, so the link is {share:.0%}.\n"
+    )
+    rows = (
+        [name, f"{size / plain_size:.3f}", f"{plain_seconds / seconds:.2f} ×"]
+        for name, (seconds, size) in found.items()
+    )
+    print_table(["gradients", "bytes", "speed"], rows)
+    print(flush=True)
 
 
 def losses(out: Path, name: str, ranks: int) -> dict[int, float]:
@@ -79,15 +79,16 @@ def losses(out: Path, name: str, ranks: int) -> dict[int, float]:
     return found
 
 
-def loss_table(out: Path) -> list[str]:
-    lines = ["| gradients | ranks | gap to fp32 | its 95% interval |", "|---|--:|--:|---|"]
+def print_loss_table(out: Path) -> None:
+    rows = []
     for ranks, names in TRAINED.items():
         baseline = losses(out, PLAIN, ranks)
         for name in names[1:]:
             gap = paired_gap(losses(out, name, ranks), baseline)
             assert gap is not None
-            lines.append(f"| {name} | {ranks} | {gap.mean:+.4f} | {gap.low:+.4f} to {gap.high:+.4f} |")
-    return [*lines, "", f"fp32 ends at {statistics.fmean(baseline.values()):.3f}."]
+            rows.append([name, ranks, f"{gap.mean:+.4f}", f"{gap.low:+.4f} to {gap.high:+.4f}"])
+    print_table(["gradients", "ranks", "gap to fp32", "its 95% interval"], rows, text_columns=(0, 3))
+    print(f"\nfp32 ends at {statistics.fmean(baseline.values()):.3f}.")
 
 
 def main() -> None:
@@ -101,9 +102,9 @@ def main() -> None:
         parser.exit(2, "A network namespace cannot be made here. Run this as root, with iproute2.\n")
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     if arguments.only != "loss":
-        print("\n".join(link_table()), end="\n\n", flush=True)
+        print_link_table()
     if arguments.only != "link":
-        print("\n".join(loss_table(arguments.out)))
+        print_loss_table(arguments.out)
 
 
 if __name__ == "__main__":

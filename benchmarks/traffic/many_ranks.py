@@ -1,9 +1,9 @@
-"""How far the exchanged mean is from the exact one, for 8 to 1,024 ranks that one process stands in for.
+"""The error of the quantized all-reduce of gradients, for 8 to 1,024 ranks simulated in one process.
 
 python -m benchmarks.traffic.many_ranks
 
-Each rank's gradient is that of its own sequence, in a GPT that has trained for a while. Beside it is a ring,
-which rounds each partial sum again.
+Each rank's gradient is that of its own sequence, in a GPT that has trained for a while. It is compared with
+a ring all-reduce, which rounds each partial sum again.
 """
 
 import itertools
@@ -14,6 +14,7 @@ import torch
 from benchmarks.traffic import config
 from llm_quant.colossal.parallel.exchange import Exchange
 from llm_quant.data import TrainLoader, load_tokenizer, open_corpus
+from llm_quant.experiments.markdown import print_table
 from llm_quant.models import QuantGPT
 from llm_quant.precision.communication import parse_communication
 
@@ -25,7 +26,7 @@ Gradients = dict[str, torch.Tensor]
 
 
 def exchanged(name: str, by_rank: Sequence[Gradients]) -> tuple[torch.Tensor, ...]:
-    """The exact mean, the one that DDP's exchange gives, and a ring's."""
+    """Return three means of the gradients: the exact one, our exchange's under DDP, and a ring's."""
     exchange = Exchange(parse_communication("communication", dict(gradients=name)))
     codec, keys, like = exchange.communication.gradients, list(by_rank[0]), list(by_rank[0].values())
     assert codec is not None
@@ -43,7 +44,7 @@ def exchanged(name: str, by_rank: Sequence[Gradients]) -> tuple[torch.Tensor, ..
 
 
 def errors(name: str, by_rank: Sequence[Gradients]) -> tuple[float, ...]:
-    """Ours and a ring's, relative to the exact mean's norm."""
+    """Return the errors of our mean and of a ring's, relative to the exact mean's norm."""
     exact, *found = exchanged(name, by_rank)
     return tuple(float((each - exact).norm() / exact.norm()) for each in found)
 
@@ -70,12 +71,12 @@ def real_gradients(ranks: int, training_steps: int = TRAINING_STEPS) -> list[Gra
 
 def main() -> None:
     by_rank = real_gradients(max(RANKS))
-    print(f"| error of the mean | {' | '.join(f'{ranks:,} ranks' for ranks in RANKS)} |")
-    print("|---|" + "--:|" * len(RANKS))
+    rows = []
     for name in FORMATS:
         ours, ring = zip(*(errors(name, by_rank[:ranks]) for ranks in RANKS), strict=True)
         for label, row in ((name, ours), (f"{name} in a ring", ring)):
-            print(f"| {label} | {' | '.join(f'{error:.1%}' for error in row)} |")
+            rows.append([label, *(f"{error:.1%}" for error in row)])
+    print_table(["error of the mean", *(f"{ranks:,} ranks" for ranks in RANKS)], rows)
 
 
 if __name__ == "__main__":

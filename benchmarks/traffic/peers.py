@@ -34,7 +34,7 @@ class PeerHook(BaseHook):
 
 
 def _with_error_feedback(residuals: dict, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Our int4 exchange, but rounding to the nearest, and carrying both roundings' errors to the next step.
+    """Simulate our int4 exchange with round-to-nearest, carrying both roundings' errors to the next step.
 
     It sends fp32, so only its loss means anything.
     """
@@ -42,11 +42,11 @@ def _with_error_feedback(residuals: dict, bucket: dist.GradBucket) -> torch.futu
     params, grads = bucket.parameters(), bucket.gradients()
     sizes = [grad.numel() for grad in grads]
 
-    def rounded(stage: str, rows: torch.Tensor) -> torch.Tensor:
-        rows += codec.to_rows(residuals.get((stage, param), torch.zeros_like(param)) for param in params)
+    def rounded(which: str, rows: torch.Tensor) -> torch.Tensor:
+        rows += codec.to_rows(residuals.get((which, param), torch.zeros_like(param)) for param in params)
         sent = codec.decode(codec.encode(rows), torch.float32)
         errors = codec.from_rows(rows - sent, sizes)
-        residuals.update({(stage, param): error for param, error in zip(params, errors, strict=True)})
+        residuals.update({(which, param): error for param, error in zip(params, errors, strict=True)})
         return sent
 
     dist.all_reduce(total := rounded("own", codec.to_rows(grads)))

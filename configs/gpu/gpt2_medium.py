@@ -1,4 +1,4 @@
-"""GPT-2 medium, with OpenAI's 16 heads. It has the same tokens in a step, and for each parameter."""
+"""GPT-2 medium, with OpenAI's 16 heads. Tokens a step and tokens a parameter are gpt2_small.py's."""
 
 from .gpt2_small import *
 

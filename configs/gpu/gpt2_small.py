@@ -1,4 +1,4 @@
-"""GPT-2 small in bf16 for one large GPU: 131,072 tokens a step, and 20 for each parameter.
+"""GPT-2 small in bf16 for one large GPU: 131,072 tokens a step, and 20 tokens a parameter in all.
 
 With less memory, halve BATCH_SIZE and double gradient_accumulation.
 """

@@ -1,4 +1,4 @@
-"""Which precision should I use on a GPU? GPT-2 small in four, with three seeds of 262 million tokens each.
+"""Which precision should I use on a GPU? GPT-2 small in four precisions, on three seeds of 262M tokens.
 
 llm-quant sweep configs/sweeps/gpu_precision.py --set DATA=corpus.jsonl --out runs/gpu
 llm-quant compare runs/gpu

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from llm_quant.experiments.compare.advice import advice, answer
@@ -13,6 +12,7 @@ from llm_quant.experiments.compare.runs import Run
 from llm_quant.experiments.compare.table import TEXT_COLUMNS, cells, figures, legend
 from llm_quant.experiments.compare.trends import REACH, Trend
 from llm_quant.experiments.compare.variants import differences
+from llm_quant.experiments.markdown import table_lines
 
 # An underscore inside a word is plain text. A colon or a dot is escaped where it could begin a link or emoji.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|$&~@#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
@@ -100,13 +100,11 @@ def _no_formula(value: Any) -> Any:
 
 
 def to_markdown(comparison: Comparison) -> str:
-    def line(texts: Iterable[str]) -> str:
-        return f"| {' | '.join(map(_markdown, texts))} |"
-
     rows = cells(comparison)
-    rule = "|" + "".join("---|" if column in TEXT_COLUMNS else "--:|" for column in rows[0])
+    titles, escaped = list(map(_markdown, rows[0])), (map(_markdown, row.values()) for row in rows)
+    text_columns = [index for index, column in enumerate(rows[0]) if column in TEXT_COLUMNS]
     blocks = [
-        "\n".join([line(rows[0]), rule, *(line(row.values()) for row in rows)]),
+        "\n".join(table_lines(titles, escaped, text_columns)),
         _markdown(" ".join(legend(comparison))),
         "\n".join(f"- {_markdown(text)}" for text in _notes(comparison)),
     ]
