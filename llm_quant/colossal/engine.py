@@ -12,10 +12,11 @@ from colossalai.legacy import engine
 from colossalai.legacy.engine.schedule import BaseSchedule
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.parallel.fully_sharded import FullPartition
+from llm_quant.compat.legacy import call_criterion, call_model
+from llm_quant.compat.torch_private import tree_map_only
 from llm_quant.errors import InputError
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
@@ -140,7 +141,7 @@ class Engine(engine.Engine):
             if self.criterion is None:
                 loss = self.model(inputs, labels=labels, loss_scale=self.optimizer.loss_scale * share) * share
             else:
-                loss = self._criterion_loss(BaseSchedule._call_engine(self, inputs), labels) * share
+                loss = self._criterion_loss(call_model(self, inputs), labels) * share
             if torch.is_grad_enabled():
                 self.backward(loss)
         return loss.detach()
@@ -149,7 +150,7 @@ class Engine(engine.Engine):
         output = getattr(output, "logits", output)
         if torch.is_tensor(output):
             output = output.float()  # a loss taken in bf16 has two digits
-        return BaseSchedule._call_engine_criterion(self, output, labels)
+        return call_criterion(self, output, labels)
 
     def _run_pipeline(self, inputs: torch.Tensor, labels: torch.Tensor, share: float) -> torch.Tensor:
         scheduler = self._booster.plugin.inner.scheduler  # which was given their number, or else their size

@@ -1,20 +1,17 @@
-"""Everything that adapts ColossalAI 0.5.0 and titans 0.0.7. No other package patches anything.
+"""The patches to ColossalAI 0.5.0, titans 0.0.7, transformers and PyTorch, and uses of private names.
 
-Internal: `llm_quant.launch` and loading a config apply it.
+ColossalAI and titans are pinned. PyTorch is not, so a fix for one of its defects names the versions that
+have the defect, and any other patch to it skips a name that has gone. Importing this package patches nothing.
 """
 
 import functools
 import importlib
 import os
 
-from logging_hooks.compat import quiet_imports
-
-__all__ = ["import_colossalai_quietly", "install"]
-
 
 @functools.cache
 def install() -> None:
-    """Apply every adaptation, once. Call it before importing ColossalAI's trainer or titans."""
+    """Patch ColossalAI and titans, once. Importing `colossal` or `run_setup` does it, as does a config."""
     import_colossalai_quietly()
     import torch
 
@@ -28,6 +25,9 @@ def install() -> None:
 
 
 def import_colossalai_quietly() -> None:
+    """Import ColossalAI without its warnings, and even where bitsandbytes is missing."""
+    from logging_hooks.compat import quiet_imports
+
     # It imports the compiler, which would start a second Python on every rank before anything compiles.
     os.environ.setdefault("TORCH_WARM_POOL", "0")
     with quiet_imports():

@@ -14,7 +14,7 @@ Group = dist.ProcessGroup | None
 
 
 def start_all_to_all(received: torch.Tensor, sent: torch.Tensor, group: Group) -> list[Any]:
-    """Of equal parts. Returns what to wait for."""
+    """Start an all-to-all of equal parts, and return the handles to wait for."""
     if sent.is_cpu:
         return _start_in_pairs(received, sent.chunk(dist.get_world_size(group)), group)
     return [dist.all_to_all_single(received, sent, group=group, async_op=True)]

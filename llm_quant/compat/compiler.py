@@ -1,51 +1,79 @@
-"""The process-wide settings that `torch.compile` needs for our blocks. It reads them at their first call."""
+"""Private settings and switches of `torch.compile`. One that a later PyTorch has renamed is left alone."""
 
 import contextlib
+import importlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-import torch._dynamo
-import torch._functorch.config
+from torch import nn
+
+from llm_quant.compat.patching import patched
 
 _stops: list[contextlib.AbstractContextManager] = []  # each an open `running_eagerly`
 
 
+def _settings(module: str, values: dict[str, Any]) -> Any:
+    config = importlib.import_module(module)
+    return config.patch({name: value for name, value in values.items() if hasattr(config, name)})
+
+
+def dynamo_settings(**values: Any) -> Any:
+    """A context manager or decorator that changes settings of Dynamo, which traces the Python code."""
+    return _settings("torch._dynamo.config", values)
+
+
+def aot_settings(**values: Any) -> Any:
+    """A context manager or decorator that changes settings of AOTAutograd, which derives the backward."""
+    return _settings("torch._functorch.config", values)
+
+
 @contextlib.contextmanager
 def compiler_settings(device: torch.device) -> Iterator[None]:
-    dynamo: Any = torch._dynamo.config
-    autograd: Any = torch._functorch.config
+    """Hold the process-wide settings that our compiled blocks need. They are read at the first call."""
     with contextlib.ExitStack() as stack:
         stack.callback(_resume_compiling)
         # A block is smaller than DDP's graph splitting assumes.
-        stack.enter_context(dynamo.patch(optimize_ddp=False))
-        # Blocks with other recipes, and each stage of a schedule, need a compilation of their own.
-        stack.enter_context(dynamo.patch(cache_size_limit=128))
+        stack.enter_context(dynamo_settings(optimize_ddp=False))
+        # Blocks with other recipes, and each phase of a schedule, need a compilation of their own.
+        stack.enter_context(dynamo_settings(cache_size_limit=128))
         if device.type == "cpu":
             # What norms, activations and dropout hand to a matmul is computed again, and not kept.
-            stack.enter_context(autograd.patch(ban_recompute_materialized_backward=False))
+            stack.enter_context(aot_settings(ban_recompute_materialized_backward=False))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # TF32 is the config's choice
         yield
 
 
 def keeping_saved_tensors() -> contextlib.AbstractContextManager:
-    """For a graph that goes backward twice. One that was compiled or cached without this overwrites them."""
-    autograd: Any = torch._functorch.config
-    return autograd.patch(donated_buffer=False)
+    """Let a compiled graph go backward twice. One compiled or cached without this overwrites its inputs."""
+    return aot_settings(donated_buffer=False)
+
+
+def _eval_frame() -> Any:
+    return importlib.import_module("torch._dynamo.eval_frame")
+
+
+@contextlib.contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """Run the modules of `model` eagerly. Compiled, they would miss hooks added later, or compile again."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if getattr(module, "_compiled_call_impl", None):
+                stack.enter_context(patched(module, "_compiled_call_impl", None))
+        yield
 
 
 def running_eagerly() -> contextlib.AbstractContextManager:
-    """Inside it, all that `torch.compile` has wrapped runs as it was written."""
+    """Within the block, all that `torch.compile` has wrapped runs as it was written."""
     if hasattr(torch.compiler, "set_stance"):  # since torch 2.6
         return torch.compiler.set_stance("force_eager")
-    return mock.patch.object(torch._dynamo.eval_frame, "_maybe_set_eval_frame", lambda callback: None)
+    return patched(_eval_frame(), "_maybe_set_eval_frame", lambda callback: None)
 
 
 def stop_compiling() -> None:
-    """Runs eagerly from now on: until `compiler_settings` ends, or else for as long as the process lasts."""
+    """Run eagerly from now on: until `compiler_settings` ends, or else for as long as the process lasts."""
     _stops.append(running_eagerly())
     _stops[-1].__enter__()
 
@@ -57,12 +85,13 @@ def _resume_compiling() -> None:
 
 @contextlib.contextmanager
 def noting_compiled_calls() -> Iterator[list[bool]]:
-    """The list gets a True for each call of something that `torch.compile` has wrapped, unless stopped."""
-    frames: Any = torch._dynamo.eval_frame
-    if not (hand_over := getattr(frames, "_maybe_set_eval_frame", None)):  # a later torch may rename it
+    """Yield a list that gets a True for each call of compiled code, unless compiling has been stopped."""
+    frames = _eval_frame()
+    if not (hasattr(frames, "_maybe_set_eval_frame") and hasattr(frames, "skip_code")):
         yield [not _stops]
         return
     calls: list[bool] = []
+    hand_over = frames._maybe_set_eval_frame
 
     def noting(callback: Any) -> Any:
         calls.append(bool(callback) and not _stops)
@@ -70,5 +99,5 @@ def noting_compiled_calls() -> Iterator[list[bool]]:
 
     # Dynamo would take it for part of the model, and try to compile it.
     frames.skip_code(noting.__code__)
-    with mock.patch.object(frames, "_maybe_set_eval_frame", noting):
+    with patched(frames, "_maybe_set_eval_frame", noting):
         yield calls

@@ -7,11 +7,11 @@ import torch
 from colossalai.accelerator import CpuAccelerator, get_accelerator, set_accelerator
 from torch.nn.parallel import DistributedDataParallel
 
-from llm_quant.compat.overlay import Overlay, rebind
+from llm_quant.compat.patching import Overlay, rebind
 
 
 class WorkingCpuAccelerator(CpuAccelerator):
-    """The stock class raises from nearly every method, among them those the timers and hooks call."""
+    """A CPU accelerator with the methods that timers and hooks call. The stock class raises from most."""
 
     def synchronize(self, device: Any = None) -> None:
         pass

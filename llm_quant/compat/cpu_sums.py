@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-_aten = torch.ops.aten
 # The last stop before a device's kernel. Replacing that kernel itself would leave no way to call it.
 _KEY = "BackendSelect"
 
@@ -38,7 +37,7 @@ def _layer_norm(kernel: Callable, grad: torch.Tensor, *rest: Any) -> tuple[torch
 def _embedding(
     kernel: Callable, grad: torch.Tensor, ids: torch.Tensor, rows: int, padding: int, by_frequency: bool
 ) -> torch.Tensor:
-    """Only the rows that occur get an fp32 sum, which spares a copy of the whole table."""
+    """An embedding's gradient. Only the rows that occur get an fp32 sum, which spares a copy of the table."""
     distinct, places = ids.unique(return_inverse=True)
     sums = kernel(grad.float(), places, len(distinct), -1, by_frequency)
     sums.masked_fill_((distinct == padding).unsqueeze(1), 0)
@@ -60,27 +59,29 @@ def _put(
     return _in_place(kernel, *arguments) if accumulate else kernel(*arguments)
 
 
-_IN_FP32: dict[Any, Callable] = {
-    _aten.native_layer_norm_backward.default: _layer_norm,
-    _aten.embedding_dense_backward.default: _embedding,
-    _aten._embedding_bag_dense_backward.default: _embedding_bag,
-    _aten._index_put_impl_.default: _put,  # the gradient of table[ids]
-    _aten.put_.default: _put,  # of take
-    _aten.index_add_.default: _in_place,  # of index_select
+_IN_FP32: dict[str, Callable] = {
+    "native_layer_norm_backward": _layer_norm,
+    "embedding_dense_backward": _embedding,
+    "_embedding_bag_dense_backward": _embedding_bag,
+    "_index_put_impl_": _put,  # the gradient of table[ids]
+    "put_": _put,  # of take
+    "index_add_": _in_place,  # of index_select
 }
 
 
-def _dispatch(operator: Any, keys: Any, first: torch.Tensor, *rest: Any, **options: Any) -> Any:
+def _dispatch(operator: Any, in_fp32: Callable, keys: Any, first: Any, *rest: Any, **options: Any) -> Any:
     kernel = functools.partial(operator.redispatch, keys.remove(getattr(torch.DispatchKey, _KEY)))
     if _is_narrow(first):
-        return _IN_FP32[operator](kernel, first, *rest, **options)
+        return in_fp32(kernel, first, *rest, **options)
     return kernel(first, *rest, **options)
 
 
 @functools.cache  # which also keeps the library, and so its kernels, alive
 def sum_in_fp32_on_cpu() -> torch.library.Library:
-    """From now on, in the whole process. Results in other dtypes and on other devices stay as they are."""
+    """Replace those kernels for the whole process. Other dtypes and devices keep their results."""
     library = torch.library.Library("aten", "IMPL")
-    for operator in _IN_FP32:
-        library.impl(operator, functools.partial(_dispatch, operator), _KEY, with_keyset=True)
+    for name, in_fp32 in _IN_FP32.items():
+        if hasattr(torch.ops.aten, name):
+            operator = getattr(torch.ops.aten, name).default
+            library.impl(operator, functools.partial(_dispatch, operator, in_fp32), _KEY, with_keyset=True)
     return library

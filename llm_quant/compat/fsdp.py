@@ -1,4 +1,7 @@
-"""The insides of PyTorch's FSDP: where a unit's parameters lie, and how it reduces and gathers them."""
+"""The insides of PyTorch's FSDP: where a unit's parameters lie, and how it reduces and gathers them.
+
+Private names are looked up only inside the functions, so that a run without FSDP depends on none.
+"""
 
 import contextlib
 import functools
@@ -8,14 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, _runtime_utils
-from torch.distributed.fsdp._common_utils import HandleTrainingState
-
-_HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 
 def units(model: nn.Module) -> list[tuple[Any, Any]]:
-    """Each that has parameters of its own, with the flat tensor that holds this rank's part of them."""
+    """Each FSDP unit that has parameters of its own, with this rank's shard of its flat parameter."""
     every = FullyShardedDataParallel.fsdp_modules(model)
     return [(unit, unit._flat_param) for unit in every if unit._flat_param is not None]
 
@@ -40,7 +40,7 @@ def spans(flat: Any) -> Iterator[tuple[torch.Size, int]]:
 
 
 def mend_offloading(unit: Any) -> None:
-    """To save, FSDP moves the gathered weights to the CPU and frees the original, which there is the same."""
+    """Let a unit on a CPU be saved. FSDP would move its weights to the CPU, and free that same memory."""
     if unit._handle.device.type == "cpu":
         unit._handle.to_cpu = contextlib.nullcontext
 
@@ -50,8 +50,8 @@ def is_sharded(unit: Any) -> bool:
 
 
 def replicas_of(unit: Any) -> Any:
-    """Under a hybrid strategy, the group of ranks that hold the same part; else None."""
-    return unit._inter_node_pg if unit.sharding_strategy in _HYBRID else None
+    """The group of ranks that hold the same shard, under a hybrid strategy; else None."""
+    return unit._inter_node_pg if "HYBRID" in unit.sharding_strategy.name else None
 
 
 def data_parallel_ranks(unit: Any) -> int:
@@ -61,9 +61,10 @@ def data_parallel_ranks(unit: Any) -> int:
 
 
 def replace_reduction(unit: Any, reduce: Callable[[torch.Tensor, torch.Tensor | None], None]) -> None:
-    """`reduce(grad, own)` puts this rank's part of the mean into `own`, or with none, all of it into `grad`.
+    """Have a unit reduce its gradients with `reduce(grad, own)`.
 
-    `register_comm_hook` refuses the hybrid strategies, and takes all units or none.
+    That puts this rank's shard of the mean into `own`, or if that is None, all of the mean into `grad`.
+    FSDP's `register_comm_hook` refuses the hybrid strategies, and takes all units or none.
     """
     unit._comm_hook = lambda state, grad, own=None: reduce(grad, own)
 
@@ -88,12 +89,12 @@ def _mean_in_fp32(unit: Any, grad: torch.Tensor, own: torch.Tensor | None) -> No
 def replace_gather(
     unit: Any, gather: Callable[[torch.Tensor, torch.Tensor], None], is_wanted: Callable[[], bool]
 ) -> None:
-    """`gather(whole, own)` serves the passes. `state_dict` and `summon_full_params` keep FSDP's own."""
+    """Have a unit all-gather with `gather(whole, own)`, except in `state_dict` and `summon_full_params`."""
     handle = unit._handle
     plain = handle._all_gather_flat_param
 
     def chosen(whole: torch.Tensor) -> torch.Tensor:
-        if handle._training_state == HandleTrainingState.SUMMON_FULL_PARAMS or not is_wanted():
+        if handle._training_state.name == "SUMMON_FULL_PARAMS" or not is_wanted():
             return plain(whole)
         gather(whole, handle.flat_param.data)
         return whole
@@ -102,7 +103,9 @@ def replace_gather(
 
 
 def free_gathered(model: nn.Module) -> None:
-    """After a pass with no backward, the outermost unit would keep what it gathered for the next one."""
+    """Free the gathered weights, which the outermost unit keeps after a pass with no backward."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
     for unit, _ in units(model):
         if not unit._handle.needs_unshard():
-            _runtime_utils._reshard(unit, unit._handle, True)
+            _reshard(unit, unit._handle, True)

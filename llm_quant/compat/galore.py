@@ -20,7 +20,7 @@ class _MissingBase(torch.optim.Optimizer):
 
 
 def import_optimizers_without_bitsandbytes() -> None:
-    """They and galore_torch get a stand-in for their base class. To all others, the package stays missing."""
+    """Import ColossalAI's optimizers over a stand-in base class. To others, bitsandbytes stays missing."""
     if importlib.util.find_spec("bitsandbytes") is not None:
         return
     sys.modules[_BASE_MODULE] = stand_in = ModuleType(_BASE_MODULE)

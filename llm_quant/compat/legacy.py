@@ -1,13 +1,18 @@
-"""Defects of `colossalai.legacy` on any device."""
+"""Fixes for the defects of `colossalai.legacy` on any device."""
 
+import contextlib
 from typing import Any
 
 import torch.distributed as dist
 from colossalai.legacy.context import ParallelContext, ParallelMode
 from colossalai.legacy.engine import Engine
+from colossalai.legacy.engine.schedule import BaseSchedule
 from colossalai.legacy.nn.layer.utils import common
 from colossalai.legacy.utils.activation_checkpoint import checkpoint
 from torch import nn
+
+# How a stock schedule hands a batch, which may be a tensor, a tuple or a dict, to the model and to the loss.
+call_model, call_criterion = BaseSchedule._call_engine, BaseSchedule._call_engine_criterion
 
 _stock_destroy = ParallelContext.destroy
 _retired: list[dist.ProcessGroup] = []
@@ -22,9 +27,10 @@ def install() -> None:
 
 
 def _init_global_dist(self: Any, rank: int, world_size: int, backend: str, host: str, port: int) -> None:
-    """The stock launch brackets every host as if it were IPv6, which Python's URL parser rejects.
+    """Join the global process group, or adopt one that exists.
 
-    It also insists on creating the process group, and so leaves no way to give it a timeout.
+    The stock launch brackets every host as if it were IPv6, which Python's URL parser rejects. It also
+    insists on creating the group, and so leaves no way to give it a timeout.
     """
     if not dist.is_initialized():
         address = f"[{host}]" if ":" in host else host
@@ -36,15 +42,18 @@ def _init_global_dist(self: Any, rank: int, world_size: int, backend: str, host:
 
 
 def _destroy(self: Any) -> None:
-    """Freeing a gloo group joins its threads with the GIL held, and a thread that has just finished a
-    collective needs the GIL to let go of its tensors. So a group is freed only by the next `destroy`.
+    """Destroy the process groups, but leave it to the next `destroy` to free them.
+
+    Freeing a gloo group joins its threads with the GIL held, and a thread that has just finished a
+    collective needs the GIL to let go of its tensors.
     """
-    _retired[:] = dist.distributed_c10d._world.pg_map
+    with contextlib.suppress(AttributeError):  # a later torch may keep its groups elsewhere
+        _retired[:] = dist.distributed_c10d._world.pg_map
     _stock_destroy(self)
 
 
 def _step(self: Any) -> Any:
-    """With `clip_grad_norm` unset, the stock engine clips gradients to norm 0, and nothing trains."""
+    """Step, clipping only if `clip_grad_norm` is set. The stock engine would clip gradients to norm 0."""
     self._all_reduce_gradients()
     if self._clip_grad_norm:
         self.optimizer.clip_grad_by_norm(self._clip_grad_norm)
@@ -52,6 +61,6 @@ def _step(self: Any) -> Any:
 
 
 def _train(self: Any, mode: bool = True) -> Any:
-    """`eval()` reaches a layer as `train(False)`, which leaves checkpointing on, and it then warns."""
+    """Set the mode, and switch checkpointing with it. The stock layer leaves it on in `eval()`, and warns."""
     self._use_checkpoint = mode and self.checkpoint
     return nn.Module.train(self, mode)

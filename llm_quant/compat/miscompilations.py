@@ -16,8 +16,11 @@ _REVISION = 1
 
 
 def _keep_gradients_of_functions(operators: Any) -> None:
-    """Dynamo returns an autograd function's intermediates beside its result. If one of them is the very same
-    tensor, as after an in-place operation, the gradient goes to that one and the function gets zeros."""
+    """Keep Dynamo from giving an autograd function zero gradients.
+
+    It returns the function's intermediates beside its result. If one of them is the very same tensor, as
+    after an in-place operation, the gradient goes to that one.
+    """
     trace = operators.speculate_subgraph_with_auto_output_flattening
 
     def without_aliases(translator: Any, function: Any, *arguments: Any, **options: Any) -> Any:
@@ -29,7 +32,7 @@ def _keep_gradients_of_functions(operators: Any) -> None:
 
 
 def _add_up_scattered_rows(cpp: Any) -> None:
-    """On one thread, a vectorized `+=` overwrites. So an embedding gets only a token's last gradient."""
+    """Make a vectorized `+=` add on one thread. It overwrites, so a token keeps only its last gradient."""
     store = cpp.CppVecKernel.store
 
     def as_on_many_threads(self: Any, name: str, index: Any, value: Any, mode: str | None = None) -> Any:
@@ -40,7 +43,7 @@ def _add_up_scattered_rows(cpp: Any) -> None:
 
 
 def _restore_unfused_buffers(cpp: Any) -> None:
-    """When Inductor gives up fusing two CPU loops, it forgets to restore the buffers that it dropped."""
+    """Restore the buffers that Inductor has dropped when it gives up fusing two CPU loops."""
     node = cpp.OuterLoopFusedSchedulerNode
     can_fuse = node.check_outer_fusion_loop_level_attr
 
@@ -54,9 +57,9 @@ def _restore_unfused_buffers(cpp: Any) -> None:
 
 
 def _split_loops_evenly(cpp: Any) -> None:
-    """Inductor splits a CPU loop over `i // 32` in two, and drops what is left after the last whole 32.
+    """Split a CPU loop over `i // 32` in two only where 32 divides its length.
 
-    A row that ends inside a block of scales would then end in whatever the memory held.
+    Inductor drops the remainder, so a row that ends inside a block of scales would end in stale memory.
     """
     split = cpp.CppScheduling.try_loop_split
 
@@ -73,7 +76,7 @@ def _split_loops_evenly(cpp: Any) -> None:
 
 
 def _leave_e4m3_to_pytorch(lowering: Any) -> None:
-    """Triton has no E4M3 on GPUs before Ada, where emulated fp8 still keeps codes of that dtype."""
+    """Keep E4M3 tensors out of Triton on GPUs before Ada. It has no such dtype, yet emulated fp8 does."""
     is_unsupported = lowering.unsupported_input_tensor
 
     def also_e4m3(tensor: torch.Tensor, *rest: Any) -> bool:
@@ -84,7 +87,7 @@ def _leave_e4m3_to_pytorch(lowering: Any) -> None:
 
 
 def _key_the_cache(codecache: Any) -> None:
-    """The key of a compiled graph is a hash of this object's attributes."""
+    """Add `_REVISION` to the cache key of a compiled graph, which is a hash of this object's attributes."""
     describe = codecache.FxGraphHashDetails.__init__
 
     def with_revision(self: Any, *arguments: Any, **options: Any) -> None:
@@ -107,6 +110,7 @@ _PATCHES: list[tuple[Callable[[Any], None], str, tuple[int, int], tuple[int, int
 
 @functools.cache
 def mend_compiler() -> None:
+    """Register the patches that this version of PyTorch needs. The others look nothing up."""
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
     for patch, module, first, end in _PATCHES:
         if first <= version < end:

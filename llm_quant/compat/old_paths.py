@@ -38,7 +38,7 @@ _TITANS_PACKAGES = ("titans", "titans.model", "titans.layer", "titans.loss")
 
 
 class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Gives the module at its new path, so that both paths share one set of classes."""
+    """Imports a module from its new path, so that both paths share one set of classes."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         for old, new in _MOVED.items():
@@ -51,7 +51,7 @@ class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 class _ModelZoo(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """ColossalAI 0.0 shipped titans' GPT as `model_zoo`. Asked last, this spares a user's own package."""
+    """Provides `model_zoo`, ColossalAI 0.0's name for titans' GPT, unless the user has such a package."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         is_ours = name == "model_zoo" or (name in ("model_zoo.gpt", "model_zoo.gpt.gpt") and not path)
@@ -80,7 +80,7 @@ def install() -> None:
 
 
 def _restore_titans() -> None:
-    """titans does not import on ColossalAI 0.5.0. Its GPT does, once kept apart from its other models."""
+    """Make titans' GPT importable. Its other models do not import on ColossalAI 0.5.0, and are skipped."""
     for name in _TITANS_PACKAGES:
         spec = importlib.util.find_spec(name)
         assert spec is not None, f"{name} is not installed"
@@ -98,7 +98,7 @@ def _restore_titans() -> None:
 
 
 def _missing_factory(name: str) -> Any:
-    """titans exports only some of its sizes, and never released the `*_pipeline` ones that configs import."""
+    """Find a size that titans does not export, or a `*_pipeline` factory, which it never released."""
     theirs, size = sys.modules["titans.model.gpt.gpt"], name.removesuffix("_pipeline")
     if not name.startswith("gpt") or not hasattr(theirs, size):
         raise AttributeError(f"module 'titans.model.gpt' has no attribute {name!r}")

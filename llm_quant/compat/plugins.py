@@ -14,15 +14,15 @@ from colossalai.booster.plugin import (
     TorchFSDPPlugin,
 )
 from colossalai.checkpoint_io import CheckpointIO
-from torch.utils._pytree import tree_leaves
 
+from llm_quant.compat.torch_private import tree_leaves
 from llm_quant.errors import InputError
 
 INNER_PLUGINS = (TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin, HybridParallelPlugin)
 
 
 def over_group(plugin: Plugin, group: dist.ProcessGroup | None) -> Plugin:
-    """The plugins for DDP and ZeRO take no group, though what they build does."""
+    """Restrict a DDP or ZeRO plugin to `group`. It takes no such argument, though what it builds does."""
     if isinstance(plugin, LowLevelZeroPlugin):
         plugin.zero_optim_kwargs["dp_process_group"] = group
     else:
@@ -31,14 +31,14 @@ def over_group(plugin: Plugin, group: dist.ProcessGroup | None) -> Plugin:
 
 
 def with_fsdp_options(plugin: TorchFSDPPlugin, **options: Any) -> TorchFSDPPlugin:
-    """A copy, since the caller may use the plugin again for another model."""
+    """A copy of the plugin with these options, since the caller may use it again for another model."""
     own = copy.copy(plugin)
     own.fsdp_kwargs = {**plugin.fsdp_kwargs, **options}
     return own
 
 
 def expect_shapes_of(batch: Any, schedule: Any) -> None:
-    """A pipeline's stages tell each other their shapes once, and would misread a batch of another length."""
+    """Have a pipeline's stages exchange shapes again if the batch's have changed. They do so only once."""
     shapes = [leaf.shape for leaf in tree_leaves(batch) if torch.is_tensor(leaf)]
     if shapes != vars(schedule).get("known_shapes"):
         schedule.known_shapes = shapes
@@ -47,7 +47,7 @@ def expect_shapes_of(batch: Any, schedule: Any) -> None:
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """For one that ours replaces. Its scheduler would warn that it never steps."""
+    """Mark an optimizer that ours replaces as stepped, or its scheduler would warn that it never steps."""
     vars(optimizer)["_opt_called"] = True
 
 
@@ -75,7 +75,7 @@ def changed_arguments(inner: Plugin) -> dict[str, Any]:
 
 
 def checkpoint_io(inner: Plugin) -> CheckpointIO:
-    """The inner plugin's, but for what it would save in part, since it does not know our shards."""
+    """The inner plugin's CheckpointIO, made to refuse what it would save incompletely under our shards."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise InputError(

@@ -15,7 +15,7 @@ from colossalai.zero.low_level import LowLevelZeroOptimizer
 from colossalai.zero.low_level.bookkeeping import TensorBucket
 from torch import nn
 
-from llm_quant.compat.overlay import Overlay, rebind
+from llm_quant.compat.patching import Overlay, rebind
 
 # Collectives that autograd can pass through.
 gather_forward_split_backward = _operation.gather_forward_split_backward
@@ -57,12 +57,12 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
         pass
 
     def _add_to_bucket(self, param: nn.Parameter, group_id: int) -> None:
-        """Under reentrant checkpointing, a shared weight's hook fires once for each use."""
+        """Add a gradient once. Under reentrant checkpointing, a shared weight's hook fires for each use."""
         if not any(param is waiting for waiting in self.pid_to_bucket_store[id(param)]._param_list):
             super()._add_to_bucket(param, group_id)
 
     def _run_reduction(self) -> None:
-        """A CPU has no second stream. With overlap, each bucket still goes as soon as it is full."""
+        """Reduce the current bucket. A CPU has no second stream, so there it goes on the main one."""
         if self._reduce is not None:
             return self._hand_over(self._reduce)
         overlap = self._overlap_communication
@@ -88,7 +88,7 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
             reduce(grads, keep)
 
     def reduce_gradients(self) -> None:
-        """All that passes have left, and have not sent on their way.
+        """Reduce the gradients that are still in buckets after the backward pass.
 
         With overlap, the stock `backward` forgets a gradient from `no_sync` that the last pass did not add
         to, and makes the host wait. Here only the GPU does.
@@ -111,7 +111,7 @@ class MixedDtypeZero(LowLevelZeroOptimizer):
         return gradients
 
     def own_part(self, param: nn.Parameter) -> torch.Tensor:
-        """A flat view. The parameter is padded, so that all ranks' parts are of one size."""
+        """This rank's shard of `param`, as a flat view. It is padded, so all shards are of one size."""
         return self.working_to_master_param[id(param)]
 
     def all_parts(self, param: nn.Parameter) -> torch.Tensor:
@@ -153,5 +153,7 @@ def install() -> None:
 
 
 def time_out_subgroups(timeout: timedelta) -> None:
-    """ColossalAI creates its groups without a timeout, so they would take torch's default, not the job's."""
-    rebind("torch.distributed.distributed_c10d", default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+    """Make `timeout` the default of new process groups, since ColossalAI creates its own without one."""
+    defaults = vars(dist.distributed_c10d)
+    for name in defaults.keys() & {"default_pg_timeout", "default_pg_nccl_timeout"}:
+        defaults[name] = timeout

@@ -20,7 +20,7 @@ def is_transformers_5() -> bool:
 
 
 def construction_options() -> dict[str, Any]:
-    """For `from_config`: in fp32, and with a loop over the experts, which takes any dtype and size."""
+    """Arguments of `from_config` for fp32, and for a loop over the experts, which takes any dtype."""
     if is_transformers_5():
         return dict(dtype=torch.float32, experts_implementation="eager")
     return dict(torch_dtype=torch.float32)

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from llm_quant.compat.torch_private import TorchDispatchMode, has_gradient_hooks
 from llm_quant.models.protocol import Model
 
 _REGISTRIES = ("_modules", "_parameters")  # compared entry by entry
@@ -74,7 +74,7 @@ def _facts(model: Model, writes: Writes) -> dict[tuple[str, str], Any]:
         facts[name, "tying"] = first_names[param]
         facts[name, "shape"], facts[name, "dtype"] = param.shape, param.dtype
         facts[name, "values"] = writes.by_storage.get(param.untyped_storage())
-        facts[name, "hooks"] = bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+        facts[name, "hooks"] = has_gradient_hooks(param)
     return facts
 
 

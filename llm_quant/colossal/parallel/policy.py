@@ -9,7 +9,6 @@ from colossalai.shardformer.policies.base_policy import ModulePolicyDescription,
 from torch import nn
 
 from llm_quant.colossal.parallel.shards import Shard
-from llm_quant.compat.modules import recast
 from llm_quant.compat.sharding import gather_forward_split_backward, reduce_backward, reduce_forward
 from llm_quant.models.gpt.model import Attention, QuantGPT
 from llm_quant.models.head import Head
@@ -160,7 +159,7 @@ class QuantGPTPolicy(Policy):
         cuts: dict[nn.Parameter, int] = {}
         for name, module in self.model.named_modules() if dist.get_world_size(group) > 1 else ():
             if split := _SPLITS.get(name.rpartition(".")[2]):
-                recast(module, split[0])
+                module.__class__ = split[0]  # in place, to keep its hooks and the references to it
                 module.group = group
                 own = module.named_parameters(recurse=False)
                 cuts.update({param: split[1][key] for key, param in own if key in split[1]})

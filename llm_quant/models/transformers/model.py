@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
-from llm_quant.compat.modules import compute_with_ours, share_contents
+from llm_quant.compat.torch_private import share_contents
 from llm_quant.compat.transformers_5 import in_file_layout
 from llm_quant.errors import InputError
 from llm_quant.models.folders import find_weights, weight_reader
@@ -152,7 +152,7 @@ def _set_dtypes(model: Any, spec: TransformersSpec) -> None:
         for param in set(module.parameters(recurse=False)) - done:
             param.data = param.data.to(dtype)
             done.add(param)
-        compute_with_ours(module)
+        _compute_with_ours(module)
         if dtype != spec.decoder_dtype and component == "layernorm":
             module.register_forward_pre_hook(functools.partial(_cast_input, dtype))
         if dtype != spec.decoder_dtype and component in ("embed", "layernorm"):
@@ -165,6 +165,28 @@ def _set_dtypes(model: Any, spec: TransformersSpec) -> None:
         raise InputError("A tied head with a bias needs the embedding's dtype. Set model.head_dtype to that.")
     else:
         head.bias.data = head.bias.data.to(spec.head_dtype)  # BERT's belongs to another module too
+
+
+def _compute_with_ours(module: nn.Module) -> None:
+    """Give a layer of transformers our class, which takes recipes and emulates dtypes that a device lacks.
+
+    The class changes in place, since a new module would lose its hooks and the references to it.
+    """
+    kind: Any = type(module)
+    if kind is nn.Linear or kind.__name__ == "FalconLinear":
+        module.__class__ = layers.Linear
+    elif kind is nn.LayerNorm and module.bias is not None:
+        module.__class__ = layers.LayerNorm
+    elif kind is nn.Embedding:
+        module.__class__ = layers.Embedding
+    elif isinstance(module, nn.Embedding) and "forward" in kind.forward.__code__.co_names:
+        module.__class__ = _looking_up_with_ours(kind)
+
+
+@functools.cache
+def _looking_up_with_ours(kind: type) -> type[nn.Module]:
+    """A subclass of an embedding's class, such as OPT's positions, whose `super().forward` is ours."""
+    return type(kind.__name__, (kind, layers.Embedding), {})
 
 
 @functools.cache
