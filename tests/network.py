@@ -75,7 +75,7 @@ def train_and_count(argv):
     from unittest import mock
 
     from llm_quant.cli.main import main
-    from llm_quant.colossal import Trainer
+    from llm_quant.colossal.trainer import Trainer
 
     counts, run_step = [], Trainer._run_step
 

@@ -38,7 +38,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.budget > _MOST_RUNS:
         raise InputError(f"--budget {arguments.budget:,}: a search takes at most {_MOST_RUNS} runs.")
     with sweeper.Sweeper(arguments) as runner:
-        import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
         from llm_quant.experiments.search import report
         from llm_quant.experiments.search.search import Search
         from llm_quant.experiments.search.state import CONFIG, REPORT

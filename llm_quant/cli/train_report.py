@@ -12,11 +12,11 @@ from rich.text import Text
 
 from llm_quant.cli.output import new_console, new_table, print_error, printable, size
 from llm_quant.cli.profile_report import show_profile
+from llm_quant.compat.compiler import uncompiled
 from llm_quant.data import Tokenizer
 from llm_quant.errors import counted
 from llm_quant.inference.generate import generate
 from llm_quant.models.protocol import Model
-from llm_quant.precision.inspection.non_finite import uncompiled
 from llm_quant.runs.folder import Metadata, RunFolder
 from llm_quant.runs.stages import all_parts, precision_stages, stage_names
 from logging_hooks.redaction import scrub

@@ -6,7 +6,6 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from colossalai.accelerator import get_accelerator
@@ -26,19 +25,20 @@ from torch.utils.data import DataLoader, Dataset
 
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
 from llm_quant.colossal.parallel import inner_plugins
-from llm_quant.colossal.parallel.between_stages import RoundedP2P
 from llm_quant.colossal.parallel.exchange import Exchange
 from llm_quant.colossal.parallel.fully_sharded import FullPartition, shard_fully
 from llm_quant.colossal.parallel.partition import Partition, ReplicaPartition
-from llm_quant.colossal.parallel.policy import QuantGPTPolicy
+from llm_quant.colossal.parallel.pipeline_p2p import RoundedP2P
+from llm_quant.colossal.parallel.shardformer_policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
 from llm_quant.colossal.parallel.zero import ZeroPartition
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.colossal.self_check.check import CheckResult, SelfCheck
 from llm_quant.colossal.step_in_backward import StepInBackward
-from llm_quant.colossal.titans_gpt import locate_titans_shards
+from llm_quant.colossal.titans_layers import locate_titans_shards
 from llm_quant.colossal.world import is_alone
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
+from llm_quant.compat.patching import patched
 from llm_quant.compat.plugins import checkpoint_io, expect_shapes_of
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
@@ -213,7 +213,7 @@ class QuantPlugin(PipelinePluginBase):
         expect_shapes_of(batch, schedule)
         if (codec := self.communication.activations) and optimizer is not None:
             link = RoundedP2P(link, codec, optimizer.partition.exchange)
-        with self.no_sync(model, optimizer), mock.patch.object(schedule, "comm", link):
+        with self.no_sync(model, optimizer), patched(schedule, "comm", link):
             result = schedule.forward_backward_step(
                 model, iter([batch]), criterion, optimizer, return_loss, return_outputs
             )

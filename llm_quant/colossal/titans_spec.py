@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from titans.model.gpt import GPT
 
-from llm_quant.colossal.titans_gpt import TitansLoss, TitansWeights
+from llm_quant.colossal.titans_layers import TitansLoss, TitansWeights
 from llm_quant.colossal.world import reseed
 from llm_quant.errors import InputError
 from llm_quant.models.choose import Chosen, type_name

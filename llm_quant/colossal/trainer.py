@@ -19,9 +19,10 @@ from llm_quant.colossal.rates import Rates, check_schedulers
 from llm_quant.colossal.skips import SkippedSteps
 from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.world import gather, reseed, sum_over_ranks
+from llm_quant.compat.compiler import uncompiled
 from llm_quant.errors import Diverged, InputError, is_out_of_memory, lack_of_room
 from llm_quant.models.head import Head
-from llm_quant.precision.inspection.non_finite import first_non_finite, uncompiled
+from llm_quant.precision.inspection.non_finite import first_non_finite
 from logging_hooks import paused, run_summary, step_record
 from logging_hooks.reading import Reading
 from logging_hooks.timeline import labelled, phase

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from colossalai.legacy.trainer.hooks import BaseHook, SaveCheckpointHook, TensorboardHook
-
-from llm_quant.colossal import World
 from llm_quant.colossal.placement import Placement
-from llm_quant.colossal.world import gather
+from llm_quant.colossal.stock_hooks import BaseHook, SaveCheckpointHook, TensorboardHook
+from llm_quant.colossal.world import World, gather
 from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import InputError, RunError
 from llm_quant.run_setup.check.run import Setup

@@ -21,7 +21,7 @@ from llm_quant.launcher.node import POLL_SECONDS, module_path
 from llm_quant.signals import stop_signals
 from llm_quant.streams import shield_streams
 
-_SLOW_IMPORTS = ("llm_quant.colossal", "llm_quant.run_setup.run", "wandb")
+_SLOW_IMPORTS = ("llm_quant.run_setup.run", "wandb")
 
 
 class WarmNode:

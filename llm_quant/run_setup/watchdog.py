@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from llm_quant import errors
-from llm_quant.colossal import World
+from llm_quant.colossal.world import World
 from llm_quant.errors import Diverged, InputError, RunError, first_line
 
 _POLL_SECONDS = 0.2

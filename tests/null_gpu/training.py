@@ -55,8 +55,9 @@ class _Counter:
 
 def count_steps(argv, steps=4, summary=None):
     """Of `llm-quant train ARGV`. The first two warm up, and the last validates. It fills `summary`."""
-    from llm_quant.colossal import Engine, Trainer
+    from llm_quant.colossal.engine import Engine
     from llm_quant.colossal.optimizer import QuantOptimizer
+    from llm_quant.colossal.trainer import Trainer
 
     gc.collect()  # an earlier run's tensors
     torch.cuda.reset_peak_memory_stats()
@@ -83,7 +84,7 @@ def count_steps(argv, steps=4, summary=None):
 
 def peaks_with_and_without_a_check(argv):
     """Of two steps that follow the first, when the optimizer has its state."""
-    from llm_quant.colossal import Trainer
+    from llm_quant.colossal.trainer import Trainer
 
     run_step = Trainer._run_step
 

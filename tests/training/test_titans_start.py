@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from llm_quant.cli.main import main
-from llm_quant.colossal import launch
+from llm_quant.colossal.world import launch
 from llm_quant.config import load_config
 from llm_quant.run_setup.check.run import check_run
 from tests.ranks import run_ranks

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, cast
 
-from llm_quant.colossal import launch
 from llm_quant.colossal.placement import Placement
+from llm_quant.colossal.world import launch
 from llm_quant.config import RunConfig
 from llm_quant.config.parallel import Parallel
 from llm_quant.errors import InputError

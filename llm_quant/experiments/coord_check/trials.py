@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from llm_quant.colossal import Engine, World
-from llm_quant.colossal.world import reseed
+from llm_quant.colossal.engine import Engine
+from llm_quant.colossal.world import World, reseed
 from llm_quant.data import Blend, Corpus
 from llm_quant.errors import RunError, is_out_of_memory
 from llm_quant.experiments.coord_check.probe import Probe

@@ -14,13 +14,9 @@ import psutil
 import torch
 from rich.console import Console
 
-import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the import below reaches it
-
-# isort: split
-from colossalai.legacy.trainer.hooks import BaseHook
-
 from llm_quant import notices
 from llm_quant.colossal.placement import Placement
+from llm_quant.colossal.stock_hooks import BaseHook
 from llm_quant.config import load_config
 from llm_quant.errors import InputError, RunError
 from llm_quant.run_setup.check.run import check_run

@@ -9,9 +9,11 @@ from colossalai.legacy.core import global_context as gpc
 
 from llm_quant.checkpoints.saving import restore_optimizer
 from llm_quant.checkpoints.stored import Checkpoint
-from llm_quant.colossal import Engine, QuantPlugin, World
+from llm_quant.colossal.engine import Engine
 from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.shards import whole_shards
+from llm_quant.colossal.plugin import QuantPlugin
+from llm_quant.colossal.world import World
 from llm_quant.run_setup.build.compilation import compile_blocks, inductor_options
 from llm_quant.run_setup.build.optimizer import build_optimizer
 from llm_quant.run_setup.check.layout import Layout

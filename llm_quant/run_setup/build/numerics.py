@@ -4,12 +4,12 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.utils.deterministic
 
 from llm_quant.compat.compiler import compiler_settings
+from llm_quant.compat.patching import patched
 from llm_quant.config import RunConfig
 from llm_quant.precision.inspection.describe import uses_tf32
 
@@ -20,16 +20,11 @@ _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 @contextlib.contextmanager
 def numerics(config: RunConfig, device: torch.device) -> Iterator[None]:
-    """Enter it before the first matmul, which is when cuBLAS chooses its workspace."""
+    """Set the switches within the block. Enter it before the first matmul fixes cuBLAS's workspace."""
     with contextlib.ExitStack() as stack:
-
-        def switch(owner: Any, name: str, value: bool) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         if device.type == "cuda":
-            switch(torch.backends.cuda.matmul, "allow_tf32", config.tf32)
-            switch(torch.backends.cudnn, "allow_tf32", config.tf32)
+            stack.enter_context(patched(torch.backends.cuda.matmul, "allow_tf32", config.tf32))
+            stack.enter_context(patched(torch.backends.cudnn, "allow_tf32", config.tf32))
         if config.tf32 and not uses_tf32(device.type):
             logger.warning(
                 "TF32 is not used: it needs an NVIDIA GPU, Ampere or newer. fp32 matmuls stay fp32."
@@ -41,6 +36,7 @@ def numerics(config: RunConfig, device: torch.device) -> Iterator[None]:
                 os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
             stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
-            switch(torch.backends.cudnn, "benchmark", False)
-            switch(torch.utils.deterministic, "fill_uninitialized_memory", False)  # nothing reads any
+            stack.enter_context(patched(torch.backends.cudnn, "benchmark", False))
+            # Nothing reads uninitialized memory.
+            stack.enter_context(patched(torch.utils.deterministic, "fill_uninitialized_memory", False))
         yield

@@ -17,8 +17,8 @@ from torch import nn
 from torch.distributed.fsdp import ShardingStrategy
 
 from llm_quant import QuantPlugin, launch
-from llm_quant.colossal import Engine
-from llm_quant.colossal.parallel.policy import ColumnLinear, RowLinear
+from llm_quant.colossal.engine import Engine
+from llm_quant.colossal.parallel.shardformer_policy import ColumnLinear, RowLinear
 from llm_quant.models import QuantGPT
 from tests.precision.tools import in_16_bits, relative_error
 from tests.ranks import run_ranks
