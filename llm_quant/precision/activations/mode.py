@@ -60,6 +60,12 @@ def recomputed(function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Ten
     return checkpoint(function, *inputs, use_reentrant=False, context_fn=lambda: contexts)
 
 
+def as_weight_gradient(gradient: torch.Tensor) -> torch.Tensor:
+    """Mark a weight's gradient that a forward pass computes and saves, so that it counts as no activation."""
+    vars(gradient)["is_weight_gradient"] = True
+    return gradient
+
+
 def wgrad_operand(x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     """Tell compiled packing that a backward pass only multiplies `x` by `grad`, however it quantizes it."""
     return torch.ops.llm_quant.wgrad_operand(x, grad) if is_packing() and torch.compiler.is_compiling() else x
