@@ -12,9 +12,9 @@ from logging_hooks.record import MEASURE, Record
 
 
 class ActivationBytesHook(BaseHook):
-    """Records `activation_bytes` of the fullest rank, in a start's first step and in those of `also`.
+    """Records `activation_bytes` of the fullest rank, in a segment's first step and in the steps `also`.
 
-    Counting slows a step down, and steps of one precision all keep the same. The summary has the most.
+    Counting slows a step down, and steps of one precision all keep the same. The summary has the largest.
     """
 
     def __init__(self, also: Collection[int] = ()) -> None:

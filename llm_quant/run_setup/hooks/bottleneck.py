@@ -1,4 +1,4 @@
-"""From the times of a step's phases, the one thing to work on, and what to try."""
+"""Finds a run's bottleneck from the times of a step's phases, and suggests what to try."""
 
 from statistics import fmean
 from typing import Any
@@ -28,7 +28,7 @@ _DOING = {
 
 
 def find_bottleneck(setup: Setup, metadata: Metadata, phases: dict[str, Any]) -> dict[str, Any]:
-    """`phase`, a `sentence`, and `rank` if one holds the others up. `phases` is `PhaseHook`'s summary."""
+    """Return the slow `phase`, a `sentence` of advice, and any slow `rank`, from `PhaseHook`'s summary."""
     step = phases["step_time_s"]
     shares = {name: seconds / step for name, seconds in phases["seconds"].items()}
     if found := _between_steps(setup, phases) or _straggler(setup, metadata, phases):
@@ -97,7 +97,7 @@ def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
     if name == "optimizer":
         ideas = {
             "more tokens a step (BATCH_SIZE or gradient_accumulation)": True,
-            "zero = dict(stage=1), which shares the update out": layout.data > 1 and not layout.is_cut,
+            "zero = dict(stage=1), which shards the update": layout.data > 1 and not layout.is_cut,
             # It fuses only the stochastic update of bf16 weights, which a GPU fuses anyway.
             "COMPILE = True": _could_compile(setup, metadata)
             and metadata["devices"][0]["type"] == "cpu"

@@ -82,7 +82,7 @@ def build_hooks(
                 setattr(built, key, value)
 
     hooks = [FirstUpdateHook(layout.parallel.zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
-    hooks.append(ActivationBytesHook([stage["first_step"] for stage in precision_stages(metadata)]))
+    hooks.append(ActivationBytesHook([phase["first_step"] for phase in precision_stages(metadata)]))
     if layout.is_cut:
         hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
     if (
@@ -94,8 +94,8 @@ def build_hooks(
     if config.quantization_schedule:
         hooks.append(QuantizationScheduleHook(config, metadata))
     if config.diagnostics_steps:
-        ends_of_stages = [stage["first_step"] - 1 for stage in precision_stages(metadata)]
-        hooks.append(DiagnosticsHook(config.diagnostics_steps, ends_of_stages))
+        ends_of_phases = [phase["first_step"] - 1 for phase in precision_stages(metadata)]
+        hooks.append(DiagnosticsHook(config.diagnostics_steps, ends_of_phases))
     for kind, arguments in defaults.items():
         hooks.append(built := build("hooks", (kind, arguments)))
         built.priority = priorities.get(kind, built.priority)
@@ -103,7 +103,7 @@ def build_hooks(
 
 
 def recall(hooks: list[BaseHook], records: Iterable[Record]) -> None:
-    """Shows the records of earlier starts, one by one, to each hook that has a method `recall`."""
+    """Replay the records of earlier segments to each hook that has a method `recall`."""
     recalling = [hook for hook in hooks if callable(getattr(hook, "recall", None))]
     for record in records:
         for hook in recalling:
@@ -111,7 +111,7 @@ def recall(hooks: list[BaseHook], records: Iterable[Record]) -> None:
 
 
 def _merge(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A `config` for W&B adds to the file's values."""
+    """Override `defaults` with the `given` arguments. A `config` for W&B adds to the file's values."""
     for key, value in given.items():
         defaults[key] = {**defaults[key], **(value or {})} if key == "config" else value
     return defaults

@@ -1,4 +1,4 @@
-"""Whether a GPU waits for Python, in which case a run's speed is the host's and not its format's.
+"""Detects a GPU that waits for Python, in which case a run's speed is the host's and not its format's.
 
 The host queues kernels, and the GPU runs them later. If the GPU ends the backward pass almost as soon as the
 host has queued it, the queue was empty.
@@ -21,7 +21,7 @@ _STEPS_TO_TELL = 20  # so that compiling, in the first, decides nothing
 
 
 class HostBoundHook(BaseHook):
-    """Records `host_bound` for each step, and in the summary whether most were.
+    """Records `host_bound` for each step, and in the summary whether most steps were host-bound.
 
     It cannot tell where the host waits within the passes, as in a pipeline or under ZeRO 3.
     """

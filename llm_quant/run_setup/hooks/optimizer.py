@@ -26,9 +26,9 @@ _POOR_SNR_DB = 3.0
 
 
 class DiagnosticsHook(BaseHook):
-    """Records what quantization and rounding did to a step: every `every`, those in `also`, and the last.
+    """Records what quantization and rounding did in one step of `every`, the steps `also`, and the last.
 
-    It warns, once for each, where a component loses much of its updates or of its signal.
+    It warns, once for each metric, if a component loses much of its updates or of its signal.
     """
 
     def __init__(self, every: int = 200, also: Collection[int] = ()) -> None:
@@ -75,10 +75,10 @@ class DiagnosticsHook(BaseHook):
 
 
 class FirstUpdateHook(BaseHook):
-    """Once the first update has made the optimizer's state, a run's memory has settled.
+    """Records `state_bytes` after the first update, and tells the allocator to keep what later steps free.
 
-    It then puts `state_bytes` in the summary: weights, gradients and optimizer state on the fullest rank.
-    And it tells the allocator to keep what later steps free.
+    That update makes the optimizer's state, so memory has then settled. `state_bytes` is the size of the
+    weights, gradients and optimizer state on the fullest rank.
     """
 
     def __init__(self, is_sharded: bool) -> None:
@@ -94,7 +94,7 @@ class FirstUpdateHook(BaseHook):
 
 
 class ShardedWeightNormHook(AfterUpdateHook):
-    """`WeightNormHook`'s metrics for a GPT that no rank holds whole. `whole` may be on the meta device."""
+    """Records `WeightNormHook`'s metrics for a sharded model. `whole` may be on the meta device."""
 
     def __init__(self, whole: Any, every: int = 1) -> None:
         super().__init__(every)

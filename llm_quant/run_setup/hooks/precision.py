@@ -16,15 +16,15 @@ logger = logging.getLogger(__name__)
 
 
 class QuantizationScheduleHook(BaseHook):
-    """Switches the recipes between two steps, and the peak behind MFU with them. It records the `stage`."""
+    """Switches the recipes and MFU's peak between two steps, and records the phase's index as `stage`."""
 
     def __init__(self, config: RunConfig, metadata: Metadata) -> None:
         super().__init__(priority=STEP_END - 3)  # before the diagnostics put their probes on the layers
         self._config, self._schedule = config, Schedule(**metadata["schedule"])
-        self._stages, self._first_peak = precision_stages(metadata), metadata["peak_tflops"]
+        self._phases, self._first_peak = precision_stages(metadata), metadata["peak_tflops"]
 
-    def _stage(self, step: int) -> int:
-        return sum(stage["first_step"] <= step for stage in self._stages[1:])
+    def _phase(self, step: int) -> int:
+        return sum(phase["first_step"] <= step for phase in self._phases[1:])
 
     def before_train(self, trainer: Any) -> None:
         self._entry = self._schedule.entry(trainer.cur_step)  # which the engine was built with
@@ -39,8 +39,8 @@ class QuantizationScheduleHook(BaseHook):
             trainer.engine.optimizer.recipes.switch(self._config.quantizations[entry])
             logger.warning(f"The precision changes after step {step - 1:,}, as quantization_schedule says.")
         for hook in self._following:
-            hook.peak_tflops = self._stages[self._stage(step)]["peak_tflops"]
+            hook.peak_tflops = self._phases[self._phase(step)]["peak_tflops"]
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         record = step_record(trainer)
-        record["stage"] = self._stage(record["step"])
+        record["stage"] = self._phase(record["step"])

@@ -24,7 +24,7 @@ _EARLY_STEPS, _LATER_INTERVAL = (64, 128, 256), 512
 
 
 class SelfCheckHook(BaseHook):
-    """Checks before a start's first step, after a switch of recipes, and now and then while it packs.
+    """Runs the self-check before a segment, after a switch of recipes, and at intervals under packing.
 
     `fits` says whether a setup would fit in memory.
     """
@@ -35,7 +35,7 @@ class SelfCheckHook(BaseHook):
         super().__init__(priority=STEP_END - 3)  # after the switch of recipes, and before the diagnostics
         self._setup, self._batches, self._is_compiled, self._fits = setup, batches, is_compiled, fits
         self._checked_recipes: int | None = None
-        self._dropped: dict[str, int] = {}  # the first step without each
+        self._dropped: dict[str, int] = {}  # for each fast path, the first step without it
 
     def recall(self, record: Record) -> None:
         for path in filter(None, record.get(_DROPPED, "").split(",")):
@@ -43,7 +43,7 @@ class SelfCheckHook(BaseHook):
 
     def before_train(self, trainer: Any) -> None:
         self._dropped = gather(self._dropped)[0]
-        self._summarise(trainer)
+        self._summarize(trainer)
         # The weights are why packing was given up, and they are still here. The software may have changed.
         if PACKING in self._dropped:
             trainer.engine.optimizer.activations.stop_packing()
@@ -92,8 +92,8 @@ class SelfCheckHook(BaseHook):
             )
         step_record(trainer)[_DROPPED] = ",".join(dropped)
         self.recall(step_record(trainer))
-        self._summarise(trainer)
+        self._summarize(trainer)
 
-    def _summarise(self, trainer: Any) -> None:
+    def _summarize(self, trainer: Any) -> None:
         if self._dropped:
             run_summary(trainer)["dropped_fast_paths"] = dict(self._dropped)

@@ -1,4 +1,4 @@
-"""The hooks behind summary.json, which describes the whole run and not only its latest start."""
+"""The hooks behind summary.json, which describes the whole run and not only its latest segment."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ from logging_hooks.record import MEASURE, SINK, Record
 
 
 class OutcomeHook(BaseHook):
-    """Starts the summary from what earlier starts did, and ends it with verdicts on the loss and the time.
+    """Fills the summary from earlier segments, and ends it with verdicts on the loss and the time.
 
     It keeps `val_step` too, and validates a run whose end was moved to the step that it had reached.
     """
@@ -54,14 +54,14 @@ class OutcomeHook(BaseHook):
         loss = summary.get("val_loss", None if has_own_loss(self._setup.config) else summary.get("loss"))
         if summary["status"] == "finished" and loss is not None:
             summary["worse_than_guessing"] = loss > math.log(self._setup.tokenizer.vocab_size)
-        if self._metadata["later_precision"] and summary.get("mfu"):  # the stages' peaks, weighted by time
+        if self._metadata["later_precision"] and summary.get("mfu"):  # the phases' peaks, weighted by time
             summary["peak_tflops"] = 100 * summary["tflops"] / summary["mfu"]
         if "phases" in summary:
             summary["bottleneck"] = find_bottleneck(self._setup, self._metadata, summary["phases"])
 
 
 class SummaryHook(Sink):
-    """summary.json exists only while no job is training, so that it never describes an earlier end."""
+    """Writes summary.json at the end, and deletes it at the start, so that it is never out of date."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(priority=SINK - 1)  # W&B may take seconds to close
