@@ -1,9 +1,11 @@
 """How time and memory grow with the corpus: the figures in docs/data.md.
 
-python benchmarks/scale.py [--only tokenize|start] [--megabytes 100 1000] [--tokens 1e7 1e10]
+python benchmarks/scale.py [--only tokenize|search|start] [--megabytes 100 1000] [--tokens 1e7 1e10]
 
 tokenize  `prepare` on JSON Lines made of the built-in corpus, beside the bare tokenizer on the same documents
-start     one step of the demo, one more after a resume, and the loader alone, on a sparse indexed corpus
+search    the search for validation text in random ids, with the default split and the largest that validates
+start     one step of the demo, one more after a resume, and the loader alone, on a sparse indexed corpus. Its
+          zeros are not searched, so this is a start after the search has been cached
 
 Each measurement is a process of its own.
 """
@@ -138,10 +140,44 @@ def write_sparse(prefix: Path, tokens: int) -> None:
                 (np.arange(start, min(start + chunk, stop), dtype="<i8") * factor).tofile(file)
 
 
+def write_random(path: Path, tokens: int, tokenizer_name: str) -> None:
+    """Write a token file of random documents, as nanoGPT's script would."""
+    tokenizer, generator = load_tokenizer(tokenizer_name), np.random.default_rng(0)
+    dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
+    with path.open("wb") as file:
+        while file.tell() < tokens * dtype().itemsize:
+            ids = generator.integers(tokenizer.vocab_size, size=(1000, DOCUMENT_TOKENS), dtype=dtype)
+            ids[:, -1] = tokenizer.eos_id
+            ids.tofile(file)
+
+
+def time_open(path: Path, tokenizer_name: str, split: tuple | None) -> tuple[float, int]:
+    """Return the seconds to open the corpus, and how many of its tokens validate."""
+    tokenizer, start = load_tokenizer(tokenizer_name), time.perf_counter()
+    corpus = open_corpus(str(path), tokenizer, split)
+    return time.perf_counter() - start, corpus.validation_tokens
+
+
+def search(folder: Path, arguments: argparse.Namespace) -> None:
+    path, tokens = folder / "train.bin", int(arguments.searched_tokens)
+    os.environ["LLM_QUANT_CACHE"] = str(folder / "cache")
+    write_random(path, tokens, arguments.tokenizer)
+
+    def row(split: tuple | None) -> list[str]:
+        (first, validation), peak = alone(time_open, path, arguments.tokenizer, split)
+        (again, _), _ = alone(time_open, path, arguments.tokenizer, split)
+        of_search = [f"{first:.1f} s", f"{tokens / first / 1e6:.0f} million", f"{peak:.0f} MiB"]
+        return [f"{tokens:,}", f"{validation:,}", *of_search, f"{again:.1f} s"]
+
+    titles = ["tokens", "validation tokens", "first open", "tokens/s", "peak memory", "from the cache"]
+    print_table(titles, map(row, [None, (4, 1, 0)]))
+
+
 def time_train(prefix: Path, steps: int) -> float:
     from llm_quant.cli.main import main as llm_quant
 
     settings = (f"DATA={prefix}", "TOKENIZER=bytes", f"MAX_STEPS={steps}", "WARMUP_STEPS=0", "EVAL_BATCHES=1")
+    settings += ("DATA_RULES=2",)
     start = time.perf_counter()
     with redirect_stdout(sys.stderr):
         if code := llm_quant(["train", f"--out={prefix}-run", *(f"--set={each}" for each in settings)]):
@@ -154,7 +190,7 @@ def time_loader(prefix: Path) -> tuple[float, float]:
     import torch  # noqa: F401 (or the first batch would pay for the import)
 
     start = time.perf_counter()
-    tokens = open_corpus(str(prefix), load_tokenizer("bytes")).train
+    tokens = open_corpus(str(prefix), load_tokenizer("bytes"), rules=2).train
     shape = dict(seq_length=1024, batch_size=4, accumulation=1, rank=0, world_size=1)
     loader = TrainLoader(tokens, **shape, seed=0, vocab_size=256)
     loader.seek(loader.steps_per_epoch // 2)
@@ -180,12 +216,13 @@ def start(folder: Path, arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"tokenize": tokenize, "start": start}
+    parts = {"tokenize": tokenize, "search": search, "start": start}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000], help="sizes of the text")
     parser.add_argument("--tokenizer", default="gpt2")
     parser.add_argument("--tokens", type=float, nargs="+", default=[1e7, 1e10], help="sizes of the corpora")
+    parser.add_argument("--searched-tokens", type=float, default=1.2e9, help="size of the corpus to search")
     arguments = parser.parse_args()
     os.environ["WANDB_MODE"] = "disabled"
     with tempfile.TemporaryDirectory() as folder:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from fractions import Fraction
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from llm_quant.data.corpus import Corpus
+from llm_quant.data.corpus import Corpus, exact_shares, fingerprint_of
 from llm_quant.data.loaders import TrainLoader, ValidationLoader, permute
 from llm_quant.errors import InputError
 from logging_hooks.redaction import scrub
@@ -29,16 +28,15 @@ class Blend:
 
     @classmethod
     def of(cls, weights: Weights, open_one: Callable[[str], Corpus], is_validated_apart: bool) -> Blend:
-        exact = [Fraction(str(weight)) for _, weight in weights]  # by way of str, 0.1 is a tenth
         corpora = [open_one(source) for source, _ in weights]
-        return cls(corpora, [each / sum(exact) for each in exact], is_validated_apart)
+        return cls(corpora, exact_shares([weight for _, weight in weights]), is_validated_apart)
 
     def without_leaks(self) -> Blend:
         """Cut each corpus's validation text from the training text of the others, where they overlap."""
-        corpora = []
+        corpora, held_out = [], {corpus: corpus.held_out() for corpus in self.corpora}
         for corpus in self.corpora:
-            others = [each for each in self.corpora if each is not corpus]
-            if not (rest := corpus.without_validation_of(others, "the validation text of the other corpora")):
+            others = [held_out[each] for each in self.corpora if each is not corpus]
+            if not (rest := corpus.without(others, "the validation text of the other corpora")):
                 raise InputError(
                     f"DATA {corpus.source} holds only text that another corpus of the blend validates on. "
                     "Leave it out, or give other text as VAL_DATA."
@@ -61,8 +59,7 @@ class Blend:
 
     @property
     def fingerprint(self) -> str:
-        parts = [*self.shares, *(corpus.fingerprint for corpus in self.corpora)]
-        return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
+        return fingerprint_of(*self.shares, *(corpus.fingerprint for corpus in self.corpora))
 
     @property
     def train_tokens(self) -> int:

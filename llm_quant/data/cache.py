@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
-from llm_quant.data.files.kinds import has_sheet_name, is_code
+from llm_quant.data.kinds import has_sheet_name, is_code
+from llm_quant.data.progress import make_once
 from llm_quant.data.readers.text import read_text
-from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.indexed import IndexedCorpus, pair
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.errors import InputError
@@ -25,32 +23,32 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "llm-quant"
 
 
+def cache_entry(key: str, suffix: str = "") -> Path:
+    return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"
+
+
 def cached(
-    files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object], rules: int = RULES
+    files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object], rules: int
 ) -> IndexedCorpus:
-    """The tokens of `files`. If missing or damaged, one process calls `write(prefix)` and others wait."""
-    folder = cache_folder()
+    """Return the tokens of `files` from the cache. A missing or damaged entry is made by `write(prefix)`."""
     key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_digest(files, _stored_bytes(files))}"
     if rules >= 3:  # they add the start ids, and read the same bytes differently under some names
         key += f" {rules} {tokenizer.start_ids} {[(has_sheet_name(file), is_code(file)) for file in files]}"
-    prefix = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
-    with suppress(InputError):  # a hit takes no lock, so a read-only cache serves too
-        return IndexedCorpus(prefix, tokenizer)
+    prefix = cache_entry(key)
+
+    def make() -> None:
+        try:
+            write(prefix)
+        except FileExistsError:  # only now is it sure that these are damaged, and not another node's
+            for damaged in reversed(pair(prefix)):
+                damaged.unlink(missing_ok=True)
+            write(prefix)
+
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{prefix}.lock"):
-            with suppress(InputError):
-                return IndexedCorpus(prefix, tokenizer)
-            try:
-                write(prefix)
-            except FileExistsError:  # only now is it sure that these are damaged, and not another node's
-                for damaged in reversed(pair(prefix)):
-                    damaged.unlink(missing_ok=True)
-                write(prefix)
-            return IndexedCorpus(prefix, tokenizer)
+        return make_once(prefix, lambda: IndexedCorpus(prefix, tokenizer), make)
     except OSError as error:
         raise InputError(
-            f"The token cache {folder} cannot be written: {error.strerror}. "
+            f"The token cache {prefix.parent} cannot be written: {error.strerror}. "
             "Set LLM_QUANT_CACHE to a writable folder with room."
         ) from None
 
@@ -66,8 +64,7 @@ def _digest(files: list[Path], content: Iterator[bytes], kind: str = "") -> str:
     try:
         stats = [file.stat() for file in files]
         state = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-        identity = repr(([file.resolve() for file in files], state))
-        note = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}{kind}.sha256"
+        note = cache_entry(repr(([file.resolve() for file in files], state)), f"{kind}.sha256")
         with suppress(OSError):
             if len(remembered := note.read_text(errors="replace")) == 64:  # else it is being written just now
                 return remembered

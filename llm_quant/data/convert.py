@@ -1,7 +1,6 @@
 """Users' files to an indexed corpus, for the cache or, with `prepare`, for a place of their choice."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from llm_quant.data.files.find import find, one_kind
-from llm_quant.data.files.kinds import has_sheet_name, is_token_file, name_some
 from llm_quant.data.files.splits import locate
+from llm_quant.data.kinds import has_sheet_name, is_token_file, name_some
+from llm_quant.data.progress import with_progress
 from llm_quant.data.readers.documents import is_plain_text
 from llm_quant.data.readers.text import read_head
 from llm_quant.data.rules import RULES
@@ -24,8 +24,6 @@ from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError, counted
 
 logger = logging.getLogger(__name__)
-
-PROGRESS_SECONDS = 60.0
 
 _SKIPPED = "bad records skipped"
 
@@ -150,13 +148,11 @@ def _copy_ids(tokens: Tokens, source: str, tokenizer: Tokenizer, prefix: Path) -
 
 
 def _watched(runs: Iterable[Run], source: str, counts: Counter[str]) -> Iterator[Run]:
-    """The runs, with a sign of life now and then, and an error if they hold nothing."""
-    tokens, last_sign = 0, time.monotonic()
+    """Yield the runs and log their progress. Raise an error at the end if they held no tokens."""
+    tokens = 0
+    runs = with_progress(runs, lambda _: f"{tokens:,} tokens so far")
     for run in runs:
         tokens += len(run[0])
-        if time.monotonic() - last_sign >= PROGRESS_SECONDS:
-            logger.info(f"{tokens:,} tokens so far")
-            last_sign = time.monotonic()
         yield run
     if not tokens:  # raised from in here, it leaves no files behind
         raise InputError(f"{source} holds no text{_list(counts)}.")

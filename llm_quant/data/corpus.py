@@ -7,7 +7,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ from llm_quant.data.cache import cached
 from llm_quant.data.convert import check_sheets, copy_rows, tokenize
 from llm_quant.data.files.find import find, one_kind, standard_library
 from llm_quant.data.files.first_rules import find_by_first_rules
-from llm_quant.data.files.kinds import INDEXED_SUFFIXES, is_token_file, name_some, unpacked
 from llm_quant.data.files.splits import Splits, training_split, validation_split
-from llm_quant.data.holdout import between, spread
+from llm_quant.data.holdout import spread
+from llm_quant.data.kinds import INDEXED_SUFFIXES, is_token_file, name_some, unpacked
 from llm_quant.data.leaks import HeldOut, find_copies
 from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
@@ -33,36 +34,23 @@ from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-MOST_SEARCHED_TOKENS = 1 << 30  # of a corpus that came tokenized, and so has never been read whole
+# No more than these validate. The search for their copies indexes them, so this bounds its memory.
+MOST_VALIDATION_TOKENS = 1 << 27
 
 _LAST_HUNDREDTH = Fraction(99, 100), Fraction(1)
 _GIVE_OTHER_TEXT = "Give it text that is not trained on, or leave it out to hold out a part of DATA."
 
-Shares = tuple[Fraction, Fraction]  # of the tokens, up to the end of training and of validation
+Shares = Sequence[Fraction]  # of the tokens, up to the end of training and of validation
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """The ids of some files."""
+    """The token ids of some files, in place or in the cache."""
 
     ids: IndexedCorpus | Shards
-    files: list[Path]
+    tokenizer: Tokenizer
+    revision: str  # changes with any edit, which `ids.digest` may miss: it only samples a large corpus
     block: int = 1  # they may be cut only at its multiples
-    is_cached: bool = False
-
-    @cached_property
-    def marks(self) -> list[tuple[int, bytes]]:
-        """The size and the start of each file, which its copies share."""
-        return [(size, _start_digest(file)) for file in self.files if (size := file.stat().st_size)]
-
-    def may_hold(self, other: "Stored") -> bool:
-        """Reading a vast corpus could take hours, so that is done only if a file is there twice."""
-        is_vast = any(
-            not each.is_cached and len(each.ids.tokens) > MOST_SEARCHED_TOKENS for each in (self, other)
-        )
-        if other is self:
-            return not is_vast or len(set(self.marks)) < len(self.marks)
-        return not is_vast or not set(self.marks).isdisjoint(other.marks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +59,10 @@ class Corpus:
 
     train: Tokens
     validation: Tokens
-    test: Tokens
     fingerprint: str  # of the ids and their split, not of the files that they came from
     source: str
     stored: Stored  # what `train` is a part of
     validation_stored: Stored
-    held_out: HeldOut
 
     @property
     def sources(self) -> list[dict[str, Any]]:
@@ -91,20 +77,15 @@ class Corpus:
     def validation_tokens(self) -> int:
         return len(self.validation)
 
-    def without_validation_of(
-        self, corpora: Sequence["Corpus"], whose: str, least: float = 0.01
-    ) -> "Corpus | None":
-        """Cut their validation text from the training text. Return None if less than that share is left."""
-        corpora = [each for each in corpora if len(each.validation)]
-        held_out = [each.held_out for each in corpora if self.stored.may_hold(each.validation_stored)]
-        if len(held_out) < len(corpora):
-            logger.warning(
-                f"{self.source} is not searched for copies of {whose}: "
-                f"token files are searched only up to {MOST_SEARCHED_TOKENS:,} tokens."
-            )
-        if not held_out:
+    def held_out(self) -> HeldOut:
+        """Return the validation text to search for. It is not kept, since it holds a large index."""
+        return HeldOut(self.validation, self.validation_stored.revision, self.stored.tokenizer)
+
+    def without(self, held_out: Sequence[HeldOut], whose: str, least: float = 0.01) -> "Corpus | None":
+        """Cut copies of `held_out` from the training text. Return None if under `least` of that is left."""
+        if not (held_out := [each for each in held_out if len(each.tokens)]):
             return self
-        train = self.train.without(find_copies(self.train.whole(), self.stored.ids.digest, held_out))
+        train = self.train.without(find_copies(self.train.whole(), self.stored.revision, held_out))
         if len(train) == len(self.train):
             return self
         block = self.stored.block
@@ -115,7 +96,7 @@ class Corpus:
             return None
         cut = len(self.train) - len(train)
         logger.warning(f"Left out of {self.source}: {cut:,} tokens that are also in {whose}.")
-        return replace(self, train=train, fingerprint=_fingerprint(self.fingerprint, *train.stretches))
+        return replace(self, train=train, fingerprint=fingerprint_of(self.fingerprint, *train.stretches))
 
 
 def open_corpus(
@@ -130,7 +111,7 @@ def open_corpus(
 
     What validates is `val_data`, else a share of `split`, else the corpus's own split, else some 1% of it.
     """
-    shares = None if split is None else _split_points(split)
+    shares: Shares | None = None if split is None else list(accumulate(exact_shares(split)))[:2]
     _check_settings(split, val_data, rules)
     val_data = None if val_data is None else str(val_data)
     val_files = [] if val_data is None else _files_to_score(val_data, "VAL_DATA", str(data) == val_data)
@@ -159,13 +140,7 @@ def open_corpus(
             logger.warning(f"{action} the {name} split of {source}.{_unread(others, name)}")
         stored = _open(files, source, tokenizer, rules)
 
-    def divide(validation: Stored | None) -> Corpus:
-        apart = None if validation is None else validation.ids
-        parts, cuts = _divide(stored.ids.tokens, stored.block, apart, shares, rules)
-        validating = validation or stored
-        held = HeldOut(parts[1], validating.ids.digest, tokenizer)
-        return Corpus(*parts, _fingerprint(stored.ids.digest, *cuts), source, stored, validating, held)
-
+    divide = partial(_divide, source, stored, shares, rules)
     if val_data is not None:
         try:
             validation = _open(val_files, val_data, tokenizer, rules)
@@ -199,31 +174,31 @@ def _without_leaks(corpus: Corpus, rules: int) -> Corpus | None:
     if rules < 3:
         return corpus
     least = 0.5 if validation is stored else 0.01
-    return corpus.without_validation_of([corpus], "the validation text", least)
+    return corpus.without([corpus.held_out()], "the validation text", least)
 
 
-def _fingerprint(*parts: object) -> str:
+def fingerprint_of(*parts: object) -> str:
     return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
-def _start_digest(file: Path) -> bytes:
-    with file.open("rb") as opened:
-        return hashlib.sha256(opened.read(4096)).digest()
-
-
-def _divide(
-    tokens: Tokens, block: int, validation: IndexedCorpus | Shards | None, shares: Shares | None, rules: int
-) -> tuple[tuple[Tokens, Tokens, Tokens], Sequence[object]]:
-    """The training, validation and test tokens, and what the fingerprint holds of that division."""
-    if validation:
+def _divide(source: str, stored: Stored, shares: Shares | None, rules: int, apart: Stored | None) -> Corpus:
+    """Split `stored` into training and validation tokens, or validate on `apart` if that is given."""
+    tokens, block, validating = stored.ids.tokens, stored.block, apart or stored
+    cuts: Sequence[object]  # what the fingerprint holds of the split
+    if apart:
         end = _cut(shares[0], len(tokens), block) if shares else len(tokens)
-        cuts = [validation.digest] if end == len(tokens) else [validation.digest, str(end)]
-        return (tokens.part(0, end), validation.tokens, tokens.part(end)), cuts
-    if shares is None and rules > 1 and (stretches := spread(len(tokens), block)):
-        train = tokens.joined(between(stretches, len(tokens)))
-        return (train, tokens.joined(stretches), tokens.part(0, 0)), stretches
-    first, second = (_cut(share, len(tokens), block) for share in shares or _LAST_HUNDREDTH)
-    return (tokens.part(0, first), tokens.part(first, second), tokens.part(second)), [first, second]
+        train, validation = tokens.part(0, end), apart.ids.tokens
+        cuts = [apart.ids.digest] if end == len(tokens) else [apart.ids.digest, end]
+    elif shares is None and rules > 1 and (stretches := spread(len(tokens), block)):
+        train, validation, cuts = tokens.without(stretches), tokens.joined(stretches), stretches
+    else:
+        first, second = (_cut(share, len(tokens), block) for share in shares or _LAST_HUNDREDTH)
+        train, validation, cuts = tokens.part(0, first), tokens.part(first, second), [first, second]
+    is_too_large = rules >= 3 and len(validation) > MOST_VALIDATION_TOKENS
+    if is_too_large and (sample := spread(len(validation), validating.block, MOST_VALIDATION_TOKENS)):
+        whole, validation, cuts = len(validation), validation.joined(sample), [*cuts, *sample]
+        logger.warning(f"Validating {source} on {len(validation):,} of the {whole:,} held-out tokens.")
+    return Corpus(train, validation, fingerprint_of(stored.ids.digest, *cuts), source, stored, validating)
 
 
 def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules: int = RULES) -> bool:
@@ -268,10 +243,10 @@ def _check_settings(split: Sequence[float] | None, val_data: str | None, rules: 
         )
 
 
-def _split_points(split: Sequence[float]) -> Shares:
-    train, validation, test = (Fraction(str(share)) for share in split)  # by way of str, 0.1 is a tenth
-    total = train + validation + test
-    return train / total, (train + validation) / total
+def exact_shares(weights: Sequence[float]) -> list[Fraction]:
+    """Return each weight's share of their sum. By way of `str`, 0.1 is exactly a tenth."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    return [each / sum(exact) for each in exact]
 
 
 def _cut(share: Fraction, count: int, block: int) -> int:
@@ -322,13 +297,16 @@ def _open(files: list[Path], source: str, tokenizer: Tokenizer, rules: int = RUL
                 f"{indexed.bin_path} does not end with id {tokenizer.eos_id}, the end of a document in "
                 f"{tokenizer.name}. Either it was made without such marks, or TOKENIZER is not the right one."
             )
-        return Stored(indexed, [indexed.bin_path])
+        return Stored(indexed, tokenizer, _revision(indexed.digest, [indexed.bin_path]))
     if is_token_file(found[0]):
         shards = Shards(found, tokenizer)
-        return Stored(shards, found, shards.row_length)
-    if has_ids(found):
-        rows = Rows(found, source, tokenizer)
-        indexed = cached(found, tokenizer, lambda prefix: copy_rows(rows, prefix), rules)
-        return Stored(indexed, found, rows.block_length or 1, is_cached=True)
-    write = partial(tokenize, found, source, tokenizer, rules=rules)
-    return Stored(cached(found, tokenizer, write, rules), found, is_cached=True)
+        return Stored(shards, tokenizer, _revision(shards.digest, found), shards.row_length)
+    rows = Rows(found, source, tokenizer) if has_ids(found) else None
+    write = partial(copy_rows, rows) if rows else partial(tokenize, found, source, tokenizer, rules=rules)
+    indexed = cached(found, tokenizer, write, rules)
+    # An entry of the cache is named by its content.
+    return Stored(indexed, tokenizer, indexed.bin_path.name, (rows and rows.block_length) or 1)
+
+
+def _revision(digest: str, files: list[Path]) -> str:
+    return fingerprint_of(digest, *(file.stat().st_mtime_ns for file in files))

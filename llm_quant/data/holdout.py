@@ -10,17 +10,17 @@ MIN_STRETCHES, MIN_STRETCH_TOKENS = 32, 64
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio, whose multiples fall evenly and have no period
 
 
-def spread(count: int, block: int) -> list[range]:
-    """One stretch from each equal part of `count` tokens; none if they are too few for two.
+def spread(count: int, block: int, wanted: int | None = None) -> list[range]:
+    """Choose `wanted` of `count` tokens, or the default share: a stretch from each equal part, if over one.
 
     A stretch is a power of two of blocks, and starts at a multiple of its length, so that cutting it out
     leaves rows and the usual training windows whole. Stored runs depend on every detail here.
     """
-    wanted = int(max(SHARE * count, min(SMALL_CORPUS_SHARE * count, SMALL_CORPUS_TOKENS)))
+    wanted = wanted or int(max(SHARE * count, min(SMALL_CORPUS_SHARE * count, SMALL_CORPUS_TOKENS)))
     # A larger corpus gets both longer stretches, for longer windows, and more of them, for rarer sources.
     longest = max(MIN_STRETCH_TOKENS, min(wanted // MIN_STRETCHES, 8 * math.isqrt(wanted)))
     length = block << (max(1, longest // block).bit_length() - 1)
-    places, parts = count // length, round(wanted / length)
+    places, parts = count // length, min(count // length, round(wanted / length))
     if parts < 2:
         return []
     stretches = []
@@ -30,9 +30,3 @@ def spread(count: int, block: int) -> list[range]:
         place = first + ((part + 1) * _GOLDEN % 2**32 * (last - first) >> 32)
         stretches.append(range(place * length, (place + 1) * length))
     return stretches
-
-
-def between(stretches: list[range], count: int) -> list[range]:
-    """All of `range(count)` that is in none of the stretches."""
-    starts, stops = [0, *(each.stop for each in stretches)], [*(each.start for each in stretches), count]
-    return [range(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]

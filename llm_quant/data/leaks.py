@@ -2,17 +2,17 @@
 
 A rolling hash looks for passages of the validation text at every position of the corpus. Those that turn up
 in many different places are boilerplate. Around the others the two texts are compared, to tell a copy from a
-shared phrase.
+shared phrase. The corpus is read once, in blocks, so memory depends only on the size of the validation text.
 """
 
 import hashlib
 import json
 import logging
+import os
 import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import groupby
@@ -20,9 +20,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
-from llm_quant.data.cache import cache_folder
+from llm_quant.data.cache import cache_entry
+from llm_quant.data.prefetch import map_ahead
+from llm_quant.data.progress import make_once, with_progress
 from llm_quant.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from llm_quant.data.tokens.view import Tokens
 
@@ -36,11 +37,13 @@ COPY_PASSAGES = 4  # a match of so many is a copy, even if it is only a part of 
 REMEMBER_ABOVE_TOKENS = 1 << 22
 
 _BLOCK = 1 << 18
+_THREADS = min(len(os.sched_getaffinity(0)), 16)
 _EXCERPT_TOKENS = 1 << 14
 _PLACE_PASSAGES = 128  # so many on each side of a passage tell its places apart
 _EDGE = 4  # so many tokens at the ends of a text may be others where a longer text holds it
 _BASE = 0x9E3779B97F4A7C15  # odd, and so it has an inverse modulo 2^64
 _FILTER_BITS = 24
+_FILTER_SHIFTS = (40, 16)  # the lowest bits of a polynomial hash are poorly mixed
 _PASSAGE = np.dtype([("hash", "u8"), ("excerpt", "i8"), ("offset", "i8")])
 
 
@@ -55,10 +58,10 @@ class _Excerpt(NamedTuple):
 
 @dataclass(eq=False)
 class HeldOut:
-    """Validation tokens. `digest` identifies the corpus that they are a part of."""
+    """Validation tokens. `revision` identifies the corpus that they are a part of."""
 
     tokens: Tokens
-    digest: str
+    revision: str
     tokenizer: Tokenizer
 
     @property
@@ -69,23 +72,24 @@ class HeldOut:
     def excerpts(self) -> tuple[np.ndarray, np.ndarray]:
         """The different excerpts that cover the tokens, as rows, and their passages but for boilerplate."""
         whole, margin = self.tokens.whole(), COPY_PASSAGES * self.length
-        excerpts, found = array("q"), [np.empty(0, _PASSAGE)]
-        seen: set[tuple[bytes, tuple[int, int]]] = set()
+        excerpts, found = array("q"), bytearray()
+        seen: set[bytes] = set()
         for start, stop in self._pieces():
             origin = max(0, start - margin)
             ids = whole[origin : stop + margin]
             hashes = _Hashes(ids)
             for first, last in self._documents(ids, start - origin, stop - origin):
                 part = max(start - origin - first, 0), min(stop - origin, last) - first
-                if (key := (hashlib.sha256(ids[first:last].data).digest(), part)) in seen:
+                if (key := hashlib.sha256(b"%d %d " % part + ids[first:last].tobytes()).digest()) in seen:
                     continue
                 offsets, length = self._offsets(last - first), min(self.length, last - first)
-                found.append(passages := np.empty(len(offsets), _PASSAGE))
+                passages = np.empty(len(offsets), _PASSAGE)
                 passages["hash"] = hashes.of(first + offsets, first + offsets + length)
                 passages["excerpt"], passages["offset"] = len(seen), offsets
                 excerpts.extend(_Excerpt(origin + first, origin + last, *part))
+                found += passages.tobytes()
                 seen.add(key)
-        rows, passages = np.array(excerpts).reshape(-1, 4), np.concatenate(found)
+        rows, passages = np.array(excerpts).reshape(-1, 4), np.frombuffer(found, _PASSAGE)
         passages = passages[np.argsort(passages["hash"])]
         positions = rows[passages["excerpt"], 0] + passages["offset"]
         return rows, passages[~_is_boilerplate(passages["hash"], positions, whole, self)]
@@ -113,28 +117,32 @@ class HeldOut:
         return np.array(sorted({0, *range(_EDGE, final, self.length), max(0, final - _EDGE), final}))
 
 
-def find_copies(tokens: Tokens, digest: str, held_out: Sequence[HeldOut]) -> list[range]:
-    """Return the spans of `tokens` that are held-out text, in order. A long search is done only once."""
+def find_copies(tokens: Tokens, revision: str, held_out: Sequence[HeldOut]) -> list[range]:
+    """Return the spans of `tokens` that are held-out text, in order. A long search's result is cached."""
     if len(tokens) + sum(len(each.tokens) for each in held_out) <= REMEMBER_ABOVE_TOKENS:
         return _search(tokens, held_out)
-    key = [digest, *((each.digest, each.tokens.stretches, each.tokenizer.eos_id) for each in held_out)]
-    note = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.leaks"
+    searched_for = [
+        (each.revision, each.tokens.stretches, each.tokenizer.eos_id, each.length) for each in held_out
+    ]
+    entry = cache_entry(repr([revision, *searched_for]), ".leaks")
 
-    def recall() -> list[range]:
-        return [range(*span) for span in json.loads(note.read_bytes())]
+    @cache
+    def search() -> list[range]:
+        logger.info(f"Searching {len(tokens):,} training tokens for validation text")
+        return _search(tokens, held_out)
 
-    with suppress(OSError, ValueError):
-        return recall()
-    spans = None
-    with suppress(OSError):  # token files need no cache, so it may be missing or read-only
-        note.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{note}.lock"):
-            with suppress(OSError, ValueError):
-                return recall()
-            logger.info(f"Searching {len(tokens):,} training tokens for validation text")
-            spans = _search(tokens, held_out)
-            note.write_text(json.dumps([(span.start, span.stop) for span in spans]))
-    return _search(tokens, held_out) if spans is None else spans
+    try:
+        return make_once(
+            entry,
+            load=lambda: [range(*span) for span in json.loads(entry.read_bytes())],
+            make=lambda: entry.write_text(json.dumps([(span.start, span.stop) for span in search()])),
+        )
+    except OSError as error:  # token files need no cache otherwise, so the run goes on
+        logger.warning(
+            f"Warning: the cache {entry.parent} cannot be written ({error.strerror}), so each rank searches "
+            "for validation text at every start. Set LLM_QUANT_CACHE to a writable folder."
+        )
+        return search()
 
 
 def _search(tokens: Tokens, held_out: Sequence[HeldOut]) -> list[range]:
@@ -160,8 +168,8 @@ def _search(tokens: Tokens, held_out: Sequence[HeldOut]) -> list[range]:
 
 def _matches(tokens: Tokens, index: "_Index", like: HeldOut) -> tuple[np.ndarray, np.ndarray]:
     """Return the hashes of `index` that occur in `tokens` and are no boilerplate, and where each does."""
-    counts, found = np.zeros(len(index.hashes), int), [np.empty((2, 0), int)]
-    for block in range(0, len(tokens), _BLOCK):
+
+    def scan(block: int) -> np.ndarray:
         first = max(0, block - 1)  # the id before it says whether a document starts there
         ids = tokens[first : block + _BLOCK + like.length]
         hashes = _Hashes(ids)
@@ -170,10 +178,15 @@ def _matches(tokens: Tokens, index: "_Index", like: HeldOut) -> tuple[np.ndarray
         which, short_rows = index.find(hashes.of(bounds[short], bounds[short + 1]))
         at, rows = index.find(hashes.rolling(like.length))
         rows, at = np.append(rows, short_rows), first + np.append(at, bounds[short[which]])
-        is_in_block = (block <= at) & (at < block + _BLOCK)
-        np.add.at(counts, rows[is_in_block], 1)
-        found.append(np.stack([rows, at])[:, is_in_block & (counts[rows] <= MOST_COPIES)])
-    matches = np.concatenate(found, axis=1)
+        return np.stack([rows, at], 1)[(block <= at) & (at < block + _BLOCK)]
+
+    counts, found = np.zeros(len(index.hashes), int), bytearray()
+    blocks = range(0, len(tokens), _BLOCK)
+    in_order = with_progress(blocks, lambda done: f"searched {done:,} of {len(tokens):,} tokens")
+    for new in map_ahead(scan, in_order, _THREADS):
+        np.add.at(counts, new[:, 0], 1)
+        found += new[counts[new[:, 0]] <= MOST_COPIES].tobytes()
+    matches = np.frombuffer(found, np.int64).reshape(-1, 2).T
     matches = matches[:, counts[matches[0]] <= MOST_COPIES]
     rows, positions = matches[:, np.argsort(matches[0])]
     is_own = ~_is_boilerplate(rows, positions, tokens, like)
@@ -237,23 +250,26 @@ def _merged(spans: np.ndarray) -> list[range]:
 
 
 class _Index:
-    """Sorted hashes. A table of their first bits rules most others out at once."""
+    """Sorted hashes behind a Bloom filter, which rules out most others before the slow binary search."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self.hashes = np.unique(hashes)
-        self._filter = np.zeros(1 << _FILTER_BITS, bool)
-        self._filter[_first_bits(self.hashes)] = True
+        self._filters = {shift: np.zeros(1 << _FILTER_BITS, bool) for shift in _FILTER_SHIFTS}
+        for shift, table in self._filters.items():
+            table[_bits(self.hashes, shift)] = True
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return which of `hashes` are known, and their rows."""
-        (likely,) = np.nonzero(self._filter[_first_bits(hashes)])
+        first, second = _FILTER_SHIFTS
+        (likely,) = np.nonzero(self._filters[first].take(_bits(hashes, first)))
+        likely = likely[self._filters[second].take(_bits(hashes[likely], second))]
         rows = np.searchsorted(self.hashes, hashes[likely]).clip(max=len(self.hashes) - 1)
         is_known = self.hashes[rows] == hashes[likely]
         return likely[is_known], rows[is_known]
 
 
-def _first_bits(hashes: np.ndarray) -> np.ndarray:
-    return (hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
+def _bits(hashes: np.ndarray, shift: int) -> np.ndarray:
+    return (hashes.view(np.int64) >> shift) & ((1 << _FILTER_BITS) - 1)
 
 
 class _Hashes:

@@ -12,13 +12,12 @@ import numpy as np
 
 from llm_quant.data.prefetch import map_ahead
 from llm_quant.data.tokens.indexed import first_outside
+from llm_quant.data.tokens.rows import IGNORE_INDEX
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-IGNORE_INDEX = -100
 
 
 @dataclass(eq=False)

@@ -6,21 +6,24 @@ import numpy as np
 import pytest
 
 from llm_quant.cli.main import main
-from llm_quant.data import convert, open_corpus, prepare, read_tokens
+from llm_quant.data import open_corpus, prepare, progress, read_tokens
 from llm_quant.data.files.find import standard_library
 from llm_quant.errors import InputError
 from llm_quant.notices import held_back
 
 
 def sizes(corpus):
-    return len(corpus.train), len(corpus.validation), len(corpus.test)
+    """Of the training tokens, the validation tokens and the unused rest."""
+    train, validation = len(corpus.train), len(corpus.validation)
+    return train, validation, len(corpus.train.whole()) - train - validation
 
 
 def test_documents_are_packed_with_an_end_id_after_each(bpe, write):
     data = write('{"text": "the cat"}\n{"text": "then"}\n')
     packed = [*bpe.encode("the cat"), bpe.eos_id, *bpe.encode("then"), bpe.eos_id]
     corpus = open_corpus(data, bpe, (2, 1, 1))
-    assert np.concatenate([corpus.train[:], corpus.validation[:], corpus.test[:]]).tolist() == packed
+    used = np.concatenate([corpus.train[:], corpus.validation[:]]).tolist()
+    assert corpus.train.whole()[:].tolist() == packed and used == packed[: round(0.75 * len(packed))]
     assert read_tokens(data, bpe).tolist() == packed[:-1]
 
 
@@ -80,7 +83,7 @@ def test_the_built_in_corpus_is_split_by_file_unless_told_otherwise(as_bytes):
     train_files, validation_files = standard_library()
     corpus = open_corpus(None, as_bytes)
     assert not set(train_files) & set(validation_files)
-    assert 3e6 < len(corpus.train) < 7e6 and len(corpus.validation) > 1e5 and not len(corpus.test)
+    assert 3e6 < len(corpus.train) < 7e6 and len(corpus.validation) > 1e5 and not sizes(corpus)[2]
     held_out = b"".join(file.read_bytes().replace(b"\r\n", b"\n") + b"\0" for file in validation_files)
     assert corpus.validation[:].astype(np.uint8).tobytes() == held_out
     assert sizes(open_corpus(None, as_bytes, (2, 1, 1)))[2] == pytest.approx(sum(sizes(corpus)) / 4, abs=1)
@@ -104,7 +107,7 @@ def test_prepare_counts_what_it_is_told_to_skip(as_bytes, write, tmp_path):
 
 
 def test_the_command_takes_a_field_and_reports_progress(as_bytes, write, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(convert, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(progress, "PROGRESS_SECONDS", 0)
     data = write('{"body": "ab"}\n{"body": "c"}\n')
     command = ["prepare", data, "--tokenizer=bytes", f"--out={tmp_path}/out"]
     assert main(command) == 2

@@ -1,7 +1,9 @@
 """The validation tokens of a corpus that names none."""
 
 import json
+import os
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_quant.data import IGNORE_INDEX, TrainLoader, ValidationLoader, open_corpus, prepare
-from llm_quant.data.holdout import between, spread
+from llm_quant.data.holdout import spread
 from llm_quant.data.tokens.view import Tokens
 
 SOURCES = {"a": 0.5, "b": 0.3, "c": 0.15, "d": 0.05}
@@ -58,7 +60,8 @@ def test_a_sorted_corpus_validates_on_every_source_by_its_share(form, as_bytes, 
 @given(st.integers(1, 10**10) | st.integers(1, 10**5), st.sampled_from([1, 1, 8, 100, 2049]))
 def test_every_token_is_on_one_side_and_blocks_stay_whole(count, block):
     held_out = spread(count, block)
-    stretches = sorted(held_out + between(held_out, count), key=lambda each: each.start)
+    train = Tokens(Path(os.devnull), np.dtype("u1"), count).without(held_out)
+    stretches = sorted(held_out + train.stretches, key=lambda each: each.start)
     assert (stretches[0].start, stretches[-1].stop) == (0, count)
     assert all(first.stop == second.start for first, second in pairwise(stretches))
     assert all(each.start % block == 0 for each in stretches)
@@ -85,7 +88,7 @@ def test_no_validation_window_spans_a_seam_and_few_training_windows_do(seq_lengt
     assert (np.diff(validation) == 1).all() and validation.shape[1] == min(seq_length, 512)
     assert np.unique(validation).size == validation.size > 15_000
     shape = dict(seq_length=seq_length, accumulation=1, seed=0, vocab_size=count)
-    loader = TrainLoader(tokens.joined(between(held_out, count)), **shape, **LAYOUT)
+    loader = TrainLoader(tokens.without(held_out), **shape, **LAYOUT)
     train = np.concatenate([ids for ids, _ in loader])
     assert not np.isin(validation, train).any()
     assert (np.diff(train) != 1).any(axis=1).sum() <= (len(held_out) if 512 % seq_length else 0)

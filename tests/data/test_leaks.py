@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import random
 import shutil
 
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 
 from llm_quant.config import load_config
 from llm_quant.data import corpus as corpus_module
-from llm_quant.data import leaks, open_corpus, prepare
+from llm_quant.data import leaks, open_corpus, prepare, progress
 from llm_quant.errors import InputError
+from llm_quant.notices import held_back
 from llm_quant.run_setup.build.data import open_data
 from llm_quant.run_setup.check.run import check_run
 from tests.data.conftest import read
@@ -193,13 +195,47 @@ def test_the_built_in_corpus_is_not_cut(as_bytes):
     assert now.train_tokens + now.validation_tokens == len(now.train.whole())
 
 
-def test_a_run_says_that_vast_token_files_are_not_searched(tmp_path, monkeypatch):
-    for seed, name in enumerate(["a.npy", "b.npy"]):
+@pytest.fixture
+def shards(tmp_path, monkeypatch):
+    """Token files that count as large: their digest samples one block, and a search of them is cached."""
+    monkeypatch.setattr("llm_quant.data.tokens.indexed.SCAN_BLOCKS", 1)
+    monkeypatch.setattr("llm_quant.data.tokens.indexed.SCAN_BLOCK_TOKENS", 100)
+    monkeypatch.setattr(leaks, "REMEMBER_ABOVE_TOKENS", 0)
+    for seed, name in enumerate(["train_0.npy", "train_1.npy", "val.npy"]):
         np.save(tmp_path / name, np.random.default_rng(seed).integers(1, 128, 3000))
-    for val_data in (None, str(tmp_path / "b.npy")):
-        for most in (3000, 2999):
-            monkeypatch.setattr(corpus_module, "MOST_SEARCHED_TOKENS", most)
-            assert ("is not searched" in read(tmp_path / "a.npy", val_data=val_data)[2]) == (most < 3000)
+    return tmp_path
+
+
+def test_token_files_are_searched_once_and_again_after_an_edit(shards, monkeypatch):
+    monkeypatch.setattr(progress, "PROGRESS_SECONDS", 0)
+    assert "searched 0 of 6,000 tokens" in read(shards)[2] and "Searching" not in read(shards)[2]
+    shutil.copy(shards / "val.npy", shards / "train_1.npy")
+    os.utime(shards / "train_1.npy", (0, 0))  # whatever the resolution of the file system's clock
+    train, _, notices = read(shards)
+    assert "3,000 tokens that are also in" in notices and train == read(shards / "train_0.npy", (1, 0, 0))[0]
+
+
+def test_token_files_are_searched_without_a_cache_too(shards, write, monkeypatch):
+    shutil.copy(shards / "val.npy", shards / "train_1.npy")
+    monkeypatch.setenv("LLM_QUANT_CACHE", write("", ".file") + "/cache")
+    notices = read(shards)[2]
+    assert "Set LLM_QUANT_CACHE" in notices and "3,000 tokens that are also in" in notices
+
+
+@pytest.mark.parametrize("split", [None, (4, 1, 0)])
+def test_a_very_large_validation_text_is_sampled_and_all_of_the_sample_is_searched(
+    split, write, as_bytes, monkeypatch
+):
+    monkeypatch.setattr(corpus_module, "MOST_VALIDATION_TOKENS", 2048)
+    texts = [letters(700, seed) for seed in range(60)]
+    data = write(records(texts + texts[::-1]))
+    with held_back() as notices:
+        before, now = (open_corpus(data, as_bytes, split, rules=rules) for rules in (2, 3))
+    assert len(before.validation) > 4000 and any("on 2,048 of the" in each for each in notices)
+    assert {len(each) for each in now.validation.stretches} == {64}
+    held_out = {at for each in before.validation.stretches for at in each}
+    assert all(held_out.issuperset(each) for each in now.validation.stretches)
+    assert leaked([before], 32) > 500 and leaked([now], 32) == 0
 
 
 def test_a_split_that_copies_all_the_training_text_gives_way_to_the_default(write, as_bytes, tmp_path):
@@ -208,8 +244,7 @@ def test_a_split_that_copies_all_the_training_text_gives_way_to_the_default(writ
     assert leaked([corpus]) == 0 and len(corpus.train) + len(corpus.validation) == 8001
 
 
-def test_vast_shards_are_searched_if_one_is_a_copy_and_rows_stay_whole(as_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus_module, "MOST_SEARCHED_TOKENS", 0)
+def test_a_copied_shard_is_cut_and_rows_stay_whole(as_bytes, tmp_path):
     rows = np.random.default_rng(0).integers(1, 256, (3, 100, 24))
     for at, shard in enumerate(rows):
         np.save(tmp_path / f"shard{at}.npy", shard)

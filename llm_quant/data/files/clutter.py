@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from llm_quant.data.cache import cache_folder, text_digest
-from llm_quant.data.files.kinds import TABLE_SUFFIXES, is_code, is_records, unpacked
 from llm_quant.data.files.splits import says_train
+from llm_quant.data.kinds import TABLE_SUFFIXES, is_code, is_records, unpacked
 from llm_quant.errors import InputError
 
 # More code than this is a part of the corpus, and not the scripts that made it.

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from llm_quant.data.files.clutter import without_clutter, without_copies
-from llm_quant.data.files.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, is_token_file, name_some, unpacked
 from llm_quant.data.files.splits import Splits, by_usual_names, named_splits, saved_splits
+from llm_quant.data.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, is_token_file, name_some, unpacked
 from llm_quant.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)

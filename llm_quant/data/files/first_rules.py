@@ -8,8 +8,8 @@ from pathlib import Path
 
 from llm_quant.data.files.clutter import outputs_among
 from llm_quant.data.files.find import expand, find, matches, one_kind
-from llm_quant.data.files.kinds import TABLE_SUFFIXES, name_some
 from llm_quant.data.files.splits import Splits, saved_splits, training_split
+from llm_quant.data.kinds import TABLE_SUFFIXES, name_some
 from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)

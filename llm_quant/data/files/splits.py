@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_quant.data.files.kinds import MARKUP_SUFFIXES, is_code, name_some
+from llm_quant.data.kinds import MARKUP_SUFFIXES, is_code, name_some
 from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)

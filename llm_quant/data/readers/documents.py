@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from llm_quant.data.files.kinds import JSON_LINES_SUFFIXES, unpacked
+from llm_quant.data.kinds import JSON_LINES_SUFFIXES, unpacked
 from llm_quant.data.readers.sheets import Sheet, find_sheet
 from llm_quant.data.readers.tables import column_names, read_batches, table_format
 from llm_quant.data.readers.text import read_head, read_text

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
-from llm_quant.data.files.kinds import has_sheet_name
+from llm_quant.data.kinds import has_sheet_name
 from llm_quant.data.readers.text import read_text
 from llm_quant.errors import InputError
 

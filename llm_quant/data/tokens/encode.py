@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from llm_quant.data.files.kinds import is_code
+from llm_quant.data.kinds import is_code
 from llm_quant.data.prefetch import map_ahead
 from llm_quant.data.readers.documents import Document, OnBadRecord, read_documents
 from llm_quant.data.readers.separators import SEPARATORS, split_documents

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from llm_quant.data.loaders import IGNORE_INDEX
 from llm_quant.data.readers.tables import column_names, read_batches, table_format
 from llm_quant.data.tokens.indexed import first_outside
 from llm_quant.data.tokens.tokenizer import Tokenizer
@@ -17,6 +16,7 @@ from llm_quant.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+IGNORE_INDEX = -100  # the label of a token that does not count in the loss
 SURVEYED_ROWS = 1000
 
 _COLUMNS = ("input_ids", "attention_mask", "labels")

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm_quant.data.files.kinds import name_some
+from llm_quant.data.kinds import name_some
 from llm_quant.data.tokens.indexed import first_outside, scanned
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens

@@ -56,8 +56,11 @@ def check_data(config: RunConfig, setup: Setup) -> None:
                 are_tokens.append(check_files(source, tokenizer, key, config.data_rules or RULES))
         steps_per_epoch = 1
         if all(are_tokens):
+            # Rules 2 read token files alike, but for the search for validation text, which reads them whole.
+            unsearched = replace(setup.config, data_rules=min(config.data_rules or RULES, 2))
             with notices.held_back():  # they have just been given
-                steps_per_epoch = build_loaders(setup, open_data(setup), 0)[0].steps_per_epoch
+                corpus = open_data(replace(setup, config=unsearched))
+            steps_per_epoch = build_loaders(setup, corpus, 0)[0].steps_per_epoch
     except InputError as error:
         unset = "--set DATA=None" + (" --set VAL_DATA=None" if config.val_data else "")
         raise InputError(f"{error} To plan without it, pass {unset}.") from None

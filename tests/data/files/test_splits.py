@@ -143,7 +143,7 @@ def test_val_data_validates_and_all_the_training_split_trains(as_bytes, tmp_path
 def test_val_data_goes_with_a_test_share_and_with_the_built_in_corpus(as_bytes, write):
     data, val_data = write("x" * 99), write("held out", "b")
     whole, cut = (open_corpus(data, as_bytes, split, val_data=val_data) for split in (ALL, (3, 0, 1)))
-    assert (len(whole.train), len(cut.train), len(cut.test)) == (100, 75, 25)
+    assert (len(whole.train), len(cut.train), len(cut.train.whole())) == (100, 75, 100)
     assert whole.fingerprint != cut.fingerprint
     built_in = open_corpus(None, as_bytes, val_data=val_data)
     assert documents(built_in.validation) == ["held out"]

@@ -122,7 +122,7 @@ def test_ten_billion_tokens_are_sampled_to_the_last_and_not_read(as_bytes, write
     path = Path(write(b"", "c.bin"))
     with path.open("r+b") as file:
         file.truncate(2 * 10**10)  # sparse
-    corpus = open_corpus(str(path), as_bytes)
+    corpus = open_corpus(str(path), as_bytes, rules=2)  # with no search for validation text, which reads all
     train = corpus.train
     assert len(train) + len(corpus.validation) == 10**10
     assert len(corpus.validation) == pytest.approx(10**8, rel=1e-3) and len(train.stretches) < 2000
