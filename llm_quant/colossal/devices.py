@@ -36,7 +36,7 @@ def choose_device(local_rank: int = 0) -> torch.device:
 
 
 def claim_gpu(store: Any, rank: int, device: torch.device) -> None:
-    """NCCL refuses two ranks on one GPU, with a traceback that names neither."""
+    """Refuse a GPU that another rank has. NCCL would too, but with a traceback that names neither."""
     key = f"gpu/{torch.cuda.get_device_properties(device).uuid}"
     if (owner := int(store.compare_set(key, "", str(rank)))) != rank:
         raise InputError(f"Ranks {owner} and {rank} have the same GPU. Start one rank per GPU.")

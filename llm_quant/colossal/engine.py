@@ -34,7 +34,7 @@ class AccumulationSchedule(BaseSchedule):
         self.batches: list[Any] = []  # the last step's, so that a divergence can be replayed
 
     def load_batch(self, data_iter: Iterator, to_gpu: bool = True) -> Any:
-        """The stock one makes the host wait for each copy."""
+        """Take the next batch to the device. Unlike the stock method, it does not wait for the copy."""
         batch = super().load_batch(data_iter, to_gpu=False)
         return tree_map_only(torch.Tensor, _send_to_device, batch) if to_gpu else batch
 
@@ -101,7 +101,7 @@ class Engine(engine.Engine):
 
     @property
     def has_loss(self) -> bool:
-        """False on a pipeline's earlier stages, where every loss is given as 0."""
+        """Whether this rank computes the loss. On a pipeline's earlier stages, every loss is given as 0."""
         return self._stages is None or bool(self._stages.is_last_stage())
 
     @property
@@ -110,7 +110,7 @@ class Engine(engine.Engine):
 
     @property
     def timed_modules(self) -> dict[str, nn.Module]:
-        """For `PhaseHook`. The head takes its gradients in its forward pass, so it is a phase by itself."""
+        """The modules that `PhaseHook` times apart: the head, whose forward pass also takes gradients."""
         heads = [module for module in self.module.modules() if isinstance(module, Head)]
         return {"head": heads[0]} if heads and self.criterion is None else {}
 
@@ -124,7 +124,7 @@ class Engine(engine.Engine):
         return result
 
     def sharing_weights(self) -> Any:
-        """Several micro-batches quantize the weights once. Not under ZeRO 3, where no rank keeps them."""
+        """Let a step's micro-batches share quantized weights, except under ZeRO 3, which keeps none."""
         has_several = self.schedule.accumulation > 1 or self._stages is not None
         if not has_several or isinstance(self.optimizer.partition, FullPartition):
             return contextlib.nullcontext()

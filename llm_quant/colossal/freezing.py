@@ -15,7 +15,7 @@ from llm_quant.errors import InputError
 
 
 class Freezing:
-    """Create it with the optimizer. A parameter that is frozen by then never gets a gradient."""
+    """Tracks which parameters are frozen. One that is frozen when this is created never gets a gradient."""
 
     def __init__(self, shards: list[Shard]) -> None:
         self._reduced = [shard for shard in shards if shard.param.requires_grad]
@@ -31,7 +31,7 @@ class Freezing:
         return self._trains() != self._agreed
 
     def share_changes(self) -> None:
-        """Every rank calls it. A pipeline has the tied weight twice: as `embed` here, and as `head` there."""
+        """Apply each rank's changes on all ranks, since a pipeline holds the tied weight on two stages."""
         own = {name: trains for name, trains in self._trains().items() if trains != self._agreed[name]}
         changes = {name: trains for each in gather(own) for name, trains in each.items()}
         for shard in self._reduced:
@@ -41,7 +41,7 @@ class Freezing:
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        """Around the forward and backward passes of a step."""
+        """Unfreeze the frozen parameters for a step's forward and backward passes."""
         thawed = [shard.name for shard in self._left_out if shard.param.requires_grad]
         if thawed and not is_alone():
             raise InputError(
@@ -58,7 +58,7 @@ class Freezing:
                 self.lifted_now.pop().requires_grad_(False)
 
     def drop_gradients(self) -> None:
-        """An optimizer passes over a tensor without a gradient, its weight decay and momentum included."""
+        """Drop frozen parameters' gradients, so that the optimizer also skips their decay and momentum."""
         for shard in self._reduced:
             if not shard.param.requires_grad:
                 shard.values.grad = None

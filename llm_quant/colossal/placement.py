@@ -25,7 +25,7 @@ def find_placement(
     port: int | None = None,
     local_rank: int | None = None,
 ) -> Placement:
-    """Each argument wins over the environment. With neither, this is the only process."""
+    """This process's placement. Arguments win over the environment; with neither, it runs alone."""
     flags = dict(rank=rank, world_size=world_size, host=host, port=port, local_rank=local_rank)
     found = {**_from_srun(), **_from_torchrun(), **{key: v for key, v in flags.items() if v is not None}}
     if found.get("world_size", 1) > 1 and "rank" not in found:
@@ -73,5 +73,5 @@ def _from_srun() -> dict:
 
 
 def first_host(node_list: str) -> str:
-    """`gpu[03-05,9],cpu1` starts with `gpu03`."""
+    """The first host of a SLURM node list: `gpu03` for `gpu[03-05,9],cpu1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]

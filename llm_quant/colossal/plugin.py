@@ -177,7 +177,7 @@ class QuantPlugin(PipelinePluginBase):
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module, optimizer: QuantOptimizer | None = None) -> Iterator[None]:
-        """ZeRO 2 and 3 reduce after every micro-batch all the same, with the same result."""
+        """Hold back gradient reduction. ZeRO 2 and 3 still reduce each micro-batch, to the same result."""
         with contextlib.ExitStack() as stack:
             if isinstance(self.inner, TorchDDPPlugin):
                 stack.enter_context(self.inner.no_sync(model, optimizer))
@@ -190,7 +190,7 @@ class QuantPlugin(PipelinePluginBase):
     def check(
         self, model: ModelWrapper, optimizer: QuantOptimizer, run_pass: Callable[[], torch.Tensor]
     ) -> CheckResult:
-        """Compares compiled code, our kernels and packed activations with the plain path, on every rank.
+        """Compare compiled code, our kernels and packed activations with the plain path, on every rank.
 
         `run_pass` takes one batch forward and backward, as the loop does, and returns its loss. Call this
         between two steps. A fast path that disagrees is switched off.

@@ -1,4 +1,4 @@
-"""titans' GPT from the inside: its first weights, how its layers are cut, and its loss."""
+"""The layers of titans' GPT: their initial weights, how they are sharded, and their loss."""
 
 import math
 from dataclasses import replace

@@ -41,7 +41,7 @@ class TitansSpec(GPTSpec):
         )
 
     def build(self) -> Any:
-        """Cut as the launch's tensor mode says."""
+        """titans' GPT, sharded as the launch's tensor mode says."""
         theirs = {k: v for k, v in self.arguments.items() if k not in COMPONENT_DTYPES + EXTENSIONS}
         if isinstance(self.activation, str):
             theirs["activation"] = ACTIVATIONS[self.activation]
@@ -87,7 +87,7 @@ class TitansSpec(GPTSpec):
 
 
 def choose_titans_model(model_type: Any, arguments: dict[str, Any], has_pipeline: bool) -> Chosen | None:
-    """None if the config names none of titans'."""
+    """The titans model that a config names; None if it names another."""
     name = type_name(model_type)
     if name not in _MODELS or not (
         isinstance(model_type, str) or model_type.__module__.startswith("titans.")

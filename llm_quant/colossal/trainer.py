@@ -34,7 +34,9 @@ _LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")
 
 
 class Trainer(trainer.Trainer):
-    """Steps count from 1, and `lr_factor(step)` multiplies the optimizer's rates until a hook sets them.
+    """ColossalAI's trainer, made to count, validate and save by optimizer steps.
+
+    Steps count from 1, and `lr_factor(step)` multiplies the optimizer's rates until a hook sets them.
 
     `save(trainer)` is called on every rank: every `save_steps` steps, at those in `save_also` and the last,
     and on stopping. With a `seed`, each step's random streams follow from it and the step, so there are none
@@ -86,7 +88,7 @@ class Trainer(trainer.Trainer):
         return None if self._rates is None else self._rates.scheduled
 
     def ask_to_stop(self) -> None:
-        """On any rank, at any moment: all ranks save and stop after the same step."""
+        """Have all ranks save and stop after the same step. Any rank may call it at any moment."""
         self._stop_asked = True
 
     def fit(
@@ -138,7 +140,7 @@ class Trainer(trainer.Trainer):
             raise
 
     def _save_finished_steps(self, error: Exception) -> None:
-        """A hook, the loader, a validation or a lack of memory must not cost the steps before it."""
+        """Save after an error in a hook, the loader or a validation, or after memory has run out."""
         optimizer, step = self.engine.optimizer, self._cur_step + (self._output is not None)
         is_torn = isinstance(optimizer, StepInBackward) and optimizer.is_mid_update
         if (
@@ -177,7 +179,7 @@ class Trainer(trainer.Trainer):
                         hook.on_error(self, error)
 
     def _call_hooks(self, func: str, output: tuple = (), hooks: Iterable[BaseHook] | None = None) -> None:
-        """Only those that do something there, so that a profile lists no others."""
+        """Call `func` on the hooks that override it, so that a profile lists no others."""
         with phase("hooks"):
             for hook in self.hooks if hooks is None else hooks:
                 if getattr(type(hook), func, None) is not getattr(BaseHook, func) or func in vars(hook):
@@ -235,7 +237,7 @@ class Trainer(trainer.Trainer):
             raise Diverged(f"The run diverged at step {step}: {self._what_diverged()}")
 
     def _end_step(self) -> None:
-        """Records and counts the step. After a hook's error, another call goes on with the next hook."""
+        """Record and count the step. After a hook's error, another call goes on with the next hook."""
         run_summary(self).update(steps=self._cur_step + 1, **latest_of(step_record(self)))
         uncalled = (self._uncalled.popleft() for _ in range(len(self._uncalled)))
         self._call_hooks("after_train_iter", self._output or (), uncalled)
@@ -244,7 +246,7 @@ class Trainer(trainer.Trainer):
             self._rates.note_for_resume()
 
     def _save_if_due(self) -> None:
-        """After the hooks, so that no checkpoint is ever ahead of the metrics.
+        """Save a checkpoint if one is due. It comes after the hooks, so it is never ahead of the metrics.
 
         One that falls on a bad step is made up for at the next good one.
         """
@@ -308,7 +310,7 @@ class Trainer(trainer.Trainer):
         self._skips.see(self._cur_step + 1, optimizer.skipped, is_bad, floor)
 
     def validation_metrics(self, loader: Any) -> dict[str, float]:
-        """A loader may have `sources`, each a share and a loader by name. `val_loss` weights theirs."""
+        """`val_loss`, and that of each of the loader's `sources`: pairs of a share and a loader, by name."""
         if (sources := getattr(loader, "sources", None)) is None:
             return {"val_loss": self.validate(loader)}
         losses = {name: self.validate(part) for name, (_, part) in sources.items()}
@@ -348,7 +350,7 @@ class Trainer(trainer.Trainer):
         return torch.stack(totals).sum(0)
 
     def _what_diverged(self) -> str:
-        """Replays the last step. It changed no weight if it was not finite, so the fault is still there."""
+        """Explain a divergence by replaying the last step, which changed no weight if it was not finite."""
         self.engine.zero_grad()
         with first_non_finite(self.engine.module) as found:
             self.engine.execute_schedule(iter(self.engine.schedule.batches))

@@ -147,7 +147,7 @@ def gather(value: Any) -> list[Any]:
 
 
 def sum_over_ranks(values: torch.Tensor) -> Reading:
-    """In place. What is on the host is summed there, and does not wait for a GPU's queue."""
+    """All-reduce `values` in place. A CPU tensor is summed on the host, without waiting for a GPU."""
     if not is_alone():
         dist.all_reduce(values, group=_host_group() if values.is_cpu else None)
     return Reading(values)

@@ -29,7 +29,7 @@ _OTHERWISE = "Pass it as an argument, or train the model with QuantPlugin in a s
 
 
 class Writes(TorchDispatchMode):
-    """The operations that made and changed each tensor on the meta device, which has no values to compare."""
+    """Records the operations that write each tensor on the meta device, which has no values to compare."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class Writes(TorchDispatchMode):
 
 
 def first_change(model: Model, fresh: Model, writes: Writes) -> tuple[str, str] | None:
-    """What differs, and what to do in its place. Both were built under `writes`. Freezing is no change."""
+    """The first difference other than freezing, with advice. Both models were built under `writes`."""
     given, expected = _facts(model, writes), _facts(fresh, writes)
     for name, aspect in {**given, **expected}:
         if given.get((name, aspect)) != expected.get((name, aspect)):
@@ -79,12 +79,12 @@ def _facts(model: Model, writes: Writes) -> dict[tuple[str, str], Any]:
 
 
 def _holds_hooks(key: str, value: Any) -> bool:
-    """Their keys are handles, which differ from one model to the next."""
+    """Whether an attribute is a dict of hooks, whose keys are handles that differ between models."""
     return "hooks" in key and isinstance(value, Mapping)
 
 
 def _plain(value: Any) -> Any:
-    """Equal for the attributes of two models that were built alike."""
+    """An attribute in a form that is equal for two models that were built alike."""
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, None if value.is_meta else value.double().nansum().item()
     if isinstance(value, Mapping):

@@ -43,7 +43,7 @@ def type_name(model_type: Any) -> str:
 
 
 def choose_model(model_type: Any, arguments: dict[str, Any], written: Mapping[str, Any]) -> Chosen:
-    """`arguments` are the settings that hold, and `written` the config's own, with its Nones."""
+    """The model that a config names. `arguments` are in effect; `written` also has the config's Nones."""
     name, home = type_name(model_type), getattr(model_type, "__module__", "")
     if is_transformers(model_type):
         # `pretrained` is the run's INIT_FROM.

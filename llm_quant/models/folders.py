@@ -49,7 +49,7 @@ def find_config(name: str) -> Path:
 
 
 def find_weights(name: str) -> Path:
-    """The same folder, with its weights."""
+    """The folder that a path or a hub name stands for, with its weights fetched."""
     if (path := Path(name).expanduser()).exists():
         return path
     found = _fetch(name, *(file + suffix for file in _WEIGHTS for suffix in ("", ".index.json")))
@@ -73,7 +73,7 @@ def _parts(index: Path) -> list[str]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would read, and no copy that lies beside them."""
+    """The weight files that transformers would read, and no copy that lies beside them."""
     for name in _WEIGHTS:
         if (folder / name).exists():
             return [folder / name]
@@ -82,7 +82,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"its {_WEIGHTS[0]} is missing, and it has no index of shards.")
 
 
-def _open_files(folder: Path) -> Readers:
+def open_files(folder: Path) -> Readers:
     readers: dict[str, Any] = {}
     for file in _weight_files(folder):
         if not file.exists():
@@ -97,13 +97,12 @@ def _open_files(folder: Path) -> Readers:
     return readers
 
 
-def open_weights(folder: Path, prefix: str, needed: Iterable[list[str]], blocks: str, depth: int) -> Reader:
-    return _reader(_open_files(folder), prefix, needed, blocks, depth)
+def checked_reader(
+    files: Readers, prefix: str, needed: Iterable[list[str]], blocks: str, depth: int
+) -> Reader:
+    """A reader of the tensors in `files`, which must hold every parameter and no layer beyond `depth`.
 
-
-def _reader(files: Readers, prefix: str, needed: Iterable[list[str]], blocks: str, depth: int) -> Reader:
-    """`needed` has each parameter's names, as a tied one is stored under any of them. Read it by the first.
-
+    `needed` lists each parameter's names, as a tied one is stored under any of them; read it by the first.
     The files of a base model, such as OpenAI's, have names without `prefix`.
     """
     stored = {key.removeprefix(prefix): read for key, read in files.items()}
@@ -118,13 +117,13 @@ def _reader(files: Readers, prefix: str, needed: Iterable[list[str]], blocks: st
 
 
 def weight_reader(folder: Path, model: Any) -> Reader:
-    """Reads the parameters of a `TransformersLM` by its names for them, after checking that all are there."""
+    """A reader of a `TransformersLM`'s parameters by its own names. It checks that all are there."""
     aliases: dict[torch.Tensor, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(param, []).append(name)
     prefix = f"{model.wrapped.base_model_prefix}."
-    files = in_model_layout(model.wrapped, _open_files(folder))
-    read = _reader(files, prefix, aliases.values(), model.spec.anatomy.blocks, model.spec.depth)
+    files = in_model_layout(model.wrapped, open_files(folder))
+    read = checked_reader(files, prefix, aliases.values(), model.spec.anatomy.blocks, model.spec.depth)
     for name, value in model.stored_buffers().items():
         with contextlib.suppress(KeyError):  # it need not be stored
             if not torch.allclose(read(name).double(), value.double(), rtol=1e-2):

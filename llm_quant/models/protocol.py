@@ -24,7 +24,7 @@ Weights = dict[str, torch.Tensor]
 
 
 def read_dtypes(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Each component's, which defaults to the argument `dtype`, and that to fp32."""
+    """Each component's dtype. It defaults to the argument `dtype`, and that to fp32."""
     default = parse_dtype(arguments.get("dtype") or torch.float32, "model.dtype")
     return {key: parse_dtype(arguments.get(key) or default, f"model.{key}") for key in COMPONENT_DTYPES}
 
@@ -54,7 +54,7 @@ class Footprint(NamedTuple):
 
 
 class Spec(abc.ABC):
-    """Each family's is a frozen dataclass, which has these as fields or as properties."""
+    """A model's checked arguments. Each family's is a frozen dataclass, which has these attributes."""
 
     family: str  # its name in a run's identity
     vocab_size: int
@@ -76,7 +76,7 @@ class Spec(abc.ABC):
     skips_layers: bool = False  # a step may leave some parameters without a gradient
 
     takes_mup: ClassVar[bool] = False
-    cuts_itself: ClassVar[bool] = False  # for tensor parallelism, as its layers are built
+    cuts_itself: ClassVar[bool] = False  # its layers shard themselves for tensor parallelism, when built
     comes_with_tokenizer: ClassVar[bool] = False
     # The arguments that starting weights must agree in.
     fixed_by_weights: ClassVar[tuple[str, ...]] = ("hidden_size", "depth", "num_heads", "mlp_size")
@@ -87,19 +87,20 @@ class Spec(abc.ABC):
 
     @abc.abstractmethod
     def to_arguments(self) -> dict[str, Any]:
-        """Fit for JSON. `stored.read_spec` reads it back."""
+        """The arguments as JSON values, which `stored.read_spec` reads back."""
 
     @abc.abstractmethod
     def inherited_arguments(self) -> dict[str, Any]:
-        """Those that a model takes over with these weights, unless its config sets them."""
+        """The arguments that a model takes over with these weights, unless its config sets them."""
 
     @abc.abstractmethod
     def untied(self) -> "Spec":
-        """With a head that is not the embedding."""
+        """The same spec, with a head that is not tied to the embedding."""
 
-    @abc.abstractmethod
     def skeleton(self) -> "Model":
         """The whole model, with its parameters on the meta device."""
+        with torch.device("meta"):
+            return model_of(self)
 
     @property
     def dtypes(self) -> set[torch.dtype]:
@@ -107,7 +108,7 @@ class Spec(abc.ABC):
 
     @property
     def kv_heads(self) -> int:
-        """Those that tensor parallelism shares out."""
+        """The number of key and value heads, which tensor parallelism divides among the ranks."""
         return self.num_heads
 
     def dtype_names(self) -> dict[str, str]:
@@ -128,7 +129,7 @@ class Spec(abc.ABC):
         return self.skeleton()
 
     def first_weights(self, built: Any, seed: int) -> WeightSource:
-        """They depend on neither the precision nor the layout."""
+        """The source of a new run's weights, which depend on neither the precision nor the layout."""
         return functools.partial(built.initial_value, seed=seed)
 
     def criterion(self) -> Callable | None:
@@ -136,7 +137,7 @@ class Spec(abc.ABC):
         return None
 
     def refusal(self, features: Collection[Feature]) -> str | None:
-        """Why it cannot run with these, and what can; None if it can."""
+        """Why the model cannot run with these features, and which can; None if it can."""
         return None
 
     def why_not_compiled(self, device_type: str) -> str | None:
@@ -151,12 +152,12 @@ class Spec(abc.ABC):
         return
 
     def notices(self, start: "Spec | None") -> list[str]:
-        """What its user should know. `start` is the spec of the weights that the run starts from."""
+        """Notices for the model's user. `start` is the spec of the weights that the run starts from."""
         return []
 
 
 class Model(nn.Module, abc.ABC):
-    """`model(input_ids)` gives logits, and `model(input_ids, labels, loss_scale)` the mean loss."""
+    """A language model. `model(input_ids)` gives logits, and `model(input_ids, labels)` the mean loss."""
 
     spec: Any
     embed: Any  # all that comes before the blocks
@@ -166,7 +167,7 @@ class Model(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-        """In fp32."""
+        """A parameter's initial value, in fp32."""
 
     @abc.abstractmethod
     def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
@@ -188,3 +189,9 @@ class Model(nn.Module, abc.ABC):
         names = self.named_parameters(remove_duplicate=False)
         same = [name for name, param in names if param is self.head.weight]
         return same[-1], same[0]
+
+
+@functools.singledispatch
+def model_of(spec: Spec) -> Model:
+    """Construct the model that a spec describes. Each family registers its own, beside its model."""
+    raise NotImplementedError(f"No model is registered for {type(spec).__name__}.")

@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True)
 class Region:
-    """A box cut from a tensor, perhaps stored transposed, and of that, flattened, a range."""
+    """A range of values within a flattened box of a tensor. The box may be stored transposed."""
 
     shape: tuple[int, ...]
     box: tuple[tuple[int, int], ...]

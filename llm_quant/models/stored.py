@@ -8,7 +8,7 @@ from llm_quant.errors import InputError
 from llm_quant.models import folders
 from llm_quant.models.choose import is_transformers
 from llm_quant.models.folders import Reader
-from llm_quant.models.gpt import convert, llama
+from llm_quant.models.gpt import convert, families
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.protocol import Spec
 from llm_quant.models.transformers.spec import TransformersSpec
@@ -25,7 +25,7 @@ def read_spec(arguments: dict[str, Any]) -> Spec:
 
 
 def check_family(source: str, spec: Spec, model_type: Any) -> None:
-    """That a config's `model.type` can start from weights of this spec."""
+    """Refuse a `model.type` that cannot start from weights of this spec."""
     if isinstance(spec, TransformersSpec) and not is_transformers(model_type):
         raise InputError(f'{source} is a transformers model. Set model = dict(type="TransformersLM").')
     if isinstance(spec, GPTSpec) and is_transformers(model_type):
@@ -33,9 +33,12 @@ def check_family(source: str, spec: Spec, model_type: Any) -> None:
 
 
 def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tuple[Spec, Reader, int]:
-    """With the window to score it in. For no particular `model.type`, a GPT-2 or GPT-NeoX becomes ours."""
+    """A transformers model's spec, a reader of its weights, and the window to score it in.
+
+    Without a `model.type`, a GPT-2 or GPT-NeoX becomes a `QuantGPT`.
+    """
     ours = None
-    is_left_as_it_is = model_type is None and config.get("model_type") in tuple(llama.ARCHITECTURES)
+    is_left_as_it_is = model_type is None and families.is_llama(config.get("model_type"))
     try:
         if not is_transformers(model_type) and not is_left_as_it_is:
             ours = convert.spec_from_transformers(config)
@@ -51,8 +54,8 @@ def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tup
 
 
 def _converting(path: Path, spec: GPTSpec) -> Reader:
-    theirs = functools.partial(convert.transformers_names, spec=spec)
-    needed = ([each] for name in spec.shapes() for each in theirs(name))
-    prefix = "model." if llama.is_like_llama(spec) else "transformer."
-    read = folders.open_weights(path, prefix, needed, theirs("blocks.")[0].rstrip("."), spec.depth)
+    family = convert.family_of(spec)
+    needed = ([each] for name in spec.shapes() for each in family.names_of(name))
+    blocks = family.names_of("blocks.")[0].rstrip(".")
+    read = folders.checked_reader(folders.open_files(path), f"{family.body}.", needed, blocks, spec.depth)
     return functools.partial(convert.weight_from_transformers, read=read, spec=spec)

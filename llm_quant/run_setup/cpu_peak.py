@@ -44,7 +44,7 @@ def cpu_name() -> str:
 
 
 def measure_peak_tflops(precision: str, threads: int, seconds: float = 0.1) -> float | None:
-    """The fastest of many short matmuls, just now. None for a precision that this CPU lacks."""
+    """The rate of the fastest of many short matmuls. None for a precision that this CPU lacks."""
     dtype = _DTYPES.get(precision)
     if dtype is None or not is_native(dtype, "cpu"):
         return None
@@ -79,7 +79,7 @@ def _fastest_rate(dtype: torch.dtype, threads: int, seconds: float) -> float:
 
 @functools.cache
 def best_peak_tflops(precision: str, threads: int) -> float | None:
-    """Load can only lower a measurement, so the best that this machine has ever given counts."""
+    """The best rate that this machine has ever given, since load can only lower a measurement."""
     if (rate := measure_peak_tflops(precision, threads)) is None:
         return None
     key = repr((socket.gethostname(), cpu_name(), torch.__version__, precision, threads))

@@ -28,7 +28,7 @@ _TO_GO_ON = "The same command continues from the last checkpoint."
 
 
 class Watchdog:
-    """A thread, since the other ranks are by then stuck in a collective that the failed one never joins."""
+    """Ends this rank when any fails. It uses threads, as the main one is by then stuck in a collective."""
 
     def __init__(self, world: World, timeout: float, report: Callable[[str], None], is_voice: bool) -> None:
         self.abort: Callable[[BaseException], None] = lambda error: None
@@ -60,7 +60,7 @@ class Watchdog:
             raise RunError(shortage) from None
 
     def is_shared(self, error: Exception, step: int) -> bool:
-        """Says whether all ranks have failed at the same line, so that they can still save together."""
+        """Whether all ranks have failed at the same line, so that they can still save together."""
         if self._world.size == 1:
             return True
         lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
@@ -96,7 +96,7 @@ class Watchdog:
         return 1, f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
 
     def _explain_shortage(self, who: str, error: BaseException) -> str | None:
-        """None if the error is not for lack of disk space or memory."""
+        """A message for an error from lack of disk space or memory; None for any other."""
         if isinstance(error, OSError) and (reason := errors.lack_of_room(error)):
             return f"{who} could not write {error.filename or 'a file'}: {reason}. Make room. {_TO_GO_ON}"
         if not errors.is_out_of_memory(error):
@@ -106,7 +106,7 @@ class Watchdog:
         return f"{who} {errors.OUT_OF_MEMORY}. ({first_line(error)})\n{advice}"
 
     def _watch_next_rank(self, wait_for_farewell: Callable[[timedelta], Any]) -> None:
-        """A killed rank's sockets close. NCCL may not notice until its timeout, which aborts the process."""
+        """End the run if the next rank's socket closes. NCCL may not notice a kill until its timeout."""
         try:
             wait_for_farewell(_FOR_EVER)
         except RuntimeError:
@@ -118,7 +118,7 @@ class Watchdog:
                 self._end((1, f"{lost} {_TO_GO_ON}"))
 
     def _speak_for_rank_0(self) -> None:
-        """Under torchrun the store outlives rank 0, and the others would wait there for its report."""
+        """Report in place of a lost rank 0. Under torchrun its store lives on, and the others would wait."""
         with contextlib.suppress(RuntimeError):
             if not self._world.store.check(["reported"]):
                 self._is_voice = True
@@ -133,7 +133,7 @@ class Watchdog:
                 self._end((1, f"Rank {self._world.rank} lost rank 0, which was killed or cut off."))
 
     def _end(self, failure: tuple[int, str]) -> NoReturn:
-        """Of all ranks' failures, the first to be posted is the cause."""
+        """Post a failure and exit. The first that any rank has posted is reported as the cause."""
         self._ending.acquire()
         deadline = threading.Timer(_CLOSING_SECONDS, self._exit, failure)  # the store itself may be silent
         deadline.start()

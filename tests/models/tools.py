@@ -2,6 +2,7 @@ import torch
 
 from llm_quant.models import QuantGPT
 from llm_quant.models.gpt import convert
+from llm_quant.models.gpt.families import HEAD
 
 TINY = dict(vocab_size=50, max_position_embeddings=12, hidden_size=16, num_heads=2, depth=2)
 NO_DROPOUT = dict(dropout=0.0, embedding_dropout=0.0, attention_dropout=0.0)
@@ -26,22 +27,18 @@ def randomized(model):
 
 def name_in(theirs, name, spec):
     """As in their files, but for GPT-NeoX's head, which transformers 5 renames as it loads."""
-    is_renamed = name == convert.HEAD and hasattr(theirs, "lm_head")
-    return "lm_head.weight" if is_renamed else convert.transformers_name(name, spec)
+    is_renamed = name == HEAD and hasattr(theirs, "lm_head")
+    return "lm_head.weight" if is_renamed else convert.family_of(spec).names_of(name)[0]
 
 
 def in_transformers(model):
     import transformers
 
     spec = model.spec
-    config = transformers.AutoConfig.for_model(**convert.spec_to_transformers(spec))
-    theirs = transformers.AutoModelForCausalLM.from_config(config)
-    theirs.load_state_dict(
-        {
-            name_in(theirs, name, spec): convert.weight_to_transformers(name, value, spec)
-            for name, value in model.state_dict().items()
-        }
-    )
+    config, weights = convert.to_transformers(spec, model.state_dict())
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    weights[name_in(theirs, HEAD, spec)] = weights.pop(convert.family_of(spec).head)
+    theirs.load_state_dict(weights)
     return theirs.eval()
 
 

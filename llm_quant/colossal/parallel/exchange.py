@@ -1,4 +1,4 @@
-"""Means and gathers over ranks, in few bits.
+"""All-reduce, reduce-scatter and all-gather in few bits.
 
 A ring would round each partial sum again, once for every rank. So each rank takes one slice, and gets every
 rank's codes for it directly:
@@ -28,7 +28,7 @@ Transfer = Iterator[list[Any]]  # yields the work of each collective that it sta
 
 
 class Exchange:
-    """Every rank of a group makes the same calls in the same order, and so starts its collectives alike."""
+    """Runs quantized collectives. Every rank of a group must make the same calls in the same order."""
 
     def __init__(self, communication: Communication) -> None:
         self.communication = communication
@@ -41,11 +41,11 @@ class Exchange:
         self.restart_step()
 
     def restart_step(self) -> None:
-        """The next exchanges round with the noise of the step's first ones."""
+        """Have the next collectives round with the same noise as the step's first ones."""
         self._uses.clear()
 
     def start(self, transfer: Transfer) -> None:
-        """The earlier ones each go one stage further, so that all overlap with the backward pass."""
+        """Start a transfer, and advance each earlier one, so that all overlap with the backward pass."""
         earlier, self._under_way = self._under_way, []
         first = next(transfer)
         self._advance(earlier)
@@ -64,7 +64,7 @@ class Exchange:
                 self._under_way.append((transfer, following))
 
     def all_reduce(self, grads: Gradients, group: Group, then: Callable[[], Any] | None = None) -> Transfer:
-        """Overwrites each with the ranks' mean, the same on all to the last bit."""
+        """Overwrite each gradient with the ranks' mean, which is the same on all to the last bit."""
         codec, ranks, rank = self._gradient_codec, dist.get_world_size(group), dist.get_rank(group)
         keys, tensors = self.keys(grads), list(grads.values())
         sent = codec.encode(codec.to_rows(tensors, ranks), self.dither(codec, keys, tensors, rank, ranks))
@@ -86,7 +86,7 @@ class Exchange:
     def reduce_scatter(
         self, grads: Gradients, group: Group, keep: Callable[[list[torch.Tensor]], Any]
     ) -> Transfer:
-        """`keep` gets this rank's equal, flat part of each mean, as ZeRO cuts it."""
+        """Average the gradients, and give `keep` this rank's flat shard of each, as ZeRO divides them."""
         codec, ranks = self._gradient_codec, dist.get_world_size(group)
         parts = [padded(grad.reshape(-1), ranks).view(ranks, -1) for grad in grads.values()]
         sizes, dtype = [each.shape[1] for each in parts], parts[0].dtype
@@ -109,14 +109,14 @@ class Exchange:
         return self.communication.gradients
 
     def keys(self, names: Any) -> list[str]:
-        """For the noise of this one use of each."""
+        """A key for each name's rounding noise, which differs with every use of that name in a step."""
         self._uses.update(iter(names))
         return [f"{name}/{self._uses[name]}" for name in names]
 
     def dither(
         self, codec: Codec, keys: list[str], tensors: Sequence[torch.Tensor], sender: Any, multiple: int = 1
     ) -> Dither | None:
-        """For `codec.to_rows(tensors, multiple)`."""
+        """The rounding noise for `codec.to_rows(tensors, multiple)`; None if it rounds to nearest."""
         if not codec.is_stochastic:
             return None
         device, prefix = tensors[0].device, f"{self.steps}/{sender}"
@@ -127,7 +127,7 @@ class Exchange:
 
 
 def gather_rounded(codec: Codec, own: Sequence[torch.Tensor], group: Group) -> list[torch.Tensor]:
-    """Each flat tensor, with a row for every rank. The rank's own is rounded too, so that all agree."""
+    """All-gather flat tensors into a row for each rank. Its own is rounded too, so that all agree."""
     ranks, sent = dist.get_world_size(group), codec.encode(codec.to_rows(own))
     received = sent.new_empty(ranks * len(sent), codec.row_bytes)
     for work in start_all_gather(received, sent, group):
@@ -137,7 +137,7 @@ def gather_rounded(codec: Codec, own: Sequence[torch.Tensor], group: Group) -> l
 
 
 def in_buckets(tensors: dict[Any, torch.Tensor], size: int) -> Iterator[dict[Any, torch.Tensor]]:
-    """Each has one dtype, and ends once it has `size` values."""
+    """Group the tensors into buckets of one dtype, each of which ends once it has `size` values."""
     for dtype in dict.fromkeys(each.dtype for each in tensors.values()):
         bucket, filled = {}, 0
         for key, tensor in tensors.items():

@@ -24,7 +24,7 @@ from llm_quant.precision.optim.sums import sum_dtype
 
 
 class FullPartition(Partition):
-    """Outside a block's forward and backward pass, only this rank's part of it exists."""
+    """ZeRO 3: outside a block's forward and backward pass, only this rank's shard of it exists."""
 
     def __init__(self, shards: list[Shard], exchange: Exchange, model: ModelWrapper) -> None:
         by_param, units = {shard.param: shard for shard in shards}, fsdp.units(model)
@@ -55,7 +55,7 @@ class FullPartition(Partition):
             shard.values.grad = None if grad is None else grad.view_as(shard.values)
 
     def _reduce_rounded(self, unit: Any, name: str, grad: torch.Tensor, own: torch.Tensor | None) -> None:
-        """On a GPU, FSDP calls this on a stream of its own, beside the backward pass."""
+        """Reduce a unit's gradient in few bits. On a GPU, FSDP calls this on a stream of its own."""
         exchange, group = self.exchange, unit.process_group
         if own is None:
             exchange.start(exchange.all_reduce({name: grad}, group))
@@ -98,7 +98,7 @@ class _VectorsApart:
 
     @classmethod
     def of(cls, flat: Any, group: dist.ProcessGroup, codec: Codec) -> "_VectorsApart | None":
-        """None if the unit has no matrix."""
+        """The gatherer for a unit's flat parameter; None if the unit has no matrix."""
         spans = list(fsdp.spans(flat))
         if all(len(shape) <= 1 for shape, _ in spans):
             return None

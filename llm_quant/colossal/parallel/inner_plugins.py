@@ -90,7 +90,7 @@ def _can_overlap() -> bool:
 
 
 def check(inner: Plugin | None) -> None:
-    """Every argument of the inner plugin takes effect, or is refused here."""
+    """Refuse an inner plugin, or an argument of it, that would not take effect."""
     if inner is None:
         return
     if not isinstance(inner, INNER_PLUGINS):
@@ -117,7 +117,7 @@ def check(inner: Plugin | None) -> None:
 
 
 def usable(inner: Plugin | None, communication: Communication) -> Communication:
-    """What the inner plugin never sends is refused."""
+    """The part of `communication` in effect. What the inner plugin never sends is refused."""
     if communication and is_alone():
         logger.warning("communication is not used: there is only one rank.")
         return Communication()
@@ -139,7 +139,7 @@ def usable(inner: Plugin | None, communication: Communication) -> Communication:
 
 
 def loss_scale(inner: Plugin | None, given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, and the arguments for the loss scale that the inner plugin was given."""
+    """The arguments of `LossScaler`: those `given`, and those that the inner plugin was given."""
     changed = {} if inner is None else changed_arguments(inner)
     theirs = {key: changed[key] for key in _LOSS_SCALE if key in changed}
     for key, value in theirs.items():

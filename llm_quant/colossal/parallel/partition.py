@@ -19,7 +19,7 @@ _BUCKET = 12 * 2**20  # values, as ZeRO's
 
 
 class Partition:
-    """The plain case: the optimizer updates the model's parameters themselves.
+    """A rank's shards and their gradients. In this base class, the shards are the parameters themselves.
 
     A step's gradient is a sum of rounds. In a round, each rank sums the passes that it runs under `no_sync`
     and the one after them, and the ranks then average that. Either sum may be long, so each is kept apart.
@@ -30,7 +30,7 @@ class Partition:
     def __init__(
         self, shards: list[Shard], exchange: Exchange, averaged_in: list[torch.Tensor] | None = None
     ) -> None:
-        """`averaged_in` are the tensors whose `.grad` gets the ranks' mean, if not the shards' values."""
+        # `averaged_in` are the tensors whose `.grad` gets the ranks' mean, if not the shards' values.
         self.shards, self.exchange = shards, exchange
         self.tied: list[nn.Parameter] = []  # of which a pipeline's first and last stage each have a copy
         self._passes = GradientSum(shard.param for shard in shards)
@@ -70,7 +70,7 @@ class Partition:
             self._in_no_sync = was_inside
 
     def end_pipeline_round(self, model: HybridParallelModule) -> None:
-        """A pipeline runs all its passes under `no_sync`."""
+        """Average the gradients after a pipeline's passes, which all run under `no_sync`."""
         self._passes.finish()
         model.sync_shared_params()
         self._average(model.dp_group)
@@ -101,7 +101,7 @@ class Partition:
         """Bring the shards up to date with what has been written to the model's weights."""
 
     def show_exact_weights(self, is_wanted: bool) -> bool:
-        """Whether the model has them, where they travel rounded. Returns what held before."""
+        """Give the model exact weights in place of those gathered rounded. Returns the earlier setting."""
         return is_wanted
 
     @contextlib.contextmanager
@@ -111,7 +111,7 @@ class Partition:
         self.show_exact_weights(were_exact)
 
     def other_bytes(self) -> int:
-        """Beside the shards, their gradients and their state: such as the fp32 sums since `zero_grad`."""
+        """Bytes held beside the shards, gradients and state, such as the fp32 sums since `zero_grad`."""
         return self._passes.most_bytes + self._rounds.most_bytes
 
     def zero_grad(self) -> None:

@@ -66,7 +66,7 @@ class VocabHead(Head):
 
 
 class HeadNorm(RMSNorm):
-    """All heads share its gain, and each rank has the gradient of only some."""
+    """The norm of queries or keys. All heads share its gain, so its gradient is summed over the ranks."""
 
     group: dist.ProcessGroup
 
@@ -122,7 +122,7 @@ def _stage_forward(
 
 
 class QuantGPTPolicy(Policy):
-    """Cuts the parameters down in place, and fills only what this rank keeps."""
+    """Shards the parameters in place, and fills only what this rank keeps."""
 
     def __init__(self, shards: dict[nn.Parameter, Shard], source: WeightSource | None) -> None:
         super().__init__()

@@ -47,7 +47,7 @@ def whole_shards(model: nn.Module) -> dict[nn.Parameter, Shard]:
 
 
 def assign_owners(shards: list[Shard]) -> None:
-    """The lowest rank that holds a region owns it. All ranks must call this."""
+    """Make the lowest rank that holds a region its owner. All ranks must call this."""
     held = gather({(shard.name, shard.region) for shard in shards})
     taken = set().union(*held[: dist.get_rank() if dist.is_initialized() else 0])
     for shard in shards:

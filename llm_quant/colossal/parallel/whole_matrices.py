@@ -1,4 +1,4 @@
-"""For an optimizer that needs whole matrices, where ZeRO gives each rank a flat part of each.
+"""Whole matrices for an optimizer that needs them, where ZeRO gives each rank a flat shard of each.
 
 The ranks share the matrices out. Each collects the parts of its own, works on them, and sends the parts back.
 """
@@ -16,7 +16,7 @@ _Parts = dict[torch.Tensor, torch.Tensor]  # flat and in bf16, by the shard's va
 
 
 class WholeMatrices:
-    """Every rank of `group` creates and calls it, even one whose parts are empty."""
+    """Runs a function on whole matrices. Every rank of `group` takes part, even with empty shards."""
 
     def __init__(self, shards: list[Shard], group: dist.ProcessGroup | None) -> None:
         self._group, self._rank, ranks = group, dist.get_rank(group), dist.get_world_size(group)
@@ -32,7 +32,7 @@ class WholeMatrices:
         self._device = shards[0].values.device
 
     def __call__(self, function: Callable[[_Parts], None], parts: _Parts) -> _Parts:
-        """`function` changes whole matrices in place. One that is not among `parts` counts as zeros."""
+        """This rank's shards after `function` has changed the matrices in place. A missing one is zeros."""
         shards = [shard for own in self._by_rank for shard in own]
         held = [sum(shard.region.size for shard in own) for own in self._by_rank]
         collected = [sum(sizes) for sizes in self._sizes]

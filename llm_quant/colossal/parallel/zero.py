@@ -17,7 +17,7 @@ from logging_hooks.timeline import WAITING, phase
 
 
 class ZeroPartition(Partition):
-    """Each rank of `group` updates an equal, flat part of every parameter.
+    """ZeRO 1 or 2: each rank of `group` updates an equal, flat shard of every parameter.
 
     Where weights travel rounded, the model's matrices are rounded on every rank, and each rank keeps an
     exact copy of its own parts beside them.

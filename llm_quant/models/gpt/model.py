@@ -15,7 +15,7 @@ from llm_quant.models.gpt import convert
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
-from llm_quant.models.protocol import Model, Weights
+from llm_quant.models.protocol import Model, Weights, model_of
 from llm_quant.precision.activations.mode import bears_rounding, recomputed
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.attention import causal_attention
@@ -36,12 +36,12 @@ def rotation_table(spec: GPTSpec, length: int, device: torch.device) -> torch.Te
 
 
 def rotate(x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """`x` is (batch, heads, positions, head size). As in GPT-NeoX, its first `pairs` pair with the next."""
+    """Apply rotary positions to `x`, which is (batch, heads, positions, head size), as GPT-NeoX does."""
     cos, sin, pairs = table[0], table[1], table.shape[-1]
     first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
     first, second = first.float(), second.float()
-    turned = (first * cos - second * sin, second * cos + first * sin)
-    return torch.cat([*(half.to(x.dtype) for half in turned), rest], -1)
+    rotated = (first * cos - second * sin, second * cos + first * sin)
+    return torch.cat([*(half.to(x.dtype) for half in rotated), rest], -1)
 
 
 class Embed(nn.Module):
@@ -220,3 +220,6 @@ class QuantGPT(Model):
 
     def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
         return convert.to_transformers(self.spec, weights)
+
+
+model_of.register(GPTSpec, lambda spec: QuantGPT(**spec.arguments))

@@ -10,7 +10,7 @@ from llm_quant.models.gpt.spec import MUP_RULES, GPTSpec
 
 @dataclass(frozen=True)
 class Scaling:
-    """Factors on the standard parametrization."""
+    """The factors by which μP departs from the standard parametrization."""
 
     width: float = 1.0  # over the base width
     init: float = 1.0  # on the standard deviation of the blocks' matrices

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from llm_quant import values
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models import limits
-from llm_quant.models.protocol import Footprint, Model, Spec, read_dtypes
+from llm_quant.models.protocol import Footprint, Spec, read_dtypes
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 ACTIVATIONS: dict[str, Activation] = {
@@ -45,7 +45,7 @@ _CHECKS: dict[Any, values.Check] = {
 
 @dataclass(frozen=True)
 class GPTSpec(Spec):
-    """titans' arguments and defaults, and a dtype per component, which defaults to `dtype` and so to fp32.
+    """The arguments of a `QuantGPT`: titans' with their defaults, and a dtype per component.
 
     The rest are GPT-NeoX's and Llama's options (docs/configs.md), and μP (docs/mup.md).
     """
@@ -159,7 +159,7 @@ class GPTSpec(Spec):
             raise values.refuse(f"model.{key}", getattr(self, key), expected)
 
     def to_arguments(self) -> dict[str, Any]:
-        """A function of the user's own is only named."""
+        """The arguments as JSON values. An activation function of the user's own is only named."""
         # Without unused extensions, so that runs from before an extension existed still count as the same.
         arguments = {key: value for key, value in self.arguments.items() if key not in EXTENSIONS}
         arguments.update(self.extensions | self.dtype_names())
@@ -173,22 +173,20 @@ class GPTSpec(Spec):
         return {key: getattr(self, key) for key in EXTENSIONS if getattr(self, key) != getattr(GPTSpec, key)}
 
     @property
+    def is_like_llama(self) -> bool:
+        return bool(self.extensions.keys() & LLAMA_ARGUMENTS)
+
+    @property
     def arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(GPTSpec)}
 
     def inherited_arguments(self) -> dict[str, Any]:
         keys = ("activation", "layernorm_epsilon", "apply_post_layernorm", *NEOX_ARGUMENTS, *MUP_ARGUMENTS)
-        llamas = (*LLAMA_ARGUMENTS, "bias", "mlp_ratio") if self.extensions.keys() & LLAMA_ARGUMENTS else ()
+        llamas = (*LLAMA_ARGUMENTS, "bias", "mlp_ratio") if self.is_like_llama else ()
         return {key: getattr(self, key) for key in (*keys, *llamas)}
 
     def untied(self) -> "GPTSpec":
         return replace(self, tie_embeddings=False)
-
-    def skeleton(self) -> Model:
-        from llm_quant.models.gpt.model import QuantGPT  # which imports this module
-
-        with torch.device("meta"):
-            return QuantGPT(**self.arguments)
 
     @property
     def footprint(self) -> Footprint:
@@ -219,7 +217,7 @@ class GPTSpec(Spec):
 
     @property
     def dense_has_bias(self) -> bool:
-        """In titans' GPT, attention's output always has one."""
+        """Whether attention's output layer has a bias. In titans' GPT it always does."""
         return self.bias or self.norm == "layer"
 
     @property
@@ -237,7 +235,7 @@ class GPTSpec(Spec):
 
     @property
     def params(self) -> int:
-        """With what is only looked up: learned positions, and an embedding that is not also the head."""
+        """The number of parameters, with those that are only looked up: positions and an untied embedding."""
         positions = 0 if self.rotary_pct else self.max_position_embeddings
         rows = positions if self.tie_embeddings else positions + self.vocab_size
         return self.multiplied_params + rows * self.hidden_size

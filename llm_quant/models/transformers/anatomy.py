@@ -22,7 +22,7 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 class _MarkingEmpty(TorchFunctionMode):
-    """New memory starts with a NaN until something fills it. Only one, so that the rest is never touched."""
+    """Marks new memory with a NaN until something fills it. Only one, so that the rest is never touched."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -93,7 +93,7 @@ class Anatomy:
 
 @functools.cache
 def examine(written: str, attention: str | None) -> Anatomy:
-    """`written` are the settings as JSON."""
+    """Construct the model whose settings are `written` as JSON, run it once, and describe it."""
     settings = json.loads(written)
     try:
         model, order = construct(settings, attention)
@@ -132,7 +132,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _check_is_causal(model: Any) -> None:
-    """transformers lists some models as causal that see the tokens they predict, unless told otherwise."""
+    """Refuse a model that sees the tokens it predicts. transformers lists some of those as causal."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
     name = type(model).__name__
@@ -156,7 +156,7 @@ def _multiplied(model: Any, head: nn.Linear) -> int:
 
 
 class _OneRowOfEachMatrix(TorchFunctionMode):
-    """For weights that are all one zero: their products keep their shapes, and never need the memory."""
+    """Multiplies by one row of each all-zero weight, so that shapes hold and no weight needs memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear:

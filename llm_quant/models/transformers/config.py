@@ -12,7 +12,7 @@ from llm_quant.compat.transformers_5 import is_transformers_5
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models import limits
 from llm_quant.models.folders import find_config, read_config
-from llm_quant.models.transformers.rotary import Settings, older_names, with_older_overrides, with_older_rope
+from llm_quant.models.rope_settings import Settings, older_names, with_older_overrides, with_older_rope
 from llm_quant.values import refuse
 
 # Our names, so that one sweep can scale either kind of model.
@@ -37,7 +37,7 @@ _LIMITS = {
 
 
 def read_settings(config: Any, overrides: Settings) -> Settings:
-    """`overrides` replace settings, and what transformers derives from those follows."""
+    """A model's checked settings. `overrides` replace some, and what transformers derives follows."""
     given = _as_dict(config) if is_transformers_5() else with_older_rope(_as_dict(config))
     kind = config_class(given)
     if isinstance(config, Mapping) and not given.keys() & _INCIDENTAL:  # written by hand, so checked
@@ -81,12 +81,12 @@ def _as_dict(config: Any) -> Settings:
 
 
 def _completed(kind: Any, settings: Settings) -> Settings:
-    """With what transformers derives. It gets a copy, since it fills in the dicts that it is given."""
+    """The settings with those that transformers derives. It gets a copy, as it writes into nested dicts."""
     return json.loads(kind(**copy.deepcopy(settings)).to_json_string())
 
 
 def config_class(settings: Settings) -> Any:
-    """Always one of transformers' own, or one that the user's program has registered with it."""
+    """The config class of a `model_type`: transformers' own, or one that the user has registered with it."""
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
 
     name = settings.get("model_type")
@@ -103,7 +103,7 @@ def config_class(settings: Settings) -> Any:
 
 
 def _checked(kind: Any, given: Settings, where: str, skipped: Iterable[str]) -> Settings:
-    """transformers would keep a misspelt key, and never read it."""
+    """The settings under transformers' names. An unknown key is refused, since it would never be read."""
     taken = _keys_of(kind)
     known = [*(kind.attribute_map.get(key, key) for key in taken), *_OF_EVERY_MODEL]
     checked = {}
@@ -130,7 +130,7 @@ def _keys_of(kind: Any) -> list[str]:
 
 
 def _reads_window_pattern(kind: Any) -> bool:
-    """As Gemma 3 does in transformers 5, where it is no declared setting."""
+    """Whether the class reads `sliding_window_pattern` undeclared, as Gemma 3's does in transformers 5."""
     try:
         return bool(kind(sliding_window_pattern=1).layer_types != kind().layer_types)
     except Exception:
@@ -138,7 +138,7 @@ def _reads_window_pattern(kind: Any) -> bool:
 
 
 def _check_numbers(kind: Any, settings: Settings) -> None:
-    """transformers takes any value, and fails later with a message that names none."""
+    """Refuse a number of the wrong type. transformers would fail later, and not name the setting."""
     sizes = {kind.attribute_map.get(key, key) for key in _SIZES}
     for key, parameter in inspect.signature(kind).parameters.items():
         if (value := settings.get(key)) is None:
@@ -150,7 +150,7 @@ def _check_numbers(kind: Any, settings: Settings) -> None:
 
 
 def _check_limits(settings: Settings, outer: str = "") -> None:
-    """Before transformers sees them, since it builds every layer and every expert one by one."""
+    """Refuse absurd sizes before transformers sees them, since it builds every layer and expert in turn."""
     sizes = {key: value for key, value in settings.items() if isinstance(value, int)}
     layers = max((value for key, value in sizes.items() if re.fullmatch(_LAYERS, str(key))), default=1)
     for names, most in {**_LIMITS, _EXPERTS: limits.MOST_EXPERTS // max(layers, 1)}.items():
@@ -163,7 +163,7 @@ def _check_limits(settings: Settings, outer: str = "") -> None:
 
 
 def _is_derived(kind: Any, settings: Settings, key: str) -> bool:
-    """As OPT's `word_embed_proj_dim` is where it is only the width again."""
+    """Whether a setting follows from the others, as OPT's `word_embed_proj_dim` does from the width."""
     parameter = inspect.signature(kind).parameters.get(key)
     if key == "model_type" or (parameter is not None and parameter.default is not None):
         return False

@@ -14,9 +14,9 @@ from llm_quant.compat.torch_private import share_contents
 from llm_quant.compat.transformers_5 import in_file_layout
 from llm_quant.errors import InputError
 from llm_quant.models.folders import find_weights, weight_reader
-from llm_quant.models.gpt.convert import our_layer_names
+from llm_quant.models.gpt.families import our_layer_names
 from llm_quant.models.head import Head, next_labels
-from llm_quant.models.protocol import Model, Weights, WeightSource
+from llm_quant.models.protocol import Model, Weights, WeightSource, model_of
 from llm_quant.models.transformers.anatomy import construct, dry_run, run
 from llm_quant.models.transformers.config import one_line
 from llm_quant.models.transformers.spec import TransformersSpec
@@ -27,8 +27,10 @@ from llm_quant.precision.layers.apply import weighted_modules
 
 
 class TransformersLM(Model):
-    """From `config` (a folder, a hub name, a config object or a dict) with transformers' own initialisation,
-    or from the folder or hub name `pretrained`, with its weights.
+    """A causal language model of transformers, with a dtype per component.
+
+    It is built from `config` (a folder, a hub name, a config object or a dict) with transformers' own
+    initialisation, or from the folder or hub name `pretrained`, with its weights.
 
     It also takes `dtype`, the four component dtypes, `checkpoint`, `attn_implementation`, and any setting of
     the config. Parameters keep transformers' names. Under `torch.device("meta")` they get no memory.
@@ -88,7 +90,7 @@ class TransformersLM(Model):
         return self.wrapped.get_submodule(self.spec.anatomy.head)
 
     def stored_buffers(self) -> dict[str, torch.Tensor]:
-        """What transformers saves beside the parameters."""
+        """The buffers that transformers saves beside the parameters."""
         saved = self.state_dict().keys()
         return {name: value for name, value in self.named_buffers() if name in saved}
 
@@ -96,7 +98,7 @@ class TransformersLM(Model):
         return self.spec.saved_config(), in_file_layout(self.wrapped, {**self.stored_buffers(), **weights})
 
     def layer_name(self, module_name: str) -> str:
-        """GPT-2's and GPT-NeoX's layers have the names of a `QuantGPT`. Others keep theirs inside a block."""
+        """A layer's name as in a `QuantGPT`. Inside a block, only GPT-2's and GPT-NeoX's are renamed."""
         anatomy = self.spec.anatomy
         known = {anatomy.head: "head", **our_layer_names(anatomy.config.model_type, anatomy.depth)}
         if module_name in known:
@@ -130,7 +132,7 @@ class TransformersLM(Model):
         return loss
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-        """transformers' own, in fp32. Each block, and each layer outside them, is drawn from its own seed."""
+        """transformers' initial value, in fp32. Each block, and each layer outside them, has its own seed."""
         if (name, seed) not in self._drawn:
             anatomy = self.spec.anatomy
             inside = name.removeprefix(f"{anatomy.blocks}.")
@@ -142,8 +144,11 @@ class TransformersLM(Model):
         return self._drawn.pop((name, seed))
 
 
+model_of.register(TransformersSpec, TransformersLM)
+
+
 def _set_dtypes(model: Any, spec: TransformersSpec) -> None:
-    """The residual stream has the decoder's dtype. Other components cast on the way in, and out."""
+    """Give each component its dtype and our layers. They cast to and from the decoder's dtype."""
     head = model.get_submodule(spec.anatomy.head)
     head.is_head = True
     done: set[nn.Parameter] = set()
@@ -191,7 +196,7 @@ def _looking_up_with_ours(kind: type) -> type[nn.Module]:
 
 @functools.cache
 def _check_runs_in_its_dtypes(stored: str) -> None:
-    """Some models keep masks or tables in a dtype of their own choosing, and multiply activations by them."""
+    """Refuse a model that fails in these dtypes, as those do that keep masks or tables in another."""
     spec = TransformersSpec.from_stored(json.loads(stored))
     model = construct(spec.config, spec.attn_implementation)[0]
     _set_dtypes(model, spec)

@@ -14,9 +14,10 @@ import torch
 
 from llm_quant import values
 from llm_quant.errors import InputError
-from llm_quant.models.protocol import Feature, Footprint, Model, Spec, read_dtypes
+from llm_quant.models.protocol import Feature, Footprint, Spec, read_dtypes
+from llm_quant.models.rope_settings import Settings
 from llm_quant.models.transformers.anatomy import Anatomy, examine
-from llm_quant.models.transformers.config import Settings, read_settings
+from llm_quant.models.transformers.config import read_settings
 from llm_quant.precision.formats.dtypes import is_native
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class TransformersSpec(Spec):
 
     @classmethod
     def from_arguments(cls, config: Any = None, dtype: Any = None, **arguments: Any) -> "TransformersSpec":
-        """Arguments that are not fields replace settings of `config`."""
+        """Build a spec. Arguments that are not among its fields replace settings of `config`."""
         own = {field.name: arguments.pop(field.name) for field in fields(cls) if field.name in arguments}
         own.update(read_dtypes({**own, "dtype": dtype}))
         return cls(read_settings(config, arguments), **own)
@@ -66,7 +67,7 @@ class TransformersSpec(Spec):
             raise InputError("This model's load-balancing loss is not supported. Unset output_router_logits.")
 
     def to_arguments(self) -> dict[str, Any]:
-        """With the sizes that reports show."""
+        """The arguments as JSON values, with the sizes that reports show."""
         sizes = {key: getattr(self, key) for key in ("hidden_size", "depth", "num_heads", "vocab_size")}
         return sizes | {field.name: getattr(self, field.name) for field in fields(self)} | self.dtype_names()
 
@@ -75,7 +76,7 @@ class TransformersSpec(Spec):
         return cls(**{field.name: stored[field.name] for field in fields(cls)} | read_dtypes(stored))
 
     def saved_config(self) -> Settings:
-        """As a config.json holds it."""
+        """The settings as a config.json holds them."""
         return {**self.config, "architectures": [self.anatomy.architecture]}
 
     def inherited_arguments(self) -> dict[str, Any]:
@@ -83,12 +84,6 @@ class TransformersSpec(Spec):
 
     def untied(self) -> "TransformersSpec":
         return replace(self, config={**self.config, "tie_word_embeddings": False})
-
-    def skeleton(self) -> Model:
-        from llm_quant.models.transformers.model import TransformersLM  # which imports this module
-
-        with torch.device("meta"):
-            return TransformersLM(self)
 
     def check_builds(self) -> None:
         self.skeleton()
@@ -135,7 +130,7 @@ class TransformersSpec(Spec):
         return examine(json.dumps(self.config), self.attn_implementation)
 
     def _setting(self, *names: str) -> Any:
-        """Each family has its own name for most things."""
+        """The first number that the config has under one of `names`, which differ between families."""
         found = (getattr(self.anatomy.config, name, None) for name in names)
         return next((value for value in found if isinstance(value, int | float)), None)
 
@@ -149,7 +144,7 @@ class TransformersSpec(Spec):
 
     @functools.cached_property
     def num_heads(self) -> int:
-        """0 for a model without attention."""
+        """The number of attention heads; 0 for a model without attention."""
         return self._setting("decoder_attention_heads", "num_attention_heads") or 0
 
     @property

@@ -9,12 +9,12 @@ _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """For building a model and its optimizer's state, which would leave holes in the heap."""
+    """Have glibc return large blocks, while building a model and its state would leave holes in the heap."""
     _set_allocator(device, {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**17})
 
 
 def keep_freed_memory(device: torch.device, is_sharded: bool = False) -> None:
-    """For training it: the kernel would have to clear the blocks handed back to it, at every step.
+    """Have glibc keep freed blocks while training, or the kernel would clear them again at every step.
 
     Blocks from 32 MiB up still go back under ZeRO, whose buffers would leave more holes than it saves.
     """

@@ -7,7 +7,7 @@ from llm_quant.run_setup.check.run import Setup
 
 
 def open_data(setup: Setup, rules: int = RULES) -> Corpus | Blend:
-    """By these `rules`, unless the config sets DATA_RULES."""
+    """Open the run's corpus or blend by these `rules`, unless the config sets DATA_RULES."""
     config = setup.config
     rules = config.data_rules or rules
 

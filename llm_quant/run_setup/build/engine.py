@@ -33,7 +33,7 @@ def launch_config(setup: Setup) -> dict[str, Any]:
 def build_engine(
     setup: Setup, world: World, checkpoint: Checkpoint | None, compiled: bool = False, entry: int = 0
 ) -> Engine:
-    """With the recipes of that `entry` of the config's `quantizations`."""
+    """Build the run's engine, with the recipes of that `entry` of the config's `quantizations`."""
     config, layout, spec = setup.config, setup.layout, setup.spec
     model = spec.build()
     stored = checkpoint or setup.start

@@ -30,7 +30,7 @@ def build_optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.opt
 
 
 def _divided(groups: list[Group], meant: set[nn.Parameter], changes: Group, rate: float) -> list[Group]:
-    """Each group is followed by one of its parameters that are meant. μP's factor on its rate stays."""
+    """Split the `meant` parameters off each group, into one with `changes`. μP's factor on a rate stays."""
     parts = []
     for group in groups:
         changed = {**group, **changes, "params": [param for param in group["params"] if param in meant]}

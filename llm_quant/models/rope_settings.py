@@ -19,7 +19,7 @@ _BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 def with_older_rope(config: Settings) -> Settings:
-    """For transformers 4, which would keep the dict and never read it, and for our own GPT-NeoX."""
+    """The config with `rope_parameters` spelt as keys, which transformers 4 and our own GPT read."""
     config = dict(config)
     given = config.pop("rope_parameters", None) or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
@@ -61,7 +61,7 @@ def older_names(kind: Any) -> dict[str, list[tuple[str | None, str]]]:
 
 
 def with_older_overrides(kind: Any, settings: Settings, overrides: Settings) -> Settings:
-    """transformers 5 reads such keys only for what `rope_parameters` leaves out. An override must win."""
+    """Write overrides of the older keys into `rope_parameters`, which would otherwise win over them."""
     by_type = {name: dict(each) for name, each in _by_layer_type(settings["rope_parameters"]).items()}
     for name, value in overrides.items():
         for layer_type, key in older_names(kind)[name]:
