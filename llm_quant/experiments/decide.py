@@ -16,7 +16,7 @@ Train = Callable[[Sequence[Candidate], Path], None]  # returns once all have fin
 
 
 def more_seeds(seeds: list[int], count: int) -> list[int]:
-    """These, and the next higher ones, to make `count`."""
+    """Extend `seeds` with the next higher numbers, until there are `count`."""
     later = itertools.count(max(seeds, default=0) + 1)
     return [*seeds, *itertools.islice(later, max(count - len(seeds), 0))]
 
@@ -30,7 +30,7 @@ def until_decided(
     is_open: Callable[[Result], bool] = lambda result: result.is_open,
     **judging: Any,
 ) -> Comparison:
-    """`candidates` has all the seeds that a variant may get, of which each starts with the `first`.
+    """Train each variant on the `first` seeds of `candidates`, and add one while its verdict is open.
 
     A round looks only at the runs of the rounds so far, so a resumed sweep retraces its decisions.
     """

@@ -43,8 +43,8 @@ _OFFSETS = sorted(
 
 
 def to_svgs(draw: Callable[[], Mapping[str, Figure | None]]) -> dict[str, str]:
-    """Each is a standalone SVG on a white ground."""
-    # Not the user's matplotlibrc: it could ask for a dark ground, or hand the names to TeX.
+    """Draw figures in our style, and return each as a standalone SVG with a white background."""
+    # Not the user's matplotlibrc: it could ask for a dark background, or hand the names to TeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw them
         return {name: _svg(figure) for name, figure in draw().items() if figure is not None}
@@ -58,12 +58,12 @@ def _svg(figure: Figure) -> str:
 
 
 def legend_text(name: str) -> str:
-    """Matplotlib leaves out a name that starts with an underscore."""
+    """Prefix a legend's entry, since Matplotlib leaves out one that starts with an underscore."""
     return f"\N{ZERO WIDTH SPACE}{name}"
 
 
 def gap_axis(axes: Axes, which: str, values: list[float], tolerance: float) -> str:
-    """Shades the tolerance, and goes logarithmic where one bad variant would flatten the rest."""
+    """Shade the tolerance, and use a log scale if one bad variant would flatten the rest. Return the unit."""
     axis: Any = getattr(axes, f"{which}axis")
     across = "v" if which == "x" else "h"
     getattr(axes, f"ax{across}span")(0, tolerance, color=BAND, zorder=0, label=f"tolerance, {tolerance:g}")
@@ -82,7 +82,7 @@ def gap_axis(axes: Axes, which: str, values: list[float], tolerance: float) -> s
 
 
 def add_heading(axes: Axes, title: str) -> None:
-    """A title, and under it a legend with each entry once."""
+    """Add a title, and under it a legend with each entry once."""
     handles, names = axes.get_legend_handles_labels()
     entries = dict(zip(names, handles, strict=True))
     axes.legend(
@@ -92,7 +92,7 @@ def add_heading(axes: Axes, title: str) -> None:
 
 
 def label_points(axes: Axes, points: list[tuple[float, float, str]]) -> int:
-    """Names them so that no name covers a point or another name, and returns how many found no place.
+    """Label points so that no label covers a point or another label. Return how many found no place.
 
     Earlier points get the better places. The figure must be at 72 dpi.
     """
@@ -100,9 +100,8 @@ def label_points(axes: Axes, points: list[tuple[float, float, str]]) -> int:
     taken = np.hstack([centres - 4, centres + 4])  # boxes: left, bottom, right, top
     frame, unnamed = axes.get_window_extent(), len(points)
     for (x, y, text), centre in zip(points[:MOST_NAMED], centres, strict=False):
-        size = np.array(
-            [0.58 * _LABEL_SIZE * len(text), _LABEL_HEIGHT - 0.5]
-        )  # an estimate: the viewer picks the font
+        # The size is an estimate, since the viewer picks the font.
+        size = np.array([0.58 * _LABEL_SIZE * len(text), _LABEL_HEIGHT - 0.5])
         for right, up in _OFFSETS:
             low = centre + np.array([right - size[0] * (right < 0), up - _LABEL_HEIGHT / 2])
             high = low + size

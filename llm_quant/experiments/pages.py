@@ -10,7 +10,7 @@ from llm_quant.errors import counted
 
 
 def render(template: str, **values: Any) -> str:
-    """`template` is a path in this package. All values are escaped."""
+    """Render the template at a path in this package. All values are escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -23,5 +23,5 @@ def render(template: str, **values: Any) -> str:
 
 
 def _as_image(svg: str) -> str:
-    """As an image, a plot keeps its ids and styles to itself."""
+    """Return an SVG's data URL. As an image, its ids and styles cannot clash with the page's."""
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.stock_hooks import BaseHook, SaveCheckpointHook, TensorboardHook
@@ -30,7 +29,7 @@ _FROM_METADATA = ("name", "params", "precision", "global_batch", "seq_length", "
 
 
 class _StopHook(BaseHook):
-    """Stopping saves a checkpoint, and leaves the learning rates as they are in the whole run."""
+    """Stops the run at a step. Unlike a lower MAX_STEPS, that keeps the whole run's learning rates."""
 
     def __init__(self, step: int) -> None:
         super().__init__(priority=0)
@@ -99,8 +98,11 @@ class Profile(Run):
         return super()._claim_folder(world, held)
 
     def measure(self, signals: StopSignals, advise: Callable[[], str] = str) -> dict[str, Any] | None:
-        """What profile.json holds; None on the other ranks."""
-        with contextlib.ExitStack() as self._scratch, mock.patch.dict(os.environ, WANDB_MODE="disabled"):
+        """Train, and write and return the content of profile.json. Ranks other than 0 return None."""
+        with contextlib.ExitStack() as self._scratch:
+            self._scratch.callback(os.environ.update, dict(os.environ))
+            self._scratch.callback(os.environ.clear)
+            os.environ["WANDB_MODE"] = "disabled"
             summary = self.train(signals, advise)
             if summary["steps"] < self._last:
                 raise RunError(f"The profile was stopped after {summary['steps']} of {self._last} steps.")
@@ -136,7 +138,7 @@ def _check_destination(path: Path) -> None:
 
 
 def _scratch_folder(destination: Path, held: contextlib.ExitStack) -> Path:
-    """Inside the destination, so that all hosts see it. An earlier profile's files go."""
+    """Delete an earlier profile, and make the run's folder in `destination`, where all hosts see it."""
     try:
         destination.mkdir(parents=True, exist_ok=True)
         for old in (destination / "profile.json", *destination.glob("trace-rank*.json")):

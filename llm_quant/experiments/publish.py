@@ -21,7 +21,7 @@ class Disabled(RunError):
 def wandb_run(
     name: str, summary: dict[str, Any], group: str | None = None, tags: Iterable[str] = (), **options: Any
 ) -> Iterator[wandb.Run]:
-    """W&B's own variables choose the project, the group and the name. With no server, it records offline."""
+    """Open a W&B run, offline if no server answers. W&B's own variables override project, group and name."""
     import_colossalai_quietly()  # the client brings it along
     from logging_hooks.sinks import wandb_client
     from logging_hooks.sinks.wandb_hook import DEFAULT_PROJECT

@@ -18,13 +18,14 @@ _IMPORT = r"\A(from [\w.]+ import \*|(.*\n){4}globals\(\).*)\n"  # either form o
 
 
 def config_text(base: Path, given: Sequence[str], tuned: Sequence[str], out: Path) -> str:
-    """What follows from the `given` overrides is written out too. From the `tuned` ones, nothing follows.
+    """Return the text of a config at `out`, which imports `base` and applies the overrides.
 
-    A file may derive its rate or its length from BATCH_SIZE, and the global batch has not changed.
+    Values that the file derives from a `given` override are written out too, but not from a `tuned` one:
+    a file may derive its learning rate or length from BATCH_SIZE, while the global batch has not changed.
     """
     before = run_source(base, []).values
     parsed = [Override.parse(text).spelt_as_in(before) for text in given]
-    after = _without_chance(before, run_source(base, parsed).values, run_source(base, []).values)
+    after = _without_noise(before, run_source(base, parsed).values, run_source(base, []).values)
     for override in (*parsed, *map(Override.parse, tuned)):
         after[override.name] = override.apply(after.get(override.name))
     lines = list(_assignments(before, after))
@@ -36,16 +37,16 @@ def config_text(base: Path, given: Sequence[str], tuned: Sequence[str], out: Pat
 
 
 def without_import(text: str) -> str:
-    """Returns a written config without its way to the base, which depends on where both lie."""
+    """Return a written config without the import of its base, which depends on where both files lie."""
     return re.sub(_IMPORT, "", text, count=1)
 
 
-def _without_chance(before: Any, after: Any, again: Any) -> Any:
-    """`after`, but for what differs between two plain runs of the file, such as the time in a LOG_PATH."""
+def _without_noise(before: Any, after: Any, again: Any) -> Any:
+    """Return `after`, less the changes that any two runs of the file have, such as a time in LOG_PATH."""
     if all(isinstance(each, dict) for each in (before, after, again)):
         shared = before.keys() & again.keys()
         return {
-            key: _without_chance(before[key], value, again[key]) if key in shared else value
+            key: _without_noise(before[key], value, again[key]) if key in shared else value
             for key, value in after.items()
         }
     return after if comparable(before) == comparable(again) else before

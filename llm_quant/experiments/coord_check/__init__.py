@@ -1,4 +1,1 @@
-"""The coordinate check: whether activations, and their updates, keep their size as a model gets wider.
-
-Internal: users have the command.
-"""
+"""The coordinate check: whether activations, and their updates, keep their size as a model gets wider."""

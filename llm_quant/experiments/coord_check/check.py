@@ -13,7 +13,7 @@ from llm_quant.config import RunConfig
 from llm_quant.config.parallel import Parallel
 from llm_quant.errors import InputError
 from llm_quant.experiments.coord_check.slopes import Slope, fit_slopes
-from llm_quant.experiments.coord_check.trials import Curves, Trials
+from llm_quant.experiments.coord_check.trials import SMALLER, Curves, Trials
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.precision import Recipe
@@ -27,6 +27,15 @@ logger = logging.getLogger(__name__)
 
 MUP, STANDARD, NO_RECIPE = "mup", "standard", "mup_no_recipe"
 _FEWEST_WIDTHS = 3
+# The settings that a check switches off, with their values when off.
+_UNUSED: dict[str, Any] = {
+    "communication": Communication(),
+    "COMPILE": False,
+    "INIT_FROM": None,
+    "BRANCH_FROM": None,
+    "quantization_schedule": {},
+    "hooks": (),
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class Outcome:
 
 
 class Check:
-    """Creating it reads the data, and refuses what it can before anything trains."""
+    """One coordinate check. Creating it reads the data, and refuses bad input before anything trains."""
 
     def __init__(
         self, config: RunConfig, widths: Sequence[int], steps: int, seeds: int, tolerance: float
@@ -84,9 +93,9 @@ class Check:
         return setups
 
     def run(self, progress_bar: Callable[[str, int], AbstractContextManager]) -> dict[str, Outcome]:
-        """`progress_bar` is told a label and a number of trials, and gives what to call after each.
+        """Train with and without μP. If μP fails under a recipe, also without it, to see if it is the cause.
 
-        If μP fails under a recipe it is tried without, to tell whether the recipe is the cause.
+        `progress_bar` takes a label and a number of trials, and yields a function to call after each.
         """
         mup = f"μP without its {self.spec.mup_without} rule" if self.spec.mup_without else "μP"
         chosen = [choice for choice in self.config.quantization.values() if isinstance(choice, Recipe)]
@@ -115,34 +124,17 @@ def _check_fits(widest: Setup) -> None:
     if peak > target.limit:
         raise InputError(
             f"Width {widest.spec.hidden_size} needs about {peak / 2**30:,.1f} GiB, and {target.name} allows "
-            f"{target.limit / 2**30:,.1f}. Give smaller --widths, or lower model.depth or BATCH_SIZE."
+            f"{target.limit / 2**30:,.1f}. {SMALLER}"
         )
 
 
 def _in_one_process(config: RunConfig) -> RunConfig:
     parallel = config.parallel
-    unused = {
-        "parallel": parallel.ranks_per_replica > 1,
-        "zero": parallel.zero,
-        "communication": config.communication,
-        "COMPILE": config.compile,
-        "INIT_FROM": config.init_from,
-        "BRANCH_FROM": config.branch_from,
-        "quantization_schedule": config.quantization_schedule,
-        "hooks": config.hooks,
-    }
+    unused = {"parallel": parallel.ranks_per_replica > 1, "zero": parallel.zero}
+    unused |= {key: getattr(config, key.lower()) for key in _UNUSED}
     if keys := [key for key, is_set in unused.items() if is_set]:
         logger.warning(
             f"Not used: {', '.join(keys)}. The check trains fresh models, uncompiled, in one process."
         )
     alone = Parallel(micro_batches=parallel.micro_batches)
-    return dataclasses.replace(
-        config,
-        parallel=alone,
-        communication=Communication(),
-        compile=False,
-        init_from=None,
-        branch_from=None,
-        quantization_schedule={},
-        hooks=(),
-    )
+    return dataclasses.replace(config, parallel=alone, **{key.lower(): off for key, off in _UNUSED.items()})

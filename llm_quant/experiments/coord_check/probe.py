@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from llm_quant.compat.patching import patched
+
 ATTENTION_LOGITS, LOGITS = "attn.logits", "logits"
 _IN_A_BLOCK = ("attn.query_key_value", "attn.dense", "mlp.linear_1", "mlp.linear_2")
 _SEQUENCES, _TOKENS = 4, 128  # few enough to keep every layer's first values, logits included
@@ -20,7 +22,7 @@ class Probe:
 
     @torch.no_grad()
     def measure(self) -> dict[str, tuple[float, float]]:
-        """By layer, the mean magnitude of its output, and of the difference from the first call's."""
+        """Return by layer the mean magnitude of its output, and of its change since the first call."""
         model, sizes = self._model, {}
 
         def record(name: str, output: torch.Tensor) -> None:
@@ -41,7 +43,7 @@ class Probe:
                 if name == "embed" or name.endswith(_IN_A_BLOCK):
                     stack.enter_context(module.register_forward_hook(functools.partial(after_forward, name)))
                 elif name.endswith(".attn"):
-                    vars(module)["attend"] = functools.partial(attend, f"{name}.logits", module.attend)
-                    stack.callback(delattr, module, "attend")
+                    recording = functools.partial(attend, f"{name}.logits", module.attend)
+                    stack.enter_context(patched(module, "attend", recording))
             record(LOGITS, model(self._input_ids))
         return sizes

@@ -60,7 +60,7 @@ def write_results(check: Check, outcomes: dict[str, Outcome], folder: Path) -> N
 
 
 def upload(check: Check, outcomes: dict[str, Outcome], folder: Path) -> None:
-    """As a run of its own. W&B's trouble gets a notice, since the exit code is the verdict."""
+    """Log the results as a W&B run. A failure is only a warning, since the exit code is the verdict."""
     name = f"{check.config.path.stem}-coord-check"
     summary = {f"{each}_passes": outcome.passes for each, outcome in outcomes.items()}
     try:

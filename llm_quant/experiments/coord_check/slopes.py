@@ -20,7 +20,7 @@ class Slope:
 
     @property
     def excess(self) -> float:
-        """How far outside the allowed range it is."""
+        """How far the slope lies outside its allowed range."""
         if self.allowed is None:
             return 0.0
         return max(self.allowed[0] - self.value, self.value - self.allowed[1])
@@ -31,12 +31,12 @@ class Slope:
 
 
 def seed_mean(values: np.ndarray) -> np.ndarray:
-    """The mean logarithm, by width, step and layer."""
+    """Return the mean logarithm over the seeds, by width, step and layer."""
     return np.log(np.where(np.isfinite(values) & (values > 0), values, np.nan)).mean(1)
 
 
 def fit_slopes(curves: Curves, tolerance: float) -> list[Slope]:
-    """Least squares of log size on log width: of outputs at the start, and of their change after that."""
+    """Fit log size to log width by least squares: for each layer's first output, and for its changes."""
     x = np.log(curves.widths) - np.log(curves.widths).mean()
     size, change = (np.tensordot(x / (x @ x), seed_mean(each), 1) for each in (curves.size, curves.change))
     by_measure = dict(zip(MEASURES, (size[0], change[1], change[1:].mean(0)), strict=True))
@@ -58,7 +58,7 @@ def _allowed(layer: str, measure: str, tolerance: float) -> tuple[float, float] 
     if measure == "start":
         return -0.5 - tolerance, -0.5 + tolerance
     # Queries and keys may align sooner in a wide model, which looks like growth. It cannot go on with width
-    # if both are level and the scale is right, and those are judged.
+    # if both keep their size and the scale is right, which the other slopes check.
     if measure == "all_updates" and layer.endswith(ATTENTION_LOGITS):
         return None
     return -math.inf, tolerance

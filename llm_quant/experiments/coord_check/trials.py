@@ -18,7 +18,8 @@ from llm_quant.run_setup.build.data import build_loaders
 from llm_quant.run_setup.build.engine import build_engine
 from llm_quant.run_setup.check.run import Setup
 
-_LARGE = 10**6  # a smaller model trains in less time than a collection takes
+SMALLER = "Give smaller --widths, or lower model.depth or BATCH_SIZE."
+_LARGE = 10**6  # parameters. A smaller model trains in less time than a garbage collection takes
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Trials:
     seeds: int
 
     def run(self, setups: Sequence[Setup], advance: Callable[[int], None]) -> Curves:
-        """`setups` differ in width. One seed gives every width the same batches."""
+        """Train each of `setups`, which differ in width, on each seed. A seed fixes the batches."""
         measured = []
         for setup, offset in itertools.product(setups, range(self.seeds)):
             config = dataclasses.replace(setup.config, seed=setup.config.seed + offset)
@@ -48,8 +49,7 @@ class Trials:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                advice = "Give smaller --widths, or lower model.depth or BATCH_SIZE."
-                raise RunError(f"Width {setup.spec.hidden_size} ran out of memory. {advice}") from None
+                raise RunError(f"Width {setup.spec.hidden_size} ran out of memory. {SMALLER}") from None
             if setup.spec.params > _LARGE:
                 gc.collect()  # an engine holds cycles, and the next model may need its memory
             advance(1)
@@ -75,7 +75,7 @@ class Trials:
 
 
 def _update(engine: Engine, batches: list[Any]) -> bool:
-    """An fp16 overflow is tried again at a lower scale, or widths would differ in their number of updates."""
+    """Take a step, and return whether it updated. fp16 overflows are retried, so all widths get as many."""
     optimizer = engine.optimizer
     while True:
         can_retry = optimizer.scaler is not None and optimizer.loss_scale > optimizer.scaler.min_scale

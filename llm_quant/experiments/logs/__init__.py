@@ -1,4 +1,1 @@
-"""Make a run folder of another tool's log, for `compare` and W&B. See docs/logs.md.
-
-Internal: users have the command.
-"""
+"""Make a run folder of another tool's log, for `compare` and W&B. See docs/logs.md."""

@@ -17,7 +17,7 @@ from logging_hooks.redaction import scrub
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-# Where another tool's metric is not ours, as its source code has it. Each completes "This metric is ...".
+# How other tools' metrics differ from ours, by their source code. Each completes "This metric is ...".
 _RECOMPUTED = "per GPU and with recomputed activations counted"
 _FLOPS = {
     tools.COLOSSALAI: "from the script's count, often 8 × parameters × tokens, per GPU or per job",
@@ -42,7 +42,7 @@ _OTHERS = {
 
 
 def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: int | None) -> RunFolder:
-    """`log` is where the entries come from, or None for a pipe. Only the same file replaces an import."""
+    """Write the entries of `log` (None for a pipe) to `out`. Only the same file may replace an import."""
     folder, source = RunFolder(out), scrub(str(log.resolve())) if log else None
     _check_free(folder, source)
     steps = collect_steps(entries, interval or 1)

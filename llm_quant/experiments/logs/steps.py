@@ -1,4 +1,4 @@
-"""From a log's records to one row a step."""
+"""Merge a log's records into one row for each step."""
 
 import math
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class Series:
         return [row[metric] for _, row in sorted(self.rows.items()) if metric in row]
 
     def rates(self) -> Record:
-        """Work over time. Each row is taken to stand for as many steps as any other."""
+        """Return the mean rates, as total work over total time. All rows count for equally many steps."""
         timed = [row for _, row in sorted(self.rows.items()) if row.keys() & RATES]
         if self.tool == TRANSFORMERS:  # each of its rates is already a mean since the start
             timed = timed[-1:]
@@ -50,22 +50,22 @@ class Series:
             summary.add(row)
         return summary.result()
 
-    def rank(self) -> tuple[bool, bool, bool, int]:
-        """DeepSpeed runs under other tools, and its pipeline may print losses more often than they do."""
+    def priority(self) -> tuple[bool, bool, bool, int]:
+        """The key that picks the main series. DeepSpeed's yields to the tool that it runs under."""
         losses = len(self.column("loss"))
         return losses > 0, self.is_by_step, self.tool != DEEPSPEED, losses or len(self.rows)
 
 
 @dataclass
 class Steps:
-    """`main` is the series that tells most of the training. The others fill the gaps in its summary."""
+    """A log's main series, and a summary whose gaps the other series fill."""
 
     main: Series
     summary: Record
-    tools: dict[str, str] = field(default_factory=dict)  # that gave each cost in the summary
+    tools: dict[str, str] = field(default_factory=dict)  # by cost in the summary, the tool that gave it
 
     def take_costs(self, series: Series) -> None:
-        """The rates that the summary still lacks, and a memory peak that is higher than its own."""
+        """Add to the summary the rates that it still lacks, and the series' memory peak if that is higher."""
         costs = {name: value for name, value in series.rates().items() if name not in self.tools}
         peak = max((value for value in series.column(MEMORY) if value < math.inf), default=0)
         if peak > self.summary.get(MEMORY, 0):
@@ -75,7 +75,7 @@ class Steps:
 
 
 def collect_steps(entries: Iterable[Entry], interval: int = 1) -> Steps | None:
-    """Records that name no step are taken to come every `interval` steps."""
+    """Merge the entries by step. Records that name no step are taken to come every `interval` steps."""
     found: dict[tuple[str, bool], Series] = {}
     validations = []
     for tool, kind, values in entries:
@@ -86,7 +86,7 @@ def collect_steps(entries: Iterable[Entry], interval: int = 1) -> Steps | None:
             validations.append((values, {key: series.last_step for key, series in found.items()}))
     if not found:
         return None
-    main, *others = sorted(found.values(), key=Series.rank, reverse=True)
+    main, *others = sorted(found.values(), key=Series.priority, reverse=True)
     main.rows.pop(0, None)  # before any training
 
     for values, latest in validations:

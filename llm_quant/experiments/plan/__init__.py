@@ -1,4 +1,1 @@
-"""Size a run without allocating it: memory, traffic, and the layouts that would fit.
-
-Internal: users have the command.
-"""
+"""Size a run without allocating it: memory, traffic, and the layouts that would fit."""

@@ -24,6 +24,8 @@ _CHUNK_PLACES = 3  # in a CPU's heap, which seldom puts a chunk of logits where 
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """Estimates for one micro-batch on one rank. All sizes are in bytes."""
+
     setup: Setup
     shape: Shape
     settings: Settings
@@ -39,7 +41,7 @@ class MicroBatch:
 
     @property
     def hidden(self) -> int:
-        """The residual stream between two blocks."""
+        """Bytes of the residual stream between two blocks."""
         return self.tokens * self.setup.spec.hidden_size * self.setup.spec.decoder_dtype.itemsize
 
     @property
@@ -56,43 +58,46 @@ class MicroBatch:
         is_probed = self.shape.recipes and self.setup.config.diagnostics_steps
         return "compiled" if self.settings.is_compiled and not is_probed else "eager"
 
+    @property
+    def _keeps_masks(self) -> bool:
+        """Whether the residual dropout's masks are saved, and not drawn again in the backward pass."""
+        is_redrawn = self._footprint.redraws_dropout and self.device_type == "cpu"
+        return self._footprint.residual_dropout and not is_redrawn
+
     def kept(self, blocks: int) -> int:
-        """By so many blocks, with the embedding's dropout and the last norm."""
-        each = self.hidden if self.settings.checkpoint else self.block_kept()
-        if self.setup.config.saved_activations:
-            each = (
-                self._packed(self.setup.spec.hidden_size)
-                if self.settings.checkpoint
-                else self._block_packed()
-            )
+        """Bytes that `blocks` blocks, the embedding's dropout and the last norm keep for backward."""
+        is_packed = self.setup.config.saved_activations
+        if self.settings.checkpoint:  # a block keeps only its input
+            each = self._packed(self.setup.spec.hidden_size) if is_packed else self.hidden
+        else:
+            each = self._block_packed() if is_packed else self.block_kept()
         is_offloaded = self.device_type == "cuda" and self.setup.spec.activation_offload
         return (0 if is_offloaded else blocks * each) + 3 * self.hidden
 
     def _packed(self, values: int) -> int:
-        """So many for each token."""
+        """Bytes that quantized activations take, at this many values per token."""
         width = self.setup.spec.hidden_size
         return int(self.tokens * values * bytes_per_value(self.setup.config.saved_activations, width))
 
     def _block_packed(self) -> int:
-        """The outputs of the norms and the activation are computed again, and so is fused attention."""
+        """Bytes that a block keeps with packing, which recomputes norms, activation and fused attention."""
         spec, footprint = self.setup.spec, self._footprint
         hidden, size = spec.hidden_size, spec.decoder_dtype.itemsize
-        cut, packed, exact = self.shape.linear_widths - 4 * hidden - spec.mlp_size, 2 * hidden, 0
+        sharded, packed, exact = self.shape.linear_widths - 4 * hidden - spec.mlp_size, 2 * hidden, 0
         if self._recomputes_projections:  # from their exact input, and compiled, attention's output too
-            cut -= hidden + 2 * hidden * spec.kv_heads // spec.num_heads
+            sharded -= hidden + 2 * hidden * spec.kv_heads // spec.num_heads
             exact = hidden
             if self._mode == "compiled":
-                cut, packed = cut - hidden, hidden
+                sharded, packed = sharded - hidden, hidden
         else:  # Q and K stay exact
-            cut, exact = cut - 2 * hidden, 2 * hidden // self._tensor
-        packed += cut // self._tensor
+            sharded, exact = sharded - 2 * hidden, 2 * hidden // self._tensor
+        packed += sharded // self._tensor
         weights = 0
         if footprint.attention in ("eager", "unfused"):  # the softmax stays exact, and its copies do not
             weights = self._scores() * (FP32 if footprint.attention == "eager" else size)
             is_copied = footprint.attention == "eager" and size < FP32
             packed += self._scores() // self.tokens * (2 if footprint.attention_dropout else is_copied)
-        is_redrawn = footprint.redraws_dropout and self.device_type == "cpu"
-        masks = 2 * hidden if footprint.residual_dropout and not is_redrawn else 0
+        masks = 2 * hidden if self._keeps_masks else 0
         return self._packed(packed) + self.tokens * (exact * size + masks) + weights
 
     @property
@@ -102,31 +107,32 @@ class MicroBatch:
         return self._footprint.attention == "chunked" or (self._footprint.attention == "sdpa" and is_plain)
 
     def block_kept(self) -> int:
-        """Each linear layer's input and output, which between them are all that norms and attention keep."""
+        """Bytes that a block keeps. Its linears' inputs and outputs cover the norms and attention too."""
         spec, size = self.setup.spec, self.setup.spec.decoder_dtype.itemsize
         on_cpu = self.device_type == "cpu" and self._mode == "eager"
         norm = FP32 if on_cpu and self._footprint.widens_norms else spec.layernorm_dtype.itemsize
-        is_redrawn = self._footprint.redraws_dropout and self.device_type == "cpu"
-        mask = (size if on_cpu else 1) if self._footprint.residual_dropout and not is_redrawn else 0
-        # Around its two branches, every tensor-parallel rank holds the full width.
+        mask = (size if on_cpu else 1) if self._keeps_masks else 0
+        # At the inputs and outputs of attention and the MLP, every tensor-parallel rank holds the full width.
         whole = spec.hidden_size * 2 * (norm + size + mask)
-        cut = (self.shape.linear_widths - 4 * spec.hidden_size) * size
-        cut += 4 * spec.hidden_size * (self.target.computes_in(spec.decoder_dtype).itemsize - size)
+        sharded = (self.shape.linear_widths - 4 * spec.hidden_size) * size
+        sharded += 4 * spec.hidden_size * (self.target.computes_in(spec.decoder_dtype).itemsize - size)
         recomputes = self.device_type == "cpu" and self._mode == "compiled"
         if self._footprint.recomputes_when_compiled and recomputes and "decoder" not in self.shape.recipes:
             # The outputs of the norms and the activation. A recipe keeps quantized copies in their place.
-            whole, cut = whole - 2 * spec.hidden_size * size, cut - spec.mlp_size * size
-        if self.shape.spared_by_recipes:  # fused attention still keeps its output
-            cut += (0 if self._bytes_per_score() else spec.hidden_size * size) - self.shape.spared_by_recipes
+            whole, sharded = whole - 2 * spec.hidden_size * size, sharded - spec.mlp_size * size
+        if self.shape.saved_by_recipes:  # fused attention still keeps its output
+            sharded += (
+                0 if self._bytes_per_score() else spec.hidden_size * size
+            ) - self.shape.saved_by_recipes
         if self.settings.layout.parallel.mode not in (None, "1d"):
             whole //= self._tensor
-        return self.tokens * (whole + cut // self._tensor) + self._scores() * self._bytes_per_score()
+        return self.tokens * (whole + sharded // self._tensor) + self._scores() * self._bytes_per_score()
 
     def _scores(self) -> int:
         return self.tokens * self.setup.config.seq_length * self.setup.spec.num_heads // self._tensor
 
     def _bytes_per_score(self) -> int:
-        """0 where attention is fused."""
+        """Bytes kept for each attention score, or 0 where attention is fused."""
         dropout, dtype = self._footprint.attention_dropout, self.setup.spec.decoder_dtype
         attention = self._footprint.attention
         if attention == "unfused":
@@ -141,7 +147,7 @@ class MicroBatch:
         return dtype.itemsize if holds_weights(dtype, self.setup.config.seq_length, dropout) else 0
 
     def block_working(self) -> int:
-        """The most that a block's backward pass takes beyond what the forward pass kept."""
+        """Peak bytes of a block's backward pass, beyond what the forward pass kept."""
         spec, widest = self.setup.spec, self.shape.widest // self._tensor
         computed = self.target.computes_in(spec.decoder_dtype)
         linear = 2 * self.tokens * widest * computed.itemsize
@@ -152,19 +158,17 @@ class MicroBatch:
         per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
         attention = self._scores() * per_score if self._bytes_per_score() else 0
         recomputed = self.block_kept() if self.settings.checkpoint else 0
-        if (
-            self.setup.config.saved_activations and not recomputed
-        ):  # one layer's input, or attention's weights
+        if self.setup.config.saved_activations and not recomputed:  # a layer's input, or attention's weights
             recomputed = max(linear // 2, self._scores() * self._bytes_per_score())
         return recomputed + 2 * self.hidden + max(linear, attention)
 
     @property
     def table(self) -> int:
-        """This rank's part of the head's weight, or of its gradient."""
+        """Bytes of this rank's shard of the head's weight, or of its gradient."""
         return self.shape.head.part(self._tensor) * self.shape.head.dtype.itemsize
 
     def head_working(self) -> int:
-        """Logits, and copies of the weight and its gradient, beyond the gradient itself."""
+        """Bytes of the head's temporaries: logits, and copies of its weight and gradient."""
         spec, count = self.setup.spec, self.shape.head.part(self._tensor)
         size, on_gpu = spec.head_dtype.itemsize, self.device_type == "cuda"
         widened = FP32 if self.target.computes_in(spec.head_dtype) != spec.head_dtype else 0
@@ -184,6 +188,6 @@ class MicroBatch:
         return copies + max(places * chunk * (size + softmax + widened), count * size if on_gpu else 0)
 
     def embedding_working(self) -> int:
-        """A recipe rounds the whole table."""
+        """Bytes of the embedding's temporaries. A recipe quantizes the whole table, used or not."""
         per_element = _QUANTIZING["eager"] if "embed" in self.shape.recipes else 0
         return self.shape.head.part(self._tensor) * per_element

@@ -1,6 +1,5 @@
 """A rank's memory by kind, at the moment of a step at which it is highest."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from llm_quant.colossal.step_in_backward import BUCKETS
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
-from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
+from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of, matrices_among
 from llm_quant.precision.optim.sums import FEW_PASSES, FEW_RANKS
 from llm_quant.run_setup.check.savers import goes_backward_twice
 
@@ -16,8 +15,8 @@ MIB = 2**20
 # Measured on a CPU, where the peak is the resident set: see docs/planning.md.
 _PROCESS = 620 * MIB  # Python, PyTorch, ColossalAI and W&B's client
 _COMPILER = 100 * MIB
-_HEAP_HOLES = 0.3  # between activations, as a share of them
-_BUCKET_HOLES = 3  # that ZeRO's buffers leave, in buckets
+_HEAP_HOLES = 0.3  # fragmentation between activations, as a share of them
+_BUCKET_HOLES = 3  # fragmentation that ZeRO's buffers leave, in buckets
 _LARGEST_IN_HEAP = 32 * MIB  # under ZeRO: see `keep_freed_memory`
 _CUBLAS = 64 * MIB  # its workspaces come from PyTorch's allocator
 _ZERO_BUCKET = 12 * 2**20  # elements
@@ -27,7 +26,7 @@ _MESSAGES = 4  # two buckets are under way, each with what it sends and what it 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes. Gradients grow as activations are freed, so `reused` of the two is never held at once."""
+    """A rank's bytes by kind. Gradients grow as activations are freed, so the peak subtracts `reused`."""
 
     weights: int
     gradients: int
@@ -46,7 +45,7 @@ class Memory:
         return self.state + self.activations + self.working + self.runtime - self.reused
 
 
-class _Moment(NamedTuple):
+class _Held(NamedTuple):
     """What a rank holds at some point of a step, beyond its weights and its optimizer's state."""
 
     gradients: int
@@ -56,24 +55,22 @@ class _Moment(NamedTuple):
 
 def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     config, layout, zero = batch.setup.config, batch.settings.layout, batch.settings.layout.parallel.zero
-    # ZeRO shares out the optimizer's state from stage 1, the gradients from 2, and the weights at 3.
-    shares, gradient_shares, weight_shares = (layout.data if zero >= n else 1 for n in (1, 2, 3))
-    weights, gradients = bytes_of(stage.weights) // weight_shares, bytes_of(stage.trained) // gradient_shares
-    if layout.communication.weights and zero < 3:  # the exact copy of its own part
-        weights += (
-            bytes_of(Counter({each: n for each, n in stage.trained.items() if each.is_matrix})) // shares
-        )
+    # ZeRO shards the optimizer's state from stage 1, the gradients from 2, and the weights at 3.
+    shards, gradient_shards, weight_shards = (layout.data if zero >= n else 1 for n in (1, 2, 3))
+    weights, gradients = bytes_of(stage.weights) // weight_shards, bytes_of(stage.trained) // gradient_shards
+    if layout.communication.weights and zero < 3:  # the exact copy of the rank's own shard
+        weights += bytes_of(matrices_among(stage.trained)) // shards
     optimizer = sum(
-        count * _optimizer_bytes(config, weight, -(-weight.size // shares))
+        count * _optimizer_bytes(config, weight, -(-weight.size // shards))
         for weight, count in stage.trained.items()
     )
     # In a step of many passes, 16-bit gradients have fp32 sums beside them.
-    sums = FP32 * stage.narrow_size // gradient_shares if batch.settings.passes > FEW_PASSES else 0
+    sums = FP32 * stage.size_in_16_bits // gradient_shards if batch.settings.passes > FEW_PASSES else 0
     if config.step_in_backward:
         gradients = _arriving(batch, stage)
-    moments = _moments(batch, stage, gradients, sums)
+    candidates = _possible_peaks(batch, stage, gradients, sums)
     gradients += sums
-    peak, activations = max(moments, key=sum), max(each.activations for each in moments)
+    peak, activations = max(candidates, key=sum), max(each.activations for each in candidates)
     return Memory(
         weights,
         gradients,
@@ -86,19 +83,19 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
 
 
 def _arriving(batch: MicroBatch, stage: Stage) -> int:
-    """The gradients that wait for their update, a bucket and what fills it, the tables' aside."""
+    """Bytes of gradients under STEP_IN_BACKWARD: a bucket and the next to arrive, embeddings aside."""
     shape = batch.shape
     largest = max(each.size * each.dtype.itemsize for each in shape.blocks)
     at_once = bytes_of(shape.blocks) // shape.depth if batch.settings.is_compiled else largest
     return bytes_of(stage.weights) // BUCKETS + at_once
 
 
-def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Moment]:
-    """Those at which the peak may lie."""
+def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Held]:
+    """Return what the rank holds at each point of a step at which its peak may lie."""
     settings, layout, parallel = batch.settings, batch.settings.layout, batch.settings.layout.parallel
     kept = batch.kept(stage.blocks)
-    others = kept * (min(parallel.pipeline - stage.index, settings.passes) - 1)  # under way in a pipeline
-    # DDP's buckets last for good, but gradients move into them only in the pass that reduces them.
+    others = kept * (min(parallel.pipeline - stage.index, settings.passes) - 1)  # in flight in a pipeline
+    # DDP's buckets are never freed, but gradients move into them only in the pass that reduces them.
     buckets = gradients if layout.data > 1 and not parallel.zero and parallel.pipeline == 1 else 0
     before = buckets + (gradients if settings.passes > 1 else 0) + sums
     after = before or gradients
@@ -108,7 +105,7 @@ def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list
     head *= batch.shape.head.trains
     is_summed = batch.shape.is_tied and parallel.pipeline == 1  # the head's gradient awaits the embedding's
     config = batch.setup.config
-    # A fresh gradient is then not yet the one that is kept.
+    # In these cases a new gradient is a temporary, beside the one that it is added to or replaces.
     is_extra = bool(before or config.step_in_backward) or parallel.zero > 1
     if config.step_in_backward and goes_backward_twice(config, batch.setup.spec):
         others, kept, head = others + kept, 0, head + (head if batch.device_type == "cuda" else 0)
@@ -118,11 +115,11 @@ def _moments(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
     gathered, block = _gathered(batch) + _shared_weights(batch), batch.block_working()
     return [
-        _Moment(before, others + kept, gathered + head + loss),  # the loss
-        _Moment(before, others + kept, gathered + head + block),  # backward, through the last block
-        _Moment(after, others + batch.kept(1), gathered + waiting + block),  # through the first
-        _Moment(after, others, gathered + waiting + lookup),  # through the embedding
-        _Moment(after - sums, 0, _update_working(batch, stage)),
+        _Held(before, others + kept, gathered + head + loss),  # the loss
+        _Held(before, others + kept, gathered + head + block),  # backward, through the last block
+        _Held(after, others + batch.kept(1), gathered + waiting + block),  # through the first
+        _Held(after, others, gathered + waiting + lookup),  # through the embedding
+        _Held(after - sums, 0, _update_working(batch, stage)),
     ]
 
 
@@ -151,7 +148,7 @@ def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:
 
 
 def _gathered(batch: MicroBatch) -> int:
-    """ZeRO 3 holds the weights outside the blocks all the time, and two blocks with one's gradients."""
+    """Bytes that ZeRO 3 holds gathered: all weights outside the blocks, two blocks and one's gradients."""
     if batch.settings.layout.parallel.zero < 3:
         return 0
     shape = batch.shape
@@ -166,7 +163,7 @@ def _shared_weights(batch: MicroBatch) -> int:
 
 
 def _bucket(batch: MicroBatch, stage: Stage) -> int:
-    """The most that ZeRO passes to one collective."""
+    """Bytes of the largest bucket that ZeRO passes to a collective."""
     parallel, shape = batch.settings.layout.parallel, batch.shape
     if parallel.zero == 3:
         return max(bytes_of(shape.embedding + shape.output), bytes_of(shape.blocks) // shape.depth)
@@ -176,20 +173,20 @@ def _bucket(batch: MicroBatch, stage: Stage) -> int:
 
 
 def _update_working(batch: MicroBatch, stage: Stage) -> int:
-    """Buffers for reducing gradients and gathering weights, or the optimizer's fp32 temporaries."""
+    """Peak bytes of the update: buffers of the collectives, or the optimizer's fp32 temporaries."""
     layout, temporaries = batch.settings.layout, 0
     if batch.setup.config.optimizer.sample.widens_all_gradients:
-        elements = stage.narrow_size + 2 * max(weight.size for weight in stage.weights)
+        elements = stage.size_in_16_bits + 2 * max(weight.size for weight in stage.weights)
         temporaries = FP32 * elements // (layout.data if layout.parallel.zero else 1)
-    if batch.setup.config.optimizer.sample.takes_matrices:  # their bf16 directions, which ZeRO also sends
-        matrices = [each.size for each in stage.trained.elements() if each.is_block_matrix]
-        temporaries = 4 * sum(matrices) // layout.data if layout.parallel.zero else 2 * sum(matrices)
+    if batch.setup.config.optimizer.sample.takes_matrices:  # Muon's bf16 updates, which ZeRO also sends
+        matrices = stage.block_matrices_size
+        temporaries = 4 * matrices // layout.data if layout.parallel.zero else 2 * matrices
     extra = _messages if layout.communication.gradients else _widened
     return max(3 * _bucket(batch, stage) + extra(batch, stage), temporaries)
 
 
 def _messages(batch: MicroBatch, stage: Stage) -> int:
-    """Where gradients travel rounded: the largest bucket's codes, and under DDP its copy in rows."""
+    """Bytes for sending quantized gradients: the largest bucket's codes, and under DDP a copy of it."""
     layout, largest = batch.settings.layout, max(stage.weights, key=lambda weight: weight.size)
     codec, itemsize = layout.communication.gradients, largest.dtype.itemsize
     assert codec is not None
@@ -199,12 +196,12 @@ def _messages(batch: MicroBatch, stage: Stage) -> int:
 
 
 def _widened(batch: MicroBatch, stage: Stage) -> int:
-    """The fp32 copies in which many ranks sum 16-bit gradients. All of DDP's may be under way at once."""
+    """Bytes of the fp32 copies in which many ranks sum 16-bit gradients. DDP may have all in flight."""
     layout, parallel = batch.settings.layout, batch.settings.layout.parallel
-    if layout.data <= FEW_RANKS or not stage.narrow_size:
+    if layout.data <= FEW_RANKS or not stage.size_in_16_bits:
         return 0
     if parallel.zero:
         return 2 * _bucket(batch, stage)
     if parallel.pipeline > 1:
         return FP32 * max(weight.size for weight in stage.weights if weight.dtype.itemsize < FP32)
-    return FP32 * stage.narrow_size
+    return FP32 * stage.size_in_16_bits

@@ -20,13 +20,12 @@ class Settings:
 
     @classmethod
     def of(cls, setup: Setup, device_type: str = "cpu") -> "Settings":
-        return cls(
-            setup.layout, bool(setup.spec.checkpoint), setup.config.compiles_on(device_type), device_type
-        )
+        compile = setup.config.compiles_on(device_type)
+        return cls(setup.layout, bool(setup.spec.checkpoint), compile, device_type)
 
     @property
     def passes(self) -> int:
-        """Forward and backward passes of a rank in one step."""
+        """The number of micro-batches that a rank runs in one step."""
         parallel = self.layout.parallel
         return self.layout.accumulation * (parallel.micro_batches if parallel.pipeline > 1 else 1)
 
@@ -36,12 +35,13 @@ class Settings:
 
     @property
     def division(self) -> tuple[int, int, int]:
+        """The layout without its batch sizes: tensor ranks, pipeline stages and ZeRO stage."""
         parallel = self.layout.parallel
         return parallel.tensor, parallel.pipeline, parallel.zero
 
     @functools.cached_property
     def is_compiled(self) -> bool:
-        """Leaving aside the dtypes that a device may lack."""
+        """Whether the blocks get compiled, supposing that the device has the model's dtypes."""
         return self.compile and not self.layout.spec.in_fp32().why_not_compiled("cpu")
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Settings:
     def overrides(self, setup: Setup) -> list[str]:
         """The arguments of `--set` that turn the run of `setup` into this one."""
         config, layout, parallel = setup.config, self.layout, self.layout.parallel
-        changes: dict[str, tuple[Any, Any]] = {  # from and to; from None is always written
+        changes: dict[str, tuple[Any, Any]] = {  # old and new; an old None is always written
             "parallel.tensor": (config.parallel.tensor, parallel.tensor),
             "parallel.pipeline": (config.parallel.pipeline, parallel.pipeline),
         }
@@ -85,7 +85,7 @@ class Settings:
 def variations(
     setup: Setup, world_size: int, device_type: str = "cpu", may_grow: bool = False
 ) -> Iterator[Settings]:
-    """Each layout, micro-batch and checkpointing that `train` would take, at the config's global batch.
+    """Yield each layout, micro-batch and checkpointing that `train` accepts, at the config's global batch.
 
     With `may_grow`, a global batch that is too small for a layout is raised to the least that it needs.
     """
@@ -116,7 +116,7 @@ def variations(
                     layout = choose_layout(varied, setup.model.spec, world_size)
             except InputError:
                 if parallel.mode in (None, "1d"):
-                    break  # only a grid of ranks asks anything of the micro-batch
+                    break  # only 2D to 3D may accept another micro-batch
                 continue
             for checkpoint in (True,) if is_offloaded else (False, True):
                 yield Settings(layout, checkpoint, config.compiles_on(device_type), device_type)

@@ -14,40 +14,44 @@ from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.run_setup.check.run import Setup
 
-# Tensor parallelism cuts every matrix but the positions, and these biases.
-_CUT_BIASES = ("query_key_value.bias", "linear_1.bias", "gate.bias")
+# Tensor parallelism shards these biases, and every matrix but the position embedding.
+_SHARDED_BIASES = ("query_key_value.bias", "linear_1.bias", "gate.bias")
 _MANY_TOKENS = 1024
 
 
 class Weight(NamedTuple):
     size: int
     dtype: torch.dtype
-    is_cut: bool
+    is_sharded: bool
     is_matrix: bool = True
-    is_block_matrix: bool = False  # which Muon takes, and not its AdamW
+    is_block_matrix: bool = False  # Muon updates these, and leaves the others to AdamW
     trains: bool = True
 
     def part(self, tensor: int) -> int:
-        return self.size // tensor if self.is_cut else self.size
+        return self.size // tensor if self.is_sharded else self.size
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of consecutive blocks. Without a pipeline, the one stage is the whole model."""
+    """A pipeline stage. Without a pipeline, the one stage is the whole model."""
 
     index: int
     blocks: int
     is_last: bool
-    weights: Counter[Weight]  # one rank's parts of them
+    weights: Counter[Weight]  # one rank's shards
 
     @property
     def trained(self) -> Counter[Weight]:
         return Counter({weight: count for weight, count in self.weights.items() if weight.trains})
 
     @property
-    def narrow_size(self) -> int:
-        """The elements of its 16-bit gradients."""
-        return sum(count * each.size for each, count in self.trained.items() if each.dtype.itemsize < 4)
+    def size_in_16_bits(self) -> int:
+        """The number of elements in the stage's 16-bit gradients."""
+        return sum(each.size for each in self.trained.elements() if each.dtype.itemsize < 4)
+
+    @property
+    def block_matrices_size(self) -> int:
+        return sum(each.size for each in self.trained.elements() if each.is_block_matrix)
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,8 @@ class Shape:
     depth: int
     linear_widths: int  # inputs and outputs of a block's linear layers, summed
     widest: int
-    spared_by_recipes: int  # a token's bytes in a block, where wgrad's inputs are kept packed
-    recipes: frozenset[str]  # the components that have one, in any stage
+    saved_by_recipes: int  # bytes per token and block that recipes save by keeping wgrad's input packed
+    recipes: frozenset[str]  # the components that have a recipe, in any phase of the run
     shared_weights: int  # the bytes of quantized weights that a step's micro-batches share
 
     @classmethod
@@ -74,18 +78,23 @@ class Shape:
         parts: dict[str, Counter[Weight]] = {"embedding": Counter(), "blocks": Counter(), "output": Counter()}
         for name, param in model.named_parameters():
             part = "blocks" if param in in_blocks else "embedding" if param in in_embedding else "output"
-            is_cut = name.endswith(_CUT_BIASES) or (param.dim() > 1 and "position" not in name)
-            kind = (is_cut, param.dim() > 1, param.dim() > 1 and param in matrices, name not in setup.frozen)
+            is_sharded = name.endswith(_SHARDED_BIASES) or (param.dim() > 1 and "position" not in name)
+            kind = (
+                is_sharded,
+                param.dim() > 1,
+                param.dim() > 1 and param in matrices,
+                name not in setup.frozen,
+            )
             parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
         linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
         # A mixture of experts sends a token through only some of them.
-        multiplied = spec.flops_per_token(0) // 6 - head.numel()
-        active = min(1.0, multiplied / sum(param.numel() for param in in_blocks))
+        active = min(1.0, (spec.multiplied_params - head.numel()) / sum(each.numel() for each in in_blocks))
         found = QuantizableLayers(model)
-        stages = [
+        phases = [
             {layer: recipe for layer, recipe in found.choose(each).items() if recipe}
             for each in setup.config.quantizations
         ]
+        saved = min(_saved_by(found.modules, phase) for phase in phases)
         return cls(
             **parts,
             head=Weight(head.numel(), head.dtype, True, trains=model.head_names()[1] not in setup.frozen),
@@ -94,18 +103,16 @@ class Shape:
             linear_widths=round(active * sum(map(sum, linears)) / spec.depth)
             - spec.footprint.shares_mlp_input * spec.hidden_size,
             widest=max(map(max, linears), default=spec.hidden_size),
-            spared_by_recipes=round(
-                active * min(_spared(found.modules, stage) for stage in stages) / spec.depth
-            ),
-            recipes=frozenset(layer.component for stage in stages for layer in stage),
+            saved_by_recipes=round(active * saved / spec.depth),
+            recipes=frozenset(layer.component for phase in phases for layer in phase),
             shared_weights=max(
-                sum(_shared_bytes(found.modules[layer], recipe) for layer, recipe in stage.items())
-                for stage in stages
+                sum(_shared_bytes(found.modules[layer], recipe) for layer, recipe in phase.items())
+                for phase in phases
             ),
         )
 
     def stages(self, pipeline: int, tensor: int) -> list[Stage]:
-        """Those that may be the fullest. ColossalAI gives left-over blocks to the middle ones."""
+        """Return the stages that may need most memory. ColossalAI gives spare blocks to the middle ones."""
         each, left_over = divmod(self.depth, pipeline)
         first_longer = pipeline // 2 - left_over // 2
         stages = []
@@ -123,11 +130,15 @@ class Shape:
         return stages
 
 
+def matrices_among(weights: Counter[Weight]) -> Counter[Weight]:
+    return Counter({weight: count for weight, count in weights.items() if weight.is_matrix})
+
+
 def bytes_of(weights: Counter[Weight]) -> int:
     return sum(count * weight.size * weight.dtype.itemsize for weight, count in weights.items())
 
 
-def _spared(modules: dict[Any, nn.Module], recipes: dict[Any, Recipe]) -> float:
+def _saved_by(modules: dict[Any, nn.Module], recipes: dict[Any, Recipe]) -> float:
     total = 0.0
     for layer, recipe in recipes.items():
         quantizer, module = recipe.operands("grad_weight")[1], modules[layer]
@@ -138,7 +149,7 @@ def _spared(modules: dict[Any, nn.Module], recipes: dict[Any, Recipe]) -> float:
 
 
 def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:
-    """As `reusable_weights` keeps them for emulation. A low-bit kernel's take less."""
+    """Bytes of the quantized weights that a layer reuses between micro-batches. Native kernels keep less."""
     size, own = module.weight.numel(), module.weight.element_size()
     if recipe.straight_through or is_embedding(module):
         return size * own if recipe.weights and recipe.is_deterministic("forward", 1) else 0

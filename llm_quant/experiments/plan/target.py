@@ -34,26 +34,26 @@ class Target:
     limit: int  # on a rank's `peak_memory_bytes`
 
     def computes_in(self, dtype: torch.dtype) -> torch.dtype:
-        """A dtype that the device lacks is emulated in fp32."""
+        """Return the dtype that the device computes `dtype` in. One that it lacks is emulated in fp32."""
         if self.device_type == "cpu":
             return dtype if is_native(dtype, "cpu") else torch.float32
         return torch.float32 if dtype == torch.bfloat16 and re.search(_BEFORE_AMPERE, self.name) else dtype
 
     @property
     def reserved_limit(self) -> int:
-        """What CUDA's allocator may hold, to hand out `limit`."""
+        """The bytes that CUDA's allocator may reserve in order to allocate `limit`."""
         return int(self.limit / _USABLE)
 
 
 def count_gpus() -> int:
-    """That a run would use. GPUs that this PyTorch cannot open are refused here once, not by every run."""
+    """Count the GPUs. If this PyTorch cannot open them, that is refused here once, and not by every run."""
     if torch.cuda.device_count() and not torch.cuda.is_available():
         choose_device()
     return torch.cuda.device_count()
 
 
 def find_target(gpu: str | None, cap: int | None, world_size: int) -> Target:
-    """A named GPU, or else this machine. `cap` replaces the limit, but cannot make a known GPU larger."""
+    """Return the named GPU, or this machine's device. `cap` replaces its limit, up to a GPU's real size."""
     if gpu is not None:
         name = _gpu_name(gpu, is_sized=cap is not None)
         if cap and name not in GPUS:

@@ -4,26 +4,25 @@ import functools
 from collections import Counter
 
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
-from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of
+from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of, matrices_among
 from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.optim.sums import FEW_RANKS, FEW_TENSOR_RANKS, sum_dtype
 from logging_hooks.measure.traffic import sent_by
 
 
 def stage_traffic(batch: MicroBatch, stage: Stage) -> dict[str, int]:
-    """By kind of parallelism."""
+    """Return the bytes that a rank of this pipeline stage sends in a step, by kind of parallelism."""
     layout, parallel = batch.settings.layout, batch.settings.layout.parallel
     sent: dict[str, float] = {}
     if layout.data > 1:
         reductions = batch.settings.passes if parallel.zero > 1 else 1
         sent["data"] = reductions * _gradients(batch, stage) + _weights(batch, stage)
-        if parallel.zero and batch.setup.config.optimizer.sample.takes_matrices:  # in bf16, there and back
-            own = (
-                sum(2 * each.size for each in stage.trained.elements() if each.is_block_matrix) / layout.data
-            )
+        if parallel.zero and batch.setup.config.optimizer.sample.takes_matrices:  # Muon: in bf16, both ways
+            own = 2 * stage.block_matrices_size / layout.data
             sent["data"] += 2 * _sent(batch, layout.data, "all_to_all", own)
     if parallel.tensor > 1:
-        sent["tensor"] = batch.settings.passes * (_line if parallel.mode == "1d" else _grid)(batch, stage)
+        in_one_pass = _tensor_1d if parallel.mode == "1d" else _tensor_grid
+        sent["tensor"] = batch.settings.passes * in_one_pass(batch, stage)
     if parallel.pipeline > 1:
         neighbours = (stage.index > 0) + (not stage.is_last)
         tied = batch.table if batch.shape.is_tied and batch.shape.head.trains and neighbours == 1 else 0
@@ -43,7 +42,7 @@ def _gradients(batch: MicroBatch, stage: Stage) -> float:
     send = functools.partial(_sent, batch, layout.data)
     weights = stage.weights if zero == 3 else stage.trained  # ZeRO 3 takes a block as one tensor
     if (codec := layout.communication.gradients) is None:
-        widening = 2 * stage.narrow_size if layout.data > FEW_RANKS else 0  # many ranks sum in fp32
+        widening = 2 * stage.size_in_16_bits if layout.data > FEW_RANKS else 0  # many ranks sum in fp32
         return send("all_reduce" if zero < 2 else "reduce_scatter", bytes_of(weights) + widening)
     if zero:
         return send("all_to_all", layout.data * _own_message(codec, weights, batch))
@@ -59,7 +58,7 @@ def _weights(batch: MicroBatch, stage: Stage) -> float:
     def gather(weights: Counter[Weight]) -> float:
         if codec is None:
             return send("all_gather", bytes_of(weights) / layout.data)
-        vectors = Counter({weight: count for weight, count in weights.items() if not weight.is_matrix})
+        vectors = weights - matrices_among(weights)
         if zero == 3:
             exact, rounded = send("all_reduce", bytes_of(vectors)), weights
         else:
@@ -72,7 +71,7 @@ def _weights(batch: MicroBatch, stage: Stage) -> float:
 
 
 def _own_message(codec: Codec, weights: Counter[Weight], batch: MicroBatch) -> int:
-    """A rank's parts, in whole rows. ZeRO 3 cuts a block as one tensor, and the other stages cut each."""
+    """Bytes of a rank's quantized shards. ZeRO 3 shards a block as one tensor; 1 and 2 shard each weight."""
     layout = batch.settings.layout
     if layout.parallel.zero == 3:
         size = sum(count * weight.size for weight, count in weights.items())
@@ -81,21 +80,19 @@ def _own_message(codec: Codec, weights: Counter[Weight], batch: MicroBatch) -> i
     return rows * codec.row_bytes
 
 
-def _line(batch: MicroBatch, stage: Stage) -> float:
-    """1D, in one pass."""
+def _tensor_1d(batch: MicroBatch, stage: Stage) -> float:
+    """Bytes that 1D tensor parallelism sends for one micro-batch."""
     ranks, dtype = batch.settings.layout.parallel.tensor, batch.setup.spec.decoder_dtype
     ends = (stage.index == 0) + stage.is_last  # the embedding and the head have one each
-    all_reduces = (
-        stage.blocks * (4 + 2 * batch.settings.checkpoint + batch.setup.spec.footprint.shares_mlp_input)
-        + ends
-    )
+    per_block = 4 + 2 * batch.settings.checkpoint + batch.setup.spec.footprint.shares_mlp_input
+    all_reduces = stage.blocks * per_block + ends
     widening = sum_dtype(dtype, ranks, FEW_TENSOR_RANKS).itemsize // dtype.itemsize
     normalizers = _sent(batch, ranks, "all_gather", FP32 * batch.tokens) if stage.is_last else 0
     return all_reduces * _sent(batch, ranks, "all_reduce", batch.hidden * widening) + normalizers
 
 
-def _grid(batch: MicroBatch, stage: Stage) -> float:
-    """2D, 2.5D and 3D, in one pass. They pass blocks of each matmul's operands along the grid's lines."""
+def _tensor_grid(batch: MicroBatch, stage: Stage) -> float:
+    """Bytes that 2D, 2.5D or 3D send for one micro-batch: shards of matmuls' operands, along the grid."""
     parallel, spec, tokens = batch.settings.layout.parallel, batch.setup.spec, batch.tokens
     hidden, mlp, vocabulary = spec.hidden_size, spec.mlp_size, spec.vocab_size
     side = parallel.grid_side

@@ -1,1 +1,1 @@
-"""Find the cheapest recipes, by layer and product, that keep the loss within a tolerance: docs/search.md."""
+"""Find the cheapest recipes, by layer and matmul, that keep the loss within a tolerance: docs/search.md."""

@@ -1,4 +1,4 @@
-"""Which recipe runs which products of each layer, and the shortest `quantization` that says so."""
+"""Which recipe runs which matmuls of each layer, and the shortest `quantization` that says so."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -12,12 +12,14 @@ BACKWARD = ALL[1:]
 
 
 class Pick(NamedTuple):
+    """A layer's recipe, and which of its three matmuls use it."""
+
     recipe: str
-    products: tuple[str, ...] = ALL
+    matmuls: tuple[str, ...] = ALL
 
     @property
     def switches(self) -> dict[str, bool]:
-        return {product: False for product in ALL if product not in self.products}
+        return {matmul: False for matmul in ALL if matmul not in self.matmuls}
 
     @property
     def setting(self) -> Any:
@@ -35,7 +37,7 @@ def from_json(stored: dict[str, Any]) -> Assignment:
 
 
 def entries(assignment: Assignment) -> dict[str, Pick | None]:
-    """The commonest pick for the decoder, then the patterns that mend most of what is still wrong."""
+    """Cover the layers greedily: `decoder` gets the commonest pick, and patterns override it for the rest."""
     usual = Counter(assignment.values()).most_common(1)[0][0]
     written: dict[str, Pick | None] = {"decoder": usual} if usual else {}
     groups: dict[str, list[str]] = {}
@@ -46,7 +48,7 @@ def entries(assignment: Assignment) -> dict[str, Pick | None]:
     wrong = {layer for layer, pick in assignment.items() if pick != usual}
     covered: set[str] = set()
     while wrong:
-        # Groups never overlap, so that no entry is made idle by a later one.
+        # Groups never overlap, so that no entry is shadowed by a later one.
         free = (key for key in groups if covered.isdisjoint(groups[key]))
         best = max(free, key=lambda key: len(wrong.intersection(groups[key])))
         written[best] = assignment[groups[best][0]]
@@ -56,7 +58,7 @@ def entries(assignment: Assignment) -> dict[str, Pick | None]:
 
 
 def _patterns(layer: str) -> list[str]:
-    """Those that match it, its own name first: of two that do as well, that one is plainer."""
+    """Return the patterns that match a layer. Its own name comes first, and so wins a tie."""
     if (place := place_of(layer)) is None:
         return [layer]
     parts = place[1].split(".")
@@ -72,7 +74,7 @@ def as_source(assignment: Assignment) -> str:
     def show(pick: Pick | None) -> str:
         if pick is None or not pick.switches:
             return f'"{pick.recipe}"' if pick else "None"
-        return f'dict(type="{pick.recipe}", {", ".join(f"{product}=False" for product in pick.switches)})'
+        return f'dict(type="{pick.recipe}", {", ".join(f"{matmul}=False" for matmul in pick.switches)})'
 
     lines = [f'    "{pattern}": {show(pick)},\n' for pattern, pick in entries(assignment).items()]
     return f"quantization = {{\n{''.join(lines)}}}\n" if lines else "quantization = None\n"

@@ -47,7 +47,7 @@ class Costs(abc.ABC):
         return 1 - sum(self.saving(layer, pick) for layer, pick in assignment.items() if pick)
 
     def options(self, layer: str, recipes: list[str]) -> list[Pick]:
-        picks = (Pick(name, products) for name in recipes for products in _SUBSETS)
+        picks = (Pick(name, matmuls) for name in recipes for matmuls in _SUBSETS)
         return [pick for pick in picks if self.saving(layer, pick) > 0]
 
     def most_saved(self, name: str) -> float:
@@ -68,15 +68,15 @@ class MatmulTime(Costs):
         spec, sizes = setup.spec, {name: each.weight.numel() for name, each in self.layers.items()}
         head = spec.vocab_size * spec.hidden_size
         of_experts = sum(size for name, size in sizes.items() if ".experts." in name)
-        met = (spec.multiplied_params - head - sum(sizes.values()) + of_experts) / (of_experts or 1)
-        self._flops = {name: 2 * size * (met if ".experts." in name else 1) for name, size in sizes.items()}
+        active = (spec.multiplied_params - head - sum(sizes.values()) + of_experts) / (of_experts or 1)
+        self._flops = {key: 2 * size * (active if ".experts." in key else 1) for key, size in sizes.items()}
         self._plain = self._peak_of(spec.decoder_dtype)
         others = spec.flops_per_token(setup.config.seq_length) - 6 * head
         self._total = others / self._plain + 6 * head / self._peak_of(spec.head_dtype)
-        self._gain = functools.cache(lambda name, product: 1 / self._plain - 1 / self._peak_in(name, product))
+        self._gain = functools.cache(lambda name, matmul: 1 / self._plain - 1 / self._peak_in(name, matmul))
 
     def saving(self, layer: str, pick: Pick) -> float:
-        return self._flops[layer] * sum(self._gain(pick.recipe, each) for each in pick.products) / self._total
+        return self._flops[layer] * sum(self._gain(pick.recipe, each) for each in pick.matmuls) / self._total
 
     def _peak(self, precision: str) -> float:
         return peak_tflops(self._gpu, {precision: 1}) or 0
@@ -85,9 +85,9 @@ class MatmulTime(Costs):
         name = "tf32" if dtype == torch.float32 and self._setup.config.tf32 else dtype_name(dtype)
         return self._peak(name) or self._peak("fp32")
 
-    def _peak_in(self, name: str, product: str) -> float:
-        """A format that the GPU lacks is emulated, which gains nothing."""
-        left, right = recipe(name).operands(product)
+    def _peak_in(self, name: str, matmul: str) -> float:
+        """Return the peak rate of a recipe's matmul. A format that the GPU lacks gains nothing."""
+        left, right = recipe(name).operands(matmul)
         if left is None or right is None:
             return self._plain
         has_blocks = re.search(_HOPPER, self._gpu.upper()) if left.block_size == 128 else self._peak("fp4")
@@ -128,14 +128,10 @@ class ModelMemory(Costs):
     def saving(self, layer: str, pick: Pick) -> float:
         built, module = pick.build(), self.layers[layer]
         quantizer = built.operands("grad_weight")[1]
-        if quantizer is None or not built.keeps_packed_input:
+        if quantizer is None or not built.keeps_packed_input or layer.endswith(_AFTER_ATTENTION):
             return 0.0
-        if layer.endswith(_AFTER_ATTENTION):
-            return 0.0
-        is_gated = (
-            self._setup.spec.footprint.shares_mlp_input
-            or f"{layer.rpartition('.')[0]}.gate_proj" in self.layers
-        )
+        gate = f"{layer.rpartition('.')[0]}.gate_proj"
+        is_gated = self._setup.spec.footprint.shares_mlp_input or gate in self.layers
         sharing = 3 if layer.endswith(_QKV) else 2 if is_gated and layer.endswith(_GATED) else 1
         freed = module.weight.element_size() / sharing
         inputs = module.weight.shape[0 if is_transposed(module) else 1]

@@ -1,4 +1,4 @@
-"""Each recipe's harm in each layer, from the weights that the baseline's runs ended with."""
+"""A recipe's harm in each matmul, which is its sensitivity on the baseline's final weights."""
 
 import statistics
 from pathlib import Path
@@ -19,7 +19,7 @@ from llm_quant.run_setup.check.run import Setup
 
 
 def validation_windows(setup: Setup) -> torch.Tensor:
-    """The first of those that the runs validate on."""
+    """Return the first windows of the validation split, as many as a sensitivity is measured on."""
     loader = build_loaders(setup, open_data(setup, RULES), 0)[1]
     if (count := loader.windows * (loader.seq_length - 1)) < FEWEST_VALIDATED_TOKENS:
         raise InputError(
@@ -35,7 +35,7 @@ def validation_windows(setup: Setup) -> torch.Tensor:
 
 
 def measure_harms(runs: list[Path], recipes: list[str], windows: torch.Tensor) -> Harms:
-    """A forward product's is its second-order term: training adapts to the first, whose sign is chance."""
+    """Average harms over the runs. Fprop's is the second-order term only: training adapts to the first."""
     batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
     found: dict[str, dict[str, list[tuple[float, ...]]]] = {name: {} for name in recipes}
     for run in runs:

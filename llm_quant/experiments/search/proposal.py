@@ -1,8 +1,8 @@
 """Which assignment to try next.
 
 A layer's sensitivity says how its harm compares with the others', and the branches say what harm is worth in
-nats: one factor for the forward products, and one for the backward ones. Given those, finding the cheapest
-assignment under a loss is a knapsack problem, which is filled here in order of saving for each nat.
+nats: one factor for the forward matmuls, and one for the backward ones. Given those, finding the cheapest
+assignment under a loss is a knapsack problem, which is solved greedily here, in order of saving per nat.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from llm_quant.experiments.search.assignment import BACKWARD, Assignment, Pick
 from llm_quant.experiments.search.costs import Costs
 
-# By recipe, layer and product: forward in nats, and backward as the gradient's squared relative error.
+# By recipe, layer and matmul: forward in nats, and backward as the gradient's squared relative error.
 Harms = dict[str, dict[str, dict[str, float]]]
 _TINY = 1e-12
 
@@ -25,24 +25,19 @@ class Forecast:
     factors: tuple[float, float] = (1.0, 1.0)
 
     def parts(self, assignment: Assignment) -> tuple[float, float]:
-        """The forward products' harm, and the backward ones'."""
-        forward, backward = (
-            sum(
-                self.harms[pick.recipe][layer][product]
-                for layer, pick in assignment.items()
-                if pick
-                for product in pick.products
-                if product in products
-            )
-            for products in (("forward",), BACKWARD)
-        )
-        return forward, backward
+        """Sum the harm of the forward matmuls, and that of the backward ones."""
+        picks = [(self.harms[pick.recipe][layer], pick.matmuls) for layer, pick in assignment.items() if pick]
+        forward = sum(harms["forward"] for harms, matmuls in picks if "forward" in matmuls)
+        return forward, sum(harms[each] for harms, matmuls in picks for each in matmuls if each in BACKWARD)
 
     def gap(self, assignment: Assignment) -> float:
         return float(np.dot(self.parts(assignment), self.factors))
 
     def fitted(self, gaps: Sequence[tuple[Assignment, float]], least: float) -> "Forecast":
-        """By least squares. Neither factor gives the most harmful assignment under `least`: none is free."""
+        """Fit the factors to measured gaps by least squares.
+
+        No harm is free: by either factor alone, the most harmful assignment costs at least `least` nats.
+        """
         parts = np.array([self.parts(assignment) for assignment, _ in gaps])
         measured = np.array([gap for _, gap in gaps])
         floors = least / np.maximum(parts.max(0), _TINY)
@@ -58,7 +53,7 @@ class Forecast:
 
 
 def cheapest(costs: Costs, forecast: Forecast, allowed: float) -> Assignment:
-    """That the forecast keeps within the `allowed` gap."""
+    """Pick the cheapest assignment whose predicted rise in loss is at most `allowed`."""
     options: dict[str, dict[Pick | None, tuple[float, float]]] = {
         layer: {None: (0.0, 0.0)}
         | {

@@ -58,7 +58,7 @@ def config_source(outcome: Outcome) -> str:
 
 
 def rows(outcome: Outcome) -> list[dict[str, str]]:
-    """The cheapest first."""
+    """Return the table's row for each assignment that was tried, the cheapest first."""
     return [_row(each) for each in sorted(outcome.trials, key=lambda each: each.cost)]
 
 
@@ -79,17 +79,13 @@ def _row(trial: Trial) -> dict[str, str]:
     }
 
 
-def trade_off(outcome: Outcome) -> dict[str, str]:
-    return to_svgs(lambda: {"trade_off": _trade_off(outcome)})
-
-
 def to_html(outcome: Outcome) -> str:
     return render(
         "search/report.html",
         outcome=outcome,
         task=outcome.task,
         answer=answer(outcome),
-        plot=trade_off(outcome).get("trade_off"),
+        plot=to_svgs(lambda: {"trade_off": _trade_off(outcome)}).get("trade_off"),
         rows=rows(outcome),
         numeric=NUMERIC,
         source=config_source(outcome),
@@ -131,7 +127,7 @@ def _trade_off(outcome: Outcome) -> Figure | None:
 
 
 def _grid(outcome: Outcome) -> dict[str, Any] | None:
-    """A row for each block: what each layer got, on a shade of its forward sensitivity."""
+    """Build the map with a row for each block: each layer's pick, shaded by its forward sensitivity."""
     if not outcome.harms:
         return None
     name = outcome.task.recipes[0]
@@ -153,4 +149,4 @@ def _grid(outcome: Outcome) -> dict[str, Any] | None:
 def _in_words(pick: Pick | None) -> str:
     if pick is None:
         return "no recipe"
-    return pick.recipe if pick.products == ALL else f"{pick.recipe} in {' and '.join(pick.products)}"
+    return pick.recipe if pick.matmuls == ALL else f"{pick.recipe} in {' and '.join(pick.matmuls)}"

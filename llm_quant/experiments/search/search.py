@@ -25,9 +25,9 @@ from llm_quant.runs.folder import RunFolder
 
 Train = Callable[[Sequence[Candidate], Path, int | None], None]  # the last is a budget of seeds
 _ROUNDS = 3
-_NEIGHBOURS = (1.0, 0.5, 1.5)  # the shares of the aim that a round's proposals may lose
-_SAME_COST = 0.02  # of the most that could be saved
-_MARGINS = 1.5  # of the final check's, which the aim stays below the tolerance
+_NEIGHBOURS = (1.0, 0.5, 1.5)  # the gaps allowed to a round's proposals, as multiples of the aim
+_SAME_COST = 0.02  # costs this close count as equal, as a share of the most that could be saved
+_MARGINS = 1.5  # the aim lies this many of the final check's margins of error below the tolerance
 _FIRST_FRESH_SEED = 101
 
 
@@ -39,7 +39,7 @@ class Trial:
     branches: Gap | None = None  # None if one diverged
     check: Result | None = None
     measured_memory: float | None = None  # in the check, as a share of the baseline's
-    saves_nothing: bool = False  # against the estimate
+    saves_nothing: bool = False  # the check measured no saving of memory, despite the estimate
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Outcome:
 
 
 def _losses(folders: Iterable[Path]) -> dict[int, float] | None:
-    """Returns validation losses by seed, or None if a run diverged.
+    """Return validation losses by seed, or None if a run diverged.
 
     They only steer the search, so a hook that was repaired between two seeds does not set those apart.
     """
@@ -117,7 +117,7 @@ class Search:
         return runs[: len(SEEDS)]
 
     def _usual(self) -> dict[str, Assignment]:
-        """What people try by hand. The first two tell the forward products' harm from the backward ones'."""
+        """Return what people assign by hand. The first two tell forward harm from backward harm."""
         name, layers = self._task.recipes[0], self._task.costs.layers
         blocks = {layer: place[0] for layer in layers if (place := place_of(layer))}
         inner = {layer for layer, block in blocks.items() if 0 < block < max(blocks.values())}
@@ -150,14 +150,14 @@ class Search:
             self._tell(f"{name}: {loss}, at an estimated {trial.cost:.3f} of the cost.")
 
     def _forecast(self) -> Forecast:
-        """A branch that diverged counts as far worse than the tolerance and than any other."""
+        """Fit a forecast to the branches. One that diverged counts as far worse than any other."""
         trials, tolerance = self._outcome.trials, self._task.tolerance
         worst = 4 * max(tolerance, *(each.branches.mean for each in trials if each.branches), 0)
         gaps = [(each.assignment, each.branches.mean if each.branches else worst) for each in trials]
         return Forecast(self._outcome.harms).fitted(gaps, tolerance / 20)
 
     def _aim(self) -> float:
-        """The largest gap of a branch whose whole runs the check is likely to find within the tolerance.
+        """Return the largest gap of a branch whose whole runs are likely to pass the final check.
 
         A branch misses the trunk's part of the gap, and most of the noise: that comes from the first steps.
         """
@@ -168,10 +168,8 @@ class Search:
     def _propose(self) -> dict[str, Assignment]:
         task, trials = self._task, self._outcome.trials
         forecast, aim = self._forecast(), self._aim()
-        known, close = (
-            [each.assignment for each in trials],
-            _SAME_COST * task.costs.most_saved(task.recipes[0]),
-        )
+        known = [each.assignment for each in trials]
+        close = _SAME_COST * task.costs.most_saved(task.recipes[0])
         room = task.most_trials - len(trials)
         for share in _NEIGHBOURS:
             proposal = cheapest(task.costs, forecast, share * aim)
@@ -186,7 +184,7 @@ class Search:
         return {f"mix{next(numbers)}": each for each in known[len(trials) :][:room]}
 
     def _finalists(self) -> list[str]:
-        """The cheapest that should pass, and a safer one. Each may pass by luck 2.5% of the time."""
+        """Name the cheapest trial that should pass, and a safer one. Each passes by luck 2.5% of the time."""
         forecast, aim = self._forecast(), self._aim()
         # Of many noisy gaps the lowest are lucky, so each is pulled halfway to the forecast.
         expected = {

@@ -36,7 +36,7 @@ class State:
             )
 
     def once(self, key: str, choose: Callable[[], Any]) -> Any:
-        """The value as JSON holds it."""
+        """Return the stored choice for `key`, as JSON holds it. The first time, make it and store it."""
         if key not in self._content:
             self._content[key] = json.loads(json.dumps(choose()))
             self.write()

@@ -44,8 +44,8 @@ class Request:
     out: Path
     cost: str
     gpu: str | None
-    budget: int  # of runs
-    trunk: float  # its share of the steps
+    budget: int  # the most runs to train
+    trunk: float  # the share of the steps that the branches take over from the baseline
     ranks: int | None
 
 
@@ -76,9 +76,8 @@ class Task:
         self.recipes = self._worth_trying(names)
         with notices.held_back():  # so that a layout which takes no recipe is refused before it has trained
             for name in self.recipes:
-                check_run(
-                    load_config(request.config, [*request.overrides, f"quantization={name}"]), point.ranks
-                )
+                with_recipe = load_config(request.config, [*request.overrides, f"quantization={name}"])
+                check_run(with_recipe, point.ranks)
         asked = {f"--{key}": getattr(request, key) for key in ("tolerance", "budget", "trunk")}
         asked |= {
             "--recipes": sorted(names),
@@ -91,7 +90,7 @@ class Task:
 
     @property
     def check_seeds(self) -> int:
-        """Half of the budget is for the check of the baseline and two finalists."""
+        """The most seeds in the final check. Half of the budget goes to the baseline and two finalists."""
         return self.budget // 6
 
     @property
@@ -117,7 +116,7 @@ class Task:
         return Candidate(f"{name}-seed{seed}", self.request.config, overrides, self.request.ranks, seed=seed)
 
     def _check_length(self) -> None:
-        """A search that an earlier release began goes on, since its runs are the user's work."""
+        """Refuse runs that are too short for a verdict. A search that has already begun gets a warning."""
         if not self.recipes or self.steps >= self.needed_steps:
             return
         problem = (
@@ -129,7 +128,7 @@ class Task:
         logger.warning(f"{problem} This search goes on, but will approve nothing.")
 
     def _check_corrections(self) -> None:
-        """A correction's gain would pass for a recipe's, in the runs that are yet to train."""
+        """Refuse to resume across a fix to training, whose gain in the new runs would pass for a recipe's."""
         if (self.out / REPORT).exists():
             return
         optimizer = self.setup.config.optimizer
@@ -142,7 +141,7 @@ class Task:
                 )
 
     def _worth_trying(self, names: list[str]) -> list[str]:
-        """The one that could save most comes first."""
+        """Return the recipes that save anything, the one that could save most first."""
         saved = {name: self.costs.most_saved(name) for name in sorted(names)}
         for name in [name for name in saved if saved[name] <= 0]:
             logger.warning(f"{name} is left out: it saves no {self.costs.measure}.")
