@@ -47,13 +47,13 @@ def test_the_megatron_run_has_the_size_that_megatron_reported(plan):
 
 
 @pytest.mark.parametrize(
-    ("name", "params"),
-    [("gpt2_small_int8", 123_886_080), ("neox_mup", 27_335_680), ("opt_125m", 125_239_296)],
+    ("name", "params", "bytes_each"),
+    [("gpt2_small_int8", 123_886_080, 8), ("neox_mup", 27_335_680, 16), ("opt_125m", 125_239_296, 16)],
 )
-def test_shipped_configs_are_sized(plan, name, params):
+def test_shipped_configs_are_sized(plan, name, params, bytes_each):
     sized = plan(CONFIGS / f"{name}.py", {}, "--gpu=H200")
     assert sized["params"] == params
-    assert sized["state_bytes"] / params in (8, 16)
+    assert sized["state_bytes"] == params * bytes_each
     assert plan(CONFIGS / f"{name}.py", {}, "--gpu=H200", "--world-size=8")["bytes_sent_per_step"] > params
 
 
@@ -79,7 +79,7 @@ def assert_offers_fit(plan, config, settings, *flags):
     return offers
 
 
-def test_savers_come_before_another_gpu_and_the_least_harmful_first(plan):
+def test_memory_saving_settings_come_before_another_gpu_and_the_least_harmful_first(plan):
     xl = {"model.type": "quant_gpt2_xl", "SEQ_LENGTH": 1024}
     offers = assert_offers_fit(plan, CONFIGS / "gpt2_small_bf16.py", xl, "--gpu=H100", "--memory=11GiB")
     assert [each["world_size"] for each in offers] == [1] * (len(offers) - 1) + [2]

@@ -99,7 +99,11 @@ int cudaEventRecordWithFlags(struct event *event, void *stream, int flags) { ret
 int cudaEventSynchronize(struct event *event) { return wait_for(event->launch); }
 // Only the first time, since NCCL's watchdog asks until the answer is yes.
 int cudaEventQuery(struct event *event) { return event->launch > finished && !event->queries++ ? cudaErrorNotReady : 0; }
-int cudaEventElapsedTime(float *ms) { *ms = 0.01; return 0; }
+// A test may have each launch take NULL_GPU_LAUNCH_MS on the device's clock.
+int cudaEventElapsedTime(float *ms, struct event *start, struct event *end) {
+    *ms = 0.01 + (getenv("NULL_GPU_LAUNCH_MS") ? setting("NULL_GPU_LAUNCH_MS") * (end->launch - start->launch) : 0);
+    return 0;
+}
 
 // What a kernel's launcher asks before it launches.
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { *blocks = 2; return 0; }

@@ -24,7 +24,7 @@ def flags(config, settings):
 @pytest.mark.parametrize(
     ("layout", "precision"),
     [
-        *(("alone", each) for each in ("fp32", "bf16", "fp16", "master", "fp8_delayed", "nvfp4", "savers")),
+        *(("alone", each) for each in ("fp32", "bf16", "fp16", "master", "fp8_delayed", "nvfp4", "packed")),
         *((each, "bf16") for each in ("accumulating", "ddp", "zero1", "zero2", "tensor")),
     ],
 )
@@ -69,7 +69,7 @@ PLANNED = {
     "8-bit Adam": {**BF16, "optimizer.type": "AdamW8bit"},
     "in backward": {**BF16, "STEP_IN_BACKWARD": True, "clip_grad_norm": 0},
     "in backward, clipped": {**BF16, **LONG, "STEP_IN_BACKWARD": True},
-    "all savers": {
+    "leanest": {
         **BF16,
         **LONG,
         "SAVED_ACTIVATIONS": "int8",
@@ -105,7 +105,7 @@ def test_the_plan_is_within_a_tenth_of_the_allocators_peak(name, compiled, null_
         ("int4 activations", False),
         *(
             pytest.param(name, True, marks=full)
-            for name in ("bf16", "int8 long", "int4 activations", "all savers", "ddp", "zero2")
+            for name in ("bf16", "int8 long", "int4 activations", "leanest", "ddp", "zero2")
         ),
     ],
 )

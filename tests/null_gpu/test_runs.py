@@ -6,7 +6,7 @@ import re
 import pytest
 
 from llm_quant.precision.recipes.built_in import RECIPES
-from tests.null_gpu.training import run_command
+from tests.null_gpu.training import run_command, run_with_kernels_of
 from tests.train import DROPOUT, Folder, arguments
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ PRECISIONS = {
     "mixed": {**BF16, "model.decoder_dtype": "fp16", "model.layernorm_dtype": "fp32"},
     "master": {**BF16, "WEIGHT_UPDATE": "master"},
     "8-bit Adam": {**BF16, "optimizer.type": "AdamW8bit", "model.hidden_size": 64},
-    "savers": {
+    "packed": {
         **BF16,
         "optimizer.type": "AdamW4bit",
         "model.hidden_size": 64,
@@ -48,10 +48,10 @@ COMPILED_IN_CI = [
     ("A100", "alone", "fp8"),  # emulated, with codes of a dtype that Triton refuses there
     ("H100", "alone", "int8"),
     ("H100", "alone", "fp8"),
-    ("H100", "alone", "savers"),
+    ("H100", "alone", "packed"),
     ("H100", "tensor", "fp8_rowwise"),  # its padded products were once sent to NCCL with gaps in them
 ]
-ON_EACH_TORCH = [(model, "alone", precision) for model in NATIVE for precision in ("int8", "fp8", "savers")]
+ON_EACH_TORCH = [(model, "alone", precision) for model in NATIVE for precision in ("int8", "fp8", "packed")]
 
 
 def is_worth_compiling(model, layout, precision):
@@ -97,8 +97,7 @@ def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, t
         assert "Self-check passed" in gpus.output or not compiled
     run = Folder(tmp_path / "run")
     assert run.column("step") == [1, 2, 3] and run.summary["status"] == "finished"
-    if layout not in ("pipeline", "zero3"):  # a GPU that does nothing is never behind
-        assert run.summary["host_bound"] and "The GPU waits for Python" in gpus.output
+    assert ("host_bound" in run.summary) == (layout not in ("pipeline", "zero3"))
     assert run.config["compile"] == compiled and model in run.config["devices"][0]["name"]
     if (
         precision in RECIPES
@@ -107,6 +106,14 @@ def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, t
     ):
         (decoder,) = (part for part in run.config["precision"] if part["component"] == "decoder")
         assert decoder["native"] == (precision in NATIVE[model])
+
+
+@pytest.mark.parametrize(("kernel_ms", "is_bound"), [(0, True), (1000, False)])
+def test_a_run_is_bound_by_the_host_only_if_its_kernels_are_fast(kernel_ms, is_bound, null_gpus, tmp_path):
+    gpu, argv = null_gpus("T4"), arguments(tmp_path, {"MAX_STEPS": 2, "COMPILE": False})
+    assert gpu.call(run_with_kernels_of, kernel_ms, argv) == [0]
+    assert Folder(tmp_path).column("host_bound") == [is_bound] * 2
+    assert Folder(tmp_path).summary["host_bound"] == ("The GPU waits for Python" in gpu.output) == is_bound
 
 
 def test_a_t4_emulates_bf16_and_says_so(null_gpus, tmp_path):

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -95,6 +96,12 @@ def peaks_with_and_without_a_check(argv):
     with mock.patch.object(Trainer, "_run_step", switching_before_the_fourth):
         steps = count_steps(argv, 5)
     return steps[3].peak_bytes, steps[2].peak_bytes
+
+
+def run_with_kernels_of(milliseconds, argv):
+    """Run a command while CUDA's events report that time for each launch."""
+    with mock.patch.dict(os.environ, NULL_GPU_LAUNCH_MS=str(milliseconds)):
+        return run_command(argv)
 
 
 def run_command(argv):

@@ -71,7 +71,7 @@ def test_a_scale_whose_only_run_without_a_recipe_has_low_bit_moments_has_no_base
     assert compare(tmp_path)["fp8-4x"].verdict == "not comparable: no baseline of its size and length"
 
 
-def test_trained_runs_with_savers_are_told_from_the_plain_one(tmp_path):
+def test_trained_runs_that_save_memory_are_told_from_the_plain_one(tmp_path):
     train(tmp_path / "a", {"MAX_STEPS": 1, "optimizer.type": "AdamW4bit", "SAVED_ACTIVATIONS": "int8"})
     train(tmp_path / "plain", {"MAX_STEPS": 1})
     assert [each.variant.example.precision for each in compare(tmp_path).results] == [

@@ -4,8 +4,12 @@ import itertools
 import random
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from llm_quant.config import load_config
 from llm_quant.experiments.search.assignment import ALL, BACKWARD, Pick, as_setting, as_source
@@ -51,6 +55,29 @@ def test_whole_blocks_and_kinds_take_one_line(deep):
     }
 
 
+WIDE = (
+    "model.hidden_size=512",
+    "model.vocab_size=4096",
+    "SEQ_LENGTH=512",
+    "model.max_position_embeddings=512",
+)
+
+
+@pytest.fixture(scope="module")
+def counted():
+    """The FLOPs that PyTorch counts in a training step of its own transformer, in the shape of WIDE."""
+
+    def count(module):
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            module(torch.empty(1, 512, 512, requires_grad=True)).sum().backward()
+        return counter.get_total_flops(), counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0)
+
+    with torch.device("meta"):
+        layers = (nn.TransformerEncoderLayer(512, 4, 2048, 0.0, batch_first=True) for _ in range(2))
+        (blocks, attention), (head, _) = count(nn.Sequential(*layers)), count(nn.Linear(512, 4096))
+    return {"linears": blocks - attention, "attention": attention, "head": head}
+
+
 @pytest.mark.parametrize(
     ("gpu", "recipe", "speed_up"),
     [
@@ -63,11 +90,20 @@ def test_whole_blocks_and_kinds_take_one_line(deep):
         ("A100", "fp8", 1),
     ],
 )
-def test_time_falls_by_the_peaks_in_the_blocks_matmuls_alone(gpu, recipe, speed_up):
-    blocks, head, attention = 6 * 2 * 12 * 32**2, 6 * 256 * 32, 12 * 2 * 32 * 16
-    vectors = 6 * (2 * 13 + 2) * 32
-    expected = (1 - 1 / speed_up) * blocks / (blocks + head + attention + vectors)
-    assert MatmulTime(setup_of(), gpu).most_saved(recipe) == pytest.approx(expected, abs=1e-3)
+def test_time_falls_by_the_peaks_in_the_blocks_matmuls_alone(counted, gpu, recipe, speed_up):
+    faster = counted["linears"] / speed_up + counted["attention"] + counted["head"]
+    saved = MatmulTime(setup_of(*WIDE), gpu).most_saved(recipe)
+    assert 1 - saved == pytest.approx(faster / sum(counted.values()), abs=2e-3)
+
+
+def test_an_fp32_head_leaves_little_for_a_recipe_on_some_matmuls_to_save(counted):
+    """An H100's datasheet has 67 TFLOP/s in fp32, 989 in bf16 and 1,979 in fp8."""
+    costs = MatmulTime(setup_of(*WIDE, "model.head_dtype=fp32"), "H100")
+    others = counted["attention"] / 989 + counted["head"] / 67
+    in_bf16 = counted["linears"] / 989
+    backward_in_fp8 = counted["linears"] * (1 / 989 + 2 / 1979) / 3
+    cost = costs.of(dict.fromkeys(costs.layers, Pick("fp8", BACKWARD)))
+    assert cost == pytest.approx((backward_in_fp8 + others) / (in_bf16 + others), abs=1e-3)
 
 
 def test_memory_falls_by_about_what_a_run_measures(tmp_path):
