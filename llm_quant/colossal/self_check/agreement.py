@@ -38,7 +38,7 @@ class Sketches:
         self._keys: torch.Tensor | None = None
 
     def add(self, name: str, grad: torch.Tensor) -> None:
-        """Sketches are linear, so those of several micro-batches add up to that of their sum."""
+        """Add a gradient to its sketch. Sketches are linear, so those of micro-batches add up."""
         size, device = _CHUNK[grad.device.type], grad.device
         if self._keys is None:
             generator = torch.Generator(device).manual_seed(0)
@@ -60,7 +60,7 @@ class Sketches:
 
 
 class Difference(NamedTuple):
-    """Both are relative to the plain path's norm."""
+    """How far a gradient is from the plain path's, relative to the norm of that."""
 
     distance: float
     norm_gap: float
@@ -83,14 +83,14 @@ def percent(share: float) -> str:
 
 
 def squared_norms(plain: Sketches, other: Sketches, names: Sequence[str]) -> tuple[float, float, float]:
-    """Of these parameters' gradients in `plain`, of those in `other`, and of their difference."""
+    """Return the squared norms of these parameters' gradients in `plain`, in `other`, and of their gap."""
     none = torch.zeros(_BUCKETS, dtype=torch.float64, device="cpu")
     first, second = (torch.cat([none, *(each.sums.get(n, none) for n in names)]) for each in (plain, other))
     return first.square().sum().item(), second.square().sum().item(), (first - second).square().sum().item()
 
 
 def differences(plain: Sketches, other: Sketches, names: Sequence[str]) -> dict[str, Difference]:
-    """How far `other` is from `plain`, in the loss and for each of the parameters `names`."""
+    """Measure how far `other` is from `plain`, in the loss and for each of the parameters `names`."""
     sizes, alike, layers = other.sizes | plain.sizes, defaultdict(list), defaultdict(list)
     for name in (each for each in names if each in sizes):
         # Rounding may send a token to another expert, so a mixture's experts count together.
@@ -112,7 +112,7 @@ def differences(plain: Sketches, other: Sketches, names: Sequence[str]) -> dict[
 def find_fault(
     found: dict[str, Difference], noises: Sequence[dict[str, Difference]], least: float, packing: float
 ) -> Fault | None:
-    """The difference that rounding does not explain, and is nearest to where they all began.
+    """Find the difference that rounding does not explain, and that is nearest to where they all began.
 
     `noises` are those of plain passes with other rounding errors. `least` is allowed in any case. `packing`
     is the error of the packed activations, if there are any.
@@ -139,7 +139,10 @@ def _median(found: dict[str, Difference]) -> float:
 
 
 def _allowed_for_packing(error: float, typical: float) -> float:
-    """Packing moves all gradients about alike. It explains neither one that stands out nor a large shift."""
+    """Return the distance that packing explains, given the `typical` gradient's.
+
+    Packing moves all gradients about alike. It explains neither one that stands out nor a large shift.
+    """
     if typical > _PACKED_TYPICAL * error:
         return min(_PACKED_TYPICAL * error, _PACKED_CEILING)
     return min(max(_PACKED_LEAST * error, _PACKED_SPREAD * typical), _PACKED_WORST * error, _PACKED_CEILING)

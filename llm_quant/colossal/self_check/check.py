@@ -12,8 +12,10 @@ from torch import nn
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.self_check import agreement, plain_path
 from llm_quant.colossal.self_check.agreement import Fault, Sketches, percent
+from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.world import gather
 from llm_quant.compat.compiler import noting_compiled_calls, running_eagerly, stop_compiling
+from llm_quant.compat.patching import patched
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.apply import compute_dtype, layer_names, weighted_modules
@@ -28,7 +30,7 @@ _LEAST_ERROR = 1e-3  # that counts, in any dtype
 
 
 class CheckResult(NamedTuple):
-    """The fast paths are named "COMPILE", "kernels" and "SAVED_ACTIVATIONS"."""
+    """What a self-check found. The fast paths are named "COMPILE", "kernels" and "SAVED_ACTIVATIONS"."""
 
     passed: tuple[str, ...]
     dropped: dict[str, str]  # what went wrong with each
@@ -42,7 +44,7 @@ class _Pass(NamedTuple):
 
 
 class SelfCheck:
-    """`run_pass` takes one batch forward and backward, and returns its loss. Every rank runs the check."""
+    """One self-check, on every rank. `run_pass` takes a batch forward and backward, and returns its loss."""
 
     def __init__(
         self,
@@ -68,23 +70,26 @@ class SelfCheck:
         return [path for path in in_use if any(each[path] for each in by_rank)]
 
     def run(self, paths: list[str], is_quiet: bool = False) -> CheckResult:
-        """Gives up each of `paths` that is at fault. Unless it `is_quiet`, it says that the rest agree."""
+        """Switch off each of `paths` that is at fault. Unless `is_quiet`, say that the rest agree."""
         paths = list(paths)
         dropped: dict[str, str] = {}
-        with self._restoring_loss_scale():
-            fast, plain = self._finite_passes(paths)
-            if not all(gather(plain.sketches.are_finite)):
-                return CheckResult((), {}, None)
-            if COMPILE in paths and not any(gather(fast.ran_compiled)):
+        with contextlib.ExitStack() as stack:
+            if scaler := self._optimizer.scaler:
+                stack.callback(setattr, scaler, "scale", scaler.scale)
+            fast = self._pass(paths)
+            if COMPILE in paths and not any(gather(fast.ran_compiled)):  # only a pass can tell
                 paths.remove(COMPILE)
-            fast = self._drop_faulty(fast, plain, paths, dropped)
+            if not paths:
+                return CheckResult((), {}, 0.0)
+            if (passes := self._compare(fast, paths, dropped)) is None:
+                return CheckResult((), {}, None)
             # Other masks move a gradient by half its size, which would hide all but the grossest fault.
-            has_dropout = bool(plain_path.dropout_rates(self._model))
-            if paths and any(gather(has_dropout and self._draws_differ(plain, fast, paths))):
-                with plain_path.without_dropout(self._model):
-                    fast, plain = self._finite_passes(paths)
-                    fast = self._drop_faulty(fast, plain, paths, dropped)
-        loss_error, gradient_error = self._errors(plain.sketches, fast.sketches)
+            rates = plain_path.dropout_rates(self._model)
+            if paths and any(gather(bool(rates) and self._draws_differ(*passes, paths))):
+                for module, name in rates:
+                    stack.enter_context(patched(module, name, 0.0))
+                passes = self._compare(self._pass(paths), paths, dropped) or passes
+        loss_error, gradient_error = self._errors(*passes)
         if paths and not is_quiet:
             logger.warning(
                 f"Self-check passed for {' and '.join(_IN_WORDS[path] for path in paths)}: the loss is "
@@ -92,9 +97,19 @@ class SelfCheck:
             )
         return CheckResult(tuple(paths), dropped, gradient_error)
 
-    def _drop_faulty(self, fast: _Pass, plain: _Pass, paths: list[str], dropped: dict[str, str]) -> _Pass:
-        """Moves those at fault from `paths` to `dropped`. Returns a pass by the paths that remain."""
-        judge = functools.partial(self._judge, plain, functools.cache(self._noise_for(plain)))
+    def _compare(self, fast: _Pass, paths: list[str], dropped: dict[str, str]) -> tuple[_Pass, _Pass] | None:
+        """Compare `fast` with a plain pass, and move the paths at fault from `paths` to `dropped`.
+
+        Return the plain pass and one by the paths that remain, or None if the plain pass is not finite.
+        """
+        plain, scaler = self._pass([]), self._optimizer.scaler
+        while scaler and scaler.scale > scaler.min_scale and not _are_finite(fast, plain):
+            scaler.scale = max(scaler.scale / 4, scaler.min_scale)
+            fast, plain = self._pass(paths), self._pass([])
+        if not _are_finite(plain):
+            return None
+        noise = functools.cache(functools.partial(self._noise, plain))
+        judge = functools.partial(self._judge, plain, noise)
         while paths and (fault := judge(fast, paths)):
             suspects = (path for path in paths if path != COMPILE)  # which can be tried alone
             culprit = next((each for each in suspects if judge(self._pass([each]), [each])), paths[0])
@@ -103,32 +118,15 @@ class SelfCheck:
             self._drop(culprit)
             paths.remove(culprit)
             fast = self._pass(paths) if paths else plain
-        return fast
+        return plain, fast
 
-    def _restoring_loss_scale(self) -> contextlib.AbstractContextManager:
-        scaler = self._optimizer.scaler
-        return plain_path.setting([scaler] if scaler else [], "scale", self._optimizer.loss_scale)
-
-    def _finite_passes(self, paths: list[str]) -> tuple[_Pass, _Pass]:
-        """The fast pass and the plain one, at a loss scale that overflows in neither, if there is one."""
-        scaler = self._optimizer.scaler
-        while True:
-            fast, plain = self._pass(paths), self._pass([])
-            are_finite = all(gather(fast.sketches.are_finite and plain.sketches.are_finite))
-            if are_finite or scaler is None or scaler.scale <= scaler.min_scale:
-                return fast, plain
-            scaler.scale = max(scaler.scale / 4, scaler.min_scale)
-
-    def _noise_for(self, plain: _Pass) -> Callable[[int, bool], dict[str, agreement.Difference]]:
-        def noise(which: int, draws_anew: bool) -> dict[str, agreement.Difference]:
-            with plain_path.nudging(self._model, which):
-                nudged = self._pass([], seed=1 + which if draws_anew else 0)
-            return self._differences(plain, nudged)
-
-        return noise
+    def _noise(self, plain: _Pass, which: int, draws_anew: bool) -> dict[str, agreement.Difference]:
+        """Measure how far other rounding errors move the plain pass."""
+        with plain_path.nudging(self._model, which):
+            return self._differences(plain, self._pass([], seed=1 + which if draws_anew else 0))
 
     def _judge(self, plain: _Pass, noise: Callable, fast: _Pass, paths: Collection[str]) -> Fault | None:
-        """The last rank's fault. Rounding is measured only as often as it takes to explain a difference."""
+        """Return the last rank's fault. Rounding noise is measured only until it explains the difference."""
         found = self._differences(plain, fast)
         noises: list[dict[str, agreement.Difference]] = []
         draws_anew = any(gather(self._draws_differ(plain, fast, paths)))
@@ -142,7 +140,10 @@ class SelfCheck:
             noises.append(noise(len(noises), draws_anew))
 
     def _draws_differ(self, plain: _Pass, fast: _Pass, paths: Collection[str]) -> bool:
-        """Compiled code has a generator of its own on a GPU, and may round its operands in another order."""
+        """Whether the two passes may have drawn different random numbers.
+
+        Compiled code has a generator of its own on a GPU, and may round its operands in another order.
+        """
         is_stochastic = any(
             not layer.recipe.is_deterministic(product, side)
             for layer in self._layers
@@ -155,8 +156,9 @@ class SelfCheck:
     def _differences(self, plain: _Pass, other: _Pass) -> dict[str, agreement.Difference]:
         return agreement.differences(plain.sketches, other.sketches, list(self._names.values()))
 
-    def _errors(self, plain: Sketches, fast: Sketches) -> tuple[float, float]:
-        """Of the loss and of the whole gradient, over all ranks."""
+    def _errors(self, *passes: _Pass) -> tuple[float, float]:
+        """Return the relative errors of the second pass's loss and whole gradient, over all ranks."""
+        plain, fast = (each.sketches for each in passes)
         squares, _, distance = agreement.squared_norms(plain, fast, list(self._names.values()))
         own = (abs(plain.loss), abs(fast.loss - plain.loss), squares, distance)
         loss, loss_gap, squares, distance = map(sum, zip(*gather(own), strict=True))
@@ -164,22 +166,23 @@ class SelfCheck:
 
     @functools.cached_property
     def _names(self) -> dict[Any, str]:
-        """Each shard's, with its layer's name as in patterns and tables."""
+        """The name of each shard, with its layer named as in patterns and tables."""
         layers = layer_names(self._model)
         parts = {shard: shard.name.rpartition(".") for shard in self._shards}
         return {shard: layers.get(path, path) + dot + own for shard, (path, dot, own) in parts.items()}
 
     def _pass(self, paths: Collection[str], seed: int = 0) -> _Pass:
-        """Runs the batch by these fast paths, and by no others."""
+        """Run the batch by these fast paths, and by no others."""
         sketches = Sketches()
         with contextlib.ExitStack() as stack:
             if COMPILE not in paths:
                 stack.enter_context(running_eagerly())
-                stack.enter_context(plain_path.setting(self._heads, "compiled", False))
-                stack.enter_context(plain_path.setting(self._heads, "takes_few_rows", True))
+                for head in self._heads:
+                    stack.enter_context(patched(head, "compiled", False))
+                    stack.enter_context(patched(head, "takes_few_rows", True))
             if KERNELS not in paths:
-                states = (layer.quant_state for layer in self._layers)
-                stack.enter_context(plain_path.setting(states, "can_fuse", False))
+                for layer in self._layers:
+                    stack.enter_context(patched(layer.quant_state, "can_fuse", False))
             if PACKING not in paths:
                 stack.enter_context(self._optimizer.activations.unpacked())
             if COMPILE not in paths and PACKING not in paths:
@@ -193,7 +196,7 @@ class SelfCheck:
 
     @contextlib.contextmanager
     def _sketching(self, sketches: Sketches) -> Iterator[None]:
-        """Sketches each gradient as it arrives and frees it. ZeRO's come at the end, as this rank's parts."""
+        """Sketch each gradient as it arrives, and free it. ZeRO's come at the end, as this rank's shards."""
         optimizer, names = self._optimizer, self._names
 
         def take(name: str, param: torch.Tensor) -> None:
@@ -205,7 +208,8 @@ class SelfCheck:
             optimizer.zero_grad()
             stack.callback(optimizer.zero_grad)
             stack.callback(optimizer.partition.exchange.restart_step)
-            stack.enter_context(plain_path.setting([optimizer], "is_rehearsing", True))
+            if isinstance(optimizer, StepInBackward):
+                stack.enter_context(patched(optimizer, "is_rehearsing", True))
             stack.enter_context(optimizer.freezing.lifted())
             if any(shard.values is not shard.param for shard in self._shards):
                 yield
@@ -231,9 +235,13 @@ class SelfCheck:
                 head.compiled = False
 
 
+def _are_finite(*passes: _Pass) -> bool:
+    return all(gather(all(each.sketches.are_finite for each in passes)))
+
+
 @functools.cache
 def _packing_error(quantizer: Quantizer) -> float:
-    """The relative error that it leaves on values without outliers."""
+    """Return the relative error that `quantizer` leaves on values without outliers."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         values = torch.randn(256, 256, device="cpu")

@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from colossalai.legacy.context import random
 from torch import nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from llm_quant.compat.autograd import keep_gradient_hooks
+from llm_quant.compat.patching import patched
+from llm_quant.compat.torch_private import tree_map_only
+from llm_quant.precision.blocks import blocks_of
 from llm_quant.precision.layers.apply import weighted_modules
 
 _KEYS = (0x6A09, 0x3B67, 0x510F)  # odd, for multiply-shift hashing
@@ -19,19 +21,8 @@ NUDGES = len(_KEYS)
 
 
 @contextlib.contextmanager
-def setting(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
-    """Gives each of `owners` this attribute inside the block."""
-    with contextlib.ExitStack() as stack:
-        for owner in owners:
-            own = vars(owner)
-            stack.callback(own.update, {name: own[name]}) if name in own else stack.callback(own.pop, name)
-            own[name] = value
-        yield
-
-
-@contextlib.contextmanager
 def leaving_no_trace(model: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
-    """The pass draws from `seed`. Afterwards, random streams, buffers and amaxes are as they were."""
+    """Seed the pass with `seed`, and afterwards restore random streams, buffers and amaxes."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(_rewind, random.get_states(copy=True))
@@ -44,7 +35,7 @@ def leaving_no_trace(model: nn.Module, device: torch.device, seed: int) -> Itera
 
 
 def _restore_later(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    """A buffer may be overwritten or replaced, and a number beside it may say what it holds."""
+    """Have `stack` restore the buffers, overwritten or replaced, and the numbers that may describe them."""
     if buffers := dict(module.named_buffers(recurse=False)):
         numbers = {name: value for name, value in vars(module).items() if isinstance(value, int | float)}
         for name, value in (buffers | numbers).items():
@@ -61,24 +52,18 @@ def _put_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
 
 
 def _rewind(streams: dict[Any, torch.Tensor]) -> None:
-    """ColossalAI's tensor-parallel layers draw from streams of their own."""
+    """Restore the random streams that ColossalAI's tensor-parallel layers draw from."""
     for mode, state in streams.items():
         random.set_seed_states(mode, state)
 
 
 @contextlib.contextmanager
 def recomputing_blocks(model: nn.Module) -> Iterator[None]:
-    """Each block keeps only its input, so that the plain path fits wherever a leaner one does."""
+    """Checkpoint each block, so that the plain path fits wherever a leaner one does."""
     with contextlib.ExitStack() as stack:
-        for block in _blocks(model):
-            stack.enter_context(setting([block], "forward", functools.partial(_checkpoint, block.forward)))
+        for block in blocks_of(model):
+            stack.enter_context(patched(block, "forward", functools.partial(_checkpoint, block.forward)))
         yield
-
-
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    return [block for child in module.children() for block in _blocks(child)]
 
 
 def _checkpoint(forward: Callable, *arguments: Any, **options: Any) -> Any:
@@ -105,7 +90,7 @@ def _is_stateless(value: Any) -> bool:
 
 @contextlib.contextmanager
 def nudging(model: nn.Module, which: int) -> Iterator[None]:
-    """Changes the last bit of half of each layer's outputs and their gradients, as other rounding would.
+    """Flip the last bit of half of each layer's outputs and their gradients, as other rounding would.
 
     How far that moves the result is the measure of rounding on this model and batch. It can be large: a value
     that crosses to the next 4-bit code moves by a third, and takes others with it.
@@ -138,7 +123,7 @@ class _Nudge(torch.autograd.Function):
 
 
 def _flip(x: torch.Tensor, key: int, bit: int) -> torch.Tensor:
-    """A hash of each value decides, so that a block which is computed again gets the same."""
+    """Flip a bit in half the values. A hash of each decides, so that a recomputed block gets the same."""
     flipped = x.clone()
     bits = flipped.view(torch.int32 if x.dtype == torch.float32 else torch.int16)
     bits.bitwise_xor_((bits * key).lt_(0).mul_(1 << bit))
@@ -146,18 +131,10 @@ def _flip(x: torch.Tensor, key: int, bit: int) -> torch.Tensor:
 
 
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Each module that has a rate of dropout above 0, with the name under which it has it."""
+    """Return each module that has a dropout rate above 0, with the name of that attribute."""
     return [
         (module, name)
         for module in model.modules()
         for name, value in vars(module).items()
         if isinstance(value, float) and value and ("dropout" in name or isinstance(module, nn.Dropout))
     ]
-
-
-@contextlib.contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for module, name in dropout_rates(model):
-            stack.enter_context(setting([module], name, 0.0))
-        yield

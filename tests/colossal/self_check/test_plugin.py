@@ -117,10 +117,20 @@ def test_other_dropout_masks_neither_are_a_fault_nor_hide_one(gain, monkeypatch)
     assert loop.model.blocks[0].dropout.p == 0.2
 
 
-def test_a_model_that_is_not_compiled_is_not_said_to_be():
+def test_an_overflow_only_without_dropout_drops_no_sound_path(monkeypatch):
+    monkeypatch.setattr(Block, "draws_more", True)
+    loop = Loop(Net(), compiled=True)
+    dropout = loop.model.blocks[0].dropout
+    loop.run_pass = lambda: Loop.run_pass(loop) * (1 if dropout.p else torch.inf)
+    result = loop.check()
+    assert (result.passed, result.dropped) == (("COMPILE",), {}) and dropout.p == 0.2
+
+
+def test_a_model_that_is_not_compiled_is_not_said_to_be_and_is_compared_with_nothing():
     torch.compile(torch.sin, backend="eager")(torch.ones(1))
-    loop = Loop(Net())
-    assert not loop.check().passed and not loop.said
+    loop, passes = Loop(Net()), []
+    loop.model.register_forward_hook(lambda *_: passes.append(1))
+    assert loop.check() == ((), {}, 0) and not loop.said and len(passes) == 1
 
 
 def test_packing_that_spoils_gradients_is_given_up(monkeypatch):
