@@ -1,6 +1,7 @@
 """One test for each adaptation. Those for sharding also run whole in the tests of the layouts."""
 
 import importlib
+import time
 import weakref
 
 import pytest
@@ -46,7 +47,8 @@ def test_the_stock_timer_runs_on_this_device():
 
     timer = Timer()
     timer.start()
-    assert timer.stop() >= 0
+    time.sleep(0.02)
+    assert 0.01 < timer.stop() < 60
 
 
 def test_titans_checkpointing_replays_its_dropout(world):
