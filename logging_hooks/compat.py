@@ -35,7 +35,7 @@ _SENDING = {
 
 @contextlib.contextmanager
 def quiet_imports() -> Iterator[None]:
-    """Importing ColossalAI warns of apex, TensorNVMe and deprecations, none of which concern a run."""
+    """Silence ColossalAI's import warnings of apex, TensorNVMe and deprecations. None concerns a run."""
     # On a CPU with bf16, bitsandbytes asks for a package to run its 4-bit inference.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     with warnings.catch_warnings(), contextlib.ExitStack() as undo:
@@ -50,17 +50,20 @@ def quiet_imports() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _wrapping(*patches: tuple[Any, str, Wrap]) -> Iterator[None]:
-    """Each patch names an object or a class, and its method."""
-    from unittest import mock
-
+    """Wrap methods within the block. Each patch is an object or a class, its method's name, and a wrapper."""
     with contextlib.ExitStack() as undo:
         for owner, name, wrap in patches:
-            undo.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
+            own = vars(owner).get(name)  # None if the method is inherited
+            setattr(owner, name, wrap(getattr(owner, name)))
+            if own is None:
+                undo.callback(delattr, owner, name)
+            else:
+                undo.callback(setattr, owner, name, own)
         yield
 
 
 def time_stock_trainer(trainer: Any, phase: Callable[..., Wrap], timed_backward: Wrap) -> Patch:
-    """ColossalAI's Trainer calls no hook between the parts of a step."""
+    """Time the phases of ColossalAI's stock Trainer, which calls no hook between them."""
     engine = trainer.engine
     return _wrapping(
         (engine.schedule, "load_batch", phase("batch")),
@@ -76,7 +79,7 @@ def time_stock_trainer(trainer: Any, phase: Callable[..., Wrap], timed_backward:
 
 @contextlib.contextmanager
 def time_waits(phase: Wrap, on_gpu: bool) -> Iterator[None]:
-    """ZeRO, FSDP and pipelines wait for other ranks deep in their own code, and tell nobody."""
+    """Time the waits for other ranks, which ZeRO, FSDP and pipelines make deep in their own code."""
     import torch
 
     def timed(wait: Callable) -> Callable:
@@ -99,7 +102,7 @@ def time_waits(phase: Wrap, on_gpu: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watch_collectives(see: Callable[[str, list[Any], Any], None]) -> Iterator[None]:
-    """Calls `see(kind, tensors, group)`. It sits in the dispatcher, since DDP sends from C++."""
+    """Call `see(kind, tensors, group)` for each collective. DDP sends from C++, so this is a kernel."""
     import torch
     from torch.utils._pytree import tree_leaves
 
@@ -118,7 +121,7 @@ def watch_collectives(see: Callable[[str, list[Any], Any], None]) -> Iterator[No
 
 
 def after_last_gradient(callback: Callable[[], Any]) -> None:
-    """From within a backward pass. Callbacks run in the order in which they were queued."""
+    """Queue `callback` for the end of the running backward pass, behind those that are already queued."""
     import torch
 
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -131,14 +134,14 @@ def is_profiling() -> bool:
 
 
 def fused_norms(tensors: list[Any]) -> Any:
-    """A tensor of L2 norms, in a few launches however many tensors there are."""
+    """Return the tensors' L2 norms as one tensor, in a few kernel launches however many there are."""
     import torch
 
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 
 
 def throughput_inputs(trainer: Any) -> tuple[float, float] | None:
-    """ThroughputHook's seconds and TFLOP for this step. Reading its metric would multiply it by the ranks."""
+    """Return ThroughputHook's seconds and TFLOP for this step. Its metric's getters all-reduce in place."""
     metric = trainer.states.get("metrics", {}).get("train", {}).get("Throughput")
     if not hasattr(metric, "_tflop_per_step"):
         return None
@@ -146,7 +149,7 @@ def throughput_inputs(trainer: Any) -> tuple[float, float] | None:
 
 
 def at_exit(callback: Callable[[], None]) -> Callable[[], object]:
-    """Returns what cancels the call. Processes that multiprocessing forks run its finalizers, not atexit."""
+    """Call `callback` at exit, also in a forked child, where atexit does not run. Return its canceller."""
     from multiprocessing.util import Finalize
 
     undo = contextlib.ExitStack()
@@ -156,14 +159,14 @@ def at_exit(callback: Callable[[], None]) -> Callable[[], object]:
 
 
 def wandb_git_remote(settings: Any) -> str | None:
-    """The URL that W&B is about to store with a run. It offers no way to see that beforehand."""
+    """Return the git URL that W&B is about to store with a run, for which it has no public getter."""
     from wandb.sdk.lib.gitlib import GitRepo
 
     return GitRepo(settings.git_root, settings.git_remote, remote_url=settings.git_remote_url).remote_url
 
 
 def forget_wandb_run() -> None:
-    """A run that could not finish stays in `wandb.run`, where it would be taken for the script's own."""
+    """Clear `wandb.run`. A run that could not finish stays there, and would pass for the script's own."""
     import wandb
 
     wandb.run = None
