@@ -3,7 +3,8 @@
 import difflib
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 __all__ = ["Diverged", "InputError", "RunError"]
 
@@ -31,8 +32,17 @@ class Diverged(RunError):
     exit_code = 3
 
 
+@contextmanager
+def reading(what: object = None) -> Iterator[None]:
+    """Turn the block's `OSError` into an `InputError` that names `what`, or else the file that failed."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{what or error.filename} cannot be read: {error.strerror or error}.") from None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator and Python's have a class for it. The rest raise a `RuntimeError`."""
+    """Tell whether memory ran out. Most allocators raise a plain `RuntimeError`, so its text is checked."""
     if isinstance(error, InputError | RunError):
         return False
     return isinstance(error, MemoryError) or (
@@ -41,22 +51,22 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def lack_of_room(error: BaseException) -> str | None:
-    """The system's words for it, if a write failed on a full disk. Libraries in Rust have only those."""
+    """Return the system's message if a write failed on a full disk. Rust libraries give only that text."""
     return next((sign for sign in _NO_ROOM if sign in str(error)), None)
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message, whose other lines are a trace of its own. Its class, if it has none."""
+    """Return the first line of an error's message, without the library's own trace, or else its class."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str:
-    """A sentence naming the closest choice, to append to a message; empty if none is close."""
+    """Return a sentence that names the closest choice, to append to a message; empty if none is close."""
     by_folded = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_folded, n=1, cutoff=cutoff)
     return f" Did you mean {by_folded[close[0]]}?" if close else ""
 
 
 def counted(count: int, noun: str) -> str:
-    """For a message: "1 rank", "1,024 ranks"."""
+    """Format a count with its noun: "1 rank", "1,024 ranks"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

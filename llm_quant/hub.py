@@ -1,4 +1,4 @@
-"""Files of a model on the Hugging Face hub. The messages here follow a caller's, which names the setting."""
+"""Files of a model on the Hugging Face hub. Callers prefix these errors with the setting's name."""
 
 import logging
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Unreachable(InputError):
 
 
 def is_name(text: str) -> bool:
-    """Whether it could be a name on the hub, and so need not exist as a path."""
+    """Tell whether `text` could name a model on the hub, and so need not exist as a path."""
     return bool(text) and not text.startswith(("/", ".", "~")) and text.count("/") <= 1
 
 
@@ -27,13 +27,13 @@ def full_name(name: str) -> str:
 
 
 def fetch(name: str, *files: str, suffices: Callable[[Path], bool] = Path.is_file) -> Path | None:
-    """The first of `files` that `suffices`: in the cache, or else on the hub."""
+    """Return the first of `files` that `suffices`, from the local cache or else from the hub."""
     found = (find(name, file) for find, file in product((cached, download), files))
     return next((file for file in found if file and suffices(file)), None)
 
 
 def fetch_extras(name: str, *files: str) -> None:
-    """Download those of `files` that the model has, unless the cache has the last. It can do without them."""
+    """Download those optional `files` that the model has, unless the cache knows of the last one."""
     from huggingface_hub import try_to_load_from_cache
 
     if try_to_load_from_cache(full_name(name), files[-1]) is None:  # it also knows that a file does not exist
@@ -45,7 +45,7 @@ def fetch_extras(name: str, *files: str) -> None:
 
 
 def cached(name: str, file: str) -> Path | None:
-    """Look without touching the network, where a node that has none would wait for a timeout."""
+    """Find a file in the local cache. This uses no network, for which an offline node would wait."""
     from huggingface_hub import errors, try_to_load_from_cache
 
     for repo in [GPT2, "gpt2"] if full_name(name) == GPT2 else [name]:
@@ -56,7 +56,7 @@ def cached(name: str, file: str) -> Path | None:
 
 
 def download(name: str, file: str) -> Path | None:
-    """None if the hub has no such model, or the model no such file."""
+    """Download a file. Return None if the hub has no such model, or the model no such file."""
     from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url
 
     try:

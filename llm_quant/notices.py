@@ -16,7 +16,7 @@ class _Handler(logging.Handler):
 
 @contextlib.contextmanager
 def sent_to(show: Callable[[str], None], package: str = "llm_quant") -> Iterator[None]:
-    """Within the block, `show` alone gets the notices, and the lines of progress too."""
+    """Send the package's notices and progress lines to `show`, and nowhere else, within the block."""
     logger = logging.getLogger(package)
     handlers, propagate, level = logger.handlers, logger.propagate, logger.level
     logger.handlers, logger.propagate = [_Handler(show)], False
@@ -30,7 +30,7 @@ def sent_to(show: Callable[[str], None], package: str = "llm_quant") -> Iterator
 
 @contextlib.contextmanager
 def held_back() -> Iterator[list[str]]:
-    """Collects the block's notices, for work that may be refused or repeated before it is of use."""
+    """Collect the block's notices in a list, for work that may be refused or repeated."""
     held: list[str] = []
     with sent_to(held.append):
         yield held

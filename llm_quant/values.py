@@ -18,7 +18,7 @@ def refuse(key: str, value: Any, expected: str) -> InputError:
 
 
 def _number(expected: str, holds: Callable[[Any], bool], kind: type = float) -> Callable[..., Any]:
-    """A check that also takes a limit, `most`."""
+    """Make a check for numbers that satisfy `holds`. The check also takes an upper limit, `most`."""
 
     def check(key: str, value: Any, most: float = math.inf) -> Any:
         is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -64,7 +64,7 @@ def one_of(*choices: str) -> Check:
 
 
 def texts(key: str, value: Any) -> tuple[str, ...]:
-    """One, or several."""
+    """Check one string or a list of strings, and return a tuple."""
     several = (value,) if isinstance(value, str) else value
     if not isinstance(several, list | tuple | set) or not all(isinstance(each, str) for each in several):
         raise refuse(key, value, "a text, or a list of them")
@@ -83,7 +83,7 @@ def shares(key: str, value: Any) -> tuple[float, float, float]:
 
 
 def options(key: str, value: Any, known: Iterable[str] | None = None) -> dict[str, Any]:
-    """A dict, whose keys must be among `known` if that is given."""
+    """Check a dict, whose keys must be among `known` if that is given."""
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise refuse(key, value, "a dict")
     known = list(value if known is None else known)

@@ -13,7 +13,7 @@ _NON_FINITE = ("nan", "inf", "-inf")
 
 
 def strict_json(value: Any) -> Any:
-    """`value` with non-finite numbers, at any depth, as the strings "nan", "inf" and "-inf"."""
+    """Return `value` with non-finite numbers, at any depth, as the strings "nan", "inf" and "-inf"."""
     value = plain(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
@@ -29,7 +29,7 @@ def format_row(record: Record) -> str:
 
 
 def read_metrics(path: str | os.PathLike[str]) -> list[Record]:
-    """The records of a metrics.jsonl, with "nan" and "inf" as numbers again. A missing file has none."""
+    """Read a metrics.jsonl, with "nan" and "inf" as numbers again. A missing file has no records."""
     return list(iter_metrics(Path(path)))
 
 
@@ -41,7 +41,7 @@ def iter_metrics(path: Path) -> Iterator[Record]:
 
 
 def iter_lines(path: Path) -> Iterator[tuple[bytes, Record]]:
-    """Each line that is a record, and that record as written."""
+    """Yield each line that holds a record, and that record as written."""
     if not path.exists():
         return
     with path.open("rb") as lines:

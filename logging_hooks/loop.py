@@ -8,10 +8,10 @@ from logging_hooks.record import run_summary, step_record
 
 
 class Loop:
-    """Use it in a `with` block on every rank, and call `step` at the end of each step.
+    """Drives hooks from a plain training loop. Enter it on every rank, and call `step` after each step.
 
-    To the hooks it is the trainer. `model` is for `WeightNormHook` and `PhaseHook`, `optimizer` gives the
-    learning rate, and `max_steps` the progress. A resumed run says how many steps it has done.
+    It stands in for the trainer. `model` is for `WeightNormHook` and `PhaseHook`, `optimizer` gives the
+    learning rate, and `max_steps` the progress. A resumed run passes `steps_done`.
     """
 
     cur_epoch = max_epochs = steps_per_epoch = 0
@@ -43,7 +43,7 @@ class Loop:
         return self
 
     def step(self, loss: Any = None, **metrics: Any) -> None:
-        """`loss` is this rank's, and the ranks' mean is recorded. Other metrics are taken from rank 0."""
+        """End a step. `loss` is this rank's, and is averaged over ranks. Other metrics are rank 0's."""
         step_record(self).update(metrics)
         self._call("after_train_iter", None, None, loss)
         if "val_loss" in metrics:

@@ -35,7 +35,7 @@ def on_gpu() -> bool:
 
 
 def get_logger(name: str) -> logging.Logger:
-    """`logging.getLogger(name)`, heard once a job and without secrets, whichever handlers a script has."""
+    """Return a logger that speaks only on rank 0 and redacts secrets, whichever handlers a script has."""
 
     def scrub_on_first_rank(entry: logging.LogRecord) -> bool:
         entry.msg, entry.args = scrub(entry.getMessage()), ()
@@ -52,7 +52,7 @@ def _cpu_group() -> Any:
 
 
 def gather_objects(value: Any) -> list[Any]:
-    """Every rank's value. It takes two collectives, so it is not for every step."""
+    """Return every rank's `value`. This takes two collectives, so do not call it at every step."""
     gathered = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(gathered, value, group=_cpu_group())
@@ -60,7 +60,7 @@ def gather_objects(value: Any) -> list[Any]:
 
 
 def gather(values: Sequence[float | None]) -> list[list[float]]:
-    """For each position, the values of the ranks that have one, in rank order. All ranks must call it."""
+    """All-gather `values`, and list for each position those that are not None, in rank order."""
     if world_size() == 1:
         return [[] if value is None else [value] for value in values]
 

@@ -1,4 +1,4 @@
-"""Rates over several steps. Each is their work over their time, so a stall counts for all that it took."""
+"""Rates over several steps. Each is total work over total time, so a stall counts in full."""
 
 import math
 from collections import Counter
@@ -6,12 +6,12 @@ from statistics import median
 
 from logging_hooks.record import RATES, Record
 
-WARMUP_STEPS = 3  # of each start: they compile, allocate and fill caches
+WARMUP_STEPS = 3  # after each start or change of precision: they compile, allocate and fill caches
 _EXACT_STEPS = 1000  # later times are kept to four digits, so that a long run holds no more than a short one
 
 
 class WorkOverTime:
-    """The rates of all the steps that it is given, and their mean `step_time_s`."""
+    """Accumulates steps into their overall rates and their mean `step_time_s`."""
 
     def __init__(self) -> None:
         self._steps = 0
@@ -37,21 +37,21 @@ class WorkOverTime:
 
 
 class RateSummary:
-    """A run's rates, `step_time_s` and `median_step_time_s`, from its records in order.
+    """Summarizes a run's records, given in order, as rates, `step_time_s` and `median_step_time_s`.
 
-    The warm-up steps of each start and `stage` are left out, or as many as a short run can spare.
+    It leaves out the warm-up steps of each segment and precision phase, if the run can spare them.
     """
 
     def __init__(self, warmup_steps: int = WARMUP_STEPS) -> None:
-        # By a step's position in its start. The last entry takes all steps that follow the warm-up.
+        # By a step's position in its segment or phase. The last entry takes all steps after the warm-up.
         self._rates = [WorkOverTime() for _ in range(warmup_steps + 1)]
         self._times = [Counter[float]() for _ in range(warmup_steps + 1)]
         self._position = self._steps = 0
-        self._stage = None
+        self._phase = None
 
     def add(self, record: Record) -> None:
-        if "resumed_from" in record or record.get("stage") != self._stage:
-            self._position, self._stage = 0, record.get("stage")
+        if "resumed_from" in record or record.get("stage") != self._phase:
+            self._position, self._phase = 0, record.get("stage")
         self._steps += 1
         self._rates[self._position].add(record)
         if seconds := _measured(record, "step_time_s"):

@@ -1,10 +1,10 @@
-"""Numbers on their way from a GPU. A step asks for all of them first, and then waits only once."""
+"""Device-to-host copies. A step queues all of them first, and then synchronizes only once."""
 
 import torch
 
 
 class Reading:
-    """A copy of a tensor to the host, behind the work that is already queued."""
+    """An asynchronous copy of a tensor to the host. `values` waits for it."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy = tensor.detach().flatten().to("cpu", non_blocking=True)

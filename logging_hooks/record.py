@@ -13,7 +13,7 @@ RATES = ("samples_per_sec", "tokens_per_sec", "tflops", "mfu")
 
 
 class Clock:
-    """Seconds spent training. It stands still while paused, and pauses may nest."""
+    """Counts the seconds spent training. It stands still while paused, and pauses may nest."""
 
     def __init__(self) -> None:
         self.on_change: Callable[[str | None], None] = lambda reason: None
@@ -45,7 +45,7 @@ class Clock:
 
 
 def step_record(trainer: Any) -> Record:
-    """The numbers of the step in progress, with `step` counted from 1. Every sink writes what is put here."""
+    """Return the current step's metrics, with `step` counted from 1. Every sink writes this dict."""
     step = trainer.cur_step + 1
     if trainer.states.get("logging_hooks/record", {}).get("step") != step:
         trainer.states["logging_hooks/record"] = {"step": step}
@@ -53,7 +53,7 @@ def step_record(trainer: Any) -> Record:
 
 
 def run_summary(trainer: Any) -> Record:
-    """The run's summary. It is complete when the sinks close."""
+    """Return the run's summary, a dict that is complete when the sinks close."""
     return trainer.states.setdefault("logging_hooks/summary", {})
 
 
@@ -74,18 +74,18 @@ def paused(trainer: Any, reason: str = "paused") -> Iterator[None]:
 
 
 def steps_before_start(trainer: Any) -> int:
-    """In `before_train`, the steps that earlier starts have done."""
+    """Return how many steps were done before this segment of the run. Call it in `before_train`."""
     # The stock Trainer resumes from `cur_epoch`, and sets `cur_step` only after `before_train`.
     return trainer.cur_step or trainer.cur_epoch * trainer.steps_per_epoch
 
 
 def plain(value: Any) -> Any:
-    """A tensor or a NumPy value as Python numbers."""
+    """Convert a tensor or a NumPy value to Python numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def given_arguments(hook: Any) -> dict[str, Any]:
-    """Until it is attached, a hook of ours keeps its arguments under public names, and nothing else."""
+    """Return the arguments that an unattached hook of ours was given: its public attributes."""
     public = {name: value for name, value in vars(hook).items() if not name.startswith("_")}
     return {name: value for name, value in public.items() if value and name != "priority"}
 

@@ -10,7 +10,7 @@ from logging_hooks.record import REDUCE
 
 
 def require(trainer: Any, kind: type[BaseHook]) -> None:
-    """From `after_hook_is_attached`: attach a hook of this kind, unless the trainer has one."""
+    """Attach a hook of this kind, unless the trainer has one. Call it from `after_hook_is_attached`."""
     if not any(isinstance(hook, kind) for hook in trainer.hooks):
         added = kind()
         # A new list: the old one is the caller's, and the trainer is iterating over it.
@@ -19,24 +19,24 @@ def require(trainer: Any, kind: type[BaseHook]) -> None:
 
 
 class PerRankHook(BaseHook):
-    """Measures on each rank, and records what the ranks' values come to."""
+    """A hook that measures on each rank, and combines the ranks' values into the step's record."""
 
     names: ClassVar[tuple[str, ...]]  # fixed, so that every rank sends a message of the same shape
 
     @abstractmethod
     def measure(self, trainer: Any, loss: Any) -> dict[str, float]:
-        """This rank's values, for any subset of `names`."""
+        """Return this rank's values, for any subset of `names`."""
 
     @abstractmethod
     def combine(self, trainer: Any, values: dict[str, list[float]]) -> None:
-        """Receives, for each of `names`, the values of the ranks that had one."""
+        """Record the result. `values` has, for each of `names`, the values of the ranks that had one."""
 
     def after_hook_is_attached(self, trainer: Any) -> None:
         require(trainer, ReduceHook)
 
 
 class ReduceHook(BaseHook):
-    """Runs every `PerRankHook`'s exchange. They attach it themselves."""
+    """Gathers the values of every `PerRankHook` in one collective. Those hooks attach it themselves."""
 
     def __init__(self) -> None:
         super().__init__(priority=REDUCE)

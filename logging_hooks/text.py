@@ -35,7 +35,7 @@ OPENERS: dict[bytes, Callable[..., Any]] = {
 
 
 def decompress(file: io.BufferedReader, head_bytes: int = 4) -> Iterator[bytes]:
-    """The first `head_bytes`, then the rest. A damaged archive raises OSError, after its good part."""
+    """Yield the first `head_bytes`, then the rest. A damaged archive raises OSError after its good part."""
     start = file.peek()
     stream = next((opener(file) for magic, opener in OPENERS.items() if re.match(magic, start)), file)
     try:
@@ -48,7 +48,7 @@ def decompress(file: io.BufferedReader, head_bytes: int = 4) -> Iterator[bytes]:
 
 
 def decode(head: bytes, rest: Iterator[bytes], errors: str = "strict") -> Iterator[str]:
-    """The text, without its byte-order mark. `errors` is as for `bytes.decode`."""
+    """Decode the pieces to text, without its byte-order mark. `errors` is as for `bytes.decode`."""
     # A log that was truncated under its writer starts with zeros, which would pass for UTF-32.
     encoding = json.detect_encoding(head) if any(head[:4]) else "utf-8"
     if encoding.endswith(("-le", "-be")):  # only a guess, from zero bytes

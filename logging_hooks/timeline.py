@@ -20,12 +20,12 @@ import torch.distributed as dist
 
 from logging_hooks import compat
 
-WAITING = "all_reduce"  # stands for all communication that work does not hide
+WAITING = "all_reduce"  # stands for all communication that compute does not overlap
 _traced: list[Any] = []  # the profiler's ranges that are open
 
 
 class Timeline:
-    """On a GPU it stamps the compute stream with events, so that timing makes the host wait only in `lap`."""
+    """Records when phases start and end. On a GPU it uses CUDA events, so the host waits only in `lap`."""
 
     active: ClassVar["Timeline | None"] = None
 
@@ -47,12 +47,12 @@ class Timeline:
         traced.close()
 
     def set_outside(self, name: str | None) -> None:
-        """Until this is set to None again, time is no part of a step, and all of it counts as `name`."""
+        """Count all time as `name`, outside any step, until this is called with None."""
         self._outside = name
         self._mark()
 
     def lap(self) -> dict[str, float]:
-        """Seconds by phase since the last lap. Time in no phase is left out."""
+        """Return the seconds in each phase since the last lap. Time in no phase is left out."""
         self._mark()
         marks, self._marks, self.was_traced = self._marks, self._marks[-1:], False
         if self.stream is not None:
@@ -73,7 +73,7 @@ class Timeline:
 
 
 def _open_range(name: str) -> contextlib.ExitStack:
-    """Name what follows for Nsight and for PyTorch's profiler. Any thread may close the result."""
+    """Open a named range for Nsight and PyTorch's profiler. Any thread may close the result."""
     opened = contextlib.ExitStack()
     if torch.version.cuda:
         opened.callback(torch.cuda.nvtx.range_end, torch.cuda.nvtx.range_start(name))
@@ -85,14 +85,14 @@ def _open_range(name: str) -> contextlib.ExitStack:
 
 
 def end_traced_ranges() -> None:
-    """Before the profiler stops, which would give the ranges that are still open no length."""
+    """Close the open profiler ranges. If the profiler stopped first, they would have no length."""
     for traced in reversed(_traced):
         traced.close()
 
 
 @contextlib.contextmanager
 def phase(name: str, label: str | None = None) -> Iterator[None]:
-    """Counts a block, or a function, as this phase. It does nothing unless a `PhaseHook` is attached.
+    """Count a block, or a function, as this phase. This does nothing unless a `PhaseHook` is attached.
 
     Traces show it as `label`, or else by its name.
     """
@@ -106,13 +106,13 @@ def phase(name: str, label: str | None = None) -> Iterator[None]:
 
 
 def labelled(name: str) -> contextlib.AbstractContextManager:
-    """Shows a block in traces, and counts no time."""
+    """Name a block in traces, without counting its time as a phase."""
     return _open_range(name) if Timeline.active else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def backward_phase(outputs: Any) -> Iterator[None]:
-    """Around a backward pass from `outputs`. What follows its last gradient counts as communication.
+    """Time a backward pass from `outputs`. What follows its last gradient counts as communication.
 
     DDP waits for its buckets in C++, in a callback at the end of the pass. Ours is queued first.
     """

@@ -1,8 +1,8 @@
 """From a user's files to batches of token ids: read, tokenize once, sample.
 
 `files` finds a corpus's files, `readers` gets their documents, and `tokens` makes and stores the ids.
-`convert` joins the three, `corpus` splits the result, `leaks` keeps the splits apart, `loaders` cuts them
-into batches, and `blend` mixes several corpora.
+`convert` joins the three, `corpus` splits the result, `leaks` finds validation text in the training text,
+`loaders` cuts the splits into batches, and `blend` mixes several corpora.
 
 Internal: `__all__` is for the other packages here.
 """

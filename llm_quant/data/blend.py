@@ -24,7 +24,7 @@ Weights = Sequence[tuple[str, float]]
 class Blend:
     corpora: list[Corpus]
     shares: list[Fraction]
-    is_validated_apart: bool  # and not on one text for all
+    is_validated_apart: bool  # each corpus has its own validation text, instead of one VAL_DATA for all
 
     @classmethod
     def of(cls, weights: Weights, open_one: Callable[[str], Corpus], is_validated_apart: bool) -> Blend:
@@ -46,7 +46,7 @@ class Blend:
 
     @property
     def sources(self) -> list[dict[str, Any]]:
-        """For the run's metadata."""
+        """Each corpus's name, share and size, for the run's metadata."""
         return [
             {"name": name, "share": float(share), "train_tokens": corpus.train_tokens}
             for name, share, corpus in zip(self.names, self.shares, self.corpora, strict=True)
@@ -71,21 +71,21 @@ class Blend:
 
     @property
     def names(self) -> list[str]:
-        """For metrics: the last part of each path, where that tells them apart."""
+        """The corpora's names in metrics: the last part of each path, where that tells them apart."""
         short = [PurePath(corpus.source).name for corpus in self.corpora]
         counts = Counter(short)
         pairs = zip(short, self.corpora, strict=True)
         return [scrub(name if counts[name] == 1 and name else corpus.source) for name, corpus in pairs]
 
     def loaders(self, training: dict[str, Any], validating: dict[str, Any]) -> tuple[TrainLoader, Any]:
-        """Given the arguments of each kind of loader."""
+        """Build the training and validation loaders, given the keyword arguments of each."""
         parts = [ValidationLoader(corpus.validation, **validating) for corpus in self.corpora]
         validation = BlendedValidation(self, parts) if self.is_validated_apart else parts[0]
         return BlendLoader(self.corpora[0].train, blend=self, **training), validation
 
 
 def source_of(row: int, shares: Sequence[Fraction]) -> tuple[int, int]:
-    """Which source gives this sample of the run, and how many it has given before.
+    """Return which corpus gives sample `row` of the run, and how many samples it has given before.
 
     The first takes its share of any stretch from the start, to the nearest sample. The others divide what is
     left in the same way. So there is no table and no state.
@@ -101,7 +101,7 @@ def source_of(row: int, shares: Sequence[Fraction]) -> tuple[int, int]:
 
 @dataclass(eq=False, kw_only=True)
 class BlendLoader(TrainLoader):
-    """An epoch has as many samples as all sources hold. Each source is reshuffled when it runs out."""
+    """Draws samples from a blend, reshuffling a corpus when it runs out. An epoch is their total size."""
 
     blend: Blend
 
@@ -118,15 +118,15 @@ class BlendLoader(TrainLoader):
         places = []
         for row in self._rows(epoch * len(self) + index):
             source, earlier = source_of(row, self.blend.shares)
-            lap, place = divmod(earlier, self._windows[source])
-            window = permute(place, self._windows[source], f"{self.seed} {lap} {source}")
+            repeat, place = divmod(earlier, self._windows[source])
+            window = permute(place, self._windows[source], f"{self.seed} {repeat} {source}")
             places.append((self.blend.corpora[source].train, window * self.seq_length))
         return self._batch(places)
 
 
 @dataclass
 class BlendedValidation:
-    """`Trainer` scores each of `sources`, and weights their losses by their shares."""
+    """One validation loader for each corpus. `Trainer` scores each, and weights the losses by share."""
 
     blend: Blend
     parts: list[ValidationLoader] = field(repr=False)

@@ -11,9 +11,9 @@ from llm_quant.data.progress import make_once
 from llm_quant.data.readers.text import read_text
 from llm_quant.data.tokens.indexed import IndexedCorpus, pair
 from llm_quant.data.tokens.tokenizer import Tokenizer
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, reading
 
-FORMAT_VERSION = 1  # of an entry. Other tokens from the same files need new DATA_RULES
+FORMAT_VERSION = 1  # of a cache entry. A change to the tokens themselves needs new DATA_RULES
 REMEMBER_ABOVE_BYTES = 1 << 26
 
 
@@ -32,7 +32,7 @@ def cached(
 ) -> IndexedCorpus:
     """Return the tokens of `files` from the cache. A missing or damaged entry is made by `write(prefix)`."""
     key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_digest(files, _stored_bytes(files))}"
-    if rules >= 3:  # they add the start ids, and read the same bytes differently under some names
+    if rules >= 3:  # these rules add a BOS, and a file's name affects how they read it
         key += f" {rules} {tokenizer.start_ids} {[(has_sheet_name(file), is_code(file)) for file in files]}"
     prefix = cache_entry(key)
 
@@ -54,14 +54,14 @@ def cached(
 
 
 def text_digest(file: Path) -> str:
-    """The same for two files of the same text, however each is compressed."""
+    """Hash a file's text, so that two copies match however each is compressed."""
     return _digest([file], map(str.encode, read_text(file)), ".text")
 
 
 def _digest(files: list[Path], content: Iterator[bytes], kind: str = "") -> str:
-    """A large corpus's is remembered until a file is touched, so that a restart need not read `content`."""
+    """Hash `content`. A large corpus's hash is cached until a file is touched, to spare a restart."""
     digest = hashlib.sha256()
-    try:
+    with reading():
         stats = [file.stat() for file in files]
         state = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         note = cache_entry(repr(([file.resolve() for file in files], state)), f"{kind}.sha256")
@@ -70,8 +70,6 @@ def _digest(files: list[Path], content: Iterator[bytes], kind: str = "") -> str:
                 return remembered
         for block in content:
             digest.update(block)
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
     if sum(stat.st_size for stat in stats) > REMEMBER_ABOVE_BYTES:
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)

@@ -104,12 +104,12 @@ def tokenize(
     encoded = encode_files(files, tokenizer, count_skipped if skip else None, field, rules)
     runs = _watched(encoded, source, counts)
     documents, tokens = write_indexed(prefix, runs, tokenizer.vocab_size, tokenizer.eos_id)
-    logger.info(f"Tokenized {counted(documents, 'document')} into {tokens:,} tokens{_list(counts)}")
+    logger.info(f"Tokenized {counted(documents, 'document')} into {tokens:,} tokens{_describe(counts)}")
     return Prepared(documents, tokens, *pair(prefix))
 
 
 def check_sheets(files: list[Path], field: str = "text") -> None:
-    """Refuse CSV files without a text column. Among other files, such a one is text like them."""
+    """Refuse a corpus of CSV files without a text column. Among other files, such a file gets a warning."""
     sheets = list(filter(has_sheet_name, files))
     if sheet := next(
         (file for file in sheets if is_plain_text(file, field) and read_head(file).strip()), None
@@ -127,7 +127,7 @@ def check_sheets(files: list[Path], field: str = "text") -> None:
 def copy_rows(rows: Rows, prefix: Path) -> Prepared:
     runs = _watched(rows.runs(), rows.source, rows.counts)
     count, tokens = write_indexed(prefix, runs, rows.tokenizer.vocab_size, end_id=None)
-    logger.info(f"Copied {counted(count, 'row')} of {rows.source}: {tokens:,} tokens{_list(rows.counts)}")
+    logger.info(f"Copied {counted(count, 'row')} of {rows.source}: {tokens:,} tokens{_describe(rows.counts)}")
     return Prepared(count, tokens, *pair(prefix))
 
 
@@ -155,8 +155,8 @@ def _watched(runs: Iterable[Run], source: str, counts: Counter[str]) -> Iterator
         tokens += len(run[0])
         yield run
     if not tokens:  # raised from in here, it leaves no files behind
-        raise InputError(f"{source} holds no text{_list(counts)}.")
+        raise InputError(f"{source} holds no text{_describe(counts)}.")
 
 
-def _list(counts: Counter[str]) -> str:
+def _describe(counts: Counter[str]) -> str:
     return "".join(f"; {what}: {count:,}" for what, count in counts.items() if count)

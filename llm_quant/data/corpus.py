@@ -40,7 +40,7 @@ MOST_VALIDATION_TOKENS = 1 << 27
 _LAST_HUNDREDTH = Fraction(99, 100), Fraction(1)
 _GIVE_OTHER_TEXT = "Give it text that is not trained on, or leave it out to hold out a part of DATA."
 
-Shares = Sequence[Fraction]  # of the tokens, up to the end of training and of validation
+Shares = Sequence[Fraction]  # where training and validation end, as shares of the tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Stored:
     ids: IndexedCorpus | Shards
     tokenizer: Tokenizer
     revision: str  # changes with any edit, which `ids.digest` may miss: it only samples a large corpus
-    block: int = 1  # they may be cut only at its multiples
+    block: int = 1  # the length of a packed row: the ids are cut only at its multiples
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class Corpus:
 
     @property
     def sources(self) -> list[dict[str, Any]]:
-        """Only a blend has any."""
+        """The corpora that this is blended from: none, unlike a `Blend`."""
         return []
 
     @property
@@ -202,7 +202,7 @@ def _divide(source: str, stored: Stored, shares: Shares | None, rules: int, apar
 
 
 def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules: int = RULES) -> bool:
-    """Refuses what `open_corpus` would at first sight. Returns whether it is tokens already."""
+    """Refuse what `open_corpus` would, short of tokenizing. Return whether `data` is tokenized already."""
     splits = find_by_first_rules(data)[0] if rules == 1 else find(data, key=key)
     name = (key != "DATA" and validation_split(splits)) or training_split(splits, data, key)
     found = one_kind(splits[name], data)
@@ -223,7 +223,7 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
 
 
 def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray | Tokens:
-    """All the ids of `data` but a final end-of-document id, which is no part of the text to score."""
+    """Return the ids of `data` for scoring, without a final end-of-document id."""
     stored = _open(_files_to_score(data, "DATA"), data, tokenizer)
     if isinstance(indexed := stored.ids, Shards):
         return indexed.tokens
@@ -260,7 +260,7 @@ def _unread(splits: Splits, *read: str) -> str:
 
 
 def _files_to_score(data: str, key: str, is_data_too: bool = False) -> list[Path]:
-    """Those of the validation split, if there are several splits."""
+    """Return the files of `data`, or those of its validation split if it has several splits."""
     with notices.held_back() if is_data_too else contextlib.nullcontext():  # DATA will say the same
         splits = find(data, key=key)
     name = validation_split(splits) or training_split(splits, data, key)
@@ -270,7 +270,7 @@ def _files_to_score(data: str, key: str, is_data_too: bool = False) -> list[Path
 
 
 def _apart_from(val_files: list[Path], files: list[Path], source: str) -> list[Path]:
-    """The training files without VAL_DATA's, nor their links and compressed copies."""
+    """Return the training files without VAL_DATA's files, their links and their compressed copies."""
     if not val_files:
         return files
 

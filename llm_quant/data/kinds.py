@@ -19,7 +19,7 @@ _CODE = re.compile(
 
 
 def is_code(file: Path) -> bool:
-    """Source code, or a program's settings."""
+    """Tell whether the file is source code, or a program's settings."""
     # In corpora of several languages, train.pl is Polish and valid.cs is Czech.
     is_language = re.fullmatch(r"(.*\.)?(train|valid|dev|test)\.(pl|cs)", file.name)
     return bool(_CODE.fullmatch(file.name)) and not is_language
@@ -31,7 +31,7 @@ def is_records(file: Path) -> bool:
 
 
 def is_token_file(file: Path) -> bool:
-    """A .npy, or a .bin by itself. One that has Megatron's name has lost its index."""
+    """Tell whether this is a .npy, or a .bin with no index. One with Megatron's name has lost its index."""
     is_megatrons = file.stem.endswith(("_document", "_sentence")) or file.with_suffix(".idx").exists()
     return file.suffix == ".npy" or (file.suffix == ".bin" and not is_megatrons)
 
@@ -41,7 +41,7 @@ def has_sheet_name(file: Path) -> bool:
 
 
 def unpacked(file: Path) -> Path:
-    """The name that the file gets when it is decompressed."""
+    """Return the name that the file gets when it is decompressed."""
     return file.with_suffix("") if file.suffix.lower() in _COMPRESSED_SUFFIXES else file
 
 

@@ -32,15 +32,15 @@ logger = logging.getLogger(__name__)
 # About 50 words. Unrelated texts share shorter passages by chance. Stored runs depend on every detail here.
 PASSAGE_TOKENS, PASSAGE_BYTES = 64, 256
 BOILERPLATE_PLACES = 4  # copies of one document count as one place
-MOST_COPIES = 100  # what is there more often is boilerplate too, as an error page is
-COPY_PASSAGES = 4  # a match of so many is a copy, even if it is only a part of both documents
+MOST_COPIES = 100  # text that occurs more often is boilerplate too, such as an error page
+COPY_PASSAGES = 4  # a match this long is a copy, even if it is only a part of both documents
 REMEMBER_ABOVE_TOKENS = 1 << 22
 
 _BLOCK = 1 << 18
 _THREADS = min(len(os.sched_getaffinity(0)), 16)
 _EXCERPT_TOKENS = 1 << 14
-_PLACE_PASSAGES = 128  # so many on each side of a passage tell its places apart
-_EDGE = 4  # so many tokens at the ends of a text may be others where a longer text holds it
+_PLACE_PASSAGES = 128  # the context on each side of a passage that tells its places apart
+_EDGE = 4  # tokens at each end of a text that may differ when a longer text contains it
 _BASE = 0x9E3779B97F4A7C15  # odd, and so it has an inverse modulo 2^64
 _FILTER_BITS = 24
 _FILTER_SHIFTS = (40, 16)  # the lowest bits of a polynomial hash are poorly mixed
@@ -58,7 +58,7 @@ class _Excerpt(NamedTuple):
 
 @dataclass(eq=False)
 class HeldOut:
-    """Validation tokens. `revision` identifies the corpus that they are a part of."""
+    """Validation tokens to search for. `revision` identifies the corpus that they are a part of."""
 
     tokens: Tokens
     revision: str
@@ -70,7 +70,7 @@ class HeldOut:
 
     @cached_property
     def excerpts(self) -> tuple[np.ndarray, np.ndarray]:
-        """The different excerpts that cover the tokens, as rows, and their passages but for boilerplate."""
+        """The distinct excerpts that cover the tokens, as rows, and their passages without boilerplate."""
         whole, margin = self.tokens.whole(), COPY_PASSAGES * self.length
         excerpts, found = array("q"), bytearray()
         seen: set[bytes] = set()
@@ -95,7 +95,7 @@ class HeldOut:
         return rows, passages[~_is_boilerplate(passages["hash"], positions, whole, self)]
 
     def _pieces(self) -> Iterator[tuple[int, int]]:
-        """Yield the stretches in pieces that divide no document, unless it is longer than one."""
+        """Yield the stretches in pieces that split no document, unless it is longer than a piece."""
         for stretch in self.tokens.stretches:
             start = stretch.start
             while (stop := start + _EXCERPT_TOKENS) < stretch.stop:
@@ -106,13 +106,13 @@ class HeldOut:
             yield start, stretch.stop
 
     def _documents(self, ids: np.ndarray, start: int, stop: int) -> list[list[int]]:
-        """Return the bounds in `ids` of the documents that reach into `start:stop`, but for empty ones."""
+        """Return the bounds in `ids` of the non-empty documents that overlap `start:stop`."""
         bounds = np.concatenate([[0], np.flatnonzero(ids == self.tokenizer.eos_id) + 1, [len(ids)]])
         firsts, lasts = bounds[:-1], bounds[1:]
         return np.stack([firsts, lasts], 1)[(firsts < stop) & (lasts > start) & (lasts - firsts > 1)].tolist()
 
     def _offsets(self, size: int) -> np.ndarray:
-        """Return where the passages of an excerpt start. One that is too short for any is its own."""
+        """Return where an excerpt's passages start. An excerpt shorter than a passage counts as one."""
         final = max(0, size - self.length)
         return np.array(sorted({0, *range(_EDGE, final, self.length), max(0, final - _EDGE), final}))
 
@@ -166,17 +166,17 @@ def _search(tokens: Tokens, held_out: Sequence[HeldOut]) -> list[range]:
     return _merged(np.array(spans).reshape(-1, 2))
 
 
-def _matches(tokens: Tokens, index: "_Index", like: HeldOut) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hashes of `index` that occur in `tokens` and are no boilerplate, and where each does."""
+def _matches(tokens: Tokens, index: "_Index", held_out: HeldOut) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes of `index` that occur in `tokens`, other than boilerplate, and their positions."""
 
     def scan(block: int) -> np.ndarray:
         first = max(0, block - 1)  # the id before it says whether a document starts there
-        ids = tokens[first : block + _BLOCK + like.length]
+        ids = tokens[first : block + _BLOCK + held_out.length]
         hashes = _Hashes(ids)
-        bounds = np.flatnonzero(np.append(not block, ids == like.tokenizer.eos_id))
-        (short,) = np.nonzero(np.diff(bounds) < like.length)
+        bounds = np.flatnonzero(np.append(not block, ids == held_out.tokenizer.eos_id))
+        (short,) = np.nonzero(np.diff(bounds) < held_out.length)
         which, short_rows = index.find(hashes.of(bounds[short], bounds[short + 1]))
-        at, rows = index.find(hashes.rolling(like.length))
+        at, rows = index.find(hashes.rolling(held_out.length))
         rows, at = np.append(rows, short_rows), first + np.append(at, bounds[short[which]])
         return np.stack([rows, at], 1)[(block <= at) & (at < block + _BLOCK)]
 
@@ -189,23 +189,25 @@ def _matches(tokens: Tokens, index: "_Index", like: HeldOut) -> tuple[np.ndarray
     matches = np.frombuffer(found, np.int64).reshape(-1, 2).T
     matches = matches[:, counts[matches[0]] <= MOST_COPIES]
     rows, positions = matches[:, np.argsort(matches[0])]
-    is_own = ~_is_boilerplate(rows, positions, tokens, like)
+    is_own = ~_is_boilerplate(rows, positions, tokens, held_out)
     return index.hashes[rows[is_own]], positions[is_own]
 
 
-def _is_boilerplate(passages: np.ndarray, positions: np.ndarray, tokens: Tokens, like: HeldOut) -> np.ndarray:
-    """Judge each occurrence of a passage, given the passages' sorted keys and their positions."""
+def _is_boilerplate(
+    passages: np.ndarray, positions: np.ndarray, tokens: Tokens, held_out: HeldOut
+) -> np.ndarray:
+    """Tell for each occurrence of a passage whether it is boilerplate. `passages` are sorted keys."""
     _, starts, counts = np.unique(passages, return_index=True, return_counts=True)
     verdicts = counts > MOST_COPIES
     for row in np.flatnonzero(~verdicts & (counts >= BOILERPLATE_PLACES)):
         here = positions[starts[row] :][: counts[row]].tolist()
-        places = {_place(tokens, position, like.length, like.tokenizer.eos_id) for position in here}
+        places = {_place(tokens, position, held_out.length, held_out.tokenizer.eos_id) for position in here}
         verdicts[row] = len(places) >= BOILERPLATE_PLACES
     return verdicts.repeat(counts)
 
 
 def _place(tokens: Tokens, position: int, length: int, end_id: int) -> int:
-    """Return a checksum of the text around `position`, as far as its document goes."""
+    """Return a checksum of the text around `position`, within its document."""
     reach = _PLACE_PASSAGES * length
     before = min(position, reach)
     ids = tokens[position - before : position + reach]
@@ -217,7 +219,7 @@ def _place(tokens: Tokens, position: int, length: int, end_id: int) -> int:
 def _copied(
     held_out: HeldOut, excerpt: _Excerpt, tokens: Tokens, origin: int, offsets: list[int]
 ) -> Iterator[tuple[int, int]]:
-    """Yield the spans of `tokens` that copy what validates of `excerpt`, if that is laid at `origin`.
+    """Yield the spans of `tokens` that copy the validating part of `excerpt`, aligned at `origin`.
 
     Its passages at `offsets` match there. A match is a copy if it is long, or if it goes on in both
     directions until one of the two texts ends.

@@ -32,12 +32,12 @@ class _Loader:
     workers: int = 0
 
     def _rows(self, index: int) -> range:
-        """The ranks take turns at the rows, a batch at a time. These are this rank's in turn `index`."""
+        """Return the numbers of the samples in this rank's batch `index`. The ranks take batches in turn."""
         start = (index * self.world_size + self.rank) * self.batch_size
         return range(start, start + self.batch_size)
 
     def _batch(self, places: Sequence[tuple[Tokens | np.ndarray, int]]) -> tuple[Tensor, Tensor]:
-        """Of the windows that start there."""
+        """Read `(input_ids, labels)` for the windows at `places`, each a corpus and a start in it."""
         import torch  # here, so that preparing a corpus does not wait for it
 
         ids = np.zeros((self.batch_size, self.seq_length), np.int64)
@@ -86,7 +86,7 @@ class TrainLoader(_Loader):
         self._position = step * self.accumulation
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The rest of the current epoch."""
+        """Yield the remaining micro-batches of the current epoch."""
         epoch, first = divmod(self._position, len(self))
         for batch in map_ahead(partial(self._read, epoch), range(first, len(self)), self.workers):
             self._position += 1
@@ -127,7 +127,7 @@ class ValidationLoader(_Loader):
 
 
 def permute(index: int, size: int, key: str) -> int:
-    """Where the shuffle of `range(size)` named `key` sends `index`, with no table and no generator.
+    """Return where the shuffle of `range(size)` named `key` sends `index`, with no table or RNG state.
 
     A Feistel network permutes the numbers of an even count of bits. Repeating it until the result is
     below `size`, four times at most on average, permutes those.
@@ -136,8 +136,8 @@ def permute(index: int, size: int, key: str) -> int:
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for turn in range(6):
-            noise = hashlib.blake2s(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+        for round_ in range(6):
+            noise = hashlib.blake2s(f"{key} {round_} {right}".encode(), digest_size=8).digest()
             left, right = right, (left + int.from_bytes(noise, "little")) & mask
         index = left << half | right
         if index < size:

@@ -1,4 +1,4 @@
-"""Work done ahead of its use, in threads: they cost nothing to start, and cannot outlive a killed job."""
+"""Prefetching in threads, which cost nothing to start and cannot outlive a killed job."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """`map`, with `workers` results in the making. An error in `function` is raised in its turn."""
+    """Yield as `map` does, while `workers` threads compute the next results. Errors come in order too."""
     if not workers:
         yield from map(function, items)
         return

@@ -15,7 +15,7 @@ ABANDONED_AFTER_SECONDS = 24 * 3600
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yield a new folder in `parent`, and hold a lock in it that ends with the process."""
+    """Yield a temporary folder in `parent`. A lock marks it as in use while this process lives."""
     remove_abandoned(parent)
     with tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True) as name:
         folder = Path(name)
@@ -38,7 +38,7 @@ def remove_abandoned(parent: Path) -> None:
 
 
 def _lock_in(folder: Path) -> Path:
-    """Name the lock after this machine: some cluster file systems lock each node apart."""
+    """Return the folder's lock file. It names this host, as some cluster file systems lock per node."""
     return folder / f".lock-{socket.gethostname()}"
 
 

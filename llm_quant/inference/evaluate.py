@@ -18,14 +18,14 @@ _BATCH_TOKENS = 2048
 class Score:
     loss: float
     perplexity: float
-    tokens: int  # that were predicted
+    tokens: int  # how many were predicted
     windows: int
     window: int
     stride: int
 
 
 def window_starts(tokens: int, window: int, stride: int) -> range:
-    """The last window may be short, but has something new to predict."""
+    """Return where each window starts. The last may be short, but has a new token to predict."""
     return range(0, max(1, tokens - max(1, window - stride)), stride)
 
 
@@ -33,7 +33,7 @@ def window_starts(tokens: int, window: int, stride: int) -> range:
 def evaluate(
     model: Model, tokens: np.ndarray | Tokens, starts: range, window: int, advance: Callable[[int], None]
 ) -> Score:
-    """Where windows overlap, each token is predicted once, in the first window that can."""
+    """Score the windows at `starts`. Where they overlap, a token counts once, in its first window."""
     device, overlap = model.head.weight.device, window - starts.step
     total, predicted = 0.0, 0
     rows = max(1, _BATCH_TOKENS // window)

@@ -19,7 +19,7 @@ def generate(
     top_k: int = 40,
     seed: int = 0,
 ) -> str:
-    """The text that follows the prompt, up to the end of a document. Temperature 0 takes the likeliest."""
+    """Sample the text that follows `prompt`, up to the end of a document. Temperature 0 is greedy."""
     generator = torch.Generator().manual_seed(seed % 2**64)
     ids, start = tokenizer.encode(prompt), tokenizer.start_ids
     if ids[: len(start)] != start:  # a chat template spells it out

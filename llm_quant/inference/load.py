@@ -25,7 +25,7 @@ def _device() -> torch.device:
 def load_model(
     source: Pretrained, quantization: dict[str, Choice] | None = None, as_trained: bool = False
 ) -> Model:
-    """In fp32 with no recipe, or all as it was trained; then `quantization` on the layers that it names."""
+    """Load a model in fp32 with no recipe, or as it was trained. Then apply `quantization` on top."""
     if as_trained and source.kind != "run":
         raise InputError(f"--as-trained needs a run folder: {source.name} does not say how it was trained.")
     model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()

@@ -34,7 +34,7 @@ class PeakMemoryHook(PerRankHook):
         self._device: int | None = None
 
     def recall(self, record: Record) -> None:
-        """A record of an earlier start counts towards the summary's peak."""
+        """Count a record from before a restart towards the summary's peak."""
         self._earlier_peak = max(self._earlier_peak, record.get(PEAK, 0))
 
     def _read(self, trainer: Any) -> None:
@@ -84,7 +84,7 @@ class PeakMemoryHook(PerRankHook):
 
 
 def peak_resident_bytes() -> int:
-    """This process's own peak. `ru_maxrss` would start at the peak of whatever launched it."""
+    """Return this process's peak resident memory. `ru_maxrss` would start at its parent's peak."""
     status = Path("/proc/self/status")
     if status.exists() and (match := re.search(rb"^VmHWM:\s*(\d+) kB", status.read_bytes(), re.MULTILINE)):
         return int(match[1]) * 1024

@@ -35,7 +35,7 @@ _PARTIAL = re.compile(r"\b(MIG|GRID)\b|-\d+[ABCQ]\b")
 
 
 def peak_tflops(device_name: str, shares: Mapping[str, float]) -> float | None:
-    """The dense peak of a device, named as CUDA names it, for FLOPs split by precision as in `shares`.
+    """Return a device's dense peak, by its CUDA name, for FLOPs split by precision as in `shares`.
 
     Times add up, not rates, so this is the harmonic mean. None for an unknown device or precision.
     """

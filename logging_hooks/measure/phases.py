@@ -29,14 +29,14 @@ class PhaseHook(PerRankHook):
 
     needs_model = True
     names = (*PHASES, *BETWEEN_STEPS)
-    _undo = contextlib.ExitStack()  # of the class: a process has one timeline
+    _undo = contextlib.ExitStack()  # shared by all instances: a process has one timeline
 
     def __init__(self) -> None:
         super().__init__(priority=STEP_END - 1)
 
     def after_hook_is_attached(self, trainer: Any) -> None:
         super().after_hook_is_attached(trainer)
-        require(trainer, SpeedHook)  # its step time is what the phases are held against
+        require(trainer, SpeedHook)  # the phases are compared with its step time
 
     def before_train(self, trainer: Any) -> None:
         self._undo.close()  # a stock `fit` may have raised, and the script gone on
@@ -47,7 +47,7 @@ class PhaseHook(PerRankHook):
         clock.on_change = self._timeline.set_outside
         self._steps_seen = 0
         self._holds_warmup = False
-        self._sums: Counter[str] = Counter()  # seconds by phase, and the `steps` that they are of
+        self._sums: Counter[str] = Counter()  # seconds by phase, and the count of `steps`
         self._pauses: dict[str, list[float]] = defaultdict(list)
         if ranks.world_size() > 1:
             self._undo.enter_context(compat.time_waits(phase(WAITING), ranks.on_gpu()))
@@ -80,7 +80,7 @@ class PhaseHook(PerRankHook):
 
     def measure(self, trainer: Any, loss: Any) -> Seconds:
         if not self._was_traced:
-            if self._holds_warmup:  # which counts only for a run that has no later step to show
+            if self._holds_warmup:  # warm-up steps count only if the run has no later ones
                 self._sums.clear()
             self._holds_warmup = self._steps_seen <= WARMUP_STEPS
             self._sums.update(self._latest, step_time_s=step_record(trainer).get("step_time_s", 0), steps=1)
@@ -115,7 +115,7 @@ def _timed_backward(backward: Callable) -> Callable:
 
 
 def _by_phase(seconds: Seconds, names: tuple[str, ...] = PHASES) -> Seconds:
-    """A part, such as "hooks/WandBHook", counts towards its phase."""
+    """Sum the seconds by phase. A part, such as "hooks/WandBHook", counts towards its phase."""
     totals: Seconds = defaultdict(float)
     for name, value in seconds.items():
         totals[name.partition("/")[0]] += value
@@ -123,7 +123,7 @@ def _by_phase(seconds: Seconds, names: tuple[str, ...] = PHASES) -> Seconds:
 
 
 def _find_slowest(by_rank: list[Seconds]) -> Record:
-    """Ranks keep in step, so all take as long. The slowest is the one that works longest and waits least."""
+    """Find the rank that works longest, and by how much. Step times are equal, as the others wait."""
     if len(by_rank) == 1:
         return {}
     work = [sum(own.get(name, 0) for name in PHASES if name != WAITING) for own in by_rank]

@@ -46,7 +46,7 @@ class SpeedHook(BaseHook):
         self._summary = RateSummary()
 
     def recall(self, record: Record) -> None:
-        """A record of an earlier start counts towards the summary's rates."""
+        """Count a record from before a restart towards the summary's rates."""
         self._summary.add(record)
 
     def before_train(self, trainer: Any) -> None:

@@ -10,7 +10,7 @@ from logging_hooks.reduce import PerRankHook
 
 
 def scheduled_samples(trainer: Any) -> int | None:
-    """Samples in the whole job's latest batch, as the stock schedule saw it."""
+    """Return the size of the latest global batch, as the stock schedule saw it."""
     batch_size = getattr(trainer.engine.schedule, "batch_size", None)
     return batch_size * ranks.data_parallel_size() if batch_size else None
 
@@ -76,7 +76,7 @@ def _number(loss: Any) -> float:
 
 
 def _between_steps(trainer: Any) -> bool:
-    """The stock Trainer evaluates there, with no record to write to. Within a step, a trainer records it."""
+    """Tell whether this validation is between steps, as the stock Trainer's is, and so has no record."""
     return "loss" not in step_record(trainer)
 
 
@@ -90,7 +90,7 @@ def _stock_times(trainer: Any) -> dict[str, float]:
 
 
 def _reported_times(trainer: Any) -> dict[str, float]:
-    """From the progress bar's text, for hooks that offer nothing else."""
+    """Parse the throughput from the progress bar's text, for hooks that offer nothing else."""
     text = trainer.states.get("step_metrics", {}).get("throughput", "")
     rates = zip(("seconds_per_sample", "seconds_per_tflop"), parse_throughput(str(text)), strict=True)
     return {name: 1 / rate for name, rate in rates if rate}

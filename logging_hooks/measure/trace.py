@@ -22,7 +22,7 @@ _CPU, _GPU = [ProfilerActivity.CPU], [ProfilerActivity.CPU, ProfilerActivity.CUD
 
 
 class TraceHook(BaseHook):
-    """Lets `skip` steps pass after each start, and traces `steps` into `directory`/trace-rankN.json.
+    """Skips `skip` steps after each start, then traces `steps` into `directory`/trace-rankN.json.
 
     The summary's `operators` lists those with the most time of their own; on a GPU, the kernels.
     """
@@ -87,7 +87,7 @@ class TraceHook(BaseHook):
 
 
 def _own_times(events: Any) -> tuple[Counter[str], Counter[str]]:
-    """Seconds and calls by name. An operator's seconds leave out those of the operators that it calls."""
+    """Return the self time and the calls of each operator or kernel, by name."""
     device = DeviceType.CUDA if ranks.on_gpu() else DeviceType.CPU
     seconds: Counter[str] = Counter()
     calls: Counter[str] = Counter()

@@ -14,7 +14,7 @@ SENT = "sent_bytes"
 
 
 def sent_by(collective: str, size: float, group_size: int, backend: str) -> float:
-    """What a rank sends, on average, for `size` bytes of its own. Sums and gathers run as rings."""
+    """Return the mean bytes that a rank sends in a collective on `size` bytes, with ring algorithms."""
     others = (group_size - 1) / group_size
     is_gloo = backend == "gloo"
     shares = {
@@ -32,11 +32,11 @@ def sent_by(collective: str, size: float, group_size: int, backend: str) -> floa
 class SentBytesHook(PerRankHook):
     """Records `sent_bytes` of the rank that sends most, from every collective that a step calls.
 
-    Validation, checkpoints and other pauses are no part of a step. The summary has the mean.
+    Validation, checkpoints and other pauses do not count. The summary has the mean.
     """
 
     names = (SENT,)
-    _undo = contextlib.ExitStack()  # of the class: a process has one dispatcher
+    _undo = contextlib.ExitStack()  # shared by all instances: a process has one dispatcher
 
     def __init__(self) -> None:
         super().__init__(priority=-1)

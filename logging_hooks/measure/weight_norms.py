@@ -21,9 +21,9 @@ _ROW = 256
 
 
 class AfterUpdateHook(BaseHook):
-    """Measures the weights every few steps. It asks the device ahead of the step's wait, if it is told when.
+    """Measures the weights every few steps. It queues that work before the step's host sync, if it can.
 
-    An optimizer tells it by calling, once, the functions that were put in its list `after_update`.
+    That takes an optimizer with a list `after_update`, whose functions it calls once after its update.
     """
 
     def __init__(self, every: int = 1) -> None:
@@ -113,7 +113,7 @@ def cpu_sum_of_squares(values: Tensor) -> float:
 
 
 def _unwrap(model: nn.Module) -> nn.Module:
-    """DDP and Booster keep the model in `.module`; ColossalAI's AMP wrappers keep it in `.model`."""
+    """Return the inner model: DDP and Booster keep it in `.module`, the AMP wrappers in `.model`."""
     while not hasattr(model, "blocks"):
         inner = getattr(model, "module", getattr(model, "model", None))
         if not isinstance(inner, nn.Module):

@@ -8,7 +8,7 @@ listed one by one because `re` is much quicker to rule out a pattern that begins
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
-# A record tells of one step (on a line or in a progress bar), of a longer stretch, or of a validation.
+# A record covers one step (on a line or in a progress bar), many steps, or a validation.
 Kind = Literal["step", "bar", "overall", "validation", "ignored"]
 
 COLOSSALAI, DEEPSPEED, NANOGPT, NEOX = "ColossalAI", "DeepSpeed", "nanoGPT", "GPT-NeoX"
@@ -51,7 +51,7 @@ STARTS = (
     Start(COLOSSALAI, "overall", r"Throughput(?<!\|\sThroughput) [=:]", weak=True),
     # The line before it, "Generate 512 samples, throughput: ...", is of inference.
     Start(COLOSSALAI, "overall", r"Train ~ samples, (?=throughput:)"),
-    # Without their heading, these are known for training's by the learning rate.
+    # Without their heading, these are recognized as training records by the learning rate.
     Start(COLOSSALAI, "overall", r"Loss = \S{1,32} \| LR =", weak=True),
     Start(COLOSSALAI, "bar", r"loss(?<=(?:it|/s),\sloss)=\S{1,32}, lr=", weak=True),
     Start(COLOSSALAI, "overall", r"Median TFLOPS", weak=True),

@@ -21,7 +21,7 @@ class Throughput(NamedTuple):
 
 
 def parse_log(log: str | bytes | Iterable[str], validation: bool = False) -> Iterator[Record]:
-    """The training records in a log's text or lines, as printed and in our units. It never raises.
+    """Yield the training records in a log's text or lines, converted to our units. This never raises.
 
     With `validation`, validation losses come too, as records of their own with a `val_loss`.
     """
@@ -31,12 +31,12 @@ def parse_log(log: str | bytes | Iterable[str], validation: bool = False) -> Ite
 
 
 def read_log(file: LogFile, validation: bool = False) -> Iterator[Record]:
-    """As `parse_log`, from a path or a binary stream, in constant memory. Raises OSError if unreadable."""
+    """Parse a path or binary stream as `parse_log` does, in constant memory. Raise OSError if unreadable."""
     return _records(read_entries(file), validation)
 
 
 def read_entries(file: LogFile) -> Iterator[Entry]:
-    """Every record, with the tool that wrote it and what it tells of."""
+    """Yield every record of a log, with the tool that wrote it and its kind."""
     with contextlib.ExitStack() as stack:
         stream: Any = stack.enter_context(open(file, "rb")) if isinstance(file, str | os.PathLike) else file  # noqa: PTH123
         if not hasattr(stream, "peek"):
@@ -47,7 +47,7 @@ def read_entries(file: LogFile) -> Iterator[Entry]:
 
 
 def parse_throughput(text: str | bytes | None) -> Throughput:
-    """The last training throughput in `text`, as printed. It never raises: what is not there is None.
+    """Return the last training throughput in `text`. This never raises: a missing value is None.
 
     It reads all that `parse_log` does, and the bare number that early versions of ColossalAI's metric return.
     """

@@ -20,7 +20,7 @@ _INDENT = re.compile(r" {8}|[^%]{0,64}?[:\])Z] {28}")  # the second follows a la
 
 
 def split_messages(pieces: Iterable[str]) -> Iterator[str]:
-    """A line is held back only if it may be wrapped, so that a live log's records come out at once."""
+    """Join wrapped lines into messages. Other lines are yielded at once, so a live log does not lag."""
     held = ""
     for line in filter(None, map(str.rstrip, _split_lines(pieces))):
         if held:
@@ -43,7 +43,7 @@ def split_messages(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _is_row(text: str) -> bool:
-    """Of Megatron and its descendants. Mail and web pages wrap these at any space."""
+    """Recognize a line of Megatron or its descendants, which mail and web pages wrap at any space."""
     return "iteration " in text and " |" in text
 
 
@@ -62,7 +62,7 @@ def _continuation(held: str, line: str) -> str:
 
 
 def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
-    """Each redraw of a progress bar is a line."""
+    """Yield lines without terminal codes. Each redraw of a progress bar is a line."""
     unfinished = ""
     for piece in pieces:
         for offset in range(0, len(piece), LONGEST):
@@ -77,7 +77,7 @@ def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _place_to_cut(text: str) -> int:
-    """Near the end, and through neither a record nor a number."""
+    """Return a position near the end of an overlong line that splits neither a record nor a number."""
     earliest, latest = len(text) - LONGEST // 2, len(text) - _LONGEST_START
     starts = [begin for begin, _, _ in find_starts(text) if earliest < begin < latest]
     if starts:

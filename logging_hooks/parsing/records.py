@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 
 def _compile(patterns: Iterable[tuple[str, Iterable[str]]], number: str) -> re.Pattern[str]:
-    """One for all, given each with its units. The seventh has the group v7 and, if it has a unit, u7.
+    """Join patterns, each given with its units, into one. Pattern 7 has the groups v7 and, for a unit, u7.
 
     A match includes the character before its first word, since `re` can skip quickly from one to the next.
     """
@@ -50,7 +50,7 @@ LABEL = _compile(((pattern, UNITS.get(metric, ())) for metric, pattern in _LABEL
 
 
 def find_starts(message: str) -> list[tuple[int, Start, str]]:
-    """Where each record starts, how, and its step if the start gives one."""
+    """Return each record's position in `message`, its `Start`, and its step if the start gives one."""
     found: list[tuple[int, Start, str]] = []
     for match in START.finditer(f" {message}"):
         group = match.lastgroup or ""
@@ -61,7 +61,7 @@ def find_starts(message: str) -> list[tuple[int, Start, str]]:
 
 
 def find_entries(message: str) -> Iterator[Entry]:
-    """A record runs to the next one's start. Text before the first start is not understood, and not read."""
+    """Yield a message's records. Each runs to the next one's start, and text before the first is skipped."""
     if not any(map(message.__contains__, CUES)):
         return
     starts = find_starts(message)

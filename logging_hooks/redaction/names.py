@@ -25,18 +25,18 @@ _ORDINARY = re.compile(
     r"|(TEXT|JSON|DATA|INPUT|LABEL|METRIC|SORT|CONTENT|CACHE|PRIMARY|TARGET|PROMPT|LOSS|MONITOR|P?RNG)_KEYS?"
     r"|(FORWARD|BACKWARD|FWD|BWD|ONE|TWO|SINGLE|DOUBLE|MULTI|FIRST|SECOND|PER|LOW|HIGH)_PASS)$"
 )
-_ABOUT_ONE = re.compile(  # TOKEN_FILE and KEY_DTYPE tell of a token or a key, and are none
+_ABOUT_ONE = re.compile(  # TOKEN_FILE and KEY_DTYPE describe a token or a key, and do not hold one
     r"_(D?TYPES?|FILES?|PATHS?|DIR|NAMES?|ENV|VAR|SOCK|COLUMNS?|FIELDS?|PATTERN|MODE|METHOD|URL|INFERENCE)$"
     r"|_(FORMAT|SCAL(E|ING)|QUANT[A-Z]*|NORM|MIXER|POOLING|DROPOUT|WEIGHTING)$"
     r"|(^|_)KEY_VALUE|KEYS_TO_|WEIGHTS_KEYS|TOKEN_IDS?$"
 )
 _NUMBERING = re.compile(r"_?(?<!\d)\d+(?=_|$)")
 _QUALIFIERS = re.compile(r"(_([A-Z]|OLD|NEW|PROD|DEV|TEST|BACKUP|READ|WRITE|RO|RW|STR|STRING|HEADER|BASE))+$")
-# No secret under any name: nothing, a special token such as <|endoftext|> or [PAD], or a number format.
+# Safe under any name: an empty string, a special token such as <|endoftext|> or [PAD], or a number format.
 _HARMLESS = re.compile(
     r"|<[|/]?[a-z_]{1,24}\|?>|\[[A-Z]{1,8}\]|(bf|fp|tf|int|nf|mxfp|mxint|nvfp|b?float)\d\d?(_[a-z\d]{1,8}){0,3}"
 )
-# Nothing that anyone would issue as a key.
+# Matches text that nobody would issue as a key.
 is_plain = re.compile(
     r"[\d.,_%+-]{0,12}([A-Za-z]|e[+-]?\d\d?)?|L\d{1,5}"  # 2022, 10B, 3e9, a link's line number
     r"|[a-z][a-z\d]{0,6}|[A-Z][a-z]{1,7}|VALUE|<[\w|/]{1,32}>|\[\w{1,16}\]"  # gpt2, Body, <extra_0>
@@ -60,7 +60,7 @@ def _words(name: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def is_secret(name: Any) -> bool:
-    """True for HF_TOKEN, api_key_2 and dbPass; false for TOKENIZER, MAX_TOKENS and EOS_TOKEN."""
+    """Tell whether a name marks a secret: HF_TOKEN and dbPass do, TOKENIZER and EOS_TOKEN do not."""
     words = _words(name)
     stem = _QUALIFIERS.sub("", _NUMBERING.sub("", words))
     return any(_SECRET.search(each) and not _ORDINARY.search(each) for each in (words, stem))
@@ -68,7 +68,7 @@ def is_secret(name: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def may_be_secret(name: Any) -> bool:
-    """True for KEY and TOKENS, whose text is a secret unless it `is_plain`."""
+    """Tell whether a name is doubtful, as KEY and TOKENS are. Its value is a secret unless it `is_plain`."""
     words = _NUMBERING.sub("", _words(name))
     return bool(_DOUBTFUL.search(words)) and not (_ORDINARY.search(words) or _ABOUT_ONE.search(words))
 
@@ -78,26 +78,26 @@ def is_ordinary(name: Any) -> bool:
 
 
 def is_harmless(value: Any) -> bool:
-    """As in `use_auth_token=True`, `image_token="<image>"` and `{"*.key": "nvfp4"}`."""
+    """Tell whether a value is safe under any name, as True, "<image>" and "nvfp4" are."""
     if isinstance(value, str):
         return bool(_HARMLESS.fullmatch(value))
     return isinstance(value, bool | float | None)
 
 
 def names_secret(name: Any, text: str) -> bool:
-    """Whether going by this name makes all of `text` a secret."""
+    """Tell whether this name makes all of `text` a secret."""
     return (is_secret(name) or (may_be_secret(name) and not is_plain(text))) and not is_harmless(text)
 
 
 def entry_names(keys: Sequence[Any], values: Iterable[Any]) -> list[Any]:
-    """What each value of a dict is known as: its key, but for the value of `dict(name=..., value=...)`."""
+    """Return the name of each value of a dict: its key, or the `name` in `dict(name=..., value=...)`."""
     entries = dict(zip(keys, values, strict=True))
     label = entries.get("name") or entries.get("key")
     return [label if key == "value" and isinstance(label, str) else key for key in keys]
 
 
 def item_names(items: Sequence[Any], name: Any) -> list[Any]:
-    """What each item of a list called `name` is known as: its flag, the first of its pair, or that name."""
+    """Return the name of each item of a list: the flag before it, the first of its pair, or `name`."""
     names = [name] * len(items)
     for index, before in enumerate(items[:-1], 1):
         before = before.decode(errors="replace") if isinstance(before, bytes) else before

@@ -18,7 +18,7 @@ _ASSIGNED = re.compile(r"""(?<![\w-])([\w-]+)["'\]]{0,2}[ \t]{0,16}([=:])[ \t]*"
 
 
 def redact_source(source: str, config: Mapping[str, Any], fetch: Callable[[Any], str] | None = None) -> str:
-    """A config file's text without its secrets. Raises SyntaxError if it is not Python.
+    """Return a config file's text without its secrets. Raise SyntaxError if it is not Python.
 
     For a copy that still runs, `fetch` is given each secret literal's value, and returns code that gets it.
     """
@@ -42,7 +42,7 @@ def redact_source(source: str, config: Mapping[str, Any], fetch: Callable[[Any],
 
 
 def _secret_literals(node: ast.AST, name: Any, known: set[str], short: set[str]) -> Iterator[tuple[Any, str]]:
-    """Each with the text that may be shown in its place. `name` is what the value of `node` goes by."""
+    """Yield each secret literal in `node`, whose value is called `name`, with the text to show instead."""
     for inner, child in _named_children(node, name):
         yield from _secret_literals(child, inner, known, short)
     if isinstance(node, ast.JoinedStr | ast.BinOp):
@@ -62,7 +62,7 @@ def _secret_literals(node: ast.AST, name: Any, known: set[str], short: set[str])
 
 
 def _named_children(node: ast.AST, name: Any) -> Iterator[tuple[Any, ast.AST]]:
-    """A secret's name holds for all of its expression, but not for the names of what that looks up."""
+    """Yield each child with its name. A secret's name covers its whole expression, except lookup keys."""
     given: dict[Any, Any] = {}
     lookups: list[Any] = []
     if isinstance(node, ast.Assign):
@@ -128,7 +128,7 @@ def _joined_parts(node: ast.AST) -> list[Any]:
 
 
 def _outermost(node: ast.AST, found: Mapping[ast.AST, str]) -> Iterator[Any]:
-    """An f-string is replaced whole: before Python 3.12, its parts have no positions of their own."""
+    """Yield the nodes to replace. An f-string goes whole: before Python 3.12, its parts have no positions."""
     if node in found or (isinstance(node, ast.JoinedStr) and any(part in found for part in ast.walk(node))):
         yield node
     else:
@@ -151,7 +151,7 @@ def _rewritten(f_string: ast.AST, found: Mapping[ast.AST, str], code_for: Callab
 
 
 def _redact_comments(source: str, known: set[str]) -> str:
-    """A key that was commented out is still a key."""
+    """Redact the comments too, since a key that was commented out is still a key."""
     lines = io.StringIO(source).readlines()
     for token in tokenize.generate_tokens(io.StringIO(source).readline):
         if token.type == tokenize.COMMENT:

@@ -84,7 +84,7 @@ _LONG_WORD = re.compile(r"(?<![\w+/.-])[\w+-][\w+/-]{19,}={0,2}")
 
 
 def hide(text: str, known: Iterable[str] = (), name: object = "") -> str:
-    """`text` without the `known` secrets and those that it shows itself. Hiding it again changes nothing."""
+    """Redact the `known` secrets in `text`, and any found in it. Doing that again changes nothing."""
     while True:
         words = [re.escape(word) for word in (*known, REDACTED) if word in text]
         copies = [match.span() for word in words for match in re.finditer(word, text)]
@@ -100,7 +100,7 @@ def hide(text: str, known: Iterable[str] = (), name: object = "") -> str:
 
 
 def find_secrets(text: str, name: object = "") -> Iterator[Span]:
-    """`name` is what the text is called, if anything."""
+    """Yield the spans of the secrets in `text`. `name` is what the text is called, if anything."""
     placed = [match.span(1) for pattern in _PATTERNS for match in pattern.finditer(text)]
     for start, end in (*placed, *_in_urls(text), *_after_names(text), *_by_shape(text, str(name))):
         if start < end and not _STAND_IN.match(text, start):
@@ -108,7 +108,7 @@ def find_secrets(text: str, name: object = "") -> Iterator[Span]:
 
 
 def _in_urls(text: str) -> Iterator[Span]:
-    """A webhook's path, and a query's values unless they are plain: each service has names of its own."""
+    """Yield a webhook's path, and all query values that are not plain, since their names vary by service."""
     for url in _URL.finditer(text):
         start, end = url.start(), url.start() + len(url[0].rstrip(".,:;)]}"))
         if path := _SECRET_PATH.search(text, start, end):
@@ -125,7 +125,7 @@ def _in_urls(text: str) -> Iterator[Span]:
 
 
 def _after_names(text: str) -> Iterator[Span]:
-    """As in `token=x`, `"token": "x"`, `X-Api-Key: x` and `--token x`."""
+    """Yield the values of secret names, as in `token=x`, `"token": "x"`, `X-Api-Key: x` and `--token x`."""
     position = 0
     while named := _NAMED.search(text, position):
         name, position = named["name"], named.end()
@@ -156,7 +156,7 @@ def _by_shape(text: str, name: str) -> Iterator[Span]:
 
 
 def _is_random(word: str) -> bool:
-    """It has a long run of digits and both cases that, unlike GPT2LMHeadModel, is not mostly syllables."""
+    """Tell whether a word has a long run of digits and both cases that is not mostly syllables."""
     for run in re.findall(r"[A-Za-z\d+]{16,}", word):
         in_syllables = sum(map(len, re.findall(r"[A-Z]?[b-df-hj-np-tv-z]{0,2}[aeiou][a-z]{2,}", run)))
         if all(re.search(kind, run) for kind in ("[a-z]", "[A-Z]", r"\d")) and in_syllables < 0.4 * len(run):

@@ -21,7 +21,7 @@ _remembered: set[str] = set()
 
 
 def redact(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `config` that is strict JSON, with classes, functions and dtypes as names, and no secrets.
+    """Copy `config` as strict JSON with no secrets. Classes, functions and dtypes become their names.
 
     Redacting that copy changes nothing.
     """
@@ -29,23 +29,23 @@ def redact(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def scrub(text: str) -> str:
-    """A message without secrets, be they the environment's, a loaded config's, or plain from the text."""
+    """Redact a message's secrets: those of the environment, of a loaded config, and any found in it."""
     return hide(text, known_secrets({}))
 
 
 def holds_secret(arguments: Sequence[str], config: Mapping[str, Any]) -> bool:
-    """Whether a command line gives a secret, as in `--set HF_TOKEN=...` or `--api-key ...`."""
+    """Tell whether a command line holds a secret, as in `--set HF_TOKEN=...` or `--api-key ...`."""
     line = " ".join(arguments)
     return hide(line, known_secrets(config)) != line
 
 
 def remember_secrets(values: Mapping[str, Any]) -> None:
-    """Hide these values' secrets from now on: in messages too, and in what follows from `_private` ones."""
+    """Hide these values' secrets from now on, in messages too. Names like `_private` count as well."""
     _remembered.update(_search({name: each for name, each in values.items() if not name.startswith("__")}))
 
 
 def known_secrets(config: Mapping[str, Any], shortest: int = SHORTEST_COPY) -> set[str]:
-    """Those of the config, of the environment and of `remember_secrets`."""
+    """Return the secrets of the config, of the environment and of `remember_secrets`."""
     found = {*_search(config), *_remembered, *_in_environment(tuple(os.environ.items()))}
     found = {each for each in found if len(each) >= shortest and REDACTED not in each}
     return found | {quote(each, safe="", errors="replace") for each in found}
@@ -83,7 +83,7 @@ def _as_container(value: Any) -> Any:
 
 
 def _named_items(value: Any, name: Any) -> list[tuple[Any, Any]]:
-    """A dict's or a list's items, each with the name that it goes by."""
+    """Return a dict's or a list's items, each with the name that it goes by."""
     if isinstance(value, Mapping):
         return list(zip(names.entry_names(list(value), value.values()), value.values(), strict=True))
     if isinstance(value, list | tuple):
@@ -92,7 +92,7 @@ def _named_items(value: Any, name: Any) -> list[tuple[Any, Any]]:
 
 
 def _hide_in_key(key: Any, known: set[str]) -> str:
-    """A setting's name stays, even if someone has it for a password."""
+    """Redact a dict's key. A setting's name stays, even if it equals someone's password."""
     return hide(str(key), () if re.fullmatch(r"[a-z_.]+|[A-Z_]+", str(key)) else known)
 
 

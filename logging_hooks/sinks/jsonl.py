@@ -10,7 +10,7 @@ from logging_hooks.sinks.base import Sink
 
 
 class JsonlHook(Sink):
-    """Appends each step's record to `path`. A start at step N keeps rows 1 to N, and drops the rest."""
+    """Appends each step's record to `path`. Resuming from step N keeps rows 1 to N, and drops the rest."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ logger = get_logger(__name__)
 
 
 class TensorBoardHook(Sink):
-    """Writes every number of a row as a scalar. A start at step N hides the earlier starts' later steps."""
+    """Writes every number of a row as a scalar. Resuming from step N hides the steps logged after N."""
 
     def __init__(self, directory: str | os.PathLike[str] | None = None, log_steps: int | None = None) -> None:
         super().__init__(log_steps=log_steps)

@@ -23,7 +23,9 @@ class TerminalHook(Sink):
     """
 
     def __init__(self, console: Console | None = None, log_steps: int | None = None) -> None:
-        super().__init__(SINK + 1, log_steps)  # the other sinks have their say before the display appears
+        super().__init__(
+            SINK + 1, log_steps
+        )  # the other sinks print their notices before the display appears
         self.console: Any = console
 
     def open(self, trainer: Any) -> None:
@@ -86,7 +88,7 @@ class TerminalHook(Sink):
         return f"step {record['step']:>{len(str(self._total))}}/{self._total}"
 
     def _time_left(self, record: Record) -> str:
-        """At the wall-clock pace since the first step, so validation and saving are allowed for."""
+        """Estimate the time left from the wall-clock pace so far, which includes validation and saving."""
         if self._first is None or self._total is None or not self._first[0] < record["step"] < self._total:
             return ""
         step, time = self._first

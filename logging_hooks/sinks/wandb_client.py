@@ -16,7 +16,7 @@ from logging_hooks.record import Record
 from logging_hooks.redaction import holds_secret, scrub
 
 logger = get_logger(__name__)
-# Each gives way to its WANDB_* variable.
+# Our defaults. A WANDB_* variable overrides each.
 _SETTINGS: dict[str, Any] = {
     "silent": True,
     "console": "off",  # capturing it would upload every redraw of the progress display
@@ -24,7 +24,7 @@ _SETTINGS: dict[str, Any] = {
     "init_timeout": 8.0,
     "finish_timeout": 8.0,
     "finish_timeout_raises": True,
-    compat.WANDB_FLUSH_SECONDS: 1.0,  # all that a kill can lose
+    compat.WANDB_FLUSH_SECONDS: 1.0,  # the most that a kill can lose
 }
 # Offline there is no server to give up on, only a machine that may be busy.
 _OFFLINE_SETTINGS: dict[str, Any] = {"init_timeout": 90.0, "finish_timeout": 90.0}
@@ -32,7 +32,7 @@ _GRACE_SECONDS = 3.0  # for W&B's service process, which may itself be dead
 
 
 def user_settings() -> wandb.Settings:
-    """W&B's settings as the environment and W&B's own files give them, over our defaults."""
+    """Return W&B's settings from the environment and W&B's own files, over our defaults."""
     return wandb.setup(wandb.Settings(**_unless_set(_SETTINGS))).settings
 
 
@@ -97,7 +97,7 @@ def shut_down(exit_code: int = 0) -> None:
 
 
 def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
-    """Besides the labels, W&B stores the command line and the git remote, whose user may be a token."""
+    """Keep secrets out of the run's labels, command line and git remote, whose user may be a token."""
     user = user_settings()
     private: dict[str, Any] = {compat.WANDB_NO_METADATA: True} if holds_secret(sys.argv[1:], {}) else {}
     if not user.disable_git and user.mode != "disabled":
@@ -109,7 +109,7 @@ def _without_secrets(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _start(options: dict[str, Any]) -> tuple[wandb.Run, str]:
-    """The run, and what to tell the user if it is offline."""
+    """Start the run. Return it, and what to tell the user if it is offline."""
     offline = {**options, "settings": options["settings"] | _unless_set(_OFFLINE_SETTINGS)}
     if user_settings().mode in ("offline", "dryrun", "disabled"):
         return wandb.init(**offline), "recording offline"

@@ -26,7 +26,7 @@ ALIASES = {"samples_per_sec": "per_step_metrics.samples_per_sec", "tflops": "per
 
 
 class WandBHook(Sink):
-    """One W&B run for the job, with one `log` a step or an interval. It needs no other hook of ours.
+    """Logs the job to one W&B run, with one `log` a step or an interval. It needs no other hook of ours.
 
     An argument wins over its WANDB_* variable, and that over our default; tags add up. `config` defaults to
     `gpc.config`, and `base_files` are those that `config_file` builds on. W&B's files go to

@@ -14,7 +14,7 @@ _LONGEST_TAG = 64  # W&B refuses longer ones
 
 
 def launch_time(memo: Path | None) -> str:
-    """The default group. Kept in `memo`, so that a resumed run stays in the group it began in."""
+    """Return the default group. It is kept in `memo`, so that a resumed run stays in its group."""
     if memo is not None and memo.exists() and (remembered := memo.read_text()):
         return remembered
     group = os.environ.get("EXPERIMENT_START_TIME") or time.strftime("%b-%d__%H:%M")
@@ -44,7 +44,7 @@ def run_tags(group: str, config: Mapping[str, Any], extra: Iterable[str]) -> lis
 
 
 def _parallel_size(config: Mapping[str, Any], kind: str) -> int:
-    """ColossalAI takes both `pipeline=2` and `pipeline=dict(size=2)`."""
+    """Return the tensor or pipeline size. ColossalAI takes both `pipeline=2` and `pipeline=dict(size=2)`."""
     size: Any = config
     for key in ("parallel", kind, "size"):
         if isinstance(size, Mapping):
@@ -53,7 +53,7 @@ def _parallel_size(config: Mapping[str, Any], kind: str) -> int:
 
 
 def job_facts() -> dict[str, Any]:
-    """Config entries that come from the environment. A rank counts as one GPU, on a CPU too."""
+    """Return the config entries that come from the environment. A rank counts as a GPU, on a CPU too."""
     return {
         "conda_env_name": os.environ.get("CONDA_DEFAULT_ENV"),
         "data_dir": os.environ.get("DATA"),

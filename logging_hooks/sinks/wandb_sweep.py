@@ -14,7 +14,7 @@ _applied_file: str | None = None
 
 
 def sweep_values() -> dict[str, Any]:
-    """Empty outside an agent. Raises OSError or ValueError if the agent's file cannot be read."""
+    """Return the agent's values, or {} outside an agent. A bad file raises OSError or ValueError."""
     if not (path := os.environ.get(VARIABLE)):
         return {}
     import yaml  # here, since every command imports this module
@@ -27,7 +27,7 @@ def sweep_values() -> dict[str, Any]:
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted key. W&B merges a nested parameter into the config's dict, and does not replace that."""
+    """Yield the values by dotted key, since W&B merges a nested parameter into the config's dict."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from flattened(value, f"{prefix}{key}.")
@@ -36,13 +36,13 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def mark_applied() -> None:
-    """For a program that has applied the values itself, perhaps under other spellings."""
+    """Note that the program has applied the values itself, perhaps under other spellings."""
     global _applied_file
     _applied_file = os.environ.get(VARIABLE)
 
 
 def check_applied(config: Mapping[str, Any]) -> None:
-    """Raises ValueError if W&B would show a value that `config` does not have."""
+    """Raise ValueError if W&B would show a value that `config` does not have."""
     if os.environ.get(VARIABLE) == _applied_file:
         return
     own = dict(flattened(config))
@@ -56,7 +56,7 @@ def check_applied(config: Mapping[str, Any]) -> None:
 
 
 def _agree(own: Any, swept: Any) -> bool:
-    """YAML has no tuples or dtypes, and reads 1e-3 as text."""
+    """Compare a config's value with the sweep's. YAML has no tuples or dtypes, and reads 1e-3 as text."""
     if isinstance(own, list | tuple) and isinstance(swept, list):
         return len(own) == len(swept) and all(map(_agree, own, swept))
     try:

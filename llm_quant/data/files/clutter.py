@@ -39,7 +39,7 @@ _OUR_NAMES = re.compile(
     | checkpoints | tokenizer | tensorboard | logs | snapshots | slurm | [0-9a-f]{32}\.(bin|idx)""",
     re.VERBOSE,
 )
-_OUR_MARKS = {  # near the start of these files
+_OUR_MARKS = {  # text near the start of a file that shows its folder to be our output
     ".lock": b"process ",  # all that a run has written as it starts
     "config.json": b'"run_folder_format"',
     "sweep.json": b'"sweep_format"',
@@ -48,9 +48,9 @@ _OUR_MARKS = {  # near the start of these files
 
 
 def without_clutter(files: list[Path], root: Path, by_name: bool) -> tuple[list[Path], list[Path]]:
-    """Of the files found under `root`: those of the corpus, and the files and folders that are left out.
+    """Divide the files under `root` into those of the corpus, and the files and folders left out.
 
-    If they were asked for `by_name`, as in */README.md, and are all notes, then notes are the corpus.
+    If a glob chose them `by_name`, as */README.md does, and all are notes, then the notes are the corpus.
     """
     outputs = outputs_among(files, root)
     written = [file for file in files if file not in outputs]
@@ -62,7 +62,7 @@ def without_clutter(files: list[Path], root: Path, by_name: bool) -> tuple[list[
 
 
 def outputs_among(files: list[Path], root: Path) -> dict[Path, Path]:
-    """The files that a program wrote, such as a run's, each with the outermost folder that it wrote."""
+    """Map each file that a program wrote, such as a run's, to the outermost folder of that output."""
     root_is_ours = _is_output(root)
 
     @cache
@@ -79,7 +79,7 @@ def outputs_among(files: list[Path], root: Path) -> dict[Path, Path]:
 
 
 def without_copies(files: list[Path]) -> list[Path]:
-    """One of c.jsonl, c.jsonl.gz and the links to them."""
+    """Keep only one of c.jsonl, c.jsonl.gz and the links to them."""
     targets: dict[str, Path] = {}
     for file in files:
         targets.setdefault(os.path.realpath(file), file)
@@ -101,7 +101,7 @@ def _is_about_the_corpus(file: Path) -> bool:
 
 
 def _are_scripts(code: list[Path], text: list[Path]) -> bool:
-    """Whether the code only serves the text. Else the folder is a source tree, or a mix of both."""
+    """Tell whether the code only serves the text. Otherwise the folder is a source tree, or a mix."""
     code_bytes = _bytes(code)
     if len(code) > MAX_SCRIPTS or code_bytes > MAX_SCRIPT_BYTES:
         return _bytes(filter(says_train, text)) > code_bytes  # a dataset's repository
@@ -113,7 +113,7 @@ def _bytes(files: Iterable[Path]) -> int:
 
 
 def _is_output(folder: Path) -> bool:
-    """A run, a sweep, a profile, a saved model, W&B's files, a cache or a Python environment."""
+    """Tell whether this is a run, sweep, profile, saved model, W&B folder, cache or Python environment."""
     with suppress(OSError):  # a run may remove a checkpoint just now
         names = {each.name for each in folder.iterdir()}
         has_weights = any(name.endswith((".safetensors", "pytorch_model.bin")) for name in names)

@@ -12,11 +12,11 @@ from pathlib import Path
 from llm_quant.data.files.clutter import without_clutter, without_copies
 from llm_quant.data.files.splits import Splits, by_usual_names, named_splits, saved_splits
 from llm_quant.data.kinds import INDEXED_SUFFIXES, TABLE_SUFFIXES, is_token_file, name_some, unpacked
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError, did_you_mean, reading
 
 logger = logging.getLogger(__name__)
 
-_TABLE_CLUTTER = ("_", "LICENSE", "dataset_info")  # how the names start of what writers put beside tables
+_TABLE_CLUTTER = ("_", "LICENSE", "dataset_info")  # prefixes of the files that writers put beside tables
 
 _STDLIB_PACKAGES = ("collections", "concurrent/futures", "http", "json", "logging", "urllib")
 _STDLIB_NOT_WRITTEN = re.compile(r"_sysconfigdata|_opcode_metadata|site|(keyword|stringprep|this|token)\.")
@@ -29,13 +29,13 @@ def expand(name: str, key: str = "DATA") -> Path:
 
 
 def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Splits:
-    """The files of each split, in order. A file that is named outright is never taken for clutter."""
+    """Return the files of each split, in order. A file that is named directly is never left out."""
     paths = [expand(name, key) for name in names or [""]]
     data, ignored = name_some(names, 1), {file.resolve() for file in ignored}
     files: list[Path] = []
     named: set[Path] = set()
     left_out: list[Path] = []
-    try:
+    with reading(f"{key} {data}"):
         for path in paths:
             if saved := saved_splits(path):
                 if len(paths) > 1:
@@ -50,8 +50,6 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
                 found, sources = _without_sources_of_tokens(found)
                 left_out += clutter + sources
             files += found
-    except OSError as error:
-        raise InputError(f"{key} {data} cannot be read: {error.strerror}.") from None
     if not files:
         but = f" but {name_some(left_out)}. To read one of those, name it" if left_out else ""
         raise InputError(f"{key} {data} has no files to read{but}.")
@@ -68,7 +66,7 @@ def find(*names: str, key: str = "DATA", ignored: Collection[Path] = ()) -> Spli
 
 
 def _without_sources_of_tokens(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Split off what lies beside token files: their text, or Dolma's lists of where each document is."""
+    """Split off the files beside token files: their source text, or Dolma's lists of documents."""
     if suffix := min((file.suffix for file in files if _is_training_tokens(file)), default=None):
         others = {file for file in files if file.suffix != suffix}
     else:
@@ -77,15 +75,15 @@ def _without_sources_of_tokens(files: list[Path]) -> tuple[list[Path], list[Path
 
 
 def _is_training_tokens(file: Path) -> bool:
-    """As train.bin or fineweb_train_000001.bin, and not as transformers' training_args.bin."""
+    """Recognize train.bin or fineweb_train_000001.bin, but not transformers' training_args.bin."""
     return is_token_file(file) and bool(re.search(r"(^|[-_.])train([-_.]\d+)*$", file.stem))
 
 
 def one_kind(files: list[Path], data: str) -> Path | list[Path]:
-    """The prefix of the indexed corpus that `files` are, or else their token files, tables or text."""
+    """Refuse a mix of formats. Return an indexed corpus's prefix, or the token files, tables or text."""
     for file in files:
         if file != unpacked(file) and unpacked(file).suffix in (*INDEXED_SUFFIXES, ".npy"):
-            raise InputError(f"{file} is compressed, and tokens are read where they lie. Unpack it.")
+            raise InputError(f"{file} is compressed, and token files are read in place. Unpack it.")
     if all(map(is_token_file, files)):
         return files
     if array := next((file for file in files if file.suffix == ".npy"), None):
@@ -109,7 +107,7 @@ def one_kind(files: list[Path], data: str) -> Path | list[Path]:
 
 
 def matches(path: Path, key: str = "DATA") -> tuple[list[Path], Path | None]:
-    """Every file that `path` stands for, and the folder that was searched for them, if one was."""
+    """Return every file that `path` stands for, and the folder that was searched for them, if any."""
     if path.is_file():
         return [path], None
     pair = [file for suffix in INDEXED_SUFFIXES if (file := Path(f"{path}{suffix}")).is_file()]
@@ -134,13 +132,13 @@ def matches(path: Path, key: str = "DATA") -> tuple[list[Path], Path | None]:
 
 
 def _glob(pattern: str) -> list[Path]:
-    """Unlike `Path.glob`, this takes absolute patterns and leaves out hidden files."""
+    """List the matching files. Unlike `Path.glob`, this takes absolute patterns and skips hidden files."""
     found = {Path(name) for name in glob.iglob(pattern, recursive=True)}  # noqa: PTH207
     return sorted(file for file in found if not file.is_dir())
 
 
 def standard_library() -> tuple[list[Path], list[Path]]:
-    """The built-in corpus, about 5 MB of source that every Python has: training and validation files."""
+    """Return the training and validation files of the built-in corpus: about 5 MB of Python's source."""
     root = Path(sysconfig.get_path("stdlib"))
     train: list[Path] = []
     validation: list[Path] = []

@@ -10,7 +10,7 @@ from llm_quant.data.files.clutter import outputs_among
 from llm_quant.data.files.find import expand, find, matches, one_kind
 from llm_quant.data.files.splits import Splits, saved_splits, training_split
 from llm_quant.data.kinds import TABLE_SUFFIXES, name_some
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, reading
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +20,9 @@ _SPLIT_NAME = re.compile(rf"(?<![a-z])(train(?=ing|[^a-z])|(?:{'|'.join(_VALIDAT
 
 
 def find_by_first_rules(data: str) -> tuple[Splits, str | None]:
-    """The splits, and the name of the one that validates. Only tables have more than one."""
-    try:
+    """Return the splits, and the name of the one that validates. Only tables have several splits."""
+    with reading(f"DATA {data}"):
         splits = saved_splits(expand(data)) or _by_split(_files(data), data)
-    except OSError as error:
-        raise InputError(f"DATA {data} cannot be read: {error.strerror}.") from None
     with suppress(InputError):
         today = find(data)
         proper = set(today.get("train", []) if len(today) > 1 else today[training_split(today, data)])

@@ -1,7 +1,7 @@
 """Which files make up each split of a corpus, by the names that published corpora give them.
 
-A word such as "test" is a split's name in test.jsonl and in wiki.test.raw beside wiki.train.raw, and no
-such thing in test_cricket.txt among a thousand articles. So a name is judged with the names around it.
+A word such as "test" names a split in test.jsonl and in wiki.test.raw beside wiki.train.raw, but not
+in test_cricket.txt among a thousand articles. So a name is judged with the names around it.
 """
 
 import json
@@ -32,7 +32,7 @@ _FEW_NAMES = 8  # a folder with more, shards aside, is a collection of titled do
 
 
 class _Name(NamedTuple):
-    """The name of a file or a folder that has a split's word in it."""
+    """A file's or folder's name that contains the word for a split."""
 
     word: str
     split: str  # the one that the word stands for
@@ -42,7 +42,7 @@ class _Name(NamedTuple):
 
 
 def named_splits(files: list[Path]) -> Splits:
-    """Files without a split's name are for training. The folders above all of them do not count."""
+    """Group files into splits by their paths below their common folder. The default split is "train"."""
     names = _names(files)
     every_name = {name for found in names.values() for name in found}
     splits_of: dict[tuple[str, ...], set[str]] = defaultdict(set)
@@ -50,7 +50,7 @@ def named_splits(files: list[Path]) -> Splits:
         splits_of[name.rest].add(name.split)
 
     def is_certain(name: _Name) -> bool:
-        """The word stands alone, or the same name comes with another split's word."""
+        """Tell whether the word stands alone, or the same name also comes with another split's word."""
         return (not name.rest and name.word not in _EVERYDAY) or len(splits_of[name.rest]) > 1
 
     training = [name for name in every_name if name.split == "train"]
@@ -86,7 +86,7 @@ def says_train(file: Path) -> bool:
 
 
 def _names(files: list[Path]) -> dict[Path, list[_Name]]:
-    """Those along each file's path, outermost first."""
+    """Return the split names along each file's path, outermost first."""
     depth = len(Path(os.path.commonpath([file.absolute().parent for file in files])).parts)
     parse_folder = cache(_parse)
     names = {}
@@ -125,7 +125,7 @@ def _parse(name: str, is_file: bool = False) -> _Name | None:
 
 
 def saved_splits(folder: Path) -> Splits | None:
-    """Those of a folder from `save_to_disk`. Its lists decide, since `map` leaves other tables there."""
+    """Return the splits that a `save_to_disk` folder lists. `map` leaves unlisted tables there too."""
     if (file := folder / "dataset_dict.json").is_file():
         return {name: _shards(folder / name) for name in _listed(file, "splits")}
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
@@ -134,7 +134,7 @@ def saved_splits(folder: Path) -> Splits | None:
 
 
 def by_usual_names(saved: Splits) -> Splits:
-    """With train_sft as train, and so on, unless a split has that very name."""
+    """Rename splits such as train_sft to train, unless another split has that name."""
     splits: Splits = {}
     for key, files in saved.items():
         name = _parse(key)
@@ -156,7 +156,7 @@ def validation_split(splits: Splits) -> str | None:
 
 
 def locate(splits: Splits) -> str:
-    """Where each split is, for a message."""
+    """Describe where each split is, for a message."""
     return "; ".join(f"{name} is {name_some(files, 1)}" for name, files in splits.items())
 
 

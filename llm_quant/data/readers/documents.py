@@ -39,7 +39,7 @@ _decode = json.JSONDecoder(parse_int=float).raw_decode  # int() refuses very lon
 def read_documents(
     path: Path, on_bad_record: OnBadRecord | None = None, field: str = "text", rules: int = RULES
 ) -> Iterator[Document]:
-    """A bad record raises `InputError`, unless `on_bad_record` is there to be told that it was skipped."""
+    """Yield a file's documents. A bad record raises `InputError`, or is skipped for `on_bad_record`."""
     if table_format(path):
         yield from ([text] for text in _table_texts(path, on_bad_record, field))
         return
@@ -65,7 +65,7 @@ def is_plain_text(path: Path, field: str = "text") -> bool:
 
 
 def _is_json(path: Path, head: str) -> bool:
-    """Content decides, and the name breaks ties. Damaged JSON counts, or it would be trained on as text."""
+    """Detect JSON by content, then by name. Damaged JSON counts, or it would be trained on as text."""
     if unpacked(path).suffix.lower() in JSON_LINES_SUFFIXES:
         return True
     if {".json", *JSON_LINES_SUFFIXES} & set(map(str.lower, path.suffixes)) and _SIGN_OF_JSON.search(head):
@@ -130,18 +130,18 @@ def _reject(place: str, problem: str, on_bad_record: OnBadRecord | None) -> None
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:
-    """Whether more text could mend it. A cut inside a literal or an escape is reported at its start."""
+    """Tell whether more input could fix the error. A cut literal or escape is reported at its start."""
     return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - len("\\ud83d\\ude00")
 
 
 def _count_values(source: str) -> int:
-    """Roughly, by the commas and brackets outside strings."""
+    """Estimate how many JSON values `source` has, from the commas and brackets outside strings."""
     outside = "".join(source.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     return sum(map(outside.count, ",[{"))
 
 
 def _problem(record: Any, field: str, keys: list[str]) -> str | None:
-    """What keeps a record from being a document, given those of its keys that match `field`."""
+    """Say why a record is not a document, or return None. `keys` are its keys that match `field`."""
     if not isinstance(record, dict):
         return f'the record is not a JSON object. Write it as {{"{field}": "..."}}'
     if not keys:
@@ -161,7 +161,7 @@ def _problem(record: Any, field: str, keys: list[str]) -> str | None:
 
 
 class _Records:
-    """The texts of JSON objects that follow one another, bare or in an array, laid out in any way."""
+    """Iterates over the texts of consecutive JSON objects, bare or in an array, in any layout."""
 
     def __init__(self, path: Path, on_bad_record: OnBadRecord | None, field: str) -> None:
         self.path, self.chunks, self.on_bad_record, self.field = path, read_text(path), on_bad_record, field
@@ -200,7 +200,7 @@ class _Records:
         return f"{self.path}, line {line}"
 
     def _read_more(self) -> bool:
-        """Drop what was read and double the rest, so that a long record is parsed only a few times."""
+        """Drop the parsed text and double the buffer, so that a long record is parsed only a few times."""
         rest = self.buffer[self.position :]
         if len(rest) > MAX_RECORD_CHARS:
             raise InputError(
@@ -223,7 +223,7 @@ class _Records:
         return True
 
     def _skip_to(self, character: re.Pattern[str]) -> str:
-        """Move to the next such character, and return it; an empty string at the end of the file."""
+        """Move to the next match of `character` and return it, or "" at the end of the file."""
         while not (found := character.search(self.buffer, self.position)):
             self.position = len(self.buffer)
             if not self._read_more():

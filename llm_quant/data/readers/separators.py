@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 
 # GPT-2's and Llama 3's. Corpora are published with these between their documents.
@@ -45,15 +45,12 @@ def _parts(chunks: Iterable[str], separators: Sequence[str], own: str | None) ->
         "|".join(re.escape(each) + ("" if each == own else _LINE_END) for each in separators)
     )
     longest, text = max(map(len, separators)) + _MOST_SPACES + 1, ""
-    for chunk in chunks:
-        text += chunk
-        start, sure = 0, len(text) - longest  # a match that starts later may go on in the next chunk
+    for chunk in chain(chunks, [None]):
+        text += chunk or ""
+        # Unless this is the end, a match that starts after `sure` may go on in the next chunk.
+        start, sure = 0, len(text) - (0 if chunk is None else longest)
         while (match := pattern.search(text, start)) and match.start() <= sure:
             yield from (text[start : match.start()], None)
             start = match.end()
         yield text[start : max(start, sure)]
         text = text[max(start, sure) :]
-    *ended, last = pattern.split(text)
-    for part in ended:
-        yield from (part, None)
-    yield last

@@ -112,7 +112,7 @@ def _filled_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
 
 
 def _last_line_for_header(rows: list[Row]) -> int:
-    """Return the line of the first row that heads the next one's cells. Below it there is only data."""
+    """Return the line of the first row whose columns the next row fits. No header can be below it."""
     for (line, cells), (_, below) in pairwise(rows):
         width = max(at for at, cell in enumerate(cells, 1) if cell)
         if width > 1 and len(below) >= width and not any(below[width:]):
@@ -121,7 +121,7 @@ def _last_line_for_header(rows: list[Row]) -> int:
 
 
 def _is_value(column: int, names: list[str], below: list[list[str]]) -> bool:
-    """Tell whether other rows repeat the supposed name, which is then a value in a sheet with no header."""
+    """Tell whether other rows repeat the supposed column name, which is then data and not a header."""
     others = [cells for cells in below if cells != names]
     return sum(cells[column : column + 1] == [names[column]] for cells in others) > 1
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from llm_quant.errors import InputError, first_line
+from llm_quant.errors import InputError, first_line, reading
 
 BATCH_ROWS = 256
 
@@ -21,7 +21,7 @@ def column_names(path: Path) -> list[str]:
 
 
 def read_batches(path: Path, columns: list[str]) -> Iterator[tuple[int, Any]]:
-    """Record batches of these columns, each with the index of its first row."""
+    """Yield record batches of these columns, each with the index of its first row."""
     row = 0
     with _open(path, columns) as (_, stored):
         for batch in stored:
@@ -31,18 +31,15 @@ def read_batches(path: Path, columns: list[str]) -> Iterator[tuple[int, Any]]:
 
 
 def table_format(path: Path) -> str | None:
-    """None if the file is no table."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    """Name the file's format by its first bytes, or return None if it is not a table."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(8)
     return next((name for magic, name in _FORMATS.items() if re.match(magic, start)), None)
 
 
 @contextmanager
 def _open(path: Path, columns: list[str] | None = None) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """The schema, and batches that have at least these columns."""
+    """Open a table, and yield its schema and an iterator of batches with at least these columns."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, reading
 from logging_hooks.text import OPENERS, decode, decompress
 
 HEAD_CHARS = 1 << 16
@@ -21,7 +21,7 @@ _NOT_TEXT = {
 
 
 def read_text(path: Path) -> Iterator[str]:
-    """The text without its byte-order mark and with CRLF as LF, and otherwise as written."""
+    """Yield a file's text in chunks, with no byte-order mark and with CRLF as LF."""
     line, held = 1, ""
     try:
         for chunk in _read_as_written(path):
@@ -37,8 +37,6 @@ def read_text(path: Path) -> Iterator[str]:
             f"{error.encoding.upper()}. If the file is text in another encoding, convert it, "
             "as with `iconv -f WINDOWS-1252 -t UTF-8`."
         ) from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
 def read_head(path: Path) -> str:
@@ -50,7 +48,7 @@ def read_head(path: Path) -> str:
 
 
 def _read_as_written(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         pieces = decompress(file, _HEAD_BYTES)
         head = next(pieces)
         for magic, problem in _NOT_TEXT.items():

@@ -28,7 +28,7 @@ _BREAKS = (re.compile(r"(?<=\S)\s"), re.compile(r"\b"))
 
 class _Piece(NamedTuple):
     text: str
-    overlap: int  # how many of its first tokens belong to the piece before
+    overlap: int  # how many of its first tokens belong to the previous piece
     is_last: bool
 
 
@@ -39,7 +39,7 @@ def encode_files(
     field: str = "text",
     rules: int = RULES,
 ) -> Iterator[tuple[Sequence[int], bool]]:
-    """Runs of ids, each with whether it is the last of its document."""
+    """Tokenize the files. Yield runs of ids, each with whether it ends its document."""
 
     def documents(file: Path) -> Iterator[Document]:
         stored = read_documents(file, on_bad_record, field, rules)
@@ -64,7 +64,7 @@ def encode_files(
 
 
 def _separated(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Document]:
-    """Cut documents at the end tokens in their text, which then come back as one end id each."""
+    """Split documents at the end tokens in their text. The writer then adds one end id to each."""
     end = tokenizer.eos_token
     own = None if tokenizer.start_ids else end
     for document in documents:
@@ -92,7 +92,7 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _cut(document: Document, tokenizer: Tokenizer, file: Path) -> Iterator[_Piece]:
-    """Each piece repeats the end of the one before, since many tokenizers treat a text's start specially."""
+    """Cut a document into pieces. They overlap, since many tokenizers treat a text's start specially."""
     text, overlap = "", 0
     search_from = PIECE_CHARS
     for chunk in document:
@@ -114,7 +114,7 @@ def _cut(document: Document, tokenizer: Tokenizer, file: Path) -> Iterator[_Piec
 
 
 def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int, int] | None:
-    """A place soon after `start` that no token spans, and the characters and tokens to repeat before it."""
+    """Find a token boundary soon after `start`. Return it, and its overlap in characters and in tokens."""
     if isinstance(tokenizer, ByteTokenizer):
         return start, 0, 0
     for pattern in _BREAKS:

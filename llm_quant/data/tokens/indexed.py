@@ -42,12 +42,12 @@ def pair(prefix: Path) -> tuple[Path, Path]:
 
 
 def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None) -> tuple[int, int]:
-    """Write the runs, and any `end_id` after each document. Returns the counts of documents and tokens.
+    """Write the runs, with any `end_id` after each document. Return the counts of documents and tokens.
 
     Nothing is overwritten: a file that is there with other content raises `FileExistsError`.
     """
     bin_path, idx_path = pair(prefix)
-    if idx_path.exists() and not bin_path.exists():  # never ours, since the index comes last
+    if idx_path.exists() and not bin_path.exists():  # not a leftover of ours: we write the index last
         raise FileExistsError(None, None, idx_path)
     with suppress(FileExistsError):  # a file in the folder's place is reported by the next line
         prefix.parent.mkdir(parents=True)
@@ -123,7 +123,7 @@ def _write(
 
 
 class IndexedCorpus:
-    """A checked pair of files: `tokens` reads the ids, and `digest` identifies them."""
+    """A validated .bin and .idx pair: `tokens` reads the ids, and `digest` identifies them."""
 
     def __init__(self, prefix: Path, tokenizer: Tokenizer) -> None:
         self.bin_path, self.idx_path = pair(prefix)
@@ -133,7 +133,7 @@ class IndexedCorpus:
             count = self._read_lazy(header) if header.startswith(_LAZY_MAGIC) else self._read_mapped(header)
             self._check_size(count)
             self.tokens = Tokens(self.bin_path, self._dtype, count)
-            self.digest = scanned(self.tokens, self.bin_path, tokenizer)
+            self.digest = check_and_hash(self.tokens, self.bin_path, tokenizer)
         except OSError as error:
             raise InputError(
                 f"{error.filename or prefix} cannot be read: {error.strerror}. "
@@ -141,14 +141,14 @@ class IndexedCorpus:
             ) from None
 
     def sequence_start(self, sequence: int) -> int:
-        """The position in `tokens` of a sequence's first id."""
+        """Return the position in `tokens` of a sequence's first id."""
         return self._read_index("<i8", self._starts_at + 8 * sequence) // self._steps_per_token
 
     def _read_index(self, dtype: str, offset: int) -> int:
         return int(np.fromfile(self.idx_path, dtype, count=1, offset=offset)[0])
 
     def _read_mapped(self, header: bytes) -> int:
-        """Returns the count of tokens, as `_read_lazy` does."""
+        """Parse the header of an "mmap" index, and return the count of tokens."""
         magic, version, code, sequences, documents = _HEADER.unpack_from(header)
         end = _HEADER.size + 12 * sequences + 8 * documents
         self._check_header(magic == _MAGIC and version == 1, end, code)
@@ -174,7 +174,9 @@ class IndexedCorpus:
         if self.idx_path.stat().st_size < end:
             raise InputError(f"{self.idx_path} is truncated. {_REMAKE}")
         if code not in _DTYPES:
-            raise InputError(f"{self.idx_path} has dtype code {code}, which is no integer type. {_REMAKE}")
+            raise InputError(
+                f"{self.idx_path} has dtype code {code}, which is not an integer type. {_REMAKE}"
+            )
         self._dtype: np.dtype = np.dtype(_DTYPES[code])
 
     def _check_size(self, count: int) -> None:
@@ -189,8 +191,8 @@ class IndexedCorpus:
             raise InputError(f"{self.bin_path} holds no tokens. {_REMAKE}")
 
 
-def scanned(tokens: Tokens, name: object, tokenizer: Tokenizer) -> str:
-    """Check and hash every id, or in a large corpus blocks spread from the first to the last."""
+def check_and_hash(tokens: Tokens, name: object, tokenizer: Tokenizer) -> str:
+    """Check the ids and return their hash. A large corpus is only sampled, from first block to last."""
     digest = hashlib.sha256(str(len(tokens)).encode())
     blocks = -(-len(tokens) // SCAN_BLOCK_TOKENS)
     for block in np.linspace(0, blocks - 1, min(blocks, SCAN_BLOCKS)).round():
@@ -211,7 +213,7 @@ def check_ids(ids: np.ndarray, start: int, name: object, tokenizer: Tokenizer) -
 
 
 def first_outside(ids: np.ndarray, vocab_size: int) -> int | None:
-    """The position of the first id that a vocabulary of this size lacks."""
+    """Return the position of the first id outside a vocabulary of this size, or None."""
     if int(ids.min()) >= 0 and int(ids.max()) < vocab_size:
         return None
     wide = ids.astype(np.int64)

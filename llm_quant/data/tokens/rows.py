@@ -28,19 +28,19 @@ def has_ids(files: list[Path]) -> bool:
 
 
 class Rows:
-    """The first rows tell blocks of one length, which stay as they are, from documents, which get an end."""
+    """Reads tables of `input_ids`. The first rows show whether they are packed blocks or documents."""
 
     def __init__(self, files: list[Path], source: str, tokenizer: Tokenizer) -> None:
         self.files, self.source, self.tokenizer = files, source, tokenizer
-        self.counts: Counter[str] = Counter()  # of what `runs` changed
+        self.counts: Counter[str] = Counter()  # what `runs` changed, for the log
         self._first = [ids for ids, _ in islice(self._read(), SURVEYED_ROWS) if len(ids)]
         longest = max(map(len, self._first), default=0)
         full = sum(len(ids) == longest for ids in self._first)
         are_blocks = full > 1 and len(self._first) - full <= max(1, full // 10)  # packing leaves remainders
         self.block_length = longest if are_blocks else None
-        self._say_how_rows_are_taken(source)
+        self._report_format(source)
 
-    def _say_how_rows_are_taken(self, source: str) -> None:
+    def _report_format(self, source: str) -> None:
         if self.block_length:
             logger.warning(
                 f"{source} has rows of {self.block_length:,} tokens, which are joined as they are. "
@@ -57,12 +57,12 @@ class Rows:
         for repeated, rows in Counter(int(tail[0]) for tail in tails if np.ptp(tail) == 0).most_common(1):
             if self.block_length and rows > len(self._first) / 10:
                 logger.warning(
-                    f"Warning: {rows:,} of the first {len(self._first):,} rows end in id {repeated} over and "
-                    "over. If that is padding, add an attention_mask column, or it is trained on."
+                    f"Warning: {rows:,} of the first {len(self._first):,} rows end in id {repeated}, "
+                    "repeated. If that is padding, add an attention_mask column, or it is trained on."
                 )
 
     def runs(self) -> Iterator[tuple[np.ndarray, bool]]:
-        """Each row's ids, as a whole document with whatever end it should have."""
+        """Yield each row's ids as one document, adding an end-of-document id where one is needed."""
         end = self.tokenizer.eos_id
         for ids, padding in self._read():
             self.counts["tokens of padding dropped"] += padding
@@ -77,7 +77,7 @@ class Rows:
             yield ids, True
 
     def _read(self) -> Iterator[tuple[np.ndarray, int]]:
-        """Each row's ids without their padding, and how many tokens that was."""
+        """Yield each row's ids without padding, and how many tokens of padding it had."""
         for file in self.files:
             if not has_ids([file]):
                 raise InputError(f"{file} is no table with input_ids, unlike {self.files[0]}. Leave it out.")
@@ -91,7 +91,7 @@ class Rows:
                         raise InputError(f"{file}, row {index}: {error}") from None
 
     def _unpadded(self, row: dict[str, np.ndarray]) -> tuple[np.ndarray, int]:
-        """Dropping these tokens changes no prediction that counts. Any other mask would, and is refused."""
+        """Strip a row's padding, which changes no loss. Any other mask would change it, and is refused."""
         input_ids, attention_mask, labels = row["input_ids"], row.get("attention_mask"), row.get("labels")
         start, stop = 0, len(input_ids)
         for name, values in row.items():
@@ -123,13 +123,13 @@ class Rows:
 
 
 def _extent(flags: np.ndarray) -> tuple[int, int]:
-    """From the first flag that is set to just past the last."""
+    """Return the bounds of the span from the first set flag to the last."""
     (where,) = flags.nonzero()
     return (int(where[0]), int(where[-1]) + 1) if len(where) else (0, 0)
 
 
 def _lists(column: Any, name: str, file: Path, first: int) -> list[np.ndarray]:
-    """An Arrow column of lists, as an array for each row."""
+    """Convert an Arrow column of lists to one array for each row."""
     import pyarrow as pa
 
     try:

@@ -31,7 +31,7 @@ def read_settings(folder: Path) -> Settings:
     named = [{"name": name, "template": file.read_text("utf-8")} for name, file in files.items()]
     if named:  # in the form that every version of transformers reads
         settings["chat_template"] = named[0]["template"] if list(files) == ["default"] else named
-    if isinstance(settings.get("extra_special_tokens"), list):  # on which transformers 4 fails
+    if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 fails on a list there
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     return settings
 
@@ -45,7 +45,9 @@ def kept_settings(settings: Settings, eos_token: str) -> Settings:
     if extra := kept.get("additional_special_tokens"):
         kept["additional_special_tokens"] = list(map(_content, extra))
     is_gpt2 = eos_token == "<|endoftext|>" and settings.get("tokenizer_class", "GPT2").startswith("GPT")
-    return {"bos_token": eos_token, "unk_token": eos_token} | kept if is_gpt2 else kept  # its class's own
+    return (
+        {"bos_token": eos_token, "unk_token": eos_token} | kept if is_gpt2 else kept
+    )  # the class's defaults
 
 
 def special_token(settings: Settings, key: str) -> str | None:
@@ -57,7 +59,7 @@ def _content(token: Any) -> Any:
 
 
 def choose_post_processor(backend: tokenizers.Tokenizer, settings: Settings) -> PostProcessor | None:
-    """Return what adds tokens around a text. In classes such as Llama's, `add_bos_token` decides."""
+    """Return the post-processor that adds a BOS or EOS. In classes like Llama's, `add_bos_token` decides."""
     own = backend.post_processor
     if settings.get("add_bos_token") is None or settings.get("tokenizer_class") in _GENERIC_CLASSES:
         return own
@@ -76,7 +78,7 @@ def choose_post_processor(backend: tokenizers.Tokenizer, settings: Settings) -> 
 
 
 def ids_around(post_processor: PostProcessor | None) -> tuple[list[int], list[int]]:
-    """Return the ids that it puts before a text, and those after it."""
+    """Return the ids that the post-processor puts before a text, and those after it."""
     if post_processor is None:
         return [], []
     text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")

@@ -1,4 +1,4 @@
-"""Token files without an index, read where they lie.
+"""Token files without an index, read in place.
 
 nanoGPT's are nothing but ids. llm.c's and modded-nanogpt's begin with 256 int32s: a magic number, a version,
 and the count of the ids that follow. A .npy has NumPy's header, but Dolma's and OLMo's are bare.
@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_quant.data.kinds import name_some
-from llm_quant.data.tokens.indexed import first_outside, scanned
+from llm_quant.data.tokens.indexed import check_and_hash, first_outside
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, reading
 from logging_hooks.text import OPENERS
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _Layout(NamedTuple):
 
 
 class ShardedTokens(Tokens):
-    """Files that are read as if they followed one another. There may be more than a process can hold open."""
+    """Reads several files as one. Each read opens its file, since there may be too many to keep open."""
 
     def __init__(self, files: list[Path], dtype: np.dtype, offsets: list[int]) -> None:
         sizes = [file.stat().st_size - offset for file, offset in zip(files, offsets, strict=True)]
@@ -49,34 +49,25 @@ class ShardedTokens(Tokens):
     def _read(self, target: memoryview, position: int) -> int:
         index = bisect.bisect_right(self._bounds, position) - 1
         start, end = self._bounds[index : index + 2]
-        try:
-            with self._files[index].open("rb", buffering=0) as file:
-                offset = self._offsets[index] + position - start
-                return os.preadv(file.fileno(), [target[: end - position]], offset)
-        except OSError as error:
-            raise InputError(f"{self._files[index]} cannot be read: {error.strerror}.") from None
+        with reading(self._files[index]), self._files[index].open("rb", buffering=0) as file:
+            offset = self._offsets[index] + position - start
+            return os.preadv(file.fileno(), [target[: end - position]], offset)
 
 
 class Shards:
-    """Checked files: `tokens` reads the ids, and `digest` identifies them."""
+    """Validated token files: `tokens` reads the ids, and `digest` identifies them."""
 
     def __init__(self, files: list[Path], tokenizer: Tokenizer) -> None:
-        try:
+        with reading():
             layouts = [_layout_of(file, tokenizer) for file in files]
             dtype, offset, self.row_length = layouts[0]
-            for file, layout in zip(files, layouts, strict=True):
-                if (layout.dtype, bool(layout.offset), layout.row_length) != (
-                    dtype,
-                    bool(offset),
-                    self.row_length,
-                ):
-                    raise InputError(
-                        f"{files[0]} and {file} are token files of two kinds. Give those of one."
-                    )
+            kinds = [(layout.dtype, bool(layout.offset), layout.row_length) for layout in layouts]
+            if other := next(
+                (file for file, kind in zip(files, kinds, strict=True) if kind != kinds[0]), None
+            ):
+                raise InputError(f"{files[0]} and {other} are token files of two kinds. Give those of one.")
             self.tokens = ShardedTokens(files, dtype, [layout.offset for layout in layouts])
-        except OSError as error:
-            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        self.digest = scanned(self.tokens, name_some(files, 1), tokenizer)
+        self.digest = check_and_hash(self.tokens, name_some(files, 1), tokenizer)
         if not offset:
             logger.warning(
                 f"No header or index says what {name_some(files, 1)} holds. It is read as {dtype.name}, the "
@@ -84,7 +75,7 @@ class Shards:
             )
         if not offset and (meta := files[0].with_name("meta.pkl")).exists():
             logger.warning(
-                f"Warning: by {meta}, the ids are of a vocabulary of their own. Losses are right, but "
+                f"Warning: {meta} shows that the ids have their own vocabulary. Losses are right, but "
                 f"samples and exports will take them for {tokenizer.name}'s."
             )
 
@@ -98,7 +89,7 @@ def _layout_of(path: Path, tokenizer: Tokenizer) -> _Layout:
     if magic not in (known for known, _ in _DTYPES):
         return _Layout(_bare_dtype(path, head, size, tokenizer), 0)
     if size >= _HEADER_BYTES and (magic, version) not in _DTYPES:
-        raise InputError(f"{path} is a shard of llm.c's in version {version}, which is not known here.")
+        raise InputError(f"{path} is an llm.c shard of version {version}, which is not supported.")
     dtype = np.dtype(_DTYPES.get((magic, version), "<u2"))
     if size != (expected := _HEADER_BYTES + count * dtype.itemsize) or not count:
         problem = "is truncated" if size < expected else "does not match its header" if count else "is empty"
@@ -110,7 +101,7 @@ def _array_layout(path: Path) -> _Layout:
     try:
         array = np.load(path, mmap_mode="r")  # reads only the header, and unpickles nothing
     except (ValueError, SyntaxError, TokenError) as error:
-        raise InputError(f"{path} is truncated, or is no plain array ({error}). Save it again.") from None
+        raise InputError(f"{path} is truncated, or is not a plain array ({error}). Save it again.") from None
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
         raise InputError(
             f"{path} holds {array.dtype.name} of shape {array.shape}. "
@@ -126,11 +117,9 @@ def _bare_dtype(path: Path, head: bytes, size: int, tokenizer: Tokenizer) -> np.
         raise InputError(f"{path} holds no tokens.")
     # gzip's two bytes are also GPT-2's id 35,615, so its method and flags must fit too.
     if re.match(rb"(?!\x1f\x8b(?!\x08[\0-\x1f]))(%s)" % b"|".join(OPENERS), head):
-        raise InputError(f"{path} is compressed, and a token file is read where it lies. Unpack it.")
+        raise InputError(f"{path} is compressed, and a token file is read in place. Unpack it.")
     if head.startswith(b"PK\x03\x04"):
-        raise InputError(
-            f"{path} is an archive of NumPy's or PyTorch's. Save only its ids, with `numpy.save`."
-        )
+        raise InputError(f"{path} is a NumPy or PyTorch archive. Save only its ids, with `numpy.save`.")
     if size >= 64 and len(_TEXT.sub(b"", head[:4096])) * 20 < len(head[:4096]):
         raise InputError(f"{path} holds text, and its name says tokens. Rename it to {path.stem}.txt.")
     for dtype in map(np.dtype, _BARE_DTYPES):

@@ -28,13 +28,13 @@ GPT2_TOKENIZER = hub.GPT2
 GENERATION_FILE = "generation_config.json"
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-# How the names end of a vocabulary and its merges. Megatron's are gpt2-vocab.json and gpt2-merges.txt.
+# The endings of a vocabulary's name and its merges'. Megatron's are gpt2-vocab.json and gpt2-merges.txt.
 _PAIRS = (("vocab.json", "merges.txt"), ("encoder.json", "vocab.bpe"))
 _CHOICES = 'Give "bytes", a hub name, a tokenizer.json, a vocab.json beside its merges.txt, or their folder.'
 
 
 class Tokenizer:
-    """Text to ids and back, with nothing added, truncated or padded. `load_tokenizer` makes one."""
+    """Converts text to ids and back, with nothing added, truncated or padded. See `load_tokenizer`."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Tokenizer:
 
     @property
     def start_ids(self) -> list[int]:
-        """What transformers would put before each text: a BOS, or nothing."""
+        """The ids that transformers would put before each text: a BOS, or none."""
         return ids_around(self._post_processor)[0]
 
     @property
@@ -78,18 +78,18 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of what `encode` follows, whatever name or folder that was loaded from."""
+        """A hash of the vocabulary and rules that `encode` follows, wherever they were loaded from."""
         return hashlib.sha256(f"{self.eos_id} {self._backend.to_str()}".encode()).hexdigest()[:16]
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def encode_batch(self, texts: list[str]) -> Iterable[Sequence[int]]:
-        """The ids of each text, computed on all cores."""
+        """Return the ids of each text, computed on all cores."""
         return (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Ids that only pad a model's vocabulary have no text, and are left out."""
+        """Return the text of `ids`. Ids that only pad a model's vocabulary are left out."""
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
 
     def save(self, folder: str | Path) -> None:
@@ -114,7 +114,7 @@ class Tokenizer:
 
 
 class ByteTokenizer(Tokenizer):
-    """Each UTF-8 byte is its own id, and byte 0 ends a document."""
+    """A tokenizer in which each UTF-8 byte is its own id, and byte 0 ends a document."""
 
     def __init__(self, settings: Settings | None = None, post_processor: PostProcessor | None = None) -> None:
         # The backend is what gets saved. ASCII stands for itself in it, so the end token matches only byte 0.
@@ -135,7 +135,7 @@ class ByteTokenizer(Tokenizer):
 
 
 def load_tokenizer(spec: str) -> Tokenizer:
-    """The tokenizer that `spec` names: "bytes", a local file or folder, or a model on the hub."""
+    """Load the tokenizer that `spec` names: "bytes", a local file or folder, or a model on the hub."""
     if spec == "bytes":
         return ByteTokenizer()
     path = Path(os.path.expanduser(spec))  # noqa: PTH111 (Path's raises for an unknown ~user)
@@ -157,7 +157,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _pair(file: Path) -> list[Path]:
-    """The vocabulary and the merges, if `file` is named as one of the two."""
+    """Return the vocabulary and merges files, if `file` is named as one of the two."""
     for endings in _PAIRS:
         for ending in filter(file.name.endswith, endings):
             return [file.with_name(file.name.removesuffix(ending) + each) for each in endings]
@@ -165,7 +165,7 @@ def _pair(file: Path) -> list[Path]:
 
 
 def _locate(name: str, path: Path) -> list[Path]:
-    """The file in the format of a tokenizer.json, or else the vocabulary and the merges."""
+    """Return the tokenizer.json that `path` stands for, or else its vocabulary and merges files."""
     if path.name in _PAIRS[0] and _has_tokenizer(path.parent):
         path = path.parent  # a tokenizer.json there says more: it has the added tokens
     if path.is_dir():
@@ -216,7 +216,7 @@ def _read_json(file: Path) -> tokenizers.Tokenizer:
 
 
 def _read_vocab_and_merges(vocab: Path, merges: Path, settings: Settings) -> tokenizers.Tokenizer:
-    """GPT-2's byte-level BPE, which is what this pair of files means to Megatron and to transformers."""
+    """Build GPT-2's byte-level BPE, which is what these two files mean to Megatron and transformers."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
     add_prefix_space = bool(settings.get("add_prefix_space"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)

@@ -1,4 +1,4 @@
-"""Some of the ids in a file, read on demand."""
+"""Views of the token ids in a file, read on demand."""
 
 import copy
 import os
@@ -14,9 +14,9 @@ from llm_quant.errors import InputError
 
 
 class Tokens:
-    """`len(tokens)`, and `tokens[start:stop]` as an array.
+    """A view of the ids in a file. `tokens[start:stop]` reads them into an array.
 
-    Not a memory map: each page of one that was read would stay in the resident set, so that a run on a
+    It is not a memory map, whose pages would stay in the resident set once read, so that a run on a
     large corpus would seem to grow with every step.
     """
 
@@ -32,11 +32,11 @@ class Tokens:
         return self._starts[-1]
 
     def part(self, start: int, stop: int | None = None) -> "Tokens":
-        """Like a slice, but nothing is read."""
+        """Return a view of a slice, without reading it."""
         return self.joined([range(len(self))[start:stop]])
 
     def joined(self, spans: list[range]) -> "Tokens":
-        """These spans, one after another."""
+        """Return a view of these spans, concatenated."""
         part = copy.copy(self)
         part.stretches = [stretch for span in spans for stretch in self._in_file(span)]
         part._starts, part._whole = [0, *accumulate(map(len, part.stretches))], self
@@ -47,7 +47,7 @@ class Tokens:
         return self if self._whole is None else self._whole.whole()
 
     def without(self, spans: list[range]) -> "Tokens":
-        """Leave out these spans of the file, which are in order and do not overlap."""
+        """Return a view without these spans of the file, which must be in order and not overlap."""
         kept, stops = [], [span.stop for span in spans]
         for stretch in self.stretches:
             start, index = stretch.start, bisect_right(stops, stretch.start)
@@ -75,7 +75,7 @@ class Tokens:
         return ids
 
     def _read(self, target: memoryview, position: int) -> int:
-        """Returns how many bytes it got."""
+        """Read into `target` from a byte position, and return the number of bytes read."""
         return os.preadv(self._file.fileno(), [target], position)
 
     def _in_file(self, span: range) -> Iterator[range]:

@@ -55,7 +55,7 @@ def test_rows_stay_whole(bpe, tmp_path):
     [
         (IDS.astype("f4"), None, "holds float32"),
         (IDS.reshape(64, 64).T, None, "C order"),
-        (np.array([[1], [1, 2]], object), None, "no plain array"),
+        (np.array([[1], [1, 2]], object), None, "not a plain array"),
         (IDS[:0], None, "no tokens"),
         (IDS + 1000, None, "outside the vocabulary"),
         (IDS, 1000, "is truncated"),
