@@ -21,7 +21,7 @@ Contents = tuple[dict[str, Any], dict[str, torch.Tensor]]
 
 
 def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
-    """Returns the file that holds the weights. The folder appears only once it is complete."""
+    """Export a model, and return the file of its weights. The folder appears only once it is complete."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists, and is not an empty folder. Remove it, or choose another.")
     tokenizer = source.tokenizer()
@@ -49,7 +49,7 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
 
 
 def _for_transformers(source: Pretrained, tokenizer: Tokenizer) -> Contents:
-    """In fp32, which holds every dtype's values exactly."""
+    """Convert a model to transformers' files in fp32, which holds every dtype's values exactly."""
     model = source.spec.skeleton()
     head, stored_as = model.head_names()
     weights = {name: value.float().contiguous() for name, value in final_weights(source).items()}

@@ -60,7 +60,7 @@ class Pretrained:
     as_latent: Callable[[str, torch.Tensor], torch.Tensor] | None = None  # see `rounding.for_training`
 
     def digest(self) -> str:
-        """Of the weights' values, whichever files hold them."""
+        """Hash the weights' values, whichever files hold them."""
         digest = hashlib.sha256()
         for name in sorted(self.spec.shapes()):
             digest.update(self.read(name).float().contiguous().numpy().data)
@@ -93,7 +93,7 @@ class Pretrained:
         return read_generation(Path(self.tokenizer_source or ""))  # where the tokenizer was saved with them
 
     def weight(self, name: str, shape: torch.Size) -> torch.Tensor:
-        """For a model that may have a larger vocabulary and fewer positions."""
+        """Return a parameter, resized for a model with a larger vocabulary or fewer positions."""
         value = self.read(name) if self.as_latent is None else self.as_latent(name, self.read(name))
         if value.shape == shape or len(value) > shape[0]:
             return value[tuple(map(slice, shape))]
@@ -103,7 +103,7 @@ class Pretrained:
 
 
 def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pretrained:
-    """A folder of transformers is read for the config's `model.type`, if there is one."""
+    """Open trained weights. A folder of transformers is read as the config's `model.type`, if given."""
     path = Path(name)
     try:
         if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
@@ -117,7 +117,7 @@ def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pr
 
 
 def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
-    """A run's files are checked by their hashes. These have none, so they are checked against each other."""
+    """Open an exported model. Its files have no checksums, so they are checked against each other."""
     config = folders.read_config(path)
     if "imported" in config:
         raise InputError("it is an imported log, which has no weights.")
@@ -178,8 +178,9 @@ def _from_run(name: str, path: Path) -> Pretrained:
 
 def _data_rules(folder: RunFolder) -> int:
     """Return the run's DATA_RULES, which format 1 did not name. A copied checkpoint has no run to ask."""
-    with contextlib.suppress(InputError, KeyError, TypeError):
-        return int((folder.read_metadata() or {})["data"].get("rules", 1))
+    with contextlib.suppress(InputError, TypeError):
+        if (metadata := folder.read_metadata()) and metadata["data"]:
+            return int(metadata["data"].get("rules", 1))
     return RULES
 
 

@@ -85,7 +85,7 @@ def for_training(source: Pretrained, quantization: dict[str, Choice]) -> Pretrai
 def stored_weights(
     source: Pretrained, every_recipe: bool
 ) -> Iterator[tuple[str, torch.Tensor, Rounding | None]]:
-    """Each parameter, and the rounding that belongs to it.
+    """Yield each parameter's name and value, with the rounding that belongs to it.
 
     Quantization-aware training means the rounded weights, so theirs always does. With `every_recipe`, so does
     that of any recipe's forward pass. A head that is rounded unlike the embedding is listed apart from it.
@@ -101,7 +101,7 @@ def stored_weights(
 
 
 def final_weights(source: Pretrained, model: Model | None = None) -> dict[str, torch.Tensor]:
-    """What `eval` scores and `export` writes. A rounding that `model` does by itself is left to it."""
+    """Return the weights that `eval` scores and `export` writes, but for what `model` rounds by itself."""
     own = {} if model is None else _roundings(model, every_recipe=True)
     weights = {
         name: value if rounding is None or rounding == own.get(name) else rounding.round(value)
@@ -115,7 +115,7 @@ def final_weights(source: Pretrained, model: Model | None = None) -> dict[str, t
 
 
 def describe_rounding(source: Pretrained) -> str | None:
-    """How the weights that `eval` scores and `export` writes were rounded; None if they were not."""
+    """Say how the weights that `eval` scores and `export` writes were rounded, if they were."""
     if source.kind == "packed":
         return "weights rounded as they were packed"
     model = source.spec.skeleton()

@@ -32,7 +32,7 @@ def save_checkpoint(
     keep: int,
     spared: Collection[int] = (),
 ) -> None:
-    """The checkpoint appears by one rename, once it is on the disk. Only then do older ones go.
+    """Save a checkpoint, which appears by one rename once it is on the disk, and then delete older ones.
 
     Those of the `spared` steps stay, and do not count towards `keep`.
     """
@@ -73,7 +73,7 @@ def save_checkpoint(
 
 
 def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[dict, dict]:
-    """This rank's files with their checksums, and what they hold of each parameter."""
+    """Write this rank's files, and return their checksums and what they hold of each parameter."""
     tensors: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "optimizer": {}}
     pieces = {}
     optimizer.partition.take_edits()
@@ -102,12 +102,12 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
 
 
 def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
-    """Some optimizers keep a running number beside their tensors. The rate is the schedule's to set."""
+    """Return the numbers that an optimizer keeps beside its tensors, but for the schedule's `lr`."""
     return {key: each for key, each in values.items() if isinstance(each, int | float | None) and key != "lr"}
 
 
 def _group_values(group: dict[str, Any]) -> dict[str, Any]:
-    """With the betas, which a hook may have changed."""
+    """Return a parameter group's numbers and its betas, which a hook may have changed."""
     betas = {"betas": [float(beta) for beta in group["betas"]]} if group.get("betas") else {}
     return {**_plain_values(group), **betas}
 
@@ -131,7 +131,7 @@ def _commit(
 
 
 def find_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
-    """Damaged checkpoints are renamed, and kept."""
+    """Return the newest whole checkpoint, and rename the damaged ones after it."""
     checkpoint, damaged = stored.newest_whole(folder.checkpoints, functools.partial(_find_damage, world))
     for path in damaged if world.rank == 0 else ():
         aside = path.with_suffix(".damaged")
@@ -147,7 +147,7 @@ def verified(path: Path, world: World) -> Checkpoint:
 
 
 def _find_damage(world: World, path: Path) -> str | None:
-    """The ranks share the work."""
+    """Verify a checkpoint's files, shared out among the ranks, and return the first fault."""
     own = stored.damage_in(path, lambda files: files[world.rank :: world.size])
     return next(filter(None, gather(own)), None)
 

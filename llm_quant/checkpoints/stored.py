@@ -34,7 +34,7 @@ def file_name(kind: str, rank: int) -> str:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """The complete ones, newest first."""
+    """Return the complete checkpoints in a folder, newest first."""
     found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
@@ -52,7 +52,7 @@ def manifest_digest(manifest: dict[str, Any]) -> str:
 
 
 def as_it_is_read(manifest: dict[str, Any]) -> dict[str, Any]:
-    """JSON holds a number that is not finite as text. An optimizer may have one, such as an unset bound."""
+    """Turn `nan` and `inf`, which JSON holds as text, back into numbers. An optimizer's bound may be one."""
     return manifest | {key: _numbers(manifest[key]) for key in ("optimizer", "parameters") if key in manifest}
 
 
@@ -83,12 +83,12 @@ class Checkpoint:
         return [(Region.from_json(piece["region"]), piece) for piece in self.manifest["parameters"][name]]
 
     def weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
-        """A whole parameter, in the dtype it was trained in."""
+        """Return a whole parameter, in the dtype it was trained in."""
         files = [(region, self._open("weights", piece["rank"])) for region, piece in self._pieces(name)]
         return _joined([(region, file.get_tensor(name)) for region, file in files])
 
     def exact_weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
-        """Its fp32 master copy, if it has one."""
+        """Return a parameter's fp32 master copy, or the parameter itself if it has none."""
         pieces = self._pieces(name)
         if not all("master" in piece["state_tensors"] for _, piece in pieces):
             return self.weight(name)
@@ -96,7 +96,7 @@ class Checkpoint:
         return _joined([(region, file.get_tensor(f"{name}/master")) for region, file in files])
 
     def optimizer_state(self, name: str, wanted: Region, unpack: Callable[[dict], dict]) -> dict[str, Any]:
-        """The state of a part of a parameter: as it was saved if that part was, else cut from the whole."""
+        """Return a shard's state: as it was saved if that shard was, and else cut from the whole state."""
         pieces = self._pieces(name)
         for region, piece in pieces:
             if region == wanted:
@@ -125,7 +125,7 @@ def _joined(parts: list[tuple[Region, torch.Tensor]]) -> torch.Tensor:
 def newest_whole(
     folder: Path, find_damage: Callable[[Path], str | None]
 ) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest checkpoint without damage, and the newer ones that have some."""
+    """Return the newest checkpoint without damage, and the newer ones that have some."""
     damaged: dict[Path, str] = {}
     for path in list_checkpoints(folder):
         if damage := find_damage(path):
@@ -142,7 +142,7 @@ def newest_whole(
 
 
 def damage_in(path: Path, choose: Callable[[list[str]], Iterable[str]]) -> str | None:
-    """What is wrong with the manifest, or with the files that `choose` picks."""
+    """Say what is wrong with the manifest, or with the files that `choose` picks, if anything is."""
     try:
         digests = Checkpoint(path).manifest["files"]
     except Damaged as damage:

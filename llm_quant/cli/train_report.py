@@ -17,8 +17,9 @@ from llm_quant.data import Tokenizer
 from llm_quant.errors import counted
 from llm_quant.inference.generate import generate
 from llm_quant.models.protocol import Model
-from llm_quant.runs.folder import Metadata, RunFolder
-from llm_quant.runs.stages import all_parts, precision_stages, stage_names
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.metadata import Metadata, Part
+from llm_quant.runs.phases import all_parts, own_phases, phase_names
 from logging_hooks.redaction import scrub
 
 logger = logging.getLogger(__name__)
@@ -64,11 +65,11 @@ class TrainReport:
             lines["folder"] = str(folder.path)
         for label, text in lines.items():
             self.console.print(Text.assemble((f"{label:8}", "bold"), printable(text)), soft_wrap=True)
-        stages = precision_stages(metadata)
-        for stage, name in zip(stages, stage_names(metadata), strict=True):
-            if len(stages) > 1:
+        phases = own_phases(metadata)
+        for phase, name in zip(phases, phase_names(metadata), strict=True):
+            if len(phases) > 1:
                 self.say(name.capitalize(), "bold")
-            self.console.print(precision_table(stage["precision"]))
+            self.console.print(precision_table(phase["precision"]))
         is_tied = any(part["component"] == "head" and not part["params"] for part in metadata["precision"])
         if is_tied and model["head_dtype"] != model["embed_dtype"]:
             self.say(
@@ -122,7 +123,11 @@ def _repeats(metadata: Metadata) -> str:
 
 
 def _validation(metadata: Metadata) -> str:
-    data, windows, length = metadata["data"], *(metadata["validation"][key] for key in ("windows", "length"))
+    data, windows, length = (
+        metadata["data"],
+        metadata["validation"]["windows"],
+        metadata["validation"]["length"],
+    )
     if not windows:
         return "no validation tokens"
     source = f"{data['validation_source']}: " if data["validation_source"] else ""
@@ -132,7 +137,7 @@ def _validation(metadata: Metadata) -> str:
     return f"{source}{data['validation_tokens']:,} validation tokens, of which {scored}"
 
 
-def precision_table(parts: list[dict[str, Any]]) -> Table:
+def precision_table(parts: list[Part]) -> Table:
     columns = ("component", "parameters", "stored as", "updates", "recipe", "computed in", "")
     table = new_table(columns, numeric=["parameters"])
     for part in parts:

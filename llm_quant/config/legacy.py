@@ -41,7 +41,7 @@ _FP16_RENAMED = {
 
 
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """Today's settings, and ColossalAI's mixed-precision mode, which turns an fp32 model into an fp16 one."""
+    """Return today's settings, and ColossalAI's mixed-precision mode, which casts an fp32 model to fp16."""
     model, parallel = (values.options(key, given.get(key, {})) for key in ("model", "parallel"))
     if model.pop("num_chunks", 1) != 1:
         logger.warning("model.num_chunks is not used: each stage holds one run of consecutive blocks.")
@@ -79,7 +79,7 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
 
 
 def _is_gpt(kind: Any) -> bool:
-    """Ours or titans'. A function of the user's has its own arguments."""
+    """Return whether the model is our GPT or titans'. A function of the user's has its own arguments."""
     return isinstance(kind, str) or getattr(kind, "__module__", "").startswith(
         ("titans.", "llm_quant.models.")
     )
@@ -118,7 +118,7 @@ def _zero(setting: Any, is_model_parallel: bool) -> dict[str, Any]:
 
 
 def _micro_batches(setting: Any, has_pipeline: bool) -> int | None:
-    """Their number is all that is left of a `schedule`."""
+    """Return a `schedule`'s number of micro-batches, which is all of it that is still used."""
     known = ("type", "num_microbatches", "num_model_chunks", *_SCHEDULE_HINTS)
     schedule = values.options("schedule", setting, known)
     kind = getattr(schedule.get("type"), "__name__", schedule.get("type"))
@@ -135,7 +135,7 @@ def _micro_batches(setting: Any, has_pipeline: bool) -> int | None:
 
 
 def _fp16(fp16: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """The loss scale's settings under our names, and the mode in lower case."""
+    """Return the loss scale's settings under our names, and the mode in lower case."""
     if fp16.get("loss_scale") == 0:  # DeepSpeed's way to ask for a dynamic one
         del fp16["loss_scale"]
     unused = [key for key in _FP16_UNUSED if key in fp16]

@@ -11,7 +11,8 @@ from typing import Any
 from llm_quant import compat, notices
 from llm_quant.config.overrides import Override
 from llm_quant.config.places import find_places, placed
-from llm_quant.config.schema import KEYS, RunConfig, read_config
+from llm_quant.config.read import read_config
+from llm_quant.config.schema import RunConfig, all_keys
 from llm_quant.config.source import Source, run_source
 from llm_quant.config.statements import behind
 from llm_quant.errors import InputError, did_you_mean
@@ -37,9 +38,9 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
     if any(override.name in ("SEQ_LEN", "SEQ_LENGTH") for override in parsed):
         parsed = [override.spelt_as_in(source.values) for override in parsed]
         source = run_source(path, parsed)
-    defined, places = _settings(source), find_places(source)
-    for_code = behind({key for key in KEYS if _holds_code(defined.get(key))}, source.trees.values())
-    own = [name for name in defined if name not in {*KEYS, *source.read, *for_code}]
+    defined, places, keys = _settings(source), find_places(source), all_keys()
+    for_code = behind({key for key in keys if _holds_code(defined.get(key))}, source.trees.values())
+    own = [name for name in defined if name not in {*keys, *source.read, *for_code}]
     try:
         for name in own:
             _refuse_misspelling(name, defined)
@@ -50,7 +51,7 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
     for override in parsed:
         if override.key in shadowed:
             raise InputError(f"--set {override.key} changes nothing: {shadowed[override.key]}.")
-        if override.name not in KEYS and override.name not in for_code & source.values.keys():
+        if override.name not in keys and override.name not in for_code & source.values.keys():
             _refuse_if_unread(override, source)
 
     # Steps winning over epochs is the usual way to shorten a run, and the run's length is printed.
@@ -59,23 +60,23 @@ def _load(path: Path, overrides: Sequence[str]) -> RunConfig:
             logger.warning(f"{key} is not used: {why}.")
     if own:
         logger.warning(f"Recorded, but not read: {', '.join(own)}.")
-    unset = [key for key in KEYS if key not in defined]
-    for name in sorted(defined.keys() - {*KEYS, *own}):  # the file uses it, so it may be its own
-        if name.lower() not in KEYS and (hint := did_you_mean(name, unset, cutoff=_MISSPELT)):
+    unset = [key for key in keys if key not in defined]
+    for name in sorted(defined.keys() - {*keys, *own}):  # the file uses it, so it may be its own
+        if name.lower() not in keys and (hint := did_you_mean(name, unset, cutoff=_MISSPELT)):
             logger.warning(f"Warning: {name} is not a setting, and only the file itself reads it.{hint}")
     base_files = tuple(file for file in source.files if file != path.resolve())
     return dataclasses.replace(config, base_files=base_files, places=places, source=source)
 
 
 def _settings(source: Source) -> dict[str, Any]:
-    """The file's values without its imports, and with the keys that only an override sets."""
+    """Return the file's values without its imports, and with the keys that only an override sets."""
     defined = {
         name: value
         for name, value in source.values.items()
-        if name in KEYS or not (inspect.isclass(value) or inspect.isroutine(value))
+        if name in all_keys() or not (inspect.isclass(value) or inspect.isroutine(value))
     }
     for override in source.overrides:
-        if override.name in KEYS and override.name not in defined:
+        if override.name in all_keys() and override.name not in defined:
             defined[override.name] = source.overridden(override.name, None)
     return defined
 
@@ -89,12 +90,12 @@ def _holds_code(value: Any) -> bool:
 def _refuse_misspelling(name: str, defined: dict[str, Any]) -> None:
     if name.isupper() and name.lower() in defined:
         return  # MODEL beside model
-    if hint := did_you_mean(name, KEYS, cutoff=_MISSPELT):
+    if hint := did_you_mean(name, all_keys(), cutoff=_MISSPELT):
         raise InputError(f"{name} is not a setting.{hint} If it is a name of your own, start it with _.")
 
 
 def _shadowed(defined: dict[str, Any], config: RunConfig) -> dict[str, str]:
-    """The keys that are set, but that another one wins over."""
+    """Return the keys that are set but have no effect, each with the reason."""
     reasons = {}
     for loser, winner in (
         ("NUM_EPOCHS", "MAX_STEPS"),
@@ -104,7 +105,7 @@ def _shadowed(defined: dict[str, Any], config: RunConfig) -> dict[str, str]:
         ("DECAY_RATIO", "DECAY_STEPS"),
         *((key, "lr_scheduler") for key in _SHAPING_THE_RATE),
     ):
-        if defined.get(loser) is not None and defined.get(winner) is not None:
+        if {loser, winner} <= config.given:
             reasons[loser] = f"{winner} wins over it; set that, or {winner}=None"
     for loser, winner in (("LEARNING_RATE", "lr"), ("WEIGHT_DECAY", "weight_decay")):
         if defined.get(loser) not in (None, config.optimizer.arguments.get(winner)):
@@ -112,7 +113,7 @@ def _shadowed(defined: dict[str, Any], config: RunConfig) -> dict[str, str]:
     if config.min_lr and config.lr_decay == "constant":
         reasons["MIN_LR"] = "LR_DECAY is constant"
     for key in ("DECAY_RATIO", "DECAY_STEPS"):
-        if defined.get(key) is not None and (config.lr_decay != "wsd" or config.lr_scheduler):
+        if key in config.given and (config.lr_decay != "wsd" or config.lr_scheduler):
             reasons[key] = 'it is for LR_DECAY = "wsd"'
     if not config.decay_vectors and config.optimizer.arguments.get("weight_decay") == 0:
         reasons["DECAY_VECTORS"] = "there is no weight decay"
@@ -122,16 +123,16 @@ def _shadowed(defined: dict[str, Any], config: RunConfig) -> dict[str, str]:
 
 
 def _refuse_if_unread(override: Override, source: Source) -> None:
-    """A constant of the file's own matters only if some setting follows from it."""
+    """Refuse an override of one of the file's own constants, unless some setting follows from it."""
     if override.name not in source.values:
-        hint = did_you_mean(override.name, [*KEYS, *_settings(source)])
+        hint = did_you_mean(override.name, [*all_keys(), *_settings(source)])
         raise InputError(
             f"--set {override.key}: that is neither a setting nor a name in {source.path}.{hint}"
         )
     without = run_source(source.path, [other for other in source.overrides if other is not override])
     after, before = (comparable(_settings(each)) for each in (source, without))
     changed = {name for name in after.keys() | before.keys() if after.get(name) != before.get(name)}
-    if override.name not in source.read or (changed and not changed & set(KEYS)):
+    if override.name not in source.read or (changed and not changed & set(all_keys())):
         raise InputError(
             f"--set {override.key} changes nothing: the run does not read it, "
             f"and no setting in {source.path} follows from it."
@@ -139,7 +140,7 @@ def _refuse_if_unread(override: Override, source: Source) -> None:
 
 
 def comparable(value: Any, depth: int = 8) -> Any:
-    """Equal for what two runs of one file define alike, although their classes and hooks are new objects."""
+    """Reduce a value so that two runs of one file give equal ones, though each creates new objects."""
     if isinstance(value, dict):
         return {key: comparable(each, depth - 1) for key, each in value.items()} if depth > 0 else None
     if isinstance(value, list | tuple):

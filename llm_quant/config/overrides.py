@@ -38,12 +38,12 @@ class Override:
         return ".".join((self.name, *self.path))
 
     def spelt_as_in(self, defined: Container[str]) -> "Override":
-        """The length has two names, and what a file derives from it follows only the one that it uses."""
+        """Rename SEQ_LEN or SEQ_LENGTH to the one that the file uses, so that derived values follow it."""
         other = {"SEQ_LEN": "SEQ_LENGTH", "SEQ_LENGTH": "SEQ_LEN"}.get(self.name)
         return replace(self, name=other) if other and other in defined and self.name not in defined else self
 
     def apply(self, current: Any, depth: int = 0) -> Any:
-        """What takes the place of `current`, the value `depth` keys inside `name`, which is left as it is."""
+        """Return an overridden copy of `current`, which is the value `depth` keys inside `name`."""
         if depth == len(self.path):
             return self.value
         inner = self.path[depth]
@@ -54,7 +54,7 @@ class Override:
 
 
 def _parse_value(written: str) -> Any:
-    """A Python literal or `dict(...)` of literals; anything else is text."""
+    """Parse a Python literal or a `dict(...)` of literals. Anything else is text."""
     if written.lower() in _WORDS:
         return _WORDS[written.lower()]
     try:

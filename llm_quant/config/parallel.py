@@ -15,7 +15,7 @@ _ranks = values.whole(1, MOST_RANKS)
 
 @dataclass(frozen=True)
 class Parallel:
-    """What the config asks for. The ranks that remain are data parallel."""
+    """The parallelism that a config asks for. The ranks that remain are data parallel."""
 
     tensor: int = 1
     mode: str | None = None
@@ -34,7 +34,7 @@ class Parallel:
 
     @property
     def grid_side(self) -> int:
-        """The tensor-parallel ranks along each dimension, if they fill a grid."""
+        """The number of tensor-parallel ranks along each dimension, if they fill a grid."""
         return round((self.tensor / self.depth) ** (1 / self.grid_dimensions))
 
 

@@ -12,7 +12,7 @@ _LEADING_KEY = re.compile(r"(\w+(?:\.\w+)*)(?:\['([^']+)'\])?")  # model.depth, 
 
 
 def find_places(source: Source) -> dict[str, str]:
-    """By key, such as `SEED` or `model.depth`. The last assignment wins, and an override over all."""
+    """Return the file and line of each key, such as `model.depth`. The last assignment or override wins."""
     places = {}
     for name, file, line in reversed(dict.fromkeys(reversed(source.assignments))):  # once each, despite loops
         shown = source.path if file == source.path.resolve() else file
@@ -39,7 +39,7 @@ def _inner_keys(outer: str, node: ast.expr | None) -> Iterator[tuple[str, int]]:
 
 
 def placed(error: InputError, places: dict[str, str], path: Path) -> InputError:
-    """The error with a place before it: that of the key its message starts with, or else the file."""
+    """Prefix an error with the place of the key that its message starts with, or else with the file."""
     found = _LEADING_KEY.match(str(error))
     key = ".".join(filter(None, found.groups())) if found else ""
     while key and key not in places:

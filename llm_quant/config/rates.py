@@ -44,7 +44,7 @@ class Scheduler:
     warmup_epochs: float | None
 
     def factors(self, lr: float, steps: int, steps_per_epoch: int) -> Callable[[int], float]:
-        """By step, from the scheduler itself on a stand-in optimizer."""
+        """Return the factor on `lr` as a function of the step, by running the scheduler on a dummy."""
         unit = steps_per_epoch if self.by_epoch else 1
         count, arguments = -(-steps // unit), dict(self.arguments)
         if count > _MOST_STEPS:

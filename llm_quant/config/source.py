@@ -41,7 +41,7 @@ class Source:
 
 
 class _Namespace(dict):
-    """Python calls these methods for every name at a file's top level."""
+    """A config file's globals, which apply the overrides and note each top-level assignment and read."""
 
     def __init__(self, source: Source, **values: Any) -> None:
         super().__init__(**values)
@@ -156,7 +156,7 @@ def _parse(path: Path, content: bytes) -> ast.Module:
 
 
 def _origin(path: Path, content: bytes) -> str:
-    """A snapshot still finds the data and the packages that lie beside its original."""
+    """Return the file's `__file__`. A snapshot gets its original's, to find the data and packages there."""
     last_line = content.rstrip().rpartition(b"\n")[2].decode(errors="replace")
     if not last_line.startswith(ORIGIN_MARK):
         return str(path)
@@ -166,6 +166,6 @@ def _origin(path: Path, content: bytes) -> str:
 
 
 def _allow_imports_beside(file: Path) -> None:
-    """For good, since a file's hooks may import its packages later."""
+    """Add the file's folder to `sys.path` for good, since its hooks may import from there later."""
     if (folder := str(file.parent)) not in sys.path:
         sys.path.append(folder)

@@ -7,7 +7,7 @@ _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def changed_by(node: ast.AST) -> Iterator[str]:
-    """Yields the names that a statement assigns, defines or may change in place, as `a.append(b)` does."""
+    """Yield the names that a statement assigns, defines or may change in place, as `a.append(b)` does."""
     match node:
         case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
             yield from _root(node)
@@ -33,7 +33,7 @@ def _root(node: ast.AST | None) -> Iterator[str]:
 
 
 def behind(names: set[str], trees: Iterable[ast.Module]) -> set[str]:
-    """Returns these names and all that they follow from, also through what functions read when they run."""
+    """Return these names and all that they follow from, also through what functions read when they run."""
     statements = [({*changed_by(each)}, _read_by(each)) for tree in trees for each in tree.body]
     while more := {name for changed, read in statements if changed & names for name in read} - names:
         names = names | more

@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.stock_hooks import BaseHook, SaveCheckpointHook, TensorboardHook
@@ -25,7 +25,7 @@ FORMAT = 1
 _WRITERS = (Sink, SaveCheckpointHook, TensorboardHook)  # they may point at a real run's files
 _MEMORY = ("memory/allocated_bytes", "memory/reserved_bytes", "memory/peak_reserved_bytes")
 _FROM_SUMMARY = ("loss_scale", "skipped_steps", "nan_steps", "state_bytes", "peak_tflops", "peak_source")
-_FROM_METADATA = ("name", "params", "precision", "global_batch", "seq_length", "layout", "compile", "devices")
+_FROM_METADATA: Final = ("name", "params", "precision", "global_batch", "seq_length", "layout", "compile")
 
 
 class _StopHook(BaseHook):
@@ -113,7 +113,8 @@ class Profile(Run):
         return strict_json(profile)
 
     def _results(self, folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
-        metadata = folder.read_metadata() or {}
+        metadata = folder.read_metadata()
+        assert metadata is not None
         # Not the summary's rates and memory: tracing costs both.
         timed = read_metrics(folder.metrics_file)[: self._last_timed]
         rates = RateSummary()
@@ -125,7 +126,7 @@ class Profile(Run):
             **{key: summary[key] for key in ("phases", "operators", *_FROM_SUMMARY) if key in summary},
             **rates.result(),
             **{key: timed[-1][key] for key in ("peak_memory_bytes", *_MEMORY) if key in timed[-1]},
-            "run": {key: metadata[key] for key in (*_FROM_METADATA, "versions")},
+            "run": {key: metadata[key] for key in (*_FROM_METADATA, "devices", "versions")},
         }
 
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 from rich.console import Console
 
 from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint, verified
-from llm_quant.colossal import Trainer, World, launch
 from llm_quant.colossal.placement import Placement
-from llm_quant.colossal.world import gather
+from llm_quant.colossal.trainer import Trainer
+from llm_quant.colossal.world import World, gather, launch
 from llm_quant.data import RULES, Tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
@@ -29,10 +29,12 @@ from llm_quant.run_setup.hooks.build import build_hooks, recall
 from llm_quant.run_setup.hooks.self_check import SelfCheckHook
 from llm_quant.run_setup.metadata import describe_data, describe_run
 from llm_quant.run_setup.watchdog import Watchdog
-from llm_quant.runs.folder import Metadata, RunFolder, new_folder
+from llm_quant.runs.folder import RunFolder, new_folder
+from llm_quant.runs.metadata import Metadata
+from llm_quant.runs.phases import own_phases
 from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_earlier
+from llm_quant.runs.revisions import warn_of_corrections
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import precision_stages, warn_of_corrections
 from llm_quant.runs.upgrade import migrate
 from llm_quant.signals import StopSignals
 from logging_hooks import run_summary
@@ -41,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 
 class Report(Protocol):
-    """Where a run speaks. Every rank calls it; which of them are heard is its own affair."""
+    """What a run prints through. Every rank calls it, and the report decides which ranks print."""
 
     console: Console
 
@@ -52,7 +54,7 @@ class Report(Protocol):
 
 
 class Run:
-    """Creating it reads the data, and refuses what it can before the ranks meet."""
+    """One start of a run. Creating it reads the data, and refuses what it can before the ranks meet."""
 
     def __init__(
         self, setup: Setup, placement: Placement, out: Path | None, report: Report, is_out_given: bool = True
@@ -80,7 +82,7 @@ class Run:
         advise: Callable[[], str] = str,
         fits: Callable[[Setup], bool] = lambda _: True,
     ) -> dict[str, Any]:
-        """Returns the summary. With several ranks, an error ends the process: see `Watchdog`.
+        """Train, and return the summary. With several ranks, an error ends the process: see `Watchdog`.
 
         `advise` says what to change after running out of memory, and `fits` whether another setup would fit.
         """
@@ -129,13 +131,14 @@ class Run:
         checkpoint = find_checkpoint(folder, world)
         start = 0 if checkpoint is None else checkpoint.step
         ended = gather(folder.read_summary())[0] or {}
-        metadata = describe_run(setup, self.identity, self.schedule, world.device)
-        metadata |= describe_data(setup, self.corpus, self.data_rules, self.validation)
-        metadata["steps_per_epoch"] = self.batches.steps_per_epoch
+        data, per_epoch = describe_data(setup, self.corpus, self.data_rules), self.batches.steps_per_epoch
+        metadata = describe_run(
+            setup, self.identity, self.schedule, world.device, data, self.validation, per_epoch
+        )
         return_freed_memory(world.device)
         metadata["compile"] = will_compile(setup, world.device)
 
-        resume = Resume(folder, earlier, metadata, start, ended) if earlier else None
+        resume = Resume(folder, earlier, metadata, self.schedule, start, ended) if earlier else None
         if resume:
             resume.check(self.is_out_given)
             if summary := resume.final_summary():
@@ -149,7 +152,7 @@ class Run:
         trunk = self.trunk if checkpoint is None else None
         if trunk is not None and setup.branch is not None:
             checkpoint, start = verified(setup.branch.checkpoint, world), trunk.step
-            metadata = trunk.branched(metadata)
+            metadata = trunk.branched(metadata, self.schedule)
 
         gather(None)  # every rank has read config.json
         if world.rank == 0:
@@ -194,7 +197,7 @@ class Run:
         )
         del checkpoint  # its files stay mapped for as long as it lives
 
-        hooks = build_hooks(setup, folder, metadata, self.validation, self.report.console)
+        hooks = build_hooks(setup, folder, metadata, self.schedule, self.validation, self.report.console)
         hooks.append(SelfCheckHook(setup, self.batches, metadata["compile"], fits))
         if world.rank == 0:  # it replaces metrics.jsonl while the others could still be reading it
             recall(hooks, earlier_records(folder, metadata, start))
@@ -208,7 +211,7 @@ class Run:
         return summary
 
     def _warn_of_settings(self, metadata: Metadata) -> None:
-        schedule = self.schedule
+        config, schedule = self.setup.config, self.schedule
         for notice in self.setup.notices:
             logger.warning(notice)
         if schedule.warmup_steps > schedule.steps:
@@ -217,12 +220,11 @@ class Run:
                 f"so the rate reaches only {schedule.factor(schedule.steps):.1%} of its value. "
                 "Set WARMUP_STEPS."
             )
-        config = self.setup.config
         if schedule.decay == "wsd" and (config.decay_steps or 0) > schedule.decay_steps:
             logger.warning(
                 f"DECAY_STEPS is cut to the {schedule.decay_steps:,} steps that follow the warm-up."
             )
-        used = {schedule.entry(stage["first_step"]) for stage in precision_stages(metadata)}
+        used = {schedule.entry(phase["first_step"]) for phase in own_phases(metadata)}
         names = ["quantization", *(f"quantization_schedule[{when}]" for when in config.quantization_schedule)]
         for entry, name in enumerate(names):
             if entry not in used and (entry or config.quantization):

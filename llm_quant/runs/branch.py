@@ -7,45 +7,26 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from llm_quant.config.effects import effect_of, without_defaults
 from llm_quant.errors import InputError
-from llm_quant.runs.defaults import without_defaults
-from llm_quant.runs.folder import Metadata, RunFolder, section
-from llm_quant.runs.identity import (
-    BRANCH,
-    CODE,
-    CODE_PREFIX,
-    STARTING_WEIGHTS,
-    Identity,
-    differences,
-    edited_code,
-)
+from llm_quant.runs.folder import RunFolder, section
+from llm_quant.runs.identity import BRANCH, CODE, CODE_PREFIX, differences, edited_code, with_start_of
+from llm_quant.runs.metadata import Identity, Metadata, StoredBranch
+from llm_quant.runs.phases import all_phases
 from llm_quant.runs.resume import COSTS, read_continuable
+from llm_quant.runs.revisions import warn_of_corrections
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import (
-    SHAPING_THE_LOSS,
-    differing_in,
-    earlier_hooks,
-    earlier_stages,
-    stages_with_trunks,
-    warn_of_corrections,
-)
+from llm_quant.runs.segments import differing_in, earlier_hooks, earlier_segments
 from llm_quant.runs.upgrade import upgraded_records
 from logging_hooks.jsonl import format_row
 
 logger = logging.getLogger(__name__)
 
-_PRECISION_AND_RATE = (
-    "quantization",
-    "quantization_schedule",
-    "SAVED_ACTIVATIONS",
-    "WEIGHT_UPDATE",
-    "optimizer.lr",
-)
 _NOT_COPIED = (*COSTS, "diagnostics/", "stage", "resumed_from")  # they describe the trunk's precision
 
 
 def _may_change(key: str) -> bool:
-    return key in _PRECISION_AND_RATE or (key.startswith("model.") and key.endswith("dtype"))
+    return effect_of(key).may_change == "in a branch"
 
 
 def _fixed_part(identity: Identity) -> Identity:
@@ -66,7 +47,7 @@ class Trunk:
         return cls(folder, metadata, step)
 
     def check(self, identity: Identity) -> None:
-        """DATA counts only once the identity has it."""
+        """Refuse an identity that no branch of this trunk may have. DATA counts only once it is there."""
         if changes := differences(_fixed_part(self.metadata["identity"]), _fixed_part(identity)):
             raise InputError(
                 f"{BRANCH} {self.folder.path}: {'; '.join(changes)}. A branch may change only the "
@@ -81,9 +62,9 @@ class Trunk:
                 f"run's {schedule.steps:,}. Raise MAX_STEPS, or name an earlier checkpoint."
             )
 
-    def branched(self, now: Metadata) -> Metadata:
-        """A first start's metadata, with what it takes over."""
-        theirs, ours = self.metadata["identity"], now["identity"]
+    def branched(self, now: Metadata, schedule: Schedule) -> Metadata:
+        """Return the metadata of a branch's first start: `now`, with what it takes over from the trunk."""
+        trunk, theirs, ours = self.metadata, self.metadata["identity"], now["identity"]
         before: dict[str, Any] = {
             key: theirs.get(key)
             for key in theirs | ours
@@ -94,33 +75,27 @@ class Trunk:
             for key, digest in section(theirs, CODE).items()
             if key in edited_code(theirs, ours)
         }
-        schedule = {**self.metadata["schedule"], "switches": now["schedule"]["switches"]}
-        if without_defaults(self.metadata["schedule"], "schedule.") != without_defaults(
-            now["schedule"], "schedule."
-        ):
-            before["schedule"] = self.metadata["schedule"]
+        rates = trunk["schedule"]
+        if without_defaults(rates, "schedule.") != without_defaults(now["schedule"], "schedule."):
+            before["schedule"] = rates
         # Other rates at the same length are what the branch is for. Those of another length stay a caveat.
-        is_as_long = schedule["steps"] == now["schedule"]["steps"]
-        earlier = {**self.metadata, "schedule": now["schedule"] if is_as_long else schedule}
-        sent, sending = (each["layout"].get("communication", {}) for each in (self.metadata, now))
+        rates = now["schedule"] if rates["steps"] == schedule.steps else rates
+        earlier: Metadata = {**trunk, "schedule": {**rates, "switches": schedule.switches}}
+        sent, sending = (each["layout"].get("communication", {}) for each in (trunk, now))
         if sent != sending:  # a precision, like the others
             before["communication"] = sent
             earlier["layout"] = {**earlier["layout"], "communication": sending}
-        if (own := self.metadata.get("branch")) is not None:
-            before[BRANCH] = {key: own[key] for key in ("step", "before")}
-        identity = {key: value for key, value in ours.items() if key != STARTING_WEIGHTS}
-        return now | {
-            "identity": identity | {key: value for key, value in theirs.items() if key == STARTING_WEIGHTS},
-            "branch": {
-                "step": self.step,
-                "before": before,
-                "precision": [
-                    each for each in stages_with_trunks(self.metadata) if each["first_step"] <= self.step
-                ],
-                "trunk_id": self.metadata["wandb_id"],
-            },
-            "earlier_stages": differing_in(earlier_stages(earlier, now, self.step), SHAPING_THE_LOSS),
-            "earlier_hooks": earlier_hooks(self.metadata, now, self.step),
+        if own := trunk.get("branch"):
+            before[BRANCH] = {"step": own["step"], "before": own["before"]}
+        phases = [phase for phase in all_phases(trunk) if phase["first_step"] <= self.step]
+        return {
+            **now,
+            "identity": with_start_of(ours, theirs),
+            "branch": StoredBranch(
+                step=self.step, before=before, precision=phases, trunk_id=trunk["wandb_id"]
+            ),
+            "earlier_stages": differing_in(earlier_segments(earlier, now, schedule, self.step), "loss"),
+            "earlier_hooks": earlier_hooks(trunk, now, self.step),
         }
 
     def copy_losses(self, folder: RunFolder) -> None:

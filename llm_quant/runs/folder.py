@@ -7,19 +7,18 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llm_quant.errors import InputError
 from llm_quant.runs.log import SWEEP_FILE, log_of, tail
+from llm_quant.runs.metadata import Metadata, completed
 from logging_hooks.jsonl import strict_json
 from logging_hooks.record import Record
 
 logger = logging.getLogger(__name__)
-
-Metadata = dict[str, Any]  # what config.json holds
 
 FORMAT = 3
 _LOCK_WAIT_SECONDS = 2.0  # a job that was just killed, or someone asking `is_running`, holds it that briefly
@@ -54,19 +53,19 @@ class RunFolder:
         return self.path / "tokenizer"
 
     def find_log(self) -> Path | None:
-        """Only a point of a sweep has one."""
+        """Return the path of the run's log, which only a point of a sweep has."""
         path = self.path.resolve() if self.path.name in ("", "..") else self.path
         return log_of(path) if (path.parent / SWEEP_FILE).exists() else None
 
     def holds_run(self) -> bool:
-        """Even a damaged one. An exported model has a config.json too."""
+        """Return whether there is a run, even a damaged one. An exported model has a config.json too."""
         if self.metrics_file.exists() or not self.config_file.exists():
             return self.metrics_file.exists()
         is_marked = self.summary_file.exists() or (self.path / ".lock").exists()
         return is_marked or b"run_folder_format" in self.config_file.read_bytes()
 
     def read_metadata(self) -> Metadata | None:
-        """None if no run has started here."""
+        """Read config.json, or return None if no run has started here."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. A run needs a folder: choose another --out.")
         if not self.config_file.exists():
@@ -82,10 +81,10 @@ class RunFolder:
             raise NewerFormat(
                 f"{self.path} has format {version}, from a newer llm-quant. Upgrade to open it."
             )
-        return metadata
+        return completed(metadata)
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None while the run is going on, and after a kill."""
+        """Read summary.json. There is none while the run is going on, or after a kill."""
         try:
             summary = json.loads(self.summary_file.read_bytes())
         except (OSError, ValueError):
@@ -99,18 +98,18 @@ class RunFolder:
                     return record
         return {}
 
-    def write_metadata(self, metadata: Metadata) -> None:
+    def write_metadata(self, metadata: Mapping[str, object]) -> None:
         write_json(self.config_file, {"run_folder_format": FORMAT, **metadata})
 
     def mark_failed(self, earlier: dict[str, Any], **facts: Any) -> None:
-        """For a failure before the trainer's sinks are open, which would leave the `earlier` summary."""
+        """Replace the `earlier` summary after a failure that came before the trainer's sinks were open."""
         if (self.read_summary() or {}) == earlier:
             with contextlib.suppress(OSError):
                 write_json(self.summary_file, {"status": "failed", **facts})
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel holds the lock for this process, so a kill leaves none behind."""
+        """Lock the folder. The kernel holds the lock for this process, so a kill leaves none behind."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a+")
@@ -133,7 +132,7 @@ class RunFolder:
             yield
 
     def is_claimed(self) -> bool:
-        """Whether this host sees the lock. NFS remembers a missing name until its folder is listed."""
+        """Return whether this host sees the lock. NFS caches a missing name until its folder is listed."""
         lock = self.path.absolute() / ".lock"
         for folder in reversed(lock.parents[:3]):
             with contextlib.suppress(OSError):
@@ -144,13 +143,13 @@ class RunFolder:
         return is_locked(self.path / ".lock")
 
 
-def section(metadata: Metadata, key: str) -> dict[str, Any]:
-    """For readers that must outlive a file that was edited badly, as does `number`."""
-    return metadata[key] if isinstance(metadata.get(key), dict) else {}
+def section(stored: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the dict under `key`, or an empty one if it is absent or the file was edited badly."""
+    return stored[key] if isinstance(stored.get(key), dict) else {}
 
 
 def number(value: Any) -> float | None:
-    """None for all that is not a finite number."""
+    """Return a stored value if it is a finite number, and else None."""
     return value if type(value) in (int, float) and abs(value) < 1e100 else None
 
 
@@ -175,7 +174,7 @@ def _try_lock(file: Any, kind: int, seconds: float) -> bool:
 
 
 def new_folder(name: str) -> RunFolder:
-    """`runs/NAME-TIME`, created here so that two jobs started in the same second get one each."""
+    """Create `runs/NAME-TIME`, with a suffix if another job took that name in the same second."""
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     attempt = 1
     while True:
@@ -194,7 +193,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Readers see the old content or the new, whatever happens meanwhile."""
+    """Write a file atomically, so that readers see the old content or the new."""
     partial = path.with_name(f"{path.name}.tmp")
     partial.write_text(text, encoding="utf-8")
     sync(partial)

@@ -27,7 +27,7 @@ class Attempt:
 
     @property
     def cause(self) -> str:
-        """One line on why it did not finish."""
+        """One line that says why the attempt did not finish."""
         text = "\n".join(self.lines)
         message = re.search(r"^llm-quant: (?!Rank \d+ failed\.$)(.+)", text, re.MULTILINE)
         # A traceback ends with its first line that is not indented.
@@ -50,7 +50,7 @@ def log_of(point: Path) -> Path:
 
 
 def tail(path: Path, size: int = _TAIL_BYTES) -> list[str]:
-    """The last lines of a file of any length. The first may be cut."""
+    """Return the lines in the last `size` bytes of a file. The first may be cut."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - size))

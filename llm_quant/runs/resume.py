@@ -4,21 +4,20 @@ import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from llm_quant.errors import InputError
-from llm_quant.runs.folder import Metadata, RunFolder
-from llm_quant.runs.identity import STARTING_WEIGHTS, Identity, differences, has_other_start
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.identity import differences, has_other_start, with_start_of
+from llm_quant.runs.metadata import Identity, Metadata
+from llm_quant.runs.revisions import revisions, warn_of_corrections
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import (
-    SHAPING_THE_COST,
+from llm_quant.runs.segments import (
     changed_conditions,
     differing_in,
     earlier_hooks,
-    earlier_stages,
+    earlier_segments,
     has_other_hooks,
-    revisions,
-    warn_of_corrections,
 )
 from llm_quant.runs.state import has_all_steps
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata, upgraded_summary
@@ -27,13 +26,13 @@ from logging_hooks.record import RATES, Record
 
 logger = logging.getLogger(__name__)
 
-_NEEDED = {"wandb_id", "schedule", "settings", "model", "layout", "devices", "data", "earlier_stages"}
+_NEEDED = ("identity", "wandb_id", "schedule", "settings", "model", "layout", "devices", "data")
 # How the names of these metrics start.
 COSTS = ("step_time_s", *RATES, "peak_memory_bytes", "activation_bytes", "sent_bytes", "memory/")
 
 
 def read_continuable(folder: RunFolder) -> Metadata | None:
-    """The folder's metadata, if it holds steps."""
+    """Return the folder's upgraded metadata, or None if it holds no steps."""
     metadata = folder.read_metadata()
     for path in (folder.tokenizer, folder.summary_file):
         if metadata is None and path.exists():
@@ -46,13 +45,13 @@ def read_continuable(folder: RunFolder) -> Metadata | None:
     if "imported" in metadata:
         raise InputError(f"{folder.path} is an imported log, which cannot be continued. Use another --out.")
     metadata = upgraded_metadata(folder, metadata)
-    if not isinstance(metadata.get("identity"), dict) or not metadata.keys() >= _NEEDED:
+    if not all(map(metadata.get, _NEEDED)) or "earlier_stages" not in metadata:
         raise InputError(f"{folder.config_file} is damaged. Restore a copy, or set INIT_FROM to that folder.")
     return metadata
 
 
 def read_earlier(folder: RunFolder, identity: Identity) -> Metadata | None:
-    """Likewise, and they must be steps of the run with this identity."""
+    """Return what `read_continuable` does, and refuse a folder whose run has another identity."""
     metadata = read_continuable(folder)
     if metadata is not None and (changes := differences(metadata["identity"], identity)):
         raise InputError(
@@ -69,21 +68,22 @@ class Resume:
     folder: RunFolder
     earlier: Metadata  # from `read_earlier`
     now: Metadata  # as it would be for a first start
+    schedule: Schedule  # this start's
     step: int  # of the last checkpoint, or 0 if there is none
     ended: dict[str, Any]  # the earlier summary, or empty
 
     def __post_init__(self) -> None:
-        self._before, self._schedule = Schedule(**self.earlier["schedule"]), Schedule(**self.now["schedule"])
+        self._before = Schedule(**self.earlier["schedule"])
         self._was_finished = has_all_steps(self.earlier, self.ended)
         self._has_other_start = has_other_start(self.earlier["identity"], self.now["identity"])
 
     def check(self, is_out_given: bool) -> None:
-        """`is_out_given` is false for a LOG_PATH, which another config may share by accident."""
-        path, before, schedule = self.folder.path, self._before, self._schedule
+        """Refuse a start that may not go on here. Without --out, two configs may share a LOG_PATH."""
+        path, before, schedule = self.folder.path, self._before, self.schedule
         changes = schedule.changes_from(before) + changed_conditions(self.earlier, self.now)
         if self._has_other_start:
             changes.append("the weights behind INIT_FROM")
-        source = "config_file" if self.earlier["config_file"] else "name"
+        source: Literal["config_file", "name"] = "config_file" if self.earlier["config_file"] else "name"
         has_failed = self.ended.get("status") == "failed"  # as in its last validation, which is left to do
         has_ended = (self.step == before.steps and not has_failed) or self._was_finished
         is_unchanged = self._was_finished and schedule == before
@@ -116,10 +116,10 @@ class Resume:
             )
 
     def final_summary(self) -> dict[str, Any] | None:
-        """The stored summary, if this start has neither a step nor the last validation left to do."""
-        if not self._was_finished or self._schedule != self._before:
+        """Return the stored summary, if this start has neither a step nor the last validation left to do."""
+        if not self._was_finished or self.schedule != self._before:
             return None
-        summary, last = upgraded_summary(self.folder, self.earlier, self.ended), self._schedule.steps
+        summary, last = upgraded_summary(self.folder, self.earlier, self.ended), self.schedule.steps
         if self.step:
             return summary if self.step == summary.get("val_step", last) == last else None
         is_misleading = has_own_val_loss(self.earlier)  # and no checkpoint is left to validate
@@ -128,31 +128,30 @@ class Resume:
         }
 
     def metadata(self) -> Metadata:
-        """This start's, with what it must remember of the starts before it."""
-        earlier, identity, finished_at = self.earlier, self.now["identity"], set(self.earlier["finished_at"])
-        if self.step == self._before.steps < self._schedule.steps:
+        """Return this start's metadata, with what it must remember of the starts before it."""
+        earlier, now, finished_at = self.earlier, self.now.copy(), set(self.earlier["finished_at"])
+        if self.step == self._before.steps < self.schedule.steps:
             finished_at.add(self.step)
-        if self.step:  # the run keeps the starting weights that it began from
-            identity = {key: value for key, value in identity.items() if key != STARTING_WEIGHTS}
-            identity |= {key: value for key, value in earlier["identity"].items() if key == STARTING_WEIGHTS}
-        now = self.now
-        if self.step == self._schedule.steps:  # it only validates
-            now = now | {"revisions": revisions(earlier)}
-        return now | {
-            "identity": identity,
-            "earlier_stages": earlier_stages(earlier, now, self.step),
+        if self.step:
+            now["identity"] = with_start_of(now["identity"], earlier["identity"])
+        if self.step == self.schedule.steps:  # it only validates
+            now["revisions"] = revisions(earlier)
+        if "branch" in earlier:
+            now["branch"] = earlier["branch"]
+        return {
+            **now,
+            "earlier_stages": earlier_segments(earlier, now, self.schedule, self.step),
             "earlier_hooks": earlier_hooks(earlier, now, self.step),
             "finished_at": sorted(finished_at),
-            "steps_logged": earlier.get("steps_logged", 0),
+            "steps_logged": earlier["steps_logged"],
             "wandb_id": earlier["wandb_id"],
-            **{key: earlier[key] for key in ("branch",) if key in earlier},
         }
 
     def announce(self) -> None:
         if not self.step:
             return logger.warning("No step was saved, so the run starts over.")
         logger.warning(f"Continuing after step {self.step:,}.")
-        if changes := self._schedule.changes_from(self._before):
+        if changes := self.schedule.changes_from(self._before):
             logger.warning(f"The schedule changes from here on: {', '.join(changes)}.")
         if "communication" in changed_conditions(self.earlier, self.now):
             was, now = (each["layout"]["summary"] for each in (self.earlier, self.now))
@@ -172,7 +171,7 @@ class Resume:
 
 
 def check_metrics(folder: RunFolder, start: int) -> int:
-    """Warns of missing records. Returns the last logged step, which a kill leaves beyond the checkpoint."""
+    """Warn of missing records, and return the last logged step, which may lie beyond the checkpoint."""
     found = last = 0
     for record in iter_metrics(folder.metrics_file):
         last = record["step"]
@@ -187,8 +186,8 @@ def check_metrics(folder: RunFolder, start: int) -> int:
 
 
 def earlier_records(folder: RunFolder, metadata: Metadata, start: int) -> Iterator[Record]:
-    """Without the speed and memory of steps on another layout or device, which are not this start's."""
-    elsewhere = differing_in(metadata["earlier_stages"], SHAPING_THE_COST)
+    """Yield the records up to `start`, without the costs of steps that ran under other conditions."""
+    elsewhere = differing_in(metadata["earlier_stages"], "cost")
     last_elsewhere = elsewhere[-1]["last_step"] if elsewhere else 0
     for record in iter_metrics(folder.metrics_file):
         if record["step"] <= last_elsewhere:

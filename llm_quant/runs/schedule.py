@@ -1,13 +1,13 @@
-"""How long a run is, and its learning rate and stage of precision at each step."""
+"""How long a run is, and its learning rate and phase of precision at each step."""
 
 import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
-if TYPE_CHECKING:
-    from llm_quant.config import RunConfig
+from llm_quant.config import RunConfig
+from llm_quant.runs.metadata import StoredSchedule
 
 _OWN = "custom "  # and a digest of the rates, which is all that is stored of a user's own
 _MOST_HASHED_STEPS = 2**22  # of a longer run, the digest takes so many, evenly spread
@@ -32,7 +32,7 @@ class Schedule:
     own: Callable[[int], float] | None = field(default=None, compare=False, repr=False)  # a factor by step
 
     @classmethod
-    def of(cls, config: "RunConfig", steps_per_epoch: int) -> "Schedule":
+    def of(cls, config: RunConfig, steps_per_epoch: int) -> "Schedule":
         steps = config.max_steps or max(1, round(config.epochs * steps_per_epoch))
         warmup = config.warmup_steps
         if warmup is None and config.warmup_ratio is not None:
@@ -60,26 +60,30 @@ class Schedule:
             digest.update(f"{self.own(step):.9g} ".encode())
         return replace(self, decay=_OWN + digest.hexdigest()[:8])
 
-    def to_json(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+    def to_json(self) -> StoredSchedule:
+        stored = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        return cast(StoredSchedule, stored)
 
     @property
     def last_stable_steps(self) -> tuple[int, ...]:
-        """Of "wsd": where a longer run would still be the same, and so can branch."""
+        """The step before the decay of "wsd", if there is one. A longer run can branch from there."""
         return (self.steps - self.decay_steps,) if 0 < self.decay_steps < self.steps else ()
 
     def entry(self, step: int) -> int:
-        """Which of the config's `quantizations` holds at this step. Step 0 counts as the first."""
+        """Return the index in the config's `quantizations` for this step. Step 0 counts as the first."""
         passed = [(after, index) for index, after in enumerate(self.switches, 1) if after < max(step, 1)]
         return max(passed, default=(0, 0))[1]
 
     @property
-    def stage_starts(self) -> list[int]:
-        """The first step of each stretch of one precision."""
+    def phase_starts(self) -> list[int]:
+        """The first step of each phase."""
         return sorted({1, *(after + 1 for after in self.switches if after < self.steps)})
 
     def factor(self, step: int) -> float:
-        """Steps count from 1. The decay would reach its floor one step after the last, so no step is idle."""
+        """Return the factor on the learning rate at a step, counted from 1.
+
+        The decay would reach its floor one step after the last, so that no step is idle.
+        """
         warm = min(1, step / self.warmup_steps) if self.warmup_steps else 1
         if self.own is not None:
             return warm * (self.floor + (1 - self.floor) * self.own(step))
@@ -95,7 +99,7 @@ class Schedule:
         return [f"{_LABELS.get(key, key)} {old} → {new}" for key, (old, new) in pairs.items() if old != new]
 
     def agrees_with(self, other: "Schedule", steps: range) -> bool:
-        """Whether both give these steps the same rates and recipes, as a constant rate does at any length."""
+        """Return whether both give these steps the same rates and recipes, whatever their lengths."""
         if self.decay.startswith(_OWN) or other.decay.startswith(_OWN):
             return self == other
         return all(
@@ -103,7 +107,7 @@ class Schedule:
         )
 
     def warms_up_like(self, other: "Schedule") -> bool:
-        """For as many steps, or for the same share of another length, rounded down, up or to the nearest."""
+        """Return whether both warm up for as many steps, or for one share of their lengths, rounded."""
 
         def shares(schedule: Schedule, below: float) -> tuple[float, float]:
             least = schedule.warmup_steps - below

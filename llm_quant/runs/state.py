@@ -16,8 +16,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm_quant.errors import STOPPED, Diverged, InputError
-from llm_quant.runs.folder import Metadata, NewerFormat, RunFolder, is_locked, number, section
+from llm_quant.runs.folder import NewerFormat, RunFolder, is_locked, number
 from llm_quant.runs.log import NO_MESSAGE, Attempt, last_attempt
+from llm_quant.runs.metadata import Metadata
 
 _IN_SUMMARY = ("finished", "stopped", "failed", "diverged", "imported")
 
@@ -27,12 +28,12 @@ class State:
     name: str
     step: int = 0  # the last that it reached
     cause: str | None = None
-    metadata: Metadata = field(default_factory=dict)  # these two as stored, or empty
+    metadata: Metadata | None = None  # these two are not yet upgraded
     summary: dict[str, Any] = field(default_factory=dict)
 
 
 def read_state(folder: RunFolder, wanted_steps: int = 0) -> State:
-    """No content of the folder is an error. A finished run short of `wanted_steps` has yet to start again."""
+    """Read a run's state, however damaged. A finished run short of `wanted_steps` is "not started"."""
     try:
         log = folder.find_log()
         # First, so that a run that ends meanwhile is not taken for killed.
@@ -51,8 +52,8 @@ def read_state(folder: RunFolder, wanted_steps: int = 0) -> State:
 
 
 def has_all_steps(metadata: Metadata, summary: dict[str, Any]) -> bool:
-    """Not so if MAX_STEPS was raised, and that start did no step."""
-    done, planned = number(summary.get("steps")), number(section(metadata, "schedule").get("steps"))
+    """Return whether the run finished at its planned length, which a later start may have raised."""
+    done, planned = number(summary.get("steps")), number(metadata["schedule"].get("steps"))
     return summary.get("status") == "finished" and (done or 0) >= (planned or 0)
 
 
@@ -66,7 +67,7 @@ def _from_files(folder: RunFolder) -> State:
         return State("damaged", step, cause)
     if metadata is None:
         return State("damaged", step, "no config.json") if folder.holds_run() else State("not started")
-    if "imported" not in metadata and type(section(metadata, "identity").get("SEED")) is not int:
+    if "imported" not in metadata and type(metadata["identity"].get("SEED")) is not int:
         return State("damaged", step, "config.json lacks the run's identity or seed")
     if summary.get("status") not in _IN_SUMMARY:
         if folder.summary_file.exists():
@@ -85,7 +86,7 @@ def _from_files(folder: RunFolder) -> State:
 
 
 def _after_attempt(state: State, attempt: Attempt) -> State:
-    """A start that ends before its first step leaves the folder as the start before it did."""
+    """Add what the log shows. A start that ends before its first step leaves no trace in the folder."""
     if state.name == "diverged":
         return replace(state, cause=attempt.cause if attempt.code == Diverged.exit_code else None)
     if not attempt.has_started:

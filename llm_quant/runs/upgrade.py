@@ -5,11 +5,12 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from llm_quant.runs.folder import Metadata, RunFolder, section, write_json, write_text
+from llm_quant.runs.folder import RunFolder, write_json, write_text
+from llm_quant.runs.metadata import Data, Metadata, Part, Segment, Validation
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import UNKNOWN, Stage
+from llm_quant.runs.segments import UNKNOWN
 from logging_hooks.jsonl import format_row, iter_metrics
 from logging_hooks.rates import RateSummary
 from logging_hooks.record import Record
@@ -24,8 +25,8 @@ def _is_format_1(metadata: Metadata) -> bool:
 
 
 def has_own_val_loss(metadata: Metadata) -> bool:
-    """Before format 3, a run with a `loss` of the user's gave that as its `val_loss`."""
-    loss = section(metadata, "identity").get("loss")
+    """Return whether the run gave the user's `loss` as its `val_loss`, as formats 1 and 2 did."""
+    loss = metadata["identity"].get("loss")
     is_default = loss in (None, "GPTLMLoss", {"type": "GPTLMLoss"})
     return metadata["run_folder_format"] < 3 and not is_default
 
@@ -40,7 +41,7 @@ def _with_own_val_loss(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate(folder: RunFolder, metadata: Metadata) -> None:
-    """Rewrites what the current format would misread, before config.json says that the folder has it."""
+    """Rewrite what the current format would misread, before config.json says that the folder has it."""
     if not has_own_val_loss(metadata):
         return
     write_text(folder.metrics_file, "".join(map(format_row, upgraded_records(folder, metadata))))
@@ -49,33 +50,32 @@ def migrate(folder: RunFolder, metadata: Metadata) -> None:
 
 
 def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
-    """Adds what format 1 left unsaid. What a damaged file does not tell stays absent."""
+    """Add what format 1 left unsaid. What a damaged file does not tell stays absent."""
     if not _is_format_1(metadata):
         return metadata
     metadata = {**metadata, "config_file": None, "finished_at": [], "earlier_stages": []}
     damaged = contextlib.suppress(OSError, KeyError, TypeError, AttributeError, ArithmeticError)
-    for key in ("identity", "settings", "data"):  # it may hold what was not known for a secret then
-        with damaged:
-            metadata[key] = redact(metadata[key])
+    # These may hold what was not known for a secret then.
+    metadata["identity"], metadata["settings"] = redact(metadata["identity"]), redact(metadata["settings"])
+    metadata["data"] = cast(Data, redact(metadata["data"]) | {"rules": 1})
     with damaged:
-        metadata["data"] = {**metadata["data"], "rules": 1}
         metadata["validation"] = _validation(metadata)
     with damaged:
         metadata["precision"] = [_with_version(part) for part in metadata["precision"]]
     with damaged:
-        metadata["earlier_stages"] = _stages(folder.metrics_file, Schedule(**metadata["schedule"]))
+        metadata["earlier_stages"] = _segments(folder.metrics_file, Schedule(**metadata["schedule"]))
     return metadata
 
 
 def upgraded_summary(folder: RunFolder, metadata: Metadata, summary: dict[str, Any]) -> dict[str, Any]:
-    """A `val_loss` that is no cross-entropy is that of no step, so the run has yet to be validated."""
+    """Upgrade a summary. A `val_loss` that is no cross-entropy gets no step, so the run validates again."""
     if _is_format_1(metadata):
         summary = _summary_of_format_1(folder, summary)
     return {**summary, "val_step": None} if has_own_val_loss(metadata) and "val_loss" in summary else summary
 
 
 def _summary_of_format_1(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
-    """It gave the rates as medians, and did not say of which step its validation loss was."""
+    """Recompute the rates, which format 1 gave as medians, and find the step of its validation loss."""
     rates, found = RateSummary(), {}
     with contextlib.suppress(OSError):
         for record in iter_metrics(folder.metrics_file):
@@ -85,20 +85,20 @@ def _summary_of_format_1(folder: RunFolder, summary: dict[str, Any]) -> dict[str
     return {**summary, **rates.result(), **found}
 
 
-def _with_version(part: dict[str, Any]) -> dict[str, Any]:
+def _with_version(part: Part) -> Part:
     is_redefined = (part["recipe"] or "").partition("(")[0] in _REDEFINED
     return {**part, "recipe": f"{part['recipe']} v1"} if is_redefined else part
 
 
-def _validation(metadata: Metadata) -> dict[str, int]:
+def _validation(metadata: Metadata) -> Validation:
     tokens = metadata["data"]["validation_tokens"]
     length = min(metadata["seq_length"], tokens)
     most = (metadata["settings"].get("EVAL_BATCHES") or _EVAL_BATCHES) * metadata["global_batch"]
     return {"windows": min(tokens // length, most) if tokens >= 2 else 0, "length": length}
 
 
-def _stages(metrics: Path, schedule: Schedule) -> list[Stage]:
-    """It kept only the last schedule. Rates that this one does not give show that there was another."""
+def _segments(metrics: Path, schedule: Schedule) -> list[Segment]:
+    """Infer an earlier schedule from rates that the last does not give. Format 1 kept only the last."""
     peaks, resumed = {}, []
     for record in iter_metrics(metrics):
         step = record["step"]
@@ -108,7 +108,7 @@ def _stages(metrics: Path, schedule: Schedule) -> list[Stage]:
             peaks[step] = record["lr"] / factor
     if not peaks:
         return []
-    # Where no step followed the change of schedule, there is no resumed record to end the stage.
+    # Where no step followed the change of schedule, there is no resumed record to end the segment.
     reference = peaks[max(peaks)] if resumed else peaks[min(peaks)]
     odd = [step for step, peak in peaks.items() if not math.isclose(peak, reference, rel_tol=1e-6)]
     if not odd:

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from llm_quant.cli.main import COMMANDS, build_parser
-from llm_quant.config.schema import KEYS
+from llm_quant.config.schema import all_keys
 from tests.docs.pages import PAGES, ROOT, anchors, commands, expand, fences, inline_code, links
 
 OUR_PATH = re.compile(
@@ -107,4 +107,4 @@ def test_python_compiles_and_imports_only_public_names(source):
 def test_every_command_is_shown_and_every_config_key_is_listed():
     shown = [command.cli_arguments for page in PAGES for command in commands(page)]
     assert set(COMMANDS) <= {arguments[0] for arguments in shown if arguments}
-    assert set(KEYS) <= set(inline_code("docs/configs.md"))
+    assert set(all_keys()) <= set(inline_code("docs/configs.md"))

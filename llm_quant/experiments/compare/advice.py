@@ -14,7 +14,7 @@ _TRENDS_IN_FULL = 4
 
 
 def answer(comparison: Comparison) -> str:
-    """One sentence on the loss, and one on time and scale if there is something to say."""
+    """Return one sentence on the loss, and one on time and scale if there is something to say."""
     baseline, others = comparison.baseline, comparison.at_own_scale[1:]
     judged = [each for each in others if each.is_within is not None or each.is_open or each.is_short]
     if not judged or not baseline.variant.losses:
@@ -74,7 +74,7 @@ def _on_scale(comparison: Comparison) -> str:
 
 
 def advice(comparison: Comparison) -> list[str]:
-    """The recommendation, and what stands in the way of a better one."""
+    """Return the recommendation's lines, and what stands in the way of a better one."""
     chosen, within = comparison.recommendation, f"within {comparison.tolerance:g} nats of the baseline"
     if not chosen.within:
         lines = [f"No variant is shown to be {within}, so none is recommended."]

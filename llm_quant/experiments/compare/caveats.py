@@ -11,7 +11,7 @@ from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS, Resul
 from llm_quant.experiments.compare.runs import MEMORY, SPEED, UNKNOWN, VALIDATION, visible
 from llm_quant.experiments.compare.variants import describe_history, grouped
 from llm_quant.runs.identity import HISTORY
-from llm_quant.runs.stages import PACKING_REVISION
+from llm_quant.runs.revisions import PACKING_REVISION
 
 _NAMED = 8
 _UNSTEADY = 1.5  # the fastest seed's speed over the slowest's
@@ -28,7 +28,7 @@ Caveat = tuple[str, str]  # a sentence, and whom it is about
 
 
 def some(names: Iterable[str]) -> str:
-    """Labels may hold commas, so semicolons part them."""
+    """List the first few names, with semicolons between them, since labels may hold commas."""
     names = list(names)
     if len(names) > _NAMED:
         names[_NAMED:] = [f"and {len(names) - _NAMED:,} more"]
@@ -40,7 +40,7 @@ def labels(results: Iterable[Result]) -> str:
 
 
 def find_caveats(results: list[Result]) -> list[str]:
-    """The first of the results is the baseline."""
+    """Return a comparison's caveats. The first of the results is the baseline."""
     baseline, by_label = results[0], {each.label: each for each in results}
     ours = [result for result in results if not result.variant.origin]
     measured = [result for result in ours if result.val_loss is not None]

@@ -61,7 +61,7 @@ class Comparison:
 
     @property
     def by_time(self) -> list[Result]:
-        """Those with a time to the baseline's loss, the soonest first. The baseline is among them."""
+        """The results with a time to the baseline's loss, the soonest first. The baseline is among them."""
         times = {each.label: time.value for each in self.at_own_scale if (time := self.time_to_loss(each))}
         timed = [each for each in self.results if each.label in times or each is self.baseline]
         return sorted(timed, key=lambda each: times.get(each.label, 1)) if times else []
@@ -80,7 +80,7 @@ def compare(
     tolerance: float = TOLERANCE,
     confidence: float = CONFIDENCE,
 ) -> Comparison:
-    """`folders` are run folders, or hold them. `baseline` is a variant's label, or one of its run folders."""
+    """Compare the runs in or under `folders`. `baseline` is a variant's label, or one of its run folders."""
     check_levels(tolerance, confidence)
     variants = group_variants(find_runs(folders))
     chosen = _default_baseline(variants) if baseline is None else _named(variants, baseline)
@@ -160,7 +160,7 @@ def _default_baseline(variants: list[Variant]) -> Variant:
 
 
 def _on_choice(results: list[Result]) -> list[str]:
-    """Where the default baseline, the first of these, is not the obvious one."""
+    """Explain the default baseline, the first of the results, if it is not the obvious one."""
     chosen = results[0].variant
     candidates = sum(each.variant.example.roundings == PLAIN_FP32 for each in results if each.variant.losses)
     if len(results) == 1 or candidates == 1 or not chosen.losses:
@@ -185,7 +185,7 @@ def _recommend(results: list[Result], baseline: Result) -> Recommendation:
 
 
 def _leaders(results: list[Result], cost: str, sign: int, slack: float = 0) -> list[Result]:
-    """The one with the least `sign` × cost, then those whose range over seeds comes within `slack` of its."""
+    """Return the result with the least `sign` × cost, then those whose seeds come within `slack` of it."""
     measured = [each for each in results if each.costs[cost]]
     measured.sort(key=lambda each: sign * (each.cost(cost) or 0))
     if not measured:

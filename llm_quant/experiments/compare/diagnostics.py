@@ -30,9 +30,9 @@ def _medians(result: Result) -> dict[Measure, float]:
     return {key: statistics.median(each) for key, each in values.items()}
 
 
-def _stage_name(result: Result, stage: int) -> str:
-    stages = result.variant.example.stage_names
-    return f"{result.label}, {stages[stage]}" if len(stages) > max(1, stage) else result.label
+def _phase_name(result: Result, phase: int) -> str:
+    phases = result.variant.example.phase_names
+    return f"{result.label}, {phases[phase]}" if len(phases) > max(1, phase) else result.label
 
 
 def component_rows(result: Result) -> list[dict[str, Any]]:
@@ -40,16 +40,16 @@ def component_rows(result: Result) -> list[dict[str, Any]]:
     names = [*(f"{role}_{measure}" for role in ROLES for measure in MEASURES), "updates_lost"]
     return [
         {
-            "variant": _stage_name(result, stage),
+            "variant": _phase_name(result, phase),
             "component": visible(component),
-            "cells": [_cell(name, medians.get(Measure(stage, component, "", name))) for name in names],
+            "cells": [_cell(name, medians.get(Measure(phase, component, "", name))) for name in names],
         }
-        for stage, component in sorted({(key.stage, key.place) for key in medians if not key.product})
+        for phase, component in sorted({(key.phase, key.place) for key in medians if not key.product})
     ]
 
 
 def _cell(name: str, value: float | None) -> tuple[str, bool]:
-    """Its text, and whether it is poor."""
+    """Return a measurement's text, and whether its value is poor."""
     if value is None:
         return ABSENT, False
     if name.endswith("_snr_db"):
@@ -58,17 +58,17 @@ def _cell(name: str, value: float | None) -> tuple[str, bool]:
 
 
 def layer_maps(result: Result) -> list[dict[str, Any]]:
-    """One for each stage: a row for each layer, and a cell for each of its six operands."""
+    """Return a map for each phase, with a row for each layer and a cell for each of its six operands."""
     medians = _medians(result)
     layers = defaultdict(set)
     for key in medians:
         if key.product:
-            layers[key.stage].add(key.place)
+            layers[key.phase].add(key.place)
 
-    def row(stage: int, layer: str) -> list[dict[str, Any]]:
+    def row(phase: int, layer: str) -> list[dict[str, Any]]:
         return [
             _map_cell(
-                {each: medians.get(Measure(stage, layer, product, f"{role}_{each}")) for each in MEASURES}
+                {each: medians.get(Measure(phase, layer, product, f"{role}_{each}")) for each in MEASURES}
             )
             for product, roles in OPERANDS.items()
             for role in roles
@@ -76,15 +76,15 @@ def layer_maps(result: Result) -> list[dict[str, Any]]:
 
     return [
         {
-            "title": _stage_name(result, stage),
-            "rows": [(visible(layer), row(stage, layer)) for layer in sorted(layers[stage], key=_by_number)],
+            "title": _phase_name(result, phase),
+            "rows": [(visible(layer), row(phase, layer)) for layer in sorted(layers[phase], key=_by_number)],
         }
-        for stage in sorted(layers)
+        for phase in sorted(layers)
     ]
 
 
 def _by_number(name: str) -> tuple[bool, list[Any]]:
-    """The embedding first, and blocks.2 before blocks.10."""
+    """Return a sort key that puts the embedding first, and blocks.2 before blocks.10."""
     parts = [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
     return "embed" not in name, parts
 

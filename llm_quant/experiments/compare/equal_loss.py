@@ -24,7 +24,7 @@ _ALIKE = {VALIDATION, "the global batch", "SEQ_LENGTH"}  # in two runs that diff
 
 
 class Ratio(NamedTuple):
-    """To the baseline's."""
+    """A variant's figure over the baseline's, with its interval."""
 
     value: float
     low: float
@@ -46,7 +46,7 @@ class EqualLoss:
 
 
 def fall_of(baseline: Variant, baselines: list[Variant], confidence: float) -> Fall | None:
-    """None if its loss is not seen to fall."""
+    """Estimate how far the baseline's loss falls as its tokens double, or return None if it does not."""
     if measured := _between_lengths(baseline, baselines, confidence):
         return measured
     nats = _along_curve(baseline) or 0
@@ -54,7 +54,7 @@ def fall_of(baseline: Variant, baselines: list[Variant], confidence: float) -> F
 
 
 def _between_lengths(baseline: Variant, baselines: list[Variant], confidence: float) -> Fall | None:
-    """Towards the next longer one, since a variant that is worse would have to go there."""
+    """Measure the fall towards the next longer baseline, which is where a worse variant would have to go."""
     params, tokens = scale_of(baseline)
     falls = {}
     for other in baselines:
@@ -77,7 +77,7 @@ def _between_lengths(baseline: Variant, baselines: list[Variant], confidence: fl
 
 
 def _along_curve(baseline: Variant) -> float | None:
-    """Over the second half. The training loss serves only where there are too few validations."""
+    """Fit the fall over the curve's second half. With too few validations, the training loss serves."""
     histories = [run.history for run in baseline.runs if run.val_loss is not None]
     for name in ("val_loss",) if baseline.example.has_own_loss else ("val_loss", "loss"):
         curve = mean_curve(getattr(history, name) for history in histories)

@@ -18,7 +18,7 @@ _LARGEST = 1e30  # a loss beyond it is as good as infinite, and would overflow a
 
 
 class Measure(NamedTuple):
-    stage: int
+    phase: int
     place: str  # a component, or with a product, a layer
     product: str
     name: str
@@ -45,8 +45,8 @@ def read_history(path: Path, planned_steps: float | None) -> History:
                 if name.startswith("diagnostics/") and type(value) in (int, float) and not math.isnan(value):
                     where, _, what = name.removeprefix("diagnostics/").rpartition("/")
                     place, _, product = where.partition("/")
-                    stage = row["stage"] if type(row.get("stage")) is int and row["stage"] > 0 else 0
-                    measured[Measure(stage, place, product, what)].append(value)
+                    phase = row["stage"] if type(row.get("stage")) is int and row["stage"] > 0 else 0
+                    measured[Measure(phase, place, product, what)].append(value)
     history.diagnostics = {key: statistics.median(values) for key, values in measured.items()}
     # From the plan, so that a run that ended early has the same stretches as the other seeds.
     width = max(1, math.ceil((planned_steps or max(losses, default=1)) / _POINTS))
@@ -57,7 +57,7 @@ def read_history(path: Path, planned_steps: float | None) -> History:
 
 
 def mean_curve(curves: Iterable[Curve]) -> Curve:
-    """Over the steps that all of them have, leaving out the empty ones."""
+    """Average the curves over the steps that all of them have, leaving out the empty ones."""
     curves = [curve for curve in curves if curve]
     steps = sorted(set(curves[0]).intersection(*curves)) if curves else []
     return {step: statistics.fmean([curve[step] for curve in curves]) for step in steps}

@@ -34,13 +34,13 @@ def paired_gap(
     confidence: float = 0.95,
     seed_budget: int | None = None,
 ) -> Gap | None:
-    """Both map a seed to its loss. None if they share no seed."""
+    """Return the gap over the seeds that both have, or None if they share none. Both map seeds to losses."""
     gaps = [loss - baseline[seed] for seed, loss in losses.items() if seed in baseline]
     return mean_interval(gaps, confidence, seed_budget) if gaps else None
 
 
 def mean_interval(values: Sequence[float], confidence: float, seed_budget: int | None = None) -> Gap:
-    """With a `seed_budget`, it stays valid wherever the sweep stopped."""
+    """Return the mean and its interval. With a `seed_budget`, that is valid wherever the sweep stopped."""
     mean, count = statistics.fmean(values), len(values)
     spread = statistics.stdev(values) if count > 1 else None
     if spread is None or (seed_budget and count < FIRST_LOOK):
@@ -50,7 +50,7 @@ def mean_interval(values: Sequence[float], confidence: float, seed_budget: int |
 
 
 def margin(pairs: int, confidence: float, seed_budget: int | None) -> float:
-    """Half of an interval's width, in standard deviations of one pair."""
+    """Return half of an interval's width, in standard deviations of one pair."""
     if seed_budget is None:
         return critical_t(confidence, pairs - 1) / math.sqrt(pairs)
     if pairs <= seed_budget:
@@ -61,7 +61,7 @@ def margin(pairs: int, confidence: float, seed_budget: int | None) -> float:
 def seeds_to_add(
     gap: Gap, is_decided: Callable[[float, float], bool], confidence: float, seed_budget: int | None
 ) -> int | None:
-    """Until the interval would decide, if the mean and the spread stayed as they are. None: too many."""
+    """Return how many more seeds would decide at today's mean and spread, or None if that is too many."""
     if gap.spread is None:
         return None
     for added in range(1, MOST_ADDED + 1):
@@ -72,14 +72,14 @@ def seeds_to_add(
 
 
 def _spent(pairs: int, confidence: float, budget: int) -> float:
-    """The error allowed up to this look. Most is kept for the late ones, where a close verdict falls."""
+    """Return the error allowed up to this look. Most is kept for late ones, where close verdicts fall."""
     if pairs > budget:
         return (1 - confidence) * (1 - _RESERVE * budget / pairs)
     return (1 - confidence) * (1 - _RESERVE) * ((pairs - FIRST_LOOK + 1) / (budget - FIRST_LOOK + 1)) ** 2
 
 
 def _alone(pairs: int, confidence: float, budget: int) -> float:
-    """The critical t of one look, as if no earlier one ever erred together with it: a little wide."""
+    """Return the critical t of one look by a union bound with the earlier ones, which is a little wide."""
     return critical_t(
         1 - _spent(pairs, confidence, budget) + _spent(pairs - 1, confidence, budget), pairs - 1
     )
@@ -87,7 +87,7 @@ def _alone(pairs: int, confidence: float, budget: int) -> float:
 
 @functools.cache
 def _boundary(confidence: float, budget: int) -> dict[int, float]:
-    """The critical t by look. Its law depends on neither the gap nor the noise, so one simulation serves."""
+    """Simulate the critical t of each look. It depends on neither the gap nor the noise, so once serves."""
     import numpy as np  # here, so that every command starts without it
 
     random = np.random.RandomState(0)  # whose stream NumPy never changes
@@ -109,7 +109,7 @@ def _boundary(confidence: float, budget: int) -> dict[int, float]:
 # Not SciPy's: wherever that is installed, transformers loads it into every training process.
 @functools.cache
 def critical_t(confidence: float, freedom: int) -> float:
-    """The t for which P(|T| < t) is `confidence`."""
+    """Return the t for which P(|T| < t) is `confidence`."""
     low, high = 0.0, math.pi / 2
     for _ in range(60):
         angle = (low + high) / 2
@@ -118,7 +118,7 @@ def critical_t(confidence: float, freedom: int) -> float:
 
 
 def _central_mass(angle: float, freedom: int) -> float:
-    """P(|T| < √freedom · tan(angle)), which for whole degrees of freedom is a finite series of cosines."""
+    """Return P(|T| < √freedom · tan(angle)), a finite series of cosines for whole degrees of freedom."""
     is_odd, cosine = freedom % 2, math.cos(angle)
     total, term = 0.0, cosine**is_odd
     for power in range(is_odd, freedom - 1, 2):

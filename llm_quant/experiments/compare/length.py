@@ -12,14 +12,14 @@ FEWEST_STEPS = 50  # also from trained weights
 
 
 def steps_for_a_verdict(params: float, tokens_per_step: float, is_pretrained: bool) -> int:
-    """Returns the fewest steps after which a small gap counts as evidence."""
+    """Return the fewest steps after which a small gap counts as evidence."""
     if is_pretrained:
         return FEWEST_STEPS
     return max(FEWEST_STEPS, math.ceil(FEWEST_TOKENS_PER_PARAM * params / tokens_per_step))
 
 
 def why_too_short(needed_steps: int) -> str:
-    """Returns the rule that asks for so many steps, as a clause."""
+    """Return the rule that asks for so many steps, as a clause."""
     if needed_steps == FEWEST_STEPS:
         return f"a verdict takes {FEWEST_STEPS} steps"
     return (

@@ -57,7 +57,7 @@ def draw_plots(comparison: Comparison) -> dict[str, str]:
 
 
 def _names(comparison: Comparison) -> dict[str, str]:
-    """By label. A long one loses its middle, unless that is what tells it from another."""
+    """Return each label's name in a plot. A long one loses its middle, unless only that tells it apart."""
     half = _LONGEST_NAME // 2
     short = {
         label: label if len(label) <= _LONGEST_NAME else f"{label[:half]}…{label[1 - half :]}"
@@ -68,7 +68,7 @@ def _names(comparison: Comparison) -> dict[str, str]:
 
 
 def _by_interest(comparison: Comparison, rest: Iterable[Result]) -> list[Result]:
-    """For plots that cannot name all: the baseline, the recommended and the diverged go first."""
+    """Order results for plots that cannot name all: the baseline, the recommended and the diverged first."""
     chosen = comparison.recommendation
     diverged = [result for result in comparison.results if result.variant.diverged][:2]
     first = [comparison.baseline, chosen.fastest, chosen.smallest, *comparison.by_time[:1], *diverged]
@@ -197,7 +197,7 @@ def _curves(comparison: Comparison) -> Figure | None:
 
 
 def _draw_curves(axes: Axes, shown: list[Result], curve_of: Callable[[History], Curve]) -> list[Line2D]:
-    """The mean of each variant's finished seeds, which it returns, and its other seeds one by one."""
+    """Draw the mean of each variant's finished seeds, and its other seeds one by one. Return the means."""
     lines: list[Line2D] = []
     values: list[float] = []
     for index, result in enumerate(shown):

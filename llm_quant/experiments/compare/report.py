@@ -35,7 +35,7 @@ def to_html(comparison: Comparison) -> str:
 
 
 def _card(result: Result) -> dict[str, Any]:
-    """Each seed's training loss less the baseline's. They saw the same batches, so most noise cancels."""
+    """Build a variant's card, with each seed's training loss less the baseline's on the same batches."""
     theirs = {run.seed: run.history.loss for run in result.baseline.runs}
     curves: list[Curve] = []
     if result.variant is not result.baseline and result.is_comparable:

@@ -11,9 +11,9 @@ from llm_quant.experiments.compare.intervals import Gap, paired_gap, seeds_to_ad
 from llm_quant.experiments.compare.precision import has_outdated_optimizer, percent
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKNOWN, VALIDATION, WHOLE, Run
 from llm_quant.experiments.compare.scales import scale_of
-from llm_quant.experiments.compare.variants import Variant
+from llm_quant.experiments.compare.variants import FINGERPRINTS, Variant
 from llm_quant.runs.identity import HISTORY
-from llm_quant.runs.stages import OPTIMIZER_REVISION, PACKING_REVISION
+from llm_quant.runs.revisions import OPTIMIZER_REVISION, PACKING_REVISION
 
 BASELINE, SAME, TOO_FEW = "baseline", "no measurable difference", "too few seeds to tell"
 IMPORTED = "not comparable: imported log"
@@ -35,7 +35,7 @@ _NOT_COMPARABLE = {
 
 @dataclass(frozen=True)
 class Result:
-    """None is a figure that was not measured. Costs are medians over the seeds that ran on `hardware`."""
+    """One variant's figures, or None where not measured. Costs are medians over the seeds on `hardware`."""
 
     variant: Variant
     baseline: Variant  # that it is judged against
@@ -63,7 +63,7 @@ class Result:
 
     @property
     def name_with_share(self) -> str:
-        """Returns the label, which is often a recipe's name, and says if that covers part of the decoder."""
+        """The label, which is often a recipe's name, with its share if that is part of the decoder."""
         share = self.variant.example.recipe_share or 1
         return f"{self.label} (on {percent(share)} of the decoder)" if share < 1 else self.label
 
@@ -78,7 +78,7 @@ class Result:
         return bool(self.native) and not self.host_bound and not self.variant.dropped
 
     def cost(self, name: str) -> float | None:
-        """`name` is a rate, step_time_s or a kind of bytes, as in `COSTS`."""
+        """Return the median of one of the `COSTS` over the seeds."""
         return statistics.median(self.costs[name]) if self.costs[name] else None
 
     @property
@@ -95,7 +95,7 @@ class Result:
 
 
 def memory_measure(results: Iterable[Result]) -> str:
-    """The model's memory, unless a run is from before that was measured."""
+    """Return the key to rank memory by: the model's, or the peak if some run is too old to have that."""
     return MODEL_MEMORY if all(each.costs[MODEL_MEMORY] for each in results if each.costs[MEMORY]) else MEMORY
 
 
@@ -147,7 +147,7 @@ def judge(
 
 
 def _timed_runs(variant: Variant, preferred: str | None = None) -> list[Run]:
-    """The runs on one kind of hardware: a median over several kinds would describe none."""
+    """Return the runs on one kind of hardware, since a median over several kinds would describe none."""
     runs = [run for run in variant.runs if run.state == "finished"]
     runs = runs or [run for run in variant.runs if run.costs] or [variant.example]
     kinds = Counter(run.hardware for run in runs)
@@ -161,7 +161,7 @@ def _unlike(variant: Variant, baseline: Variant) -> tuple[str, ...]:
         return ("data",)  # for all that a log shows
     if not ours or not theirs:
         return ()
-    if any(ours.get(key) != theirs.get(key) for key in ("DATA", "TOKENIZER")):
+    if any(ours.get(key) != theirs.get(key) for key in FINGERPRINTS):
         return ("data",)
     differs = {
         "start": ours["INIT_FROM"] != theirs["INIT_FROM"],

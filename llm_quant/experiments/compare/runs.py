@@ -24,10 +24,11 @@ from llm_quant.experiments.compare.precision import (
 )
 from llm_quant.experiments.sweep.manifest import SUPERSEDED, read_manifest
 from llm_quant.experiments.sweep.status import known_tasks, with_queue
-from llm_quant.runs.folder import Metadata, RunFolder, number, section
+from llm_quant.runs.folder import RunFolder, number, section
 from llm_quant.runs.identity import CODE_PREFIX, STARTING_WEIGHTS, variant_settings
 from llm_quant.runs.log import SWEEP_FILE
-from llm_quant.runs.stages import all_parts, stage_names
+from llm_quant.runs.metadata import Device, Metadata
+from llm_quant.runs.phases import all_parts, phase_names
 from llm_quant.runs.state import State, read_state
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata, upgraded_summary
 
@@ -46,7 +47,7 @@ _TIME = re.compile(r"-\d{8}-\d{6}(?:-\d+)?$")
 
 @dataclass(frozen=True)
 class Origin:
-    """Of a run that was imported from another tool's log. See experiments/logs."""
+    """The tool whose log a run was imported from. See experiments/logs."""
 
     tool: str
     definitions: dict[str, str]  # by metric, where that tool's is not ours
@@ -55,7 +56,7 @@ class Origin:
 
 @dataclass
 class Run:
-    """`state` is one of `llm_quant.runs.state`, in the word that `_state_word` gives it."""
+    """What a comparison knows of one run. `state` is one of `runs.state`, as `_state_word` names it."""
 
     path: Path
     state: str
@@ -65,7 +66,7 @@ class Run:
     precision: str = UNKNOWN
     roundings: Roundings = UNKNOWN_ROUNDINGS
     recipe_share: float | None = None  # of the decoder's parameters; None without a recipe there
-    stage_names: list[str] = field(default_factory=list)  # of the stretches of one precision
+    phase_names: list[str] = field(default_factory=list)
     native: bool | None = None
     native_recipe: bool = False  # whatever the dtype around its matmuls is
     host_bound: bool = False
@@ -88,7 +89,7 @@ class Run:
 
     @functools.cached_property
     def location(self) -> Path:
-        """Absolute, with links as they are: a link's name is the one that the user chose."""
+        """The absolute path, with links unresolved, since a link's name is the one that the user chose."""
         return Path(os.path.normpath(self.path.absolute()))
 
     @property
@@ -109,17 +110,17 @@ class Run:
 
     @property
     def at_step(self) -> str:
-        """For a sentence about a run that ended early, and else empty."""
+        """The words ` at step N` for a run that ended early, and else an empty text."""
         return f" at step {self.steps:,.0f}" if self.steps and self.state not in WHOLE else ""
 
 
 def visible(text: object) -> str:
-    """On one line, and without the control characters and stray bytes that a file name may hold."""
+    """Escape the line breaks, control characters and stray bytes that a file name may hold."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
-    """A folder that is reached twice, by a link or by two arguments, counts once."""
+    """Find the runs under these paths. One that is reached twice, as by a link, counts once."""
     runs: dict[Path, Run] = {}
     for path in map(Path, paths):
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where permission is lacking)
@@ -168,7 +169,7 @@ def _search(path: Path, seen: set[Path]) -> list[Run]:
 
 
 def _read_sweep(path: Path) -> list[Run]:
-    """Its runs, as `status` sees them. A run has no folder until it starts."""
+    """Return a sweep's runs as `status` sees them, with those that have no folder yet."""
     try:
         manifest = read_manifest(path)
     except InputError:
@@ -212,7 +213,7 @@ def _read_run(path: Path, state: State) -> Run:
 
 
 def _read_origin(run: Run, metadata: Metadata) -> None:
-    """A log tells neither its seed nor its settings, so each is a variant of its own."""
+    """Read an imported log's origin. It has no seed or settings, so each is a variant of its own."""
     imported = metadata["imported"]
     definitions = {visible(metric): visible(text) for metric, text in imported["definitions"].items()}
     per_device = imported["scope"].get("tokens_per_sec") == "per device"
@@ -220,11 +221,11 @@ def _read_origin(run: Run, metadata: Metadata) -> None:
 
 
 def _read_metadata(run: Run, metadata: Metadata) -> None:
-    identity, data = metadata["identity"], section(metadata, "data")
+    identity, data = metadata["identity"], metadata["data"]
     run.seed, run.settings = identity["SEED"], {**variant_settings(metadata), VALIDATION: None}
     run.has_own_val_loss = has_own_val_loss(metadata)
     run.is_start_known = STARTING_WEIGHTS in identity or not identity.get("INIT_FROM")
-    windows, length = (number(section(metadata, "validation").get(key)) for key in ("windows", "length"))
+    windows, length = (number(metadata["validation"].get(key)) for key in ("windows", "length"))
     if windows is not None and length is not None:
         run.validated_tokens = windows * (length - 1)
         run.settings[VALIDATION] = f"{windows:,} windows of {length:,} tokens"
@@ -243,12 +244,12 @@ def _read_metadata(run: Run, metadata: Metadata) -> None:
         if parts := all_parts(metadata):
             run.precision = visible(describe(metadata, run.settings))
             run.roundings, run.recipe_share = roundings_of(metadata, run.settings), recipe_share(metadata)
-            run.stage_names = stage_names(metadata)
+            run.phase_names = phase_names(metadata)
             run.native = all(part["native"] is True for part in parts)
             run.native_recipe = {part["native"] for part in parts if part["recipe"]} == {True}
 
 
-def _hardware(devices: list[dict[str, Any]]) -> str:
+def _hardware(devices: list[Device]) -> str:
     kinds = Counter(
         f"{each['name']} ({counted(each['threads'], 'thread')})" if "threads" in each else f"{each['name']}"
         for each in devices

@@ -1,28 +1,16 @@
 """Runs of several sizes or lengths: each variant is judged against the baseline of its own."""
 
-from llm_quant.experiments.compare.variants import Variant, changed, grouped
-
-_OF_PRECISION = (
-    "quantization",
-    "SAVED_ACTIVATIONS",
-    "WEIGHT_UPDATE",
-    "TF32",
-    "optimizer.type",
-    "optimizer.eight_bit",
-    "optimizer.four_bit",
-    "layout.communication",
-    "DATA",  # and these would make it another experiment
-    "TOKENIZER",
-)
+from llm_quant.config.effects import effect_of
+from llm_quant.experiments.compare.variants import FINGERPRINTS, Variant, changed, grouped
 
 
 def scale_of(variant: Variant) -> tuple[float, float]:
-    """Parameters and tokens, or 0 for what is unknown."""
+    """Return the numbers of parameters and of tokens, with 0 for what is unknown."""
     return variant.example.params or 0, variant.example.tokens or 0
 
 
 def baselines_by_scale(variants: list[Variant], chosen: Variant) -> dict[tuple[float, float], Variant]:
-    """At each scale, the variant with `chosen`'s precision. Empty unless that pairs two at another scale."""
+    """Return each scale's variant with `chosen`'s precision, if that pairs two at another scale."""
     groups = grouped((each for each in variants if all(scale_of(each))), scale_of)
     baselines = {
         scale: min(alike, key=lambda each: (len(changed(each.settings, chosen.settings)), each.label))
@@ -34,6 +22,7 @@ def baselines_by_scale(variants: list[Variant], chosen: Variant) -> dict[tuple[f
 
 
 def _has_precision_of(variant: Variant, other: Variant) -> bool:
+    """Return whether both round alike, and on the same tokens, or they would be two experiments."""
     keys = changed(variant.settings, other.settings)
-    differs = any(key.startswith(_OF_PRECISION) or key.endswith("_dtype") for key in keys)
+    differs = any(effect_of(key).changes == "precision" or key in FINGERPRINTS for key in keys)
     return bool(variant.settings and other.settings) and not differs

@@ -29,7 +29,7 @@ _KERNELS = {True: "native", False: "emulated", None: UNKNOWN}
 
 
 def figures(result: Result, comparison: Comparison) -> dict[str, Any]:
-    """One row for programs: numbers in full, and None for what was not measured."""
+    """Return one row for programs: numbers in full, and None for what was not measured."""
     variant, gap, origin = result.variant, result.gap, result.variant.origin
     unlike = (*result.unlike, "hardware") if result.is_elsewhere else result.unlike
     scope = "per device" if origin and origin.per_device else "whole job"
@@ -73,7 +73,7 @@ def _with_interval(name: str, values: Any) -> dict[str, float | None]:
 
 
 def cells(comparison: Comparison) -> list[dict[str, str]]:
-    """The rows for people, by column heading."""
+    """Return the rows for people, by column heading."""
     rows = [_cells(result, comparison) for result in comparison.results]
     hidden = [] if any(result.variant.origin for result in comparison.results) else list(_BESIDE_LOGS)
     if not comparison.has_traffic:
@@ -132,7 +132,7 @@ def _cells(result: Result, comparison: Comparison) -> dict[str, str]:
 
 
 def tone(verdict: str) -> str:
-    """good, poor, bad or nothing: the colour to show it in."""
+    """Return the colour class of a verdict: good, poor, bad or an empty text."""
     return next((tone for start, tone in _TONES.items() if verdict.startswith(start)), "")
 
 
@@ -153,7 +153,7 @@ def size(count: float) -> str:
 
 
 def legend(comparison: Comparison) -> list[str]:
-    """How to read the table."""
+    """Return the lines that say how to read the table."""
     results = comparison.results
     against = "the baseline of the same size and length" if comparison.has_scales else results[0].label
     lines = [

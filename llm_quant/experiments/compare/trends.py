@@ -41,7 +41,7 @@ class Trend:
         return max(place_of(each, self.axis) for each in self.results)
 
     def at(self, place: float) -> Gap:
-        """With the other axis, if there is one, at its largest."""
+        """Return the fitted gap at a place on this axis, with the other axis, if any, at its largest."""
         doublings = math.log2(place / self.largest)
         gaps = [gap + slope * doublings for gap, slope in self.lines]
         return mean_interval(gaps, self.confidence, self.seed_budget)
@@ -53,7 +53,7 @@ def place_of(result: Result, axis: str) -> float:
 
 
 def find_trends(results: list[Result], confidence: float) -> list[Trend]:
-    """A series is the variants that differ from their own baselines in the same way.
+    """Fit the gap over scale for each series: the variants that differ from their baselines in one way.
 
     One that diverged at some scale has no trend: a line through its other points would flatter it.
     """

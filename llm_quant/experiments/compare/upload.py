@@ -37,7 +37,7 @@ def upload(comparison: Comparison) -> None:
 
 
 def _sweep_group(comparison: Comparison) -> str | None:
-    """The table is filed beside the runs, if they are those of one sweep."""
+    """Return the W&B group of the runs if they are one sweep's, so that the table is filed beside them."""
     folders = {run.location.parent for result in comparison.results for run in result.variant.runs}
     with contextlib.suppress(InputError):  # a damaged sweep.json is among the warnings
         if len(folders) == 1 and (manifest := read_manifest(folders.pop())):

@@ -9,14 +9,14 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from llm_quant.config.effects import defaults
 from llm_quant.experiments.compare.precision import has_outdated_optimizer
 from llm_quant.experiments.compare.runs import Origin, Run, visible
-from llm_quant.runs.defaults import DEFAULTS
 from llm_quant.runs.identity import BRANCH, CODE_PREFIX, EARLIER_HOOKS, HISTORY, assume_code
-from llm_quant.runs.stages import OPTIMIZER_REVISION, REVISIONS
+from llm_quant.runs.revisions import OPTIMIZER_REVISION, REVISIONS
 
 T = TypeVar("T")
-_OPAQUE = ("DATA", "TOKENIZER")  # fingerprints
+FINGERPRINTS = ("DATA", "TOKENIZER")
 _SAID_TWICE = ("layout.data", "layout.world_size", "schedule.switches")  # by the summary and the schedule
 
 
@@ -88,7 +88,7 @@ def _place(run: Run) -> Hashable:
 
 
 def _adopt(unreadable: list[Run], groups: list[list[Run]]) -> list[list[Run]]:
-    """A run without settings joins the variant that its folder is named after. Returns the rest, grouped."""
+    """Add each run without settings to the variant that its folder names, and return the rest, grouped."""
     homes = defaultdict(list)
     for group in groups:
         for place in set(map(_place, group)):
@@ -114,7 +114,7 @@ def _variant(group: list[Run]) -> Variant:
 
 
 def _shared_name(names: list[str]) -> str:
-    """`try1` and `try2` are `try`."""
+    """Return one name for several: `try1` and `try2` give `try`."""
     stems = {re.sub(r"[-_ .]?\d+$", "", name) for name in names}
     if len(names) > 1 and len(stems) == 1 and all(stems):
         return stems.pop()
@@ -154,7 +154,7 @@ def _by_settings(clash: list[Variant]) -> list[str]:
 
 
 def differences(variant: Variant, other: Variant) -> list[str]:
-    """The variant's settings that the other does not share, as KEY=VALUE."""
+    """Return the variant's settings that the other does not share, as KEY=VALUE."""
     return _describe(variant.settings, changed(variant.settings, other.settings))
 
 
@@ -163,7 +163,7 @@ def changed(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 
 def _describe(settings: dict[str, Any], keys: Iterable[str]) -> list[str]:
-    shown = {key: (DEFAULTS | settings).get(key) for key in keys if settings and key not in _SAID_TWICE}
+    shown = {key: (defaults() | settings).get(key) for key in keys if settings and key not in _SAID_TWICE}
     shown = {key: each for key, each in shown.items() if key not in REVISIONS or _predates(settings, key)}
     dtypes = {key: str(value) for key, value in settings.items() if key.endswith("_dtype")}
     if shown.keys() >= dtypes.keys() and len(set(dtypes.values())) == 1:
@@ -175,17 +175,18 @@ def _predates(settings: dict[str, Any], revision: str) -> bool:
     return has_outdated_optimizer(settings) if revision == OPTIMIZER_REVISION else revision in settings
 
 
-def describe_history(stages: Any) -> str:
-    """Such as `schedule changed after step 20`."""
+def describe_history(segments: Any) -> str:
+    """Describe a run's earlier segments, as in `schedule changed after step 20`."""
     changes = (
-        f"{' and '.join(key for key in stage if key != 'last_step')} changed after step {stage['last_step']}"
-        for stage in stages or ()
+        f"{' and '.join(key for key in each if key != 'last_step')} changed after step {each['last_step']}"
+        for each in segments or ()
     )
     return ", ".join(changes) or "unchanged throughout"
 
 
 def _describe_branch(branch: dict[str, Any]) -> str:
-    before = ", ".join(_setting(key, value) for key, value in branch["before"].items())
+    then = {key: defaults().get(key) if value is None else value for key, value in branch["before"].items()}
+    before = ", ".join(_setting(key, value) for key, value in then.items())
     return f"branched after step {branch['step']}" + (f" (until then: {before})" if before else "")
 
 
@@ -207,4 +208,4 @@ def _setting(key: str, value: Any) -> str:
     if key.startswith(CODE_PREFIX):
         setting = key.removeprefix(CODE_PREFIX)
         return f"{setting} with code {str(value)[:8]}" if value else f"{setting} with no code on record"
-    return f"{key}={str(value)[:8] if key in _OPAQUE else value}"
+    return f"{key}={str(value)[:8] if key in FINGERPRINTS else value}"

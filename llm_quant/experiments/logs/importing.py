@@ -92,7 +92,8 @@ def _definition(tool: str, metric: str) -> str | None:
 
 
 def _check_free(folder: RunFolder, source: str | None) -> None:
-    earlier = (folder.read_metadata() or {}).get("imported")
+    metadata = folder.read_metadata()
+    earlier = metadata.get("imported") if metadata else None
     if source and isinstance(earlier, dict) and earlier.get("log") == source:
         return
     if any(path.name != ".lock" for path in folder.path.glob("*")):

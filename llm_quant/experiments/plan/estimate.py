@@ -19,8 +19,8 @@ from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.experiments.plan.traffic import stage_traffic
 from llm_quant.run_setup.build.data import build_loaders, open_data
+from llm_quant.run_setup.check.memory_saving import describe_memory_saving
 from llm_quant.run_setup.check.run import Setup, check_run
-from llm_quant.run_setup.check.savers import savers_in
 from llm_quant.runs.schedule import Schedule
 
 _SHOWN = 4
@@ -171,7 +171,7 @@ class Planner:
 
     def _describe(self, settings: Settings) -> dict[str, Any]:
         return {
-            "settings": ", ".join([str(settings), *savers_in(self.setup.config)]),
+            "settings": ", ".join([str(settings), *describe_memory_saving(self.setup.config)]),
             "world_size": settings.layout.world_size,
             "global_batch": settings.layout.global_batch,
             "peak_memory_bytes": self.memory(settings).peak,

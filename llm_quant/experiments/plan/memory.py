@@ -9,7 +9,7 @@ from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
 from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of, matrices_among
 from llm_quant.precision.optim.sums import FEW_PASSES, FEW_RANKS
-from llm_quant.run_setup.check.savers import goes_backward_twice
+from llm_quant.run_setup.check.memory_saving import goes_backward_twice
 
 MIB = 2**20
 # Measured on a CPU, where the peak is the resident set: see docs/planning.md.

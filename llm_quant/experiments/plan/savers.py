@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from llm_quant.config import RunConfig
 from llm_quant.experiments.plan.settings import Settings
 from llm_quant.precision.activations.packing import BUILT_IN
+from llm_quant.run_setup.check.memory_saving import why_not_in_backward, why_not_packed
 from llm_quant.run_setup.check.run import Setup
-from llm_quant.run_setup.check.savers import why_not_in_backward, why_not_packed
 
 
 class Saver(NamedTuple):
@@ -81,7 +81,7 @@ def overrides(config: RunConfig, savers: tuple[Saver, ...]) -> list[str]:
     flags = [f"{each.key}={each.value_for(config)}" for each in savers]
     if any(flag.startswith("optimizer.type=Adam") for flag in flags):
         arguments = config.optimizer.arguments
-        given = "weight_decay" in (config.values.get("optimizer") or {}) or config.values.get("WEIGHT_DECAY")
+        given = config.given & {"optimizer.weight_decay", "WEIGHT_DECAY"}
         if not given and arguments["weight_decay"] != 0.01:
             flags.append(f"optimizer.weight_decay={arguments['weight_decay']}")
         if not arguments["decoupled"]:

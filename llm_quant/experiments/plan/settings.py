@@ -58,7 +58,7 @@ class Settings:
         }
         if layout.data > 1 or parallel.ranks_per_replica > 1:
             # ColossalAI 0.1's form names no stage, and gets one that depends on the layout.
-            is_implied = "stage" not in (config.values.get("zero") or {}) and config.parallel.zero > 0
+            is_implied = "zero.stage" not in config.given and config.parallel.zero > 0
             is_moved = is_implied and self.division != Settings.of(setup).division
             changes["zero.stage"] = (None if is_moved else config.parallel.zero, parallel.zero)
         if layout != setup.layout:
@@ -68,12 +68,12 @@ class Settings:
             if config.total_batch or batch != (config.batch_size, config.accumulation):
                 # Both, since the file may derive one from the other.
                 changes["BATCH_SIZE"], changes["gradient_accumulation"] = ((None, each) for each in batch)
-            schedule = config.values.get("schedule") or {}
-            implied = config.values.get("NUM_MICRO_BATCHES") or schedule.get("num_microbatches")
+            is_given = config.given & {"NUM_MICRO_BATCHES", "schedule.num_microbatches"}
+            implied = config.parallel.micro_batches if is_given else None
             count = parallel.micro_batches if parallel.pipeline > 1 else 1
             if count != (implied or parallel.pipeline) or (implied and "BATCH_SIZE" in changes):
                 changes["NUM_MICRO_BATCHES"] = (None, count)
-                if schedule.get("num_microbatches"):
+                if "schedule.num_microbatches" in config.given:
                     changes["schedule.num_microbatches"] = (None, count)
         changes["model.checkpoint"] = (setup.spec.checkpoint, self.checkpoint)
         changes["COMPILE"] = (config.compiles_on(self.device_type), self.compile)
@@ -109,7 +109,7 @@ def variations(
                 parallel=replace(parallel, micro_batches=inside),
                 batch_size=own // passes * inside,
                 accumulation=passes // inside,
-                values={**config.values, "zero": {"stage": zero}},
+                given=config.given | {"zero.stage"},
             )
             try:
                 with notices.held_back():

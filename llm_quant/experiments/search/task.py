@@ -24,7 +24,7 @@ from llm_quant.experiments.written import config_text
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.run_setup.check.run import Setup, check_run
 from llm_quant.runs.folder import RunFolder
-from llm_quant.runs.stages import corrected_since
+from llm_quant.runs.revisions import corrected_since
 from llm_quant.runs.state import read_state
 
 logger = logging.getLogger(__name__)

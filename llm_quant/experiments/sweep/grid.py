@@ -71,7 +71,7 @@ def read_grid(
     ranks: int | None = None,
     stored: Collection[str] = (),
 ) -> list[Candidate]:
-    """Seed by seed, so that every variant has a result early, and a drift in speed falls on all alike.
+    """List the runs seed by seed, so that every variant has a result early and speed drifts for all alike.
 
     A variant that is among the `stored` runs keeps its name.
     """
@@ -171,7 +171,7 @@ def _read_axis(key: str, axis: Any, defined: Settings) -> list[_Choice]:
 
 
 def _short(key: str) -> str:
-    """As little of a key as still says what is set. What follows `quantization` is one pattern."""
+    """Shorten a key to what still says what is set. What follows `quantization` is one pattern."""
     name, _, rest = key.partition(".")
     if name == "quantization" and rest:
         return rest.replace("*", "all")
@@ -205,7 +205,7 @@ def _read_exclude(
 def _expand(
     grid: _Grid, given: Settings, seeds: Sequence[int], kept: set[str]
 ) -> list[tuple[int, Candidate]]:
-    """Each point, with the place of its seed among the seeds."""
+    """Return each point of a grid, with the index of its seed among the seeds."""
     bases, settings, axes = grid.bases, grid.settings, grid.axes
     if seeds:
         axes = {**axes, "SEED": _read_axis("SEED", seeds, {})}
@@ -245,7 +245,7 @@ def _name(grid: _Grid, base: Path, labels: list[str]) -> str:
 
 
 def _refuse_overlap(axes: dict[str, list[_Choice]], settings: Settings, given: Settings) -> None:
-    """Of two that set one key, one would be lost. Only `settings` is a default that others may replace."""
+    """Refuse a key that is set twice, as one value would be lost. Only `settings` may be overridden."""
     owners = dict.fromkeys(given, "the command line")
     for name, axis in axes.items():
         if name in settings and all(name in choice.settings for choice in axis):
@@ -267,7 +267,7 @@ def _candidate(name: str, config: Path, settings: Settings, seed: Any) -> Candid
 
 
 def as_override(key: str, value: Any) -> str:
-    """The argument of `--set` that gives exactly this value."""
+    """Return the argument of `--set` that gives exactly this value."""
     value = _plain(key, value)
     for text in (f"{key}={value}", f"{key}={value!r}"):
         if text.isprintable() and Override.parse(text).value == value:

@@ -67,7 +67,7 @@ class Manifest:
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    """None if no sweep was planned in this folder."""
+    """Read sweep.json, or return None if no sweep was planned in this folder."""
     file = path / SWEEP_FILE
     if not file.exists():
         return None
@@ -89,7 +89,7 @@ def read_manifest(path: Path) -> Manifest | None:
 
 
 def _check(manifest: Manifest) -> None:
-    """The file may have been edited, and each name in it becomes a folder's."""
+    """Raise ValueError for a manifest that was edited badly. Each name in it becomes a folder's."""
     points, arrays = manifest.points.values(), manifest.arrays
     names = [*manifest.points, *(name for array in arrays for name in array.points)]
     texts = [manifest.group, *names, *(array.job_name for array in arrays)]

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
 from llm_quant.config import load_config
+from llm_quant.config.effects import condition_settings, identity_settings
 from llm_quant.data import RULES, Blend, Corpus
 from llm_quant.errors import InputError
 from llm_quant.experiments.slurm.site import Resources, Site, resources_for
@@ -18,13 +18,14 @@ from llm_quant.experiments.sweep.manifest import OWN_NAMES, Manifest, Point, rea
 from llm_quant.experiments.sweep.snapshot import Snapshots
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.check.branch_from import open_branch_from
-from llm_quant.run_setup.check.identity import code_digests, hooks_digest, identity_of
+from llm_quant.run_setup.check.identity import code_digests, condition_values, hooks_digest, identity_of
 from llm_quant.run_setup.check.run import Setup, check_run
-from llm_quant.runs.folder import Metadata, RunFolder
-from llm_quant.runs.identity import CODE, Identity, edited_code, has_other_start, signature
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.identity import CODE, edited_code, has_other_start, signature
+from llm_quant.runs.metadata import Identity, Metadata
 from llm_quant.runs.resume import read_earlier
+from llm_quant.runs.revisions import corrected_since
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import corrected_since
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata
 from logging_hooks.redaction import holds_secret, redact
 
@@ -44,7 +45,7 @@ class Plan:
 
 
 def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> Plan:
-    """Writes nothing but the token cache, and that only once every config has passed."""
+    """Check the candidates and plan their runs. It writes only the token cache, once all have passed."""
     plan = Plan([], Snapshots(), {}, {})
     manifest = read_manifest(out)
     checked, rules = [], _stored_data_rules(manifest)
@@ -65,7 +66,10 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
         config = setup.config
         with _blaming(candidate):
             tokenizer = setup.tokenizer.fingerprint, *setup.tokenizer.start_ids
-            key = (config.data, config.val_data, config.data_rules, tokenizer, config.split)
+            key = (
+                tokenizer,
+                *(getattr(config, each.field) for each in identity_settings() if each.name == "DATA"),
+            )
             if key not in corpora:
                 corpora[key] = open_data(setup, rules)
             identity["DATA"] = corpora[key].fingerprint
@@ -123,7 +127,7 @@ def _check(candidate: Candidate, site: Site | None, plan: Plan, folder: Path) ->
 
 
 def _stored_data_rules(manifest: Manifest | None) -> int:
-    """Those of the points that have started, so that all points of a sweep see the same tokens."""
+    """Return the DATA_RULES of the points that have started, so that all points see the same tokens."""
     for folder in (RunFolder(manifest.path / name) for name in manifest.points) if manifest else ():
         with contextlib.suppress(InputError, KeyError, TypeError):  # reported when that point is checked
             if metadata := folder.read_metadata():
@@ -132,7 +136,7 @@ def _stored_data_rules(manifest: Manifest | None) -> int:
 
 
 def _check_folder(path: Path, identity: Identity) -> Metadata | None:
-    """The metadata of the point's folder, if it holds steps."""
+    """Refuse a folder that holds another run, and return its metadata if it holds steps."""
     try:
         earlier = read_earlier(RunFolder(path), identity)
     except InputError as error:
@@ -148,12 +152,12 @@ def _check_folder(path: Path, identity: Identity) -> Metadata | None:
 def _compare_with_steps_done(
     name: str, setup: Setup, earlier: Metadata, manifest: Manifest | None, plan: Plan
 ) -> None:
-    """Notes in the plan how the point's steps were done otherwise, beyond what its signature shows."""
+    """Note in the plan how the point's steps were done otherwise, beyond what its signature shows."""
     if has_own_val_loss(earlier):
         plan.unvalidated.add(name)
     if parts := corrected_since(earlier, setup.config.optimizer.name, setup.config.optimizer.revision):
         plan.unlike[name] = f"an earlier version of {parts} (see CHANGELOG.md)"
-    hooks, code = earlier.get("hooks_digest"), {CODE: code_digests(setup)}
+    hooks, code = earlier["hooks_digest"], {CODE: code_digests(setup)}
     has_code = code[CODE] or hooks_digest(setup.config)
     if earlier["run_folder_format"] < 3 and has_code and (before := _setup_of_snapshot(name, manifest)):
         hooks = hooks_digest(before.config)
@@ -167,7 +171,7 @@ def _compare_with_steps_done(
 
 
 def _setup_of_snapshot(name: str, manifest: Manifest | None) -> Setup | None:
-    """A run that was stored without digests has only its snapshot to show its code, if that still loads."""
+    """Load a point's snapshot, if it still loads. Only that shows the code of a run without digests."""
     if manifest is None or name not in manifest.points:
         return None
     point = manifest.points[name]
@@ -178,7 +182,7 @@ def _setup_of_snapshot(name: str, manifest: Manifest | None) -> Setup | None:
 
 
 def _is_outdated(before: Schedule, schedule: Schedule) -> bool:
-    """Whether going on from a point's steps would not give the run that a new seed gets."""
+    """Return whether going on from a point's steps would not give the run that a new seed gets."""
     if schedule.steps > before.steps:
         return not before.agrees_with(schedule, range(1, before.steps + 1))
     if changed := schedule.changes_from(before):
@@ -190,6 +194,7 @@ def _is_outdated(before: Schedule, schedule: Schedule) -> bool:
 
 
 def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
+    """Hash all that makes a point's run. Stored sweeps hold such hashes, so no name here may change."""
     config, spec = setup.config, setup.spec
     is_exact = all(dtype.itemsize == 4 for dtype in spec.dtypes)
     run = {
@@ -198,11 +203,11 @@ def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
         "schedule": schedule.to_json(),
         "layout": setup.layout.to_json(),
         "speed": [bool(config.compile), spec.checkpoint, spec.activation_offload],
-        "STEP_IN_BACKWARD": config.step_in_backward,
-        "tf32": config.tf32,
-        "deterministic": config.deterministic,
-        "fp16": config.loss_scale,
     }
+    values = condition_values(config)
+    for each in condition_settings():
+        if values[each.key] != each.effect.before:
+            run[each.stored_key] = values[each.key]
     if config.hooks:  # they may change the training
         run.update(redact({"hooks": [[hook, getattr(hook, "__dict__", None)] for hook in config.hooks]}))
     return signature(run)
@@ -210,7 +215,7 @@ def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
 
 def _overrides(candidate: Candidate, setup: Setup, snapshots: Snapshots) -> list[str]:
     config, overrides = setup.config, list(candidate.overrides)
-    if config.data is not None and "DATA" not in config.values:  # from $DATA, which a job may not have
+    if config.data is not None and "DATA" not in config.given:  # from $DATA, which a job may not have
         overrides.append(as_override("DATA", config.data))
     if not holds_secret(overrides, config.values):
         return overrides
@@ -220,7 +225,7 @@ def _overrides(candidate: Candidate, setup: Setup, snapshots: Snapshots) -> list
 
 
 def _pass_on_notices(checked: list[tuple[Candidate, Setup]], site: Site | None) -> None:
-    """Each once, since the points' own logs are seldom read."""
+    """Show each of the points' notices once, since their own logs are seldom read."""
     names = defaultdict(list)
     for candidate, setup in checked:
         for notice in setup.notices:

@@ -21,7 +21,7 @@ _TO_REDO = {
 
 
 def adopt(plan: Plan, manifest: Manifest, only_looking: bool = False) -> list[Point]:
-    """Writes the snapshots and the manifest. The caller holds the folder's lock.
+    """Write the snapshots and the manifest, and return the points to run. The caller holds the lock.
 
     It moves outdated points' folders aside, unless the caller is `only_looking`, and will start none.
     """

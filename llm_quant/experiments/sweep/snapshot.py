@@ -36,7 +36,7 @@ class Snapshots:
         return name
 
     def take(self, config: Path, overrides: Sequence[str]) -> Snapshot:
-        """The config and the files it builds on. They are named after their content, so none is replaced."""
+        """Snapshot a config and the files it builds on. They are named by content, so none is replaced."""
         source = run_source(config, [Override.parse(text) for text in overrides])
         paths = tuple(source.files)
         if paths not in self._taken:
@@ -64,7 +64,7 @@ class Snapshots:
         return f"{clean}\n{ORIGIN_MARK}{json.dumps(str(path))}\n"
 
     def _fetch(self, secret: str | bytes | int) -> str:
-        """Code that gets the secret from the environment, which holds only text."""
+        """Return code that gets the secret from the environment, which holds only text."""
         text = secret.hex() if isinstance(secret, bytes) else str(secret)
         lookup = f'__import__("os").environ["{self.variable(text)}"]'
         if isinstance(secret, bytes):

@@ -8,7 +8,7 @@ from typing import Any
 from llm_quant.errors import InputError, RunError
 from llm_quant.experiments.slurm.client import Task, read_queue
 from llm_quant.experiments.sweep.manifest import Manifest, read_manifest
-from llm_quant.runs.folder import RunFolder, number, section
+from llm_quant.runs.folder import RunFolder, number
 from llm_quant.runs.log import NO_MESSAGE
 from llm_quant.runs.state import State, read_state
 
@@ -35,7 +35,7 @@ class Status:
 
 
 def read_status(path: Path) -> list[Status]:
-    """Of a sweep, of one run, or of a folder of runs."""
+    """Return the status of a sweep's points, of one run, or of a folder of runs."""
     if manifest := read_manifest(path):
         return sweep_status(manifest, known_tasks(manifest))
     found = []
@@ -51,7 +51,7 @@ def read_status(path: Path) -> list[Status]:
 
 
 def queued_tasks(manifest: Manifest) -> Tasks:
-    """Each point's live or latest task."""
+    """Return each point's live or latest task."""
     points = {array.job_name: array.points for array in manifest.arrays}
     queue = read_queue(list(points)) if points else []
     if queue is None:
@@ -65,7 +65,7 @@ def queued_tasks(manifest: Manifest) -> Tasks:
 
 
 def known_tasks(manifest: Manifest) -> Tasks:
-    """For commands that only look, and can do without the queue."""
+    """Return `queued_tasks`, or warn and do without them. It serves commands that only read."""
     try:
         return queued_tasks(manifest)
     except RunError as error:
@@ -74,7 +74,7 @@ def known_tasks(manifest: Manifest) -> Tasks:
 
 
 def with_queue(state: State, name: str, tasks: Tasks) -> State:
-    """The files cannot show a task that waits, or one that SLURM ended before it wrote anything."""
+    """Add what only the queue shows: a task that waits, or that SLURM ended before it wrote anything."""
     if tasks is None or state.name == "finished":
         return state
     task = tasks.get(name)
@@ -104,11 +104,12 @@ def point_status(manifest: Manifest, name: str, tasks: Tasks) -> Status:
 def _status(folder: RunFolder, name: str, state: State) -> Status:
     record, log = folder.last_record(), folder.find_log()
     validated = {**record, "val_step": record["step"]} if "val_loss" in record else state.summary
+    planned = number(state.metadata["schedule"].get("steps")) if state.metadata else None
     return Status(
         name=name,
         state=_WORDS.get(state.name, state.name),
         step=state.step,
-        steps=int(number(section(state.metadata, "schedule").get("steps")) or state.step),
+        steps=int(planned or state.step),
         loss=_loss(record.get("loss")),
         val_loss=_loss(validated.get("val_loss")),
         val_step=int(number(validated.get("val_step")) or 0) or None,

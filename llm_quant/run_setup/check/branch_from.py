@@ -2,9 +2,9 @@
 
 import contextlib
 import logging
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from llm_quant.checkpoints import stored
 from llm_quant.config import RunConfig
@@ -13,6 +13,7 @@ from llm_quant.precision.recipes.storage import with_stored_definitions
 from llm_quant.runs.branch import Trunk
 from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.identity import BRANCH
+from llm_quant.runs.metadata import StoredBranch
 from llm_quant.runs.resume import read_continuable
 from logging_hooks import redact
 
@@ -26,7 +27,7 @@ class Branch:
 
 
 def open_branch_from(config: RunConfig, out: Path | None) -> Branch | None:
-    """None too for a branch with a checkpoint of its own, whose trunk may since have moved on or gone."""
+    """Open the trunk, unless the branch has a checkpoint of its own: the trunk may have gone since."""
     if config.branch_from is None:
         return None
     path = Path(config.branch_from)
@@ -42,7 +43,7 @@ def open_branch_from(config: RunConfig, out: Path | None) -> Branch | None:
 
 
 def _checkpoint_in(path: Path) -> stored.Checkpoint:
-    """Its files are verified once the ranks can share that work."""
+    """Open the checkpoint that `path` names. Its files are verified once the ranks can share that work."""
     found = (
         [path] if (path / stored.MANIFEST).exists() else stored.list_checkpoints(RunFolder(path).checkpoints)
     )
@@ -55,8 +56,8 @@ def _checkpoint_in(path: Path) -> stored.Checkpoint:
 
 
 def _check_same_trunk(path: Path, folder: RunFolder) -> None:
-    began_from = ((read_continuable(folder) or {}).get("branch") or {}).get("trunk_id")
-    found = None
+    metadata, found = read_continuable(folder), None
+    began_from = metadata["branch"]["trunk_id"] if metadata and "branch" in metadata else None
     with contextlib.suppress(InputError):
         found = _checkpoint_in(path).manifest["wandb_id"]
     if began_from and found and found != began_from:
@@ -67,20 +68,21 @@ def _check_same_trunk(path: Path, folder: RunFolder) -> None:
 
 
 def trunk_name(config: RunConfig, out: Path | None) -> str | None:
-    """Returns BRANCH_FROM for the run's identity, which keeps the first name of a trunk that has moved."""
+    """Return BRANCH_FROM for the run's identity, which keeps the first name of a trunk that has moved."""
     if config.branch_from is None or out is None:
         return config.branch_from
     metadata = read_continuable(RunFolder(out))
     if metadata is None or "branch" not in metadata:
         return config.branch_from
     first = metadata["identity"][BRANCH]
-    is_as_last_time = redact(config.values).get(BRANCH) == metadata["settings"].get(BRANCH)
+    last = os.path.expanduser(metadata["settings"].get(BRANCH, ""))  # noqa: PTH111 - Path would respell it
+    is_as_last_time = redact({BRANCH: config.branch_from}) == {BRANCH: last}
     is_same = is_as_last_time or _is_same_place(Path(config.branch_from), Path(first), metadata["branch"])
     return first if is_same else config.branch_from
 
 
-def _is_same_place(path: Path, first: Path, branch: dict[str, Any]) -> bool:
-    """Whether `path` names the trunk and the step that `first` did. The checkpoint itself may be gone."""
+def _is_same_place(path: Path, first: Path, branch: StoredBranch) -> bool:
+    """Return whether `path` names the trunk and step that `first` did. The checkpoint may be gone."""
     step = stored.folder_name(branch["step"])
     if path.name == step:
         folder = path.resolve().parents[1]
@@ -90,12 +92,13 @@ def _is_same_place(path: Path, first: Path, branch: dict[str, Any]) -> bool:
         latest = stored.list_checkpoints(RunFolder(path).checkpoints)[:1]
         return any(_is_same_place(each, first, branch) for each in latest if each.name == step)
     with contextlib.suppress(InputError):
-        return (RunFolder(folder).read_metadata() or {}).get("wandb_id") == branch["trunk_id"]
+        metadata = RunFolder(folder).read_metadata()
+        return metadata is not None and metadata.get("wandb_id") == branch["trunk_id"]
     return False
 
 
 def keep_definitions(config: RunConfig, out: Path | None, branch: Branch | None) -> RunConfig:
-    """A built-in recipe may have been corrected since a run began, and the run must not change midway."""
+    """Keep the definitions of built-in recipes that the run began with, so it does not change midway."""
     metadata = None if out is None else read_continuable(RunFolder(out))
     metadata = metadata or (branch.trunk.metadata if branch else None)
     if metadata is None:

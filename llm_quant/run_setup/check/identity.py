@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llm_quant.config import RunConfig
+from llm_quant.config.effects import condition_settings, effect_of, identity_settings, without_defaults
 from llm_quant.errors import InputError
 from llm_quant.precision.activations.packing import BUILT_IN, name_of
 from llm_quant.precision.formats.quantizer import Quantizer
@@ -15,57 +16,66 @@ from llm_quant.run_setup.check.own_code.digest import code_digest
 from llm_quant.run_setup.check.own_code.objects import is_from_library
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.user_code import has_own_loss, is_our_hook, read_hooks
-from llm_quant.runs.defaults import without_defaults
-from llm_quant.runs.identity import CODE, STARTING_WEIGHTS, Identity
+from llm_quant.runs.identity import CODE, STARTING_WEIGHTS
+from llm_quant.runs.metadata import Identity
 from logging_hooks import redact
-
-_MEMORY_ONLY = ("checkpoint", "activation_offload", "fuse_scale_mask_softmax", "attn_implementation")
 
 
 def identity_of(setup: Setup) -> Identity:
-    """The corpus's fingerprint joins it as DATA, once that is open. A new key needs a line in `DEFAULTS`."""
+    """Return the run's identity, but for DATA: the corpus's fingerprint joins it once that is open."""
     config, model = setup.config, setup.model
-    arguments = {key: value for key, value in model.spec.to_arguments().items() if key not in _MEMORY_ONLY}
-    arguments = {**arguments.pop("config", {}), **arguments}
-    identity = {
-        "model.type": model.spec.family,
-        **{f"model.{key}": value for key, value in arguments.items()},
+    arguments = {
+        key: value
+        for key, value in model.spec.to_arguments().items()
+        if effect_of(f"model.{key}").may_change != "on resuming"
+    }
+    derived: dict[str, Any] = {
+        "model": {"type": model.spec.family, **arguments.pop("config", {}), **arguments},
         "quantization": quantization_to_json(config.quantization),
         "quantization_schedule": schedule_to_json(config.quantization_schedule),
         "SAVED_ACTIVATIONS": _saved_activations(config.saved_activations),
-        "WEIGHT_UPDATE": config.weight_update,
-        "optimizer.type": config.optimizer.family,
-        **{f"optimizer.{key}": value for key, value in config.optimizer.settings.items()},
-        "DECAY_VECTORS": config.decay_vectors,
-        "clip_grad_norm": config.clip_grad_norm,
-        "loss": config.loss,
-        "INIT_FROM": config.init_from,
+        "optimizer": {"type": config.optimizer.family, **config.optimizer.settings},
         "BRANCH_FROM": setup.trunk_name,
-        "SEED": config.seed,
-        "SEQ_LENGTH": config.seq_length,
         "the global batch": setup.layout.global_batch,
         "TOKENIZER": setup.tokenizer.fingerprint,
         "the frozen parameters": sorted({*model.frozen, *setup.frozen}),
     }
-    identity = without_defaults(json.loads(json.dumps(redact(identity))))
+    identity: Identity = {}
+    for each in identity_settings():
+        if each.effect.parts:
+            identity |= {f"{each.name}.{key}": value for key, value in derived[each.name].items()}
+        elif each.name != "DATA":
+            identity[each.name] = (
+                derived[each.name] if each.effect.recorded_as else getattr(config, each.field)
+            )
+    identity = without_defaults(_as_json(identity))
     identity[CODE] = code_digests(setup)
     if setup.start is not None and setup.start.name == config.init_from:  # else they are gone
         identity[STARTING_WEIGHTS] = setup.start.digest()
     return identity
 
 
+def condition_values(config: RunConfig) -> dict[str, Any]:
+    """Return the values of the `condition_settings` as a run stores them, by key."""
+    return _as_json({each.key: getattr(config, each.field) for each in condition_settings()})
+
+
+def _as_json(values: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(redact(values)))
+
+
 def code_digests(setup: Setup) -> dict[str, str]:
-    """A model function and a schedule need none: the run stores the arguments and rates that they give."""
+    """Return a digest of the user's own code in each setting of the identity that holds any."""
     config, activation = setup.config, getattr(setup.spec, "activation", None)
     optimizer = [config.optimizer.factory, config.optimizer.settings]
     code = {
         "loss": [config.loss] if has_own_loss(config) else [],
+        "model": [],  # a model function needs none: the run stores the arguments that it gives
         "model.activation": [activation] if callable(activation) else [],
         "optimizer": [each for each in _callables_in(optimizer) if not is_from_library(each)],
-        "quantization": [*_callables_in(config.quantization)],
-        "quantization_schedule": [*_callables_in(config.quantization_schedule)],
-        "SAVED_ACTIVATIONS": [*_callables_in(config.saved_activations)],
     }
+    for each in identity_settings():
+        code.setdefault(each.key, [*_callables_in(getattr(config, each.field))])
     return {
         key: code_digest(values, config, key if key == "loss" else "")
         for key, values in code.items()
@@ -84,7 +94,7 @@ def _callables_in(value: Any) -> Iterator[Any]:
 
 
 def hooks_digest(config: RunConfig) -> str | None:
-    """This digest is no part of the identity, since a hook that has crashed a run must be open to repair."""
+    """Return a digest of the user's hooks. The identity lacks it, so that a broken hook can be mended."""
     hooks = [hook for hook in read_hooks(config) if not is_our_hook(hook)]
     return code_digest(hooks, config, "hooks") if hooks else None
 

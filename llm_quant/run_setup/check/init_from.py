@@ -13,7 +13,7 @@ from llm_quant.runs.folder import RunFolder
 
 
 def open_init_from(config: RunConfig, out: Path | None, trunk: Path | None) -> Pretrained | None:
-    """With a checkpoint, its own or a trunk's, a run no longer needs its source, which may be gone."""
+    """Open the starting weights. A run with a checkpoint, or a trunk's, may have lost them."""
     if config.init_from is None:
         return None
     key = "model.pretrained" if "pretrained" in config.model else "INIT_FROM"
@@ -28,7 +28,7 @@ def open_init_from(config: RunConfig, out: Path | None, trunk: Path | None) -> P
 
 
 def check_fits(start: Pretrained, spec: Spec) -> None:
-    """A model that starts from these weights may have a larger vocabulary and fewer positions."""
+    """Refuse a model that cannot take these weights. It may have a larger vocabulary and fewer positions."""
     own = start.spec
     spec.compare_with_start(start.name, own)
     keys = [key for key in spec.fixed_by_weights if getattr(own, key) != getattr(spec, key)]

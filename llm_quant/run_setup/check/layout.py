@@ -3,7 +3,6 @@
 import logging
 import math
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from llm_quant.colossal.titans_spec import in_tensor_mode
 from llm_quant.config import RunConfig
@@ -14,6 +13,7 @@ from llm_quant.models.protocol import Feature, Spec
 from llm_quant.precision.communication import Communication
 from llm_quant.precision.optim.sums import FEW_RANKS
 from llm_quant.run_setup.check.user_code import has_own_loss
+from llm_quant.runs.metadata import StoredLayout
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +45,12 @@ class Layout:
     def data_rank(self, rank: int) -> int:
         return rank // self.parallel.ranks_per_replica
 
-    def to_json(self) -> dict[str, Any]:
-        sizes = {"batch_size": self.batch_size, "accumulation": self.accumulation}
+    def to_json(self) -> StoredLayout:
         return {
             "data": self.data,
             "parallel": asdict(self.parallel),
-            **sizes,
+            "batch_size": self.batch_size,
+            "accumulation": self.accumulation,
             "titans_layers": self.spec.cuts_itself,
             "communication": self.communication.to_json(),
         }
@@ -74,7 +74,7 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
     if parallel.zero and world_size == parallel.ranks_per_replica:
         logger.warning("zero is not used: it shards over data-parallel ranks, and there is only one.")
         parallel = replace(parallel, zero=0)
-    if parallel.zero == 3 and spec.refusal([Feature.ZERO_3]) and "stage" not in config.values["zero"]:
+    if parallel.zero == 3 and spec.refusal([Feature.ZERO_3]) and "zero.stage" not in config.given:
         parallel = replace(parallel, zero=2)  # the most that its layers take; the config's notice says so
     if reason := _conflict(parallel, config, spec) or _bad_split(parallel, config.batch_size):
         raise InputError(reason)
@@ -108,7 +108,7 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
 
 
 def _communication(config: RunConfig, data: int) -> Communication:
-    """What a layout never sends is refused. One process may still try a config that is meant for many."""
+    """Refuse formats for what the layout never sends. One process may still try a config meant for many."""
     sent, parallel = config.communication, config.parallel
     if sent.weights and not parallel.zero:
         raise InputError(
@@ -158,7 +158,7 @@ def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
 
 
 def _conflict(parallel: Parallel, config: RunConfig, spec: Spec) -> str | None:
-    """Why these settings do not combine, on any number of ranks; None if they do."""
+    """Say why these settings do not combine on any number of ranks, or return None if they do."""
     if parallel.zero == 3 and parallel.ranks_per_replica > 1:
         return "zero.stage = 3 does not combine with tensor or pipeline parallelism. Use stage 1."
     if parallel.zero == 2 and parallel.pipeline > 1:
@@ -175,7 +175,7 @@ def _conflict(parallel: Parallel, config: RunConfig, spec: Spec) -> str | None:
 
 
 def _misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) -> str | None:
-    """Why this layout cannot run; None if it can."""
+    """Say why this layout cannot run, or return None if it can."""
     tensor, mode = parallel.tensor, parallel.mode or "1d"
     if world_size % parallel.ranks_per_replica:
         return (

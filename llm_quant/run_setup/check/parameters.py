@@ -19,7 +19,7 @@ _FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": Fals
 
 
 def named_by(key: str, pattern: str, model: Model) -> set[str]:
-    """The names of the parameters that it matches. A tied weight goes by its first name, and has both."""
+    """Return the matching parameters' names. A tied weight matches by either name, and gives its first."""
     names, first = layer_names(model), {param: name for name, param in model.named_parameters()}
     every = {
         Parameter(component, f"{path}.{own}", f"{names[path]}.{own}"): first[param]
@@ -53,7 +53,7 @@ def frozen_by_pattern(config: RunConfig, spec: Spec, also_frozen: tuple[str, ...
 
 
 def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
-    """By parameter, the last pattern that matches it."""
+    """Return, by parameter, the last pattern of `optimizer.groups` that matches it."""
     if not config.optimizer.groups:
         return {}
     model, groups = spec.skeleton(), config.optimizer.groups
@@ -80,7 +80,7 @@ def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
 
 
 def spared_flops(spec: Spec, frozen: frozenset[str], seq_length: int) -> int:
-    """A token's, of the backward products that frozen weights need not."""
+    """Return the FLOPs per token of the backward matmuls that frozen weights do not need."""
     if not frozen:
         return 0
     model = spec.skeleton()
@@ -88,7 +88,7 @@ def spared_flops(spec: Spec, frozen: frozenset[str], seq_length: int) -> int:
     in_blocks = sum(param.numel() for block in model.blocks for param in block.parameters())
     active = min(1.0, (spec.multiplied_params - model.head.weight.numel()) / in_blocks)  # of experts
 
-    def product(module: nn.Module) -> float:
+    def matmul_flops(module: nn.Module) -> float:
         return (
             2
             * active
@@ -99,12 +99,12 @@ def spared_flops(spec: Spec, frozen: frozenset[str], seq_length: int) -> int:
             )
         )
 
-    spared = sum(map(product, model.blocks)) + 2 * model.head.weight.numel() * (
+    spared = sum(map(matmul_flops, model.blocks)) + 2 * model.head.weight.numel() * (
         model.head.weight in is_frozen
     )
     for module in (model.embed, *model.blocks):  # no gradient passes below the first weight that trains
         if not is_frozen.issuperset(module.parameters()):
             break
         if module is not model.embed:
-            spared += product(module) + 2 / 3 * spec.attention_flops(seq_length) / spec.depth
+            spared += matmul_flops(module) + 2 / 3 * spec.attention_flops(seq_length) / spec.depth
     return round(spared)

@@ -26,8 +26,8 @@ from llm_quant.precision.recipes.schedule import in_entry
 from llm_quant.run_setup.check.branch_from import Branch, keep_definitions, open_branch_from, trunk_name
 from llm_quant.run_setup.check.init_from import check_fits, open_init_from
 from llm_quant.run_setup.check.layout import Layout, choose_layout
+from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
-from llm_quant.run_setup.check.savers import check_savers
 from llm_quant.run_setup.check.user_code import check_user_code
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Setup:
         return self.spec.flops_per_token(length) - spared_flops(self.spec, self.frozen, length)
 
     def skeleton(self, entry: int = 0) -> Model:
-        """The whole model on the meta device, with the recipes of one of the config's `quantizations`."""
+        """Build the model on the meta device, with the recipes of one of the config's `quantizations`."""
         model = self.spec.skeleton()
         apply_quantization(model, self.config.quantizations[entry])
         return model
@@ -96,7 +96,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
             f"{spec.vocab_size:,}. Raise that to at least {tokenizer.vocab_size}, or set another TOKENIZER."
         )
     _check_optimizer(config, spec)
-    check_savers(config, layout)
+    check_memory_saving(config, layout)
     for notice in spec.notices(start.spec if start else None):
         logger.warning(notice)
     spec.check_builds()
@@ -108,7 +108,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
 
 
 def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
-    """Where BATCH_SIZE is derived from TOTAL_BATCH_SIZE alone, the old scripts divided it among the ranks."""
+    """Divide BATCH_SIZE among the ranks if it stands for TOTAL_BATCH_SIZE, as the old scripts did."""
     total, data = config.total_batch, world_size // config.parallel.ranks_per_replica
     own = config.batch_size * config.accumulation
     if total in (None, own * data):
@@ -128,7 +128,7 @@ def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
 
 
 def _check_recipes(config: RunConfig, spec: Spec) -> None:
-    """Now, and not at the step where an entry of the schedule would fail."""
+    """Check every entry of the precision's schedule now, so that none fails at its step."""
     skeleton = spec.skeleton()
     layers = QuantizableLayers(skeleton)
     layers.choose(config.quantization)

@@ -18,7 +18,7 @@ Deferred = tuple[Any, dict[str, Any]]  # a class and its arguments
 
 
 def check_user_code(config: RunConfig) -> None:
-    """Builds only our hooks: ColossalAI's, and its losses, read the process groups when they are created."""
+    """Check the loss and the hooks. Only ours are built: ColossalAI's need the process groups."""
     _read_loss(config.loss)
     merged: dict[tuple[type, str], Any] = {}
     for index, hook in enumerate(read_hooks(config)):
@@ -50,7 +50,7 @@ def has_own_loss(config: RunConfig) -> bool:
 
 
 def build_loss(config: RunConfig) -> Callable | None:
-    """None for the default loss, which the model computes itself."""
+    """Build the config's loss, or return None for the default, which the model computes itself."""
     loss = _read_loss(config.loss)
     return build("loss", loss) if isinstance(loss, tuple) else loss
 

@@ -8,7 +8,7 @@ import torch
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.run_setup.build.compilation import why_not_compiled
 from llm_quant.run_setup.check.run import Setup
-from llm_quant.runs.folder import Metadata
+from llm_quant.runs.metadata import Metadata
 
 _STRAGGLING = 0.15  # of a step, that the other ranks spend waiting for one
 # The share of a step from which a phase is a better place to start than the model itself.
@@ -141,7 +141,7 @@ def _model_ideas(setup: Setup, metadata: Metadata) -> dict[str, bool]:
     return {
         "a precision that is not emulated on this device": not all(part["native"] for part in parts),
         "bf16 in place of fp32": computed == {"fp32"} and is_native(torch.bfloat16, device),
-        "model.checkpoint = False, if the memory allows": bool(metadata["model"].get("checkpoint")),
+        "model.checkpoint = False, if the memory allows": bool(setup.spec.checkpoint),
         "COMPILE = True": _could_compile(setup, metadata),
         'quantization = dict(decoder="int8")': computed == {"bf16"} and is_native(torch.int8, device),
         "`llm-quant tune` for the best micro-batch and layout": True,

@@ -14,8 +14,10 @@ from llm_quant.run_setup.hooks.host_bound import HostBoundHook
 from llm_quant.run_setup.hooks.optimizer import DiagnosticsHook, FirstUpdateHook, ShardedWeightNormHook
 from llm_quant.run_setup.hooks.precision import QuantizationScheduleHook
 from llm_quant.run_setup.hooks.summary import OutcomeHook, SummaryHook
-from llm_quant.runs.folder import Metadata, RunFolder
-from llm_quant.runs.stages import precision_stages
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.metadata import Metadata
+from llm_quant.runs.phases import own_phases
+from llm_quant.runs.schedule import Schedule
 from logging_hooks import (
     JsonlHook,
     PeakMemoryHook,
@@ -32,9 +34,14 @@ from logging_hooks.record import Record, given_arguments
 
 
 def build_hooks(
-    setup: Setup, folder: RunFolder, metadata: Metadata, validation: ValidationLoader, console: Console
+    setup: Setup,
+    folder: RunFolder,
+    metadata: Metadata,
+    schedule: Schedule,
+    validation: ValidationLoader,
+    console: Console,
 ) -> list[BaseHook]:
-    config, layout = setup.config, setup.layout
+    config, layout, phases = setup.config, setup.layout, own_phases(metadata)
     # A config that lists one of these changes its arguments, and does not add a second.
     defaults: dict[type, dict[str, Any]] = {
         SpeedHook: dict(
@@ -82,7 +89,7 @@ def build_hooks(
                 setattr(built, key, value)
 
     hooks = [FirstUpdateHook(layout.parallel.zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
-    hooks.append(ActivationBytesHook([phase["first_step"] for phase in precision_stages(metadata)]))
+    hooks.append(ActivationBytesHook([phase["first_step"] for phase in phases]))
     if layout.is_cut:
         hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
     if (
@@ -92,9 +99,9 @@ def build_hooks(
     ):
         hooks.append(HostBoundHook())
     if config.quantization_schedule:
-        hooks.append(QuantizationScheduleHook(config, metadata))
+        hooks.append(QuantizationScheduleHook(config, schedule, phases, metadata["peak_tflops"]))
     if config.diagnostics_steps:
-        ends_of_phases = [phase["first_step"] - 1 for phase in precision_stages(metadata)]
+        ends_of_phases = [phase["first_step"] - 1 for phase in phases]
         hooks.append(DiagnosticsHook(config.diagnostics_steps, ends_of_phases))
     for kind, arguments in defaults.items():
         hooks.append(built := build("hooks", (kind, arguments)))

@@ -6,9 +6,8 @@ from typing import Any
 from colossalai.legacy.trainer.hooks import BaseHook
 
 from llm_quant.config import RunConfig
-from llm_quant.runs.folder import Metadata
+from llm_quant.runs.metadata import Phase
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.stages import precision_stages
 from logging_hooks import SpeedHook, step_record
 from logging_hooks.record import STEP_END
 
@@ -18,10 +17,12 @@ logger = logging.getLogger(__name__)
 class QuantizationScheduleHook(BaseHook):
     """Switches the recipes and MFU's peak between two steps, and records the phase's index as `stage`."""
 
-    def __init__(self, config: RunConfig, metadata: Metadata) -> None:
+    def __init__(
+        self, config: RunConfig, schedule: Schedule, phases: list[Phase], first_peak: float | None
+    ) -> None:
         super().__init__(priority=STEP_END - 3)  # before the diagnostics put their probes on the layers
-        self._config, self._schedule = config, Schedule(**metadata["schedule"])
-        self._phases, self._first_peak = precision_stages(metadata), metadata["peak_tflops"]
+        self._config, self._schedule = config, schedule
+        self._phases, self._first_peak = phases, first_peak
 
     def _phase(self, step: int) -> int:
         return sum(phase["first_step"] <= step for phase in self._phases[1:])

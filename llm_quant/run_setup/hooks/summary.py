@@ -11,7 +11,8 @@ from llm_quant.data import ValidationLoader
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.user_code import has_own_loss
 from llm_quant.run_setup.hooks.bottleneck import find_bottleneck
-from llm_quant.runs.folder import Metadata, RunFolder, write_json
+from llm_quant.runs.folder import RunFolder, write_json
+from llm_quant.runs.metadata import Metadata
 from logging_hooks import Sink, run_summary, step_record
 from logging_hooks.record import MEASURE, SINK, Record
 

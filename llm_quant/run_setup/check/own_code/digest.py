@@ -48,7 +48,7 @@ _OF_ONE_RUN = re.compile(r"_?(seed|SEED|LOG_PATH|__file__)")  # a variant's runs
 
 
 def code_digest(value: Any, config: RunConfig, variable: str = "") -> str:
-    """`variable` is the one that holds the value in the config's file."""
+    """Hash a value with the user's code in it. `variable` holds the value in the config's file."""
     describer, variables = _Describer(config), Variables.of(config.source) if config.source else Variables({})
     if variable in variables.varying and not _is_definition(config.values.get(variable)):
         described = describer.varying(variable, value, variables)
@@ -58,7 +58,7 @@ def code_digest(value: Any, config: RunConfig, variable: str = "") -> str:
 
 
 def _is_definition(value: Any) -> bool:
-    """Says whether the value is code alone, which holds no argument of a call."""
+    """Return whether the value is code alone, which holds no argument of a call."""
     is_plain_function = isinstance(value, FunctionType) and not value.__closure__
     return is_plain_function or isinstance(value, type | ModuleType)
 
@@ -80,7 +80,7 @@ class _Describer:
         self._seen: dict[int, tuple[Any, Any]] = {}  # by id: the object, which keeps its id, and its hash
 
     def describe(self, value: Any, name: str = "") -> Any:
-        """`name` is what the value goes by, which may show it to be a secret."""
+        """Describe a value as JSON. `name` is what it goes by, which may show it to be a secret."""
         if _OF_ONE_RUN.fullmatch(name):
             return name
         if isinstance(value, enum.Enum):
@@ -190,7 +190,7 @@ class _Describer:
         variables: Variables,
         enclosed: Container[str] = (),
     ) -> Any:
-        """Describes a part of the file with the globals `file`, and what that reads of `names`."""
+        """Describe a part of the file with the globals `file`, and what that reads of `names`."""
         read = {}
         for root, *keys in syntax.references(node):
             if root not in names:
@@ -210,11 +210,11 @@ class _Describer:
         return [syntax.canonical(node), read]
 
     def _note_home(self, file: dict[str, Any]) -> None:
-        """A snapshot's __file__ is its original's."""
+        """Note where a config file lies. A snapshot's `__file__` is its original's."""
         self._home = Path(file.get("__file__", self._config.path)).absolute().parent
 
     def varying(self, name: str, value: Any, variables: Variables) -> Any:
-        """Describes how the variable came about. Its value counts too if it was read from a file."""
+        """Describe how the variable came about. Its value counts too if it was read from a file."""
         statements = variables.varying[name]
         if id(statements) not in self._seen:
             self._seen[id(statements)] = statements, "itself"
@@ -229,7 +229,7 @@ class _Describer:
 
 
 def _follow(value: Any, root: str, keys: list[Any]) -> tuple[list[str], Any]:
-    """Goes down a reference through modules, dicts and plain attributes, whose other entries are not read."""
+    """Follow a reference through modules, dicts and plain attributes, whose other entries are not read."""
     path = [root]
     for key in keys:
         entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
@@ -241,7 +241,7 @@ def _follow(value: Any, root: str, keys: list[Any]) -> tuple[list[str], Any]:
 
 
 def _imported(node: ast.AST, function: FunctionType) -> dict[str, Any]:
-    """Runs the imports of the user's own modules that stand inside a function."""
+    """Run the imports of the user's own modules that stand inside a function."""
     names: dict[str, Any] = {}
     for each in ast.walk(node):
         if isinstance(each, ast.Import):

@@ -26,7 +26,7 @@ _WRAPPERS = (functools.partial, functools.partialmethod, functools.cached_proper
 
 
 def is_from_library(value: Any) -> bool:
-    """Says whether this is a function or a class that a name stands for."""
+    """Return whether this is an installed package's function or class, which counts by its name."""
     if isinstance(value, FunctionType):  # `wraps` copies __module__
         return not is_own_function(value) and is_from_library(getattr(value, "__wrapped__", object))
     if inspect.isbuiltin(value):  # it may be bound, as an autograd function's `apply` is
@@ -53,20 +53,20 @@ def is_own_module(name: str | None) -> bool:
 
 
 def members_of(kind: type) -> dict[str, Any]:
-    """Returns what the class's author wrote, without what Python and libraries add."""
+    """Return what the class's author wrote, without what Python and libraries add."""
     members = {key: each for key, each in vars(kind).items() if not key.startswith("__")}
     methods = _methods(kind)
     return _without_bookkeeping(members, methods.values()) | {key: vars(kind)[key] for key in methods}
 
 
 def _methods(kind: type) -> dict[str, FunctionType]:
-    """Returns the class's own methods that have a source, as those that `dataclass` adds do not."""
+    """Return the class's own methods that have a source, as those that `dataclass` adds do not."""
     inner = {key: inspect.unwrap(getattr(each, "fget", each)) for key, each in vars(kind).items()}
     return {key: each for key, each in inner.items() if is_own_function(each) and syntax.definitions(each)}
 
 
 def state_of(value: Any) -> dict[str, Any]:
-    """Returns the attributes that decide what an object does, without a library's bookkeeping."""
+    """Return the attributes that decide what an object does, without a library's bookkeeping."""
     attributes = dict(getattr(value, "__dict__", {}))
     own = [kind for kind in type(value).__mro__ if not is_from_library(kind)]
     if own:
@@ -93,7 +93,7 @@ def _is_setting(value: Any) -> bool:
 
 
 def _without_bookkeeping(attributes: dict[str, Any], methods: Collection[FunctionType]) -> dict[str, Any]:
-    """A private attribute counts only if the user's methods name it. One set from the clock does not."""
+    """Drop attributes that are set from the clock, and private ones that the user's methods never name."""
     named = {word for method in methods for node in syntax.definitions(method) for word in syntax.words(node)}
     varying = {name for method in methods for name in Variables.seen_by(method).varying_attributes}
     return {

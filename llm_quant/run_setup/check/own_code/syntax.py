@@ -25,7 +25,7 @@ _FETCHED_SECRET = re.compile(
 
 
 def module_tree(function: FunctionType) -> ast.Module:
-    """Returns the file that defines `function`. It is empty for one that `exec` made."""
+    """Return the file that defines `function`. It is empty for one that `exec` made."""
     source, file = config_source(function), function.__code__.co_filename
     return (source and source.trees.get(Path(file))) or _parse("".join(linecache.getlines(file)))
 
@@ -34,7 +34,7 @@ _parse = functools.lru_cache(maxsize=16)(ast.parse)
 
 
 def definitions(function: FunctionType) -> list[Definition]:
-    """Finds the function in its file. Lambdas on one line that cannot be told apart are all returned."""
+    """Find the function in its file. Lambdas on one line that cannot be told apart are all returned."""
     code = function.__code__
     found = [
         node
@@ -59,7 +59,7 @@ def _outline(code: CodeType) -> tuple[Any, ...]:
 
 
 def canonical(node: ast.AST) -> Any:
-    """Returns the syntax as nested lists, without docstrings, annotations and secrets."""
+    """Return the syntax as nested lists, without docstrings, annotations and secrets."""
     text = _FETCHED_SECRET.sub(_SECRET, ast.unparse(node))
     return _as_lists(ast.parse(redact_source(text, {}, lambda _: _SECRET)))
 
@@ -89,7 +89,7 @@ def global_names(code: CodeType) -> set[str]:
 
 
 def references(node: ast.AST) -> Iterator[Reference]:
-    """Yields what the code reads. `a.b["c"]` and `a.b.get("c")` both give ("a", "b", "c")."""
+    """Yield what the code reads. `a.b["c"]` and `a.b.get("c")` both give ("a", "b", "c")."""
     if reference := _reference(node):
         yield reference
         children: Any = node.args[1:] if isinstance(node, ast.Call) else ()
@@ -113,6 +113,6 @@ def _reference(node: ast.AST) -> Reference | None:
 
 
 def words(node: ast.AST) -> set[str]:
-    """Returns the names, attributes and texts in the code."""
+    """Return the names, attributes and texts in the code."""
     found = (getattr(each, field, None) for each in ast.walk(node) for field in ("id", "attr", "value"))
     return {each for each in found if isinstance(each, str)}

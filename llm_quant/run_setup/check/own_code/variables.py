@@ -1,4 +1,4 @@
-"""Finds the variables that a file sets from the clock, the rank, the device, the seed or chance.
+"""Find the variables that a file sets from the clock, the rank, the device, the seed or chance.
 
 Their values say nothing about the experiment, so the statements that change them stand for them.
 """
@@ -30,7 +30,7 @@ Statement = tuple[ast.stmt, ast.Module]  # and its file
 
 @dataclass(frozen=True)
 class Variables:
-    """They are those of one module, or of a config and the files that it builds on."""
+    """The top-level variables of one module, or of a config and the files that it builds on."""
 
     files: dict[ast.Module, dict[str, Any]]  # each with its globals
     overrides: Sequence[Override] = ()
@@ -46,12 +46,12 @@ class Variables:
 
     @property
     def varying(self) -> dict[str, list[Statement]]:
-        """Returns each such variable with the top-level statements that change it."""
+        """The variables that differ between starts or seeds, each with the statements that change it."""
         return _varying(tuple(self.files))
 
     @property
     def varying_attributes(self) -> set[str]:
-        """Returns those that a constructor sets in such a way, from none of its arguments and no file."""
+        """The attributes that a constructor sets to varying values, from no argument and no file."""
         return _varying_attributes(tuple(self.files))
 
 
@@ -109,7 +109,7 @@ def _varies(inputs: set[str], varying: set[str]) -> bool:
 
 
 def _inputs(node: ast.AST) -> Iterator[str]:
-    """Yields the names that values come from. Where a tensor lies has no part in its value."""
+    """Yield the names that values come from. Where a tensor lies has no part in its value."""
     children = list(ast.iter_child_nodes(node))
     match node:
         case ast.Name(name, ast.Load()) | ast.Attribute(attr=name):
@@ -127,7 +127,7 @@ def _inputs(node: ast.AST) -> Iterator[str]:
 
 
 def _without_our_hooks(tree: ast.Module) -> ast.Module:
-    """They only log, so their arguments are no part of the experiment."""
+    """Remove our hooks from a file's syntax. They only log, so their arguments change no result."""
     tree = copy.deepcopy(tree)
     for node in ast.walk(tree):
         if isinstance(node, ast.List):

@@ -13,7 +13,7 @@ from llm_quant.run_setup.check.layout import Layout
 logger = logging.getLogger(__name__)
 
 
-def check_savers(config: RunConfig, layout: Layout) -> None:
+def check_memory_saving(config: RunConfig, layout: Layout) -> None:
     if config.saved_activations and (reason := why_not_packed(layout.spec, layout.spec.checkpoint)):
         raise InputError(f"SAVED_ACTIVATIONS {reason}.")
     if config.step_in_backward and (reason := why_not_in_backward(config, layout)):
@@ -26,8 +26,8 @@ def check_savers(config: RunConfig, layout: Layout) -> None:
         )
 
 
-def savers_in(config: RunConfig) -> list[str]:
-    """In words."""
+def describe_memory_saving(config: RunConfig) -> list[str]:
+    """Name the config's memory-saving settings, as the start-up lines and `plan` show them."""
     names = ["the step in backward"] if config.step_in_backward else []
     if bits := config.optimizer.sample.moment_bits:
         names.append(f"{bits}-bit {config.optimizer.sample.name}")
