@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from benchmarks.traffic import config
-from llm_quant.colossal.parallel.exchange import Exchange
+from llm_quant.colossal.parallel.quantized_collectives import Exchange
 from llm_quant.data import TrainLoader, load_tokenizer, open_corpus
 from llm_quant.experiments.markdown import print_table
 from llm_quant.models import QuantGPT

@@ -25,10 +25,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
 from llm_quant.colossal.parallel import inner_plugins
-from llm_quant.colossal.parallel.exchange import Exchange
 from llm_quant.colossal.parallel.fully_sharded import FullPartition, shard_fully
 from llm_quant.colossal.parallel.partition import Partition, ReplicaPartition
 from llm_quant.colossal.parallel.pipeline_p2p import RoundedP2P
+from llm_quant.colossal.parallel.quantized_collectives import Exchange
 from llm_quant.colossal.parallel.shardformer_policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
 from llm_quant.colossal.parallel.zero import ZeroPartition

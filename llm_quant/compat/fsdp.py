@@ -4,7 +4,6 @@ Private names are looked up only inside the functions, so that a run without FSD
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -69,11 +68,7 @@ def replace_reduction(unit: Any, reduce: Callable[[torch.Tensor, torch.Tensor | 
     unit._comm_hook = lambda state, grad, own=None: reduce(grad, own)
 
 
-def reduce_in_fp32(unit: Any) -> None:
-    replace_reduction(unit, functools.partial(_mean_in_fp32, unit))
-
-
-def _mean_in_fp32(unit: Any, grad: torch.Tensor, own: torch.Tensor | None) -> None:
+def reduce_in_fp32(unit: Any, grad: torch.Tensor, own: torch.Tensor | None) -> None:
     mean = grad.float().div_(unit.world_size)
     if own is None:
         dist.all_reduce(mean, group=unit.process_group)

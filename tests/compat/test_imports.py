@@ -11,6 +11,7 @@ import pytest
 from tests.compat import import_orders
 
 
+@pytest.mark.slow
 def test_any_public_module_can_come_first_and_after_the_dependencies():
     command = [sys.executable, "-m", import_orders.__name__]
     environment = {**os.environ, "TORCH_WARM_POOL": "0"}

@@ -11,8 +11,8 @@ from colossalai.interface import ModelWrapper
 from torch import nn
 from torch.distributed.fsdp.wrap import CustomPolicy
 
-from llm_quant.colossal.parallel.exchange import Exchange, gather_rounded
 from llm_quant.colossal.parallel.partition import Partition
+from llm_quant.colossal.parallel.quantized_collectives import Exchange, gather_rounded
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.compat import fsdp
 from llm_quant.compat.plugins import with_fsdp_options
@@ -37,7 +37,7 @@ class FullPartition(Partition):
                 name = by_param[parts[0][0]].name
                 fsdp.replace_reduction(unit, functools.partial(self._reduce_rounded, unit, name))
             elif sum_dtype(flat.dtype, fsdp.data_parallel_ranks(unit)) != flat.dtype:
-                fsdp.reduce_in_fp32(unit)
+                fsdp.replace_reduction(unit, functools.partial(fsdp.reduce_in_fp32, unit))
         ignored = [shard.param for shard in shards if shard.values is shard.param]
         super().__init__(shards, exchange, [flat for _, flat in units] + ignored)
         self._model, self._is_showing_exact = model, False

@@ -10,7 +10,7 @@ from colossalai.booster.plugin.hybrid_parallel_plugin import HybridParallelModul
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from llm_quant.colossal.parallel.exchange import Exchange, in_buckets
+from llm_quant.colossal.parallel.quantized_collectives import Exchange, in_buckets
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.precision.optim.sums import GradientSum, sum_dtype
 from logging_hooks.timeline import backward_phase

@@ -13,7 +13,7 @@ from colossalai.pipeline.p2p import (
     create_send_metadata,
 )
 
-from llm_quant.colossal.parallel.exchange import Exchange
+from llm_quant.colossal.parallel.quantized_collectives import Exchange
 from llm_quant.precision.formats.codec import Codec
 
 HIDDEN = "hidden"  # the one tensor that a stage passes on

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from llm_quant.colossal.parallel.exchange import Exchange, gather_rounded, in_buckets
 from llm_quant.colossal.parallel.partition import Partition, widens
+from llm_quant.colossal.parallel.quantized_collectives import Exchange, gather_rounded, in_buckets
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.compat import sharding
 from llm_quant.errors import InputError
