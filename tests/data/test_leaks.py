@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.data import corpus as corpus_module
 from llm_quant.data import leaks, open_corpus, prepare, progress
@@ -213,6 +214,11 @@ def test_token_files_are_searched_once_and_again_after_an_edit(shards, monkeypat
     os.utime(shards / "train_1.npy", (0, 0))  # whatever the resolution of the file system's clock
     train, _, notices = read(shards)
     assert "3,000 tokens that are also in" in notices and train == read(shards / "train_0.npy", (1, 0, 0))[0]
+
+
+def test_a_plan_does_not_wait_for_the_search(shards, monkeypatch):
+    monkeypatch.setattr(leaks, "_search", lambda *_: pytest.fail("searched"))
+    assert main(["plan", f"--config={TINY}", f"--set=DATA={shards}"]) == 0
 
 
 def test_token_files_are_searched_without_a_cache_too(shards, write, monkeypatch):
