@@ -76,6 +76,9 @@ def test_sharded_runs_are_quiet(tmp_path, layout):
 
 
 CONFIG = [f"--config={TINY}", f"--set=DATA={TEXT}"]
+LONG_ENOUGH = [
+    f"--set={each}" for each in ("model.hidden_size=8", "BATCH_SIZE=8", "MAX_STEPS=50", "EVAL_BATCHES=10")
+]
 ARGUMENTS = {
     "train": [*CONFIG, "--set=COMPILE=True"],
     "run": ["--nproc_per_node=2", "-m", "llm_quant", "train", *CONFIG],
@@ -91,7 +94,7 @@ ARGUMENTS = {
     "sweep": [TINY, CONFIG[1], "--out=sweep"],
     "status": ["run"],
     "compare": ["run", "--html=report.html"],
-    "search": [*CONFIG, "--set=EVAL_BATCHES=10", "--recipes=int8", "--tolerance=0.5", "--out=search"],
+    "search": [*CONFIG, *LONG_ENOUGH, "--recipes=int8", "--tolerance=0.5", "--out=search"],
     "parse-log": [TEXT],
 }
 
