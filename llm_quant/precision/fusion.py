@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from llm_quant.compat.compiler import dynamo_settings
+
 # Inductor would write a value that is used twice out to memory, in fp32.
 _KEEP_IN_REGISTERS = dict.fromkeys(
     ("realize_reads_threshold", "realize_acc_reads_threshold", "realize_opcount_threshold"), 1000
@@ -14,9 +16,9 @@ _KEEP_IN_REGISTERS = dict.fromkeys(
 
 @functools.cache
 def fused(function: Callable[..., Any], is_cheap: bool = True) -> Callable[..., Any]:
-    """Compiled once for all sizes. Pass numbers that change in a tensor, or each value compiles it again.
+    """Compile `function` once for all sizes. If it `is_cheap`, each loop recomputes the values it needs.
 
-    If it `is_cheap`, a value that several loops need is computed in each.
+    Pass numbers that change in a tensor, or each value compiles it again.
     """
     # Otherwise the first call's size and threads decide how many every later one uses, in later runs too.
     options: Any = {"cpp.dynamic_threads": True, **(_KEEP_IN_REGISTERS if is_cheap else {})}
@@ -25,18 +27,15 @@ def fused(function: Callable[..., Any], is_cheap: bool = True) -> Callable[..., 
 
 @functools.cache
 def fused_for_format(function: Callable[..., Any], is_cheap: bool = True) -> Callable[..., Any]:
-    """As `fused`, but compiled anew for each number that it is given, as shifts by a format's bits need."""
-    import torch._dynamo
-
-    dynamo: Any = torch._dynamo.config
-    return dynamo.patch(specialize_int=True, specialize_float=True)(fused(function, is_cheap))
+    """Compile like `fused`, but anew for each Python number: shifts by a format's bits need constants."""
+    return dynamo_settings(specialize_int=True, specialize_float=True)(fused(function, is_cheap))
 
 
 def seen_as_differentiable(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """For the result of an autograd function's `forward`, which may have come through integers alone.
+    """Make the result of an autograd function's `forward` need a gradient, even if integers alone made it.
 
-    torch 2.5's compiler then takes it to need no gradient, and silently leaves out the next function's
-    backward pass. The copy ties it to the inputs, and is optimized away.
+    Otherwise torch 2.5's compiler silently leaves out the next function's backward pass. The copy ties the
+    result to the inputs, and is optimized away.
     """
     if not torch.compiler.is_compiling() or y.requires_grad:
         return y

@@ -1,4 +1,4 @@
-"""Values as they travel between ranks: flat, cut into rows, and each row with its own scales.
+"""Values in rows of bytes, each with its own scales: for messages between ranks, and for stored tensors.
 
     256 values in int4, in blocks of 32:   | 128 bytes of codes | a byte for each block | 2 bytes |
 
@@ -29,7 +29,7 @@ _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 24}  # values in fp32 at a time
 
 
 class Dither(NamedTuple):
-    """Integers below `PERIOD`. A value is rounded by the sum of its row's and its column's."""
+    """Rounding noise, as integers below `PERIOD`. A value gets the sum of its row's and its column's."""
 
     rows: torch.Tensor
     columns: torch.Tensor
@@ -41,7 +41,7 @@ class Codec:
 
     @property
     def width(self) -> int:
-        """Values in a row. Their codes fill whole bytes."""
+        """The number of values in a row, such that their codes fill whole bytes."""
         unit = math.lcm((self.quantizer and self.quantizer.block_size) or _ROW, 8)
         return _ROW + -_ROW % unit
 
@@ -63,23 +63,26 @@ class Codec:
         return -(-values // self.width)
 
     def to_rows(self, tensors: Iterable[torch.Tensor], multiple: int = 1) -> torch.Tensor:
-        """Each tensor begins a row, so its codes do not depend on what travels with it."""
+        """Lay tensors out in rows. Each begins a new one, so its codes do not depend on its neighbours."""
         rows = [padded(each.reshape(-1), self.width) for each in tensors]
         missing = -sum(map(len, rows)) % (multiple * self.width)
         return torch.cat([*rows, rows[0].new_zeros(missing)]).view(-1, self.width)
 
     def from_rows(self, rows: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
-        """Views of the tensors again. Dimensions before the rows' stay."""
+        """Undo `to_rows`, and return flat views of the tensors. Leading dimensions are kept."""
         flat, parts, start = rows.flatten(-2), [], 0
         for size in sizes:
             parts.append(flat[..., start : start + size])
             start += self.rows_in(size) * self.width
         return parts
 
-    def encode(self, rows: torch.Tensor, dither: Dither | None = None) -> torch.Tensor:
+    def encode(
+        self, rows: torch.Tensor, dither: Dither | None = None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if self.quantizer is None:
-            return rows.to(torch.bfloat16).view(torch.uint8)
-        message = rows.new_empty(len(rows), self.row_bytes, dtype=torch.uint8)
+            message = rows.to(torch.bfloat16).view(torch.uint8)
+            return message if out is None else out.copy_(message)
+        message = rows.new_empty(len(rows), self.row_bytes, dtype=torch.uint8) if out is None else out
         for part in self._chunks(rows):
             scaled, noise = self.quantizer.scale(rows[part]), None
             if dither is not None and self.is_stochastic:
@@ -100,7 +103,7 @@ class Codec:
         return rows
 
     def mean(self, messages: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Of messages that are stacked by rank. The sum is taken in fp32."""
+        """Decode messages that are stacked by rank, and average them in fp32."""
         ranks, count, _ = messages.shape
         rows = messages.new_empty(count, self.width, dtype=dtype)
         for part in self._chunks(rows, ranks):
@@ -129,7 +132,7 @@ class Codec:
 
 
 def _pack_scales(scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """In integers, so that every device unpacks the same. One that is not finite becomes infinite."""
+    """Round scales up to integer codes, which every device unpacks alike. NaN becomes infinity."""
     bits = scales.abs().view(torch.int32).clamp(max=_INFINITY)
     levels = (bits + ((1 << _DROPPED_BITS) - 1)) >> _DROPPED_BITS
     largest = levels.amax(1, keepdim=True)
@@ -141,6 +144,6 @@ def _unpack_scales(below: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
 
 
 def padded(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
-    """With zeros, along its last dimension."""
+    """Pad the last dimension with zeros, up to a multiple."""
     missing = -tensor.shape[-1] % multiple
     return F.pad(tensor, (0, missing)) if missing else tensor

@@ -10,12 +10,12 @@ _EXPONENT_BITS = 0x7F800000
 
 
 def power_of_two_below(x: torch.Tensor) -> torch.Tensor:
-    """2 ** floor(log2 |x|) of fp32 values, exactly; 0 for zeros and subnormals."""
+    """Return 2 ** floor(log2 |x|) of fp32 values, exactly; 0 for zeros and subnormals."""
     return (x.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
 
 
 def padding_for(length: int, multiple: int) -> int:
-    """How much fills `length` up. Not `-length % multiple`, which torch 2.5 miscompiles where it varies."""
+    """Return the padding up to a multiple. torch 2.5 miscompiles `-length % multiple` if `length` varies."""
     return (length + multiple - 1) // multiple * multiple - length
 
 
@@ -43,7 +43,7 @@ class Format:
         return _round_to_integer_(x.div_(spacing), noise).mul_(spacing)
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
-        """Codes for values on the grid: in `dtype` if there is one, else flat bytes, lowest bits first.
+        """Return the codes of values on the grid: in `dtype` if there is one, else packed into flat bytes.
 
         A packed integer is offset to be unsigned. A packed float is sign, exponent and mantissa.
         """
@@ -57,13 +57,13 @@ class Format:
             exponent = (power.view(torch.int32) >> 23) - 127 - self.min_exponent
             magnitude = (exponent + values.abs() / power) * 2**self.mantissa_bits
             codes = magnitude + values.signbit() * 2 ** (width - 1)
-        return _regroup_bits(codes, width, 8).to(torch.uint8)
+        return regroup_bits(codes, width, 8).to(torch.uint8)
 
     def decode(self, codes: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         if self.dtype is not None:
             return codes.float().reshape(shape)
         width = self._width()
-        codes = _regroup_bits(codes, 8, width)[: math.prod(shape)].view(shape)
+        codes = regroup_bits(codes, 8, width)[: math.prod(shape)].view(shape)
         if self.mantissa_bits is None:
             return codes.float() - math.ceil(self.largest)
         magnitude = (codes & (2 ** (width - 1) - 1)) * 2.0**-self.mantissa_bits
@@ -72,11 +72,11 @@ class Format:
         return torch.where(codes >= 2 ** (width - 1), -values, values)
 
     def bytes_for(self, count: int) -> int:
-        """That `encode` gives for so many values."""
+        """Return how many bytes `encode` gives for `count` values."""
         return count * self.dtype.itemsize if self.dtype is not None else math.ceil(count * self._width() / 8)
 
     def _width(self) -> int:
-        """Of a packed code: `bits`, unless the grid needs more. Beyond a byte, whole nibbles."""
+        """Return a packed code's bits: `bits` unless the grid needs more, and whole nibbles beyond a byte."""
         steps = self.largest  # from 0 up
         if self.mantissa_bits is not None:
             exponent = max(math.floor(math.log2(self.largest)), self.min_exponent)
@@ -85,11 +85,20 @@ class Format:
         return width if width <= 8 else width + -width % 4
 
 
-def _regroup_bits(codes: torch.Tensor, old: int, new: int) -> torch.Tensor:
-    """The same stream of bits, cut every `new` bits instead of every `old`."""
+def regroup_bits(codes: torch.Tensor, old: int, new: int) -> torch.Tensor:
+    """Cut a flat stream of unsigned codes every `new` bits instead of every `old`, lowest bits first.
+
+    This is the one way in which codes are packed into bytes (`new` = 8) and unpacked (`old` = 8).
+    """
     word = math.lcm(old, new)
     dtype = torch.uint8 if word == 8 else torch.int64
-    codes = F.pad(codes.to(dtype), (0, padding_for(codes.shape[0], word // old))).view(-1, word // old)
+    codes = F.pad(codes.to(dtype), (0, padding_for(codes.shape[0], word // old)))
+    is_traced = torch.compiler.is_compiling() or isinstance(codes.shape[0], torch.SymInt)
+    if min(old, new) == 4 and word == 8 and not is_traced:
+        # Op by op, a last dimension of 2 is slow. So two codes at a time are shifted within an int16.
+        pairs = codes.view(torch.int16) if old == 4 else codes.to(torch.int16)
+        return (pairs | pairs >> 4).to(dtype) if old == 4 else ((pairs | pairs << 4) & 0x0F0F).view(dtype)
+    codes = codes.view(-1, word // old)
     left, right = (torch.arange(0, word, step, dtype=dtype, device=codes.device) for step in (old, new))
     return (((codes << left).sum(1, keepdim=True, dtype=dtype) >> right) & (2**new - 1)).flatten()
 

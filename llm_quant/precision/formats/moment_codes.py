@@ -9,6 +9,8 @@
 
 Both round stochastically, since a step changes a moment by far less than one level. It is the depth that is
 unbiased, and not the square: Adam divides by that, so unbiased noise in it would make every step larger.
+
+Codes come and go in fp32, a row for each block, since Inductor's CPU loops over narrow integers are slow.
 """
 
 from typing import NamedTuple
@@ -31,14 +33,11 @@ class Packing(NamedTuple):
     largest: int  # the mean's codes go from minus this to this, and the square's begin one lower
     block: int
 
-    def nbytes(self, size: int) -> int:
-        return -(-size // self.block) * (2 * self.block * self.bits // 8 + 2 * 4 + 3 * 2)
-
 
 PACKINGS = {8: Packing(8, 127, 512), 4: Packing(4, 7, 256)}
 
 
-def phase(step: int) -> int:
+def noise_shift(step: int) -> int:
     """Return what this step adds to each value's own fixed noise, to round its mean by.
 
     A mean keeps the rounding errors of many steps. Noise that advances by the golden ratio covers its
@@ -47,40 +46,39 @@ def phase(step: int) -> int:
     return step * _GOLDEN % PERIOD
 
 
-def _level(codes: torch.Tensor, largest: int) -> torch.Tensor:
-    """Return what the mean's codes stand for. The largest stands for three times its square."""
-    return codes * (codes.abs() + 2 * largest)
-
-
 def _round(values: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
     return (values + (bits + 0.5) / PERIOD).floor()
 
 
 def decode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    mean_codes, square_codes, mean_scales, square_scales, ladders = parts
+    """Return the mean and the square from their codes, their scales and the ends of the ladders."""
+    mean_codes, codes, mean_scales, square_scales, ladders = parts
+    assert mean_codes.shape[1] == packing.block  # which makes it a constant of a compiled kernel
     (upper_end, lower_start, lower_end), largest = (ladders / TICKS).split(1, 1), packing.largest
-    codes = square_codes.float()  # the upper ladder has the negative ones
-    upper = (codes + (largest + 1)) * (upper_end / largest)
+    upper = (codes + (largest + 1)) * (upper_end / largest)  # this ladder has the negative codes
     lower = lower_start + codes * ((lower_end - lower_start) / (largest - 1))
     depths = torch.where(codes < 0, upper, lower.where(codes < largest, DEEPEST))
     root = (depths * -0.5).exp2() * square_scales.sqrt()
-    return _level(mean_codes.float(), largest) * mean_scales * root, root * root
+    levels = mean_codes * (mean_codes.abs() + 2 * largest)  # the largest is three times its code's square
+    return levels * mean_scales * root, root * root
 
 
 def encode(packing: Packing, *parts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return what `decode` takes, and the depths, or Inductor would compute those anew in each of 4 loops."""
     mean, square, mean_noise, square_noise = parts
+    assert mean.shape[1] == packing.block
     square_scales = square.amax(1, keepdim=True).clamp(min=TINY)
     square = square.maximum((square_scales * 2**-DEEPEST).clamp(min=TINY))
     depths = (square_scales / square).log2() * TICKS
     square_codes, ladders = _encode_depths(depths, mean != 0, square_noise, packing.largest)
     mean_codes, mean_scales = _encode_steps(mean / square.sqrt(), mean_noise, packing.largest)
-    return mean_codes.to(torch.int8), square_codes.to(torch.int8), mean_scales, square_scales, ladders
+    return mean_codes, square_codes, mean_scales, square_scales, ladders, depths
 
 
 def _encode_depths(
     depths: torch.Tensor, is_moving: torch.Tensor, bits: torch.Tensor, largest: int
 ) -> tuple[torch.Tensor, ...]:
-    """The ends round to the nearest tick: rounded outwards, they would creep apart step by step."""
+    """Return codes and ladders. Their ends round to the nearest tick, or they would creep apart."""
     moving_end = depths.where(is_moving & (depths < DEEPEST * TICKS - 1), 0).amax(1, keepdim=True)
     is_kept = depths <= moving_end.clamp(min=FORGOTTEN * TICKS)
     lower_end = depths.where(is_kept, 0).amax(1, keepdim=True).round()
@@ -91,7 +89,7 @@ def _encode_depths(
     lower = (depths - lower_start) * ((largest - 1) / (lower_end - lower_start).clamp(min=1))
     rungs = _round(torch.where(is_upper, upper, lower), bits).clamp(0, largest)
     codes = torch.where(is_upper, rungs - (largest + 1), rungs.clamp(max=largest - 1))
-    return codes.where(is_kept, largest), torch.cat([upper_end, lower_start, lower_end], 1).to(torch.int16)
+    return codes.where(is_kept, largest), torch.cat([upper_end, lower_start, lower_end], 1)
 
 
 def _encode_steps(steps: torch.Tensor, bits: torch.Tensor, largest: int) -> tuple[torch.Tensor, ...]:

@@ -12,7 +12,7 @@ _LARGEST_NAN = 0x7FFF0000  # of bf16, as the bits of an fp32
 
 
 def seed_of(key: str, size: int = 7) -> int:
-    """A number of `size` bytes that is the same in every process, as Python's own `hash` is not."""
+    """Hash `key` to a number of `size` bytes. Unlike Python's `hash`, it is the same in every process."""
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=size).digest(), "little")
 
 
@@ -24,7 +24,7 @@ def _noise_table(length: int, device: torch.device) -> torch.Tensor:
 
 
 def noise(key: str, length: int, device: torch.device) -> torch.Tensor:
-    """`length` integers, each uniform below 2**16 over the choice of `key`.
+    """Return `length` integers, each uniform below 2**16 over the choice of `key`.
 
     Drawing random numbers would cost more than the optimizer itself. This is one fixed shuffle of all
     16-bit values, read from an offset that the key hashes to. It has no state, so every replica, and a
@@ -34,17 +34,13 @@ def noise(key: str, length: int, device: torch.device) -> torch.Tensor:
     return _noise_table(max(PERIOD, 1 << (length - 1).bit_length()), device)[offset : offset + length]
 
 
-def store_stochastically(target: torch.Tensor, exact: torch.Tensor, key: str) -> None:
-    """Write flat fp32 values to a 16-bit tensor so that the expected result is exact. Spoils `exact`."""
-    bits = noise(key, len(exact), exact.device)
+def store_stochastically(target: torch.Tensor, exact: torch.Tensor, bits: torch.Tensor) -> None:
+    """Round fp32 values into a 16-bit tensor without bias, by `bits` of `noise`. This overwrites `exact`."""
     if target.dtype == torch.float16:
         target.copy_(FP16.round(exact, bits / PERIOD).where(exact.isfinite(), exact))
         return
-    # bf16 is the upper half of fp32: add noise to the lower half, then cut it off.
-    target.copy_(as_integers(exact).add_(bits).bitwise_and_(-PERIOD).view(torch.float32))
-
-
-def as_integers(exact: torch.Tensor) -> torch.Tensor:
-    """The bits of fp32 values. A GPU's NaN has every low bit set, so noise would carry it over into -0."""
     integers = exact.view(torch.int32)
-    return integers if exact.device.type == "cpu" else integers.clamp(max=_LARGEST_NAN)
+    if exact.device.type != "cpu":  # a GPU's NaN has every low bit set, so noise would carry it over into -0
+        integers = integers.clamp(max=_LARGEST_NAN)
+    # bf16 is the upper half of fp32: add noise to the lower half, then cut it off.
+    target.copy_(integers.add_(bits).bitwise_and_(-PERIOD).view(torch.float32))

@@ -1,6 +1,7 @@
 """Adam that does not lose small updates to 16-bit weights."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,13 +9,17 @@ import torch
 
 from llm_quant.errors import InputError
 from llm_quant.precision import triton
-from llm_quant.precision.formats import moment_codes
-from llm_quant.precision.formats.stochastic import seed_of, store_stochastically
-from llm_quant.precision.optim import moments, one_pass
+from llm_quant.precision.formats.moment_codes import PACKINGS
+from llm_quant.precision.formats.stochastic import seed_of
+from llm_quant.precision.formats.stored import Dense, Mastered, Probed, Stored
+from llm_quant.precision.fusion import fused
+from llm_quant.precision.optim import moments
+from llm_quant.precision.optim.formula import Step, formula, update, update_in_one_pass
 from llm_quant.precision.optim.protocol import Optimizer
 
 # Elements converted to fp32 at a time: what fits a CPU's cache, and what keeps a GPU busy.
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}
+_ONE_PASS_CHUNK = 1 << 20  # here only the noise must stay in the cache
 
 
 class Adam(Optimizer):
@@ -23,8 +28,8 @@ class Adam(Optimizer):
     Each update is computed in fp32 by a fused kernel. `update` says how a 16-bit weight takes it:
     through an fp32 `"master"` copy, or by `"stochastic"` or `"nearest"` rounding, in which case a bf16
     weight's moments are bf16 and rounded the same way. `eight_bit` and `four_bit` pack the moments.
-    On a GPU one launch updates all weights of a dtype. On a CPU, `compiled` makes the stochastic update of
-    bf16 weights one pass, by `torch.compile`.
+    On a GPU one launch updates all weights of a dtype. On a CPU, `compiled` speeds up the stochastic update
+    of bf16 weights, by `torch.compile`.
     """
 
     name = "Adam"
@@ -60,7 +65,7 @@ class Adam(Optimizer):
         return {**self.param_groups[0], "decoupled": self.decoupled}
 
     def state_of(self, param: torch.Tensor) -> dict[str, Any]:
-        """The parameter's state, created on first use."""
+        """Return the parameter's state, created on first use."""
         state = self.state[param]
         if state:
             return state
@@ -68,55 +73,94 @@ class Adam(Optimizer):
         state["step"] = 0
         if rule == "master":
             state["master"] = param.detach().float().contiguous()
-        state.update(self._zero_moments(param, rule))
+        state.update(self._zero_moments(param, rule, self._is_matrix(param)))
         return state
 
-    def _zero_moments(self, param: torch.Tensor, rule: str | None) -> dict[str, Any]:
-        if packing := self._packing(param.numel()):
-            return moments.zero_state(param, packing)
+    def _zero_moments(self, param: torch.Tensor, rule: str | None, is_matrix: bool) -> dict[str, Any]:
+        if self.moment_bits and param.numel() >= moments.MIN_SIZE:
+            return moments.zero_state(param, PACKINGS[self.moment_bits])
         dtype = moment_dtype(param.dtype, rule)
-        return {name: param.new_zeros(param.shape, dtype=dtype) for name in ("exp_avg", "exp_avg_sq")}
+        return {name: param.new_zeros(param.shape, dtype=dtype) for name in moments.DENSE}
 
-    def _is_adams(self, param: torch.Tensor) -> bool:
-        return True
-
-    def _packing(self, size: int) -> moment_codes.Packing | None:
-        return (
-            moment_codes.PACKINGS[self.moment_bits] if self.moment_bits and size >= moments.MIN_SIZE else None
-        )
+    def _is_matrix(self, param: torch.Tensor) -> bool:
+        """Tell whether a subclass updates this weight by a rule of its own."""
+        return False
 
     @torch.no_grad()
     def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:
-        """`grad_factor` multiplies the gradients in fp32, to unscale and clip them without rounding."""
+        """Update the weights. `grad_factor` unscales and clips the gradients in fp32, without rounding."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group_index, group in enumerate(self.param_groups):
-            in_place = []
-            on_gpu: dict[tuple[torch.device, torch.dtype, int], dict[torch.Tensor, Any]] = {}
+            alike: dict[Any, dict[torch.Tensor, Any]] = defaultdict(dict)
             for index, param in enumerate(group["params"]):
-                if param.grad is None or not self._is_adams(param):
-                    continue
-                state, label = self.state_of(param), self.labels.get(param, (group_index, index))
-                state["step"] += 1
-                if self._has_gpu_kernel(param):
-                    on_gpu.setdefault((param.device, param.dtype, state["step"]), {})[param] = label
-                elif _is_in_order(param) and param.dtype == torch.float32 and not moments.is_packed(state):
-                    in_place.append((param, param.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]))
-                else:
-                    keys, done = (f"{self.seed}/{state['step']}/{label}", f"{self.seed}/{label}"), 0
-                    if self._has_one_pass(param):
-                        done = one_pass.update(
-                            group, param, state, keys, grad_factor, self.decoupled, self.probe
-                        )
-                    self._update_in_chunks(group, param, grad_factor, keys, done)
-            for (device, *_), labels in on_gpu.items():
+                if param.grad is not None and not self._is_matrix(param):
+                    state = self.state_of(param)
+                    state["step"] += 1
+                    kind = (state["step"], self._has_gpu_kernel(param), param.device, param.dtype)
+                    alike[kind][param] = self.labels.get(param, (group_index, index))
+            for (number, has_kernel, *_), labels in alike.items():
+                run = self._update_on_gpu if has_kernel else self._update
                 with torch.cuda.device_of(next(iter(labels))):
-                    self._update_on_gpu(group, labels, _on_device(grad_factor, device))
-            if in_place:
-                if grad_factor != 1:
-                    torch._foreach_mul_([grad for _, grad, *_ in in_place], grad_factor)
-                self._fused(group, in_place)
+                    run(Step(group, number, self.decoupled, grad_factor), labels)
         return loss
+
+    def _update(self, step: Step, labels: dict[Any, Any]) -> None:
+        """Update weights of one dtype. If all their state is in fp32, they share one call of the kernel."""
+        in_place = []
+        for param, label in labels.items():
+            state = self.state[param]
+            is_plain = not moments.is_packed(state) and _is_in_order(param)
+            if is_plain and param.dtype == torch.float32:
+                in_place.append((param, param.grad, state["exp_avg"], state["exp_avg_sq"]))
+            elif is_plain and self._is_compiled(param):
+                self._update_in_one_pass(step, param, f"{self.seed}/{step.number}/{label}")
+            else:
+                self._update_in_parts(step, param, label)
+        if in_place:
+            step.apply_to_all(in_place)
+
+    def _update_in_parts(self, step: Step, param: Any, label: Any) -> None:
+        state, values, grads = self.state[param], param.contiguous(), param.grad.contiguous().view(-1)
+        for part in _parts(param):
+            key = f"{self.seed}/{step.number}/{label}/{part.start}"
+            if moments.is_packed(state):
+                lasting_key = f"{self.seed}/{label}/{part.start}"
+                both: Any = moments.Packed(state, part, lasting_key, step.number, self._is_compiled(param))
+            else:
+                keys = (f"{key}/mean", f"{key}/square") if self._is_stochastic(param) else (None, None)
+                both = moments.Pair(*map(Dense, moments.tensors(state), (part, part), keys))
+            update(self._stored_weight(param, values, part, key), grads[part], both, step.apply)
+        if values is not param:
+            param.copy_(values)
+
+    def _update_in_one_pass(self, step: Step, param: Any, key: str) -> None:
+        numbers = torch.tensor([step.grad_factor, *step.coefficients()])
+        tensors = [param, *moments.tensors(self.state[param])]
+        for index, part in enumerate(_parts(param, _ONE_PASS_CHUNK)):
+            weight, mean, square = (Dense(each, part, f"{key}/{index}/{n}") for n, each in enumerate(tensors))
+            grad = Dense(param.grad, part).values
+            if self.probe is not None:  # the compiled pass keeps no exact weight
+                before = weight.read()
+                exact = formula(numbers, before, grad.float(), mean.read(), square.read())[0]
+            fused(update_in_one_pass)(weight, grad, moments.Pair(mean, square), numbers)
+            if self.probe is not None:
+                self.probe(param, before, exact, weight.values)
+
+    def _is_stochastic(self, param: torch.Tensor) -> bool:
+        return self.update_rule(param.dtype, self.update) == "stochastic"
+
+    def _is_compiled(self, param: torch.Tensor) -> bool:
+        return self.compiled and param.is_cpu and param.dtype == torch.bfloat16 and self._is_stochastic(param)
+
+    def _stored_weight(self, param: torch.Tensor, values: torch.Tensor, part: slice, key: str) -> Stored:
+        """Return a part of the weight. `values` are the parameter's, in contiguous memory."""
+        if (master := self.state[param].get("master")) is not None:
+            return Mastered(master, values, part)
+        weight = Dense(values, part, key if self._is_stochastic(param) else None)
+        if self.probe is None or param.dtype == torch.float32:
+            return weight
+        return Probed(weight, functools.partial(self.probe, param))
 
     @property
     def skips_on_device(self) -> bool:
@@ -133,110 +177,50 @@ class Adam(Optimizer):
         kind = (param.device.type, param.dtype, self.update, self.moment_bits)
         return _is_in_order(param) and triton.is_usable("Adam", _kernel_trial, *kind)
 
-    def _update_on_gpu(self, group: dict[str, Any], labels: dict[Any, Any], factor: torch.Tensor) -> None:
-        """The parameters share a dtype and a step count."""
-        from llm_quant.precision.triton.adam import Kind, Operands, update
+    def _update_on_gpu(self, step: Step, labels: dict[Any, Any]) -> None:
+        """Update weights of one dtype by the Triton kernel: in one launch, unless they are probed."""
+        from llm_quant.precision.triton.adam import Kind, Operands, launch
 
         first = next(iter(labels))
-        step, rule = self.state[first]["step"], self.update_rule(first.dtype, self.update)
-        kind = Kind(rule, self.decoupled, moment_dtype(first.dtype, rule), self._packing(moments.MIN_SIZE))
-        shared = (group, step, seed_of(f"{self.seed}/{step}"), factor, kind)
+        rule, factor = self.update_rule(first.dtype, self.update), step.grad_factor
+        if not torch.is_tensor(factor):
+            factor = first.new_full((), factor, dtype=torch.float32)
+        kind = Kind(rule, moment_dtype(first.dtype, rule), PACKINGS.get(self.moment_bits or 0))
+        shared = (kind, factor, step.coefficients(), step.number, seed_of(f"{self.seed}/{step.number}"))
         batch = []
         for param, label in labels.items():
             state, key = self.state[param], _noise_key(label)
             if self.probe is None or rule in (None, "master"):
-                names = moments.Packed._fields if moments.is_packed(state) else ("exp_avg", "exp_avg_sq")
-                batch.append(Operands(param, param.grad, state.get("master"), [state[n] for n in names], key))
+                batch.append(Operands(param, param.grad, state.get("master"), moments.tensors(state), key))
                 continue
-            size = _CHUNK[param.device.type]
-            for start in range(0, param.numel(), size):
-                weight, grad = (each.view(-1)[start : start + size] for each in (param, param.grad))
-                before, exact, stored = (
-                    weight.float(),
-                    weight.float(),
-                    moments.stored_part(state, start, len(weight)),
+            for part in _parts(param):
+                weight, grad = param.view(-1)[part], param.grad.view(-1)[part]
+                before, exact = weight.float(), weight.float()
+                launch(
+                    [Operands(weight, grad, exact, moments.tensors(state, part), key + part.start)], *shared
                 )
-                update([Operands(weight, grad, exact, stored, key + start)], *shared)
                 self.probe(param, before, exact, weight)
         if batch:
-            update(batch, *shared)
-
-    def _has_one_pass(self, param: torch.Tensor) -> bool:
-        rule = self.update_rule(param.dtype, self.update)
-        is_suited = param.dtype == torch.bfloat16 and rule == "stochastic" and param.is_cpu
-        return self.compiled and is_suited and _is_in_order(param)
-
-    def _update_in_chunks(
-        self, group: dict[str, Any], param: torch.Tensor, grad_factor: float, keys: one_pass.Keys, first: int
-    ) -> None:
-        """Update the values from the `first` on."""
-        assert param.grad is not None
-        state, rule = self.state[param], self.update_rule(param.dtype, self.update)
-        size, (key, lasting_key) = _CHUNK[param.device.type], keys
-        values = param.contiguous()
-        weights, grads = state.get("master", values).view(-1), param.grad.contiguous().view(-1)
-        for start in range(first, len(weights), size):
-            part = slice(start, start + size)
-            weight, grad = weights[part].float(), grads[part].float()
-            if grad_factor != 1:
-                grad.mul_(grad_factor)
-            stored = moments.stored_part(state, start, len(weight))
-            if isinstance(stored, moments.Packed):
-                exact = moments.read(stored, len(weight))
-                self._fused(group, [(weight, grad, *exact, state["step"])])
-                moments.write(stored, exact[0], exact[1], f"{lasting_key}/{start}", state["step"])
-            else:
-                exact = [moment.float() for moment in stored]
-                self._fused(group, [(weight, grad, *exact, state["step"])])
-                store(stored[0], exact[0], rule, f"{key}/{start}/mean")
-                store(stored[1], exact[1], rule, f"{key}/{start}/square")
-            target = values.view(-1)[part]
-            if self.probe is None or rule in (None, "master"):
-                store(target, weight, rule, f"{key}/{start}")
-            else:
-                before = target.float()
-                store(target, weight.clone(), rule, f"{key}/{start}")
-                self.probe(param, before, weight, target)
-        if values is not param:
-            param.copy_(values)
-
-    def _fused(self, group: dict[str, Any], rows: list[Any]) -> None:
-        """A row is a weight, its gradient and its two moments, all in fp32, and its step count."""
-        *tensors, steps = map(list, zip(*rows, strict=True))
-        counts = {step: rows[0][0].new_full((), step) for step in set(steps)}
-        kernel: Any = torch._fused_adamw_ if self.decoupled else torch._fused_adam_
-        kernel(
-            *tensors,
-            [],
-            [counts[step] for step in steps],
-            lr=float(group["lr"]),
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-        )
+            launch(batch, *shared)
 
     def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
         rule = self.update_rule(dtype, chosen)
-        packing = self._packing(size)
-        both = packing.nbytes(size) if packing else 2 * size * moment_dtype(dtype, rule).itemsize
-        return both + (4 * size if rule == "master" else 0)
+        state = self._zero_moments(torch.empty(size, dtype=dtype, device="meta"), rule, is_matrix)
+        master = 4 * size if rule == "master" else 0
+        return master + sum(each.nbytes for each in state.values() if torch.is_tensor(each))
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
-        """Moments that were cut anew, or packed in another way, are rounded again."""
+        """Load a saved state. Moments that were resharded, or packed in another way, are rounded again."""
         state = self.state_of(param)
         is_alike = (
             moments.is_packed(saved) and saved["mean_codes"].dtype == state.get("mean_codes", param).dtype
         )
         saved = saved if is_alike else moments.expand(saved)
         if moments.is_packed(state) and not is_alike:
-            mean, square = (saved[name].flatten() for name in ("exp_avg", "exp_avg_sq"))
-            for start in range(0, len(mean), size := _CHUNK[param.device.type]):
-                part = [each[start : start + size].to(param.device, torch.float32) for each in (mean, square)]
-                blocks = moments.part_of(state, start, len(part[0]))
-                moments.write(blocks, part[0], part[1], f"import/{start}", step=0)
+            flat = [saved[name].flatten() for name in moments.DENSE]
+            for part in _parts(param):
+                exact = (each[part].to(param.device, torch.float32) for each in flat)
+                moments.Packed(state, part, f"import/{part.start}").write(*exact)
         self._copy_state(state, saved)
 
     @staticmethod
@@ -260,15 +244,14 @@ class Adam(Optimizer):
                 self.import_state(params[index], state)
 
 
+def _parts(param: torch.Tensor, size: int | None = None) -> list[slice]:
+    size = size or _CHUNK[param.device.type]
+    return [slice(start, start + size) for start in range(0, param.numel(), size)]
+
+
 def _is_in_order(param: Any) -> bool:
-    """Fused kernels pair elements by their place in memory, whatever the strides say."""
+    """Tell whether a fused kernel can take it: those pair elements by their place in memory."""
     return param.is_contiguous() and param.grad.is_contiguous()
-
-
-def _on_device(factor: float | torch.Tensor, device: torch.device) -> torch.Tensor:
-    if isinstance(factor, torch.Tensor):
-        return factor
-    return torch.full((), factor, dtype=torch.float32, device=device)
 
 
 @functools.cache
@@ -294,14 +277,5 @@ def _kernel_trial(device_type: str, dtype: torch.dtype, update: str | None, bits
 
 
 def moment_dtype(weight: torch.dtype, rule: str | None) -> torch.dtype:
-    """fp16 lacks the range for the second moment."""
+    """Return the dtype of moments that are not packed. fp16 lacks the range for the second."""
     return torch.bfloat16 if weight == torch.bfloat16 and rule != "master" else torch.float32
-
-
-def store(target: torch.Tensor, exact: torch.Tensor, rule: str | None, key: str) -> None:
-    if target.dtype == torch.float32:
-        return  # `exact` is the target itself
-    if rule == "stochastic":
-        store_stochastically(target, exact, key)
-    else:
-        target.copy_(exact)

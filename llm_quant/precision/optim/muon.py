@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from llm_quant.precision.formats.codec import Codec, Dither
+from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.formats.dtypes import computable
 from llm_quant.precision.formats.format import INT4, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.formats.stochastic import noise
+from llm_quant.precision.formats.stored import WHOLE, Coded, Dense, Stored
 from llm_quant.precision.optim import moments
-from llm_quant.precision.optim.adam import Adam, moment_dtype, store
+from llm_quant.precision.optim.adam import Adam, moment_dtype
 from llm_quant.precision.optim.matrices import matrices_among
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -28,9 +28,9 @@ _CODECS = {each.bits: Codec(Quantizer(each, 32, rounding="stochastic")) for each
 
 
 def orthogonalize(matrices: Iterable[torch.Tensor]) -> None:
-    """Turn each, in place, into its update at a rate of 1. All its dimensions but the last are its rows.
+    """Replace each matrix, in place, by its update at a learning rate of 1.
 
-    Those of one shape share their launches.
+    All its dimensions but the last are its rows. Matrices of one shape share their launches.
     """
     by_shape = defaultdict(list)
     for matrix in matrices:
@@ -53,17 +53,23 @@ def _newton_schulz(stack: torch.Tensor) -> torch.Tensor:
     return x.mT if is_tall else x
 
 
+def _momentum(state: dict[str, Any], key: str, is_stochastic: bool) -> Stored:
+    if "momentum" in state:
+        return Dense(state["momentum"], key=key if is_stochastic else None)
+    rows = state["momentum_codes"]
+    codec = next(each for each in _CODECS.values() if each.row_bytes == rows.shape[1])
+    return Coded(rows, codec, state["size"], key=key)
+
+
 def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
     if "momentum_codes" not in state:
         return moments.expand(state)
-    codes = state["momentum_codes"]
-    codec = next(each for each in _CODECS.values() if each.row_bytes == codes.shape[1])
     rest = {name: value for name, value in state.items() if name not in ("momentum_codes", "size")}
-    return {**rest, "momentum": codec.decode(codes, torch.float32).view(-1)[: state["size"]]}
+    return {**rest, "momentum": _momentum(state, "", False).read()}
 
 
 class Muon(Adam):
-    """It finds the model that its parameters belong to, and leaves the embeddings and the head to AdamW.
+    """Muon on a model's matrices, and AdamW on its embeddings, head and vectors. It finds the model itself.
 
     The other arguments are `Adam`'s. `eight_bit` and `four_bit` pack the momentum too.
     """
@@ -105,20 +111,17 @@ class Muon(Adam):
     def skips_on_device(self) -> bool:
         return False
 
-    @property
-    def _codec(self) -> Codec | None:
-        return _CODECS.get(self.moment_bits or 0)
+    def _is_matrix(self, param: torch.Tensor) -> bool:
+        return param in self.matrices
 
-    def _is_adams(self, param: torch.Tensor) -> bool:
-        return param not in self.matrices
-
-    def _zero_moments(self, param: torch.Tensor, rule: str | None) -> dict[str, Any]:
-        if self._is_adams(param):
-            return super()._zero_moments(param, rule)
-        zeros = param.new_zeros(param.numel(), dtype=moment_dtype(param.dtype, rule))
-        if (codec := self._codec) is None:
-            return {"momentum": zeros}
-        return {"momentum_codes": codec.encode(codec.to_rows([zeros])), "size": len(zeros)}
+    def _zero_moments(self, param: torch.Tensor, rule: str | None, is_matrix: bool) -> dict[str, Any]:
+        if not is_matrix:
+            return super()._zero_moments(param, rule, is_matrix)
+        size, codec = param.numel(), _CODECS.get(self.moment_bits or 0)
+        if codec is None:
+            return {"momentum": param.new_zeros(size, dtype=moment_dtype(param.dtype, rule))}
+        rows = param.new_zeros(codec.rows_in(size), codec.row_bytes, dtype=torch.uint8)  # scales of 0
+        return {"momentum_codes": rows, "size": size}
 
     @torch.no_grad()
     def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:
@@ -142,62 +145,39 @@ class Muon(Adam):
         orthogonalize(view for param, whole in wholes.items() for view in self.matrices[param].views(whole))
 
     def _key(self, param: torch.Tensor) -> str:
-        """Seeds this step's rounding."""
+        """Return the key that seeds this step's rounding."""
         label = self.labels.get(param) or next(at for at, each in enumerate(self.matrices) if each is param)
         return f"{self.seed}/{self.state[param]['step']}/{label}"
 
     def _direction(self, param: Any, group: dict[str, Any], grad_factor: float) -> torch.Tensor:
         state, grad = self.state_of(param), param.grad.reshape(-1).float() * grad_factor
         state["step"] += 1
-        momentum = _unpacked(state)["momentum"].float().lerp_(grad, 1 - group["momentum"])
+        stored = _momentum(state, f"{self._key(param)}/momentum", self._is_stochastic(param))
+        momentum = stored.read().lerp_(grad, 1 - group["momentum"])
         direction = grad.lerp_(momentum, group["momentum"]) if group["nesterov"] else momentum
         direction = direction.to(torch.bfloat16)
-        self._keep(param, momentum, f"{self._key(param)}/momentum")
+        stored.write(momentum)
         return direction
 
-    def _keep(self, param: torch.Tensor, momentum: torch.Tensor, key: str) -> None:
-        state, codec = self.state[param], self._codec
-        if codec is None:
-            store(state["momentum"], momentum, self.update_rule(param.dtype, self.update), key)
-            return
-        rows = codec.to_rows([momentum])
-        dither = Dither(noise(key, len(rows), rows.device), noise(f"{key}/columns", codec.width, rows.device))
-        state["momentum_codes"] = codec.encode(rows, dither)
-
     def _apply(self, param: torch.Tensor, group: dict[str, Any], direction: torch.Tensor) -> None:
-        rule, lr = self.update_rule(param.dtype, self.update), float(group["lr"])
-        values = param.contiguous()
-        weight = self.state[param].get("master", values).view(-1).float()
-        before = weight.clone() if self.probe is not None and rule not in (None, "master") else None
-        weight.mul_(1 - lr * group["weight_decay"])
-        weight.add_(direction, alpha=-lr)
-        store(values.view(-1), weight if before is None else weight.clone(), rule, self._key(param))
-        if self.probe is not None and before is not None:
-            self.probe(param, before, weight, values.view(-1))
+        values, lr = param.contiguous(), float(group["lr"])
+        weight = self._stored_weight(param, values, WHOLE, self._key(param))
+        weight.write(weight.read().mul_(1 - lr * group["weight_decay"]).add_(direction, alpha=-lr))
         if values is not param:
             param.copy_(values)
 
-    def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
-        if not is_matrix:
-            return super().state_bytes(size, dtype, chosen)
-        rule, codec = self.update_rule(dtype, chosen), self._codec
-        momentum = (
-            codec.rows_in(size) * codec.row_bytes if codec else size * moment_dtype(dtype, rule).itemsize
-        )
-        return momentum + (4 * size if rule == "master" else 0)
-
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
-        """A weight may have been saved under the other rule. Without a second moment, AdamW starts anew."""
+        """Load a state that either rule saved. Without a second moment, AdamW starts anew."""
         state, was_matrix = self.state_of(param), "momentum" in saved or "momentum_codes" in saved
-        if self._is_adams(param) and was_matrix:
-            self._copy_state(state, {name: saved[name] for name in saved.keys() & {"master"}})
-            return
-        if self._is_adams(param):
-            super().import_state(param, saved)
+        if not self._is_matrix(param):
+            if was_matrix:
+                self._copy_state(state, {name: saved[name] for name in saved.keys() & {"master"}})
+            else:
+                super().import_state(param, saved)
             return
         if not was_matrix:
             saved = moments.expand(saved)
             saved = {**saved, "momentum": saved["exp_avg"].float()}
-        if "momentum_codes" in state and "momentum_codes" not in saved:  # it was cut anew
-            self._keep(param, saved["momentum"].to(param.device).flatten(), "import")
+        if "momentum_codes" in state and "momentum_codes" not in saved:  # it was resharded
+            _momentum(state, "import", True).write(saved["momentum"].to(param.device).flatten())
         self._copy_state(state, saved)

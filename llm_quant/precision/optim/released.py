@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from llm_quant.precision.formats.format import regroup_bits
+
 _BITSANDBYTES_BLOCK = 256
 
 
@@ -16,7 +18,7 @@ def expand(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _expand_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """The codes are bitsandbytes'."""
+    """Decode bitsandbytes' codes, which index its `code_book`."""
     for name, is_signed in (("exp_avg", True), ("exp_avg_sq", False)):
         codes = state[name].view(-1)
         scales = state.pop(f"{name}_absmax").repeat_interleave(_BITSANDBYTES_BLOCK)[: len(codes)]
@@ -39,11 +41,11 @@ def code_book(is_signed: bool) -> torch.Tensor:
 
 
 def _expand_format_2(state: dict[str, Any]) -> dict[str, Any]:
-    """A square's levels lie evenly below its block's largest, and a mean is divided by its level's root."""
+    """Decode squares on an even logarithmic grid below their block's largest, and means over their roots."""
     codes, size = torch.stack([state.pop("mean_codes"), state.pop("square_codes")]), state.pop("size")
     largest, octaves_per_level = (127, 1 / 12) if codes.dtype == torch.int8 else (7, 1.0)
     if codes.dtype == torch.uint8:
-        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).float() - largest
+        codes = regroup_bits(codes.view(-1), 8, 4).view(*codes.shape[:2], -1).float() - largest
     root = ((codes[1].float() - largest) * (octaves_per_level / 2)).exp2()
     mean, square = codes[0] * state.pop("mean_scales") * root, root * root * state.pop("square_scales")
     return {**state, "exp_avg": mean.view(-1)[:size], "exp_avg_sq": square.view(-1)[:size]}

@@ -4,26 +4,25 @@ The noise of stochastic rounding is a hash of a value's place and of the step. S
 every replica, and a resumed run, rounds alike.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from llm_quant.precision.formats.moment_codes import phase
+from llm_quant.precision.formats.moment_codes import Packing, noise_shift
 from llm_quant.precision.triton.moments import read_packed, write_packed
 from llm_quant.precision.triton.tensor_lists import BLOCK, locate, pointers, read, upload, write
 
 
 class Operands(NamedTuple):
-    """The tensors are contiguous."""
+    """One weight's row in the kernel's table. The tensors are contiguous."""
 
     weight: torch.Tensor
     grad: torch.Tensor
     exact: torch.Tensor | None  # gets the new weight in fp32. As a master copy, it also gives the old one
-    moments: Sequence[torch.Tensor]  # the mean and the square, or `Packed`
+    moments: Sequence[torch.Tensor]  # the mean and the square, or the `PACKED` tensors
     key: int  # of the first value's noise; each next value's is one more
 
     def row(self) -> list[int]:
@@ -35,38 +34,30 @@ class Kind(NamedTuple):
     """What the weights of one launch have in common."""
 
     rule: str | None
-    decoupled: bool
     moment_dtype: torch.dtype  # of those that are not packed
-    packing: Any  # of the others
+    packing: Packing | None  # of the others
 
 
-def update(
+def launch(
     batch: list[Operands],
-    group: dict[str, Any],
-    step: int,
-    step_key: int,
-    grad_factor: torch.Tensor,
     kind: Kind,
+    grad_factor: torch.Tensor,
+    coefficients: list[float],
+    step: int,
+    key: int,
 ) -> None:
-    """If `grad_factor` is NaN, nothing changes."""
-    first, (rule, decoupled, moment_dtype, packing) = batch[0], kind
+    """Update the batch by `Step.coefficients`, with `key` seeding the noise. A factor of NaN skips it."""
+    first, (rule, moment_dtype, packing) = batch[0], kind
     table, programs = upload([each.row() for each in batch], first.weight.device)
-    (beta1, beta2), lr, decay = map(float, group["betas"]), float(group["lr"]), float(group["weight_decay"])
     _kernel[(len(programs),)](
         table,
         programs,
         first.weight.new_empty(1),
         first.weight.new_empty(1, dtype=moment_dtype),
         grad_factor,
-        step_key % 2**31,
-        phase(step),
-        coupled_decay=0.0 if decoupled else decay,
-        decay=lr * decay if decoupled else 0.0,
-        mean_rate=1 - beta1,
-        square_rate=1 - beta2,
-        step_size=lr / (1 - beta1**step),
-        correction=1 / math.sqrt(1 - beta2**step),
-        eps=float(group["eps"]),
+        key % 2**31,
+        noise_shift(step),
+        *coefficients,
         MASTER=rule == "master",
         STOCHASTIC=rule == "stochastic",
         EXACT=first.exact is not None,
@@ -79,7 +70,7 @@ def update(
 
 @triton.jit
 def _hash(x):
-    """MurmurHash3's finalizer: each bit of the result depends on every bit of `x`."""
+    """Apply MurmurHash3's finalizer: each bit of the result depends on every bit of `x`."""
     x = (x ^ (x >> 16)) * tl.full((1,), 0x85EBCA6B, tl.uint32)
     x = (x ^ (x >> 13)) * tl.full((1,), 0xC2B2AE35, tl.uint32)
     return x ^ (x >> 16)
@@ -87,7 +78,7 @@ def _hash(x):
 
 @triton.jit
 def _round(x, noise, places):
-    """Up or down to the grid of `places`, by 16 bits of `noise`."""
+    """Round `x` up or down to the dtype of `places`, by 16 bits of `noise`."""
     bits = x.to(tl.uint32, bitcast=True)
     if places.dtype.element_ty == tl.bfloat16:  # the upper half of fp32
         rounded = ((bits + noise) >> 16 << 16).to(tl.float32, bitcast=True)
@@ -102,9 +93,9 @@ def _round(x, noise, places):
     return x
 
 
-@triton.jit(do_not_specialize=["step_key", "step_phase"])
+@triton.jit(do_not_specialize=["step_key", "step_shift"])
 def _kernel(
-    table, programs, like_weight, like_moment, grad_factor, step_key, step_phase,
+    table, programs, like_weight, like_moment, grad_factor, step_key, step_shift,
     coupled_decay, decay, mean_rate, square_rate, step_size, correction, eps,
     MASTER: tl.constexpr, STOCHASTIC: tl.constexpr, EXACT: tl.constexpr, KINDS: tl.constexpr,
     BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
@@ -145,7 +136,7 @@ def _kernel(
                     weight = _round(weight, noise >> 16, weights)
                 write(weights, weight, remaining, BLOCK, WHOLE)
                 if PACKED:
-                    mean_noise = (_hash(places) + step_phase.to(tl.uint32)) << 16 >> 16
+                    mean_noise = (_hash(places) + step_shift.to(tl.uint32)) << 16 >> 16
                     write_packed(
                         row + 5, start, remaining, mean, square, mean_noise, square_noise,
                         BITS, GROUP, BLOCK, WHOLE,

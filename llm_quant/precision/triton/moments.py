@@ -1,4 +1,4 @@
-"""`moment_codes`' packing, inside Adam's kernel. `parts` points to the addresses of a `Packed`'s tensors.
+"""`moment_codes`' packing, inside Adam's kernel. `parts` points to the addresses of the packed tensors.
 
 A program's `BLOCK` of values is made of groups that share their scales. The last group is filled up.
 """

@@ -11,7 +11,7 @@ from tests.precision.tools import assert_equal, in_16_bits, on_each_device, rela
 
 def stored(exact, dtype, key="key"):
     target = torch.empty_like(exact, dtype=dtype)
-    store_stochastically(target, exact.clone(), key)
+    store_stochastically(target, exact.clone(), noise(key, len(exact), exact.device))
     return target
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from llm_quant.models import QuantGPT
 from llm_quant.precision import Adam
 from llm_quant.precision.formats import moment_codes
-from llm_quant.precision.optim import moments, one_pass, released
+from llm_quant.precision.optim import adam, moments, released
 from tests.precision.tools import on_each_device, relative_error
 
 each_width = pytest.mark.parametrize("bits", [8, 4])
@@ -22,8 +22,9 @@ TEXT = topics["specialnames"].encode("ascii", "ignore").decode()
 
 def through_packing(mean, square, bits, step=0):
     state = moments.zero_state(mean, moment_codes.PACKINGS[bits])
-    moments.write(moments.part_of(state, 0, len(mean)), mean, square, "key", step)
-    return moments.read(moments.part_of(state, 0, len(mean)), len(mean))
+    packed = moments.Packed(state, key="key", step=step)
+    packed.write(mean, square)
+    return packed.read()
 
 
 def uneven(size, device="cpu"):
@@ -96,7 +97,7 @@ def test_rare_tokens_learn_as_under_adam_and_unseen_ones_stay(bits):
 @pytest.mark.each_torch
 @each_width
 def test_the_compiled_update_is_as_near_to_exact_adam_as_the_plain_one(bits, monkeypatch):
-    monkeypatch.setattr(one_pass, "_PACKED_CHUNK", 4096)
+    monkeypatch.setattr(adam, "_CHUNK", {"cpu": 4096})
     start, gradients = torch.randn(41, 250).bfloat16() / 50, torch.randn(6, 41, 250).bfloat16()
 
     def change(dtype, **options):
@@ -108,7 +109,7 @@ def test_the_compiled_update_is_as_near_to_exact_adam_as_the_plain_one(bits, mon
 
     exact, packing = change(torch.float32), dict(eight_bit=bits == 8, four_bit=bits == 4)
     plain, compiled = (change(torch.bfloat16, compiled=each, **packing) for each in (False, True))
-    assert not compiled.equal(plain)  # its noise is another
+    assert (compiled != plain).float().mean() < 0.01  # the last bit of fp32 decides a rare tie
     assert relative_error(compiled, exact) == pytest.approx(relative_error(plain, exact), rel=0.1)
     last = (each.flatten()[-10:] for each in (compiled, exact))  # they fill no block
     assert relative_error(*last) < 0.5
@@ -234,14 +235,20 @@ def test_a_resting_value_keeps_its_square_until_that_is_negligible(bits):
 
 
 @each_width
-def test_codes_are_stored_and_read_unchanged_in_the_planned_bytes(bits):
+def test_codes_are_stored_and_read_unchanged_in_the_planned_bytes(bits, monkeypatch):
     packing = moment_codes.PACKINGS[bits]
-    codes = torch.randint(-packing.largest - 1, packing.largest + 1, (2, 3, packing.block), dtype=torch.int8)
-    size = 3 * packing.block - 1
-    packed = moments.part_of(moments.zero_state(torch.zeros(size), packing), 0, size)
-    moments.store(packed, [*codes, *packed[2:]])
-    assert torch.stack(moments.as_bytes(packed)[:2]).equal(codes)
-    assert sum(each.nbytes for each in packed) == packing.nbytes(size) < (bits / 4 + 0.06) * size
+    codes = torch.randint(-packing.largest - 1, packing.largest + 1, (2, 3, packing.block)).float()
+    weight = torch.zeros(size := 17 * packing.block - 1)
+    state = moments.zero_state(weight, packing)
+    packed = moments.Packed(state, slice(packing.block, 4 * packing.block))
+    monkeypatch.setattr(moments, "encode", lambda *_: (*codes, *packed.tensors[2:], None))
+    monkeypatch.setattr(moments, "decode", lambda _, *parts: parts[:2])
+    packed.write(*codes.flatten(1))
+    assert torch.stack(packed.read()).equal(codes.flatten(1))
+    as_stored = codes[0] if bits == 8 else codes[0, :, ::2] + 8 + 16 * (codes[0, :, 1::2] + 8)
+    assert state["mean_codes"][1:4].float().equal(as_stored)
+    planned = Adam([weight], eight_bit=bits == 8, four_bit=bits == 4).state_bytes(size, weight.dtype, None)
+    assert sum(each.nbytes for each in moments.tensors(state)) == planned < (bits / 4 + 0.06) * size
 
 
 def test_the_first_releases_state_is_read_as_bitsandbytes_wrote_it():

@@ -100,7 +100,7 @@ def test_packed_moments_are_the_plain_ones_with_hashed_noise(bits, kind, device,
 
     def same_noises(key, step, size, device):
         first = seed_of(key.split("/")[1], 4)
-        mean = (hashed_noise(first, size)[1] + moment_codes.phase(step)) % 2**16
+        mean = (hashed_noise(first, size)[1] + moment_codes.noise_shift(step)) % 2**16
         square = hashed_noise(first + seed_of(f"0/{step}") % 2**31, size)[2]
         return mean.to(device, torch.int32), square.to(device, torch.int32)
 
@@ -129,13 +129,13 @@ def test_the_kernel_fits_its_ladders_around_resting_values_as_the_plain_update(b
         (weight,) = optimizer.param_groups[0]["params"]
         weight.grad = (square >= 1 / 8).float()
         plain_step(optimizer, monkeypatch)
-        states.append(moments.part_of(optimizer.state[weight], 0, len(weight)))
-        moments.write(states[-1], weight.grad * square.sqrt(), square, "key", 0)
+        states.append(moments.Packed(optimizer.state[weight], key="key"))
+        states[-1].write(weight.grad * square.sqrt(), square)
     assert ours.skips_on_device
     ours.step()
     plain_step(plain, monkeypatch)
-    torch.testing.assert_close(states[0].ladders, states[1].ladders, rtol=0, atol=1)
-    found, wanted = (moments.read(each, len(square))[1].view(-1, 8)[:, 3:6] for each in states)
+    torch.testing.assert_close(states[0].tensors[-1], states[1].tensors[-1], rtol=0, atol=1)
+    found, wanted = (each.read()[1].view(-1, 8)[:, 3:6] for each in states)
     assert ((found / wanted - 1).abs() > 0.01).float().mean() < 0.02  # their noises differ
 
 

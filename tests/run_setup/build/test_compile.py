@@ -203,7 +203,7 @@ def test_a_product_made_of_integers_alone_passes_gradients_on_when_compiled(monk
 
 @on_each_device
 def test_the_compiled_update_follows_torch_in_steps_too_small_for_bf16(device, monkeypatch):
-    monkeypatch.setattr("llm_quant.precision.optim.one_pass._CHUNK", 30_000)
+    monkeypatch.setattr("llm_quant.precision.optim.adam._ONE_PASS_CHUNK", 30_000)
     for decoupled, kind in ((True, torch.optim.AdamW), (False, torch.optim.Adam)):
         weight = torch.ones(100_003, dtype=torch.bfloat16, device=device, requires_grad=True)
         exact = weight.detach().float().requires_grad_()
