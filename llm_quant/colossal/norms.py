@@ -8,7 +8,7 @@ from logging_hooks.measure.weight_norms import cpu_sum_of_squares
 
 @torch.no_grad()
 def sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """In fp64, on `device`."""
+    """Return the sum of all the tensors' squares, in fp64 and on `device`."""
     tensors = [tensor for tensor in tensors if tensor.numel()]
     dtypes = {tensor.dtype for tensor in tensors}
     if dtypes and all(triton.is_usable("norms", _kernel_trial, device.type, dtype) for dtype in dtypes):

@@ -15,6 +15,7 @@ from llm_quant.colossal.parallel.partition import Partition
 from llm_quant.colossal.parallel.whole_matrices import WholeMatrices
 from llm_quant.colossal.recipes import Recipes
 from llm_quant.compat.plugins import mark_as_stepped
+from llm_quant.compat.torch_private import version_of
 from llm_quant.errors import InputError
 from llm_quant.precision import LossScaler
 from llm_quant.precision.activations.saved_activations import SavedActivations
@@ -61,9 +62,10 @@ def _show_matrices(optimizer: Optimizer, partition: Partition) -> None:
 
 
 class QuantOptimizer(OptimizerWrapper):
-    """After `step`, `grad_norm` is the global norm before clipping. If it is not finite, `skipped` is set.
+    """Wraps an optimizer with loss scaling and clipping, and skips steps whose gradients are not finite.
 
-    `is_cut` says that no rank holds every gradient, so the norm takes a collective.
+    After `step`, `grad_norm` is the global norm before clipping. If it is not finite, `skipped` is set.
+    `is_cut` says that no rank holds every gradient, so the norm takes an all-reduce.
 
     On a GPU, `step` waits for the device once, at its end. Before that it calls and removes what is in
     `after_update`, so that a `Reading` which one of those starts needs no wait of its own.
@@ -110,7 +112,7 @@ class QuantOptimizer(OptimizerWrapper):
         self.partition.zero_grad()
 
     def clip_grad_by_norm(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Returns the norm. The next `step` does the clipping, in fp32."""
+        """Return the gradient norm. The next `step` does the clipping, in fp32."""
         if norm_type != 2:
             raise InputError(f"norm_type = {norm_type}: gradients are clipped by their 2-norm only.")
         self._max_norm, self._measured = max_norm, self._norm()
@@ -123,7 +125,7 @@ class QuantOptimizer(OptimizerWrapper):
         super().clip_grad_by_value(clip_value, *args, **kwargs)
 
     def exact_weights(self) -> contextlib.AbstractContextManager:
-        """Inside it, the model has its exact weights, even if they travel rounded. All ranks must enter."""
+        """Return a context with exact weights, even if they are gathered rounded. All ranks must enter it."""
         return self.partition.exact_weights()
 
     def get_grad_norm(self, norm_type: float = 2.0, **kwargs: Any) -> float | None:
@@ -145,7 +147,7 @@ class QuantOptimizer(OptimizerWrapper):
     def step(self) -> None:
         norm = self._norm() if self._measured is None else self._measured
         self.partition.take_edits()
-        self._check_masters()
+        self._refresh_masters()
         is_decided_on_device = self._update_by(self._grad_factor(norm))
         self._known_writes = self._writes()
         self._end_step(norm)
@@ -167,12 +169,12 @@ class QuantOptimizer(OptimizerWrapper):
         self._max_norm, self._measured = 0.0, None
 
     def _grad_factor(self, norm: torch.Tensor) -> torch.Tensor:
-        """It unscales and clips. It is NaN if the norm is not finite."""
+        """Return the factor that unscales and clips the gradients, or NaN if the norm is not finite."""
         factor = norm * 0 + 1 / self.loss_scale
         return factor / ((norm + 1e-6) / self._max_norm).clamp(min=1) if self._max_norm else factor
 
     def _update_by(self, factor: torch.Tensor) -> bool:
-        """Returns whether it left it to the device to skip the update."""
+        """Update unless `factor` is NaN. Return whether that test was left to the device."""
         is_decided_on_device = self.optim.skips_on_device
         if is_decided_on_device or not math.isnan(known := Reading(factor).values()[0]):
             self.optim.step(grad_factor=factor.float() if is_decided_on_device else known)
@@ -180,17 +182,17 @@ class QuantOptimizer(OptimizerWrapper):
         return is_decided_on_device
 
     def _writes(self) -> int:
-        return sum(shard.param._version for shard in self.partition.shards)
+        return sum(version_of(shard.param) for shard in self.partition.shards)
 
     @torch.no_grad()
-    def _check_masters(self) -> None:
-        """Weights that were loaded or edited since the last step would be overwritten by their old copies."""
+    def _refresh_masters(self) -> None:
+        """Copy weights that were loaded or edited since the last step into their stale master copies."""
         for shard in self.partition.shards if self._writes() != self._known_writes else ():
             if (master := self.optim.export_state(shard.values).get("master")) is not None:
                 master.copy_(master.where(master.to(shard.values.dtype) == shard.values, shard.values))
 
     def state_bytes(self) -> int:
-        """The memory that weights, gradients and optimizer state take on this rank, just after a step.
+        """Return the bytes that weights, gradients and optimizer state take on this rank, just after a step.
 
         It includes the fp32 sums that the step's gradients needed.
         """
@@ -202,7 +204,7 @@ class QuantOptimizer(OptimizerWrapper):
         return sum(distinct.values()) + self.partition.other_bytes()
 
     def counters(self) -> dict[str, Any]:
-        """The state that belongs to no parameter, fit for JSON."""
+        """Return the state that belongs to no parameter, as JSON values."""
         kept = () if self.scaler is None else ("scale", "good_steps", "overflows")
         return {
             "skipped_steps": self.skipped_steps,

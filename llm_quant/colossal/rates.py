@@ -14,7 +14,7 @@ _HELD = "held_lr"  # a key of the group, so that whatever saves the optimizer ke
 
 
 class Rates:
-    """The schedule replaces only a rate that it wrote itself, so a hook's stays exactly as it was written.
+    """Applies the learning-rate schedule, but leaves a rate that a hook wrote exactly as it is.
 
     Rates are told apart by identity, because a hook may well write the number that is there already.
     """
@@ -33,19 +33,19 @@ class Rates:
         return rate is scheduled and not self._has_scheduler
 
     def start(self, hooks: Iterable[BaseHook]) -> None:
-        """After `before_train`."""
+        """Note the rates and any scheduler hook. Call this after the hooks' `before_train`."""
         self._has_scheduler = any(isinstance(hook, LRSchedulerHook) for hook in hooks)
         self._at_start = self._current()
         self.restore()
 
     def restore(self) -> None:
-        """After the hooks that a resume repeats: what a hook had written by the checkpoint wins over them."""
+        """Restore the rates that hooks had set by the checkpoint, after the hooks that a resume repeats."""
         for group in self._optimizer.param_groups:
             if group.get(_HELD) is not None:
                 group["lr"] = group[_HELD]
 
     def advance(self, step: int) -> None:
-        """Before the step's hooks, so that they see its rates."""
+        """Set this step's scheduled rates. Call this before the step's hooks, so that they see them."""
         earlier, self.scheduled = self.scheduled, [rate * self._factor(step) for rate in self._base]
         for group, old, new in zip(self._optimizer.param_groups, earlier, self.scheduled, strict=True):
             if self._is_ours(group["lr"], old):
@@ -72,7 +72,7 @@ class Rates:
 
 
 def check_schedulers(hooks: Iterable[BaseHook], optimizer: Any) -> None:
-    """A scheduler that was made for another optimizer would step, and change nothing."""
+    """Refuse a scheduler that was made for another optimizer, since it would silently change nothing."""
     groups = [*optimizer.param_groups, *optimizer.optim.given_groups]
     for hook in hooks:
         scheduled = getattr(getattr(hook, "lr_scheduler", None), "optimizer", None)

@@ -17,7 +17,7 @@ class SkippedSteps:
         self._quiet_until = 0
 
     def see(self, step: int, skipped: bool, is_bad: bool, scale_at_floor: float | None) -> None:
-        """A step is bad if a smaller loss scale could not have saved it."""
+        """Record a step, and warn if many were skipped. It `is_bad` if no smaller loss scale would help."""
         self._recent.append((skipped, skipped and is_bad))
         # Only after a step that was taken: an unbroken row of bad ones ends the run with its own message.
         if skipped or step < self._quiet_until:

@@ -21,7 +21,7 @@ from logging_hooks.timeline import phase
 
 logger = logging.getLogger(__name__)
 
-BUCKETS = 40  # so many updates a step, at most. Each takes a few launches, and holds its gradients
+BUCKETS = 40  # the most updates a step. Each takes a few launches, and holds its gradients
 
 
 class _Update(NamedTuple):
@@ -31,7 +31,7 @@ class _Update(NamedTuple):
 
 
 class StepInBackward(QuantOptimizer):
-    """`backward` updates the weights, and `step` ends the step. `clip_grad_by_norm` comes before both."""
+    """An optimizer whose `backward` updates the weights. Call `clip_grad_by_norm` before, `step` after."""
 
     steps_in_backward = True
     is_rehearsing = False  # while the self-check goes backward, which must update nothing
@@ -71,7 +71,7 @@ class StepInBackward(QuantOptimizer):
             raise InputError(
                 "With step_in_backward, gradients do not accumulate: call step after each backward."
             )
-        self._check_masters()
+        self._refresh_masters()
         squares = loss.detach().double().sum() * 0  # NaN if the loss is not finite
 
         def measure(params: list[Any]) -> None:
@@ -83,19 +83,19 @@ class StepInBackward(QuantOptimizer):
 
         if self._is_checked or self._max_norm or self.scaler is not None:
             devices = [self._device] if self._device.type == "cuda" else []
-            with torch.random.fork_rng(devices), self._handing_to(measure):  # a recipe must draw alike twice
+            with torch.random.fork_rng(devices), self._in_buckets(measure):  # a recipe must draw alike twice
                 super().backward(loss, **{**options, "retain_graph": True})
             factor = self._grad_factor(squares.sqrt() / self.loss_scale)
-            with self._handing_to(lambda params: self._update_some(params, factor)):
+            with self._in_buckets(lambda params: self._update_some(params, factor)):
                 super().backward(loss, **options)
         else:
-            with self._handing_to(measure_and_update):
+            with self._in_buckets(measure_and_update):
                 super().backward(loss, **options)
         self._measured = squares.sqrt() / self.loss_scale
 
     @contextlib.contextmanager
-    def _handing_to(self, use: Callable[[list[Any]], None]) -> Iterator[None]:
-        """Gives `use` the weights whose gradients have arrived, a bucket at a time, and frees those."""
+    def _in_buckets(self, use: Callable[[list[Any]], None]) -> Iterator[None]:
+        """Call `use` on each bucket of weights whose gradients have arrived, then free those gradients."""
         bucket: list[Any] = []
         seen: set[torch.Tensor] = set()
 
@@ -150,7 +150,7 @@ class StepInBackward(QuantOptimizer):
             )
 
     def _settle_skipped(self, updates: list[_Update]) -> float:
-        """Tells the optimizer which updates the device skipped. Returns the share of weights that moved."""
+        """Tell the optimizer which updates the device skipped. Return the share of weights that moved."""
         factors, moved = Reading(torch.stack([update.factor for update in updates])).values(), 0
         for update, factor in zip(updates, factors, strict=True):
             if math.isfinite(factor):

@@ -10,7 +10,7 @@ OTHER_LINEARS = {"Conv1D": True, "VanillaLinear": False, "VanillaClassifier": Fa
 
 
 def weighted_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """The component, path and module of everything that holds parameters of its own."""
+    """Yield the component, path and module of everything that holds parameters of its own."""
     for name, module in model.named_modules():
         if next(module.parameters(recurse=False), None) is None:
             continue

@@ -18,14 +18,14 @@ _BLOCK, _LARGEST_BLOCK = 32, 4096
 
 @dataclass(frozen=True)
 class Communication:
-    """What is None travels as it is."""
+    """The codec for each kind of message. None sends it in its own dtype."""
 
     gradients: Codec | None = None
     weights: Codec | None = None
     activations: Codec | None = None
 
     def names(self) -> dict[str, str]:
-        """Of the formats that are set, by kind."""
+        """Return the name of each format that is set, by kind."""
         return {kind: _name(kind, codec) for kind in KINDS if (codec := getattr(self, kind))}
 
     def to_json(self) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class Communication:
 
 
 def _built_in(kind: str, name: str) -> Codec:
-    """Gradients round without bias, so that the errors of ranks and of steps cancel."""
+    """Return a named codec. Gradients round without bias, so that errors cancel over ranks and steps."""
     if (number_format := _FORMATS[name]) is None:
         return Codec(None)
     quantizer = Quantizer(number_format, _BLOCK)

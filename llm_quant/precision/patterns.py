@@ -24,7 +24,7 @@ T = TypeVar("T", bound=Named)
 
 
 def matching(pattern: str, candidates: Sequence[T], components: Sequence[str]) -> list[T]:
-    """Paths come first, so that a stored run's pattern never gains layers through their other names."""
+    """Return what the pattern matches. Paths go before names, so a stored run's pattern gains no layers."""
     if pattern in components:
         return [each for each in candidates if each.component == pattern]
     by_path = [each for each in candidates if _matches(pattern, each.path)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from llm_quant.compat.torch_private import cpu_supports
 from llm_quant.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,7 +19,7 @@ _SPELLINGS = {
 
 
 def find_dtype(value: Any) -> torch.dtype | None:
-    """The dtype meant by `torch.bfloat16`, `"bf16"` or `"BFloat16"`; None for anything else."""
+    """Return the dtype meant by `torch.bfloat16`, `"bf16"` or `"BFloat16"`; None for anything else."""
     return _SPELLINGS.get(str(value).strip().lower().removeprefix("torch."))
 
 
@@ -41,25 +42,19 @@ def _has_instructions(dtype: torch.dtype, device_type: str) -> bool:
     if device_type == "cuda":
         needed = {torch.bfloat16: (8, 0), torch.int8: (8, 0)}.get(dtype, (0, 0))
         return torch.cuda.get_device_capability() >= needed
-    if dtype == torch.int8:
-        return torch.cpu._is_vnni_supported() and _int_mm_is_exact()
-    if dtype == torch.float16:
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    if torch.cpu._is_avx2_supported():
-        # oneDNN claims bf16 on every AVX-512 CPU, and runs it at a third of fp32's speed on the older ones.
-        return torch.cpu._is_avx512_bf16_supported()
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return cpu_supports(dtype) and (dtype != torch.int8 or _int_mm_is_exact())
 
 
 def _int_mm_is_exact() -> bool:
-    """Without VNNI, or told not to use it, oneDNN saturates pairs of products at 16 bits and says nothing."""
+    """Test the int8 matmul. Without VNNI, oneDNN silently saturates pairs of products at 16 bits."""
     largest = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
     return bool((torch._int_mm(largest, largest) == 64 * 127 * 127).all())
 
 
 def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
-    """torch 2.5 stores the result as a global under the function's name, so that must not be its own."""
+    """Have the compiler call `function` while it traces, and take the result as a constant."""
 
+    # torch 2.5 stores the result as a global under the function's name, so that must not be its own.
     def _constant_result(*arguments: Any) -> bool:
         return function(*arguments)
 
@@ -73,5 +68,5 @@ def is_native(dtype: torch.dtype, device_type: str) -> bool:
 
 
 def computable(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, in a dtype that the tensor's device can multiply."""
+    """Return the same values, in a dtype that the tensor's device can multiply."""
     return tensor if is_native(tensor.dtype, tensor.device.type) else tensor.float()

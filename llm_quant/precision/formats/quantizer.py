@@ -31,7 +31,7 @@ class Quantizer:
     block: Literal["tensor", "row"] | int | tuple[int, int] = "row"
     scaling: str | ScalingRule = "absmax"  # a name in `SCALINGS`, or a function like those
     rounding: Literal["nearest", "stochastic"] = "nearest"
-    history: int = 0  # the amax is the largest of so many earlier steps', and not the current one
+    history: int = 0  # the amax is the largest of this many earlier steps', and not the current one
     eps: float = 0.0  # a floor under the amax, or under the mean magnitude
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ class Quantizer:
 
     @property
     def scale_format(self) -> str:
-        """Of the block scales: "e8m0" (powers of two), "e4m3" or "fp32"."""
+        """The format of the block scales: "e8m0" (powers of two), "e4m3" or "fp32"."""
         return SCALE_FORMATS.get(self.scaling, "fp32") if isinstance(self.scaling, str) else "fp32"
 
     @property
@@ -96,7 +96,7 @@ class Quantizer:
         return Rounded(self.format.round(scaled.values, noise), scaled.scales, columns, scaled.tensor_scale)
 
     def scale(self, matrix: torch.Tensor, known_amax: torch.Tensor | None = None) -> Scaled:
-        """The blocks in the format's range, not yet rounded, and the scales that undo this."""
+        """Scale each block into the format's range, without rounding. Return it with the scales."""
         dims = (0, 1, 2) if self.block == "tensor" else (2,)
         tile_rows = self.block[0] if isinstance(self.block, tuple) else 1
         blocks = Blocks(self._split(matrix.float()), dims, matrix.shape[1], tile_rows, self.eps, known_amax)
@@ -119,7 +119,7 @@ class Quantizer:
 
 
 def _noise_like(values: torch.Tensor) -> torch.Tensor:
-    """Uniform in [0, 1): the fractional part of a row's random number plus a column's.
+    """Draw noise uniform in [0, 1), as the fractional part of a row's random number plus a column's.
 
     Any two entries are independent, as are all within a row, so sums of the rounding errors have the mean
     and variance that a random number for each entry would give. Drawing those costs more than the rounding.

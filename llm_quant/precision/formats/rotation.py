@@ -19,7 +19,7 @@ _LARGEST = 4096
 
 @dataclass(frozen=True)
 class Hadamard:
-    """diag(signs) · H / √size, on every `size` neighbours. `signs` is a text of + and -, or "random"."""
+    """Rotates `size` neighbours by diag(signs) · H / √size. `signs` is a text of + and -, or "random"."""
 
     size: int
     signs: str | None = None
@@ -42,7 +42,7 @@ class Hadamard:
         return self.signs == "random"
 
     def draw(self, operand: torch.Tensor) -> torch.Tensor:
-        """The matrix, in fp32. Random signs are new at each call, so both operands must share one."""
+        """Return the fp32 matrix. Random signs are new at each call, so both operands must share one."""
         build = _matrix if torch.compiler.is_compiling() else _remembered_matrix
         if not self.is_random:
             return build(self.size, self.signs, operand.device)
@@ -54,7 +54,7 @@ class Hadamard:
 
 
 def _matrix(size: int, signs: str | None, device: torch.device) -> torch.Tensor:
-    """Sylvester's: entry (i, j) is negative where i and j share an odd number of bits."""
+    """Build Sylvester's matrix, whose entry (i, j) is negative where i and j share an odd number of bits."""
     indices = torch.arange(size, device=device)
     shared = indices.unsqueeze(1) & indices
     flips = sum((shared >> bit for bit in range(1, size.bit_length() - 1)), shared)
@@ -67,9 +67,9 @@ _remembered_matrix = functools.cache(_matrix)
 
 
 def rotate(matrix: torch.Tensor, rotation: torch.Tensor, is_transposed: bool = False) -> torch.Tensor:
-    """Along the rows, which are first padded to a multiple of the rotation's size. It keeps the dtype.
+    """Rotate each row, after padding it to a multiple of the rotation's size. The dtype is kept.
 
-    `is_transposed` says that the columns lie together in memory, and they are then left so.
+    `is_transposed` says that the matrix is column-major, and the result then is too.
     """
     size, values = rotation.shape[0], computable(matrix)
     missing, rotation = padding_for(matrix.shape[1], size), rotation.to(values.dtype)

@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
     values: torch.Tensor  # fp32: (rows, blocks, block size), the last block padded with zeros
     dims: tuple[int, ...]  # those along which values share a scale
     columns: int
-    tile_rows: int = 1  # so many rows share their blocks' scales, and each is given its own copy
+    tile_rows: int = 1  # this many rows share their blocks' scales, and each is given its own copy
     eps: float = 0.0
     known_amax: torch.Tensor | None = None  # from earlier steps; 0 while there were none
 
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
         return amax.clamp(min=self.eps) if self.eps else amax
 
     def mean(self, x: torch.Tensor) -> torch.Tensor:
-        """Each block's mean of `x`, such as `values.abs()`, which is 0 in the padding. That is left out."""
+        """Return each block's mean of `x`, not counting the padding, where `x` must be 0."""
         _, count, size = x.shape
         real = F.pad(x.new_ones(self.columns), (0, count * size - self.columns)).view(1, count, size)
         means = x.mean(self.dims, keepdim=True) / real.mean(self.dims, keepdim=True)
@@ -57,7 +57,7 @@ class Blocks(NamedTuple):
 
 
 class Scaled(NamedTuple):
-    """values × scales × tensor_scale is the matrix again."""
+    """A scaled matrix, such that values × scales × tensor_scale is the original."""
 
     values: torch.Tensor
     scales: torch.Tensor
@@ -68,7 +68,7 @@ ScalingRule = Callable[[Blocks, Format], torch.Tensor | Scaled]
 
 
 def absmax(blocks: Blocks, number_format: Format) -> Scaled:
-    """A block's amax becomes the format's largest value."""
+    """Scale each block so that its amax becomes the format's largest value."""
     amax = blocks.amax().clamp(min=_TINY)
     # The two forms differ in the last bit, which decides ties. Each is the one its kind of kernel uses.
     if number_format.is_integer:
@@ -79,13 +79,13 @@ def absmax(blocks: Blocks, number_format: Format) -> Scaled:
 
 
 def absmean(blocks: Blocks, number_format: Format) -> Scaled:
-    """A block's mean magnitude becomes 1."""
+    """Scale each block so that its mean magnitude becomes 1."""
     scales = blocks.mean(blocks.values.abs()).clamp(min=max(blocks.eps, _TINY))
     return Scaled(blocks.values / scales, scales)
 
 
 def pow2(blocks: Blocks, number_format: Format) -> Scaled:
-    """`absmax`'s scale, rounded up to a power of two, so that nothing is clipped."""
+    """Scale as `absmax` does, but by the next power of two, so that nothing is clipped."""
     exact = blocks.amax() / number_format.largest
     below = power_of_two_below(exact)
     scales = torch.where(below < exact, 2 * below, below).clamp(min=SMALLEST_SCALE)
@@ -98,7 +98,7 @@ def _ocp_scales(blocks: Blocks, number_format: Format) -> torch.Tensor:
 
 
 def mx(blocks: Blocks, number_format: Format) -> Scaled:
-    """OCP Microscaling: the power of two that gives a block's amax the format's largest exponent.
+    """Scale as OCP Microscaling does: by the power of two that gives the amax the format's largest exponent.
 
     E2M1 ends at 6, so this clips an amax that lands between 6 and 8.
     """
@@ -107,14 +107,14 @@ def mx(blocks: Blocks, number_format: Format) -> Scaled:
 
 
 def mx_unclipped(blocks: Blocks, number_format: Format) -> Scaled:
-    """`mx`, with every value shrunk until the worst case fits: by 3/4 for E2M1."""
+    """Scale as `mx` does, with every value shrunk until the worst case fits: by 3/4 for E2M1."""
     scales = _ocp_scales(blocks, number_format)
     shrink = number_format.largest / 2 ** (math.floor(math.log2(number_format.largest)) + 1)
     return Scaled(blocks.values * (shrink / scales), scales, scales.new_full((), 1 / shrink))
 
 
 def mx_std(blocks: Blocks, number_format: Format) -> Scaled:
-    """QuEST's, for rotated and so nearly Gaussian values: a power of two from the standard deviation."""
+    """Scale as QuEST does rotated, nearly Gaussian values: by a power of two from the standard deviation."""
     variance = blocks.mean(blocks.values.square()) - blocks.mean(blocks.values).square()
     scales = power_of_two_below(
         variance.clamp(min=0).sqrt() * (_GAUSSIAN_CLIP / number_format.largest) + 1e-8
@@ -134,14 +134,14 @@ def _tensor_factor(amax: torch.Tensor, reach: float) -> torch.Tensor:
 
 
 def two_level(blocks: Blocks, number_format: Format) -> Scaled:
-    """NVFP4, in Transformer Engine's arithmetic: an E4M3 scale for each block, under one for the tensor."""
+    """Scale as Transformer Engine's NVFP4 does: by an E4M3 scale per block, under one for the tensor."""
     amax, largest = blocks.amax(), number_format.largest
     factor = _tensor_factor(amax, E4M3.largest * largest)
     return _under_tensor_scale(blocks, amax * (factor * (1 / largest)), factor.reciprocal())
 
 
 def four_over_six(blocks: Blocks, number_format: Format) -> Scaled:
-    """`two_level`, but a block's amax goes to 4 and not to 6 where that leaves less squared error.
+    """Scale as `two_level` does, but map a block's amax to 4, not 6, where that leaves less squared error.
 
     E2M1 has nothing between the two. The tensor's scale leaves room for block scales that are 1.5 × larger.
     """
@@ -162,7 +162,7 @@ def four_over_six(blocks: Blocks, number_format: Format) -> Scaled:
 
 
 def nv(blocks: Blocks, number_format: Format) -> Scaled:
-    """`two_level` as torchao has it: no block's scale falls below E4M3's smallest normal value."""
+    """Scale as torchao's NVFP4 does: like `two_level`, with no block scale below E4M3's normal range."""
     amax, largest = blocks.amax(), number_format.largest
     tensor_scale = amax.max().clamp(min=_TINY) / (E4M3.largest * largest)
     scales = E4M3.round((amax / largest / tensor_scale).clamp(min=2.0**E4M3.min_exponent))

@@ -27,7 +27,7 @@ class Rounded(NamedTuple):
         return (self.values * self.whole_scales()).flatten(1)[:, : self.columns]
 
     def pack(self, number_format: Format, column_major: bool = False) -> "QuantizedTensor":
-        """`column_major` lets a compiled kernel leave a transposed matrix as it lies: twice as fast."""
+        """Encode the values. `column_major` spares a compiled kernel a transpose, which halves its time."""
         matrix = self.values.flatten(1)
         if column_major and number_format.dtype is not None:
             codes = number_format.encode(matrix.T).T
@@ -62,7 +62,7 @@ class QuantizedTensor(NamedTuple):
         return self.unpack().dequantize()
 
     def to_export(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        """Integers as a packed export holds them: unsigned even in 8 bits, and never across two bytes."""
+        """Return an export's tensors and metadata. Its integers are unsigned, and never span two bytes."""
         offset = int(self.format.largest)
         bits = next(bits for bits in (2, 4, 8) if 2 * offset < 2**bits)
         rounded = self.unpack()
@@ -77,6 +77,6 @@ class QuantizedTensor(NamedTuple):
 
 
 def pad_matrix(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
-    """Row-major, with zeros added up to the given multiples."""
+    """Return the matrix row-major, padded with zeros up to the given multiples."""
     rows, columns = padding_for(matrix.shape[0], row_multiple), padding_for(matrix.shape[1], column_multiple)
     return (F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix).contiguous()

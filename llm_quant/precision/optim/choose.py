@@ -30,7 +30,7 @@ _DEFAULT_RATE = 6e-4  # GPT-3 Small's
 
 
 def read_optimizer(setting: Any, lr: float | None, weight_decay: float | None) -> OptimizerSpec:
-    """`lr` and `weight_decay` are the file's constants, which fill in what the dict leaves out."""
+    """Parse the setting. The config file's `lr` and `weight_decay` fill in what the dict leaves out."""
     arguments = values.options("optimizer", setting or {})
     groups = values.options("optimizer.groups", arguments.pop("groups", None) or {})
     spec = _read_kind(arguments, lr, weight_decay)

@@ -13,7 +13,7 @@ _ELEMENTWISE = tuple(
 
 
 class MasterWeights(Optimizer):
-    """The given optimizer may say of itself that it `is_elementwise`, and so can run on shards."""
+    """Runs an optimizer on fp32 master weights. If that sets `is_elementwise`, it can run on shards."""
 
     updates = ("master",)
     widens_all_gradients = True
@@ -40,7 +40,7 @@ class MasterWeights(Optimizer):
         return self.inner.param_groups
 
     def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
-        """In proportion to that of a like weight. So ask only a sample: it takes a step to find out."""
+        """Extrapolate from a similar weight's state. This may take a step, so call it only on a sample."""
         weights = [weight for group in self.inner.param_groups for weight in group["params"]]
         weight = max(weights, key=lambda each: (each.dim() == 2) == is_matrix)
         if weight.grad is None:
@@ -53,7 +53,7 @@ class MasterWeights(Optimizer):
         return int(held / weight.numel() * size) + (0 if dtype == torch.float32 else 4 * size)
 
     def _sync_groups(self) -> None:
-        """A scheduler may write to either optimizer's groups, and some, such as Prodigy, keep state there."""
+        """Copy changes between both optimizers' groups. Schedulers write to either, and Prodigy does too."""
         for group, inner, synced in zip(
             self.param_groups, self.inner.param_groups, self._synced, strict=True
         ):

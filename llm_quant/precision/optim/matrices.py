@@ -86,7 +86,7 @@ def _multiplies(module: nn.Module, name: str, param: torch.Tensor) -> bool:
 
 
 def _unnamed_head(modules: dict[str, nn.Module]) -> list[nn.Module]:
-    """Outside the list of blocks, take the last layer that scores a vocabulary, or else the last of all."""
+    """Guess the head: outside the blocks, the last layer that scores a vocabulary, or else the last one."""
     tables = {path: module for path, module in modules.items() if isinstance(module, nn.Embedding)}
     lists = tuple(
         f"{path}.".lstrip(".") for path, module in modules.items() if isinstance(module, nn.ModuleList)

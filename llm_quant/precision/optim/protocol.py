@@ -14,7 +14,7 @@ from llm_quant.precision.optim.matrices import Matrices
 
 UPDATES = ("stochastic", "master", "nearest")
 
-# Told of each rounded update: the parameter, and a part of it before, as it should be, and as stored.
+# Called on each rounded update, with the parameter and a part of its values: before, exact, and as stored.
 UpdateProbe = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
@@ -25,7 +25,7 @@ def parse_step_in_backward(key: str, value: Any) -> bool | str:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """`step(closure, grad_factor)` multiplies the gradients in fp32, to unscale and clip without rounding."""
+    """Our optimizers' base class. `step(closure, grad_factor)` unscales and clips the gradients in fp32."""
 
     name = "optimizer"
     revision = 1  # of its arithmetic: it rises whenever the same settings come to give other updates
@@ -36,18 +36,18 @@ class Optimizer(torch.optim.Optimizer):
     steps_in_parts = False  # a step may be many calls, each for the weights that have a gradient then
     widens_all_gradients = False  # to fp32 at once, and not a chunk at a time
 
-    # Its user sets these.
+    # The plugin sets these.
     update: str | None = None
     seed = 0
     compiled = False
     labels: dict[torch.Tensor, str]  # of each tensor: its parameter's name, and the part that it is
     probe: UpdateProbe | None = None
     matrices: dict[torch.Tensor, Matrices]  # each with the division of the whole weight
-    # If those are flat parts: `(function, parts)` gives them after `function` has changed the wholes.
+    # If those are sharded: `(function, shards)` gathers them, calls `function`, and returns the new shards.
     on_whole_matrices: Callable[..., dict[torch.Tensor, torch.Tensor]] | None = None
 
     def update_rule(self, dtype: torch.dtype, chosen: str | None) -> str | None:
-        """How a weight of this dtype takes its updates; None for fp32, which needs no help."""
+        """Return how a weight of this dtype takes its updates; None for fp32, which needs no help."""
         if chosen is not None and chosen not in UPDATES:
             hint = did_you_mean(chosen, UPDATES)
             raise InputError(f"The weight update {chosen!r} is not one of {UPDATES}.{hint}")
@@ -66,7 +66,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def given_groups(self) -> list[dict[str, Any]]:
-        """Those of the optimizer that the user made, which a scheduler may hold."""
+        """The parameter groups of the optimizer that the user made, which a scheduler may hold."""
         return self.param_groups
 
     @property
@@ -78,11 +78,11 @@ class Optimizer(torch.optim.Optimizer):
         return False
 
     def forget_step(self, params: Iterable[torch.Tensor] | None = None) -> None:
-        """For these weights, or those that have a gradient."""
+        """Undo a skipped step's count for these weights, or by default for those that have a gradient."""
         raise NotImplementedError
 
     def state_bytes(self, size: int, dtype: torch.dtype, chosen: str | None, is_matrix: bool = False) -> int:
-        """What it would keep for a weight of so many values, a master copy included."""
+        """Return the bytes of state for a weight of `size` values, a master copy included."""
         raise NotImplementedError
 
     def export_state(self, param: torch.Tensor) -> dict[str, Any]:
@@ -90,9 +90,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @staticmethod
     def unpack_state(state: dict[str, Any]) -> dict[str, Any]:
-        """An exported state with a value for each of the weight's, so that it can be cut anew."""
+        """Decode an exported state to one value for each of the weight's, so that it can be resharded."""
         return state
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
-        """Take over a state as exported, or as cut anew and flattened for another layout."""
+        """Load a state as it was exported, or as it was resharded and flattened for another layout."""
         raise NotImplementedError

@@ -20,7 +20,7 @@ _SAMPLES = {
 
 
 def adopt(optimizer: torch.optim.Optimizer) -> Optimizer:
-    """Ours in place of the given one. A scheduler that holds the given one still works."""
+    """Return an equivalent optimizer that follows our protocol. The given one's scheduler still works."""
     if isinstance(optimizer, Optimizer):
         return optimizer
     kind, groups = type(optimizer), optimizer.param_groups
@@ -41,7 +41,7 @@ class OptimizerSpec:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The groups are pairs, since their order counts."""
+        """The arguments and groups, for a run's metadata. The groups are pairs, since their order counts."""
         return (
             {**self.arguments, "groups": list(map(list, self.groups.items()))}
             if self.groups
@@ -59,17 +59,17 @@ class OptimizerSpec:
 
     @property
     def family(self) -> str:
-        """Its name in a run's identity."""
+        """The optimizer's name in a run's identity."""
         return getattr(self.factory, "__name__", self.name)
 
     @property
     def revision(self) -> int:
-        """Runs whose revisions differ were trained by different arithmetic, though their settings agree."""
+        """The version of the optimizer's arithmetic, which tells apart runs whose settings agree."""
         return self.sample.revision
 
     @functools.cached_property
     def sample(self) -> Optimizer:
-        """One on a small matrix, to ask what the run's will do."""
+        """An optimizer of this kind on a small matrix, which answers questions before the run's exists."""
         shapes = _SAMPLES if self.takes_names else dict([*_SAMPLES.items()][:1])
         names = {torch.ones(shape, requires_grad=True): name for name, shape in shapes.items()}
         return adopt(self._create([{"params": list(names)}], names))

@@ -52,7 +52,7 @@ def _width_returned(layers: dict[str, tuple[int, ...]], name: str) -> int:
 
 
 def _by_shape(parent: Any, name: str, outputs: int) -> Split:
-    """A layer is fused if none beside it takes its outputs, and the way back takes a half or a third."""
+    """Split a layer if no sibling takes its outputs whole, and the output projection takes 1/2 or 1/3."""
     layers = _linears(parent)
     if name not in layers or any(inputs == outputs for _, inputs in layers.values()):
         return (outputs,)
@@ -61,7 +61,7 @@ def _by_shape(parent: Any, name: str, outputs: int) -> Split:
 
 
 def _attention(parent: Any, name: str, outputs: int) -> Split | None:
-    """All queries come first. They are as wide as what the output projection takes, and keys may be fewer."""
+    """Split into queries, as wide as the output projection's input, then keys and values, maybe fewer."""
     if getattr(parent, "is_cross_attention", False):
         return _halves(parent, name, outputs)
     if name not in (layers := _linears(parent)):
@@ -72,7 +72,7 @@ def _attention(parent: Any, name: str, outputs: int) -> Split | None:
 
 
 def _attention_by_head(parent: Any, name: str, outputs: int) -> Split | None:
-    """As in Megatron, each key and its value follow the queries that use them."""
+    """Split head by head, as in Megatron: each key and its value follow the queries that use them."""
     size = next((getattr(parent, each) for each in _HEAD_SIZES if hasattr(parent, each)), None)
     whole = _attention(parent, name, outputs)
     if whole is None or len(whole) == 2:
@@ -81,7 +81,7 @@ def _attention_by_head(parent: Any, name: str, outputs: int) -> Split | None:
 
 
 def _mamba(parent: Any, name: str, outputs: int) -> Split:
-    """It gives a gate and the input. Since Mamba 2, the state's B and C and the time steps follow."""
+    """Split into a gate and the input. Since Mamba 2, the state's B and C and the time steps follow."""
     inner = parent.intermediate_size
     if outputs == 2 * inner:
         return inner, inner

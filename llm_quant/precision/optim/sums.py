@@ -8,13 +8,13 @@ from collections.abc import Iterable
 
 import torch
 
-FEW_PASSES = 4  # so many gradients add up in 16 bits about as well as one is rounded
+FEW_PASSES = 4  # this many gradients add up in 16 bits about as well as one is rounded
 FEW_RANKS = 2  # whose sum is rounded once in any case
 FEW_TENSOR_RANKS = 8  # for activations, which each layer rounds anyway: a ring of 8 is 0.3% off
 
 
 def sum_dtype(dtype: torch.dtype, terms: int, few: int = FEW_RANKS) -> torch.dtype:
-    """The dtype in which so many terms are added up."""
+    """Return the dtype in which to add up this many terms."""
     return torch.float32 if dtype.itemsize == 2 and terms > few else dtype
 
 
@@ -33,7 +33,7 @@ class GradientSum:
         self.most_bytes = 0  # that the sums have taken
 
     def make_room(self) -> None:
-        """Call it before each term is added to `.grad`."""
+        """Move `.grad` to the fp32 sums if it holds enough terms. Call this before adding each term."""
         if self.terms >= FEW_PASSES:
             if grads := self._add_to_sums():
                 torch._foreach_zero_(grads)
@@ -60,7 +60,7 @@ class GradientSum:
         self._sums, self._is_settled, self.terms = {}, True, 0
 
     def _add_to_sums(self) -> list[torch.Tensor]:
-        """Returns the gradients, in the sums' order. One that was set to None takes its sum with it."""
+        """Add each gradient to its sum, and return them in that order. One that is None drops its sum."""
         grads = {tensor: tensor.grad.detach() for tensor in self._tensors if tensor.grad is not None}
         self._sums = {
             tensor: self._sums[tensor]

@@ -17,7 +17,7 @@ DEVICE_TYPE = "cuda"
 
 
 def is_usable(purpose: str, trial: Callable[..., bool], device_type: str, *arguments: Any) -> bool:
-    """Whether `trial(device_type, *arguments)` holds. It runs once, and a notice tells of a failure."""
+    """Whether `trial(device_type, *arguments)` holds. It runs once, and a failure is logged."""
     return device_type == DEVICE_TYPE and _passes(purpose, trial, device_type, *arguments)
 
 

@@ -8,7 +8,7 @@ from llm_quant.precision.triton.tensor_lists import BLOCK, locate, pointers, rea
 
 
 def sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """In fp64, and always added up in the same order. They are contiguous, and on one device."""
+    """Sum the squares of contiguous tensors on one device: in fp64, and always in the same order."""
     sums = []
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]

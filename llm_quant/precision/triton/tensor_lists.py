@@ -14,7 +14,7 @@ BLOCK = 2048
 
 
 def upload(rows: list[list[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The table, and each program's row and block. The host does not wait for the copy."""
+    """Return the table and each program's row and block, on the device. The host does not wait."""
     table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     return table.to(device, non_blocking=True), _programs(tuple(row[0] for row in rows), device)
 
@@ -28,7 +28,7 @@ def _programs(sizes: tuple[int, ...], device: torch.device) -> torch.Tensor:
 
 @triton.jit
 def locate(table, programs, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's row, where its block starts, and how many values lie from there to the end."""
+    """Return this program's row, where its block starts, and how many values remain from there."""
     row = table + tl.load(programs + 2 * tl.program_id(0)) * COLUMNS
     start = tl.load(programs + 2 * tl.program_id(0) + 1).to(tl.int64) * BLOCK
     return row, start, tl.load(row) - start
@@ -36,7 +36,7 @@ def locate(table, programs, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def pointers(address, like, start, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
-    """A `WHOLE` block is full and aligned, and so moves 16 bytes at a time."""
+    """Return a block's addresses. A `WHOLE` one is full and aligned, and so moves 16 bytes at a time."""
     first = address.to(like.dtype) + start
     if WHOLE:
         first = tl.multiple_of(first, 16)
