@@ -8,10 +8,3 @@ them. `run_setup` builds them from a config.
 from llm_quant import compat
 
 compat.install()  # before any module of this package imports ColossalAI
-
-from llm_quant.colossal.engine import Engine  # noqa: E402
-from llm_quant.colossal.plugin import QuantPlugin  # noqa: E402
-from llm_quant.colossal.trainer import Trainer  # noqa: E402
-from llm_quant.colossal.world import World, launch  # noqa: E402
-
-__all__ = ["Engine", "QuantPlugin", "Trainer", "World", "launch"]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from colossalai.interface import OptimizerWrapper
 
 from llm_quant.colossal.freezing import Freezing
-from llm_quant.colossal.norms import sum_of_squares
+from llm_quant.colossal.gradient_norms import sum_of_squares
 from llm_quant.colossal.parallel.partition import Partition
 from llm_quant.colossal.parallel.whole_matrices import WholeMatrices
 from llm_quant.colossal.recipes import Recipes

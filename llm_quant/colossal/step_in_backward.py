@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from llm_quant.colossal.norms import sum_of_squares
+from llm_quant.colossal.gradient_norms import sum_of_squares
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.errors import InputError, RunError
 from logging_hooks.reading import Reading

@@ -15,8 +15,8 @@ from colossalai.legacy.trainer.hooks import BaseHook, SaveCheckpointHook
 from colossalai.utils import MultiTimer
 
 from llm_quant.colossal.engine import Engine
-from llm_quant.colossal.rates import Rates, check_schedulers
-from llm_quant.colossal.skips import SkippedSteps
+from llm_quant.colossal.learning_rates import Rates, check_schedulers
+from llm_quant.colossal.skipped_steps import SkippedSteps
 from llm_quant.colossal.step_in_backward import StepInBackward
 from llm_quant.colossal.world import gather, reseed, sum_over_ranks
 from llm_quant.compat.compiler import uncompiled

@@ -10,7 +10,7 @@ import torch
 from colossalai.accelerator import get_accelerator
 from colossalai.legacy.trainer.hooks import BaseHook
 
-from llm_quant.colossal.norms import sum_of_squares
+from llm_quant.colossal.gradient_norms import sum_of_squares
 from llm_quant.colossal.world import gather, sum_over_ranks
 from llm_quant.precision.inspection import diagnostics
 from llm_quant.run_setup.build.allocator import keep_freed_memory

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from llm_quant.colossal.norms import sum_of_squares
+from llm_quant.colossal.gradient_norms import sum_of_squares
 from llm_quant.precision import Adam
 from llm_quant.precision import triton as our_kernels
 from llm_quant.precision.formats import moment_codes
