@@ -21,7 +21,7 @@ from llm_quant.precision.recipes.recipe import Recipe
 
 
 class Recipes:
-    """Made from the whole model. So every rank has every layer's history, whichever parameters it holds."""
+    """A model's recipes. It is made from the whole model, so every rank has every layer's amax history."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._layers, self._device = QuantizableLayers(model), device
@@ -30,11 +30,11 @@ class Recipes:
         self._set({layer: getattr(module, "recipe", None) for layer, module in self._layers.modules.items()})
 
     def compile(self, options: dict[str, Any]) -> None:
-        """The quantizing of shared weights, once for each shape and recipe."""
+        """Compile the quantizing of shared weights, once for each shape and recipe."""
         self._convert = torch.compile(_reusable, dynamic=False, options=options)
 
     def switch(self, quantization: Any) -> None:
-        """Between two steps, on every rank. Layers that `quantization` does not name lose their recipe."""
+        """Switch recipes between two steps, on every rank. Layers that `quantization` omits lose theirs."""
         self._set(self._layers.choose(quantization))
         self.switches += 1
 
@@ -48,7 +48,7 @@ class Recipes:
             history.is_stepped = True
 
     def end_step(self) -> None:
-        """The step's amaxes, the largest over all ranks, enter the histories."""
+        """Add the step's amaxes, the largest over all ranks, to the histories."""
         if not self.histories:
             return
         seen = torch.stack([history.seen for history in self.histories.values()])
@@ -63,7 +63,7 @@ class Recipes:
 
     @contextlib.contextmanager
     def weights_quantized_once(self) -> Iterator[None]:
-        """For the micro-batches of one step, during which no weight changes."""
+        """Quantize the weights once for all micro-batches of the step inside, in which none changes."""
         # Not those of another stage of a pipeline, nor a weight that a hook computes for each pass.
         held = [each for each in self._with_recipe if "weight" in dict(each.named_parameters(recurse=False))]
         try:

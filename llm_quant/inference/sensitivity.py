@@ -22,7 +22,8 @@ from torch import nn
 from llm_quant.models.head import CHUNK_LOGITS, Head, next_labels
 from llm_quant.models.protocol import Model
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_transposed
-from llm_quant.precision.layers.modules import embedding, linear
+from llm_quant.precision.layers.modules import embedding
+from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.recipes.recipe import Recipe
@@ -91,7 +92,7 @@ class _WatchedHead(_Watched):
         matmuls = LinearMatmuls(self.weight, self.recipe)
         rows = matmuls.round_straight_through(x.flatten(0, -2))
         chunks = rows.split(max(1, CHUNK_LOGITS[x.device.type] // len(self.weight)))
-        return torch.cat([matmuls.fprop(chunk) for chunk in chunks]).unflatten(0, x.shape[:-1])
+        return torch.cat([matmuls.forward(chunk) for chunk in chunks]).unflatten(0, x.shape[:-1])
 
     def measure_backward(self, x: torch.Tensor, grad: torch.Tensor, targets: torch.Tensor) -> None:
         """The loss takes its gradient from the rounded logits, so the exact products start from those too."""

@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from llm_quant.precision.activations.mode import as_weight_gradient
 from llm_quant.precision.fusion import fused
-from llm_quant.precision.layers.modules import Linear, linear
+from llm_quant.precision.layers.modules import Linear
+from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 
 # Logits held at a time. At GPT-2's vocabulary: 512 tokens on a CPU, 2048 on a GPU.
@@ -18,7 +20,7 @@ _FEW_CHUNKS = 4  # so many weight gradients add up in 16 bits about as well as o
 
 
 class Head(Linear):
-    """Shares the embedding's weight, which it casts to its own dtype if that is another."""
+    """The output layer. It may share the embedding's weight, which it then casts to its own dtype."""
 
     IGNORE = -100
     group: dist.ProcessGroup | None = None  # ranks that each hold an equal slice of the vocabulary
@@ -35,13 +37,13 @@ class Head(Linear):
         return self._cast_to or self.weight.dtype
 
     def predict(self, x: torch.Tensor, labels: torch.Tensor | None, loss_scale: float | None) -> torch.Tensor:
-        """Logits, or the loss of predicting each position's next label."""
+        """Return the logits, or the loss of predicting each position's next label."""
         return self(x) if labels is None else self(x, next_labels(labels), loss_scale)
 
     def forward(
         self, x: torch.Tensor, targets: torch.Tensor | None = None, loss_scale: float | None = None
     ) -> torch.Tensor:
-        """Logits; or, given each position's target, the mean cross-entropy in fp32.
+        """Return the logits or, given each position's target, the mean cross-entropy in fp32.
 
         The loss computes its gradients at once, while each chunk's logits exist. In fp16 they would underflow
         without the factor that the backward pass brings, so there it needs `loss_scale` to do that; without
@@ -58,7 +60,7 @@ class Head(Linear):
 
 
 def next_labels(labels: torch.Tensor) -> torch.Tensor:
-    """What each position must predict. The last has nothing."""
+    """Shift the labels, so that each position has the one that it must predict. The last has none."""
     return F.pad(labels[:, 1:], (0, 1), value=Head.IGNORE)
 
 
@@ -68,6 +70,8 @@ def _cross_entropy(*arguments: Any) -> torch.Tensor:
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """The loss. It runs the linear layer's matmuls chunk by chunk, forward and backward at once."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -103,9 +107,8 @@ def _loss_and_gradients(
     scale: float | torch.Tensor | None,
     wants_weight: bool,
 ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
-    """The mean loss and, given a scale, the gradients of scale * loss for `x` and `weight`."""
-    matmuls = LinearMatmuls(weight, head.recipe, head.quant_state, head.compiled)
-    history = None if head.quant_state is None else head.quant_state.history
+    """Return the mean loss and, given a scale, the gradients of scale * loss for `x` and `weight`."""
+    matmuls = LinearMatmuls(weight, head.recipe, head.quant_state, compiled=head.compiled)
     x = matmuls.round_straight_through(x)
     counted = (targets != Head.IGNORE).unsqueeze(1)
     shares = counted / counted.sum().clamp(min=1)
@@ -115,14 +118,14 @@ def _loss_and_gradients(
         counted = counted & (targets >= 0) & (targets < len(weight))
     targets = targets * counted
     loss = x.new_zeros((), dtype=torch.float32)
-    grad_x, grad_weight = torch.empty_like(x), None
+    grad_x, grad_weight, wants = torch.empty_like(x), None, (True, wants_weight)
     # On an integer grid that reaches the target's gradient, near -1, most other probabilities round to 0.
     quantizers = (head.recipe.gradients, head.recipe.operands("grad_weight")[0]) if head.recipe else ()
     targets_apart = any(each.format.is_integer for each in quantizers if each)
     size = max(1, CHUNK_LOGITS[x.device.type] // len(weight))
     for start in range(0, len(x), size):
         part = slice(start, start + size)
-        logits = matmuls.fprop(x[part]).to(x.dtype)
+        logits = matmuls.forward(x[part]).to(x.dtype)
         normalizers = _log_sum_exp(logits, head)
         log_probs = logits.gather(1, targets[part]) - normalizers
         loss -= (log_probs * shares[part] * counted[part]).sum()
@@ -134,9 +137,7 @@ def _loss_and_gradients(
             rows = torch.arange(len(logits), device=x.device).unsqueeze(1)
             # Nor a plain 0, which the host would send to a GPU, and wait for.
             logits[rows, targets[part]] = logits.new_zeros(()) if targets_apart else at_targets.to(x.dtype)
-            grad_x[part], grad_weight = matmuls.backward(logits, x[part], True, wants_weight, grad_weight)
-            if history is not None:
-                history.record(history.measure(weight, x[part], logits))
+            grad_x[part], grad_weight = matmuls.backward(logits, x[part], wants=wants, add_to=grad_weight)
             if targets_apart:
                 grad_x[part] += at_targets * weight[targets[part, 0]]
             if targets_apart and wants_weight:
@@ -144,17 +145,19 @@ def _loss_and_gradients(
             if wants_weight and len(x) > _FEW_CHUNKS * size:
                 grad_weight = grad_weight.float()
         del logits
-    if scale is not None and history is not None:
-        history.end_backward()
+    if scale is not None:
+        matmuls.end_backward()
     if head.group is not None:
         dist.all_reduce(loss, group=head.group)
     if scale is None or not len(x):
         return loss, ()
-    return loss, (grad_x,) if grad_weight is None else (grad_x, grad_weight.to(weight.dtype))
+    if grad_weight is None:
+        return loss, (grad_x,)
+    return loss, (grad_x, as_weight_gradient(grad_weight.to(weight.dtype)))
 
 
 def _add_to_rows(matrix: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
-    """Not `index_add_`, which sums repeated rows in the matrix's dtype, and on a GPU in no fixed order."""
+    """Add `values` to `rows`. `index_add_` would sum repeats in 16 bits, and on a GPU in no fixed order."""
     places = torch.searchsorted(rows.sort().values, rows)  # `unique` would make the host wait for a GPU
     sums = torch.ops.aten.embedding_dense_backward(values, places, len(rows), -1, False)
     matrix[rows] += sums[places]  # a repeated row is written again, with the same value
@@ -170,7 +173,7 @@ def _log_sum_exp(logits: torch.Tensor, head: Head) -> torch.Tensor:
 
 
 def _over_rows(function: Callable, head: Head, logits: torch.Tensor, *columns: torch.Tensor) -> list[Any]:
-    """Calls `function`, which works in fp32, on so few rows at a time that its temporaries stay small."""
+    """Call `function`, which works in fp32, on so few rows at a time that its temporaries stay small."""
     if head.compiled:  # it then has none
         return [fused(function)(logits, *columns)]
     is_whole = logits.is_cuda and not head.takes_few_rows

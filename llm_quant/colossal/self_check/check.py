@@ -19,7 +19,7 @@ from llm_quant.compat.patching import patched
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.apply import compute_dtype, layer_names, weighted_modules
-from llm_quant.precision.linear.fused import can_use_kernels
+from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.recipes.recipe import PRODUCTS
 
 logger = logging.getLogger(__name__)
@@ -60,11 +60,12 @@ class SelfCheck:
         self._layers = [each for _, _, each in weighted_modules(model) if getattr(each, "recipe", None)]
 
     def fast_paths(self, is_compiled: bool) -> list[str]:
-        has_kernels = any(
-            can_use_kernels(layer.recipe, layer.quant_state, self._device.type, compute_dtype(layer))
+        chosen = (
+            choose_backends(layer.recipe, compute_dtype(layer), self._device.type, layer.quant_state.can_fuse)
             for layer in self._layers
             if not isinstance(layer, Head | nn.Embedding)
         )
+        has_kernels = any(backends["forward"].fuses_quantizing for backends in chosen)
         in_use = {COMPILE: is_compiled, KERNELS: has_kernels, PACKING: self._optimizer.activations.are_packed}
         by_rank = gather(in_use)
         return [path for path in in_use if any(each[path] for each in by_rank)]

@@ -9,7 +9,8 @@ from torch import nn
 
 from llm_quant.precision.activations.packing import bytes_per_value
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
-from llm_quant.precision.linear.operands import is_exact_in_bf16
+from llm_quant.precision.linear.backends.choose import choose_backends
+from llm_quant.precision.linear.matmuls import sharing_weights
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.run_setup.check.run import Setup
@@ -153,8 +154,6 @@ def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:
     size, own = module.weight.numel(), module.weight.element_size()
     if recipe.straight_through or is_embedding(module):
         return size * own if recipe.weights and recipe.is_deterministic("forward", 1) else 0
-    kept = [
-        recipe.operands(each)[1] for each in ("forward", "grad_input") if recipe.is_deterministic(each, 1)
-    ]
-    widths = [2 if is_exact_in_bf16(each) else 4 for each in kept if each]
-    return size * (sum(widths) + (own + 1 if recipe.retraces_forward else 0))
+    backends = choose_backends(recipe, module.weight.dtype, "meta")  # the planned device may not be at hand
+    width = sum(backend.shared_bytes for backend in sharing_weights(recipe, backends))
+    return int(size * (width + (own + 1 if recipe.retraces_forward else 0)))

@@ -9,11 +9,10 @@ from torch import nn
 from llm_quant.precision.formats.dtypes import dtype_name, is_native
 from llm_quant.precision.inspection.names import brief
 from llm_quant.precision.layers.apply import compute_dtype, is_linear, layer_names, weighted_modules
-from llm_quant.precision.linear.kernels import has_kernel
-from llm_quant.precision.linear.operands import emulation_dtype
+from llm_quant.precision.linear.backends.backend import Backend
+from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.recipes.built_in import shown_name
 from llm_quant.precision.recipes.choices import COMPONENTS
-from llm_quant.precision.recipes.recipe import PRODUCTS
 
 
 @dataclass
@@ -44,25 +43,12 @@ def _as_run(precision: str, device_type: str) -> str:
     return "tf32" if precision == "fp32" and uses_tf32(device_type) else precision
 
 
-def _products(module: nn.Module, device_type: str) -> list[tuple[str, bool]]:
-    """For each matmul of a linear layer, the precision the device runs it in, and whether that is native."""
-    dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
-    plain = (dtype_name(dtype), True) if is_native(dtype, device_type) else ("fp32", False)
-    products = []
-    for product in PRODUCTS:
-        left, right = (None, None) if recipe is None else recipe.operands(product)
-        if left is None and right is None:
-            products.append(plain)
-        elif left is not None and has_kernel(left, right, device_type, dtype):
-            products.append((f"{'int' if left.format.is_integer else 'fp'}{left.format.bits}", True))
-        elif recipe is not None and recipe.straight_through:
-            products.append((plain[0], False))
-        else:
-            products.append((dtype_name(emulation_dtype(left, right, dtype, device_type)), False))
-    return [(_as_run(precision, device_type), native) for precision, native in products]
+def _backends(layer: nn.Module, device_type: str) -> list[Backend]:
+    return list(choose_backends(getattr(layer, "recipe", None), compute_dtype(layer), device_type).values())
 
 
 def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
+    """Group a model's layers by component and precision, as the table at the start of a run shows them."""
     parts: dict[tuple, Part] = {}
     counted: set[torch.Tensor] = set()
     names, members = layer_names(model), defaultdict(list)
@@ -70,9 +56,9 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
         own = list(module.parameters(recurse=False))
         dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
         if is_linear(module):
-            products = _products(module, device_type)
-            computed = " + ".join(dict.fromkeys(name for name, _ in products))
-            native = all(native for _, native in products)
+            backends = _backends(module, device_type)
+            computed = " + ".join(dict.fromkeys(_as_run(each.precision, device_type) for each in backends))
+            native = all(each.is_native for each in backends) and not (recipe and recipe.straight_through)
         else:
             computed = dtype_name(dtype) if is_native(dtype, device_type) else "fp32"
             native = is_native(dtype, device_type) and recipe is None
@@ -93,14 +79,14 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
 
 
 def matmul_shares(model: nn.Module, device_type: str, attention_flops: float) -> dict[str, float]:
-    """The share of a token's FLOPs that runs in each precision, for weighting a device's peak."""
+    """Return the share of a token's FLOPs that runs in each precision, for weighting a device's peak."""
     flops: Counter[str] = Counter()
     attention = "fp32"
     for component, _, module in weighted_modules(model):
         if not is_linear(module):
             continue
-        for precision, _ in _products(module, device_type):
-            flops[precision] += 2 * module.weight.numel()
+        for backend in _backends(module, device_type):
+            flops[_as_run(backend.precision, device_type)] += 2 * module.weight.numel()
         if component == "decoder" and is_native(compute_dtype(module), device_type):
             attention = dtype_name(compute_dtype(module))
     flops[_as_run(attention, device_type)] += int(attention_flops)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from llm_quant.compat.compiler import uncompiled
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import Rounded
-from llm_quant.precision.inspection.non_finite import uncompiled
 from llm_quant.precision.layers.apply import layer_names, weighted_modules
 from llm_quant.precision.optim.protocol import Optimizer
 
@@ -34,7 +34,7 @@ _SAMPLED_VALUES = 1 << 16  # per operand, in whole rows spread evenly
 def measuring(
     model: nn.Module, optimizer: torch.optim.Optimizer, components: dict[torch.Tensor, str]
 ) -> Iterator[Sums]:
-    """Measures the step inside, without changing it. `components` are of the optimizer's tensors."""
+    """Measure the step inside, without changing it. `components` has that of each optimized tensor."""
     sums: Sums = {}
     probed: list[object] = []
     names = layer_names(model)
@@ -92,7 +92,7 @@ def _measure_update(
 
 
 def summarize(*all_sums: Sums) -> dict[str, float]:
-    """`diagnostics/LAYER/PRODUCT/...` and `diagnostics/COMPONENT/...`, as docs/precision.md defines them."""
+    """Turn sums into the `diagnostics/...` metrics by layer and by component that docs/precision.md lists."""
     by_layer: Sums = {}
     by_recipe: Sums = {}
     for sums in all_sums:

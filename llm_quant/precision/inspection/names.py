@@ -9,13 +9,13 @@ _NUMBERED = re.compile(r"((?:[^.]+\.)*?)(\d+)((?:\..+)?)")
 
 
 def place_of(layer: str) -> tuple[int, str] | None:
-    """Its block, and its name within that."""
+    """Return the number of a layer's block and its name within that, or None outside the blocks."""
     found = _IN_A_BLOCK.fullmatch(layer)
     return (int(found[1]), found[2]) if found else None
 
 
 def brief(names: list[str], others: list[str]) -> str:
-    """Such as `blocks.0-9, blocks.11.attn`: each name only as long as sets it apart from `others`."""
+    """Abbreviate `names`, as in `blocks.0-9, blocks.11.attn`, as far as they stay apart from `others`."""
     shared = {prefix for name in others for prefix in _prefixes(name)}
     cut = (next((prefix for prefix in _prefixes(name) if prefix not in shared), name) for name in names)
     numbers: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -32,7 +32,7 @@ def _prefixes(name: str) -> list[str]:
 
 
 def _ranges(numbers: list[int]) -> str:
-    """Such as `0-9` or `{0,3-5}`."""
+    """Write numbers as ranges, such as `0-9` or `{0,3-5}`."""
     runs = []
     for _, group in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in group)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from llm_quant.compat.compiler import uncompiled
 from llm_quant.precision.layers.apply import layer_names
 
 
@@ -17,23 +18,8 @@ class Finding(NamedTuple):
 
 
 @contextlib.contextmanager
-def uncompiled(model: nn.Module) -> Iterator[None]:
-    """Compiled modules would not call hooks or probes added later, or would compile again for them."""
-    compiled = {
-        module: module._compiled_call_impl for module in model.modules() if module._compiled_call_impl
-    }
-    for module in compiled:
-        module._compiled_call_impl = None
-    try:
-        yield
-    finally:
-        for module, call in compiled.items():
-            module._compiled_call_impl = call
-
-
-@contextlib.contextmanager
 def first_non_finite(model: nn.Module) -> Iterator[list[Finding]]:
-    """Watches every module. The list gets the first output or gradient that is not finite, if any."""
+    """Watch every module. The yielded list gets the first output or gradient that is not finite, if any."""
     found: list[Finding] = []
     names = layer_names(model)
 

@@ -1,4 +1,4 @@
-"""Recipes go on linear and embedding layers. Weights that a model multiplies in other ways get none."""
+"""A warning about weights that no recipe reaches, since they are not in linear or embedding layers."""
 
 import logging
 from collections import defaultdict
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def warn_of_unreached_weights(model: nn.Module, quantization: Any) -> None:
-    """Gives a notice for each recipe that misses matrices which its key names, such as fused experts."""
+    """Give a notice for each recipe that misses matrices which its key names, such as fused experts."""
     choices, names = parse_quantization(quantization), layer_names(model)
     sizes = {
         Layer(component, path, names[path]): size

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from llm_quant.compat.torch_private import has_forward_pre_hook
 from llm_quant.errors import InputError
 from llm_quant.precision.anatomy import OTHER_LINEARS, is_transposed, weighted_modules
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
-from llm_quant.precision.linear.fused import can_fuse
+from llm_quant.precision.linear.backends.triton_8bit import can_fuse
+from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.history import AmaxHistory
 from llm_quant.precision.linear.matmuls import LayerState
 from llm_quant.precision.recipes.choices import Choice, Layer, choose_layers, parse_quantization
@@ -18,7 +20,7 @@ from llm_quant.precision.recipes.recipe import Recipe
 
 
 def layer_names(model: nn.Module) -> dict[str, str]:
-    """Our name for each module's path. A model with other paths has a method `layer_name` to translate."""
+    """Map each module's path to our name for it. A model with other paths translates in `layer_name`."""
     names, root, translate = {}, "", None
     for path, module in model.named_modules():
         if translate is None and hasattr(type(module), "layer_name"):  # not the instance's: FSDP forwards it
@@ -42,12 +44,12 @@ def is_embedding(module: nn.Module) -> bool:
 
 
 def compute_dtype(module: nn.Module) -> torch.dtype:
-    """A tied head declares the dtype it casts the embedding's weight to."""
+    """Return the dtype that a layer computes in. A tied head declares the one it casts the weight to."""
     return getattr(module, "compute_dtype", None) or next(module.parameters(recurse=False)).dtype
 
 
 class QuantizableLayers:
-    """Those of a model, found while it is whole, so that they are still known once a layout has cut it."""
+    """A model's linear and embedding layers, found while it is whole, before a parallel layout cuts it."""
 
     def __init__(self, model: nn.Module) -> None:
         names = layer_names(model)
@@ -59,7 +61,7 @@ class QuantizableLayers:
         self._dtypes = {layer: compute_dtype(module) for layer, module in self.modules.items()}
 
     def choose(self, quantization: Any) -> dict[Layer, Recipe | None]:
-        """The layers that a `quantization` setting reaches, with their recipes."""
+        """Return the layers that a `quantization` setting reaches, with their recipes."""
         choices, chosen = parse_quantization(quantization), {}
         for layer, key in choose_layers(choices, list(self.modules)).items():
             choice = choices[key]
@@ -93,7 +95,7 @@ def apply_quantization(model: nn.Module, quantization: Any) -> None:
 
 
 def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -> None:
-    """A history of amaxes goes on if the new recipe has one of the same length."""
+    """Give a layer a recipe, or none. Its amax history goes on if the new one has the same length."""
     earlier, state = getattr(module, "quant_state", None), LayerState()
     state.can_fuse = chosen is not None and can_fuse(chosen)
     if chosen is not None and chosen.history:
@@ -107,12 +109,12 @@ def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -
     if chosen is not None:
         forward = _embedding_forward if is_embedding(module) else _linear_forward
         vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
-        if _must_be_called not in module._forward_pre_hooks.values():
+        if not has_forward_pre_hook(module, _must_be_called):
             module.register_forward_pre_hook(_must_be_called)
 
 
 def _must_be_called(module: nn.Module, inputs: Any) -> None:
-    """In inference, torch's Transformer layers read the weights directly, unless they see a hook."""
+    """Do nothing. Without a hook, torch's Transformer layers read the weights directly in inference."""
 
 
 def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
@@ -124,7 +126,7 @@ def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
         dtype = torch.get_autocast_dtype(device_type)
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(device_type, enabled=False):  # or it would round the emulation's fp32 operands
-        return layers.linear(input, weight, bias, module.recipe, module.quant_state)
+        return linear(input, weight, bias, module.recipe, module.quant_state)
 
 
 def _embedding_forward(module: Any, input: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ def holds_weights(dtype: torch.dtype, length: int, dropout: float) -> bool:
 
 
 class _Attention(torch.autograd.Function):
-    """PyTorch's own fallback multiplies in fp32, and keeps its fp32 weights for the backward pass."""
+    """Unfused attention in the inputs' dtype. PyTorch's fallback multiplies in fp32, and saves fp32."""
 
     @staticmethod
     def forward(

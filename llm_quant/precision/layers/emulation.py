@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from llm_quant.compat.torch_private import TorchDispatchMode
 from llm_quant.precision.formats.dtypes import computable
 
 _aten = torch.ops.aten
@@ -12,7 +12,7 @@ _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.badd
 
 
 class EmulatedMatmuls(TorchDispatchMode):
-    """Inside, forward and backward, a matmul in a dtype that the device lacks runs in fp32 and is rounded.
+    """A mode in which a matmul in a dtype that the device lacks runs in fp32, and is then rounded.
 
     PyTorch's own fallback gives the same values up to 50 times more slowly.
     """

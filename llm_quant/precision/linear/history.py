@@ -13,7 +13,7 @@ from llm_quant.precision.recipes.recipe import ROLES
 
 
 class AmaxHistory:
-    """Each tensor has a row for each of `ROLES`. A 0 stands for no amax."""
+    """A layer's amaxes of its last `length` steps, with a row for each of `ROLES`. A 0 stands for none."""
 
     def __init__(self, length: int, device: torch.device) -> None:
         self.length = length
@@ -23,35 +23,34 @@ class AmaxHistory:
         self.is_stepped = False  # whether an optimizer advances it. If not, each backward pass does
         # A compiled backward pass may not change what other passes have saved. It gives its amaxes as the
         # gradient of this tensor instead.
-        self.inlet = self.past.new_zeros(len(ROLES), requires_grad=True)
-        self.inlet.register_post_accumulate_grad_hook(self._empty_inlet)
+        self.amax_leaf = self.past.new_zeros(len(ROLES), requires_grad=True)
+        self.amax_leaf.register_post_accumulate_grad_hook(self._record_leaf)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.inlet.register_post_accumulate_grad_hook(self._empty_inlet)  # a copy of a tensor has no hooks
+        self.amax_leaf.register_post_accumulate_grad_hook(self._record_leaf)  # a tensor's copy has no hooks
 
-    def _empty_inlet(self, inlet: Any) -> None:
-        self.record(inlet.grad)
-        self.end_backward()
-        inlet.grad = None
+    def _record_leaf(self, leaf: Any) -> None:
+        self.record(leaf.grad)
+        leaf.grad = None
 
     def amax(self, role: str, device: torch.device) -> torch.Tensor:
         return self.in_use[ROLES.index(role)].to(device)
 
     def measure(self, *matrices: torch.Tensor) -> torch.Tensor:
-        """In the order of `ROLES`."""
-        return torch.stack([each.detach().abs().amax().float() for each in matrices]).to(self.inlet.device)
+        """Return the amaxes of `matrices`, which come in the order of `ROLES`."""
+        return torch.stack([each.detach().abs().amax().float() for each in matrices]).to(self.seen.device)
 
-    def record(self, amaxes: torch.Tensor) -> None:
-        # What a reduction over ranks makes of a NaN depends on their order.
-        self.seen.copy_(torch.maximum(self.seen, amaxes.nan_to_num(math.inf, math.inf)))
-
-    def end_backward(self) -> None:
+    def record(self, *measured: torch.Tensor) -> None:
+        """End a backward pass, with what `measure` gave for each of its chunks."""
+        for amaxes in measured:
+            # What a reduction over ranks makes of a NaN depends on their order.
+            self.seen.copy_(torch.maximum(self.seen, amaxes.nan_to_num(math.inf, math.inf)))
         if not self.is_stepped:
             self.advance(self.seen.clone())
 
     def advance(self, seen: torch.Tensor) -> None:
-        """Ends a step whose amaxes were `seen`. One that is zero or not finite leaves the scale as it is."""
+        """End a step whose amaxes were `seen`. One that is zero or not finite leaves the scale as it is."""
         usable = seen.isfinite() & (seen > 0)
         past = torch.cat([torch.where(usable, seen, 0).unsqueeze(1), self.past[:, :-1]], 1)
         # New tensors, since a pass that is still to go backward may have saved the old ones.
@@ -59,7 +58,7 @@ class AmaxHistory:
         self.seen.zero_()
 
     def rescale_gradients(self, factor: float) -> None:
-        """Their amaxes include the loss scale, and so follow it when it changes."""
+        """Multiply the gradients' amaxes by `factor`, since they include a loss scale that has changed."""
         for amaxes in (self.past, self.in_use):
             amaxes[ROLES.index("gradients")] *= factor
 
@@ -74,7 +73,7 @@ class AmaxHistory:
 
 
 def load_histories(histories: dict[str, AmaxHistory], saved: dict[str, Any]) -> None:
-    """By layer. As in a switch of recipes, one goes on where the layer still has one of that length."""
+    """Load each layer's saved history, if the layer's recipe still has a history of that length."""
     for name, history in histories.items():
         if name in saved and saved[name]["length"] == history.length:
             history.load(saved[name])

@@ -1,6 +1,7 @@
 """The three matmuls of a linear layer, in its dtype or under a recipe.
 
 Each is computed as `left @ right.T`, so that both operands are rotated and quantized along their rows.
+This module decides what is rounded, and a back end multiplies it.
 """
 
 from collections.abc import Callable
@@ -10,23 +11,15 @@ import torch
 
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.rotation import rotate, rotate_back
-from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded
+from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.fusion import fused
+from llm_quant.precision.linear.backends.backend import Backend, Operand
+from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.linear.history import AmaxHistory
-from llm_quant.precision.linear.kernels import for_kernel, has_kernel, low_bit_matmul
-from llm_quant.precision.linear.operands import (
-    Emulated,
-    Operand,
-    emulated_matmul,
-    emulation_dtype,
-    for_emulation,
-    is_exact_in_bf16,
-)
 from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
 
-# Told of each quantization: the product, the role, the rule, and the operand before and after.
+# Called at each quantization, with the product, the role, the quantizer and the operand before and after.
 Probe = Callable[[str, str, Quantizer, torch.Tensor, Rounded], None]
-_Retraced = tuple[torch.Tensor, torch.Tensor | None]  # an operand's values, and which of them were clipped
 
 
 class LayerState:
@@ -34,7 +27,7 @@ class LayerState:
 
     def __init__(self) -> None:
         self.probe: Probe | None = None
-        self.can_fuse = False  # whether its recipe suits `FusedLinear`
+        self.can_fuse = False  # whether its recipe suits our Triton kernels, and they are still trusted
         self.history: AmaxHistory | None = None
         self.step_weights: dict[str, Any] = {}  # `reusable_weights`, by dtype, while a step shares them
 
@@ -49,120 +42,154 @@ class LinearMatmuls:
     def __init__(
         self,
         weight: torch.Tensor,
-        recipe: Recipe | None = None,
+        recipe: Any,
         state: LayerState | None = None,
+        backends: dict[str, Backend] | None = None,
         compiled: bool = False,
     ) -> None:
-        self._weight, self._recipe, self._state = weight, recipe, state
+        self._weight, self._recipe = weight, recipe
+        self._backends: Any = backends or choose_backends(recipe, weight.dtype, weight.device.type)
         self._probe = None if state is None else state.probe
         self._history = None if state is None else state.history
         self._compiled = compiled and self._probe is None
         self._straight_through = recipe is not None and recipe.straight_through
+        self._retraces = recipe is not None and recipe.retraces_forward
         self._rotations: dict[str, torch.Tensor] = {}
-        self._known: dict[str, Any] = {}  # the weight, in each form that has been needed
+        # Operands that are ready, as `ROLE_for_PRODUCT`, and the weight in each other form that was needed.
+        self._known: dict[str, Any] = {}
         if state is not None and str(weight.dtype) in state.step_weights:
             self._known.update(state.step_weights[str(weight.dtype)])
+        self.amaxes: list[torch.Tensor] = []  # of each call of `backward`, if the layer has a history
 
-    def fprop(self, x: torch.Tensor) -> torch.Tensor:
-        return self._multiply("forward", self._operand("forward", 0, x), self._weight_operand("forward"))
+    def save(self, x: torch.Tensor, packs: bool) -> tuple[Any, ...]:
+        """Return the tensors that `backward` takes after the gradient. Call it before `forward`.
+
+        If it `packs`, they hold `x` only as wgrad multiplies it, and its amax if a history wants that.
+        """
+        backend = self._backends["grad_weight"]
+        if backend.fuses_quantizing:
+            packed = backend.quantize_forward(self._recipe, self._known, x, self._weight, packs)
+            return x if self._weight.requires_grad and not packs else None, self._known.get("amaxes"), *packed
+        if not packs:
+            return (x,)
+        rounded = self._round("grad_weight", 1, backend.right, self._rotate("grad_weight", 1, x.T))
+        return None if self._history is None else x.abs().amax(), None, *backend.save(rounded)
+
+    def forward(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        left = self._operand("forward", 0, x)
+        return self._multiply("forward", left, self._weight_operand("forward"), bias)
 
     def backward(
         self,
         grad: torch.Tensor,
         x: Any,
-        wants_x: bool = True,
-        wants_weight: bool = True,
+        weight_amaxes: torch.Tensor | None = None,
+        *packed: Any,
+        wants: tuple[bool, bool],
         add_to: torch.Tensor | None = None,
     ) -> tuple[Any, Any]:
-        """The gradients of `x` and of the weight, or None. The second may be added to an earlier one."""
-        if self._recipe is None or not self._recipe.retraces_forward:
-            grad_x = self._dgrad(grad) if wants_x else None
-            return grad_x, self._wgrad(grad, x, add_to) if wants_weight else None
-        # Both products then work on the forward one's rotated operands, and their results are turned back.
-        x, clipped = self._retrace(0, x)
-        grad_x = self._untrace(self._dgrad(grad), clipped) if wants_x else None
-        if not wants_weight:
-            return grad_x, None
-        grad_weight = self._untrace(self._wgrad(grad, x, None), self._retraced_weight()[1])
-        return grad_x, grad_weight if add_to is None else add_to.add_(grad_weight)
+        """Return the gradients of `x` and of the weight, or None for one that nobody `wants`."""
+        if (backend := self._backends["grad_weight"]).fuses_quantizing:
+            backend.quantize_backward(self._recipe, self._known, grad, x, self._weight, weight_amaxes, wants)
+        rows, clipped = self._retrace(0, x) if self._retraces else (x, None)
+        grad_x = self._dgrad(grad, clipped) if wants[0] else None
+        grad_weight = self._wgrad(grad, rows, packed, add_to) if wants[1] else None
+        if self._history is not None:
+            self.amaxes.append(self._history.measure(self._weight, x, grad))
+        return grad_x, grad_weight
 
-    def pack_input(self, x: torch.Tensor) -> QuantizedTensor:
-        """wgrad's operand, for a recipe that `keeps_packed_input`. `backward` takes it in place of `x`."""
-        quantizers = self._quantizers("grad_weight")
-        assert quantizers[1] is not None
-        if has_kernel(*quantizers, x.device.type, self._weight.dtype):
-            return self._operand("grad_weight", 1, x.T)  # type: ignore[return-value]
-        rotation = self._rotation("grad_weight", x.T)
-        matrix = x.T if rotation is None else rotate(x.T, rotation, True)
-        return self._round("grad_weight", 1, quantizers[1], matrix).pack(quantizers[1].format)
+    def end_backward(self) -> None:
+        """End a backward pass, which may have called `backward` for several chunks of tokens."""
+        if self._history is not None:
+            self._history.record(*self.amaxes)
 
     def round_straight_through(self, x: torch.Tensor) -> torch.Tensor:
-        """For quantization-aware recipes: the rounded activations, which all three products then use."""
+        """Round the activations if the recipe is quantization-aware. All three matmuls then use those."""
         return self._in_own_basis(0, x) if self._straight_through else x
 
     def rounded_weight(self) -> torch.Tensor:
-        """For quantization-aware recipes and embeddings, in the weight's dtype."""
+        """Return the weight as a quantization-aware recipe or an embedding rounds it, in its own dtype."""
         if "rounded" not in self._known:
             self._known["rounded"] = self._in_own_basis(1, self._weight)
         return self._known["rounded"]
 
     def reusable_weights(self, is_embedding: bool) -> dict[str, Any]:
-        """The weight's forms that every micro-batch of a step would compute alike, in few bytes."""
+        """Return the weight's forms that every micro-batch of a step would compute alike, in few bytes."""
         recipe = self._recipe
-        assert recipe is not None
         if is_embedding or self._straight_through:
             is_fixed = recipe.weights is not None and recipe.weights.rounding == "nearest"
-            return (
-                {"rounded": self.rounded_weight()}
-                if is_fixed and recipe.is_deterministic("forward", 1)
-                else {}
-            )
-        kept: dict[str, Any] = {"retraced": self._retraced_weight()} if recipe.retraces_forward else {}
-        for product in ("forward", "grad_input"):
-            quantizer = recipe.operands(product)[1]
-            if quantizer is not None and recipe.is_deterministic(product, 1):
-                operand = self._weight_operand(product)
-                if isinstance(operand, Emulated) and is_exact_in_bf16(quantizer):
-                    operand = Emulated(operand.matrix.bfloat16(), operand.scales)
-                kept[product] = operand
+            is_fixed = is_fixed and recipe.is_deterministic("forward", 1)
+            return {"rounded": self.rounded_weight()} if is_fixed else {}
+        kept: dict[str, Any] = {"retraced": self._retraced_weight()} if self._retraces else {}
+        for backend in sharing_weights(recipe, self._backends):
+            kept[f"weights_for_{backend.product}"] = backend.share(self._weight_operand(backend.product))
         return kept
 
-    def _dgrad(self, grad: torch.Tensor) -> torch.Tensor:
+    def _dgrad(self, grad: torch.Tensor, clipped: torch.Tensor | None) -> torch.Tensor:
         left = self._operand("grad_input", 0, grad)
-        return self._multiply("grad_input", left, self._weight_operand("grad_input"))
+        grad_x = self._multiply("grad_input", left, self._weight_operand("grad_input"))
+        return self._untrace(grad_x, clipped) if self._retraces else grad_x
 
-    def _wgrad(self, grad: torch.Tensor, x: Any, add_to: torch.Tensor | None) -> torch.Tensor:
-        left, quantizer = self._operand("grad_weight", 0, grad.T), self._quantizers("grad_weight")[1]
-        if not isinstance(x, QuantizedTensor) or quantizer is None:
-            right = self._operand("grad_weight", 1, x.T)
-        elif isinstance(left, Emulated):
-            right = for_emulation(quantizer, x.unpack(), self._dtype("grad_weight"))
-        else:
-            right = x
-        if add_to is None:
-            return self._multiply("grad_weight", left, right)
-        if self._is_plain("grad_weight") and left[0].dtype == add_to.dtype:
-            return add_to.addmm_(left[0], right[0].T)
-        return add_to.add_(self._multiply("grad_weight", left, right))
-
-    def _quantizers(self, product: str) -> tuple[Quantizer | None, Quantizer | None]:
-        if self._recipe is None or self._straight_through:
-            return None, None
-        return self._recipe.operands(product)
+    def _wgrad(self, grad: torch.Tensor, x: Any, packed: tuple, add_to: torch.Tensor | None) -> torch.Tensor:
+        backend, left = self._backends["grad_weight"], self._operand("grad_weight", 0, grad.T)
+        right = backend.restore(*packed) if packed else self._operand("grad_weight", 1, x.T)
+        is_plain = self._is_plain("grad_weight") and not self._retraces
+        if add_to is not None and is_plain and left.values.dtype == add_to.dtype:
+            return add_to.addmm_(left.values, right.values.T)
+        result = self._multiply("grad_weight", left, right)
+        del left, right  # before a retraced weight takes their memory
+        result = self._untrace(result, self._retraced_weight()[1]) if self._retraces else result
+        return result if add_to is None else add_to.add_(result)
 
     def _is_plain(self, product: str) -> bool:
-        left, right = self._quantizers(product)
-        return left is None and right is None
+        return self._backends[product].left is None and self._backends[product].right is None
 
-    def _dtype(self, product: str) -> torch.dtype:
-        return emulation_dtype(*self._quantizers(product), self._weight.dtype, self._weight.device.type)
+    def _multiply(self, product: str, left: Operand, right: Operand, bias: Any = None) -> torch.Tensor:
+        backend = self._backends[product]
+        if self._compiled and left.values.dtype == torch.int8:  # its sums come in int32, and must be scaled
+            return fused(_multiply_and_round)(backend, left, right, bias)
+        return backend.multiply_add(left, right, bias)
+
+    def _weight_operand(self, product: str) -> Operand:
+        is_retraced, key = self._retraces and product != "forward", f"weights_for_{product}"
+        if self._is_plain(product) and not is_retraced:
+            if "plain" not in self._known:
+                weight = self.rounded_weight() if self._straight_through else self._weight
+                self._known["plain"] = weight.to(self._backends[product].compute_dtype)
+            return Operand(self._known["plain"] if product == "forward" else self._known["plain"].T)
+        if key not in self._known:
+            weight = self._retraced_weight()[0] if is_retraced else self._weight
+            self._known[key] = self._operand(product, 1, weight if product == "forward" else weight.T)
+        return self._known[key]
+
+    def _operand(self, product: str, side: int, matrix: torch.Tensor) -> Operand:
+        """Rotate and quantize the left (side 0) or right operand of a product, for its back end."""
+        backend, role = self._backends[product], PRODUCTS[product][side]
+        if f"{role}_for_{product}" in self._known:
+            return self._known[f"{role}_for_{product}"]
+        quantizer, is_transposed = backend.right if side else backend.left, _is_transposed(product, side)
+        matrix = matrix if self._is_plain(product) else self._rotate(product, side, matrix)
+        if quantizer is None:
+            return Operand(matrix.to(backend.compute_dtype))
+        if self._compiled and backend.is_native:
+            amax = self._amax(quantizer, role)
+            return fused(_quantize)(backend, quantizer, matrix.detach(), amax, is_transposed)
+        return backend.operand(quantizer, self._round(product, side, quantizer, matrix), is_transposed)
 
     def _rotation(self, product: str, operand: torch.Tensor) -> torch.Tensor | None:
-        """Drawn for the first operand that asks, which in a backward product is the gradient."""
-        rotation = None if self._recipe is None else self._recipe.rotation(product)
+        """Return the product's rotation. It is drawn for the first operand: going backward, the gradient."""
+        rotation = self._recipe.rotation(product)
         if rotation is not None and product not in self._rotations:
             self._rotations[product] = rotation.draw(operand)
         return self._rotations.get(product)
+
+    def _rotate(self, product: str, side: int, matrix: torch.Tensor) -> torch.Tensor:
+        rotation = self._rotation(product, matrix)
+        return matrix if rotation is None else rotate(matrix, rotation, _is_transposed(product, side))
+
+    def _rotate_back(self, matrix: torch.Tensor) -> torch.Tensor:
+        rotation = self._rotation("forward", matrix)
+        return matrix if rotation is None else rotate_back(matrix, rotation, self._weight.shape[1])
 
     def _amax(self, quantizer: Quantizer, role: str) -> torch.Tensor | None:
         if self._history is None or not quantizer.history:
@@ -176,90 +203,49 @@ class LinearMatmuls:
             self._probe(product, role, quantizer, matrix, rounded)
         return rounded
 
-    def _weight_operand(self, product: str) -> Operand:
-        is_retraced = product != "forward" and self._recipe is not None and self._recipe.retraces_forward
-        if self._is_plain(product) and not is_retraced:
-            if "plain" not in self._known:
-                weight = self.rounded_weight() if self._straight_through else self._weight
-                self._known["plain"] = weight.to(self._dtype(product))
-            return Emulated(self._known["plain"] if product == "forward" else self._known["plain"].T, None)
-        if product not in self._known:
-            weight = self._retraced_weight()[0] if is_retraced else self._weight
-            self._known[product] = self._operand(product, 1, weight if product == "forward" else weight.T)
-        return self._known[product]
-
-    def _operand(self, product: str, side: int, matrix: torch.Tensor) -> Operand:
-        quantizers = self._quantizers(product)
-        quantizer = quantizers[side]
-        is_transposed = product == "grad_weight" or (product, side) == ("grad_input", 1)
-        rotation = None if self._is_plain(product) else self._rotation(product, matrix)
-        if rotation is not None:
-            matrix = rotate(matrix, rotation, is_transposed)
-        if quantizer is None:
-            return Emulated(matrix.to(self._dtype(product)), None)
-        if not has_kernel(quantizers[0], quantizers[1], matrix.device.type, self._weight.dtype):
-            return for_emulation(
-                quantizer, self._round(product, side, quantizer, matrix), self._dtype(product)
-            )
-        if self._compiled:
-            amax = self._amax(quantizer, PRODUCTS[product][side])
-            return fused(_quantize_for_kernel)(quantizer, matrix.detach(), amax, is_transposed)
-        return for_kernel(quantizer, self._round(product, side, quantizer, matrix), is_transposed)
-
-    def _multiply(self, product: str, left: Any, right: Any) -> torch.Tensor:
-        if isinstance(left, Emulated):
-            return emulated_matmul(left, right, self._dtype(product))
-        quantizer = self._quantizers(product)[0]
-        is_blocked = quantizer is not None and quantizer.block_size is not None
-        if self._compiled and left.codes.dtype == torch.int8:
-            return fused(_rounded_matmul)(left, right, self._weight.dtype)
-        return low_bit_matmul(left, right, self._weight.dtype, is_blocked, product == "forward")
-
     def _in_own_basis(self, side: int, matrix: torch.Tensor) -> torch.Tensor:
-        """An operand of the forward product: rotated, rounded, and rotated back."""
-        quantizer, rotation = (
-            getattr(self._recipe, PRODUCTS["forward"][side]),
-            self._rotation("forward", matrix),
-        )
-        if quantizer is None:
+        """Rotate an operand of the forward matmul, round it, and rotate it back."""
+        if (quantizer := getattr(self._recipe, PRODUCTS["forward"][side])) is None:
             return matrix
-        if rotation is None:
-            return self._round("forward", side, quantizer, matrix).dequantize().to(matrix.dtype)
-        rounded = self._round("forward", side, quantizer, rotate(matrix, rotation)).dequantize()
-        return rotate_back(rounded, rotation, matrix.shape[1]).to(matrix.dtype)
+        rounded = self._round("forward", side, quantizer, self._rotate("forward", side, matrix)).dequantize()
+        return self._rotate_back(rounded).to(matrix.dtype)
 
-    def _retrace(self, side: int, matrix: torch.Tensor) -> _Retraced:
-        """Rounds an operand as the forward product did. Keeping it from then would cost memory."""
-        recipe, rotation = self._recipe, self._rotation("forward", matrix)
-        assert recipe is not None
-        quantizer = recipe.operands("forward")[side]
-        matrix = matrix if rotation is None else rotate(matrix, rotation)
+    def _retrace(self, side: int, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Round an operand as the forward matmul did, and mark what it clipped. Saving that costs memory."""
+        quantizer, matrix = self._recipe.operands("forward")[side], self._rotate("forward", side, matrix)
         if quantizer is None:
             return matrix, None
         scaled = quantizer.scale(matrix, self._amax(quantizer, PRODUCTS["forward"][side]))
         columns, clipped = matrix.shape[1], None
-        if recipe.mask_clipped:
+        if self._recipe.mask_clipped:
             clipped = (scaled.values.abs() >= quantizer.format.largest).flatten(1)[:, :columns]
-        if recipe.reuse_forward:
+        if self._recipe.reuse_forward:
             matrix = quantizer.round_scaled(scaled, columns).dequantize().to(matrix.dtype)
         return matrix, clipped
 
-    def _retraced_weight(self) -> _Retraced:
+    def _retraced_weight(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         if "retraced" not in self._known:
             self._known["retraced"] = self._retrace(1, self._weight)
         return self._known["retraced"]
 
     def _untrace(self, grad: torch.Tensor, clipped: torch.Tensor | None) -> torch.Tensor:
-        rotation = self._rotation("forward", grad)
-        grad = grad if clipped is None else grad * ~clipped  # a product, so that an overflow stays NaN
-        return grad if rotation is None else rotate_back(grad, rotation, self._weight.shape[1])
+        """Take a retraced operand's gradient back. The mask multiplies, so that an overflow stays NaN."""
+        return self._rotate_back(grad if clipped is None else grad * ~clipped)
 
 
-def _quantize_for_kernel(
-    quantizer: Quantizer, matrix: torch.Tensor, amax: torch.Tensor | None, is_transposed: bool
-) -> QuantizedTensor:
-    return for_kernel(quantizer, quantizer.round(matrix, amax), is_transposed)
+def sharing_weights(recipe: Recipe, backends: dict[str, Backend]) -> list[Backend]:
+    """Return the back ends whose quantized weight is the same in every micro-batch of a step."""
+    fixed = [backends[each] for each in ("forward", "grad_input") if recipe.is_deterministic(each, 1)]
+    return [backend for backend in fixed if backend.right is not None]
 
 
-def _rounded_matmul(left: QuantizedTensor, right: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    return low_bit_matmul(left, right, dtype).to(dtype)
+def _is_transposed(product: str, side: int) -> bool:
+    return product == "grad_weight" or (product, side) == ("grad_input", 1)
+
+
+def _quantize(backend: Backend, quantizer: Quantizer, matrix: Any, amax: Any, is_transposed: bool) -> Operand:
+    return backend.operand(quantizer, quantizer.round(matrix, amax), is_transposed)
+
+
+def _multiply_and_round(backend: Backend, left: Operand, right: Operand, bias: Any) -> torch.Tensor:
+    return backend.multiply_add(left, right, bias).to(backend.dtype)

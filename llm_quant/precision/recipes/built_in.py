@@ -23,7 +23,7 @@ def _fp8(name: str, history: int) -> Recipe:
 
 
 def _mxfp4(name: str, scaling: str, rotation_size: int, **others: Any) -> Recipe:
-    """The backward products are unbiased: they clip nothing, and round both operands stochastically."""
+    """Build an MXFP4 recipe. Its backward matmuls are unbiased: they never clip, and round stochastically."""
     forward, backward = Quantizer(E2M1, 32, scaling), Quantizer(E2M1, 32, "mx_unclipped", "stochastic")
     rotation = Hadamard(rotation_size, "random")
     return Recipe(
@@ -40,7 +40,7 @@ def _mxfp4(name: str, scaling: str, rotation_size: int, **others: Any) -> Recipe
 
 
 def _nvfp4(name: str, scaling: str, version: int = 1) -> Recipe:
-    """Square tiles give the forward product and dgrad the same weights."""
+    """Build an NVFP4 recipe. Its square tiles give the forward matmul and dgrad the same weights."""
     return Recipe(
         name,
         weights=Quantizer(E2M1, (16, 16), scaling),
@@ -77,7 +77,7 @@ _OPTIONS = [*_FIELDS, *_OF_EVERY_QUANTIZER, "rotation", "group_size"]
 
 
 def recipe(name: str, **changes: Any) -> Recipe:
-    """A built-in recipe with some fields changed.
+    """Return a built-in recipe with some fields changed.
 
     `scaling`, `rounding` and `history` change every quantizer, `rotation` every product, and `group_size`
     the block of the weights.
@@ -105,7 +105,10 @@ def recipe(name: str, **changes: Any) -> Recipe:
 
 
 def _implied(changes: dict[str, Any]) -> dict[str, Any]:
-    """A role's new quantizer serves both its uses. Without one for gradients, nothing backward is left."""
+    """Return the fields that `changes` imply.
+
+    A role's new quantizer serves both its uses. Without one for gradients, no backward option is left.
+    """
     implied: dict[str, Any] = {key: "same" for key in SECOND_USES if key.partition("_")[0] in changes}
     if "gradients" in changes and changes["gradients"] is None:
         implied = dict.fromkeys(SECOND_USES, "same")
@@ -116,6 +119,6 @@ def _implied(changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def shown_name(chosen: Recipe) -> str:
-    """With its version, if the name has been given a newer definition since."""
+    """Return a recipe's name, with its version if that name has a newer definition by now."""
     current = RECIPES.get(chosen.name.partition("(")[0], chosen)
     return f"{chosen.name} v{chosen.version}" if chosen.version < current.version else chosen.name

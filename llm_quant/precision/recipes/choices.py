@@ -43,7 +43,7 @@ def parse_quantization(quantization: Any) -> dict[str, Choice]:
 
 
 def parse_quantization_flags(flags: list[str]) -> dict[str, Choice]:
-    """Each is `[PART=]RECIPE`, and `none` exempts a part."""
+    """Read `--quantization` flags. Each is `[PART=]RECIPE`, and `none` exempts a part."""
     choices = (text.rpartition("=") for text in flags)
     return parse_quantization(
         {part or "decoder": None if name.lower() == "none" else name for part, _, name in choices}
@@ -62,7 +62,7 @@ def _parse_choice(value: Any) -> Choice:
 
 
 def choose_layers(choices: dict[str, Choice], layers: list[Layer]) -> dict[Layer, str]:
-    """The key that decides each layer. Components apply first, then patterns in order: the last one wins."""
+    """Return the key that decides each layer. Components apply first, then patterns, and the last wins."""
     winners: dict[Layer, str] = {}
     for key in sorted(choices, key=lambda key: key not in COMPONENTS):
         matched = matching(key, layers, COMPONENTS)

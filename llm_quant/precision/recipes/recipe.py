@@ -30,7 +30,7 @@ class Recipe:
     """A quantizer for each of the six operands; None leaves one in the layer's dtype.
 
     A role's second use has the quantizer of its first, unless `ROLE_for_PRODUCT` gives it another.
-    A product that is switched off runs in the layer's dtype. `PRODUCT_rotation` turns both its operands.
+    A product that is switched off runs in the layer's dtype. `PRODUCT_rotation` rotates both its operands.
     """
 
     name: str
@@ -86,18 +86,18 @@ class Recipe:
 
     @property
     def quantizers(self) -> dict[str, Quantizer]:
-        """By field."""
+        """The recipe's quantizers, by the name of their field."""
         given = {key: getattr(self, key) for key in (*ROLES, *SECOND_USES)}
         return {key: each for key, each in given.items() if isinstance(each, Quantizer)}
 
     @property
     def history(self) -> int:
-        """For how many steps a layer keeps its amaxes."""
+        """The number of steps for which a layer keeps its amaxes."""
         return max(each.history for each in self.quantizers.values())
 
     @property
     def straight_through(self) -> bool:
-        """Quantization-aware training: the backward pass uses the values that the forward pass saw."""
+        """Whether it is quantization-aware training, whose backward pass uses the forward pass's values."""
         return self.gradients is None and all(isinstance(getattr(self, key), str) for key in SECOND_USES)
 
     @property
@@ -112,7 +112,7 @@ class Recipe:
         return is_quantized and self.is_deterministic("grad_weight", 1) and not self.retraces_forward
 
     def operands(self, product: str) -> tuple[Quantizer | None, Quantizer | None]:
-        """The quantizers of the product's left and right operand."""
+        """Return the quantizers of the product's left and right operand."""
         if not getattr(self, product) or (product != "forward" and self.straight_through):
             return None, None
         left, right = PRODUCTS[product]

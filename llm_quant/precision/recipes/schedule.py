@@ -35,7 +35,7 @@ def parse_schedule(schedule: Any) -> QuantizationSchedule:
 
 
 def in_entry(when: float, error: InputError) -> InputError:
-    """An error about `quantization`, said of the entry that stands in for it."""
+    """Reword an error about `quantization`, so that it names the schedule's entry instead."""
     return InputError(f"quantization_schedule[{when}]{str(error).removeprefix('quantization')}")
 
 

@@ -51,7 +51,7 @@ def _to_json(value: Any) -> Any:
 
 
 def _fingerprint(quantizer: Quantizer) -> float:
-    """A user's scaling rule is known by what it does: the mean log scale that it gives one fixed matrix.
+    """Identify a user's scaling rule by what it does: the mean log scale that it gives one fixed matrix.
 
     A hash of its code would change with a comment, and miss a change to a constant that it reads.
     """
@@ -69,12 +69,12 @@ def _fingerprint(quantizer: Quantizer) -> float:
 
 
 def quantization_from_json(saved: dict[str, Any]) -> dict[str, Choice]:
-    """An entry that named a dtype meant no recipe."""
+    """Rebuild a stored `quantization`. An entry that names a dtype means no recipe."""
     return {key: _recipe(each) if isinstance(each, dict) else None for key, each in saved.items()}
 
 
 def with_stored_definitions(quantization: dict[str, Choice], saved: dict[str, Any]) -> dict[str, Choice]:
-    """Where `saved` has an earlier version of the same built-in recipe, that takes its place."""
+    """Replace each built-in recipe by its earlier version, where `saved` has one."""
     kept = dict(quantization)
     for key, choice in quantization.items():
         stored = saved.get(key)

@@ -17,7 +17,7 @@ def multiply(
     bias: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """`out = (a * a_scales) @ (b * b_scales).T + bias`. All are contiguous. One scale may serve all rows."""
+    """Set `out = (a * a_scales) @ (b * b_scales).T + bias`, all contiguous. Rows may share one scale."""
     _kernel[(triton.cdiv(len(a), _SIDE) * triton.cdiv(len(b), _SIDE),)](
         a,
         a_scales,

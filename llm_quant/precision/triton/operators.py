@@ -14,7 +14,7 @@ from llm_quant.precision.formats.quantizer import Quantizer
 torch.library.define(
     "llm_quant::quantize",
     "(Tensor matrix, Tensor? amaxes, Tensor? after, str format, str block, str scaling,"
-    " bool plain, bool turned) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " bool plain, bool transposed) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 torch.library.define(
     "llm_quant::int8_linear",
@@ -31,16 +31,16 @@ def _quantized_like(
     block: str,
     scaling: str,
     plain: bool,
-    turned: bool,
+    transposed: bool,
 ) -> tuple[torch.Tensor, ...]:
-    """Codes and scales, the same for the transpose, and the amaxes. What is not asked for is empty.
+    """Allocate codes and scales, the same for the transpose, and amaxes. What is not asked for is empty.
 
     `after` is not read. It keeps the compiler from moving the call ahead of that tensor.
     """
     from llm_quant.precision.triton.quantize import amax_count
 
     results = []
-    for is_wanted, (rows, columns) in ((plain, matrix.shape), (turned, matrix.shape[::-1])):
+    for is_wanted, (rows, columns) in ((plain, matrix.shape), (transposed, matrix.shape[::-1])):
         results += [
             matrix.new_empty(rows * is_wanted, columns, dtype=FORMATS[number_format].dtype),
             matrix.new_empty((rows if block == "row" else 1) * is_wanted, 1, dtype=torch.float32),
@@ -81,7 +81,7 @@ def _int8_linear(*arguments: Any) -> torch.Tensor:
 
 
 def trial(device_type: str, dtype: torch.dtype, number_format: str, block: Any, scaling: str) -> bool:
-    """Against the plain quantizer, at a size that fills no tile."""
+    """Whether the kernels agree with the plain quantizer, at a size that fills no tile."""
     quantizer = Quantizer(FORMATS[number_format], block, scaling)
     drawn = torch.randn(2, 208, 144, generator=torch.Generator().manual_seed(0), device="cpu")
     matrix = (drawn[0] * drawn[1].exp()).to(device_type, dtype)

@@ -20,7 +20,7 @@ def band_height(rows: int) -> int:
 
 
 def amax_count(rows: int, columns: int, by_row: bool) -> int:
-    """The rows' amaxes and then each band's columns', or else one for each band."""
+    """Count what `measure` writes: an amax for each row and each band's columns, or one for each band."""
     bands = triton.cdiv(rows, band_height(rows))
     return rows + bands * columns if by_row else bands
 
@@ -40,7 +40,7 @@ def cast(
     by_row: bool,
     is_pow2: bool,
 ) -> None:
-    """`results` are the matrix's codes and scales, then its transpose's. Empty ones are left out."""
+    """Quantize into `results`: the matrix's codes and scales, then its transpose's. Skip empty ones."""
     (rows, columns), height = matrix.shape, _TILE // _CAST_WIDTH
     strips = triton.cdiv(columns, _CAST_WIDTH)
     _cast[strips, min(triton.cdiv(rows, height), triton.cdiv(4 * _PROGRAMS, strips))](
@@ -52,7 +52,7 @@ def cast(
         triton.cdiv(rows, band_height(rows)),
         *results,
         PLAIN=results[0].numel() > 0,
-        TURNED=results[2].numel() > 0,
+        TRANSPOSED=results[2].numel() > 0,
         BY_ROW=by_row,
         POW2=is_pow2,
         LARGEST=float(number_format.largest),
@@ -99,7 +99,7 @@ def _power_of_two_below(x):
 
 @triton.jit
 def _scaling(amax, POW2: tl.constexpr, LARGEST: tl.constexpr, MANTISSA: tl.constexpr):
-    """The factor and the scale, in the arithmetic of the rules `pow2` and `absmax`."""
+    """Return the factor and the scale, in the arithmetic of the rules `pow2` and `absmax`."""
     amax = tl.minimum(amax, 0x7F800000).to(tl.float32, bitcast=True)
     one = tl.full(amax.shape, 1, tl.float32)
     if POW2:
@@ -118,7 +118,7 @@ def _scaling(amax, POW2: tl.constexpr, LARGEST: tl.constexpr, MANTISSA: tl.const
 
 @triton.jit
 def _round(x, LARGEST: tl.constexpr, MANTISSA: tl.constexpr, SMALLEST_NORMAL: tl.constexpr):
-    """Adding a number whose last bit is the grid's spacing rounds to the grid, ties to even.
+    """Round to the grid, ties to even, by adding a number whose last bit is the grid's spacing.
 
     The cast is then exact. By itself, it would round twice on a GPU before Hopper.
     """
@@ -132,16 +132,17 @@ def _round(x, LARGEST: tl.constexpr, MANTISSA: tl.constexpr, SMALLEST_NORMAL: tl
 
 @triton.jit
 def _cast(
-    matrix, rows, columns, row_stride, column_stride, amaxes, bands, codes, scales, turned, turned_scales,
-    PLAIN: tl.constexpr, TURNED: tl.constexpr, BY_ROW: tl.constexpr, POW2: tl.constexpr,
+    matrix, rows, columns, row_stride, column_stride, amaxes, bands,
+    codes, scales, transposed, transposed_scales,
+    PLAIN: tl.constexpr, TRANSPOSED: tl.constexpr, BY_ROW: tl.constexpr, POW2: tl.constexpr,
     LARGEST: tl.constexpr, MANTISSA: tl.constexpr, SMALLEST_NORMAL: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """A program keeps to one strip of columns, so that it finishes their amaxes once."""
+    """Write codes and scales. A program keeps to one strip of columns, and finishes their amaxes once."""
     strip, first = tl.program_id(0), tl.program_id(1)
     across = strip * WIDTH + tl.arange(0, WIDTH)
     amax = tl.zeros((WIDTH,), tl.int32)
-    if TURNED or not BY_ROW:
+    if TRANSPOSED or not BY_ROW:
         for top in range(0, bands, HEIGHT):
             band = top + tl.arange(0, HEIGHT)
             if BY_ROW:
@@ -151,8 +152,8 @@ def _cast(
                 parts = tl.load(amaxes + band, band < bands, other=0)
             amax = tl.maximum(amax, tl.max(parts, 0))
     factor, scale = _scaling(amax, POW2, LARGEST, MANTISSA)
-    if TURNED:
-        tl.store(turned_scales + across, scale, mask=(first == 0) & (across < (columns if BY_ROW else 1)))
+    if TRANSPOSED:
+        tl.store(transposed_scales + across, scale, mask=(first == 0) & (across < (columns if BY_ROW else 1)))
     if PLAIN and not BY_ROW:
         tl.store(scales + across, scale, mask=(first == 0) & (across < 1))
 
@@ -160,9 +161,9 @@ def _cast(
         down = top + tl.arange(0, HEIGHT)
         values, inside = _tile(matrix, down, across, rows, columns, row_stride, column_stride)
         rounded = _round(values * factor[None, :], LARGEST, MANTISSA, SMALLEST_NORMAL)
-        if TURNED:
-            places = turned + across[None, :].to(tl.int64) * rows + down[:, None]
-            tl.store(places, rounded.to(turned.dtype.element_ty), mask=inside)
+        if TRANSPOSED:
+            places = transposed + across[None, :].to(tl.int64) * rows + down[:, None]
+            tl.store(places, rounded.to(transposed.dtype.element_ty), mask=inside)
         if PLAIN:
             if BY_ROW:
                 own, own_scale = _scaling(

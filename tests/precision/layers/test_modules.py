@@ -10,6 +10,7 @@ from llm_quant.precision import RECIPES
 from llm_quant.precision.formats.dtypes import is_native, parse_dtype
 from llm_quant.precision.layers import modules as layers
 from llm_quant.precision.layers.emulation import EmulatedMatmuls
+from llm_quant.precision.linear.function import linear
 from tests.precision.tools import (
     assert_equal,
     in_16_bits,
@@ -49,7 +50,7 @@ def assert_rounded_once(function, reference, shapes, dtype, device="cpu"):
 def test_a_linear_layer_multiplies_in_fp32_only_where_it_must(dtype, native, device, monkeypatch):
     set_native(monkeypatch, *[dtype] * native)
     with MatmulDtypes() as matmuls:
-        assert_rounded_once(layers.linear, F.linear, [(2, 6, 16), (8, 16), (8,)], dtype, device)
+        assert_rounded_once(linear, F.linear, [(2, 6, 16), (8, 16), (8,)], dtype, device)
     assert matmuls.seen - {torch.float64} == {dtype if native else torch.float32}
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from llm_quant.precision import RECIPES, Quantizer, Recipe, recipe
-from llm_quant.precision.layers.modules import linear
-from llm_quant.precision.linear import kernels
+from llm_quant.precision.linear.backends import torch_8bit
+from llm_quant.precision.linear.backends.choose import choose_backends
+from llm_quant.precision.linear.function import linear
 from llm_quant.precision.recipes.recipe import PRODUCTS
 from tests.precision.tools import (
     assert_equal,
@@ -136,13 +137,13 @@ def test_native_int8_multiplies_integers_and_equals_its_emulation(shape, device,
 @pytest.mark.parametrize("name", ["fp8", "fp8_rowwise"])
 def test_native_fp8_calls_the_kernel_and_equals_its_emulation(name, dtype, monkeypatch):
     chosen, given = RECIPES[name], operands(dtype=dtype, device="cuda")
-    supported = sum(kernels.has_kernel(*chosen.operands(product), "cuda") for product in PRODUCTS)
+    supported = sum(each.is_native for each in choose_backends(chosen, dtype, "cuda").values())
     if not supported:
         pytest.skip(f"this GPU has no kernel for {name}")
     products(chosen, *given)  # the first use tries the kernels out
     calls = record_calls(monkeypatch, torch, "_scaled_mm")
     native = products(chosen, *given)
-    monkeypatch.setattr(kernels, "_scaled_mm_works", lambda *arguments: False)
+    monkeypatch.setattr(torch_8bit, "_scaled_mm_works", lambda *arguments: False)
     assert max(errors(native, products(chosen, *given))) < 5e-3
     assert len(calls) == supported
 

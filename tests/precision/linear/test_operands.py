@@ -7,9 +7,10 @@ from torch.utils._pytree import tree_leaves
 
 from llm_quant.experiments.plan.shape import _shared_bytes
 from llm_quant.precision import RECIPES, Hadamard, Quantizer, Recipe, recipe
-from llm_quant.precision.layers.modules import embedding, linear
+from llm_quant.precision.layers.modules import embedding
+from llm_quant.precision.linear.backends.emulated import Emulated, is_exact_in_bf16
+from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
-from llm_quant.precision.linear.operands import for_emulation, is_exact_in_bf16
 from tests.precision.linear.test_matmuls import errors, operands, products
 from tests.precision.recipes.test_published import heavy_tailed
 from tests.precision.tools import assert_equal, record_calls, relative_error, set_native
@@ -35,7 +36,8 @@ def test_what_is_called_exact_in_bf16_is(scaling, block):
     for name in ("int8", "int4", "ternary", "e4m3", "e5m2", "e2m3", "e2m1"):
         quantizer = Quantizer(name, block, scaling)
         rounded = quantizer.round(matrix)
-        values, scales = for_emulation(quantizer, rounded, torch.float32)
+        backend = Emulated("forward", quantizer, quantizer, torch.float32, "cpu")
+        values, scales, _ = backend.operand(quantizer, rounded, False)
         assert relative_error(values if scales is None else values * scales, rounded.dequantize()) < 1e-6
         assert values.bfloat16().float().equal(values) or not is_exact_in_bf16(quantizer), name
 
@@ -93,9 +95,9 @@ def test_an_embedding_is_left_alone_where_the_forward_product_is():
 def test_a_rotation_serves_quantization_aware_training_and_embeddings():
     x, weight, grad = operands()
     weight[:, 0] = 50  # an outlier that takes each row's whole range
-    plain, turned = (Recipe("qat", Quantizer("int4"), forward_rotation=each) for each in (None, Hadamard(32)))
-    tables = [embedding(torch.arange(len(weight)), weight, None, each) for each in (plain, turned)]
+    rotations = (None, Hadamard(32))
+    plain, rotated = (Recipe("qat", Quantizer("int4"), forward_rotation=each) for each in rotations)
+    tables = [embedding(torch.arange(len(weight)), weight, None, each) for each in (plain, rotated)]
     assert relative_error(tables[1], weight) < 0.6 * relative_error(tables[0], weight)
-    assert (
-        max(errors(products(turned, x, weight, grad), (x @ tables[1].T, grad @ tables[1], grad.T @ x))) < 1e-5
-    )
+    expected = (x @ tables[1].T, grad @ tables[1], grad.T @ x)
+    assert max(errors(products(rotated, x, weight, grad), expected)) < 1e-5

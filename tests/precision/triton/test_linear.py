@@ -10,11 +10,11 @@ from llm_quant.precision.activations.mode import PackingMode
 from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.modules import Linear
-from llm_quant.precision.linear import fused, kernels
+from llm_quant.precision.linear.backends import torch_8bit, triton_8bit
 from llm_quant.precision.recipes.built_in import RECIPES
 from llm_quant.precision.triton import quantize
-from tests.precision.linear.test_kernels import scaled_mm_stand_in
-from tests.precision.tools import assert_equal, relative_error
+from tests.precision.linear.backends.test_torch_8bit import has_kernel, scaled_mm_stand_in
+from tests.precision.tools import assert_equal, record_calls, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_torch]
 
@@ -36,8 +36,8 @@ def heavy_tailed(*shape):
 def both_ways(matrix, scheme):
     if scheme[0] != "int8" and matrix.is_cuda and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no fp8")
-    plain, turned, _ = fused._quantize(Quantizer(*scheme), matrix)
-    return [(each.codes.float().cpu(), each.scales.cpu()) for each in (plain, turned)]
+    plain, transposed, _ = triton_8bit._quantize(Quantizer(*scheme), matrix, True, True)
+    return [(each.values.float().cpu(), each.scales.cpu()) for each in (plain, transposed)]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids="-".join)
@@ -63,7 +63,7 @@ def test_an_overflow_in_the_last_of_many_bands_reaches_the_scale(scheme, value, 
 
 
 def test_only_recipes_that_the_kernels_compute_are_fused():
-    assert tuple(name for name, recipe in RECIPES.items() if fused.can_fuse(recipe)) == FUSED
+    assert tuple(name for name, recipe in RECIPES.items() if triton_8bit.can_fuse(recipe)) == FUSED
     for change in (dict(rounding="stochastic"), dict(grad_weight=False), dict(mask_clipped=True)):
         layer = Linear(4, 4)
         apply_quantization(layer, dict(type="int8", **change))
@@ -74,14 +74,14 @@ def test_only_recipes_that_the_kernels_compute_are_fused():
 def layers(device, monkeypatch):
     """`layers(recipe)` gives a layer that is fused, and a copy that is not."""
     if device == "cpu":
-        monkeypatch.setattr(kernels, "_has_kernel", lambda *_: True)
-        monkeypatch.setattr(kernels, "_has_rowwise_kernel", lambda *_: True)
+        monkeypatch.setattr(torch_8bit, "_has_kernel", lambda *_: True)
+        monkeypatch.setattr(torch_8bit, "_has_rowwise_kernel", lambda *_: True)
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_stand_in)
 
     def layers(name, dtype=torch.bfloat16):
         ours = Linear(70, 150, device=device, dtype=dtype)
         apply_quantization(ours, name)
-        if not kernels.has_kernel(*RECIPES[name].operands("forward"), device):
+        if not has_kernel(*RECIPES[name].operands("forward"), device):
             pytest.skip(f"this GPU has no {name}")
         plain = copy.deepcopy(ours)
         plain.quant_state.can_fuse = False
@@ -109,9 +109,11 @@ def assert_same_products(actual, expected):
 
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_the_fused_layer_is_the_plain_one(name, dtype, layers):
+def test_the_fused_layer_is_the_plain_one(name, dtype, layers, monkeypatch):
     ours, plain = layers(name, dtype)
+    calls = record_calls(monkeypatch, triton_8bit, "_quantize")
     assert_same_products(products(ours), products(plain))
+    assert len(calls) == 4  # the input and the gradient once, and the weight for each of its matmuls
 
 
 def test_an_int8_product_of_several_groups_of_tiles(layers):

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from llm_quant.precision import RECIPES
-from llm_quant.precision.linear import block_kernels, kernels
+from llm_quant.precision.linear.backends import choose, torch_blocks
+from tests.precision.linear.backends.test_torch_8bit import has_kernel
 from tests.precision.linear.test_matmuls import errors, operands, products
 from tests.precision.tools import record_calls
 
@@ -42,18 +43,19 @@ def stand_in(monkeypatch):
             left, right = read(a, a_scales, a_kind, is_swizzled), read(b.T, b_scales, b_kind, is_swizzled)
             return (left @ right.T).to(output_dtype)
 
-        def on_any_device(left, right, dtype, device_type):
-            return block_kernels.has_block_kernel(left, right, dtype, "cuda")
+        class OnAnyDevice(torch_blocks.TorchBlocks):
+            def __init__(self, *arguments):
+                super().__init__(*arguments[:-1], "cuda")
 
         monkeypatch.setattr(F, "scaled_mm", scaled_mm)
-        monkeypatch.setattr(kernels, "has_block_kernel", on_any_device)
+        monkeypatch.setattr(choose, "BACKENDS", [OnAnyDevice])
         monkeypatch.setattr(
-            block_kernels, "_passes_trial", lambda *given: block_kernels._trial(*given[:-1], "cpu")
+            torch_blocks, "_passes_trial", lambda *given: torch_blocks._trial(*given[:-1], "cpu")
         )
         return calls
 
     yield install
-    block_kernels._trial.cache_clear()
+    torch_blocks._trial.cache_clear()
 
 
 def seeded_products(name, given):
@@ -79,16 +81,16 @@ def test_a_kernel_that_reads_the_scales_otherwise_fails_the_trial(stand_in):
 
 
 def test_a_device_without_the_kernel_fails_the_trial():
-    assert not block_kernels._trial("e2m1", "e2m1", 16, torch.bfloat16, "cpu")
+    assert not torch_blocks._trial("e2m1", "e2m1", 16, torch.bfloat16, "cpu")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_gpus_kernel_equals_its_emulation(name, dtype, monkeypatch):
-    if not kernels.has_kernel(*RECIPES[name].operands("forward"), "cuda", dtype):
+    if not has_kernel(*RECIPES[name].operands("forward"), "cuda", dtype):
         pytest.skip(f"this GPU has no kernel for {name}")
     given, calls = operands(130, 300, 50, dtype, "cuda"), record_calls(monkeypatch, F, "scaled_mm")
     native = seeded_products(name, given)
-    monkeypatch.setattr(kernels, "has_block_kernel", lambda *arguments: False)
+    monkeypatch.setattr(choose, "BACKENDS", [])
     assert max(errors(native, seeded_products(name, given))) < 1e-2 and len(calls) == 3

@@ -1,4 +1,4 @@
-"""Matmul kernels whose scales change along the sum: MX and NVFP4 on Blackwell, 1 × 128 blocks on Hopper.
+"""The back end of PyTorch's block-scaled kernels: MX and NVFP4 on Blackwell, 1 × 128 blocks on Hopper.
 
 They came with `torch.nn.functional.scaled_mm`, in torch 2.10.
 """
@@ -12,10 +12,33 @@ import torch.nn.functional as F
 from llm_quant.precision.formats.dtypes import constant_when_compiled
 from llm_quant.precision.formats.format import E2M1, E4M3, E5M2
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded, pad_matrix
+from llm_quant.precision.formats.tensor import Rounded, pad_matrix
+from llm_quant.precision.linear.backends.backend import Backend, Operand
 
 _TRIAL_SCALING = {16: "two_level", 32: "pow2", 128: "absmax"}  # by the size of a block
 _TILE_ROWS, _TILE_BLOCKS = 128, 4  # of the scales, which the kernels read a tile at a time
+
+
+class TorchBlocks(Backend):
+    def accepts(self) -> bool:
+        left, right = self.left, self.right
+        if self.device_type != "cuda" or left.block_size != right.block_size:
+            return False
+        names = left.format.name, right.format.name
+        return _fits(left) and _fits(right) and _passes_trial(*names, left.block_size, self.dtype, "cuda")
+
+    def operand(self, quantizer: Quantizer, rounded: Rounded, is_transposed: bool) -> Operand:
+        # A row that is shorter than one block is filled up.
+        values = F.pad(rounded.values, (0, (quantizer.block_size or 0) - rounded.values.shape[2]))
+        codes = quantizer.format.encode(values.flatten(1)).reshape(values.shape[0], -1)
+        return Operand(codes, rounded.scales[..., 0], rounded.tensor_scale)
+
+    def multiply(self, left: Operand, right: Operand) -> torch.Tensor:
+        dtype = self.dtype if self.dtype == torch.bfloat16 else torch.float32  # fp16 lacks the unscaled range
+        product = _kernel(left.values, left.scales, right.values, right.scales, self.left.block_size, dtype)
+        for scale in (left.tensor_scale, right.tensor_scale):
+            product = product if scale is None else product.float() * scale
+        return product
 
 
 def _fits(quantizer: Quantizer) -> bool:
@@ -27,29 +50,24 @@ def _fits(quantizer: Quantizer) -> bool:
     return size == 128 and is_fp8
 
 
-def has_block_kernel(left: Quantizer, right: Quantizer, dtype: torch.dtype, device_type: str) -> bool:
-    if device_type != "cuda" or left.block_size != right.block_size or not (_fits(left) and _fits(right)):
-        return False
-    return _passes_trial(left.format.name, right.format.name, left.block_size, dtype, device_type)
-
-
 @functools.cache
 def _trial(left: str, right: str, size: int, dtype: torch.dtype, device_type: str) -> bool:
-    """Support depends on the GPU, on torch's version and on how it was built, so ask the kernel itself.
+    """Try the kernel, since support depends on the GPU, on torch's version and on how it was built.
 
     Every block has a scale of its own and no side fills its last tile, so a wrong layout shows too.
     """
     if not hasattr(F, "scaled_mm"):
         return False
+    quantizers = [Quantizer(name, size, _TRIAL_SCALING[size]) for name in (left, right)]  # type: ignore[arg-type]
+    backend = TorchBlocks("forward", quantizers[0], quantizers[1], dtype, device_type)
     generator, operands, exact = torch.Generator().manual_seed(0), [], []
-    for name, rows in ((left, 200), (right, 136)):
+    for quantizer, rows in zip(quantizers, (200, 136), strict=True):
         drawn = torch.randn(2, rows, 5 * size + 3, generator=generator, dtype=torch.float32, device="cpu")
-        quantizer = Quantizer(name, size, _TRIAL_SCALING[size])  # type: ignore[arg-type]
         rounded = quantizer.round((drawn[0] * drawn[1].exp()).to(device_type))
-        operands.append(pack_blocks(quantizer, rounded))
+        operands.append(backend.operand(quantizer, rounded, False))
         exact.append(rounded.dequantize().double())
     try:
-        product = block_scaled_matmul(operands[0], operands[1], dtype)
+        product = backend.multiply(*operands)
     except (RuntimeError, ValueError):
         return False
     expected = exact[0] @ exact[1].T
@@ -57,22 +75,6 @@ def _trial(left: str, right: str, size: int, dtype: torch.dtype, device_type: st
 
 
 _passes_trial = constant_when_compiled(_trial)
-
-
-def pack_blocks(quantizer: Quantizer, rounded: Rounded) -> QuantizedTensor:
-    """A row that is shorter than one block is filled up."""
-    values = F.pad(rounded.values, (0, (quantizer.block_size or 0) - rounded.values.shape[2]))
-    return Rounded(values, rounded.scales, rounded.columns, rounded.tensor_scale).pack(quantizer.format)
-
-
-def block_scaled_matmul(a: QuantizedTensor, b: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
-    """`a @ b.T`, in fp32 or in `dtype`."""
-    a_codes, b_codes = (each.codes.reshape(each.blocks_shape[0], -1) for each in (a, b))
-    out_dtype = dtype if dtype == torch.bfloat16 else torch.float32  # fp16 lacks the range before scaling
-    product = _kernel(a_codes, a.scales[..., 0], b_codes, b.scales[..., 0], a.blocks_shape[2], out_dtype)
-    for scale in (a.tensor_scale, b.tensor_scale):
-        product = product if scale is None else product.float() * scale
-    return product
 
 
 # An operator of its own, so that the compiler leaves the dtypes and strides that were tried as they are.
@@ -103,14 +105,7 @@ def _kernel(
 
 
 @_kernel.register_fake
-def _result_like(
-    a: torch.Tensor,
-    a_scales: torch.Tensor,
-    b: torch.Tensor,
-    b_scales: torch.Tensor,
-    size: int,
-    dtype: torch.dtype,
-) -> torch.Tensor:
+def _result_like(a: Any, a_scales: Any, b: Any, b_scales: Any, size: int, dtype: torch.dtype) -> torch.Tensor:
     return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
 
 
@@ -121,7 +116,7 @@ def _padded_codes(codes: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def _laid_out(scales: torch.Tensor, size: int) -> torch.Tensor:
-    """From fp32 (rows, blocks). In cuBLAS's tiles of 8-bit scales, rows r, r + 32, r + 64, r + 96 adjoin."""
+    """Lay out fp32 (rows, blocks) for cuBLAS, in whose 8-bit tiles rows r, r + 32, r + 64, r + 96 adjoin."""
     scales = pad_matrix(scales, _TILE_ROWS, _TILE_BLOCKS)
     if size == 128:
         return scales.T.contiguous().T

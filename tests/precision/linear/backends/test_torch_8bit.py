@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from llm_quant.precision import RECIPES, Quantizer
+from llm_quant.precision import RECIPES, Quantizer, Recipe
 from llm_quant.precision.formats import dtypes
-from llm_quant.precision.linear import kernels
-from llm_quant.precision.linear.kernels import has_kernel, int8_matmul, low_bit_matmul
+from llm_quant.precision.linear.backends import torch_8bit
+from llm_quant.precision.linear.backends.backend import Operand
+from llm_quant.precision.linear.backends.choose import choose_backends
+from llm_quant.precision.linear.backends.torch_8bit import Torch8Bit, int8_matmul
 from tests.precision.tools import (
     assert_equal,
     native_and_emulated,
@@ -14,6 +16,11 @@ from tests.precision.tools import (
 )
 
 SHAPES = [(1, 1, 1), (1, 7, 5), (5, 1, 3), (3, 5, 1), (17, 33, 9), (32, 64, 16)]
+
+
+def has_kernel(left, right, device, dtype=torch.bfloat16):
+    recipe = Recipe("asked", weights=right, activations=left, gradients=left)
+    return choose_backends(recipe, dtype, device)["forward"].is_native
 
 
 def integers(rows, columns, transposed):
@@ -29,7 +36,9 @@ def test_int8_matmul_is_exact_for_any_shape_and_layout(rows, inner, columns, nat
     a_scales, b_scales = (2.0 ** torch.randint(-4, 5, (count, 1)) for count in (rows, columns))
     for layouts in (False, False), (False, True), (True, False), (True, True):
         a, b = integers(rows, inner, layouts[0]), integers(columns, inner, layouts[1])
-        product = int8_matmul(*(each.to(device) for each in (a, a_scales, b, b_scales)))
+        product = int8_matmul(
+            Operand(a.to(device), a_scales.to(device)), Operand(b.to(device), b_scales.to(device))
+        )
         assert_equal(product, (a.long() @ b.long().T) * a_scales * b_scales.T)
 
 
@@ -41,7 +50,7 @@ def test_a_sum_too_long_for_int32_does_not_wrap(native, device, monkeypatch):
     a = torch.tensor([[127], [-127]], dtype=torch.int8, device=device).repeat(1, length)
     one = torch.ones(1, 1, device=device)
     expected = torch.tensor([[1.0, -1], [-1, 1]]) * (127 * 127 * length)
-    torch.testing.assert_close(int8_matmul(a, one, a, one).cpu(), expected, rtol=2e-7, atol=0)
+    torch.testing.assert_close(int8_matmul(*[Operand(a, one)] * 2).cpu(), expected, rtol=2e-7, atol=0)
 
 
 def test_an_int8_kernel_that_saturates_is_not_taken_for_native(monkeypatch):
@@ -82,15 +91,16 @@ def scaled_mm_stand_in(a, b, a_scales, b_scales, out_dtype, use_fast_accum=False
 def test_fp8_matmul_equals_its_emulation_for_any_shape(name, rowwise, role, dtype, device, monkeypatch):
     left, right = getattr(RECIPES[name], role), RECIPES[name].weights
     if device == "cpu" or not rowwise:
-        monkeypatch.setattr(kernels, "_has_rowwise_kernel", lambda *dtypes: rowwise)
+        monkeypatch.setattr(torch_8bit, "_has_rowwise_kernel", lambda *dtypes: rowwise)
     if device == "cpu":
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_stand_in)
     elif not has_kernel(left, right, device):
         pytest.skip(f"this GPU has no kernel for {left} times {right}")
     for rows, inner, columns in SHAPES:
-        a = left.quantize(torch.randn(rows, inner, device=device))
-        b = right.quantize(torch.randn(inner, columns, device=device).T)
-        product = low_bit_matmul(a, b, dtype)
+        a = left.round(torch.randn(rows, inner, device=device))
+        b = right.round(torch.randn(inner, columns, device=device).T)
+        backend = Torch8Bit("grad_input", left, right, dtype, device)
+        product = backend.multiply(backend.operand(left, a, False), backend.operand(right, b, True))
         # Tensor cores sum fp8 products in fewer bits than fp32 has.
         tolerance = 5e-3 if dtype == torch.bfloat16 else 2e-3
         assert relative_error(product, a.dequantize().double() @ b.dequantize().double().T) < tolerance
@@ -106,5 +116,5 @@ def test_an_fp8_kernel_that_refuses_is_not_taken_for_native(rowwise, error, monk
 
     monkeypatch.setattr(torch, "ones", lambda *shape, dtype, device: torch.full(shape, 1, dtype=dtype))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    works = kernels._scaled_mm_works.__wrapped__(torch.float8_e5m2, torch.float8_e4m3fn, rowwise)
+    works = torch_8bit._scaled_mm_works.__wrapped__(torch.float8_e5m2, torch.float8_e4m3fn, rowwise)
     assert works == (error is None)

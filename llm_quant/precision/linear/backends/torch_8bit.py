@@ -1,4 +1,4 @@
-"""Low-bit matmul kernels, and the conditions under which a device has them."""
+"""The back end of PyTorch's int8 and fp8 kernels, which take one scale for each row or for the tensor."""
 
 import functools
 
@@ -6,18 +6,36 @@ import torch
 
 from llm_quant.precision.formats.dtypes import constant_when_compiled, is_native
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded, pad_matrix
-from llm_quant.precision.linear.block_kernels import block_scaled_matmul, has_block_kernel, pack_blocks
+from llm_quant.precision.formats.tensor import Rounded, pad_matrix
+from llm_quant.precision.linear.backends.backend import Backend, Operand
 
 LONGEST_INT32_SUM = 2**17  # of products up to 127 * 127
 # The row-wise fp8 kernel reads scales a whole tile at a time, even beyond their end.
 _ROWWISE_TILE = 256
 
 
+class Torch8Bit(Backend):
+    def accepts(self) -> bool:
+        if any(each.block_size is not None or each.format.dtype is None for each in (self.left, self.right)):
+            return False
+        return _has_kernel(self.left.format.dtype, self.right.format.dtype, self.device_type)
+
+    def operand(self, quantizer: Quantizer, rounded: Rounded, is_transposed: bool) -> Operand:
+        # A GPU's kernels take rows only, so a weight is transposed in memory here, once for all chunks.
+        on_gpu = self.device_type == "cuda"
+        codes = rounded.pack(quantizer.format, column_major=is_transposed and not on_gpu).codes
+        return Operand(codes.contiguous() if on_gpu else codes, rounded.whole_scales()[:, 0])
+
+    def multiply(self, left: Operand, right: Operand) -> torch.Tensor:
+        if left.values.dtype == torch.int8:
+            return int8_matmul(left, right)
+        return fp8_matmul(left, right, self.dtype, self.product == "forward")
+
+
 @constant_when_compiled
 def _has_kernel(left: torch.dtype, right: torch.dtype, device_type: str) -> bool:
     if torch.int8 in (left, right):
-        return left == right and is_native(torch.int8, device_type)
+        return left == right and device_type != "meta" and is_native(torch.int8, device_type)
     return device_type == "cuda" and _scaled_mm_works(left, right, False)
 
 
@@ -27,33 +45,9 @@ def _has_rowwise_kernel(left: torch.dtype, right: torch.dtype) -> bool:
     return torch.cuda.get_device_capability() >= (9, 0) and _scaled_mm_works(left, right, True)
 
 
-def has_kernel(
-    left: Quantizer | None, right: Quantizer | None, device_type: str, dtype: torch.dtype = torch.bfloat16
-) -> bool:
-    """Whether the device multiplies these two operands as they are stored, for a layer of this dtype."""
-    if left is None or right is None:
-        return False
-    if left.block_size is not None or right.block_size is not None:
-        return has_block_kernel(left, right, dtype, device_type)
-    if left.format.dtype is None or right.format.dtype is None:
-        return False
-    return _has_kernel(left.format.dtype, right.format.dtype, device_type)
-
-
-def for_kernel(quantizer: Quantizer, rounded: Rounded, is_transposed: bool) -> QuantizedTensor:
-    if quantizer.block_size is not None:
-        return pack_blocks(quantizer, rounded)
-    rounded = Rounded(rounded.values, rounded.whole_scales(), rounded.columns, None)
-    if rounded.values.device.type != "cuda":
-        return rounded.pack(quantizer.format, column_major=is_transposed)
-    # A GPU's kernels take rows only, so a weight is turned here, once for all chunks.
-    packed = rounded.pack(quantizer.format)
-    return QuantizedTensor(packed.codes.contiguous(), *packed[1:])  # `_replace` does not compile
-
-
 @functools.cache
 def _scaled_mm_works(left: torch.dtype, right: torch.dtype, rowwise: bool) -> bool:
-    """Support depends on the GPU, on torch's version and on how it was built, so ask the kernel itself."""
+    """Try the kernel, since support depends on the GPU, on torch's version and on how it was built."""
     ones = torch.ones(_ROWWISE_TILE, _ROWWISE_TILE, dtype=torch.float32, device="cuda")
     scales = ones[0].unsqueeze(1) if rowwise else ones[:1, :1]
     try:
@@ -65,29 +59,14 @@ def _scaled_mm_works(left: torch.dtype, right: torch.dtype, rowwise: bool) -> bo
     return bool((product == len(ones)).all())
 
 
-def low_bit_matmul(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    dtype: torch.dtype,
-    is_blocked: bool = False,
-    is_forward: bool = False,
-) -> torch.Tensor:
-    """`a @ b.T`, in fp32 or in `dtype`, for operands that have a kernel."""
-    if is_blocked:
-        return block_scaled_matmul(a, b, dtype)
-    operands = (a.codes, a.scales[:, 0], b.codes, b.scales[:, 0])
-    return int8_matmul(*operands) if a.codes.dtype == torch.int8 else fp8_matmul(*operands, dtype, is_forward)
-
-
-def int8_matmul(
-    a: torch.Tensor, a_scales: torch.Tensor, b: torch.Tensor, b_scales: torch.Tensor
-) -> torch.Tensor:
-    """`(a * a_scales) @ (b * b_scales).T` in fp32, from int8 matrices of any shape."""
+def int8_matmul(left: Operand, right: Operand) -> torch.Tensor:
+    """Return `left @ right.T` in fp32, from int8 operands of any shape."""
+    a, b = left.values, right.values
     total = _int_mm(a[:, :LONGEST_INT32_SUM], b[:, :LONGEST_INT32_SUM]).float()
     for start in range(LONGEST_INT32_SUM, a.shape[1], LONGEST_INT32_SUM):
         part = slice(start, start + LONGEST_INT32_SUM)
         total += _int_mm(a[:, part], b[:, part])
-    return total.mul_(a_scales).mul_(b_scales.T)
+    return total.mul_(left.scales).mul_(right.scales.T)
 
 
 def _int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -102,22 +81,16 @@ def _int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _unambiguous(matrix: torch.Tensor) -> torch.Tensor:
-    """oneDNN reads the layout off the strides, which say nothing reliable for a size of 1."""
+    """Copy a matrix with a size of 1, whose strides do not tell oneDNN its layout reliably."""
     return matrix.clone(memory_format=torch.contiguous_format) if 1 in matrix.shape else matrix
 
 
-def fp8_matmul(
-    a: torch.Tensor,
-    a_scales: torch.Tensor,
-    b: torch.Tensor,
-    b_scales: torch.Tensor,
-    dtype: torch.dtype,
-    is_forward: bool = False,
-) -> torch.Tensor:
-    """`(a * a_scales) @ (b * b_scales).T` from fp8 matrices of any shape.
+def fp8_matmul(left: Operand, right: Operand, dtype: torch.dtype, is_forward: bool) -> torch.Tensor:
+    """Return `left @ right.T`, from fp8 operands of any shape.
 
-    As in Transformer Engine and torchao, the forward product takes the GPU's fast accumulation.
+    As in Transformer Engine and torchao, the forward matmul takes the GPU's fast accumulation.
     """
+    a, a_scales, b, b_scales = left.values, left.scales, right.values, right.scales
     rows, columns = len(a), len(b)
     if a_scales.numel() == b_scales.numel() == 1:
         multiples = 16, 16  # the scales stay as they are: Inductor would launch a copy for each view of one
@@ -127,7 +100,7 @@ def fp8_matmul(
         b_scales = pad_matrix(b_scales.expand(columns, 1), _ROWWISE_TILE, 1).view(1, -1)
     else:
         one = a_scales.new_ones(())
-        return fp8_matmul(a, one, b, one, torch.float32, is_forward) * a_scales * b_scales.T
+        return fp8_matmul(Operand(a, one), Operand(b, one), torch.float32, is_forward) * a_scales * b_scales.T
     a, b = _pad_codes(a, *multiples), _pad_codes(b, *multiples)
     product = torch._scaled_mm(a, b.T, a_scales, b_scales, out_dtype=dtype, use_fast_accum=is_forward)
     if product.shape == (rows, columns):

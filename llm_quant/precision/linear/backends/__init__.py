@@ -1,0 +1,1 @@
+"""The kernels that multiply quantized operands. `backend` has their interface, and `choose` picks one."""
