@@ -67,7 +67,7 @@ def texts(key: str, value: Any) -> tuple[str, ...]:
     """Check one string or a list of strings, and return a tuple."""
     several = (value,) if isinstance(value, str) else value
     if not isinstance(several, list | tuple | set) or not all(isinstance(each, str) for each in several):
-        raise refuse(key, value, "a text, or a list of them")
+        raise refuse(key, value, "a string, or a list of strings")
     return tuple(several)
 
 

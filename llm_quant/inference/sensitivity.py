@@ -4,9 +4,9 @@ Rounding moves a layer's output by some Δ. To second order, the loss then moves
 
     g · Δ  +  ½ Δᵀ H Δ
 
-g is the loss's gradient at that output. For H stands the Fisher matrix, so the second term is ½ (ĝ · Δ)²,
-where ĝ is the gradient for tokens that the model draws itself. One backward pass gives g for every layer,
-and another ĝ. The squares are taken position by position, which leaves far less noise than one of the sum.
+g is the loss's gradient at that output. The Fisher matrix stands in for H, so the second term is
+½ (ĝ · Δ)², where ĝ is the gradient for tokens that the model samples itself. One backward pass gives g for
+every layer, and another ĝ. Squaring position by position leaves far less noise than squaring the sum.
 """
 
 import contextlib
@@ -28,23 +28,23 @@ from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.recipes.recipe import Recipe
 
-TOKENS, BATCH_TOKENS = 4096, 1024  # to measure on by default, and at a time
+TOKENS, BATCH_TOKENS = 4096, 1024  # tokens to measure on by default, and tokens in a batch
 
 
 @dataclass
 class Sensitivity:
     name: str
     recipe: str
-    cost: float = 0.0  # of the forward product, in nats a token
-    second_order: float = 0.0  # the part of it that is never negative
-    # Of the backward products: the norm of each one's error, over that of the exact result.
+    cost: float = 0.0  # the rise in loss from rounding the forward matmul, in nats a token
+    second_order: float = 0.0  # the part of `cost` that is never negative
+    # The backward matmuls' relative errors: the norm of the error, over that of the exact result.
     grad_input_error: float | None = None
     grad_weight_error: float | None = None
 
 
 class _Call(NamedTuple):
     x: torch.Tensor
-    change: torch.Tensor  # that rounding would make to the output
+    change: torch.Tensor  # what rounding would add to the output
     tap: torch.Tensor  # zeros that are added to the output, to take its gradient
 
 
@@ -72,7 +72,7 @@ class _Watched:
         return linear(x, self.weight, getattr(self.module, "bias", None), self.recipe)
 
     def measure_backward(self, x: torch.Tensor, grad: torch.Tensor, targets: torch.Tensor) -> None:
-        """`grad` is the mean loss's gradient at the layer's output."""
+        """Measure the backward matmuls' errors. `grad` is the mean loss's gradient at the layer's output."""
         x, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
         operands = [each.detach().requires_grad_() for each in (x, self.weight)]
         rounded = torch.autograd.grad(linear(operands[0], operands[1], None, self.recipe), operands, grad)
@@ -95,7 +95,7 @@ class _WatchedHead(_Watched):
         return torch.cat([matmuls.forward(chunk) for chunk in chunks]).unflatten(0, x.shape[:-1])
 
     def measure_backward(self, x: torch.Tensor, grad: torch.Tensor, targets: torch.Tensor) -> None:
-        """The loss takes its gradient from the rounded logits, so the exact products start from those too."""
+        """Measure as for any layer, but with the gradient of the rounded logits, as the loss takes it."""
         x = x.flatten(0, -2)
         logits = self.rounded_output(x).requires_grad_()
         (grad,) = torch.autograd.grad(F.cross_entropy(logits, targets), logits)
@@ -111,7 +111,10 @@ def sensitivities(
     batches: Iterable[torch.Tensor],
     advance: Callable[[int], None],
 ) -> list[Sensitivity]:
-    """Worst first. The model has no recipe of its own. The backward products see only the first batch."""
+    """Estimate each layer's cost under its recipe, worst first. The model must have no recipe of its own.
+
+    The errors of the backward matmuls are measured on the first batch only.
+    """
     layers = QuantizableLayers(model.requires_grad_(False))
     watched = [
         _watch(model, layers.modules[layer], layer.name, recipe)
@@ -159,7 +162,7 @@ def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_ba
 
 
 def _drawn(logits: torch.Tensor) -> torch.Tensor:
-    """A token for each row. `multinomial` would draw a number for every one of the vocabulary."""
+    """Sample a token for each row. `multinomial` would draw a random number for every logit."""
     totals = logits.softmax(-1).cumsum_(-1)
     levels = torch.rand_like(totals[:, :1]) * totals[:, -1:]
     return torch.searchsorted(totals, levels).flatten().clamp(max=logits.shape[1] - 1)

@@ -180,7 +180,7 @@ def test_a_frozen_weights_products_are_not_counted_as_work(tmp_path):
     [
         ("FREEZE=blocks.7", "matches no parameter"),
         ("FREEZE=*", "nothing to train"),
-        ("FREEZE=3", "a text, or a list"),
+        ("FREEZE=3", "a string, or a list"),
         ("optimizer.groups={'embeds': dict(lr=1)}", "Did you mean embed"),
         ("optimizer.groups={'embed': dict(rate=1)}", "rate is not a setting"),
         ("optimizer.groups={'embed': dict(lr=-1)}", "lr = -1"),
