@@ -13,13 +13,13 @@ _REPEAT_SECONDS = 2.0  # launchers pass a signal on, so one Ctrl-C can arrive tw
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Under nohup, a hang-up stays ignored."""
+    """The signals to catch. Under nohup, a hang-up stays ignored."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [each for each in (*ENDINGS, *WARNINGS) if not (each == signal.SIGHUP and under_nohup)]
 
 
 class _CtrlC:
-    """Only a second Ctrl-C cuts a save short.
+    """Detects a second Ctrl-C, the only signal that cuts a save short.
 
     A scheduler repeats its own signal, a terminal can close meanwhile, and W&B stops a run with a SIGTERM
     from its agent and, some seconds later, one SIGINT from its client.
@@ -37,7 +37,10 @@ class _CtrlC:
 
 
 class StopSignals:
-    """Until `connect`, nothing can be lost, so only a scheduler's warning waits for the first step."""
+    """Turns a rank's signals into a request to save and stop.
+
+    Until `connect`, nothing can be lost, so only a scheduler's warning waits for the first step.
+    """
 
     def __init__(self) -> None:
         self._stop: Callable[[], None] | None = None
@@ -89,7 +92,7 @@ class SignalRelay:
             signal.signal(number, handler)
 
     def take(self) -> list[int]:
-        """Those since the last call. A hang-up comes as SIGTERM, and a second Ctrl-C as SIGKILL."""
+        """The signals since the last call. A hang-up comes as SIGTERM, and a second Ctrl-C as SIGKILL."""
         return [self._waiting.pop(0) for _ in range(len(self._waiting))]
 
     def _handle(self, number: int, frame: Any) -> None:

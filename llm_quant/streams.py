@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class _Outlet(io.FileIO):
-    """Drops what cannot be written."""
+class _ShieldedFile(io.FileIO):
+    """A standard stream's file, which drops what cannot be written."""
 
     loss: OSError | None = None  # why text is missing that someone could have read
     raises_broken_pipe = False
@@ -36,14 +36,14 @@ class _Outlet(io.FileIO):
             return len(data)
 
 
-_outlets: dict[str, _Outlet] = {}
+_files: dict[str, _ShieldedFile] = {}
 
 
 def shield_streams() -> None:
-    """For good, since Python also writes as it exits. Streams that a caller has replaced are left alone."""
+    """Shield both streams for good, since Python also writes as it exits. Replaced streams are left alone."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         stream = getattr(sys, name)
-        if name in _outlets or stream is not getattr(sys, f"__{name}__"):
+        if name in _files or stream is not getattr(sys, f"__{name}__"):
             continue
         if stream is None:  # closed from the start: the next file to be opened would get its number
             with contextlib.suppress(OSError):
@@ -53,10 +53,10 @@ def shield_streams() -> None:
             stream = os.fdopen(descriptor, "w", closefd=False)
         with contextlib.suppress(OSError):
             stream.flush()
-        _outlets[name] = outlet = _Outlet(descriptor, "w", closefd=False)
-        outlet.name = f"<{name}>"
+        _files[name] = file = _ShieldedFile(descriptor, "w", closefd=False)
+        file.name = f"<{name}>"
         shielded = io.TextIOWrapper(
-            outlet if isinstance(stream.buffer, io.FileIO) else io.BufferedWriter(outlet),  # as with -u
+            file if isinstance(stream.buffer, io.FileIO) else io.BufferedWriter(file),  # as with -u
             stream.encoding,
             stream.errors,
             line_buffering=stream.line_buffering,
@@ -68,20 +68,20 @@ def shield_streams() -> None:
 
 def is_output_lost() -> bool:
     """Whether text for standard output was dropped, other than because its reader had gone."""
-    if "stdout" not in _outlets:
+    if "stdout" not in _files:
         return False
     sys.stdout.flush()
-    return _outlets["stdout"].loss is not None
+    return _files["stdout"].loss is not None
 
 
 @contextlib.contextmanager
 def raising_broken_pipe() -> Iterator[None]:
-    """For a block that only prints, and so has nothing to go on for."""
-    _Outlet.raises_broken_pipe = True
+    """Let a closed pipe raise within a block that only prints, and so has nothing to go on for."""
+    _ShieldedFile.raises_broken_pipe = True
     try:
         yield
     finally:
-        _Outlet.raises_broken_pipe = False
+        _ShieldedFile.raises_broken_pipe = False
 
 
 def _to_null(descriptor: int) -> None:

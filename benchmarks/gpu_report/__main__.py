@@ -24,7 +24,7 @@ class Report:
         self._saved = self._began
 
     def make(self, seconds: float) -> str:
-        """Returns how it went."""
+        """Run all parts within `seconds`, and return a sentence on how it went."""
         self._machine.start()
         schedule.wait(self._machine, "gpu", self._began + seconds / 4)
         if self._machine.fate:

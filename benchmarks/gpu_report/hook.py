@@ -7,8 +7,8 @@ from typing import Any
 
 from colossalai.legacy.trainer.hooks import BaseHook
 
-from benchmarks.gpu_report.findings import tell
 from benchmarks.gpu_report.stopwatch import steps_to_time
+from llm_quant.launcher.findings import tell
 from logging_hooks import read_metrics, run_summary, step_record
 
 
@@ -21,6 +21,7 @@ class Timed(BaseHook):
         run = json.loads((self._folder / "config.json").read_text())
         is_native = all(part["native"] for part in run["precision"])
         tell({"native": is_native, **{key: run[key] for key in ("flops_per_token", "peak_tflops")}})
+        tell({"compiled": run["compile"]})
         self._steps = steps_to_time(run["global_batch"] * run["seq_length"], self._seconds, self._last_loss)
 
     def before_train_iter(self, trainer: Any) -> None:

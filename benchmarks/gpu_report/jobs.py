@@ -2,28 +2,25 @@
 
 import contextlib
 import os
-import re
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from benchmarks.gpu_report import findings
+from llm_quant.errors import is_out_of_memory
+from llm_quant.launcher.findings import VARIABLE, Findings, tell
+from llm_quant.launcher.node import Node
+from llm_quant.launcher.supervisor import Order
 
 ROOT = Path(__file__).resolve().parents[2]
 RUNNING = "not finished"
-# Inside a cluster's job, these would make each run wait for other ranks, and all on one port.
-_OF_A_LAUNCHER = re.compile(r"SLURM_|MASTER_|TORCHELASTIC_|(LOCAL_)?(RANK|WORLD_SIZE)$")
+_DYING_SECONDS = 5
 
 
 class Job:
-    """`arguments` are Python's. `fate` says what became of it, unless it did its work."""
+    """Runs Python with `arguments`. `fate` says what became of the process, unless it did its work."""
 
     def __init__(
         self, name: str, arguments: Sequence[str], variables: Mapping[str, str], scratch: Path
@@ -31,30 +28,24 @@ class Job:
         self.name, self._arguments, self._variables, self._scratch = name, arguments, variables, scratch
         self.fate: str | None = "not started"
         self.starts = 0
-        self._process: subprocess.Popen | None = None
 
     def start(self) -> None:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        self._findings, self._log = folder / "findings", folder / "log"
-        self._findings.touch()
-        inherited = {name: value for name, value in os.environ.items() if not _OF_A_LAUNCHER.match(name)}
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", *self._arguments],
-                cwd=ROOT,
-                env={**inherited, **self._variables, findings.VARIABLE: str(self._findings)},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                bufsize=0,
-                preexec_fn=os.setpgrp,  # not a new session: if we die, the kernel ends a paused group
-            )
+        self._findings, self._log = Findings(folder / "findings"), folder / "log"
+        # A part is no task of the cluster's job that the report may run in.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
+        environment = {**inherited, **self._variables, VARIABLE: str(self._findings.path)}
+        self._stdin, self._turns = os.pipe()
+        self._node = Node(stdin=self._stdin)
+        self._node.start(
+            Order(["-u", *self._arguments], environment, str(ROOT), log=self._log, is_disposable=True)
+        )
         self.fate, self._began, self._ended = RUNNING, time.monotonic(), 0.0
         self.starts += 1
 
     @property
     def exit_code(self) -> int | None:
-        return self._process.poll() if self._process else None
+        return self._node.poll() if self.starts else None
 
     @property
     def seconds(self) -> float:
@@ -62,46 +53,39 @@ class Job:
 
     @property
     def found(self) -> dict[str, Any]:
-        return findings.read(self._findings) if self.starts else {}
+        return self._findings.read() if self.starts else {}
 
     @property
     def output(self) -> str:
         return self._log.read_text(errors="replace") if self.starts else ""
 
     def give_turn(self) -> None:
-        assert self._process and self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(b"\n")
+        os.write(self._turns, b"\n")
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        family = self._family()
-        self._send(family, signal.SIGSTOP)
+        self._node.send(signal.SIGSTOP)
         try:
             yield
         finally:
-            self._send(family, signal.SIGCONT)
+            self._node.send(signal.SIGCONT)
 
     def end(self, fate: str | None) -> None:
-        assert self._process and self._process.stdin
         self.fate, self._ended = fate, time.monotonic()
-        self._send(self._family(), signal.SIGKILL)
-        self._process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the driver
-            self._process.wait(5)
+        self._node.kill(_DYING_SECONDS)
+        os.close(self._stdin)
+        os.close(self._turns)
 
-    def _family(self) -> list[psutil.Process]:
-        assert self._process
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if self.exit_code is None:
-                return psutil.Process(self._process.pid).children(recursive=True)
-        return []
 
-    def _send(self, family: list[psutil.Process], number: int) -> None:
-        """The group has the orphans, and the family has those that left the group."""
-        assert self._process
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+@contextlib.contextmanager
+def telling_out_of_memory() -> Iterator[None]:
+    """Within a part, tell the report if the block fails for lack of memory."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not is_out_of_memory(cause):
+            cause = cause.__context__
+        if cause is not None:
+            tell({"out_of_memory": True})
+        raise

@@ -8,9 +8,9 @@ from importlib import metadata
 
 import psutil
 
-from benchmarks.gpu_report.findings import tell
 from llm_quant import __version__
 from llm_quant.errors import first_line
+from llm_quant.launcher.findings import tell
 
 _PACKAGES = ("torch", "triton", "transformers", "colossalai", "bitsandbytes", "wandb", "protobuf", "pytest")
 

@@ -5,8 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks.gpu_report.findings import VARIABLE
+from benchmarks.gpu_report.jobs import telling_out_of_memory
+from llm_quant.cli import train
 from llm_quant.cli.main import main as llm_quant
+from llm_quant.launcher.findings import VARIABLE
 
 
 def main() -> int:
@@ -16,6 +18,7 @@ def main() -> int:
     lines = [f"{name} = {value!r}" for name, value in settings.items()]
     lines += ["from benchmarks.gpu_report.hook import Timed", f"hooks = [Timed({str(out)!r}, {seconds})]"]
     config.write_text("\n".join(lines))
+    train.run = telling_out_of_memory()(train.run)  # the command itself turns the error into a message
     return llm_quant(["train", f"--config={config}", f"--out={out}"])
 
 

@@ -5,7 +5,7 @@ xdist calls these hooks in a worker and then again in its controller, which tell
 
 import pytest
 
-from benchmarks.gpu_report.findings import tell
+from llm_quant.launcher.findings import tell
 
 REHEARSED = 3
 

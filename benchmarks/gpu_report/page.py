@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.gpu_report.jobs import ROOT, Job
 from benchmarks.gpu_report.parts import PEER, settings_of
+from llm_quant.experiments.markdown import table_lines
 from logging_hooks.redaction import scrub
 
 LLM_C = 468_000  # tokens/s for GPT-2 small on an H100
@@ -38,7 +39,7 @@ def render(machine: Job, tests: Job | None, runs: Runs, status: str) -> str:
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *rows))
+    return "\n".join(table_lines(titles, rows, text_columns=range(len(titles))))
 
 
 def _excerpt(title: str, text: str) -> list[str]:
@@ -89,7 +90,7 @@ def _speeds(runs: Runs, machine: Mapping[str, Any]) -> list[str]:
                     size if machine["gpu"] else "tiny",
                     step,
                     name,
-                    *_measured(runs[size, name], _rate(runs[size, PEER])),
+                    *_measured(runs[size, name], _rate(runs[size, PEER]), settings["COMPILE"]),
                 ]
             )
     titles = ("GPT-2", "step", "run", "tokens/s", "against transformers", "TFLOP/s", "MFU", "peak memory")
@@ -102,14 +103,14 @@ def _speeds(runs: Runs, machine: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _measured(job: Job, peers_rate: float | None) -> list[str]:
+def _measured(job: Job, peers_rate: float | None, compiles: bool) -> list[str]:
     found = job.found
     if not (rate := found.get("tokens_per_sec")):
         return [*[""] * 5, job.fate or ""]
     tflops, peak = rate * found["flops_per_token"] / 1e12, found["peak_tflops"]
     notes = [f"{found['steps']} steps", f"loss {found['loss']:.2f}"]
     notes += ["emulated"] * (not found.get("native", True))
-    notes += ["not compiled"] * ("COMPILE is not used" in job.output)
+    notes += ["not compiled"] * (compiles and not found.get("compiled", True))
     notes += [f"gradient {found['gradient_error']:.1%} from plain"] if "gradient_error" in found else []
     notes += [f"**{path} failed the self-check**" for path in found.get("dropped", ())]
     return [

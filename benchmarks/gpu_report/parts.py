@@ -39,7 +39,7 @@ _NOWHERE = "http://127.0.0.1:9"
 
 
 def variables(scratch: Path) -> dict[str, str]:
-    """Only the first GPU is used, nothing reaches a network, and the compilers share the cores."""
+    """The parts' environment: only the first GPU, no network, and a share of the cores for each compiler."""
     share = str(max(CORES // SLOTS, 1))
     return {
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
@@ -56,7 +56,7 @@ def variables(scratch: Path) -> dict[str, str]:
 
 
 def settings_of(size: str, gpu_gib: float | None) -> dict[str, Any]:
-    """Those of the shipped config, on the built-in corpus. With no GPU, they are tiny."""
+    """The shipped config's settings, on the built-in corpus. With no GPU, the model is tiny."""
     sys.modules["gpu_configs"] = package = ModuleType("gpu_configs")  # one config imports the other
     package.__path__ = [str(ROOT / "configs/gpu")]
     config = vars(importlib.import_module(f"gpu_configs.gpt2_{size}"))

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.gpu_report.findings import tell
+from benchmarks.gpu_report.jobs import telling_out_of_memory
 from benchmarks.gpu_report.stopwatch import steps_to_time
 from llm_quant.data import TrainLoader, load_tokenizer, open_corpus
+from llm_quant.launcher.findings import tell
 from logging_hooks.measure.peaks import peak_tflops
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,6 +35,7 @@ def build(shape: dict[str, Any]) -> Any:
     return model
 
 
+@telling_out_of_memory()
 def main() -> None:
     settings, seconds = json.loads(sys.argv[1]), float(sys.argv[2])
     shape, length, batch_size = settings["model"], settings["SEQ_LENGTH"], settings["BATCH_SIZE"]

@@ -16,7 +16,7 @@ _OUT_OF_TIME = "out of time"
 
 
 def wait(job: Job, key: str, deadline: float) -> None:
-    """Until it has found `key`, has failed or is out of time. Then it is ended."""
+    """Wait until the job has found `key`, has failed or is out of time, and then end it."""
     try:
         while key not in job.found and job.exit_code is None and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -25,7 +25,7 @@ def wait(job: Job, key: str, deadline: float) -> None:
 
 
 def run_all(tests: Job, runs: Sequence[Job], slots: int, deadline: float, save: Callable[[], None]) -> None:
-    """`slots` runs at once. One that runs out of memory beside others gets a second start, alone."""
+    """Run the tests beside `slots` runs at once. A run that lacks memory gets a second start, alone."""
     waiting, active = list(runs), [tests]
     limit = (deadline - time.monotonic()) * _SHARE_FOR_ONE
     tests.start()
@@ -46,7 +46,7 @@ def run_all(tests: Job, runs: Sequence[Job], slots: int, deadline: float, save: 
                 else:
                     continue
                 active.remove(job)
-                if job is not tests and job.fate and job.starts == 1 and "out of memory" in job.output:
+                if job is not tests and job.fate and job.starts == 1 and "out_of_memory" in job.found:
                     waiting.append(job)
             save()
             time.sleep(0.25)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from benchmarks.gpu_report.findings import tell
+from llm_quant.launcher.findings import tell
 
 WARM_UP_STEPS = 3  # the first compiles, and the second may compile again, for an optimizer that has state
 FEWEST_STEPS = 3
 
 
 def steps_to_time(tokens_per_step: int, seconds: float, last_loss: Callable[[], float]) -> Iterator[None]:
-    """Take one item before each step. It ends once it has told the speed, and the loss as a check on it."""
+    """Yield before each step to be taken, and end by telling the speed, with the loss as a check on it."""
     on_gpu = torch.cuda.is_available()
 
     def now() -> float:

@@ -14,7 +14,7 @@ _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def at_least(least: float) -> Callable[[str], Any]:
-    """Parses numbers of the same type as `least`."""
+    """An argparse type for finite numbers from `least` up, of the same type as `least`."""
 
     def parse(text: str) -> Any:
         try:
@@ -31,14 +31,14 @@ def at_least(least: float) -> Callable[[str], Any]:
 def add_number(
     parser: argparse.ArgumentParser, flag: str, text: str, default: float | None = None, *, least: float = 1
 ) -> None:
-    """`flag` is written as in the usage, "--steps N". With a float as `least`, it takes fractions too."""
+    """Add a numeric `flag`, written as in the usage: "--steps N". A float as `least` allows fractions."""
     name, metavar = flag.split()
     text += "" if default is None else f" (default: {default})"
     parser.add_argument(name, type=at_least(least), default=default, metavar=metavar, help=text)
 
 
 def spellings(name: str) -> list[str]:
-    """ColossalAI's flags have underscores, and ours have hyphens."""
+    """Both spellings of a flag: ColossalAI's have underscores, and ours have hyphens."""
     return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
 
 
@@ -61,7 +61,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def _override(text: str) -> str:
-    """`$NAME` is how a sweep hands over a KEY=VALUE with a secret: every user can read a command line."""
+    """Expand `$NAME`, by which a sweep hands over a secret KEY=VALUE: any user can read a command line."""
     if not re.fullmatch(r"\$\w+", text):
         return text
     if text[1:] not in os.environ:
@@ -89,7 +89,7 @@ def add_memory(parser: argparse.ArgumentParser) -> None:
 
 
 def _memory_size(text: str) -> int:
-    """Units are powers of 1024, as in SLURM and nvidia-smi."""
+    """Parse an amount of memory. Units are powers of 1024, as in SLURM and nvidia-smi."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?)\s*(?:([kmgt])i?)?b?", text.strip().lower())
     count = int(float(found[1]) * _UNITS[found[2] or ""]) if found else 0
     if count < 2**20:

@@ -123,7 +123,7 @@ def print_table(comparison: Comparison) -> None:
 
 
 def _widths(rows: list[dict[str, str]], columns: list[str]) -> dict[str, int]:
-    """Each with the space beside it."""
+    """The width of each column, with the space beside it."""
     return {column: max(cell_len(column), *(cell_len(row[column]) for row in rows)) + 2 for column in columns}
 
 

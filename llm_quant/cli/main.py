@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _print_traceback(kind: type, error: BaseException, trace: object) -> None:
-    """Without the secrets in the lines and the URLs that it quotes."""
+    """Print a traceback without the secrets in the lines and the URLs that it quotes."""
     print_notice("".join(traceback.format_exception(error)).rstrip())
 
 

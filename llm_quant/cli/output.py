@@ -21,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Control characters could move the cursor or retitle the terminal, and the locale may lack others."""
+    """Escape control characters, which could move the cursor, and characters that the locale lacks."""
     text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -40,7 +40,7 @@ def print_error(text: str) -> None:
 
 
 def new_console(log_width: int = 300, quiet: bool = False) -> Console:
-    """`log_width` is its width where the output is no terminal."""
+    """A console without markup. `log_width` is its width where the output is no terminal."""
     console = Console(quiet=quiet, highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = log_width
@@ -56,7 +56,7 @@ def new_table(columns: Sequence[str] = (), numeric: Collection[str] = ()) -> Tab
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Call what it gives with the amount just done. Only a terminal shows it."""
+    """Show a progress bar on a terminal. Yields a function to call with the amount just done."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         yield functools.partial(progress.advance, progress.add_task(label, total=total))

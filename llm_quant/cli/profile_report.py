@@ -35,7 +35,7 @@ def _ms(seconds: float) -> str:
 
 
 def _table(first: str, *numbers: str) -> Table:
-    """On a narrow terminal, rich cuts the numbers only if no other column may wrap."""
+    """A table of labels and numbers. On a narrow terminal, rich cuts these only if no column may wrap."""
     table = new_table()
     table.add_column(first, no_wrap=True, max_width=64)
     for name in numbers:
@@ -44,7 +44,7 @@ def _table(first: str, *numbers: str) -> Table:
 
 
 def _phase_table(phases: dict[str, Any]) -> Table:
-    """The slowest rank first, and then the ranks that wait longest."""
+    """The time of each part of a step, for the slowest rank and then the ranks that wait longest."""
     step, by_rank, slowest = phases["step_time_s"], phases["seconds_by_rank"], phases.get("slowest_rank")
     others = sorted(set(range(len(by_rank))) - {slowest or 0}, key=lambda i: -by_rank[i].get("all_reduce", 0))
     others = sorted(others[: _RANKS_SHOWN - 1])

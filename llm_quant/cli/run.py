@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import os
 import signal
-import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -57,8 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--extra_launch_args: master_port: {error}.") from None
     # To `colossalai run`, the loopback address means that none was given.
     address = None if arguments.master_addr == LOOPBACK else arguments.master_addr
-    command = [sys.executable, "-u", *program]
-    code = Job(command, hosts, arguments.nproc_per_node, address, port, arguments.ssh_port, options).run()
+    job = Job(["-u", *program], hosts, arguments.nproc_per_node, address, port, arguments.ssh_port, options)
+    code = job.run()
     if code - 128 in list(signal.Signals) and code not in ENDED_ON_REQUEST:
         raise RunError(f"A rank was killed by {signal.Signals(code - 128).name}.")
     return code
@@ -71,7 +70,7 @@ def _port(text: str) -> int:
 
 
 def _program(arguments: argparse.Namespace) -> list[str]:
-    """Python's arguments."""
+    """The arguments for each rank's Python: a script or `-m MODULE`, and all that follows it."""
     if arguments.module:
         program = ["-m", *arguments.module, *arguments.script]  # argparse parts them at a `--`
     else:

@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     console, total = new_console(), sum(each.cost for each in layers)
     console.print(_worst(layers), *filter(None, [_map(layers)]))
     console.print(
-        f"A cost is an estimate, in nats a token, for the recipe on that layer's forward product alone. "
+        f"A cost is an estimate, in nats a token, for the recipe on that layer's forward matmul alone. "
         f"All {len(layers):,} add up to {total:+.4f}, over {about['tokens']:,} tokens.",
         soft_wrap=True,
     )
@@ -90,7 +90,7 @@ def _worst(layers: list["Sensitivity"]) -> Table:
 
 
 def _map(layers: list["Sensitivity"]) -> Table | None:
-    """A row for each block. A cell's shade follows the root of its cost, so that small ones show."""
+    """The costs by block and kind of layer. Shades follow their square root, so that small ones show."""
     from llm_quant.precision.inspection.names import place_of
 
     places = {place: each.cost for each in layers if (place := place_of(each.name))}

@@ -41,7 +41,7 @@ def print_status(console: Console, points: Collection[Status]) -> None:
 def progress(
     console: Console, points: Collection[Status], read: Callable[[str], Status]
 ) -> Iterator[Callable[[list[str]], None]]:
-    """Call what it gives with the runs under way. It redraws a table, or in a log prints lines."""
+    """Yield a function to call with the runs under way. It redraws a table, or in a log prints lines."""
     latest = {point.name: point for point in points}
     before: list[str] = []
     drawn_at = 0.0

@@ -17,7 +17,7 @@ from llm_quant.errors import STOPPED, InputError, RunError, counted
 from llm_quant.experiments.slurm.client import require_sbatch
 from llm_quant.experiments.sweep.manifest import Manifest, Point, read_manifest
 from llm_quant.experiments.sweep.status import Status, point_status, queued_tasks
-from llm_quant.launcher.warm import WarmNode
+from llm_quant.launcher.node import Node
 from llm_quant.runs.folder import RunFolder
 from logging_hooks.sinks import wandb_sweep
 
@@ -81,7 +81,7 @@ class Sweeper(contextlib.AbstractContextManager):
             )
         self.site, self._is_dry = _read_site(arguments, is_dry), is_dry
         self._jobs, self._console = arguments.jobs or 1, new_console()
-        self._idle: list[WarmNode] = []
+        self._idle: list[Node] = []
         self._was_stopped = False
 
     def __exit__(self, *error: object) -> None:
@@ -91,7 +91,7 @@ class Sweeper(contextlib.AbstractContextManager):
     def start(
         self, candidates: Sequence["Candidate"], out: Path, seed_budget: int | None = None
     ) -> tuple[Manifest, list[Point]]:
-        """Trains what is left of them here, or submits it. Returns those runs too."""
+        """Train or submit the unfinished candidates. Returns the manifest, and those runs."""
         from llm_quant.experiments.sweep.local import find_gpus
         from llm_quant.experiments.sweep.plan import make_plan
         from llm_quant.experiments.sweep.resume import adopt
@@ -112,7 +112,7 @@ class Sweeper(contextlib.AbstractContextManager):
         return manifest, left
 
     def finish(self, candidates: Sequence["Candidate"], out: Path, seed_budget: int | None = None) -> None:
-        """Returns once each of them has finished or diverged, also on a cluster."""
+        """Train the candidates, and return once each has finished or diverged, also on a cluster."""
         manifest, _ = self.start(candidates, out, seed_budget)
         names = [each.name for each in candidates]
         points = self._wait_for(manifest, names)
@@ -145,7 +145,7 @@ class Sweeper(contextlib.AbstractContextManager):
             pause = min(pause + 1, longest)
 
     def _submit(self, plan: "Plan", manifest: Manifest, left: list[Point], site: "Site") -> None:
-        from llm_quant.experiments.slurm.arrays import submit, write_scripts
+        from llm_quant.experiments.sweep.slurm_arrays import submit, write_scripts
 
         secrets = plan.snapshots.secrets
         scripts = write_scripts(manifest, left, plan.resources, site)
@@ -197,8 +197,8 @@ def _read_site(arguments: argparse.Namespace, is_dry: bool) -> "Site | None":
     if not is_dry:
         require_sbatch()
 
-    from llm_quant.experiments.slurm.arrays import check_folder
     from llm_quant.experiments.slurm.site import read_site
+    from llm_quant.experiments.sweep.slurm_arrays import check_folder
 
     check_folder(arguments.out)
     return read_site(arguments.site, flags)

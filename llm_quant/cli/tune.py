@@ -54,14 +54,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     tell_once = functools.cache(print_notice)
 
-    def tell(stage: str, settings: "Settings", outcome: "Outcome") -> None:
+    def tell(purpose: str, settings: "Settings", outcome: "Outcome") -> None:
         if outcome.notice:
             tell_once(outcome.notice)
         result = outcome.failure
         if outcome.step_seconds and outcome.peak_memory_bytes:
             rate = layout.global_batch * length / outcome.step_seconds
             result = f"{rate:>9,.0f} tokens/s {size(outcome.peak_memory_bytes):>12}"
-        print_notice(f"{stage:9}{result:31}  {settings}{' (as it is)' if settings == job.own else ''}")
+        print_notice(f"{purpose:9}{result:31}  {settings}{' (as it is)' if settings == job.own else ''}")
 
     with contextlib.ExitStack() as held:
         for number in (signal.SIGTERM, signal.SIGHUP):  # they too must end the trial and remove its folder

@@ -25,7 +25,7 @@ def take_settings(arguments: argparse.Namespace, unknown: list[str]) -> list[str
 
 
 def _take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> list[str]:
-    """Returns the `unknown` words that are not the agent's `${args}`."""
+    """Add the sweep's values to `arguments`. Returns the `unknown` words but for the agent's `${args}`."""
     try:
         values = wandb_sweep.sweep_values()
     except (OSError, ValueError) as error:
@@ -56,7 +56,7 @@ def _take_sweep_values(arguments: argparse.Namespace, unknown: list[str]) -> lis
 
 
 def trial_folder(out: Path | None) -> Path | None:
-    """An agent gives every trial the same --out or LOG_PATH, and none may continue another."""
+    """A W&B trial's own folder in `out`. An agent gives all the same one, and none may continue another."""
     if out is None or not os.environ.get(wandb_sweep.VARIABLE):
         return out
     return out / os.environ.get("WANDB_RUN_ID", "")

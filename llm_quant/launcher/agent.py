@@ -1,4 +1,4 @@
-"""torchrun, without its reports: the ranks give their own messages, and their keepers their exit codes.
+"""torchrun, without its reports: the ranks give their own messages, and their supervisors their exit codes.
 
 Its arguments are a `Node`'s private folder, a socket that the node closes to end it, and torchrun's flags.
 """
@@ -49,7 +49,7 @@ def main(private: str, lifeline: str, *flags: str) -> int:
 
 
 def _end_with_node(private: str, lifeline: int) -> None:
-    """Once its ranks have ended, torchrun could still wait many minutes for the other hosts."""
+    """Exit once the node has hung up and the ranks have ended. torchrun would wait on for the other hosts."""
     os.read(lifeline, 1)
     while psutil.Process().children():
         time.sleep(0.1)

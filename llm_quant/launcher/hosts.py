@@ -21,7 +21,7 @@ class Host:
 def choose_hosts(
     listed: str | None, hostfile: Path | None, include: str | None, exclude: str | None, count: int
 ) -> list[Host]:
-    """`listed`, `include` and `exclude` are names between commas. A `count` below 1 takes them all."""
+    """Pick the job's hosts. The strings are names between commas, and a `count` below 1 takes them all."""
     if not listed and not hostfile:
         if include or exclude or count > 1:
             raise InputError("--include, --exclude and --num_nodes choose among hosts. Add --hostfile.")

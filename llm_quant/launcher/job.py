@@ -5,29 +5,27 @@ import math
 import os
 import signal
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from llm_quant.errors import STOPPED
 from llm_quant.launcher.hosts import Host, meeting_address
-from llm_quant.launcher.node import POLL_SECONDS, Node, Order, decisive_code, without_placement
+from llm_quant.launcher.node import POLL_SECONDS, Node, decisive_code
 from llm_quant.launcher.ports import reserved_port
+from llm_quant.launcher.supervisor import Order
 from llm_quant.signals import SignalRelay
+
+if TYPE_CHECKING:  # fabric is slow to import
+    from llm_quant.launcher.ssh import RemoteNode
 
 _AGREED_PORT = 29500  # torchrun's and ColossalAI's default
 _CLOSING_SECONDS = 60.0  # for the other hosts, once one has failed
 
 
-class Ranks(Protocol):
-    def poll(self) -> int | None: ...
-    def send(self, number: int) -> None: ...
-
-
 @dataclass(frozen=True)
 class Job:
-    command: list[str]
+    arguments: list[str]  # Python's
     hosts: list[Host]
     ranks_per_host: int
     address: str | None
@@ -40,22 +38,23 @@ class Job:
             # With these, launchers started elsewhere join in, and cannot learn of a port chosen here.
             is_joined = self.options.keys() & {"nnodes", "node_rank"}
             port = self.port or (_AGREED_PORT if is_joined else 0)
-            remotes = {}
+            nodes: list[Node | RemoteNode] = []
             for index, host in enumerate(self.hosts):  # all are reached before any rank starts
                 serves = index == 0 and not is_joined
-                if not host.is_local:
-                    from llm_quant.launcher.ssh import RemoteNode
+                if host.is_local:
+                    nodes.append(Node(stdin=None))
+                    port = held.enter_context(reserved_port(port)) if serves else port
+                else:
+                    from llm_quant.launcher import ssh
 
-                    remotes[index] = RemoteNode(host.name, self.ssh_port, port if serves else 0)
-                    held.callback(remotes[index].close)
-                if serves:
-                    port = held.enter_context(reserved_port(port)) if host.is_local else remotes[index].port
+                    nodes.append(remote := ssh.RemoteNode(host.name, self.ssh_port, port if serves else 0))
+                    held.callback(remote.close)
+                    port = remote.port if serves else port
 
             signals = held.enter_context(SignalRelay())
-            for index, remote in remotes.items():
-                remote.start(self._order(index, port))
-            nodes = [remotes.get(index) or Node(self._order(index, port)) for index in range(len(self.hosts))]
-            return _supervise(nodes, signals)
+            for index, node in enumerate(nodes):
+                node.start(self._order(index, port))
+            return _await_all(nodes, signals)
 
     def _order(self, index: int, port: int) -> Order:
         options = {
@@ -67,10 +66,11 @@ class Job:
             **self.options,
         }
         flags = [f"--{name}" if value == "" else f"--{name}={value}" for name, value in options.items()]
-        return Order(self.command, without_placement(os.environ), str(Path.cwd()), flags)
+        return Order(self.arguments, dict(os.environ), str(Path.cwd()), flags)
 
 
-def _supervise(nodes: Sequence[Ranks], signals: SignalRelay) -> int:
+def _await_all(nodes: "list[Node | RemoteNode]", signals: SignalRelay) -> int:
+    """Pass signals on until every host has ended. A failure on one ends the others."""
     running, codes, deadline = list(nodes), [], math.inf
     while running:
         time.sleep(POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Every rank meets the same typo, and one of them should say so."""
+"""Prints an error once, though every rank meets the same typo."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ _WAIT = timedelta(seconds=20)
 
 
 def say_once(text: str, say: Callable[[str], None]) -> None:
-    """torchrun's store tells a rank whether another has said the same. Without one, each rank says it."""
+    """Say `text` unless torchrun's store shows that another rank has. With no store, each rank says it."""
     if os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True" or os.getenv("WORLD_SIZE", "1") == "1":
         return say(text)
 

@@ -12,8 +12,9 @@ import sys
 from pathlib import Path
 
 from llm_quant.errors import STOPPED, InputError
-from llm_quant.launcher.node import POLL_SECONDS, Node, Order
+from llm_quant.launcher.node import POLL_SECONDS, Node
 from llm_quant.launcher.ports import reserved_port
+from llm_quant.launcher.supervisor import Order
 from llm_quant.streams import shield_streams
 
 READY = "llm-quant is ready, with port "
@@ -31,8 +32,7 @@ def main(wanted_port: str) -> int:
 
 
 def _serve() -> int:
-    with os.fdopen(os.dup(0), "rb", buffering=0) as launcher:  # unbuffered, so that `select` tells the truth
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # for the ranks
+    with os.fdopen(0, "rb", buffering=0) as launcher:  # unbuffered, so that `select` tells the truth
         if not (line := launcher.readline()):
             return STOPPED
         order = Order(**json.loads(line))
@@ -40,11 +40,12 @@ def _serve() -> int:
             raise InputError(
                 f"{socket.gethostname()} has no folder {order.folder}. Start in one that all hosts share."
             )
-        node = Node(dataclasses.replace(order, environment={**os.environ, **order.environment}))
+        node = Node()
+        node.start(dataclasses.replace(order, environment={**os.environ, **order.environment}))
         while (code := node.poll()) is None:
             if select.select([launcher], [], [], POLL_SECONDS)[0]:
                 if not (line := launcher.readline()):
-                    return STOPPED  # the keepers see this process end, and stop their ranks
+                    return STOPPED  # the supervisors see this process end, and stop their ranks
                 node.send(int(line))
         return code
 

@@ -19,7 +19,8 @@ from paramiko.hostkeys import HostKeyEntry, HostKeys, InvalidHostKey
 
 from llm_quant.errors import InputError, RunError, first_line
 from llm_quant.launcher import remote
-from llm_quant.launcher.node import KILLED, Order, module_path
+from llm_quant.launcher.node import KILLED, module_path
+from llm_quant.launcher.supervisor import Order
 
 _CONNECT_SECONDS = 60
 _KEEPALIVE_SECONDS = 30
@@ -28,7 +29,7 @@ _BROKEN = (OSError, EOFError, SSHException)
 
 
 class RemoteNode:
-    """Creating it logs in and reserves `port` there. After `start`, it is used as a `Node` is."""
+    """A `Node` on another host. Creating it logs in and reserves `port` there."""
 
     def __init__(self, host: str, ssh_port: int | None, port: int) -> None:
         logging.getLogger("paramiko").addHandler(logging.NullHandler())  # it raises what it logs
@@ -89,7 +90,7 @@ class RemoteNode:
 
 
 def _add_known_hosts(keys: HostKeys) -> None:
-    """fabric trusts any host, and one whose key has changed must not get the environment.
+    """Load `known_hosts`: fabric trusts any host, and one whose key changed must not get the environment.
 
     paramiko's own reader gives up at a line that it does not know, such as `@cert-authority`.
     """
@@ -102,7 +103,7 @@ def _add_known_hosts(keys: HostKeys) -> None:
 
 
 def _remote_command(port: int) -> str:
-    """Every user of that host can read it, so it holds only paths."""
+    """The command that ssh runs. Every user of that host can read it, so it holds only paths."""
     paths = [f"{name}={os.environ[name]}" for name in _TO_START_PYTHON if name in os.environ]
     python = [sys.executable, "-m", remote.__name__, str(port)]
     return shlex.join(["exec", "env", f"PYTHONPATH={module_path()}", *paths, *python])

@@ -13,7 +13,7 @@ from benchmarks.gpu_report.jobs import ROOT, Job
 from tests.cluster import wait_until
 from tests.processes import PATIENCE, assert_all_end
 
-PRELUDE = "import os, pathlib, subprocess, sys, time\nfrom benchmarks.gpu_report.findings import tell\n"
+PRELUDE = "import os, pathlib, subprocess, sys, time\nfrom llm_quant.launcher.findings import tell\n"
 TIMED = "tell({'ready': True}); input(); tell({'tokens_per_sec': 5})"
 HANG = f"time.sleep({PATIENCE})"
 VERSIONS = {"torch": "2.11.0", "bitsandbytes": None}
@@ -48,7 +48,7 @@ def test_parts_that_fail_or_hang_cost_no_other_its_result_and_leave_no_process(j
         return bool(family)
 
     run_all(tests := job(HANG), runs, 2, is_time_up)
-    failures = [f"failed with exit code {code}" for code in (3, -6)]
+    failures = [f"failed with exit code {code}" for code in (3, 134)]
     assert [each.fate for each in (tests, *runs)] == ["out of time", "out of time", *failures, None]
     assert runs[-1].found["tokens_per_sec"] == 5
     assert_all_end(family)
@@ -69,10 +69,19 @@ while psutil.Process(int(os.readlink({pid}))).status() != 'stopped': time.sleep(
 
 
 def test_a_run_that_lacks_memory_gets_one_more_start(job, run_all, tmp_path):
-    mark, lack = f"pathlib.Path({str(tmp_path / 'tried')!r})", "sys.exit('CUDA out of memory')"
-    runs = [job(f"if not {mark}.exists(): {mark}.touch(); {lack}\n{TIMED}"), job(lack)]
+    mark = f"pathlib.Path({str(tmp_path / 'tried')!r})"
+    lack = """
+from benchmarks.gpu_report.jobs import telling_out_of_memory
+@telling_out_of_memory()
+def lack():
+    try: bytearray(2**60)
+    except MemoryError: raise ValueError("explained") from None
+"""
+    runs = [job(f"{lack}if not {mark}.exists(): {mark}.touch(); lack()\n{TIMED}"), job(f"{lack}lack()")]
+    runs.append(job("sys.exit('It did not run out of memory')"))
     run_all(job(""), runs, 2)
-    assert [(each.starts, each.fate) for each in runs] == [(2, None), (2, "failed with exit code 1")]
+    failed = "failed with exit code 1"
+    assert [(each.starts, each.fate) for each in runs] == [(2, None), (2, failed), (1, failed)]
 
 
 def test_a_part_is_alone_on_one_gpu_whatever_job_the_report_is_in(monkeypatch, run_all, tmp_path):
@@ -93,7 +102,9 @@ def test_the_outcomes_of_tests_are_known_though_pytest_never_ends(tmp_path):
     variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     tests = Job("tests", ["-m", "pytest", f"--rootdir={tmp_path}", *options], variables, tmp_path)
     tests.start()
-    wait_until(lambda: "test_b.py::test_stuck" in tests.found, explain=lambda: tests.output)
+    wait_until(
+        lambda: tests.exit_code or "test_b.py::test_stuck" in tests.found, explain=lambda: tests.output
+    )
     tests.end("out of time")
     text = render("NVIDIA H100", {}, tests)
     assert "1 not importable, 1 passed, 1 failed, 1 unfinished, 1 not reached (pytest: out of time)" in text

@@ -1,6 +1,5 @@
 import json
 import math
-import multiprocessing.util
 import random
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.experiments.tune.search import Search
 from llm_quant.experiments.tune.trial import Outcome, Trials
-from llm_quant.experiments.tune.worker import Step
+from llm_quant.experiments.tune.worker import mean_step_seconds
 from llm_quant.experiments.written import config_text
 from llm_quant.run_setup.check.run import check_run
 from tests.train import TEXT, TINY, train, with_hook, write_config
@@ -165,7 +164,6 @@ def test_real_trials_survive_failures_leave_nothing_and_keep_the_losses(
     config.write_text(config.read_text() + FAILING_LOSS)
     sets = [f"--set={each}" for each in (*SLOW_START, f"DATA={TEXT}")]
     with monkeypatch.context() as patch:
-        multiprocessing.util.get_temp_dir()  # chosen once in a process: it must outlast `scratch`
         patch.setattr(tempfile, "tempdir", str(scratch))
         flags = ["--keep=compile", "--keep=checkpoint", "--seconds=0", "--pairs=2", "--json"]
         assert main(["tune", f"--config={config}", *sets, *flags]) == 0
@@ -182,18 +180,15 @@ def test_real_trials_survive_failures_leave_nothing_and_keep_the_losses(
 
 @pytest.mark.slow
 def test_the_module_that_trials_start_from_imports_in_silence():
-    command = [sys.executable, "-c", f"import {Step.__module__}"]
+    command = [sys.executable, "-c", f"import {mean_step_seconds.__module__}"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout + done.stderr == ""
 
 
 def test_a_trial_pays_for_its_stalls():
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    for seconds in (50, 50, 50, 1, 1, 7):
-        sender.send(Step(seconds, 1, True))
-    target = replace(find_target(None, None, 1), limit=2**60)
-    outcome = Trials(1, target, seconds=0, timeout=600)._watch({receiver: multiprocessing.current_process()})
-    assert outcome.step_seconds == 3
+    updates = [50, 50, 50, 1, 1, 7]
+    assert mean_step_seconds(updates, seconds=0) == 3
+    assert mean_step_seconds(updates[:-1], seconds=0) is mean_step_seconds(updates, seconds=10) is None
 
 
 def test_the_report_says_why_the_config_as_it_is_lost_and_what_was_not_used(tmp_path, monkeypatch, capsys):
@@ -209,16 +204,19 @@ def test_the_report_says_why_the_config_as_it_is_lost_and_what_was_not_used(tmp_
 @pytest.mark.slow
 def test_a_trial_that_falls_back_from_compiling_says_so(tmp_path):
     config = write_config(tmp_path, f"DATA = {str(TEXT)!r}\nCOMPILE = True\nmodel['type'] = 'GPT'")
-    outcome = Trials(1, find_target(None, None, 1), seconds=0, timeout=600).run(config)
+    with Trials(1, find_target(None, None, 1), seconds=0, timeout=600) as trials:
+        outcome = trials.run(config)
     assert outcome.step_seconds and "titans' layers do not compile" in outcome.notice
 
 
 @pytest.mark.slow
 def test_a_trial_on_two_ranks_is_timed_and_one_over_the_limit_or_stuck_is_ended(tmp_path):
     config = write_config(tmp_path, f"DATA = {str(TEXT)!r}\nparallel = dict(pipeline=2)")
-    trials = Trials(2, find_target(None, None, 2), seconds=0, timeout=600)
-    outcome = trials.run(config)
-    assert outcome.step_seconds > 0 and outcome.peak_memory_bytes > 0
-    assert replace(trials, target=replace(trials.target, limit=2**20)).run(config).failure
-    stuck = write_config(tmp_path, "import time\ntime.sleep(6000)")
-    assert "TIMEOUT" in replace(trials, timeout=0.5).run(stuck).failure
+    target = find_target(None, None, 2)
+    with Trials(2, target, seconds=0, timeout=600) as trials:
+        outcome = trials.run(config)
+        assert outcome.step_seconds > 0 and outcome.peak_memory_bytes > 0
+        trials.target = replace(target, limit=2**20)
+        assert trials.run(config).failure == "over the memory limit"
+        trials.target, trials.timeout = target, 0.5
+        assert "TIMEOUT" in trials.run(write_config(tmp_path, "import time\ntime.sleep(6000)")).failure

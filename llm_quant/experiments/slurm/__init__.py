@@ -1,1 +1,1 @@
-"""Write and submit a sweep's sbatch arrays. Internal: see docs/slurm.md. `client` must load without torch."""
+"""SLURM's commands, scripts and site settings. Internal: see docs/slurm.md. `client` loads no torch."""

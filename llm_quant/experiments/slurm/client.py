@@ -58,7 +58,7 @@ def read_queue(job_names: Sequence[str]) -> list[Task] | None:
 
 
 def _indices(text: str) -> list[int]:
-    """Tasks that were cancelled while they waited can stay on one line, as in `2-5,7%4`."""
+    """Expand task indices such as `2-5,7%4`: tasks cancelled while they waited can stay on one line."""
     spans = re.findall(r"(\d+)(?:-(\d+))?", text.partition("%")[0])
     return [index for first, last in spans for index in range(int(first), int(last or first) + 1)]
 
@@ -81,7 +81,7 @@ def require_sbatch() -> None:
 
 
 def sbatch(script: Path, options: Sequence[str], variables: Mapping[str, str]) -> str:
-    """The job's id. It inherits this environment, and `variables`."""
+    """Submit a script, and return the id of its job, which inherits this environment and `variables`."""
     answer = _run("sbatch", "--parsable", *options, str(script.absolute()), variables=variables)
     if not (found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
         raise RunError(f"sbatch gave no job id: {answer.strip()}")
@@ -89,7 +89,7 @@ def sbatch(script: Path, options: Sequence[str], variables: Mapping[str, str]) -
 
 
 def forbid_requeueing() -> None:
-    """Of the batch job that this process is in, if any. Its script would take the stop for a time limit's."""
+    """Keep this process's batch job, if any, from requeueing: its script takes any stop for a time limit."""
     array, index = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
     if job := f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID"):
         with contextlib.suppress(RunError):  # an interactive job, or a container without SLURM's commands

@@ -59,14 +59,14 @@ def requeue_options(save_seconds: int) -> list[str]:
 
 
 def render(about: str, options: Sequence[str], body: str) -> str:
-    """`body` must set `python`, and `arguments` for `train`."""
+    """The text of an sbatch script. `body` must set `python`, and `arguments` for `train`."""
     comment = "".join(f"# {line}".rstrip() + "\n" for line in about.splitlines())
     directives = "".join(f"#SBATCH {_quoted(option)}\n" for option in options)
     return f"#!/bin/bash\n{comment}{directives}\n{_START}\n{body.strip()}\n\n{_TRAIN}"
 
 
 def _quoted(option: str) -> str:
-    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
+    """Quote an option for an #SBATCH line. sbatch knows quotes and backslashes, and expands nothing."""
     name, _, value = option.partition("=")
     if re.fullmatch(r"[\w@%:,./=+-]*", value):
         return option
@@ -74,7 +74,7 @@ def _quoted(option: str) -> str:
 
 
 def refreshed(script: str) -> str:
-    """A ready script keeps its options and its body, which begins with the place for `module load`."""
+    """Renew a ready script's shared parts. It keeps its options, and its body from `module load` on."""
     start, body, train = (script.index(mark) for mark in ("set -e", "# Put `module load`", "# One task per"))
     return f"{script[:start]}{_START}\n{script[body:train]}{_TRAIN}"
 

@@ -44,7 +44,7 @@ def _time(key: str, value: Any) -> str:
 
 
 def _seconds(time: str) -> float:
-    """SLURM reads 4:30 as minutes and seconds, but 1-4:30 as a day, hours and minutes. 0 is no limit."""
+    """Parse a time limit. 4:30 is minutes and seconds, 1-4:30 a day, hours and minutes, and 0 no limit."""
     if not (found := _TIME.fullmatch(time)):
         return math.inf
     days, *clock = found.groups()
@@ -111,7 +111,7 @@ _CHECKS: dict[str, values.Check] = {name: kind.__metadata__[0] for name, kind in
 
 @dataclass(frozen=True)
 class Resources:
-    """Points with equal resources share an array."""
+    """What one point asks SLURM for. Points with equal resources share an array."""
 
     site: Site
     nodes: int
@@ -134,7 +134,7 @@ class Resources:
 
 
 def read_site(path: Path | None, flags: Mapping[str, Any]) -> Site:
-    """A flag wins over the file. Lists add up."""
+    """Read the site file and the flags. A flag wins over the file, and lists add up."""
     site = Site()
     if path is not None:
         if not path.is_file():
@@ -147,7 +147,7 @@ def read_site(path: Path | None, flags: Mapping[str, Any]) -> Site:
 
 
 def resources_for(site: Site, changes: Mapping[str, Any], ranks: int | None, least: int) -> Resources:
-    """`least` is the number of ranks that hold one copy of the model."""
+    """Work out a point's nodes and tasks. `least` is the number of ranks that hold one copy of the model."""
     for name in changes.keys() & {"throttle", "array_limit"}:
         raise InputError(f"slurm.{name} is for the whole sweep. Put it in the site file.")
     site = _changed(site, changes, "slurm.")

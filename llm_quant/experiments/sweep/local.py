@@ -5,7 +5,6 @@ import fcntl
 import os
 import signal
 import socket
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +13,9 @@ from pathlib import Path
 from llm_quant.errors import STOPPED, InputError, counted
 from llm_quant.experiments.plan.target import count_gpus
 from llm_quant.experiments.sweep.manifest import Manifest, Point
-from llm_quant.launcher.node import ENDED_ON_REQUEST, POLL_SECONDS, Node, Order, without_placement
+from llm_quant.launcher.node import ENDED_ON_REQUEST, POLL_SECONDS, Node
 from llm_quant.launcher.ports import reserved_port
-from llm_quant.launcher.warm import WarmNode
+from llm_quant.launcher.supervisor import Order
 from llm_quant.runs.log import ENDED, STARTED, mark
 from llm_quant.signals import SignalRelay
 
@@ -25,10 +24,9 @@ class Launch:
     """One point's processes. Their output, and the marks of their start and end, go to its log."""
 
     def __init__(
-        self, arguments: list[str], environment: dict[str, str], ranks: int, log: Path, warm: WarmNode | None
+        self, arguments: list[str], environment: dict[str, str], ranks: int, log: Path, warm: Node | None
     ) -> None:
-        self.warm = warm
-        self._node: Node | WarmNode
+        self.warm, self._node = warm, warm or Node()
         self._log, self._is_stopping = log, False
         mark(log, f"{STARTED} {time.strftime('%F %T')} on {socket.gethostname()}")
         with contextlib.ExitStack() as held:
@@ -39,14 +37,8 @@ class Launch:
             if ranks > 1:
                 port = held.enter_context(reserved_port())
                 torchrun = [f"--nproc_per_node={ranks}", f"--master_port={port}"]
-            arguments, environment = ["train", *arguments], without_placement(environment)
-            if warm is not None:
-                warm.start(arguments, environment, log)
-                self._node = warm
-            else:
-                command = [sys.executable, "-m", "llm_quant", *arguments]
-                with log.open("ab") as output:  # opened again, or the ranks would hold the lock too
-                    self._node = Node(Order(command, environment, str(Path.cwd()), torchrun), output)
+            command = ["-m", "llm_quant", "train", *arguments]
+            self._node.start(Order(command, environment, torchrun=torchrun, log=log))
             self._held = held.pop_all()
 
     def poll(self) -> int | None:
@@ -89,11 +81,11 @@ def run_locally(
     jobs: int,
     gpus: Sequence[str],
     watch: Callable[[list[str]], None],
-    idle: list[WarmNode],
+    idle: list[Node],
 ) -> bool:
-    """`watch` hears again and again which points are running. Returns whether a signal stopped the sweep.
+    """Run the points, and return whether a signal stopped the sweep. `watch` is told which are running.
 
-    The caller closes the `idle` nodes, which serve its next call too.
+    The caller closes the `idle` warm nodes, which serve its next call too.
     """
     waiting = deque(points)
     running: dict[str, tuple[Launch, list[str]]] = {}
@@ -114,7 +106,7 @@ def run_locally(
                     arguments = manifest.train_arguments(point)
                     warm = None
                     if point.ranks == 1 and not gpus:  # CUDA does not survive a fork
-                        warm = idle.pop() if idle else WarmNode()
+                        warm = idle.pop() if idle else Node(is_warm=True)
                     launch = Launch(arguments, environment, point.ranks, manifest.log(point.name), warm)
                     running[point.name] = (launch, own)
                 watch(list(running))
@@ -131,7 +123,7 @@ def run_locally(
 
 
 def _stop_and_wait(launches: Sequence[Launch]) -> None:
-    """After an error of the sweep's own, so that the same command finds no folder still in use."""
+    """Stop the runs after an error of the sweep's own, so that the same command finds no folder in use."""
     for launch in launches:
         launch.stop()
     for launch in launches:

@@ -23,7 +23,7 @@ _MARK = '"""Written by `llm-quant tune`'
 
 
 class Tuning:
-    """Creating it refuses what it can before the first trial."""
+    """One `tune` command. Creating it checks the input and picks the candidates, before any trial."""
 
     def __init__(
         self,
@@ -76,13 +76,13 @@ class Tuning:
         self, trials: int, pairs: int, seconds: float, tell: Callable[[str, Settings, Outcome], None]
     ) -> tuple[Search, Verdict]:
         runner = Trials(self.own.layout.world_size, self.target, seconds, self.setup.config.timeout)
-        with tempfile.TemporaryDirectory(prefix="llm-quant-tune-") as folder:
+        with tempfile.TemporaryDirectory(prefix="llm-quant-tune-") as folder, runner:
             file = Path(folder, "trial.py")
 
-            def measure(stage: str, settings: Settings) -> Outcome:
+            def measure(purpose: str, settings: Settings) -> Outcome:
                 file.write_text(self._text(settings, file), encoding="utf-8")  # as the winner would be
                 outcome = runner.run(file)
-                tell(stage, settings, outcome)
+                tell(purpose, settings, outcome)
                 return outcome
 
             search = Search(self.own, self.candidates, measure, trials, pairs)

@@ -37,7 +37,7 @@ class Verdict:
 class Search:
     own: Settings
     candidates: Sequence[Settings]  # that should fit, the likeliest first
-    measure: Callable[[str, Settings], Outcome]  # it is told the stage
+    measure: Callable[[str, Settings], Outcome]  # it is told the trial's purpose
     trials: int
     pairs: int
     outcomes: dict[Settings, list[Outcome]] = field(default_factory=dict)
@@ -54,15 +54,15 @@ class Search:
         return Verdict(None)
 
     def seconds(self, settings: Settings) -> float:
-        """Infinite for settings that have not run, or have failed even once."""
+        """The median time of a step. It is infinite for settings that have not run, or have ever failed."""
         times = [outcome.step_seconds for outcome in self.outcomes.get(settings, ())]
         return statistics.median(each for each in times if each) if times and all(times) else math.inf
 
     def _ranking(self) -> list[Settings]:
         return sorted((each for each in self.outcomes if self.seconds(each) < math.inf), key=self.seconds)
 
-    def _run(self, stage: str, settings: Settings) -> float | None:
-        outcome = self.measure(stage, settings)
+    def _run(self, purpose: str, settings: Settings) -> float | None:
+        outcome = self.measure(purpose, settings)
         self.outcomes.setdefault(settings, []).append(outcome)
         return outcome.step_seconds
 
@@ -72,7 +72,7 @@ class Search:
         return self.seconds(settings)
 
     def _screen(self) -> None:
-        """One kind of setting at a time. Compilation is last, since each new shape compiles again."""
+        """Try one kind of setting at a time. Compilation is last, since each new shape compiles again."""
         if self.own in self.candidates:
             self._try(self.own)
         may_compile = len({each.compile for each in self.candidates}) > 1
@@ -97,7 +97,7 @@ class Search:
                 break
 
     def _climb(self, ladder: list[Settings], spare: int) -> None:
-        """From the largest micro-batch down, while that helps.
+        """Try micro-batches from the largest down, while that helps.
 
         Checkpointing only adds work, so it is tried only on micro-batches that do not run without it.
         """
@@ -126,7 +126,7 @@ class Search:
                     self._run("play-off", settings)
 
     def _confirm(self, challenger: Settings) -> Speedup | None:
-        """None if either fails. They take turns at going first, so that a drift favours neither."""
+        """Measure the speed-up, or None if a trial fails. They take turns, so a drift favours neither."""
         logs: dict[Settings, dict[int, float]] = {self.own: {}, challenger: {}}
         for pair in range(self.pairs):
             for settings in (challenger, self.own) if pair % 2 else (self.own, challenger):

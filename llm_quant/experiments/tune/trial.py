@@ -1,15 +1,12 @@
 """Time a config for a few steps in processes of its own, so that the tuner survives whatever ends them."""
 
 import contextlib
-import multiprocessing
+import json
 import os
-import signal
-import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +14,10 @@ import psutil
 
 from llm_quant.errors import OUT_OF_MEMORY
 from llm_quant.experiments.plan.target import Target
-from llm_quant.experiments.tune import worker
-from llm_quant.launcher.node import without_placement
+from llm_quant.launcher.findings import VARIABLE, Findings
+from llm_quant.launcher.node import KILLED, POLL_SECONDS, Node
 from llm_quant.launcher.ports import reserved_port
-from logging_hooks.rates import WARMUP_STEPS
-
-_LEAST_STEPS = 3
-_POLL_SECONDS = 0.1
-_OVER_THE_LIMIT = "over the memory limit"
-_LONGEST_TMPDIR = 64  # the fork server's socket lies in it, and a socket's path has 107 bytes
+from llm_quant.launcher.supervisor import Order
 
 
 @dataclass(frozen=True)
@@ -36,81 +28,68 @@ class Outcome:
     notice: str | None = None
 
 
-@dataclass(frozen=True)
-class Trials:
-    world_size: int
-    target: Target
-    seconds: float  # of steps to time, after the warm-up
-    timeout: float  # for any one step, the first with its compilation
+class Trials(contextlib.AbstractContextManager):
+    """Runs one trial after another. Each is timed for `seconds`, and any one step may take `timeout`."""
+
+    def __init__(self, world_size: int, target: Target, seconds: float, timeout: float) -> None:
+        self.target, self.seconds, self.timeout = target, seconds, timeout
+        self._nodes = [Node(is_warm=target.device_type == "cpu") for _ in range(world_size)]
+
+    def __exit__(self, *error: object) -> None:
+        for node in self._nodes:
+            node.close()
 
     def run(self, config: Path) -> Outcome:
-        # Forking saves each trial the imports, but CUDA does not survive it.
-        can_fork = self.target.device_type == "cpu" and len(tempfile.gettempdir()) <= _LONGEST_TMPDIR
-        context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-        context.set_forkserver_preload([worker.__name__, "wandb"])
-        with contextlib.ExitStack() as held:
-            folder = Path(held.enter_context(tempfile.TemporaryDirectory(dir=config.parent)))
-            environment = {**without_placement(os.environ), "WANDB_MODE": "disabled"}
-            port = held.enter_context(reserved_port())
-            limit = self.target.reserved_limit
-            order = worker.Order(config, folder, self.world_size, port, limit, environment)
-            ranks = {}
-            for rank in range(self.world_size):
-                receiver, sender = map(held.enter_context, context.Pipe(duplex=False))
-                ranks[receiver] = context.Process(target=worker.run_rank, args=(order, rank, sender))
-                ranks[receiver].start()
-                held.callback(_kill, ranks[receiver])
-                sender.close()
-            return self._watch(ranks)
+        with tempfile.TemporaryDirectory(dir=config.parent) as folder, contextlib.ExitStack() as held:
+            place = dict(world_size=len(self._nodes), port=held.enter_context(reserved_port()))
+            files = [Findings(Path(folder, f"rank{rank}.jsonl")) for rank in range(len(self._nodes))]
+            for rank, (node, file) in enumerate(zip(self._nodes, files, strict=True)):
+                own = place | dict(rank=rank, local_rank=rank)
+                trial = [str(config), folder, own, self.target.reserved_limit, self.seconds]
+                arguments = ["-m", f"{__package__}.worker", json.dumps(trial)]
+                environment = {**os.environ, "WANDB_MODE": "disabled", VARIABLE: str(file.path)}
+                node.start(
+                    Order(arguments, environment, log=file.path.with_suffix(".log"), is_disposable=True)
+                )
+                held.callback(node.kill)
+            return self._watch(files)
 
-    def _watch(self, ranks: dict[Connection, BaseProcess]) -> Outcome:
-        first = next(iter(ranks))
-        updates: list[float] = []
-        peak, heard_at, notice = 0, time.monotonic(), None
-        while len(timed := updates[WARMUP_STEPS:]) < _LEAST_STEPS or sum(timed) < self.seconds:
-            for connection in ranks.keys() & wait(list(ranks), _POLL_SECONDS):
-                step = _receive(connection, ranks[connection])
-                if isinstance(step, str):
-                    return Outcome(failure=step)
-                notice = notice or step.notice
-                peak, heard_at = max(peak, step.peak_memory_bytes), time.monotonic()
-                if connection is first and step.is_update:
-                    updates.append(step.seconds)
+    def _watch(self, files: Sequence[Findings]) -> Outcome:
+        peak, heard_at = 0, time.monotonic()
+        ranks: list[dict[str, Any]] = []
+        while True:
+            time.sleep(POLL_SECONDS)
+            codes = [code for node in self._nodes if (code := node.poll()) is not None]
+            before, ranks = ranks, [file.read() for file in files]
+            if failure := _failure(codes, ranks):
+                return Outcome(failure=failure)
+            if ranks != before or not all(ranks):  # the imports do not count towards the first step
+                heard_at = time.monotonic()
+            peak = max(peak, *(rank.get("peak_memory_bytes", 0) for rank in ranks))
             if self.target.device_type == "cpu":  # nothing else would stop it in the middle of a step
-                peak = max(peak, *map(_resident_bytes, ranks.values()))
+                peak = max(peak, *map(_resident_bytes, ranks))
             if peak > self.target.limit:
-                return Outcome(failure=_OVER_THE_LIMIT)
+                return Outcome(failure="over the memory limit")
+            if seconds := ranks[0].get("step_seconds"):
+                return Outcome(seconds, peak, notice=ranks[0].get("not_compiled"))
             if time.monotonic() - heard_at > self.timeout:
                 return Outcome(failure=f"no step within TIMEOUT = {self.timeout:g} s")
-        return Outcome(statistics.fmean(timed), peak, notice=notice)
 
 
-def _receive(connection: Connection, process: BaseProcess) -> worker.Step | str:
-    try:
-        message = connection.recv()
-    except (EOFError, OSError):
-        process.join(5)
-        if process.exitcode == -signal.SIGKILL:
-            return "killed, perhaps for lack of memory"
-        return f"ended with code {process.exitcode}"
-    if not isinstance(message, str):
-        return message
-    lines = message.strip().splitlines()
-    if OUT_OF_MEMORY in message:
+def _failure(codes: Sequence[int], ranks: Sequence[dict[str, Any]]) -> str | None:
+    """Why a trial has failed, if it has, from its ended ranks' exit codes and what all its ranks told."""
+    if any("out_of_memory" in rank for rank in ranks):
         return OUT_OF_MEMORY
-    return lines[-1] if "Traceback (most recent call last):" in lines else lines[0]
+    if KILLED in codes:
+        return "killed, perhaps for lack of memory"
+    errors = [rank["error"] for rank in ranks if "error" in rank]
+    if errors and max(codes, default=0) <= 128:  # if a signal ended a rank, the others only miss it
+        return errors[0]
+    return f"ended with code {max(codes)}" if codes else None
 
 
-def _resident_bytes(process: BaseProcess) -> int:
+def _resident_bytes(rank: dict[str, Any]) -> int:
     try:
-        return psutil.Process(process.pid).memory_info().rss
-    except psutil.Error:
+        return psutil.Process(rank["pid"]).memory_info().rss
+    except (KeyError, psutil.Error):  # it has not started, or has ended
         return 0
-
-
-def _kill(process: BaseProcess) -> None:
-    assert process.pid is not None
-    process.kill()
-    with contextlib.suppress(OSError):  # it may have had no time to start its group
-        os.killpg(process.pid, signal.SIGKILL)
-    process.join()

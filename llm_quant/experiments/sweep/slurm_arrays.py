@@ -56,7 +56,7 @@ def write_scripts(
 
 
 def submit(manifest: Manifest, scripts: Sequence[Script], variables: Mapping[str, str]) -> Iterator[Script]:
-    """Yields each script once SLURM has taken it."""
+    """Submit the scripts, and yield each once SLURM has taken it."""
     previous = ""
     for script in scripts:
         # SLURM throttles each array apart, so only one may run at a time.
