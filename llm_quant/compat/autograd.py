@@ -1,73 +1,68 @@
-"""What autograd's graph tells of a tensor that it is about to save: where it came from."""
+"""Autograd's private names: what a node is and has saved, and who is saving a tensor."""
 
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
-_SAME_VALUES = re.compile(
-    r"(ToCopy|Clone|T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|AsStrided|Alias|Expand|Slice|Select"
-    r"|Split(WithSizes)?|Unbind|Squeeze|Unsqueeze)Backward\d"
-)
-_PACKED = "llm_quant.packed"
-
-Restore = Callable[[], torch.Tensor]
+# Where FSDP, `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
-def _origin(tensor: torch.Tensor) -> Any:
-    """The node that made its values, which may since have been copied or viewed."""
-    node: Any = tensor.grad_fn
-    while node is not None and _SAME_VALUES.fullmatch(node.name()):
-        node = node.next_functions[0][0]
-    return node
+def operator_of(node: Any) -> str:
+    """Name a node's operator: "to_copy" for `ToCopyBackward0`, and "module.Class" for a custom function."""
+    if (function := getattr(node, "_forward_cls", None)) is not None:
+        return f"{function.__module__}.{function.__name__}"
+    return _snake_case(node.name().rpartition("Backward")[0])
 
 
-def is_activation(tensor: torch.Tensor) -> bool:
-    """Weights are not, nor what takes no gradient, such as masks."""
-    node = _origin(tensor)
-    return node is not None and not hasattr(node, "variable")
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"\B(?=[A-Z])", "_", name).lower()
 
 
-def is_rectified(tensor: torch.Tensor) -> bool:
-    return _origin(tensor).name() == "ReluBackward0"
+def saved_by(node: Any, name: str) -> Any:
+    """Return what a node has saved under this name, or None."""
+    return getattr(node, f"_saved_{name}", None)
 
 
-def is_view_of_weight(tensor: torch.Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
-    return isinstance(base, torch.nn.Parameter)
+def sequence_number(node: Any = None) -> int:
+    """Return a node's place in the order in which nodes were made. By default it is the newest node's."""
+    return torch._C._autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr()
 
 
-def place_in_storage(tensor: torch.Tensor) -> Hashable:
-    """Equal for two tensors, in memory order, that hold the same values of one storage."""
-    extent = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
-    return tensor.storage_offset(), extent, tensor.dtype, tensor._version
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
-class Checked(NamedTuple):
-    """A tensor that is kept as it is. Under hooks, autograd no longer notices when one is overwritten."""
+def checkpoint_call() -> tuple[Callable, tuple] | None:
+    """From a hook for saved tensors, return the function and the arguments that `checkpoint` is saving."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_checkpoint_without_reentrant_generator":
+            return frame.f_locals["fn"], frame.f_locals["args"]
+    return None
 
-    tensor: torch.Tensor
-    version: int
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Checked":
-        return cls(tensor.detach(), tensor._version)
-
-    def restore(self) -> torch.Tensor:
-        if self.tensor._version != self.version:
-            raise RuntimeError(
-                f"A tensor of shape {list(self.tensor.shape)} that the backward pass needs has been "
-                "modified by an inplace operation."
-            )
-        return self.tensor
+def module_called(function: Callable) -> nn.Module | None:
+    """Return the unwrapped module that `function` calls. transformers puts a `__call__` in a partial."""
+    while isinstance(function, functools.partial) and not function.args:
+        function = function.func
+    if getattr(function, "__name__", None) in ("__call__", "_wrapped_call_impl", "forward"):
+        function = getattr(function, "__self__", function)
+    if not isinstance(function, nn.Module):
+        return None
+    return next(
+        (module_called(each) for name, each in function.named_children() if name in _WRAPPED), function
+    )
 
 
 def keep_gradient_hooks(params: Iterable[torch.Tensor], outputs: Any) -> None:
-    """After a forward pass under hooks for saved tensors, which is how checkpointing works too.
+    """Protect the gradient hooks of `params`, after a forward pass under saved-tensor hooks or `checkpoint`.
 
     A custom function then gets a stand-in for a weight that it saved. When torch 2.5 frees that, it silently
     removes the weight's own gradient hooks. So each node that takes such a weight puts them back.
@@ -87,55 +82,3 @@ def keep_gradient_hooks(params: Iterable[torch.Tensor], outputs: Any) -> None:
                 waiting.append(earlier)
                 if getattr(earlier, "variable", None) in hooked:
                     node.register_hook(functools.partial(put_back, earlier.variable))
-
-
-def note_packed(tensor: torch.Tensor, reference: Callable[[], Restore | None]) -> None:
-    """`reference` is weak, or the graph would keep what its backward pass is done with."""
-    node: Any = tensor.grad_fn
-    node.metadata[_PACKED, tensor.output_nr] = reference
-
-
-def recomputation(tensor: torch.Tensor) -> Restore | None:
-    """If it is the output of a norm or an activation function whose input is packed, how to make it again."""
-    base = tensor if tensor._base is None else tensor._base
-    node: Any = base.grad_fn
-    while node is not None and node.name() == "ToCopyBackward0":
-        node = node.next_functions[0][0]
-    if node is None or node.name() not in _CHEAP or not base.is_contiguous() or base.storage_offset():
-        return None
-    if base._version:  # it was overwritten, out of autograd's sight
-        return None
-    source, index = node.next_functions[0]
-    reference = None if source is None else source.metadata.get((_PACKED, index))
-    restore_input = reference and reference()
-    if restore_input is None or (function := _CHEAP[node.name()](node)) is None:
-        return None
-    dtype, device, view = base.dtype, base.device, (tensor.shape, tensor.stride(), tensor.storage_offset())
-    return lambda: function(restore_input()).to(device, dtype).contiguous().as_strided(*view)
-
-
-def _gelu(node: Any) -> Callable:
-    approximate = node._saved_approximate
-    return lambda x: F.gelu(x, approximate=approximate)
-
-
-def _layer_norm(node: Any) -> Callable | None:
-    affine = [node._saved_weight, node._saved_bias]
-    if any(each is not None and not each.untyped_storage().nbytes() for each in affine):
-        return None  # FSDP has given them back, and will not gather them in time
-    weight, bias = (None if each is None else each.detach().clone() for each in affine)
-    mean, factor = node._saved_result1.detach(), node._saved_result2.detach()
-
-    def normalize(x: torch.Tensor) -> torch.Tensor:
-        x = (x - mean.float()).mul_(factor)
-        x = x if weight is None else x.mul_(weight)
-        return x if bias is None else x.add_(bias)
-
-    return normalize
-
-
-_CHEAP: dict[str, Callable[[Any], Callable | None]] = {
-    "GeluBackward0": _gelu,
-    "SiluBackward0": lambda _: F.silu,
-    "NativeLayerNormBackward0": _layer_norm,
-}

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -11,15 +12,9 @@ from llm_quant.precision.formats.quantizer import Quantizer
 
 _Function = TypeVar("_Function", bound=Callable)
 
-
-class _Pass:
-    """The pass that is running. It is shared by all threads, since a GPU's backward pass has its own."""
-
-    def __init__(self) -> None:
-        self.quantizer: Quantizer | None = None  # the compiler would not guard an attribute of the class
-
-
-running_pass = _Pass()
+# All threads share it, since a GPU's backward pass has its own. Compiled code guards an instance's attribute,
+# and would miss a change to a class's.
+running_pass = SimpleNamespace(quantizer=None)
 
 
 class PackingMode:

@@ -1,6 +1,6 @@
-"""`SAVED_ACTIVATIONS`: a tensor as the backward pass keeps it, and as it gets it back.
+"""The formats of `SAVED_ACTIVATIONS`, and how a tensor is packed into one and unpacked.
 
-Its innermost dimension in memory makes the rows of a matrix, along which the quantizer's blocks run.
+A tensor's innermost dimension in memory makes the rows of a matrix, along which the quantizer's blocks run.
 """
 
 import contextlib
@@ -18,10 +18,7 @@ from llm_quant.precision.fusion import fused
 
 # Stored runs hold these by name, so a changed one needs a new name.
 BUILT_IN = {"int8": Quantizer(INT8, 64), "fp8": Quantizer(E4M3, 64), "int4": Quantizer(INT4, 32)}
-# Which of a ReLU's outputs are positive. The small ones round to 0, and would lose their gradient.
-SIGNS = Quantizer(TERNARY, "row")
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_NARROWEST = 8  # what is narrower is a statistic, such as a norm's mean, and must stay exact
+SIGNS = Quantizer(TERNARY, "row")  # for `rules.SIGNED_RESULTS`
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}  # values in fp32 at a time
 _SAMPLED_ROWS = 32
 
@@ -48,29 +45,20 @@ def bytes_per_value(quantizer: Quantizer, columns: int) -> float:
     return quantizer.quantize(torch.empty(8, columns, device="meta")).nbytes / (8 * columns)
 
 
-def is_worth_packing(tensor: torch.Tensor) -> bool:
-    if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.dim() < 2:
-        return False
-    is_repeated = any(
-        size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.shape[-1] >= _NARROWEST and tensor.numel() > 0 and not is_repeated
-
-
 def memory_order(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
-    """The permutation that puts its dimensions as they lie in memory, and the one that undoes that."""
+    """Return the permutation that orders the dimensions as they lie in memory, and its inverse."""
     order = sorted(range(tensor.dim()), key=lambda dim: (tensor.shape[dim] > 1, -tensor.stride()[dim]))
     return order, [order.index(dim) for dim in range(tensor.dim())]
 
 
 def without_drawing(quantizer: Quantizer, device: torch.device) -> contextlib.AbstractContextManager:
-    """Stochastic rounding must not move the stream that the forward pass's dropout draws from."""
+    """Keep stochastic rounding from moving the random stream that the forward pass's dropout draws from."""
     devices = [device] if device.type == "cuda" else []
     return torch.random.fork_rng(devices, enabled=quantizer.rounding == "stochastic")
 
 
 def channel_scales(quantizer: Quantizer, matrix: torch.Tensor, is_compiled: bool = False) -> torch.Tensor:
-    """The columns are divided by these before rounding, so that a large channel does not drown its block."""
+    """Return what the columns are divided by, so that a large channel does not drown its block."""
     if quantizer == SIGNS:
         return matrix.new_ones(matrix.shape[1], dtype=torch.bfloat16)
     step = max(1, len(matrix) // _SAMPLED_ROWS)
@@ -79,7 +67,10 @@ def channel_scales(quantizer: Quantizer, matrix: torch.Tensor, is_compiled: bool
 
 
 def _root_sizes(sample: torch.Tensor) -> torch.Tensor:
-    """The root shares the error between large and small channels. The floor is for rows not sampled."""
+    """Return the root of each channel's relative magnitude.
+
+    The root shares the error between large and small channels. The floor is for rows not sampled.
+    """
     sizes = sample.float().abs().mean(0)
     return (sizes / sizes.mean().clamp(min=SMALLEST_SCALE)).clamp(min=1 / 16).sqrt().bfloat16()
 

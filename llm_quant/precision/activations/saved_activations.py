@@ -1,4 +1,4 @@
-"""What a model keeps for its backward pass: packed in a few bits if asked, and counted."""
+"""`SavedActivations` hooks into a model's passes, to pack what they save and to count its bytes."""
 
 import contextlib
 import functools
@@ -11,20 +11,20 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from llm_quant.compat import autograd
-from llm_quant.compat.autograd import Checked, Restore
 from llm_quant.compat.compiler import keeping_saved_tensors
-from llm_quant.models.head import Head
-from llm_quant.precision.activations import packing
-from llm_quant.precision.activations.checkpointed import blocks_of, checkpoint_may_round
+from llm_quant.compat.packing import patched_for_packing
+from llm_quant.compat.patching import patched
+from llm_quant.compat.torch_private import version_of
+from llm_quant.precision.activations import compiled_packing, packing, recomputation, rules
+from llm_quant.precision.activations.eager_graph import PendingTensors, checkpoint_may_round, source_of
 from llm_quant.precision.activations.mode import PackingMode
-from llm_quant.precision.activations.partitioner import packing_when_compiled
-from llm_quant.precision.activations.recomputation import recomputing
-from llm_quant.precision.activations.saving_nodes import SavingNodes
+from llm_quant.precision.activations.recomputation import Restore, recomputed_attention, recomputed_gelu
+from llm_quant.precision.blocks import blocks_of
 from llm_quant.precision.formats.quantizer import Quantizer
 
 
 class _Kept:
-    """It lives for as long as the backward pass needs `tensors`."""
+    """What autograd holds in place of a saved tensor. It lives as long as backward needs `tensors`."""
 
     def __init__(self, tensors: list[torch.Tensor], restore: Restore) -> None:
         self.tensors, self.restore = tensors, restore
@@ -34,15 +34,15 @@ class _Kept:
 
 
 class SavedActivations:
-    """Create it before the model is cut, and `watch` the wrapper that the loop will call."""
+    """Packs and counts a model's saved tensors. Create it before sharding, and then `watch` the wrapper."""
 
     _compiled_for: tuple[Quantizer | None, bool] = (None, False)  # in this process
 
     def __init__(self, model: nn.Module, quantizer: Quantizer | None, are_reused: bool = False) -> None:
-        """They `are_reused` if a step may go backward twice."""
+        """Pack with `quantizer`, if any. Activations `are_reused` if a step may go backward twice."""
         self._model, self.quantizer, self._are_reused = model, quantizer, are_reused
         self._shapes = {param.shape for param in model.parameters()}
-        self._blocks = blocks_of(model)
+        self._blocks = set(map(autograd.module_called, blocks_of(model, in_any_list=True)))
         # A checkpointed block keeps only its input. What it recomputes is soon used, and stays exact.
         self._is_checkpointed = getattr(getattr(model, "spec", None), "checkpoint", False) or getattr(
             model, "is_gradient_checkpointing", False
@@ -52,12 +52,11 @@ class SavedActivations:
         self._alive: weakref.WeakSet[_Kept] = weakref.WeakSet()
         self._stack = contextlib.ExitStack()
         self._counts: list[int] | None = None
-        self._head_shape: torch.Size | None = None  # while a head runs
-        self._nodes = SavingNodes()
+        self._pending = PendingTensors()
         self._drop_stale_compiled_code()
 
     def _drop_stale_compiled_code(self) -> None:
-        """The compiler does not notice that its code packs in another way than is now wanted."""
+        """Reset the compiler, which does not notice that its code packs in another way than is now wanted."""
         if (self.quantizer, self._are_reused) != SavedActivations._compiled_for:
             SavedActivations._compiled_for = (self.quantizer, self._are_reused)
             torch.compiler.reset()
@@ -66,14 +65,9 @@ class SavedActivations:
     def are_packed(self) -> bool:
         return self.quantizer is not None
 
-    @contextlib.contextmanager
-    def unpacked(self) -> Iterator[None]:
-        """Passes inside it pack nothing. Run them uncompiled, since compiled code would still pack."""
-        quantizer, self.quantizer = self.quantizer, None
-        try:
-            yield
-        finally:
-            self.quantizer = quantizer
+    def unpacked(self) -> contextlib.AbstractContextManager:
+        """Pause packing within the block. Run its passes uncompiled, since compiled code would still pack."""
+        return patched(self, "quantizer", None)
 
     def stop_packing(self) -> None:
         """Keep activations exact from now on. Call it between steps, and outside `unpacked`."""
@@ -81,8 +75,9 @@ class SavedActivations:
         self._drop_stale_compiled_code()
 
     def watch(self, wrapper: nn.Module) -> None:
+        """Follow the forward passes of `wrapper`, which is the module that the loop will call."""
         self._wrapper = wrapper
-        self._shapes |= {param.shape for param in self._model.parameters()}  # as they are cut
+        self._shapes |= {param.shape for param in self._model.parameters()}  # as they are sharded
         if self._is_hooked:
             self._add_hooks()
 
@@ -95,32 +90,23 @@ class SavedActivations:
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[list[int]]:
-        """It gets the bytes that are kept at the end of each forward pass, weights and gradients aside."""
-        handles = [] if self._is_hooked else self._add_hooks()
-        for head in (each for each in self._model.modules() if isinstance(each, Head)):
-            handles.append(head.register_forward_pre_hook(lambda head, _: self._in_head(head.weight.shape)))
-            handles.append(head.register_forward_hook(lambda *_: self._in_head(None), always_call=True))
-        self._counts = []
-        try:
-            yield self._counts
-        finally:
-            self._counts = None
-            for handle in handles:
-                handle.remove()
-
-    def _in_head(self, shape: torch.Size | None) -> None:
-        self._head_shape = shape
+        """Yield a list of the bytes kept at the end of each forward pass, weights and gradients aside."""
+        counts: list[int] = []
+        with patched(self, "_counts", counts), contextlib.ExitStack() as stack:
+            for handle in [] if self._is_hooked else self._add_hooks():
+                stack.enter_context(handle)
+            yield counts
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Around each pass. The backward one may run parts of the forward one again, and must do so alike."""
+        """Hold what a pass needs, forward or backward. The latter may recompute, and must do so alike."""
         with contextlib.ExitStack() as stack:
             if self._are_reused:
                 stack.enter_context(keeping_saved_tensors())
             if self.quantizer is not None and not self._is_checkpointed:
+                partition = functools.partial(compiled_packing.partition, self.quantizer, self._shapes)
                 stack.enter_context(PackingMode(self.quantizer))
-                stack.enter_context(recomputing())
-                stack.enter_context(packing_when_compiled(self.quantizer, self._shapes))
+                stack.enter_context(patched_for_packing(recomputed_attention, recomputed_gelu, partition))
             yield
 
     def _enter(self, *_: Any) -> None:
@@ -133,7 +119,7 @@ class SavedActivations:
 
     def _leave(self, wrapper: nn.Module, inputs: Any, outputs: Any) -> None:
         self._stack.close()
-        self._nodes.finish(outputs)
+        self._pending.finish(outputs)
         autograd.keep_gradient_hooks(self._model.parameters(), outputs)
         if self._counts is not None and torch.is_grad_enabled():
             storages = [tensor.untyped_storage() for kept in self._alive for tensor in kept.tensors]
@@ -143,15 +129,11 @@ class SavedActivations:
             self._counts.append(sum(sizes.values()))
 
     def _keep(self, tensor: torch.Tensor) -> _Kept:
-        if (
-            self.quantizer is None
-            or not packing.is_worth_packing(tensor)
-            or not autograd.is_activation(tensor)
-        ):
+        if self.quantizer is None or not rules.is_worth_packing(tensor) or source_of(tensor) is None:
             return self._as_it_is(tensor)
         if (may_round := checkpoint_may_round(tensor, self._blocks)) is None:
             kept = self._as_it_is(tensor)
-            self._nodes.ask(tensor, functools.partial(self._pack, self.quantizer, tensor, kept))
+            self._pending.add(tensor, functools.partial(self._pack, self.quantizer, tensor, kept))
         elif may_round:
             self._pack(self.quantizer, tensor, kept := self._as_it_is(tensor))
         else:  # a view of Q or K would keep V's memory too
@@ -160,29 +142,37 @@ class SavedActivations:
         return kept
 
     def _as_it_is(self, tensor: torch.Tensor) -> _Kept:
-        checked = Checked.of(tensor)
-        is_heads_gradient = tensor.shape == self._head_shape and not tensor.requires_grad
-        is_counted = not (is_heads_gradient or autograd.is_view_of_weight(tensor))
-        return self._counted(
-            [checked.tensor] if is_counted and tensor.layout == torch.strided else [], checked.restore
-        )
+        exact, version = tensor.detach(), version_of(tensor)
+
+        def restore() -> torch.Tensor:
+            if version_of(exact) != version:  # under hooks, autograd no longer checks this
+                raise RuntimeError(
+                    f"A tensor of shape {list(exact.shape)} that the backward pass needs has been "
+                    "modified by an inplace operation."
+                )
+            return exact
+
+        is_state = isinstance(autograd.base_of(tensor), nn.Parameter) or hasattr(tensor, "is_weight_gradient")
+        return self._counted([] if is_state or tensor.layout != torch.strided else [exact], restore)
 
     def _pack(self, quantizer: Quantizer, tensor: torch.Tensor, kept: _Kept) -> None:
-        """From now on, `kept` holds the tensor in few bits, or holds nothing and computes it again."""
-        kept.tensors, kept.restore = (
-            [],
-            autograd.recomputation(tensor) or self._packed_once(quantizer, tensor),
-        )
-        autograd.note_packed(tensor, weakref.ref(kept))
+        """Make `kept` hold the tensor in few bits, or hold nothing and compute it again."""
+        kept.restore = recomputation.recomputation(tensor) or self._packed_once(quantizer, tensor)
+        kept.tensors = []
+        recomputation.note_packed(tensor, kept)
 
     def _packed_once(self, quantizer: Quantizer, tensor: torch.Tensor) -> Restore:
+        """Pack `tensor`, unless the same values of its storage have been packed for another node."""
         order, back = packing.memory_order(tensor)
         in_order, dtype = tensor.detach().permute(order), tensor.dtype
         known = self._packed.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
-        place, shape = autograd.place_in_storage(in_order), in_order.shape
+        shape = in_order.shape
+        extent = in_order.numel() if in_order.is_contiguous() else (shape, in_order.stride())
+        place = (tensor.storage_offset(), extent, dtype, version_of(tensor))
         if (matrix := known.get(place)) is None:
+            has_signs = autograd.operator_of(source_of(tensor)) in rules.SIGNED_RESULTS
             packed = packing.pack(quantizer, in_order)
-            signs = packing.pack(packing.SIGNS, in_order.sign()) if autograd.is_rectified(tensor) else None
+            signs = packing.pack(packing.SIGNS, in_order.sign()) if has_signs else None
 
             def unpack() -> torch.Tensor:
                 values = packed.unpack(dtype)

@@ -17,7 +17,7 @@ from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT, TransformersLM
 from llm_quant.precision import RECIPES, Quantizer, Recipe
 from llm_quant.precision.activations import packing
-from llm_quant.precision.activations.partitioner import packing_when_compiled
+from llm_quant.precision.activations.mode import PackingMode, is_packing
 from tests.models.tools import all_gradients
 from tests.precision.tools import relative_error, set_native
 
@@ -155,7 +155,7 @@ def test_a_compiled_model_packs_too(name, setting):
 @pytest.mark.parametrize("columns", [40, 96])
 def test_compiled_packing_is_the_plain_one_with_a_ragged_last_block_too(columns):
     quantizer, x = packing.BUILT_IN["int4"], torch.randn(128, columns)
-    with packing_when_compiled(quantizer, []):
+    with PackingMode(quantizer):
         parts = torch.ops.llm_quant.pack_saved(x, repr(quantizer))
         unpacked = torch.ops.llm_quant.unpack_saved(parts, repr(quantizer), list(x.shape), x.dtype)
     torch.testing.assert_close(unpacked, packing.pack(quantizer, x).unpack(x.dtype))
@@ -303,3 +303,10 @@ def test_a_weights_own_gradient_hook_still_runs(world, case):
         ):
             optimizer.backward(boosted(IDS, labels=IDS))
         assert [name for name, param in model.named_parameters() if param.grad.any()] == []
+
+
+def test_compiled_code_notices_when_packing_begins_and_ends():
+    compiled = torch.compile(lambda x: x + is_packing(), backend="eager", fullgraph=True)
+    for quantizer in (None, packing.BUILT_IN["int8"], None):
+        with PackingMode(quantizer):
+            assert compiled(torch.zeros(())) == (quantizer is not None)

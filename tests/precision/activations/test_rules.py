@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks import packed_gradients as pretrained
 from llm_quant import QuantPlugin, launch
 from llm_quant.models import QuantGPT, TransformersLM
-from llm_quant.precision.activations import packing, partitioner
+from llm_quant.precision.activations import compiled_packing, packing
 from tests.precision.tools import relative_error
 
 WIDTH = 64
@@ -46,7 +46,7 @@ def prepare(request, monkeypatch):
 
     if request.param == "eager":
         return lambda module: None
-    monkeypatch.setattr(partitioner, "fused_for_format", lambda function: function)
+    monkeypatch.setattr(compiled_packing, "fused_for_format", lambda function: function)
     monkeypatch.setattr(packing, "fused", lambda function: function)
     torch.compiler.reset()
     return trace

@@ -1,53 +1,45 @@
-"""`SAVED_ACTIVATIONS` inside `torch.compile`.
+"""Packs saved activations inside `torch.compile`.
 
 The compiler cuts a graph into a forward and a backward one, and chooses what goes from one to the other.
 We then put an operator that packs each activation after its last use in the first, and one that unpacks it
 before its first use in the second. So a compiled region of any size never holds them all at full width.
 """
 
-import contextlib
 import operator
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Collection
 
 import torch
-import torch._dynamo
-import torch._functorch.config
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from llm_quant.compat.packing import add_call
+from llm_quant.compat.torch_private import tree_leaves
 from llm_quant.errors import InputError
-from llm_quant.precision.activations.backward_graph import (
+from llm_quant.precision.activations.compiled_graph import (
     is_attention,
-    is_rectified,
+    keeps_signs,
     needed_exactly,
     projections,
 )
-from llm_quant.precision.activations.packing import (
-    SIGNS,
-    channel_scales,
-    is_worth_packing,
-    memory_order,
-    without_drawing,
-)
+from llm_quant.precision.activations.mode import running_pass
+from llm_quant.precision.activations.packing import SIGNS, channel_scales, memory_order, without_drawing
+from llm_quant.precision.activations.rules import is_worth_packing
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.fusion import fused_for_format
 
-_aten = torch.ops.aten
-_in_use: dict[str, Quantizer] = {}  # by its repr, which is what a cached graph holds
+_aten, _ours = torch.ops.aten, torch.ops.llm_quant
 
 
 def _quantizer(key: str) -> Quantizer:
-    if key not in _in_use:
-        raise InputError(
-            "This code was compiled for a model with other saved_activations. Call torch.compiler.reset() "
-            "between the two."
-        )
-    return _in_use[key]
+    """Return the running pass's quantizer with this repr, which is what a cached graph holds of it."""
+    for quantizer in (running_pass.quantizer, SIGNS):
+        if quantizer is not None and repr(quantizer) == key:
+            return quantizer
+    raise InputError(
+        "This code was compiled for a model with other saved_activations. Call torch.compiler.reset() "
+        "between the two."
+    )
 
 
 def _parts(quantizer: Quantizer, matrix: torch.Tensor, channels: torch.Tensor) -> list[torch.Tensor]:
@@ -58,7 +50,7 @@ def _parts(quantizer: Quantizer, matrix: torch.Tensor, channels: torch.Tensor) -
 
 
 def _matrix(quantizer: Quantizer, parts: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-    """`like` has its rows, its columns and a last dimension of 0, so that one kernel serves all sizes."""
+    """Dequantize `parts`. The empty `like` gives the rows and columns, so one kernel serves all sizes."""
     columns = like.shape[1]
     size = min(quantizer.block_size or columns, columns)
     shape = torch.Size((len(like), -(-columns // size), size))
@@ -68,7 +60,7 @@ def _matrix(quantizer: Quantizer, parts: list[torch.Tensor], like: torch.Tensor)
 
 
 def _fused(function: Callable, quantizer: Quantizer, columns: int) -> Callable:
-    """torch 2.5 computes nonsense where a kernel for all sizes has to pad the last block."""
+    """Compile `function`, unless it has to pad the last block, which torch 2.5 would miscompile."""
     size = min(quantizer.block_size or columns, columns)
     return function if columns % size or isinstance(quantizer.block, tuple) else fused_for_format(function)
 
@@ -106,38 +98,23 @@ def _unpacked_like(parts: list[torch.Tensor], key: str, shape: list[int], dtype:
     return parts[0].new_empty(shape, dtype=dtype)
 
 
-@contextlib.contextmanager
-def packing_when_compiled(quantizer: Quantizer, weight_shapes: Collection[torch.Size]) -> Iterator[None]:
-    """Around the forward and the backward pass, since code is compiled when it is first called."""
-    from torch._inductor import compile_fx
-
-    cut = compile_fx.min_cut_rematerialization_partition
-
-    def partition(joint: fx.GraphModule, inputs: Any, *rest: Any, **options: Any) -> Any:
-        results = options["num_fwd_outputs"]
-        activations = _activations(joint, results, weight_shapes)
-        _steer_cut(joint.graph, activations)
-        forward, backward = cut(joint, inputs, *rest, **options)
-        activations -= needed_exactly(joint.graph, backward.graph)
-        _drop_marks(backward.graph)
-        _pack_between(forward, backward, results, activations, repr(quantizer))
-        return forward, backward
-
-    autograd: Any = torch._functorch.config
-    dynamo: Any = torch._dynamo.config
-    with (
-        mock.patch.object(compile_fx, "min_cut_rematerialization_partition", partition),
-        mock.patch.dict(_in_use, {repr(each): each for each in (quantizer, SIGNS)}),
-        dynamo.patch(automatic_dynamic_shapes=False),
-        # What is cheap is computed again, and two views of a tensor are not packed apart.
-        autograd.patch(ban_recompute_materialized_backward=False, recompute_views=True),
-        autograd.patch(enable_autograd_cache=False),  # its key would not know of the packing
-    ):
-        yield
+def partition(
+    quantizer: Quantizer, shapes: Collection[torch.Size], joint: fx.GraphModule, results: int, cut: Callable
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Cut `joint` into a forward and a backward graph, and pack between them. `shapes` are the weights'."""
+    activations = _activations(joint, results, shapes)
+    _steer_cut(joint.graph, activations)
+    forward, backward = cut()
+    activations -= needed_exactly(joint.graph, backward.graph)
+    for mark in backward.graph.find_nodes(op="call_function", target=_ours.wgrad_operand.default):
+        mark.replace_all_uses_with(mark.all_input_nodes[0])
+        backward.graph.erase_node(mark)
+    _pack_between(forward, backward, results, activations, repr(quantizer))
+    return forward, backward
 
 
 def _activations(joint: fx.GraphModule, results: int, weight_shapes: Collection[torch.Size]) -> set[str]:
-    """The names of the nodes that may be packed."""
+    """Return the names of the nodes that may be packed."""
     # The inputs come detached, but the graph returns a gradient or None for each.
     (output,) = joint.graph.find_nodes(op="output")
     gradients = tree_leaves(output.args)[results:]
@@ -155,19 +132,13 @@ def _activations(joint: fx.GraphModule, results: int, weight_shapes: Collection[
 def _steer_cut(joint: fx.Graph, activations: set[str]) -> None:
     """Tell the partitioner what to keep and what to compute again, where packing changes the best choice."""
     for node in joint.nodes:
-        if node.target is _aten.relu.default and node.name in activations:  # its signs are packed with it
+        if keeps_signs(node, through_views=False) and node.name in activations:  # it is packed with its signs
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         elif node.target is _aten.randint.default:  # dropout's keys, which are small
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         elif is_attention(node) and node.meta.get("recompute"):  # Q and K would be kept exact
             for each in projections(node, activations):
                 each.meta.update({key: node.meta[key] for key in ("recompute", "ac_graph_id")})
-
-
-def _drop_marks(backward: fx.Graph) -> None:
-    for node in backward.find_nodes(op="call_function", target=torch.ops.llm_quant.wgrad_operand.default):
-        node.replace_all_uses_with(node.all_input_nodes[0])
-        backward.erase_node(node)
 
 
 def _pack_between(
@@ -178,11 +149,10 @@ def _pack_between(
     outputs = list(output.args[0][:results])
     for node in output.args[0][results:]:
         value = node.meta.get("val")
-        if node.name not in activations or not torch.is_tensor(value) or not value.is_floating_point():
-            outputs.append(node)
-        elif not all(isinstance(size, int) for size in value.shape):
+        may_round = node.name in activations and torch.is_tensor(value) and value.is_floating_point()
+        if may_round and not all(isinstance(size, int) for size in value.shape):
             raise InputError("saved_activations needs fixed shapes. Compile with dynamic=False.")
-        elif is_worth_packing(value):
+        if may_round and is_worth_packing(value):
             outputs += _pack_one(forward.graph, node, backward.graph, received[node.name], key)
         else:
             outputs.append(node)
@@ -196,39 +166,31 @@ def _pack_between(
 def _pack_one(
     forward: fx.Graph, node: fx.Node, backward: fx.Graph, received: fx.Node, key: str
 ) -> list[fx.Node]:
-    """Returns what now goes from one graph to the other in its place."""
-    value, ops = node.meta["val"], torch.ops.llm_quant
+    """Pack `node`, and return the nodes that now go from one graph to the other in its place."""
+    value = node.meta["val"]
     order, back = memory_order(value)
     uses = [each for each in forward.nodes if each.op != "output" and (each is node or each in node.users)]
     after = next(each for each in forward.nodes if each > uses[-1] and each.op != "placeholder")
     first_use, sent = min(received.users), []
 
     def carry(tensor: fx.Node, key: str) -> fx.Node:
-        packed = _call(forward, ops.pack_saved.default, tensor, key)
+        packed = add_call(forward, _ours.pack_saved.default, tensor, key)
         arrivals = []
         for index, part in enumerate(packed.meta["val"]):
-            sent.append(_call(forward, operator.getitem, packed, index))
+            sent.append(add_call(forward, operator.getitem, packed, index))
             with backward.inserting_before(received):
                 arrivals.append(backward.placeholder(f"{node.name}_packed_{len(sent)}"))
             arrivals[-1].meta["val"] = part
         shape = list(tensor.meta["val"].shape)
-        return _call(backward, ops.unpack_saved.default, arrivals, key, shape, value.dtype)
+        return add_call(backward, _ours.unpack_saved.default, arrivals, key, shape, value.dtype)
 
     with forward.inserting_before(after), backward.inserting_before(first_use):
-        in_order = _call(forward, _aten.permute.default, node, order)
+        in_order = add_call(forward, _aten.permute.default, node, order)
         unpacked = carry(in_order, key)
-        if is_rectified(node):
-            signs = carry(_call(forward, _aten.sign.default, in_order), repr(SIGNS))
-            tiny = _call(backward, _aten.mul.Tensor, signs, torch.finfo(value.dtype).tiny)
-            unpacked = _call(backward, _aten.maximum.default, unpacked, tiny)
-        received.replace_all_uses_with(_call(backward, _aten.permute.default, unpacked, back))
+        if keeps_signs(node):
+            signs = carry(add_call(forward, _aten.sign.default, in_order), repr(SIGNS))
+            tiny = add_call(backward, _aten.mul.Tensor, signs, torch.finfo(value.dtype).tiny)
+            unpacked = add_call(backward, _aten.maximum.default, unpacked, tiny)
+        received.replace_all_uses_with(add_call(backward, _aten.permute.default, unpacked, back))
     backward.erase_node(received)
     return sent
-
-
-def _call(graph: fx.Graph, target: Callable, *arguments: Any) -> fx.Node:
-    node = graph.call_function(target, arguments)
-    values: Any = fx.map_arg(arguments, lambda each: each.meta["val"])
-    with detect_fake_mode(values):
-        node.meta["val"] = target(*values)
-    return node
