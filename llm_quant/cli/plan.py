@@ -11,6 +11,7 @@ from llm_quant.cli.output import print_notice, say, size
 from llm_quant.errors import counted
 
 if TYPE_CHECKING:
+    from llm_quant.experiments.plan.estimate import Planner
     from llm_quant.run_setup.check.run import Setup
 
 _STATE = ("weights", "gradients", "optimizer")
@@ -115,24 +116,25 @@ def _suggestions(alternatives: list[dict[str, Any]], setup: "Setup") -> list[str
     return lines
 
 
-def fits_here(setup: "Setup") -> bool:
-    """Whether the run is estimated to fit on the device of this process."""
+def _planner_here(setup: "Setup") -> "Planner":
     from llm_quant.experiments.plan.estimate import Planner
     from llm_quant.experiments.plan.target import find_target
 
-    planner = Planner(setup, find_target(None, None, setup.layout.world_size))
+    return Planner(setup, find_target(None, None, setup.layout.world_size))
+
+
+def fits_here(setup: "Setup") -> bool:
+    """Whether the run is estimated to fit on the device of this process."""
+    planner = _planner_here(setup)
     return planner.memory(planner.own).peak <= planner.target.limit
 
 
 def advise_on_memory(setup: "Setup") -> str:
-    """For a run that has run out of it. Estimating may fail for the same reason."""
+    """Suggest settings for a run that is out of memory. Estimating may fail for the same reason."""
     flags = f"--config {shlex.quote(str(setup.config.path))} --world-size {setup.layout.world_size}"
     pointer = f"To size other settings, run `llm-quant plan {flags}` with your --set, and --memory or --gpu."
     try:
-        from llm_quant.experiments.plan.estimate import Planner
-        from llm_quant.experiments.plan.target import find_target
-
-        planner = Planner(setup, find_target(None, None, setup.layout.world_size))
+        planner = _planner_here(setup)
         peak, limit = planner.memory(planner.own).peak, planner.target.limit
         lines = [f"It needs about {size(peak)} a rank, and {planner.target.name} allows {size(limit)}."]
         if peak <= limit:
