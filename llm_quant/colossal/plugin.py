@@ -61,8 +61,6 @@ class QuantPlugin(PipelinePluginBase):
     the parameters, which a model on the meta device needs.
     """
 
-    gives_notices = True  # `train` has given them while it checked the config
-
     def __init__(
         self,
         inner: Plugin | None = None,
@@ -107,8 +105,7 @@ class QuantPlugin(PipelinePluginBase):
         lr_scheduler: Any = None,
     ) -> tuple[Any, ...]:
         apply_quantization(model, self.quantization)
-        if self.gives_notices:
-            warn_of_unreached_weights(model, self.quantization)
+        warn_of_unreached_weights(model, self.quantization)
         recipes = Recipes(model, get_accelerator().get_current_device())
         shards = whole_shards(model)
         locate_titans_shards(model, shards)

@@ -8,8 +8,8 @@ def blocks_of(model: nn.Module, in_any_list: bool = False) -> set[nn.Module]:
 
     With `in_any_list`, return those of every list and `nn.Sequential`, which may be single layers.
     """
-    lists = [getattr(model, "blocks", None)]
+    lists: list = [getattr(model, "blocks", None)]
     if in_any_list or not isinstance(lists[0], nn.ModuleList | nn.Sequential | list):
         kinds = (nn.ModuleList, nn.Sequential) if in_any_list else nn.ModuleList
         lists = [each for each in model.modules() if isinstance(each, kinds)]
-    return {block for each in lists for block in each or () if block is not None and list(block.parameters())}
+    return {block for each in lists for block in each if block is not None and list(block.parameters())}

@@ -18,6 +18,7 @@ from llm_quant.compat import fsdp
 from llm_quant.compat.plugins import with_fsdp_options
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import WeightSource
+from llm_quant.precision.blocks import blocks_of
 from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.layers.apply import weighted_modules
 from llm_quant.precision.optim.sums import sum_dtype
@@ -125,8 +126,7 @@ def shard_fully(
             if param.is_meta and source is not None:
                 shards[param].fill(source, get_accelerator().get_current_device())
 
-    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
-    units = set(getattr(model, "blocks", None) or [block for each in lists for block in each])
+    units = blocks_of(model)
     if len({param.dtype for param in shards}) > 1:  # a unit holds one dtype
         in_blocks = {module for unit in units for module in unit.modules()}
         # The head stays in the outermost unit: `predict` would pass by a wrapper of its own.

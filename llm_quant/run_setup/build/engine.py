@@ -1,5 +1,6 @@
 """Build the model, its optimizer and the ColossalAI plugins that a layout needs, as an `Engine`."""
 
+import logging
 from typing import Any
 
 from colossalai.booster import Booster
@@ -7,6 +8,7 @@ from colossalai.booster.plugin import Plugin
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
 
+from llm_quant import notices
 from llm_quant.checkpoints.saving import restore_optimizer
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal.engine import Engine
@@ -19,6 +21,8 @@ from llm_quant.run_setup.build.optimizer import build_optimizer
 from llm_quant.run_setup.check.layout import Layout
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.user_code import build_loss
+
+logger = logging.getLogger(__name__)
 
 
 def launch_config(setup: Setup) -> dict[str, Any]:
@@ -61,9 +65,11 @@ def build_engine(
         step_in_backward=config.step_in_backward,
         communication=layout.communication,
     )
-    plugin.gives_notices = False
     booster = Booster(plugin=plugin)
-    boosted, optimizer, *_ = booster.boost(model, build_optimizer(setup, model, compiled))
+    with notices.held_back() as held:
+        boosted, optimizer, *_ = booster.boost(model, build_optimizer(setup, model, compiled))
+    for notice in (each for each in held if each not in setup.notices):  # the run gives those as it starts
+        logger.warning(notice)
     if compiled:
         optimizer.recipes.compile(inductor_options(world.device))
     frozen = {*setup.model.frozen, *setup.frozen}

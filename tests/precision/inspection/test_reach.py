@@ -40,7 +40,7 @@ def test_every_command_gives_the_share_of_a_mixture(tmp_path, capsys):
     example = compare(run.path).baseline.variant.example
     assert example.precision == "nvfp4 (8% of the decoder) on fp32"
     notice = f"nvfp4 reaches only {example.recipe_share:.1%} of the weights"
-    assert notice in capsys.readouterr().out
+    assert capsys.readouterr().out.count(notice) == 1
     for command in ("eval", "sensitivity"):
         assert (
             main([command, str(run.path), f"--data={TEXT}", "--max-windows=1", "--quantization=nvfp4"]) == 0
