@@ -21,7 +21,7 @@ from llm_quant.errors import InputError
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
 from llm_quant.precision.formats.dtypes import is_native
-from llm_quant.precision.layers.emulation import EmulatedMatmuls
+from llm_quant.precision.layers.emulated_16_bit import EmulatedMatmuls
 from logging_hooks.timeline import phase
 
 

@@ -14,7 +14,8 @@ from llm_quant.models.gpt.model import Attention, QuantGPT
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import WeightSource
 from llm_quant.precision.layers.attention import causal_attention
-from llm_quant.precision.layers.modules import Embedding, Linear, RMSNorm, embedding, linear, rms_norm
+from llm_quant.precision.layers.modules import Embedding, Linear, RMSNorm, embedding, rms_norm
+from llm_quant.precision.linear.function import linear
 from llm_quant.precision.optim.sums import FEW_TENSOR_RANKS, sum_dtype
 
 

@@ -9,7 +9,7 @@ from llm_quant.errors import InputError
 from llm_quant.precision import RECIPES
 from llm_quant.precision.formats.dtypes import is_native, parse_dtype
 from llm_quant.precision.layers import modules as layers
-from llm_quant.precision.layers.emulation import EmulatedMatmuls
+from llm_quant.precision.layers.emulated_16_bit import EmulatedMatmuls
 from llm_quant.precision.linear.function import linear
 from tests.precision.tools import (
     assert_equal,
