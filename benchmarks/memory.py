@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from llm_quant.config import load_config
 from llm_quant.experiments.markdown import print_table
 from llm_quant.experiments.plan.estimate import Planner, check_without_data
-from llm_quant.experiments.plan.target import find_target
 from llm_quant.launcher.ports import reserved_port
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
@@ -102,9 +101,7 @@ def compare(case: Case) -> tuple[dict[str, Any], dict[str, Any]]:
     """Plan the case and train it. Return the plan and the run's summary."""
     config, overrides = CONFIGS / f"{case.config}.py", f"{SHORT} {case.overrides}".split()
     setup = check_without_data(load_config(config, overrides), case.ranks)
-    return Planner(setup, find_target(None, None, case.ranks)).summary(), measure(
-        config, overrides, case.ranks
-    )
+    return Planner(setup).summary(), measure(config, overrides, case.ranks)
 
 
 def row(case: Case, idle_bytes: int) -> list[str]:

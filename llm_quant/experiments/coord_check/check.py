@@ -15,7 +15,6 @@ from llm_quant.errors import InputError
 from llm_quant.experiments.coord_check.slopes import Slope, fit_slopes
 from llm_quant.experiments.coord_check.trials import SMALLER, Curves, Trials
 from llm_quant.experiments.plan.estimate import Planner
-from llm_quant.experiments.plan.target import find_target
 from llm_quant.precision import Recipe
 from llm_quant.precision.communication import Communication
 from llm_quant.run_setup.build.data import build_loaders, open_data
@@ -119,7 +118,7 @@ class Check:
 
 
 def _check_fits(widest: Setup) -> None:
-    planner = Planner(widest, find_target(None, None, 1))
+    planner = Planner(widest)
     peak, target = planner.memory(planner.own).peak, planner.target
     if peak > target.limit:
         raise InputError(

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import llm_quant.colossal  # noqa: F401 - adapts ColossalAI before the imports below reach it
 from llm_quant import notices
 from llm_quant.config import RunConfig
 from llm_quant.data import GPT2_TOKENIZER, RULES, check_files, load_tokenizer
 from llm_quant.errors import InputError
-from llm_quant.experiments.plan import savers
 from llm_quant.experiments.plan.activations import MicroBatch
 from llm_quant.experiments.plan.memory import Memory, stage_memory
+from llm_quant.experiments.plan.memory_saving import MemorySaving, allows, combinations
 from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
-from llm_quant.experiments.plan.target import Target
+from llm_quant.experiments.plan.target import Target, find_target
 from llm_quant.experiments.plan.traffic import stage_traffic
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.check.memory_saving import describe_memory_saving
@@ -25,14 +24,14 @@ from llm_quant.runs.schedule import Schedule
 
 _SHOWN = 4
 _MOST_RANKS = 4096
-_NO_HELP = 0.99  # of the lowest peak on half as many ranks
-# These only order the suggestions. A GPU does about so many FLOPs while it sends a byte,
-_FLOPS_PER_BYTE = 2000
-_IDLE_TOKENS = 256  # and starting a pass costs about as much as so many more tokens in it.
+_NO_HELP = 0.99  # stop doubling the ranks once the lowest peak stays above this share of the last one
+# These two rough figures only order the suggestions.
+_FLOPS_PER_BYTE = 2000  # a GPU's FLOPs in the time that it takes to send a byte
+_IDLE_TOKENS = 256  # the overhead of starting a micro-batch, in tokens
 
 
 def check_without_data(config: RunConfig, world_size: int) -> Setup:
-    """As `train` checks it. But the tokenizer may exist only where the job will run."""
+    """Check a run as `train` does, but allow for a tokenizer that exists only where the job will run."""
     try:
         return check_run(config, world_size)
     except InputError as refusal:
@@ -46,7 +45,7 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
 
 
 def check_data(config: RunConfig, setup: Setup) -> None:
-    """As far as can be told without tokenizing. `setup` is from `check_without_data`."""
+    """Check the data as far as that needs no tokenizing. `setup` is from `check_without_data`."""
     tokenizer = setup.tokenizer if setup.config.tokenizer == config.tokenizer else None
     sources = [source for source, _ in config.data] if isinstance(config.data, tuple) else [config.data]
     are_tokens = [config.data is not None and tokenizer is not None]
@@ -69,8 +68,11 @@ def check_data(config: RunConfig, setup: Setup) -> None:
 
 
 class Planner:
-    def __init__(self, setup: Setup, target: Target, shape: Shape | None = None) -> None:
-        self.setup, self.target, self.own = setup, target, Settings.of(setup, target.device_type)
+    """Estimates for a run on `target`, by default this machine. `own` has the config's own settings."""
+
+    def __init__(self, setup: Setup, target: Target | None = None, shape: Shape | None = None) -> None:
+        self.setup, self.target = setup, target or find_target(None, None, setup.layout.world_size)
+        self.own = Settings.of(setup, self.target.device_type)
         self._shape = shape or Shape.of(setup)
         self._stages = functools.cache(self._shape.stages)
         self._flops = setup.flops_per_token
@@ -81,15 +83,15 @@ class Planner:
         return [estimate(batch, stage) for stage in stages]
 
     def memory(self, settings: Settings) -> Memory:
-        """Of the rank with the highest peak."""
+        """Estimate the memory of the rank with the highest peak."""
         return max(self._by_stage(settings, stage_memory), key=lambda each: each.peak)
 
     def traffic(self, settings: Settings) -> dict[str, int]:
-        """Of the rank that sends most."""
+        """Estimate the bytes a step of the rank that sends most, by kind of parallelism."""
         return max(self._by_stage(settings, stage_traffic), key=lambda each: sum(each.values()))
 
     def cost(self, settings: Settings) -> float:
-        """A guess at the time per token, against that of the model's FLOPs alone."""
+        """Guess the time per token, as a multiple of the time for the model's FLOPs alone."""
         layout, length = settings.layout, self.setup.config.seq_length
         recomputing = 4 / 3 if settings.checkpoint else 1
         bubble = (layout.parallel.pipeline - 1) / settings.passes
@@ -101,18 +103,18 @@ class Planner:
     def variations(self, ranks: int) -> list[Settings]:
         may_grow = ranks > self.own.layout.world_size
         every = variations(self.setup, ranks, self.target.device_type, may_grow)
-        return [each for each in every if savers.allows(self.setup, each)]
+        return [each for each in every if allows(self.setup.config, each)]
 
     def suggestions(self, limit: int) -> list[dict[str, Any]]:
         if (found := self._cheapest(limit)) or not self.setup.config.step_in_backward:
             return found
-        # It rules out accumulation and other ranks.
+        # STEP_IN_BACKWARD rules out accumulation and more ranks, so try without it.
         plain = replace(self.setup, config=replace(self.setup.config, step_in_backward=False))
         found = Planner(plain, self.target, self._shape)._cheapest(limit)
         return [{**each, "set": [*each["set"], "STEP_IN_BACKWARD=False"]} for each in found]
 
     def _cheapest(self, limit: int) -> list[dict[str, Any]]:
-        """Of those that fit, one for each layout. If none does: savers first, and then more ranks."""
+        """Suggest the fastest fit in each layout. Failing that, try memory-saving settings and more ranks."""
         ranks = asked = self.own.layout.world_size
         lowest, found = math.inf, []
         while True:
@@ -121,35 +123,34 @@ class Planner:
             for settings in sorted((each for each in peaks if peaks[each] <= limit), key=self.cost):
                 best.setdefault(settings.division, settings)
             if not best and ranks == asked:
-                found = self._with_savers(peaks, limit)
+                found = self._with_memory_saving(peaks, limit)
             earlier, lowest = lowest, min(peaks.values(), default=0)
             if best or ranks >= _MOST_RANKS or lowest > _NO_HELP * earlier:
-                return found + [
-                    self._suggestion(each) for each in list(best.values())[: 1 if found else _SHOWN]
-                ]
+                return found + list(map(self._suggestion, list(best.values())[: 1 if found else _SHOWN]))
             ranks *= 2
 
-    def _with_savers(self, peaks: dict[Settings, int], limit: int) -> list[dict[str, Any]]:
-        """The least harmful that fit, on the layouts that come nearest without them."""
+    def _with_memory_saving(self, peaks: dict[Settings, int], limit: int) -> list[dict[str, Any]]:
+        """Suggest the least harmful settings that fit, on the layouts that come nearest to fitting."""
         nearest = list(dict.fromkeys(each.division for each in sorted(peaks, key=peaks.__getitem__)))[:_SHOWN]
         candidates = sorted((each for each in peaks if each.division in nearest), key=self.cost)
-        found: dict[tuple[savers.Saver, ...], dict[str, Any]] = {}
-        for chosen in savers.combinations(self.setup.config):
-            if len(found) == _SHOWN or any(savers.includes(chosen, others) for others in found):
+        found: dict[MemorySaving, dict[str, Any]] = {}
+        for chosen in combinations(self.setup.config):
+            if len(found) == _SHOWN or any(map(chosen.includes, found)):
                 continue
-            other = Planner(savers.with_savers(self.setup, chosen), self.target, self._shape)
-            allowed = (each for each in candidates if savers.allows(other.setup, each))
+            config, flags = chosen.apply(self.setup.config)
+            other = Planner(replace(self.setup, config=config), self.target, self._shape)
+            allowed = (each for each in candidates if allows(config, each))
             if fitting := next((each for each in allowed if other.memory(each).peak <= limit), None):
                 found[chosen] = other._suggestion(fitting)
-                found[chosen]["set"] += savers.overrides(self.setup.config, chosen)
-                found[chosen]["changes_losses"] = any(each.key != "STEP_IN_BACKWARD" for each in chosen)
+                found[chosen]["set"] += flags
+                found[chosen]["changes_losses"] = bool(chosen.moment_bits or chosen.activation_bits)
         return list(found.values())
 
     def _suggestion(self, settings: Settings) -> dict[str, Any]:
         return {**self._describe(settings), "set": settings.overrides(self.setup), "changes_losses": False}
 
     def summary(self) -> dict[str, Any]:
-        """docs/planning.md explains the keys."""
+        """Return what `plan --json` prints. docs/planning.md explains the keys."""
         layout, length = self.own.layout, self.setup.config.seq_length
         memory, traffic = self.memory(self.own), self.traffic(self.own)
         fits = memory.peak <= self.target.limit

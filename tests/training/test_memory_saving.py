@@ -18,7 +18,7 @@ from llm_quant.run_setup.check.run import check_run
 from tests.train import DROPOUT, TINY, Folder, assert_same_weights, train, with_hook
 
 WIDE = {"model.hidden_size": 64, "model.dtype": "bf16", "LR_DECAY": "constant", "MAX_STEPS": 4, **DROPOUT}
-SAVERS = {
+SETTINGS = {
     "int8": {"SAVED_ACTIVATIONS": "int8"},
     "int4, checkpointed": {"SAVED_ACTIVATIONS": "int4", "model.checkpoint": True},
     "4-bit Adam": {"optimizer.type": "AdamW4bit"},
@@ -36,17 +36,17 @@ IN_BACKWARD = {"STEP_IN_BACKWARD": True}
 UNCLIPPED = {"clip_grad_norm": 0}
 
 
-def marks_of(saver, layout):
+def marks_of(name, layout):
     if layout == "alone":
         return []
-    return [pytest.mark.slow] if saver == "4 bits" else [pytest.mark.full]
+    return [pytest.mark.slow] if name == "4 bits" else [pytest.mark.full]
 
 
 @pytest.mark.parametrize(
-    ("saver", "layout"), [pytest.param(a, b, marks=marks_of(a, b)) for a in SAVERS for b in LAYOUTS]
+    ("name", "layout"), [pytest.param(a, b, marks=marks_of(a, b)) for a in SETTINGS for b in LAYOUTS]
 )
-def test_a_saver_trains_as_the_plain_run_does_and_resumes_bit_for_bit(saver, layout, tmp_path):
-    settings, ranks = {**WIDE, **SAVERS[saver], **LAYOUTS[layout]}, 1 if layout == "alone" else 2
+def test_each_setting_trains_as_the_plain_run_does_and_resumes_bit_for_bit(name, layout, tmp_path):
+    settings, ranks = {**WIDE, **SETTINGS[name], **LAYOUTS[layout]}, 1 if layout == "alone" else 2
     plain = train(
         tmp_path / "plain", {**settings, "SAVED_ACTIVATIONS": None, "optimizer.type": "AdamW"}, ranks
     )
@@ -65,7 +65,7 @@ def test_a_run_records_what_it_keeps_and_compare_shows_the_models_memory(tmp_pat
     plain = train(tmp_path / "plain", {**WIDE, "quantization_schedule": {2: "fp8"}})
     assert [row["step"] for row in plain.rows if "activation_bytes" in row] == [1, 3]
     assert plain.summary["activation_bytes"] == max(plain.column("activation_bytes"))
-    packed = train(tmp_path / "packed", {**WIDE, **SAVERS["4 bits"]})
+    packed = train(tmp_path / "packed", {**WIDE, **SETTINGS["4 bits"]})
     assert "saved by 4-bit Adam, activations in int4" in capsys.readouterr().out
     expected = packed.summary["state_bytes"] + packed.summary["activation_bytes"]
     assert compare(tmp_path, baseline="plain")["packed"].cost("model_memory_bytes") == expected
@@ -83,7 +83,7 @@ print(peak_resident_bytes())
 @pytest.mark.slow
 def test_saving_and_the_closing_sample_do_not_raise_the_peak(tmp_path):
     """An fp32 copy of these weights would take 96 MiB."""
-    lean = {**SAVERS["4 bits"], **IN_BACKWARD, **UNCLIPPED, "model.dtype": "bf16", "MAX_STEPS": 2}
+    lean = {**SETTINGS["4 bits"], **IN_BACKWARD, **UNCLIPPED, "model.dtype": "bf16", "MAX_STEPS": 2}
     sizes = {"model.hidden_size": 512, "model.depth": 8, "SEQ_LENGTH": 4, "EVAL_BATCHES": 1}
     flags = [f"--set={key}={value}" for key, value in {**lean, **sizes}.items()]
     command = [sys.executable, "-c", PEAKS, "train", f"--out={tmp_path}", *flags]
@@ -95,9 +95,9 @@ def test_saving_and_the_closing_sample_do_not_raise_the_peak(tmp_path):
 
 def test_a_run_keeps_its_saved_activations_and_a_branch_may_change_them(tmp_path, capsys):
     trunk = train(tmp_path / "trunk", {**WIDE, "MAX_STEPS": 2})
-    train(trunk.path, {**WIDE, **SAVERS["int8"]}, code=2)
+    train(trunk.path, {**WIDE, **SETTINGS["int8"]}, code=2)
     assert "SAVED_ACTIVATIONS was not set, and is now int8" in capsys.readouterr().err
-    branch = train(tmp_path / "branch", {**WIDE, **SAVERS["int8"], "BRANCH_FROM": trunk.path})
+    branch = train(tmp_path / "branch", {**WIDE, **SETTINGS["int8"], "BRANCH_FROM": trunk.path})
     assert branch.summary["activation_bytes"] < 0.55 * trunk.summary["activation_bytes"]
 
 
@@ -204,7 +204,7 @@ def test_a_step_that_is_not_finite_from_its_start_is_skipped(tmp_path):
         ({**IN_BACKWARD, "gradient_accumulation": 2}, "STEP_IN_BACKWARD keeps no gradients"),
         ({**IN_BACKWARD, "optimizer.type": "SGD"}, "STEP_IN_BACKWARD needs Adam"),
         ({"SAVED_ACTIVATIONS": "int2"}, "SAVED_ACTIVATIONS = 'int2'"),
-        ({**SAVERS["int4, checkpointed"], "model.activation_offload": True}, "nothing to pack"),
+        ({**SETTINGS["int4, checkpointed"], "model.activation_offload": True}, "nothing to pack"),
     ],
 )
 def test_what_cannot_be_right_is_refused(settings, message, tmp_path, capsys):
