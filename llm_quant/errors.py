@@ -41,6 +41,15 @@ def reading(what: object = None) -> Iterator[None]:
         raise InputError(f"{what or error.filename} cannot be read: {error.strerror or error}.") from None
 
 
+@contextmanager
+def writing(what: object, advice: str = "Choose another --out.") -> Iterator[None]:
+    """Turn the block's `OSError` into an `InputError` that says `what` cannot be written."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{what} cannot be written: {error.strerror}. {advice}".rstrip()) from None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Tell whether memory ran out. Most allocators raise a plain `RuntimeError`, so its text is checked."""
     if isinstance(error, InputError | RunError):

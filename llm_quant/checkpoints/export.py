@@ -14,7 +14,7 @@ from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrai
 from llm_quant.checkpoints.rounding import final_weights, stored_weights
 from llm_quant.data import Tokenizer
 from llm_quant.data.scratch import scratch_folder
-from llm_quant.errors import Diverged, InputError, RunError
+from llm_quant.errors import Diverged, InputError, RunError, writing
 from llm_quant.runs.folder import write_json
 
 Contents = tuple[dict[str, Any], dict[str, torch.Tensor]]
@@ -31,11 +31,9 @@ def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
         raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
     file_name = PACKED_FILE if packed else "model.safetensors"
     with contextlib.ExitStack() as held:
-        try:
+        with writing(folder, "Choose another."):
             folder.parent.mkdir(parents=True, exist_ok=True)
             partial = held.enter_context(scratch_folder(folder.resolve().parent)) / "model"
-        except OSError as error:
-            raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another.") from None
         try:
             tokenizer.save(partial)
             write_json(partial / "config.json", config)

@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_quant.cli.arguments import add_config, add_number, add_quantization, at_least
 from llm_quant.cli.output import print_notice, printable, progress_bar, say
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import InputError, RunError, writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,11 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
     widths = [width for given in arguments.widths or () for width in given]
     check = Check(config, widths, arguments.steps, arguments.seeds, arguments.tolerance)
     folder = arguments.out or new_folder(f"{config.path.stem}-coord-check").path
-    try:
+    with writing(f"--out {folder}", "Choose another."):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"--out {folder} cannot be written: {error.strerror}. Choose another.") from None
     print_notice(
         f"Widths {', '.join(map(str, check.widths))} (base {check.base_width}); steps: {check.steps}, "
         f"at a constant rate of {config.optimizer.lr:g}; seeds: {check.seeds}."

@@ -11,7 +11,7 @@ from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.stock_hooks import BaseHook, SaveCheckpointHook, TensorboardHook
 from llm_quant.colossal.world import World, gather
 from llm_quant.data.scratch import scratch_folder
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import InputError, RunError, writing
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.user_code import read_hooks
 from llm_quant.run_setup.hooks.bottleneck import find_bottleneck
@@ -140,10 +140,8 @@ def _check_destination(path: Path) -> None:
 
 def _scratch_folder(destination: Path, held: contextlib.ExitStack) -> Path:
     """Delete an earlier profile, and make the run's folder in `destination`, where all hosts see it."""
-    try:
+    with writing(destination):
         destination.mkdir(parents=True, exist_ok=True)
         for old in (destination / "profile.json", *destination.glob("trace-rank*.json")):
             old.unlink(missing_ok=True)
         return held.enter_context(scratch_folder(destination))
-    except OSError as error:
-        raise InputError(f"{destination} cannot be written: {error.strerror}. Use another --out.") from None

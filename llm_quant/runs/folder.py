@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, writing
 from llm_quant.runs.log import SWEEP_FILE, log_of, tail
 from llm_quant.runs.metadata import Metadata, completed
 from logging_hooks.jsonl import strict_json
@@ -110,11 +110,9 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the folder. The kernel holds the lock for this process, so a kill leaves none behind."""
-        try:
+        with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a+")
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be written: {error.strerror}. Use another --out.") from None
         with lock:
             try:
                 is_ours = _try_lock(lock, fcntl.LOCK_EX, _LOCK_WAIT_SECONDS)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from llm_quant import __version__
-from llm_quant.errors import InputError, counted
+from llm_quant.errors import InputError, counted, writing
 from llm_quant.experiments.logs.steps import Series, collect_steps
 from llm_quant.runs.folder import RunFolder, write_json
 from logging_hooks.jsonl import format_row
@@ -64,15 +64,12 @@ def import_log(entries: Iterable[Entry], log: Path | None, out: Path, interval: 
         "definitions": definitions,
     }
     status = "imported" if math.isfinite(steps.summary.get("loss", 0)) else "diverged"
-    with folder.locked():
-        try:
-            folder.summary_file.unlink(missing_ok=True)
-            folder.write_metadata({"imported": imported, "versions": {"llm-quant": __version__}})
-            with folder.metrics_file.open("w", encoding="utf-8") as file:
-                file.writelines(format_row({"step": step, **row}) for step, row in sorted(rows.items()))
-            write_json(folder.summary_file, {"status": status, **steps.summary, "imported": imported})
-        except OSError as error:
-            raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
+    with folder.locked(), writing(out):
+        folder.summary_file.unlink(missing_ok=True)
+        folder.write_metadata({"imported": imported, "versions": {"llm-quant": __version__}})
+        with folder.metrics_file.open("w", encoding="utf-8") as file:
+            file.writelines(format_row({"step": step, **row}) for step, row in sorted(rows.items()))
+        write_json(folder.summary_file, {"status": status, **steps.summary, "imported": imported})
     logger.warning(f"Wrote {out}: {len(rows):,} records from {steps.main.tool}, to step {max(rows):,}.")
     return folder
 
