@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     if profile is not None and arguments.json:
         print(json.dumps(profile, indent=1))
     elif profile is not None:
-        report.console.print(summary_table(profile["run"], profile))
+        report.console.print(summary_table(job.metadata, profile))
         show_profile(report.console, profile, profile["run"]["devices"][0]["type"])
         report.say(f"The profile is in {job.destination}", "bold")
     return 0

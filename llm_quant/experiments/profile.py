@@ -115,6 +115,7 @@ class Profile(Run):
     def _results(self, folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
         metadata = folder.read_metadata()
         assert metadata is not None
+        self.metadata = metadata  # whole, for the report: the folder is about to go
         # Not the summary's rates and memory: tracing costs both.
         timed = read_metrics(folder.metrics_file)[: self._last_timed]
         rates = RateSummary()
