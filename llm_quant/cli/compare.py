@@ -12,7 +12,7 @@ from rich.text import Text
 
 from llm_quant.cli.arguments import add_number
 from llm_quant.cli.output import new_console, new_table, print_notice, until_pipe_closes
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, writing
 from llm_quant.experiments.compare import Comparison, compare, draw_plots, formats, table, to_html
 from llm_quant.experiments.compare.advice import advice, answer
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE
@@ -62,11 +62,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plots:
         files |= {arguments.plots / f"{name}.svg": svg for name, svg in draw_plots(comparison).items()}
     for path, text in files.items():
-        try:
+        with writing(path, advice=""):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a job's locale may know neither ± nor the runs' names

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_quant.config import load_config
-from llm_quant.errors import InputError, counted
+from llm_quant.errors import InputError, counted, writing
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.target import GIB, count_gpus, find_target
@@ -41,10 +41,8 @@ class Tuning:
         self.setup, self.overrides, self.out = check_run(config, world_size), overrides, out
         self.target = find_target(None, cap, world_size)
         self.own = Settings.of(self.setup, self.target.device_type)
-        try:
+        with writing(out):
             _check_out(out, (path, *config.base_files))
-        except OSError as error:
-            raise InputError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from None
         self._text(self.own, out)  # refuses a --set that cannot be written
 
         planner = Planner(self.setup, self.target)

@@ -64,7 +64,7 @@ def test_it_beats_the_rule_of_thumb_and_checks_on_new_seeds(tmp_path, monkeypatc
     found, costs = outcome.found, {each.name: each.cost for each in outcome.trials}
     assert gaps["nvfp4"] > gaps["nvfp4-inner-blocks"] > 0.02 >= gaps[found.name] > 0.008
     assert found.cost < costs["nvfp4-backward"] < costs["nvfp4-inner-blocks"]
-    assert "forward" not in found.assignment[TOUCHY].products
+    assert "forward" not in found.assignment[TOUCHY].matmuls
     assert min(found.check.variant.losses) > 100 and found.check.seed_budget == 8
     assert outcome.runs == len(list(tmp_path.glob("*/*-seed*"))) <= 48
     assert report.to_html(outcome) == report.to_html(
