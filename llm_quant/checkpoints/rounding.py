@@ -46,6 +46,12 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(torch.dist(first, second) <= 1e-4 * second.norm())
 
 
+def _skeleton(source: Pretrained, quantization: dict[str, Choice]) -> Model:
+    model = source.spec.skeleton()
+    apply_quantization(model, quantization)
+    return model
+
+
 def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
     rounding = {}
     for _, prefix, module in weighted_modules(model):
@@ -70,13 +76,8 @@ def _as_latent(model: Model) -> Callable[[str, torch.Tensor], torch.Tensor]:
 
 def for_training(source: Pretrained, quantization: dict[str, Choice]) -> Pretrained:
     """Return `source` such that a run under `quantization` starts as the very model that was exported."""
-
-    @functools.cache  # at the first weight, when the run's check has passed the recipes
-    def prepare() -> Callable[[str, torch.Tensor], torch.Tensor]:
-        model = source.spec.skeleton()
-        apply_quantization(model, quantization)
-        return _as_latent(model)
-
+    # It is built at the first weight, when the run's check has passed the recipes.
+    prepare = functools.cache(lambda: _as_latent(_skeleton(source, quantization)))
     if not quantization:
         return source
     return dataclasses.replace(source, as_latent=lambda name, value: prepare()(name, value))
@@ -90,8 +91,7 @@ def stored_weights(
     Quantization-aware training means the rounded weights, so theirs always does. With `every_recipe`, so does
     that of any recipe's forward pass. A head that is rounded unlike the embedding is listed apart from it.
     """
-    model = source.spec.skeleton()
-    apply_quantization(model, source.quantization)
+    model = _skeleton(source, source.quantization)
     rounding = _roundings(model, every_recipe)
     for name, _ in model.named_parameters():
         yield name, source.read(name), rounding.get(name)
@@ -118,8 +118,7 @@ def describe_rounding(source: Pretrained) -> str | None:
     """Say how the weights that `eval` scores and `export` writes were rounded, if they were."""
     if source.kind == "packed":
         return "weights rounded as they were packed"
-    model = source.spec.skeleton()
-    apply_quantization(model, source.quantization)
+    model = _skeleton(source, source.quantization)
     layers = [name.removesuffix(".weight") for name in _roundings(model, every_recipe=False)]
     recipes = dict.fromkeys(model.get_submodule(name).recipe.name for name in layers)
     return f"weights rounded by {' and '.join(recipes)}, as in training" if recipes else None

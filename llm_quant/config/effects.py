@@ -1,4 +1,4 @@
-"""What follows from the settings' declared effects. No other module keeps a list of settings."""
+"""What follows from the settings' declared effects. Runs, sweeps and `compare` ask here."""
 
 from fnmatch import fnmatchcase
 from typing import Any

@@ -88,7 +88,7 @@ class Profile(Run):
             tensorboard=False,
             quantization_schedule={},
         )
-        return dataclasses.replace(setup, config=config, branch=None, notices=tuple(notices))
+        return dataclasses.replace(setup, config=config, trunk=None, notices=tuple(notices))
 
     def _claim_folder(self, world: World, held: contextlib.ExitStack) -> RunFolder:
         if world.rank == 0:

@@ -63,18 +63,17 @@ class Run:
         config, self.out, self.is_out_given = setup.config, out, is_out_given
         self.identity = identity_of(setup)
         earlier = None if out is None else read_earlier(RunFolder(out), self.identity)
-        self.trunk = None if setup.branch is None else setup.branch.trunk
-        if self.trunk is not None:
-            self.trunk.check(self.identity)
-            earlier = self.trunk.metadata
+        if setup.trunk is not None:
+            setup.trunk.check(self.identity)
+            earlier = setup.trunk.metadata
         self.data_rules = config.data_rules or (earlier["data"]["rules"] if earlier else RULES)
         self.corpus = open_data(setup, self.data_rules)
         self.identity["DATA"] = self.corpus.fingerprint
         self.batches, self.validation = build_loaders(setup, self.corpus, placement.rank)
         self.schedule = Schedule.of(config, self.batches.steps_per_epoch)
-        if self.trunk is not None:
-            self.trunk.check(self.identity)
-            self.trunk.check_length(self.schedule)
+        if setup.trunk is not None:
+            setup.trunk.check(self.identity)
+            setup.trunk.check_length(self.schedule)
 
     def train(
         self,
@@ -149,9 +148,9 @@ class Run:
                 self.report.ended(resume.earlier, summary, folder)
                 return summary
             metadata = resume.metadata()
-        trunk = self.trunk if checkpoint is None else None
-        if trunk is not None and setup.branch is not None:
-            checkpoint, start = verified(setup.branch.checkpoint, world), trunk.step
+        trunk = setup.trunk if checkpoint is None else None
+        if trunk is not None:
+            checkpoint, start = verified(trunk.checkpoint, world), trunk.step
             metadata = trunk.branched(metadata, self.schedule)
 
         gather(None)  # every rank has read config.json

@@ -5,6 +5,7 @@ Its folder gets a copy of the trunk's losses so far, so that it reads as one run
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from llm_quant.config.effects import effect_of, without_defaults
@@ -13,7 +14,7 @@ from llm_quant.runs.folder import RunFolder, section
 from llm_quant.runs.identity import BRANCH, CODE, CODE_PREFIX, differences, edited_code, with_start_of
 from llm_quant.runs.metadata import Identity, Metadata, StoredBranch
 from llm_quant.runs.phases import all_phases
-from llm_quant.runs.resume import COSTS, read_continuable
+from llm_quant.runs.resume import COSTS
 from llm_quant.runs.revisions import warn_of_corrections
 from llm_quant.runs.schedule import Schedule
 from llm_quant.runs.segments import differing_in, earlier_hooks, earlier_segments
@@ -36,15 +37,12 @@ def _fixed_part(identity: Identity) -> Identity:
 
 @dataclass(frozen=True)
 class Trunk:
+    """The run that a branch goes on from, at one of its checkpoints."""
+
     folder: RunFolder
     metadata: Metadata
-    step: int  # of the checkpoint
-
-    @classmethod
-    def of(cls, folder: RunFolder, step: int) -> "Trunk":
-        if (metadata := read_continuable(folder)) is None:
-            raise InputError("a checkpoint must lie in its run's folder, whose config.json a branch needs.")
-        return cls(folder, metadata, step)
+    checkpoint: Path
+    step: int
 
     def check(self, identity: Identity) -> None:
         """Refuse an identity that no branch of this trunk may have. DATA counts only once it is there."""

@@ -21,14 +21,14 @@ __all__ = [
 
 
 def draw_plots(comparison: Comparison) -> dict[str, str]:
-    """SVG text by name: as docs/compare.md lists them. A plot with nothing to show is left out."""
+    """Return each plot's SVG text by its name in docs/compare.md. One with nothing to show is left out."""
     from llm_quant.experiments.compare import plots  # Matplotlib takes longer to load than a comparison
 
     return plots.draw_plots(comparison)
 
 
 def to_html(comparison: Comparison) -> str:
-    """One page with the table and the plots, which needs no script and no network."""
+    """Return one page with the table and the plots, which needs no script and no network."""
     from llm_quant.experiments.compare import report
 
     return report.to_html(comparison)

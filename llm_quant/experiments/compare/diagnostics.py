@@ -1,4 +1,4 @@
-"""The report's diagnostics: a table by component, and a map by layer and product. All are medians."""
+"""The report's diagnostics: a table by component, and a map by layer and matmul. All are medians."""
 
 import math
 import re
@@ -44,7 +44,7 @@ def component_rows(result: Result) -> list[dict[str, Any]]:
             "component": visible(component),
             "cells": [_cell(name, medians.get(Measure(phase, component, "", name))) for name in names],
         }
-        for phase, component in sorted({(key.phase, key.place) for key in medians if not key.product})
+        for phase, component in sorted({(key.phase, key.place) for key in medians if not key.matmul})
     ]
 
 
@@ -62,15 +62,15 @@ def layer_maps(result: Result) -> list[dict[str, Any]]:
     medians = _medians(result)
     layers = defaultdict(set)
     for key in medians:
-        if key.product:
+        if key.matmul:
             layers[key.phase].add(key.place)
 
     def row(phase: int, layer: str) -> list[dict[str, Any]]:
         return [
             _map_cell(
-                {each: medians.get(Measure(phase, layer, product, f"{role}_{each}")) for each in MEASURES}
+                {each: medians.get(Measure(phase, layer, matmul, f"{role}_{each}")) for each in MEASURES}
             )
-            for product, roles in OPERANDS.items()
+            for matmul, roles in OPERANDS.items()
             for role in roles
         ]
 

@@ -95,7 +95,7 @@ def to_csv(comparison: Comparison) -> str:
 
 
 def _no_formula(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts with one of these, and may end a cell at a semicolon."""
+    """Escape what a spreadsheet would run as a formula, also after a semicolon, where it may end a cell."""
     return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", value) if isinstance(value, str) else value
 
 
@@ -116,7 +116,7 @@ def _markdown(text: str) -> str:
 
 
 def to_latex(comparison: Comparison) -> str:
-    """A `tabular` that needs no package. The sentences go above it as comments."""
+    """Return a `tabular` that needs no package, with the sentences above it as comments."""
 
     def line(row: dict[str, str]) -> str:
         return " & ".join(_latex(text, column not in TEXT_COLUMNS) for column, text in row.items()) + r" \\"

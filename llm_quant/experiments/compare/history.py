@@ -19,8 +19,8 @@ _LARGEST = 1e30  # a loss beyond it is as good as infinite, and would overflow a
 
 class Measure(NamedTuple):
     phase: int
-    place: str  # a component, or with a product, a layer
-    product: str
+    place: str  # a component, or with a matmul, a layer
+    matmul: str
     name: str
 
 
@@ -44,9 +44,9 @@ def read_history(path: Path, planned_steps: float | None) -> History:
             for name, value in row.items():
                 if name.startswith("diagnostics/") and type(value) in (int, float) and not math.isnan(value):
                     where, _, what = name.removeprefix("diagnostics/").rpartition("/")
-                    place, _, product = where.partition("/")
+                    place, _, matmul = where.partition("/")
                     phase = row["stage"] if type(row.get("stage")) is int and row["stage"] > 0 else 0
-                    measured[Measure(phase, place, product, what)].append(value)
+                    measured[Measure(phase, place, matmul, what)].append(value)
     history.diagnostics = {key: statistics.median(values) for key, values in measured.items()}
     # From the plan, so that a run that ended early has the same stretches as the other seeds.
     width = max(1, math.ceil((planned_steps or max(losses, default=1)) / _POINTS))

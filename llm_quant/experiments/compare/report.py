@@ -26,7 +26,7 @@ def to_html(comparison: Comparison) -> str:
         table=table,
         plots=draw_plots(comparison),
         operands=diagnostics.ROLES,
-        products=diagnostics.OPERANDS,
+        matmuls=diagnostics.OPERANDS,
         measures=diagnostics.MEASURES.values(),
         diagnostics=[row for result in comparison.results for row in diagnostics.component_rows(result)],
         maps=[each for result in comparison.results for each in diagnostics.layer_maps(result)],

@@ -58,7 +58,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
             snapshot = plan.snapshots.take(candidate.config, candidate.overrides)
         checked.append((candidate, setup, identity, snapshot))
 
-    trunks = [setup.branch.trunk for _, setup, *_ in checked if setup.branch is not None]
+    trunks = [setup.trunk for _, setup, *_ in checked if setup.trunk is not None]
     rules = trunks[0].metadata["data"]["rules"] if trunks else rules
     corpora: dict[tuple, Corpus | Blend] = {}
     names: dict[tuple, str] = {}
@@ -74,14 +74,14 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
                 corpora[key] = open_data(setup, rules)
             identity["DATA"] = corpora[key].fingerprint
             schedule = Schedule.of(config, build_loaders(setup, corpora[key], 0)[0].steps_per_epoch)
-            if setup.branch is not None:
-                setup.branch.trunk.check(identity)
-                setup.branch.trunk.check_length(schedule)
+            if setup.trunk is not None:
+                setup.trunk.check(identity)
+                setup.trunk.check_length(schedule)
             earlier = _check_folder(out / candidate.name, identity)
             if earlier and _is_outdated(Schedule(**earlier["schedule"]), schedule):
                 plan.outdated[candidate.name] = earlier["schedule"]["steps"]
-                if branch := open_branch_from(config, None):  # which it needs again, before anything is moved
-                    branch.trunk.check(identity)
+                if trunk := open_branch_from(config, None):  # which it needs again, before anything is moved
+                    trunk.check(identity)
         digest = _signature(setup, identity, schedule)
         # On a GPU, COMPILE = False is another run than none given.
         code = json.dumps(identity[CODE]), hooks_digest(config)

@@ -42,7 +42,7 @@ def build_engine(
     model = spec.build()
     stored = checkpoint or setup.start
     weights = stored.weight if stored else spec.first_weights(model, config.seed)
-    if checkpoint is not None and setup.branch is not None:  # its dtypes may be wider than the trunk's
+    if checkpoint is not None and setup.trunk is not None:  # its dtypes may be wider than the trunk's
         weights = checkpoint.exact_weight
     is_whole = not spec.cuts_itself and not layout.is_cut
     if is_whole:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from llm_quant.checkpoints import stored
@@ -20,13 +20,7 @@ from logging_hooks import redact
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Branch:
-    trunk: Trunk
-    checkpoint: Path
-
-
-def open_branch_from(config: RunConfig, out: Path | None) -> Branch | None:
+def open_branch_from(config: RunConfig, out: Path | None) -> Trunk | None:
     """Open the trunk, unless the branch has a checkpoint of its own: the trunk may have gone since."""
     if config.branch_from is None:
         return None
@@ -37,7 +31,9 @@ def open_branch_from(config: RunConfig, out: Path | None) -> Branch | None:
     try:
         checkpoint = _checkpoint_in(path)
         folder = RunFolder(checkpoint.path.resolve().parents[1])
-        return Branch(Trunk.of(folder, checkpoint.step), checkpoint.path)
+        if (metadata := read_continuable(folder)) is None:
+            raise InputError("a checkpoint must lie in its run's folder, whose config.json a branch needs.")
+        return Trunk(folder, metadata, checkpoint.path, checkpoint.step)
     except InputError as error:
         raise InputError(f"BRANCH_FROM {path}: {error}") from None
 
@@ -97,10 +93,10 @@ def _is_same_place(path: Path, first: Path, branch: StoredBranch) -> bool:
     return False
 
 
-def keep_definitions(config: RunConfig, out: Path | None, branch: Branch | None) -> RunConfig:
+def keep_definitions(config: RunConfig, out: Path | None, trunk: Trunk | None) -> RunConfig:
     """Keep the definitions of built-in recipes that the run began with, so it does not change midway."""
     metadata = None if out is None else read_continuable(RunFolder(out))
-    metadata = metadata or (branch.trunk.metadata if branch else None)
+    metadata = metadata or (trunk.metadata if trunk else None)
     if metadata is None:
         return config
     kept = with_stored_definitions(config.quantization, metadata["identity"].get("quantization") or {})

@@ -23,12 +23,13 @@ from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import QuantizableLayers
 from llm_quant.precision.recipes.schedule import in_entry
-from llm_quant.run_setup.check.branch_from import Branch, keep_definitions, open_branch_from, trunk_name
+from llm_quant.run_setup.check.branch_from import keep_definitions, open_branch_from, trunk_name
 from llm_quant.run_setup.check.init_from import check_fits, open_init_from
 from llm_quant.run_setup.check.layout import Layout, choose_layout
 from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.run_setup.check.user_code import check_user_code
+from llm_quant.runs.branch import Trunk
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Setup:
     layout: Layout
     tokenizer: Tokenizer
     start: Pretrained | None  # the weights behind INIT_FROM
-    branch: Branch | None = None  # where BRANCH_FROM is yet to be taken up
+    trunk: Trunk | None = None  # where BRANCH_FROM is yet to be taken up
     frozen: frozenset[str] = frozenset()  # the names of the parameters that FREEZE matches
     groups: dict[str, str] = field(default_factory=dict)  # by parameter, its pattern in optimizer.groups
     trunk_name: str | None = None  # BRANCH_FROM as it was when the run began
@@ -74,9 +75,9 @@ def check_run(config: RunConfig, world_size: int, out: Path | None = None) -> Se
 
 
 def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
-    branch = open_branch_from(config, out)
-    config = keep_definitions(config, out, branch)
-    start = open_init_from(config, out, branch.checkpoint if branch else None)
+    trunk = open_branch_from(config, out)
+    config = keep_definitions(config, out, trunk)
+    start = open_init_from(config, out, trunk.checkpoint if trunk else None)
     model = _choose_model(config, start.spec.inherited_arguments() if start else {})
     config = _with_shared_batch(config, world_size)
     layout = choose_layout(config, model.spec, world_size)
@@ -104,7 +105,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
         _check_recipes(config, spec)
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)
-    return Setup(config, model, layout, tokenizer, start, branch, frozen, groups, trunk_name(config, out))
+    return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, trunk_name(config, out))
 
 
 def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
