@@ -158,8 +158,8 @@ def open_corpus(
             return divide(validation)
         logger.warning(f"Validating on a part of the training split instead: {copy}.")
     corpus = divide(None)
-    if data is None:  # the built-in corpus repeats itself by nature, and is never cut
-        return corpus
+    if data is None:
+        return _validating_on_unseen_text(corpus) if rules >= 3 else corpus
     if checked := _without_leaks(corpus, rules):
         return checked
     logger.warning(f"Warning: {source} only repeats itself, so its validation text is trained on too.")
@@ -175,6 +175,16 @@ def _without_leaks(corpus: Corpus, rules: int) -> Corpus | None:
         return corpus
     least = 0.5 if validation is stored else 0.01
     return corpus.without([corpus.held_out()], "the validation text", least)
+
+
+def _validating_on_unseen_text(corpus: Corpus) -> Corpus:
+    """Cut copies from the validation text instead, so that the built-in corpus's samples never change."""
+    tokens, stored = corpus.validation, corpus.stored
+    trained_on = HeldOut(corpus.train, stored.revision, stored.tokenizer)
+    with notices.held_back():
+        copies = find_copies(tokens, fingerprint_of(stored.revision, *tokens.stretches), [trained_on])
+    unseen = tokens.without(tokens.joined(copies).stretches)
+    return replace(corpus, validation=unseen, fingerprint=fingerprint_of(corpus.fingerprint, *copies))
 
 
 def fingerprint_of(*parts: object) -> str:

@@ -81,12 +81,14 @@ def test_data_that_names_no_corpus_is_refused(as_bytes, write, tmp_path):
 
 def test_the_built_in_corpus_is_split_by_file_unless_told_otherwise(as_bytes):
     train_files, validation_files = standard_library()
-    corpus = open_corpus(None, as_bytes)
+    corpus = open_corpus(None, as_bytes, rules=2)  # which cut no copies from the validation text
     assert not set(train_files) & set(validation_files)
     assert 3e6 < len(corpus.train) < 7e6 and len(corpus.validation) > 1e5 and not sizes(corpus)[2]
     held_out = b"".join(file.read_bytes().replace(b"\r\n", b"\n") + b"\0" for file in validation_files)
     assert corpus.validation[:].astype(np.uint8).tobytes() == held_out
-    assert sizes(open_corpus(None, as_bytes, (2, 1, 1)))[2] == pytest.approx(sum(sizes(corpus)) / 4, abs=1)
+    assert sizes(open_corpus(None, as_bytes, (2, 1, 1), rules=2))[2] == pytest.approx(
+        sum(sizes(corpus)) / 4, abs=1
+    )
 
 
 def test_a_failed_prepare_leaves_the_earlier_output_alone(as_bytes, write, tmp_path):

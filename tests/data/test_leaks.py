@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,9 +192,15 @@ def test_a_document_that_is_there_over_a_hundred_times_is_boilerplate(page, writ
     assert read(write(records([page] * 101 + [text])), val_data=val)[0] == [page] * 101 + [text]
 
 
-def test_the_built_in_corpus_is_not_cut(as_bytes):
-    now = open_corpus(None, as_bytes)
-    assert now.train_tokens + now.validation_tokens == len(now.train.whole())
+def test_the_built_in_corpus_keeps_its_samples_and_loses_copies_from_its_validation_text(
+    as_bytes, write, monkeypatch
+):
+    copied, own, other = (letters(4000, seed) for seed in range(3))
+    files = [Path(write(other + copied, "train.txt"))], [Path(write(copied + own, "validation.txt"))]
+    monkeypatch.setattr(corpus_module, "standard_library", lambda: files)
+    now, before = open_corpus(None, as_bytes), open_corpus(None, as_bytes, rules=2)
+    assert leaked([before]) > 3000 and not leaked([now])
+    assert np.array_equal(now.train[:], before.train[:]) and now.validation_tokens >= len(own)
 
 
 @pytest.fixture
