@@ -12,10 +12,10 @@ from torch import nn
 from turns import wait_for_turn
 from workload import BATCH_SIZE, KEEP_MEMORY, PEERS, SEQ_LENGTH, VOCAB_SIZE
 
+from llm_quant.compat.allocator import keep_freed_memory
 from llm_quant.data import TrainLoader, load_tokenizer, open_corpus
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.emulated_16_bit import EmulatedMatmuls
-from llm_quant.run_setup.build.allocator import keep_freed_memory
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

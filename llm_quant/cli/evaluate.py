@@ -27,11 +27,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.checkpoints.rounding import describe_rounding
+    from llm_quant.compat.allocator import keep_freed_memory
     from llm_quant.data import read_tokens
     from llm_quant.inference.evaluate import evaluate, window_starts
     from llm_quant.inference.load import load_model
     from llm_quant.precision.recipes.choices import parse_quantization_flags
-    from llm_quant.run_setup.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
 
     quantization = parse_quantization_flags(arguments.quantization)

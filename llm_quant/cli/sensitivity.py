@@ -33,13 +33,13 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from llm_quant.checkpoints.pretrained import open_pretrained
+    from llm_quant.compat.allocator import keep_freed_memory
     from llm_quant.data import read_tokens
     from llm_quant.inference.load import load_model
     from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
     from llm_quant.precision.inspection.reach import warn_of_unreached_weights
     from llm_quant.precision.layers.apply import QuantizableLayers
     from llm_quant.precision.recipes.choices import parse_quantization_flags
-    from llm_quant.run_setup.build.allocator import keep_freed_memory
     from logging_hooks import strict_json
 
     quantization = parse_quantization_flags(arguments.quantization)

@@ -19,9 +19,9 @@ import psutil
 import torch
 
 from llm_quant.colossal.world import gather
+from llm_quant.compat.allocator import return_freed_memory
 from llm_quant.data.cache import cache_folder
 from llm_quant.precision.formats.dtypes import DTYPES, is_native
-from llm_quant.run_setup.build.allocator import return_freed_memory
 
 _DTYPES = {**DTYPES, "int8": torch.int8}
 _SIDE = 512  # operands that stay in cache: larger ones are no faster, and would show in a run's peak memory

@@ -14,11 +14,11 @@ from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint, verif
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.trainer import Trainer
 from llm_quant.colossal.world import World, gather, launch
+from llm_quant.compat.allocator import return_freed_memory
 from llm_quant.data import RULES, Tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision.recipes.storage import quantization_to_json
-from llm_quant.run_setup.build.allocator import return_freed_memory
 from llm_quant.run_setup.build.compilation import will_compile
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.build.engine import build_engine, launch_config

@@ -12,8 +12,8 @@ from colossalai.legacy.trainer.hooks import BaseHook
 
 from llm_quant.colossal.gradient_norms import sum_of_squares
 from llm_quant.colossal.world import gather, sum_over_ranks
+from llm_quant.compat.allocator import keep_freed_memory
 from llm_quant.precision.inspection import diagnostics
-from llm_quant.run_setup.build.allocator import keep_freed_memory
 from logging_hooks import run_summary, step_record
 from logging_hooks.measure.weight_norms import AfterUpdateHook
 from logging_hooks.reading import Reading
