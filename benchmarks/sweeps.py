@@ -50,7 +50,7 @@ def copy_run(model: Path, path: Path, identity: dict[str, object]) -> None:
 
 def coverage(model: Path, trials: int) -> None:
     """Print how often `compare` is right. Each trial has a baseline, its equal, and two worse by GAP."""
-    draw = random.Random(0)
+    draw, trained = random.Random(0), json.loads((model / "summary.json").read_text())
     noises: dict[str, Callable[[], float]] = {
         "fp32": lambda: draw.gauss(0, NOISE),
         "equal": lambda: draw.gauss(0, NOISE),
@@ -67,7 +67,7 @@ def coverage(model: Path, trials: int) -> None:
         for _ in range(trials):
             luck = [draw.gauss(2, LUCK) for _ in range(seeds)]
             for (name, seed), path in runs.items():
-                summary = {"status": "finished", "val_loss": luck[seed] + noises[name]()}
+                summary = trained | {"val_loss": luck[seed] + noises[name]()}
                 (path / "summary.json").unlink(missing_ok=True)  # to overwrite it would wait for the disk
                 (path / "summary.json").write_text(json.dumps(summary))
             found = compare(out, baseline="fp32")
