@@ -62,7 +62,7 @@ class MicroBatch:
     def _keeps_masks(self) -> bool:
         """Whether the residual dropout's masks are saved, and not drawn again in the backward pass."""
         is_redrawn = self._footprint.redraws_dropout and self.device_type == "cpu"
-        return self._footprint.residual_dropout and not is_redrawn
+        return bool(self._footprint.residual_dropout) and not is_redrawn
 
     def kept(self, blocks: int) -> int:
         """Bytes that `blocks` blocks, the embedding's dropout and the last norm keep for backward."""
