@@ -21,6 +21,7 @@ RUNS = (
 # The most telling first, since time may run out.
 TESTS = (
     "tests/precision/triton",
+    "tests/precision/linear",
     "tests/precision/layers",
     "tests/training/test_gpu.py",
     "tests/run_setup/build/test_compile.py",

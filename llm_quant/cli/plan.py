@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _bytes_per_second(text: str) -> float:
-    """Units are powers of 1000, as networks are sold. Their case counts, since Gb is not GB."""
+    """Parse a rate. Units are powers of 1000, as networks are sold, and case counts: Gb is not GB."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?)\s*([kKmMgGtT]?)(B|b|[bB]its?)(?:/s|ps)?", text.strip())
     if not found or not float(found[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a rate, such as 100Mbit, 10Gbit or 12GB/s")

@@ -80,7 +80,7 @@ class TrainReport:
             self.say("Emulated: the rounding and so the loss are the format's own, but the speed is not.")
 
     def trained(self, model: Model, tokenizer: Tokenizer, window: int) -> None:
-        """The demo samples from the very model that it trained: loading a copy would raise the peak."""
+        """Sample the demo's text from the very model that it trained: loading a copy would raise the peak."""
         if self._is_demo:
             with uncompiled(model):
                 self._sample = generate(model.eval(), tokenizer, _DEMO_PROMPT, window=window, max_tokens=240)
@@ -105,7 +105,7 @@ class TrainReport:
 
 
 class ProfileReport(TrainReport):
-    """The run behind a profile is thrown away, so its folder and its end go unmentioned."""
+    """What `profile` prints. Its run is thrown away, so the folder and the end go unmentioned."""
 
     keeps_folder = False
 

@@ -48,9 +48,10 @@ class Node:
         self._signals: list[int] = []
         self._restarts = 0
         self._code: int | None = None
-        if not self._is_reusable or self._process.poll() is not None:
+        if self._is_reusable and self._process.poll() is None:
+            self._admit_supervisors()
+        else:
             self._spawn(self._order)
-        self._admit_supervisors()
 
     def poll(self) -> int | None:
         """The exit code, once all ranks have ended. For one that a signal ended, 128 + its number."""
@@ -118,7 +119,7 @@ class Node:
                     command = ["/usr/bin/env", "-u", "OMP_NUM_THREADS", *command]
                 agent = [sys.executable, "-m", f"{__package__}.agent", private, str(far_end.fileno())]
                 command = [*agent, *order.torchrun, "--no_python", *command]
-            output = order.log and passed.enter_context(order.log.open("ab"))
+            output = passed.enter_context(order.log.open("ab")) if order.log else None
             self._process: subprocess.Popen = subprocess.Popen(
                 command,
                 env={**order.environment, "PYTHONPATH": module_path()},
