@@ -35,7 +35,7 @@ def linear(
     return rows.unflatten(0, x.shape[:-1]) if x.dim() > 1 else rows[0]
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):  # `SAVED_ACTIVATIONS` knows a layer by the "Linear" in this name
     """Saves only the input, which it `packs` if it can, and the weight, and not their converted copies."""
 
     @staticmethod

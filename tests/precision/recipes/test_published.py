@@ -187,7 +187,7 @@ def hadamard(size):
     )
 
 
-def turned(matrix, rotation):
+def rotated_by(matrix, rotation):
     matrix = padded(matrix.double(), 1, len(rotation))
     return (matrix.reshape(-1, len(rotation)) @ rotation).view(matrix.shape)
 
@@ -237,7 +237,7 @@ def backward_product(monkeypatch):
         rotation = drawn.pop(0).double().diag() @ hadamard(size)
         a, b = (
             in_blocks_of_32(
-                turned(each, rotation),
+                rotated_by(each, rotation),
                 lambda x: 4 / 3 * ocp_scale(x),
                 lambda x: upwards(x - 1e-4 * spacing(x)),
             )[0]
@@ -266,13 +266,13 @@ def test_quartet_is_as_defined(shape, backward_product):
     x, weight, grad = heavy_tailed(*shape)
     ours, rotation = products(RECIPES["quartet"], x, weight, grad), hadamard(32)
     (seen_x, keep_x), (seen_weight, keep_weight) = (
-        in_blocks_of_32(turned(each, rotation), std_scale, nearest) for each in (x, weight)
+        in_blocks_of_32(rotated_by(each, rotation), std_scale, nearest) for each in (x, weight)
     )
     grad_x = backward_product(grad, seen_weight.T, 32) * keep_x
     grad_weight = backward_product(grad.T, seen_x.T, 32) * keep_weight
     expected = (
         seen_x @ seen_weight.T,
-        *(turned(each, rotation.T)[:, : shape[1]] for each in (grad_x, grad_weight)),
+        *(rotated_by(each, rotation.T)[:, : shape[1]] for each in (grad_x, grad_weight)),
     )
     for own, theirs, exact in zip(ours, expected, in_fp64(x, weight, grad), strict=True):
         assert (own - theirs).norm() < 5e-3 * exact.norm()  # a single value has no deviation, and is lost
