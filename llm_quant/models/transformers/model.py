@@ -189,7 +189,7 @@ def _compute_with_ours(module: nn.Module) -> None:
 
 
 @functools.cache
-def _looking_up_with_ours(kind: type) -> type[nn.Module]:
+def _looking_up_with_ours(kind: type) -> type[nn.Embedding]:
     """A subclass of an embedding's class, such as OPT's positions, whose `super().forward` is ours."""
     return type(kind.__name__, (kind, layers.Embedding), {})
 
