@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def fetch(name: str, *files: str, suffices: Callable[[Path], bool] = Path.is_fil
     return next((file for file in found if file and suffices(file)), None)
 
 
+@cache  # a sweep checks each of its points
 def fetch_extras(name: str, *files: str) -> None:
     """Download those optional `files` that the model has, unless the cache knows of the last one."""
     from huggingface_hub import try_to_load_from_cache

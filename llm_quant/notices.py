@@ -5,21 +5,17 @@ import logging
 from collections.abc import Callable, Iterator
 
 
-class _Handler(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
-        super().__init__()
-        self._show = show
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._show(record.getMessage())
-
-
 @contextlib.contextmanager
 def sent_to(show: Callable[[str], None], package: str = "llm_quant") -> Iterator[None]:
     """Send the package's notices and progress lines to `show`, and nowhere else, within the block."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            show(record.getMessage())
+
     logger = logging.getLogger(package)
     handlers, propagate, level = logger.handlers, logger.propagate, logger.level
-    logger.handlers, logger.propagate = [_Handler(show)], False
+    logger.handlers, logger.propagate = [Handler()], False
     logger.setLevel(logging.INFO)
     try:
         yield

@@ -69,7 +69,8 @@ def _packed(source: Pretrained) -> Contents:
         if rounding is None:
             tensors[name] = value
         elif (kind := rounding.quantizer.format).is_integer and kind.largest < 128 and not rounding.rotation:
-            parts, packed[name] = rounding.quantize(value).pack(kind).to_export()
+            rounded = rounding.quantizer.round(value.T.contiguous() if rounding.transposed else value)
+            parts, packed[name] = rounded.pack(kind).to_export()
             if rounding.transposed:
                 packed[name]["transposed"] = True
             tensors.update({f"{name}/{part}": tensor for part, tensor in parts.items()})

@@ -4,15 +4,14 @@ The settings name token ids, so they travel with the tokenizer, which saves them
 """
 
 import contextlib
-import functools
 import json
 from pathlib import Path
 from typing import Any
 
 from llm_quant import hub
 from llm_quant.data import Tokenizer, load_tokenizer
-from llm_quant.data.tokens.settings import TEMPLATE_FILE, Settings
-from llm_quant.data.tokens.tokenizer import GENERATION_FILE
+from llm_quant.data.tokens.load import TEMPLATE_FILE
+from llm_quant.data.tokens.tokenizer import GENERATION_FILE, Settings
 from llm_quant.errors import InputError
 from llm_quant.models import folders
 from llm_quant.models.protocol import Spec
@@ -23,19 +22,14 @@ _ALSO_IN_CONFIG = (
 )
 
 
-def find_folder(name: str) -> Path:
-    """Return the folder of a model. From the hub, its generation settings and chat template are fetched."""
+def of_model(name: str) -> Settings:
+    """Read the settings of a model of transformers. From the hub, its chat template is fetched with them."""
     if not Path(name).expanduser().exists():
-        _fetch_once(name)
-    return folders.find_config(name)
+        hub.fetch_extras(name, TEMPLATE_FILE, GENERATION_FILE)
+    return read(folders.find_config(name))
 
 
-@functools.cache  # a sweep checks each of its points
-def _fetch_once(name: str) -> None:
-    hub.fetch_extras(name, TEMPLATE_FILE, GENERATION_FILE)
-
-
-def read_generation(folder: Path) -> Settings:
+def read(folder: Path) -> Settings:
     """Read the settings as transformers does, which turns to config.json if there is no such file."""
     file = folder / GENERATION_FILE
     if not file.is_file():
@@ -78,7 +72,7 @@ def restored(stored: Tokenizer, generation: Settings, source: str) -> tuple[Toke
         folder = cached.parent
     with contextlib.suppress(InputError):
         if folder.exists() and (whole := load_tokenizer(str(folder))).fingerprint == stored.fingerprint:
-            return whole.without_start(), generation or read_generation(folder)
+            return whole.without_start(), generation or read(folder)
     return stored.without_start(), generation
 
 

@@ -11,14 +11,7 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError, safe_open
 
-from llm_quant.checkpoints import stored
-from llm_quant.checkpoints.generation import (
-    find_folder,
-    for_other_tokenizer,
-    from_config,
-    read_generation,
-    restored,
-)
+from llm_quant.checkpoints import generation, stored
 from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models import folders
@@ -55,7 +48,6 @@ class Pretrained:
     step: int | None = None  # of a run's checkpoint
     run_state: str | None = None  # what became of that run, if its folder is there
     histories: dict[str, Any] = field(default_factory=dict)  # of delayed scaling, by layer
-    caveat: str | None = None  # why these are not the weights that a run finished with
     older_tokenizer: str | None = None  # TOKENIZER of a run whose DATA_RULES add no BOS
     as_latent: Callable[[str, torch.Tensor], torch.Tensor] | None = None  # see `rounding.for_training`
 
@@ -68,9 +60,12 @@ class Pretrained:
 
     def tokenizer(self, chosen: Tokenizer | None = None) -> Tokenizer:
         """Return the `chosen` tokenizer, or else the model's own, with the model's generation settings."""
+        if self.kind == "transformers":  # first, since it fetches the chat template of a model on the hub
+            settings = generation.of_model(self.name)
+        else:  # the tokenizer was saved with them
+            settings = generation.read(Path(self.tokenizer_source or ""))
         if chosen is not None:
-            return chosen.with_generation(for_other_tokenizer(self._generation(), chosen, self.spec))
-        generation = self._generation()  # first, since it fetches the chat template of a model on the hub
+            return chosen.with_generation(generation.for_other_tokenizer(settings, chosen, self.spec))
         tokenizer = load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
         if tokenizer.vocab_size > self.spec.vocab_size:
             raise InputError(
@@ -79,18 +74,13 @@ class Pretrained:
             )
         if self.tokenizer_source is None:
             logger.warning(f"{self.name} holds no tokenizer, so GPT-2's is used.")
-            generation = for_other_tokenizer(generation, tokenizer, self.spec)
+            settings = generation.for_other_tokenizer(settings, tokenizer, self.spec)
         if self.older_tokenizer is not None:
-            tokenizer, generation = restored(tokenizer, generation, self.older_tokenizer)
-        if not generation:  # a transformers model that was trained from scratch has only its config
-            in_config = from_config(self.spec.inherited_arguments().get("config", {}))
-            generation = for_other_tokenizer(in_config, tokenizer, self.spec)
-        return tokenizer.with_generation(generation)
-
-    def _generation(self) -> dict[str, Any]:
-        if self.kind == "transformers":
-            return read_generation(find_folder(self.name))
-        return read_generation(Path(self.tokenizer_source or ""))  # where the tokenizer was saved with them
+            tokenizer, settings = generation.restored(tokenizer, settings, self.older_tokenizer)
+        if not settings:  # a transformers model that was trained from scratch has only its config
+            in_config = generation.from_config(self.spec.inherited_arguments().get("config", {}))
+            settings = generation.for_other_tokenizer(in_config, tokenizer, self.spec)
+        return tokenizer.with_generation(settings)
 
     def weight(self, name: str, shape: torch.Size) -> torch.Tensor:
         """Return a parameter, resized for a model with a larger vocabulary or fewer positions."""
@@ -107,10 +97,7 @@ def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pr
     path = Path(name)
     try:
         if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
-            source = _from_run(name, path)
-            if source.caveat:
-                logger.warning(source.caveat)
-            return source
+            return _from_run(name, path)
         return _from_folder(name, folders.find_config(name), model_type)
     except (InputError, SafetensorError) as error:
         raise InputError(f"{key} {name}: {error}") from None
@@ -152,26 +139,23 @@ def _from_run(name: str, path: Path) -> Pretrained:
         raise InputError("this run has no checkpoint yet.")
     about = checkpoint.manifest
     folder = RunFolder(checkpoint.path.resolve().parents[1])
-    tokenizer = folder.tokenizer
     run = read_state(folder)
     state = run.name if run.name in _TOLD else None  # a checkpoint that was copied elsewhere has none
-    caveat = None
     if state != "finished" or run.step != checkpoint.step:
         outcome = f": its run {_TOLD[state]} step {run.step:,}" if state else ""
-        planned = about["schedule"]["steps"]
-        caveat = f"The weights of {name} are those of step {checkpoint.step:,} of {planned:,}{outcome}."
+        step, planned = checkpoint.step, about["schedule"]["steps"]
+        logger.warning(f"The weights of {name} are those of step {step:,} of {planned:,}{outcome}.")
     return Pretrained(
         name,
         "run",
         read_spec(about["model"]),
         checkpoint.weight,
-        str(tokenizer) if tokenizer.exists() else about["tokenizer"],
+        str(folder.tokenizer) if folder.tokenizer.exists() else about["tokenizer"],
         about["seq_length"],
         storage.quantization_from_json(about["quantization"]),
         checkpoint.step,
         state,
         about["optimizer"]["counters"].get("histories", {}),
-        caveat,
         about["tokenizer"] if _data_rules(folder) < 3 else None,
     )
 

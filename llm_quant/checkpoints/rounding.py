@@ -10,7 +10,6 @@ import torch
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.models.protocol import Model
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
-from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import is_transposed, weighted_modules
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice
@@ -21,9 +20,6 @@ class Rounding:
     quantizer: Quantizer
     transposed: bool  # the weight is stored as (in, out), and its codes are (out, in)
     rotation: Hadamard | None = None
-
-    def quantize(self, weight: torch.Tensor) -> Rounded:
-        return self.quantizer.round(weight.T.contiguous() if self.transposed else weight)
 
     def round(self, weight: torch.Tensor) -> torch.Tensor:
         recipe = Recipe("stored", self.quantizer, forward_rotation=self.rotation)

@@ -12,7 +12,8 @@ from llm_quant.data.convert import prepare
 from llm_quant.data.corpus import Corpus, check_files, open_corpus, read_tokens
 from llm_quant.data.loaders import IGNORE_INDEX, TrainLoader, ValidationLoader
 from llm_quant.data.rules import RULES
-from llm_quant.data.tokens.tokenizer import GPT2_TOKENIZER, Tokenizer, load_tokenizer
+from llm_quant.data.tokens.load import GPT2_TOKENIZER, load_tokenizer
+from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
 
 __all__ = [

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
@@ -17,71 +16,54 @@ from logging_hooks.redaction import scrub
 if TYPE_CHECKING:
     from torch import Tensor
 
-Weights = Sequence[tuple[str, float]]
 
-
-@dataclass(frozen=True, eq=False)
 class Blend:
-    corpora: list[Corpus]
-    shares: list[Fraction]
-    is_validated_apart: bool  # each corpus has its own validation text, instead of one VAL_DATA for all
+    """Corpora and their shares, with the attributes by which a `Corpus` is described in a run's metadata.
 
-    @classmethod
-    def of(cls, weights: Weights, open_one: Callable[[str], Corpus], is_validated_apart: bool) -> Blend:
-        corpora = [open_one(source) for source, _ in weights]
-        return cls(corpora, exact_shares([weight for _, weight in weights]), is_validated_apart)
+    With `is_validated_apart`, each corpus has its own validation text, instead of one VAL_DATA for all.
+    """
 
-    def without_leaks(self) -> Blend:
-        """Cut each corpus's validation text from the training text of the others, where they overlap."""
-        corpora, held_out = [], {corpus: corpus.held_out() for corpus in self.corpora}
-        for corpus in self.corpora:
-            others = [held_out[each] for each in self.corpora if each is not corpus]
-            if not (rest := corpus.without(others, "the validation text of the other corpora")):
-                raise InputError(
-                    f"DATA {corpus.source} holds only text that another corpus of the blend validates on. "
-                    "Leave it out, or give other text as VAL_DATA."
-                )
-            corpora.append(rest)
-        return replace(self, corpora=corpora)
-
-    @property
-    def sources(self) -> list[dict[str, Any]]:
-        """Each corpus's name, share and size, for the run's metadata."""
-        return [
-            {"name": name, "share": float(share), "train_tokens": corpus.train_tokens}
-            for name, share, corpus in zip(self.names, self.shares, self.corpora, strict=True)
+    def __init__(self, weights: dict[Corpus, float], is_validated_apart: bool, rules: int) -> None:
+        corpora = _without_leaks(list(weights)) if rules >= 3 and is_validated_apart else list(weights)
+        self.corpora, self.shares = corpora, exact_shares(list(weights.values()))
+        self.is_validated_apart = is_validated_apart
+        pairs = list(zip(self.shares, corpora, strict=True))
+        self.source = " + ".join(f"{float(share):.3g} × {corpus.source}" for share, corpus in pairs)
+        self.fingerprint = fingerprint_of(*self.shares, *(corpus.fingerprint for corpus in corpora))
+        self.train_tokens = sum(corpus.train_tokens for corpus in corpora)
+        validating = corpora if is_validated_apart else corpora[:1]
+        self.validation_tokens = sum(corpus.validation_tokens for corpus in validating)
+        self.sources: list[dict[str, Any]] = [
+            {"name": _name(corpus, corpora), "share": float(share), "train_tokens": corpus.train_tokens}
+            for share, corpus in pairs
         ]
-
-    @property
-    def source(self) -> str:
-        pairs = zip(self.shares, self.corpora, strict=True)
-        return " + ".join(f"{float(share):.3g} × {corpus.source}" for share, corpus in pairs)
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint_of(*self.shares, *(corpus.fingerprint for corpus in self.corpora))
-
-    @property
-    def train_tokens(self) -> int:
-        return sum(corpus.train_tokens for corpus in self.corpora)
-
-    @property
-    def validation_tokens(self) -> int:
-        return sum(each.validation_tokens for each in self.corpora[: None if self.is_validated_apart else 1])
-
-    @property
-    def names(self) -> list[str]:
-        """The corpora's names in metrics: the last part of each path, where that tells them apart."""
-        short = [PurePath(corpus.source).name for corpus in self.corpora]
-        counts = Counter(short)
-        pairs = zip(short, self.corpora, strict=True)
-        return [scrub(name if counts[name] == 1 and name else corpus.source) for name, corpus in pairs]
 
     def loaders(self, training: dict[str, Any], validating: dict[str, Any]) -> tuple[TrainLoader, Any]:
         """Build the training and validation loaders, given the keyword arguments of each."""
         parts = [ValidationLoader(corpus.validation, **validating) for corpus in self.corpora]
         validation = BlendedValidation(self, parts) if self.is_validated_apart else parts[0]
         return BlendLoader(self.corpora[0].train, blend=self, **training), validation
+
+
+def _name(corpus: Corpus, corpora: list[Corpus]) -> str:
+    """Return a corpus's name in metrics: the last part of its path, where that tells it from the others."""
+    name = PurePath(corpus.source).name
+    is_unique = sum(PurePath(each.source).name == name for each in corpora) == 1
+    return scrub(name if name and is_unique else corpus.source)
+
+
+def _without_leaks(corpora: list[Corpus]) -> list[Corpus]:
+    """Cut each corpus's validation text from the training text of the others, where they overlap."""
+    kept, held_out = [], {corpus: corpus.held_out() for corpus in corpora}
+    for corpus in corpora:
+        others = [held_out[each] for each in corpora if each is not corpus]
+        if not (rest := corpus.without(others, "the validation text of the other corpora")):
+            raise InputError(
+                f"DATA {corpus.source} holds only text that another corpus of the blend validates on. "
+                "Leave it out, or give other text as VAL_DATA."
+            )
+        kept.append(rest)
+    return kept
 
 
 def source_of(row: int, shares: Sequence[Fraction]) -> tuple[int, int]:
@@ -124,25 +106,18 @@ class BlendLoader(TrainLoader):
         return self._batch(places)
 
 
-@dataclass
 class BlendedValidation:
     """One validation loader for each corpus. `Trainer` scores each, and weights the losses by share."""
 
-    blend: Blend
-    parts: list[ValidationLoader] = field(repr=False)
-
-    def __post_init__(self) -> None:
-        self.windows = sum(part.windows for part in self.parts)
-        self.seq_length = min(part.seq_length for part in self.parts)
-        for part, corpus in zip(self.parts, self.blend.corpora, strict=True):
+    def __init__(self, blend: Blend, parts: list[ValidationLoader]) -> None:
+        self._parts = parts
+        self.windows = sum(part.windows for part in parts)
+        self.seq_length = min(part.seq_length for part in parts)
+        self.sources: dict[str, tuple[float, ValidationLoader]] = {}
+        for part, corpus, about in zip(parts, blend.corpora, blend.sources, strict=True):
             if self.windows and not part.windows:
                 raise InputError(f"DATA {corpus.source} leaves no tokens to validate on. Set VAL_DATA.")
+            self.sources[about["name"]] = about["share"], part
 
     def __len__(self) -> int:
-        return sum(map(len, self.parts))
-
-    @property
-    def sources(self) -> dict[str, tuple[float, ValidationLoader]]:
-        return dict(
-            zip(self.blend.names, zip(map(float, self.blend.shares), self.parts, strict=True), strict=True)
-        )
+        return sum(map(len, self._parts))

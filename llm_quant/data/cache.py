@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_quant.data.kinds import has_sheet_name, is_code
 from llm_quant.data.progress import make_once
 from llm_quant.data.readers.text import read_text
-from llm_quant.data.tokens.indexed import IndexedCorpus, pair
+from llm_quant.data.tokens.indexed import Stored, open_indexed, pair
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.errors import InputError, reading
 
@@ -27,9 +27,7 @@ def cache_entry(key: str, suffix: str = "") -> Path:
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"
 
 
-def cached(
-    files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object], rules: int
-) -> IndexedCorpus:
+def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object], rules: int) -> Stored:
     """Return the tokens of `files` from the cache. A missing or damaged entry is made by `write(prefix)`."""
     key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_digest(files, _stored_bytes(files))}"
     if rules >= 3:  # these rules add a BOS, and a file's name affects how they read it
@@ -45,7 +43,7 @@ def cached(
             write(prefix)
 
     try:
-        return make_once(prefix, lambda: IndexedCorpus(prefix, tokenizer), make)
+        return make_once(prefix, lambda: open_indexed(prefix, tokenizer), make)
     except OSError as error:
         raise InputError(
             f"The token cache {prefix.parent} cannot be written: {error.strerror}. "

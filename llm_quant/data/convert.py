@@ -10,7 +10,7 @@ import numpy as np
 
 from llm_quant.data.files.find import find, one_kind
 from llm_quant.data.files.splits import locate
-from llm_quant.data.kinds import has_sheet_name, is_token_file, name_some
+from llm_quant.data.kinds import INDEXED_SUFFIXES, has_sheet_name, name_some
 from llm_quant.data.progress import with_progress
 from llm_quant.data.readers.documents import is_plain_text
 from llm_quant.data.readers.text import read_head
@@ -18,9 +18,8 @@ from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
 from llm_quant.data.tokens.indexed import SCAN_BLOCK_TOKENS, Run, check_ids, pair, write_indexed
 from llm_quant.data.tokens.rows import Rows, has_ids
-from llm_quant.data.tokens.shards import Shards
+from llm_quant.data.tokens.shards import open_shards
 from llm_quant.data.tokens.tokenizer import Tokenizer
-from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError, counted
 
 logger = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ def prepare(
     prefix = Path(prefix)
     if prefix.is_dir():
         raise InputError(f"--out {prefix} is a folder. Add a name for the files, as in {prefix / 'corpus'}.")
-    if prefix.suffix in (".bin", ".idx"):
+    if prefix.suffix in INDEXED_SUFFIXES:
         prefix = prefix.with_suffix("")
     splits, data = find(*names, ignored=pair(prefix)), name_some(names, 1)
     if len(splits) > 1:
@@ -58,8 +57,8 @@ def prepare(
             f"or prepare each split apart, for DATA and VAL_DATA: {locate(splits)}."
         )
     files = one_kind(next(iter(splits.values())), data)
-    is_arrays = not isinstance(files, Path) and files[0].suffix == ".npy"
-    if isinstance(files, Path) or (is_token_file(files[0]) and (text_field is not None or not is_arrays)):
+    is_arrays = files[0].suffix == ".npy"
+    if files[0].suffix in INDEXED_SUFFIXES or (is_arrays and text_field is not None):
         raise InputError(f"{data} is tokenized already. Give it as DATA, or give `prepare` the text.")
     if text_field is not None and all(is_plain_text(file, text_field) for file in files):
         check_sheets(files, text_field)
@@ -70,7 +69,7 @@ def prepare(
         if skip_bad_records:
             logger.warning("--skip-bad-records is not used: it is for text, and this is tokenized already.")
         if is_arrays:
-            return _copy_ids(Shards(files, tokenizer).tokens, data, tokenizer, prefix)
+            return _copy_arrays(files, data, tokenizer, prefix)
         return copy_rows(Rows(files, data, tokenizer), prefix)
     except FileExistsError as error:
         raise InputError(
@@ -111,9 +110,8 @@ def tokenize(
 def check_sheets(files: list[Path], field: str = "text") -> None:
     """Refuse a corpus of CSV files without a text column. Among other files, such a file gets a warning."""
     sheets = list(filter(has_sheet_name, files))
-    if sheet := next(
-        (file for file in sheets if is_plain_text(file, field) and read_head(file).strip()), None
-    ):
+    without_column = (file for file in sheets if is_plain_text(file, field) and read_head(file).strip())
+    if sheet := next(without_column, None):
         start = read_head(sheet).strip().partition("\n")[0][:100]
         problem = f'{sheet} has no column named "{field}". It starts with {start!r}'
         if len(sheets) == len(files):
@@ -131,7 +129,9 @@ def copy_rows(rows: Rows, prefix: Path) -> Prepared:
     return Prepared(count, tokens, *pair(prefix))
 
 
-def _copy_ids(tokens: Tokens, source: str, tokenizer: Tokenizer, prefix: Path) -> Prepared:
+def _copy_arrays(files: list[Path], source: str, tokenizer: Tokenizer, prefix: Path) -> Prepared:
+    tokens = open_shards(files, tokenizer).tokens
+
     def runs() -> Iterator[Run]:
         for start in range(0, len(tokens), SCAN_BLOCK_TOKENS):
             ids = tokens[start : start + SCAN_BLOCK_TOKENS]

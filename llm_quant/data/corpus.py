@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate
@@ -21,13 +21,13 @@ from llm_quant.data.files.find import find, one_kind, standard_library
 from llm_quant.data.files.first_rules import find_by_first_rules
 from llm_quant.data.files.splits import Splits, training_split, validation_split
 from llm_quant.data.holdout import spread
-from llm_quant.data.kinds import INDEXED_SUFFIXES, is_token_file, name_some, unpacked
+from llm_quant.data.kinds import INDEXED_SUFFIXES, TOKEN_SUFFIXES, name_some, unpacked
 from llm_quant.data.leaks import HeldOut, find_copies
 from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
-from llm_quant.data.tokens.indexed import IndexedCorpus, pair
+from llm_quant.data.tokens.indexed import Index, Stored, open_indexed, pair
 from llm_quant.data.tokens.rows import Rows, has_ids
-from llm_quant.data.tokens.shards import Shards
+from llm_quant.data.tokens.shards import ShardedTokens, open_shards
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
@@ -44,16 +44,6 @@ Shares = Sequence[Fraction]  # where training and validation end, as shares of t
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
-    """The token ids of some files, in place or in the cache."""
-
-    ids: IndexedCorpus | Shards
-    tokenizer: Tokenizer
-    revision: str  # changes with any edit, which `ids.digest` may miss: it only samples a large corpus
-    block: int = 1  # the length of a packed row: the ids are cut only at its multiples
-
-
-@dataclass(frozen=True, eq=False)
 class Corpus:
     """Token ids on disk: documents back to back, each followed by the end-of-document id."""
 
@@ -63,11 +53,7 @@ class Corpus:
     source: str
     stored: Stored  # what `train` is a part of
     validation_stored: Stored
-
-    @property
-    def sources(self) -> list[dict[str, Any]]:
-        """The corpora that this is blended from: none, unlike a `Blend`."""
-        return []
+    sources: list[dict[str, Any]] = field(default_factory=list)  # only a `Blend` has any
 
     @property
     def train_tokens(self) -> int:
@@ -120,8 +106,9 @@ def open_corpus(
         source = "the Python standard library"
         train_files, validation_files = standard_library()
         stored = _open(train_files + validation_files, source, tokenizer, rules)
-        if shares is None and isinstance(indexed := stored.ids, IndexedCorpus):  # each file is one sequence
-            shares = Fraction(indexed.sequence_start(len(train_files)), len(indexed.tokens)), Fraction(1)
+        if shares is None:  # each file is one sequence
+            end = Index(stored.tokens.path.with_suffix(".idx")).sequence_start(len(train_files))
+            shares = Fraction(end, len(stored.tokens)), Fraction(1)
     else:
         source = str(data)
         if rules == 1:
@@ -169,7 +156,7 @@ def open_corpus(
 def _without_leaks(corpus: Corpus, rules: int) -> Corpus | None:
     """Return the corpus without its validation text in its training text, or None if the two are the same."""
     stored, validation = corpus.stored, corpus.validation_stored
-    if validation is not stored and validation.ids.digest == stored.ids.digest:
+    if validation is not stored and validation.digest == stored.digest:
         return None
     if rules < 3:
         return corpus
@@ -193,12 +180,12 @@ def fingerprint_of(*parts: object) -> str:
 
 def _divide(source: str, stored: Stored, shares: Shares | None, rules: int, apart: Stored | None) -> Corpus:
     """Split `stored` into training and validation tokens, or validate on `apart` if that is given."""
-    tokens, block, validating = stored.ids.tokens, stored.block, apart or stored
+    tokens, block, validating = stored.tokens, stored.block, apart or stored
     cuts: Sequence[object]  # what the fingerprint holds of the split
     if apart:
         end = _cut(shares[0], len(tokens), block) if shares else len(tokens)
-        train, validation = tokens.part(0, end), apart.ids.tokens
-        cuts = [apart.ids.digest] if end == len(tokens) else [apart.ids.digest, end]
+        train, validation = tokens.part(0, end), apart.tokens
+        cuts = [apart.digest] if end == len(tokens) else [apart.digest, end]
     elif shares is None and rules > 1 and (stretches := spread(len(tokens), block)):
         train, validation, cuts = tokens.without(stretches), tokens.joined(stretches), stretches
     else:
@@ -208,7 +195,7 @@ def _divide(source: str, stored: Stored, shares: Shares | None, rules: int, apar
     if is_too_large and (sample := spread(len(validation), validating.block, MOST_VALIDATION_TOKENS)):
         whole, validation, cuts = len(validation), validation.joined(sample), [*cuts, *sample]
         logger.warning(f"Validating {source} on {len(validation):,} of the {whole:,} held-out tokens.")
-    return Corpus(train, validation, fingerprint_of(stored.ids.digest, *cuts), source, stored, validating)
+    return Corpus(train, validation, fingerprint_of(stored.digest, *cuts), source, stored, validating)
 
 
 def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules: int = RULES) -> bool:
@@ -216,17 +203,14 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
     splits = find_by_first_rules(data)[0] if rules == 1 else find(data, key=key)
     name = (key != "DATA" and validation_split(splits)) or training_split(splits, data, key)
     found = one_kind(splits[name], data)
-    is_tokens = isinstance(found, Path) or is_token_file(found[0])
+    is_tokens = found[0].suffix in TOKEN_SUFFIXES
     if tokenizer is not None and is_tokens:
         _open(splits[name], data, tokenizer, rules)
-    elif tokenizer is not None and not isinstance(found, Path):
+    elif tokenizer is not None:
         if rules >= 3:
             check_sheets(found)
-        runs = (
-            Rows(found, data, tokenizer).runs()
-            if has_ids(found)
-            else encode_files(found, tokenizer, None, "text", rules)
-        )
+        rows = Rows(found, data, tokenizer) if has_ids(found) else None
+        runs = rows.runs() if rows else encode_files(found, tokenizer, rules=rules)
         if not any(len(ids) for ids, _ in runs):
             raise InputError(f"{data} holds no text.")
     return is_tokens
@@ -235,9 +219,9 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
 def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray | Tokens:
     """Return the ids of `data` for scoring, without a final end-of-document id."""
     stored = _open(_files_to_score(data, "DATA"), data, tokenizer)
-    if isinstance(indexed := stored.ids, Shards):
-        return indexed.tokens
-    tokens = np.memmap(indexed.bin_path, indexed.tokens.dtype, mode="r")
+    if isinstance(stored.tokens, ShardedTokens):
+        return stored.tokens
+    tokens = np.memmap(stored.tokens.path, stored.tokens.dtype, mode="r")
     return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and stored.block == 1 else tokens
 
 
@@ -299,24 +283,19 @@ def _apart_from(val_files: list[Path], files: list[Path], source: str) -> list[P
 
 def _open(files: list[Path], source: str, tokenizer: Tokenizer, rules: int = RULES) -> Stored:
     found = one_kind(files, source)
-    if isinstance(found, Path):
-        indexed = IndexedCorpus(found, tokenizer)
+    if found[0].suffix == ".idx":
+        stored = open_indexed(found[0].with_suffix(""), tokenizer)
         # The format does not name its tokenizer, and this is the one sign of a smaller one.
-        if indexed.tokens[-1:].item() != tokenizer.eos_id:
+        if stored.tokens[-1:].item() != tokenizer.eos_id:
             logger.warning(
-                f"{indexed.bin_path} does not end with id {tokenizer.eos_id}, the end of a document in "
+                f"{stored.tokens.path} does not end with id {tokenizer.eos_id}, the end of a document in "
                 f"{tokenizer.name}. Either it was made without such marks, or TOKENIZER is not the right one."
             )
-        return Stored(indexed, tokenizer, _revision(indexed.digest, [indexed.bin_path]))
-    if is_token_file(found[0]):
-        shards = Shards(found, tokenizer)
-        return Stored(shards, tokenizer, _revision(shards.digest, found), shards.row_length)
+        return stored
+    if found[0].suffix in TOKEN_SUFFIXES:
+        return open_shards(found, tokenizer)
     rows = Rows(found, source, tokenizer) if has_ids(found) else None
     write = partial(copy_rows, rows) if rows else partial(tokenize, found, source, tokenizer, rules=rules)
-    indexed = cached(found, tokenizer, write, rules)
+    stored = cached(found, tokenizer, write, rules)
     # An entry of the cache is named by its content.
-    return Stored(indexed, tokenizer, indexed.bin_path.name, (rows and rows.block_length) or 1)
-
-
-def _revision(digest: str, files: list[Path]) -> str:
-    return fingerprint_of(digest, *(file.stat().st_mtime_ns for file in files))
+    return replace(stored, revision=stored.tokens.path.name, block=(rows and rows.block_length) or 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 INDEXED_SUFFIXES = (".bin", ".idx")
+TOKEN_SUFFIXES = (*INDEXED_SUFFIXES, ".npy")
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 MARKUP_SUFFIXES = (".md", ".mdx", ".rst", ".html", ".tex")
 SHEET_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -26,8 +27,7 @@ def is_code(file: Path) -> bool:
 
 
 def is_records(file: Path) -> bool:
-    suffixes = (*JSON_LINES_SUFFIXES, *TABLE_SUFFIXES, *INDEXED_SUFFIXES, ".npy")
-    return unpacked(file).suffix.lower() in suffixes
+    return unpacked(file).suffix.lower() in (*JSON_LINES_SUFFIXES, *TABLE_SUFFIXES, *TOKEN_SUFFIXES)
 
 
 def is_token_file(file: Path) -> bool:

@@ -116,11 +116,12 @@ def sensitivities(
     The errors of the backward matmuls are measured on the first batch only.
     """
     layers = QuantizableLayers(model.requires_grad_(False))
-    watched = [
-        _watch(model, layers.modules[layer], layer.name, recipe)
-        for layer, recipe in layers.choose(quantization).items()
-        if recipe is not None
-    ]
+    watched = []
+    for layer, recipe in layers.choose(quantization).items():
+        if recipe is not None:
+            module, found = layers.modules[layer], Sensitivity(layer.name, recipe.name)
+            computes_loss = module is model.head and not model.spec.footprint.holds_logits
+            watched.append((_WatchedHead if computes_loss else _Watched)(module, recipe, found))
     predicted = 0
     with contextlib.ExitStack() as hooks:
         for each in watched:
@@ -133,11 +134,6 @@ def sensitivities(
         each.found.second_order /= predicted
         each.found.cost = each.found.cost / predicted + each.found.second_order
     return sorted((each.found for each in watched), key=lambda each: -each.cost)
-
-
-def _watch(model: Model, module: nn.Module, name: str, recipe: Recipe) -> _Watched:
-    computes_loss = module is model.head and not model.spec.footprint.holds_logits
-    return (_WatchedHead if computes_loss else _Watched)(module, recipe, Sensitivity(name, recipe.name))
 
 
 def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_backward: bool) -> None:
@@ -153,9 +149,8 @@ def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_ba
         if with_backward and grad.numel() and not is_embedding(each.module):
             each.measure_backward(call.x, grad / ids[:, 1:].numel(), targets)
     del real
-    for (each, call), grad in zip(
-        calls, gradients(F.cross_entropy(logits, drawn, reduction="sum")), strict=True
-    ):
+    sampled = gradients(F.cross_entropy(logits, drawn, reduction="sum"))
+    for (each, call), grad in zip(calls, sampled, strict=True):
         each.found.second_order += float((grad * call.change).sum(-1).square().sum()) / 2
     for each in watched:
         each.calls.clear()

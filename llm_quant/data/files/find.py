@@ -79,8 +79,8 @@ def _is_training_tokens(file: Path) -> bool:
     return is_token_file(file) and bool(re.search(r"(^|[-_.])train([-_.]\d+)*$", file.stem))
 
 
-def one_kind(files: list[Path], data: str) -> Path | list[Path]:
-    """Refuse a mix of formats. Return an indexed corpus's prefix, or the token files, tables or text."""
+def one_kind(files: list[Path], data: str) -> list[Path]:
+    """Refuse a mix of formats. Return an indexed corpus's .idx, or the token files, tables or text."""
     for file in files:
         if file != unpacked(file) and unpacked(file).suffix in (*INDEXED_SUFFIXES, ".npy"):
             raise InputError(f"{file} is compressed, and token files are read in place. Unpack it.")
@@ -95,7 +95,7 @@ def one_kind(files: list[Path], data: str) -> Path | list[Path]:
                 f"{data} holds the tokenized {indexed[0]} among other files. "
                 f"Give the prefix of one indexed corpus, as in {prefix}, or a glob that matches only text."
             )
-        return prefix
+        return [indexed[0].with_suffix(".idx")]
     tables = [file for file in files if file.suffix in TABLE_SUFFIXES]
     for file in files:
         if tables and file.suffix not in TABLE_SUFFIXES and not file.name.startswith(_TABLE_CLUTTER):

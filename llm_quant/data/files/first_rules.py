@@ -48,7 +48,7 @@ def _files(data: str) -> list[Path]:
 
 def _by_split(files: list[Path], data: str) -> Splits:
     tables = one_kind(files, data)
-    if isinstance(tables, Path) or not any(file.suffix in TABLE_SUFFIXES for file in tables):
+    if not any(file.suffix in TABLE_SUFFIXES for file in tables):
         return {"train": files}
     root = os.path.commonpath(tables)
     splits: Splits = {}

@@ -11,14 +11,15 @@ import hashlib
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import BinaryIO
 
 import numpy as np
 
+from llm_quant.data.kinds import name_some
 from llm_quant.data.scratch import scratch_folder
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
@@ -52,20 +53,8 @@ def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: in
     with suppress(FileExistsError):  # a file in the folder's place is reported by the next line
         prefix.parent.mkdir(parents=True)
     with scratch_folder(prefix.parent) as scratch:
-        new_bin, new_idx = pair(scratch / "new")
-        with new_bin.open("wb") as bin_file, new_idx.open("wb") as idx_file, ExitStack() as stack:
-            earlier = stack.enter_context(bin_path.open("rb")) if bin_path.exists() else None
-
-            def write_ids(ids: bytes) -> None:
-                if earlier and earlier.read(len(ids)) != ids:  # at once, and not after hours of tokenizing
-                    raise FileExistsError(None, None, bin_path)
-                bin_file.write(ids)
-
-            counts = _write(write_ids, idx_file, scratch, runs, vocab_size, end_id)
-            for file in (bin_file, idx_file):
-                file.flush()
-                os.fsync(file.fileno())
-        places = {new_bin: bin_path, new_idx: idx_path}
+        counts = _write(scratch / "new", runs, vocab_size, end_id, bin_path)
+        places = dict(zip(pair(scratch / "new"), pair(prefix), strict=True))
         for new, path in places.items():
             if path.exists() and not filecmp.cmp(new, path, shallow=False):
                 raise FileExistsError(None, None, path)
@@ -75,21 +64,23 @@ def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: in
     return counts
 
 
-def _write(
-    write_ids: Callable[[bytes], None],
-    idx_file: BinaryIO,
-    scratch: Path,
-    runs: Iterable[Run],
-    vocab_size: int,
-    end_id: int | None,
-) -> tuple[int, int]:
+def _write(new: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None, old: Path) -> tuple[int, int]:
+    """Write the pair of files at the prefix `new`. If the .bin `old` exists, the ids must equal its own."""
     code = 8 if vocab_size < 65500 else 4  # Megatron's own choice
     dtype = np.dtype(_DTYPES[code])
     end_of_document = b"" if end_id is None else np.array(end_id, dtype).tobytes()
     documents = empty = sequences = tokens = length = 0
 
-    # The index grows with the corpus, so its second and third columns wait on disk, not in memory.
-    with TemporaryFile(dir=scratch) as offsets, TemporaryFile(dir=scratch) as document_starts:
+    with ExitStack() as stack:
+        bin_file, idx_file = (stack.enter_context(path.open("wb")) for path in pair(new))
+        earlier = stack.enter_context(old.open("rb")) if old.exists() else None
+        # The index grows with the corpus, so its second and third columns wait on disk, not in memory.
+        offsets, document_starts = (stack.enter_context(TemporaryFile(dir=new.parent)) for _ in range(2))
+
+        def write_ids(ids: bytes) -> None:
+            if earlier and earlier.read(len(ids)) != ids:  # at once, and not after hours of tokenizing
+                raise FileExistsError(None, None, old)
+            bin_file.write(ids)
 
         def end_sequence() -> None:
             nonlocal sequences, tokens, length
@@ -117,45 +108,39 @@ def _write(
         for column in (offsets, document_starts):
             column.seek(0)
             shutil.copyfileobj(column, idx_file)
-    idx_file.seek(0)
-    idx_file.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + empty + 1))
+        idx_file.seek(0)
+        idx_file.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + empty + 1))
+        for file in (bin_file, idx_file):
+            file.flush()
+            os.fsync(file.fileno())
     return documents, tokens
 
 
-class IndexedCorpus:
-    """A validated .bin and .idx pair: `tokens` reads the ids, and `digest` identifies them."""
+class Index:
+    """A validated .idx, which gives the `dtype` and the `count` of the ids."""
 
-    def __init__(self, prefix: Path, tokenizer: Tokenizer) -> None:
-        self.bin_path, self.idx_path = pair(prefix)
-        try:
-            with self.idx_path.open("rb") as file:
-                header = file.read(_LAZY_HEADER.size).ljust(_LAZY_HEADER.size, b"\0")
-            count = self._read_lazy(header) if header.startswith(_LAZY_MAGIC) else self._read_mapped(header)
-            self._check_size(count)
-            self.tokens = Tokens(self.bin_path, self._dtype, count)
-            self.digest = check_and_hash(self.tokens, self.bin_path, tokenizer)
-        except OSError as error:
-            raise InputError(
-                f"{error.filename or prefix} cannot be read: {error.strerror}. "
-                "An indexed corpus is a .bin and an .idx, as `llm-quant prepare` and Megatron write them."
-            ) from None
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            header = file.read(_LAZY_HEADER.size).ljust(_LAZY_HEADER.size, b"\0")
+        self.count = self._read_lazy(header) if header.startswith(_LAZY_MAGIC) else self._read_mapped(header)
 
     def sequence_start(self, sequence: int) -> int:
-        """Return the position in `tokens` of a sequence's first id."""
+        """Return the position in the corpus of a sequence's first id."""
         return self._read_index("<i8", self._starts_at + 8 * sequence) // self._steps_per_token
 
     def _read_index(self, dtype: str, offset: int) -> int:
-        return int(np.fromfile(self.idx_path, dtype, count=1, offset=offset)[0])
+        return int(np.fromfile(self.path, dtype, count=1, offset=offset)[0])
 
     def _read_mapped(self, header: bytes) -> int:
         """Parse the header of an "mmap" index, and return the count of tokens."""
         magic, version, code, sequences, documents = _HEADER.unpack_from(header)
         end = _HEADER.size + 12 * sequences + 8 * documents
         self._check_header(magic == _MAGIC and version == 1, end, code)
-        self._starts_at, self._steps_per_token = _HEADER.size + 4 * sequences, self._dtype.itemsize
+        self._starts_at, self._steps_per_token = _HEADER.size + 4 * sequences, self.dtype.itemsize
         # A multimodal index goes on with a byte for each sequence, which is 0 for text.
-        if np.fromfile(self.idx_path, "i1", count=SCAN_BLOCK_TOKENS, offset=end).any():
-            raise InputError(f"{self.idx_path} marks sequences that are not text. Make a corpus of the text.")
+        if np.fromfile(self.path, "i1", count=SCAN_BLOCK_TOKENS, offset=end).any():
+            raise InputError(f"{self.path} marks sequences that are not text. Make a corpus of the text.")
         if not sequences:
             return 0
         return self.sequence_start(sequences - 1) + self._read_index("<i4", self._starts_at - 4)
@@ -170,40 +155,60 @@ class IndexedCorpus:
 
     def _check_header(self, is_known: bool, end: int, code: int) -> None:
         if not is_known:
-            raise InputError(f"{self.idx_path} is not an index in Megatron's format, version 1. {_REMAKE}")
-        if self.idx_path.stat().st_size < end:
-            raise InputError(f"{self.idx_path} is truncated. {_REMAKE}")
+            raise InputError(f"{self.path} is not an index in Megatron's format, version 1. {_REMAKE}")
+        if self.path.stat().st_size < end:
+            raise InputError(f"{self.path} is truncated. {_REMAKE}")
         if code not in _DTYPES:
-            raise InputError(
-                f"{self.idx_path} has dtype code {code}, which is not an integer type. {_REMAKE}"
-            )
-        self._dtype: np.dtype = np.dtype(_DTYPES[code])
+            raise InputError(f"{self.path} has dtype code {code}, which is not an integer type. {_REMAKE}")
+        self.dtype: np.dtype = np.dtype(_DTYPES[code])
 
-    def _check_size(self, count: int) -> None:
-        size, expected = self.bin_path.stat().st_size, count * self._dtype.itemsize
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """The validated token ids of some files, in place or in the cache."""
+
+    tokens: Tokens
+    tokenizer: Tokenizer
+    digest: str  # of the ids
+    revision: str  # changes with any edit, which `digest` may miss: it only samples a large corpus
+    block: int  # the length of a packed row: the ids are cut only at its multiples
+
+
+def open_indexed(prefix: Path, tokenizer: Tokenizer) -> Stored:
+    bin_path, idx_path = pair(prefix)
+    try:
+        index = Index(idx_path)
+        size, expected = bin_path.stat().st_size, index.count * index.dtype.itemsize
         if size != expected:
             problem = "is truncated" if size < expected else "does not belong to its index"
             raise InputError(
-                f"{self.bin_path} {problem}: it has {size:,} bytes, "
-                f"and {self.idx_path.name} describes {expected:,}. {_REMAKE}"
+                f"{bin_path} {problem}: it has {size:,} bytes, "
+                f"and {idx_path.name} describes {expected:,}. {_REMAKE}"
             )
-        if not count:
-            raise InputError(f"{self.bin_path} holds no tokens. {_REMAKE}")
+        if not size:
+            raise InputError(f"{bin_path} holds no tokens. {_REMAKE}")
+        return check_and_hash(Tokens(bin_path, index.dtype, index.count), [bin_path], tokenizer)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename or prefix} cannot be read: {error.strerror}. "
+            "An indexed corpus is a .bin and an .idx, as `llm-quant prepare` and Megatron write them."
+        ) from None
 
 
-def check_and_hash(tokens: Tokens, name: object, tokenizer: Tokenizer) -> str:
-    """Check the ids and return their hash. A large corpus is only sampled, from first block to last."""
+def check_and_hash(tokens: Tokens, files: list[Path], tokenizer: Tokenizer, block: int = 1) -> Stored:
+    """Check and hash the ids of `files`. A large corpus is only sampled, from its start to its end."""
     digest = hashlib.sha256(str(len(tokens)).encode())
-    blocks = -(-len(tokens) // SCAN_BLOCK_TOKENS)
-    for block in np.linspace(0, blocks - 1, min(blocks, SCAN_BLOCKS)).round():
-        start = int(block) * SCAN_BLOCK_TOKENS
+    count = -(-len(tokens) // SCAN_BLOCK_TOKENS)
+    for scanned in np.linspace(0, count - 1, min(count, SCAN_BLOCKS)).round():
+        start = int(scanned) * SCAN_BLOCK_TOKENS
         ids = tokens[start : start + SCAN_BLOCK_TOKENS]
-        check_ids(ids, start, name, tokenizer)
+        check_ids(ids, start, name_some(files, 1), tokenizer)
         digest.update(ids.data)
-    return digest.hexdigest()
+    revision = f"{digest.hexdigest()} {[file.stat().st_mtime_ns for file in files]}"
+    return Stored(tokens, tokenizer, digest.hexdigest(), revision, block)
 
 
-def check_ids(ids: np.ndarray, start: int, name: object, tokenizer: Tokenizer) -> None:
+def check_ids(ids: np.ndarray, start: int, name: str, tokenizer: Tokenizer) -> None:
     """Refuse ids that the tokenizer lacks. `start` is the position of the first in its corpus."""
     if (at := first_outside(ids, tokenizer.vocab_size)) is not None:
         raise InputError(

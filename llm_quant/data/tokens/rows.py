@@ -24,7 +24,7 @@ _REPEATS_OF_PADDING = 4
 
 
 def has_ids(files: list[Path]) -> bool:
-    return bool(files and table_format(files[0])) and "input_ids" in column_names(files[0])
+    return bool(table_format(files[0])) and "input_ids" in column_names(files[0])
 
 
 class Rows:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llm_quant.data.kinds import name_some
-from llm_quant.data.tokens.indexed import check_and_hash, first_outside
+from llm_quant.data.tokens.indexed import Stored, check_and_hash, first_outside
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError, reading
@@ -54,30 +54,26 @@ class ShardedTokens(Tokens):
             return os.preadv(file.fileno(), [target[: end - position]], offset)
 
 
-class Shards:
-    """Validated token files: `tokens` reads the ids, and `digest` identifies them."""
-
-    def __init__(self, files: list[Path], tokenizer: Tokenizer) -> None:
-        with reading():
-            layouts = [_layout_of(file, tokenizer) for file in files]
-            dtype, offset, self.row_length = layouts[0]
-            kinds = [(layout.dtype, bool(layout.offset), layout.row_length) for layout in layouts]
-            if other := next(
-                (file for file, kind in zip(files, kinds, strict=True) if kind != kinds[0]), None
-            ):
-                raise InputError(f"{files[0]} and {other} are token files of two kinds. Give those of one.")
-            self.tokens = ShardedTokens(files, dtype, [layout.offset for layout in layouts])
-        self.digest = check_and_hash(self.tokens, name_some(files, 1), tokenizer)
-        if not offset:
-            logger.warning(
-                f"No header or index says what {name_some(files, 1)} holds. It is read as {dtype.name}, the "
-                f"widest type in which it has only ids of {tokenizer.name}."
-            )
-        if not offset and (meta := files[0].with_name("meta.pkl")).exists():
-            logger.warning(
-                f"Warning: {meta} shows that the ids have their own vocabulary. Losses are right, but "
-                f"samples and exports will take them for {tokenizer.name}'s."
-            )
+def open_shards(files: list[Path], tokenizer: Tokenizer) -> Stored:
+    with reading():
+        layouts = [_layout_of(file, tokenizer) for file in files]
+        dtype, offset, row_length = layouts[0]
+        for file, layout in zip(files, layouts, strict=True):
+            if (layout.dtype, bool(layout.offset), layout.row_length) != (dtype, bool(offset), row_length):
+                raise InputError(f"{files[0]} and {file} are token files of two kinds. Give those of one.")
+        tokens = ShardedTokens(files, dtype, [layout.offset for layout in layouts])
+        stored = check_and_hash(tokens, files, tokenizer, row_length)
+    if not offset:
+        logger.warning(
+            f"No header or index says what {name_some(files, 1)} holds. It is read as {dtype.name}, the "
+            f"widest type in which it has only ids of {tokenizer.name}."
+        )
+    if not offset and (meta := files[0].with_name("meta.pkl")).exists():
+        logger.warning(
+            f"Warning: {meta} shows that the ids have their own vocabulary. Losses are right, but "
+            f"samples and exports will take them for {tokenizer.name}'s."
+        )
+    return stored
 
 
 def _layout_of(path: Path, tokenizer: Tokenizer) -> _Layout:

@@ -15,8 +15,8 @@ def open_data(setup: Setup, rules: int = RULES) -> Corpus | Blend:
         return open_corpus(source, setup.tokenizer, config.split, val_data=config.val_data, rules=rules)
 
     if isinstance(config.data, tuple):
-        blend = Blend.of(config.data, open_one, is_validated_apart=config.val_data is None)
-        return blend.without_leaks() if rules >= 3 and blend.is_validated_apart else blend
+        weights = {open_one(source): weight for source, weight in config.data}
+        return Blend(weights, is_validated_apart=config.val_data is None, rules=rules)
     return open_one(config.data)
 
 
