@@ -1,4 +1,4 @@
-"""Tell what each module of any model is, from its class and its name."""
+"""Tell what each module of any model is, from its class and its name, and find its repeated blocks."""
 
 from collections.abc import Iterator
 
@@ -26,3 +26,15 @@ def weighted_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
 def is_transposed(module: nn.Module) -> bool:
     """Whether a layer stores its weight as (in, out). A recipe rounds it as (out, in) all the same."""
     return OTHER_LINEARS.get(type(module).__name__, False)
+
+
+def blocks_of(model: nn.Module, in_any_list: bool = False) -> set[nn.Module]:
+    """Return the modules with weights in `model.blocks`, or else those in every `nn.ModuleList`.
+
+    With `in_any_list`, return those of every list and `nn.Sequential`, which may be single layers.
+    """
+    lists: list = [getattr(model, "blocks", None)]
+    if in_any_list or not isinstance(lists[0], nn.ModuleList | nn.Sequential | list):
+        kinds = (nn.ModuleList, nn.Sequential) if in_any_list else nn.ModuleList
+        lists = [each for each in model.modules() if isinstance(each, kinds)]
+    return {block for each in lists for block in each if block is not None and list(block.parameters())}

@@ -8,7 +8,7 @@ from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.formats.format import E4M3, INT4, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.recipes.storage import quantizer_to_json
+from llm_quant.precision.recipes.storage import to_json
 
 KINDS = ("gradients", "weights", "activations")
 # Stored runs hold these by name, so a changed one needs a new name.
@@ -30,7 +30,7 @@ class Communication:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            kind: name if name in _FORMATS else quantizer_to_json(getattr(self, kind).quantizer)
+            kind: name if name in _FORMATS else to_json(getattr(self, kind).quantizer)
             for kind, name in self.names().items()
         }
 

@@ -2,30 +2,22 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
+
+COMPONENTS = ("embed", "decoder", "layernorm", "head")
 
 
-class Named(Protocol):
-    @property
-    def component(self) -> str: ...
-    @property
-    def path(self) -> str: ...
-    @property
-    def name(self) -> str: ...
+class Named(NamedTuple):
+    """A layer or a parameter, as patterns see it."""
 
-
-class Parameter(NamedTuple):
     component: str
     path: str  # in its model
-    name: str  # the same in every family
+    name: str  # ours, which is the same in every family
 
 
-T = TypeVar("T", bound=Named)
-
-
-def matching(pattern: str, candidates: Sequence[T], components: Sequence[str]) -> list[T]:
+def matching(pattern: str, candidates: Sequence[Named]) -> list[Named]:
     """Return what the pattern matches. Paths go before names, so a stored run's pattern gains no layers."""
-    if pattern in components:
+    if pattern in COMPONENTS:
         return [each for each in candidates if each.component == pattern]
     by_path = [each for each in candidates if _matches(pattern, each.path)]
     return by_path or [each for each in candidates if _matches(pattern, each.name)]

@@ -50,7 +50,7 @@ def _describe_phase(setup: Setup, schedule: Schedule, first_step: int, devices: 
     precision = [cast(Part, dataclasses.asdict(part)) for part in describe_precision(model, device_type)]
     for part in precision:
         stored = parse_dtype(part["stored"], "dtype")
-        part["update"] = config.optimizer.update_rule(stored, config.weight_update)
+        part["update"] = config.optimizer.sample.update_rule(stored, config.weight_update)
     shares = matmul_shares(model, device_type, setup.spec.attention_flops(config.seq_length))
     peak, source = _peak(config.peak_tflops, devices, shares)
     return Phase(

@@ -18,7 +18,7 @@ from llm_quant.compat.allocator import return_freed_memory
 from llm_quant.data import RULES, Tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
-from llm_quant.precision.recipes.storage import quantization_to_json
+from llm_quant.precision.recipes.storage import to_json
 from llm_quant.run_setup.build.compilation import will_compile
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.build.engine import build_engine, launch_config
@@ -237,7 +237,7 @@ class Run:
         config = self.setup.config
         about = {
             "model": self.setup.spec.to_arguments(),
-            "quantization": quantization_to_json(config.quantizations[self.schedule.entry(trainer.cur_step)]),
+            "quantization": to_json(config.quantizations[self.schedule.entry(trainer.cur_step)]),
             "tokenizer": metadata["data"]["tokenizer"],
             **{key: metadata[key] for key in ("seq_length", "global_batch", "seed", "schedule", "wandb_id")},
         }

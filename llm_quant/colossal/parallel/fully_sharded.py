@@ -18,7 +18,7 @@ from llm_quant.compat import fsdp
 from llm_quant.compat.plugins import with_fsdp_options
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import WeightSource
-from llm_quant.precision.blocks import blocks_of
+from llm_quant.precision.anatomy import blocks_of
 from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.layers.apply import weighted_modules
 from llm_quant.precision.optim.sums import sum_dtype

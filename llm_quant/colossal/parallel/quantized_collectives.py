@@ -20,7 +20,8 @@ import torch.distributed as dist
 
 from llm_quant.compat.collectives import Group, start_all_gather, start_all_to_all
 from llm_quant.precision.communication import Communication
-from llm_quant.precision.formats.codec import Codec, Dither, padded
+from llm_quant.precision.formats.codec import Codec, Dither
+from llm_quant.precision.formats.format import padded
 from llm_quant.precision.formats.stochastic import noise
 
 Gradients = dict[str, torch.Tensor]  # by name, of one dtype

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from llm_quant.compat.autograd import keep_gradient_hooks
 from llm_quant.compat.patching import patched
 from llm_quant.compat.torch_private import tree_map_only
-from llm_quant.precision.blocks import blocks_of
+from llm_quant.precision.anatomy import blocks_of
 from llm_quant.precision.layers.apply import weighted_modules
 
 _KEYS = (0x6A09, 0x3B67, 0x510F)  # odd, for multiply-shift hashing

@@ -11,7 +11,7 @@ from llm_quant.errors import RunError
 from llm_quant.experiments.coord_check.check import MUP, Check, Outcome
 from llm_quant.experiments.coord_check.plot import save_plot
 from llm_quant.experiments.publish import Disabled, wandb_run
-from llm_quant.precision.recipes.storage import quantization_to_json
+from llm_quant.precision.recipes.storage import to_json
 from llm_quant.runs.folder import write_json
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def _settings(check: Check) -> dict[str, Any]:
         **{key: getattr(config, key) for key in ("seed", "batch_size", "seq_length")},
         "model": check.spec.to_arguments(),
         "optimizer": config.optimizer.arguments,
-        "quantization": quantization_to_json(config.quantization),
+        "quantization": to_json(config.quantization),
     }
 
 

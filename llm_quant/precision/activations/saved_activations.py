@@ -19,7 +19,7 @@ from llm_quant.precision.activations import compiled_packing, packing, recomputa
 from llm_quant.precision.activations.eager_graph import PendingTensors, checkpoint_may_round, source_of
 from llm_quant.precision.activations.mode import PackingMode
 from llm_quant.precision.activations.recomputation import Restore, recomputed_attention, recomputed_gelu
-from llm_quant.precision.blocks import blocks_of
+from llm_quant.precision.anatomy import blocks_of
 from llm_quant.precision.formats.quantizer import Quantizer
 
 

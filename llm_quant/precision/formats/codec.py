@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
+from llm_quant.precision.formats.format import padded
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.stochastic import PERIOD
 from llm_quant.precision.formats.tensor import QuantizedTensor
@@ -141,9 +141,3 @@ def _pack_scales(scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _unpack_scales(below: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
     return ((largest.int() - below) << _DROPPED_BITS).view(torch.float32)
-
-
-def padded(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
-    """Pad the last dimension with zeros, up to a multiple."""
-    missing = -tensor.shape[-1] % multiple
-    return F.pad(tensor, (0, missing)) if missing else tensor

@@ -19,6 +19,12 @@ def padding_for(length: int, multiple: int) -> int:
     return (length + multiple - 1) // multiple * multiple - length
 
 
+def padded(tensor: torch.Tensor, multiple: int, dim: int = -1) -> torch.Tensor:
+    """Pad dimension `dim`, which counts from the end, with zeros up to a multiple."""
+    missing = padding_for(tensor.shape[dim], multiple)
+    return F.pad(tensor, (0, 0) * (-1 - dim) + (0, missing)) if missing else tensor
+
+
 @dataclass(frozen=True)
 class Format:
     """A symmetric grid up to `largest`: the integers, or with `mantissa_bits` a float with subnormals."""

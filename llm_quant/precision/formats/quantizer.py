@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.format import FORMATS, Format, padding_for
+from llm_quant.precision.formats.format import FORMATS, Format, padded
 from llm_quant.precision.formats.scaling import (
     SCALE_FORMATS,
     SCALINGS,
@@ -113,9 +112,7 @@ class Quantizer:
         size = self.block_size
         if size is None or size >= matrix.shape[1]:
             return matrix.unsqueeze(1)
-        if missing := padding_for(matrix.shape[1], size):
-            matrix = F.pad(matrix, (0, missing))
-        return matrix.unflatten(1, (-1, size))
+        return padded(matrix, size).unflatten(1, (-1, size))
 
 
 def _noise_like(values: torch.Tensor) -> torch.Tensor:

@@ -8,11 +8,10 @@ import functools
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.dtypes import computable
-from llm_quant.precision.formats.format import padding_for
+from llm_quant.precision.formats.format import padded
 
 _LARGEST = 4096
 
@@ -72,14 +71,9 @@ def rotate(matrix: torch.Tensor, rotation: torch.Tensor, is_transposed: bool = F
     `is_transposed` says that the matrix is column-major, and the result then is too.
     """
     size, values = rotation.shape[0], computable(matrix)
-    missing, rotation = padding_for(matrix.shape[1], size), rotation.to(values.dtype)
+    rotation = rotation.to(values.dtype)
     if is_transposed:
-        values = F.pad(values.T, (0, 0, 0, missing)) if missing else values.T
-        groups = values.unflatten(0, (-1, size))
+        groups = padded(values.T, size, -2).unflatten(0, (-1, size))
         return torch.bmm(rotation.T.expand(groups.shape[0], -1, -1), groups).flatten(0, 1).T.to(matrix.dtype)
-    values = F.pad(values, (0, missing)) if missing else values
+    values = padded(values, size)
     return (values.reshape(-1, size) @ rotation).view(values.shape).to(matrix.dtype)
-
-
-def rotate_back(matrix: torch.Tensor, rotation: torch.Tensor, columns: int) -> torch.Tensor:
-    return rotate(matrix, rotation.T)[:, :columns]

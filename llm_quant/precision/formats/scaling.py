@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from llm_quant.precision.formats.format import E4M3, Format, padding_for, power_of_two_below
+from llm_quant.precision.formats.format import E4M3, Format, padded, power_of_two_below
 
 _TINY = 1e-30  # stands in for the amax of an all-zero block
 # E8M0 goes down to 2**-127, but that is a subnormal, and once a kernel from torch.compile is loaded the CPU
@@ -48,9 +48,7 @@ class Blocks(NamedTuple):
         return self._to_rows(self._in_tiles(means).sum(1) / self._in_tiles(torch.ones_like(means)).sum(1))
 
     def _in_tiles(self, by_row: torch.Tensor) -> torch.Tensor:
-        if missing := padding_for(by_row.shape[0], self.tile_rows):
-            by_row = F.pad(by_row, (0, 0, 0, 0, 0, missing))
-        return by_row.unflatten(0, (-1, self.tile_rows))
+        return padded(by_row, self.tile_rows, -3).unflatten(0, (-1, self.tile_rows))
 
     def _to_rows(self, by_tile: torch.Tensor) -> torch.Tensor:
         return by_tile.repeat_interleave(self.tile_rows, 0)[: self.values.shape[0]]

@@ -8,11 +8,11 @@ from torch import nn
 
 from llm_quant.precision.formats.dtypes import dtype_name, is_native
 from llm_quant.precision.inspection.names import brief
-from llm_quant.precision.layers.apply import compute_dtype, is_linear, layer_names, weighted_modules
+from llm_quant.precision.layers.apply import compute_dtype, is_linear, named_layers, weighted_modules
 from llm_quant.precision.linear.backends.backend import Backend
 from llm_quant.precision.linear.backends.choose import choose_backends
+from llm_quant.precision.patterns import COMPONENTS
 from llm_quant.precision.recipes.built_in import shown_name
-from llm_quant.precision.recipes.choices import COMPONENTS
 
 
 @dataclass
@@ -51,8 +51,8 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
     """Group a model's layers by component and precision, as the table at the start of a run shows them."""
     parts: dict[tuple, Part] = {}
     counted: set[torch.Tensor] = set()
-    names, members = layer_names(model), defaultdict(list)
-    for component, path, module in weighted_modules(model):
+    members = defaultdict(list)
+    for (component, _, name), module in named_layers(model).items():
         own = list(module.parameters(recurse=False))
         dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
         if is_linear(module):
@@ -69,11 +69,10 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
         part.layers += 1
         part.params += sum(param.numel() for param in own if param not in counted)
         counted.update(own)
-        members[key].append(names[path])
+        members[key].append(name)
     for key, part in parts.items():
-        if others := [
-            name for each in members if each != key and each[0] == part.component for name in members[each]
-        ]:
+        siblings = [each for each in members if each != key and each[0] == part.component]
+        if others := [name for each in siblings for name in members[each]]:
             part.names = brief(members[key], others)
     return sorted(parts.values(), key=lambda part: COMPONENTS.index(part.component))
 

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from llm_quant.compat.compiler import uncompiled
+from llm_quant.compat.patching import patched
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import Rounded
-from llm_quant.precision.layers.apply import layer_names, weighted_modules
+from llm_quant.precision.layers.apply import named_layers
 from llm_quant.precision.optim.protocol import Optimizer
 
 
@@ -36,22 +37,16 @@ def measuring(
 ) -> Iterator[Sums]:
     """Measure the step inside, without changing it. `components` has that of each optimized tensor."""
     sums: Sums = {}
-    probed: list[object] = []
-    names = layer_names(model)
-    for component, path, module in weighted_modules(model):
-        if getattr(module, "recipe", None) is not None:
-            place = Place(component, "", module.recipe.name, names[path] or "layer")
-            module.quant_state.probe = functools.partial(_measure_operand, sums, place)
-            probed.append(module.quant_state)
-    with uncompiled(model) if probed else contextlib.nullcontext():
+    probed = {layer: each for layer, each in named_layers(model).items() if getattr(each, "recipe", None)}
+    with uncompiled(model) if probed else contextlib.nullcontext(), contextlib.ExitStack() as stack:
+        for layer, module in probed.items():
+            place = Place(layer.component, "", module.recipe.name, layer.name or "layer")
+            probe = functools.partial(_measure_operand, sums, place)
+            stack.enter_context(patched(module.quant_state, "probe", probe))
         if isinstance(optimizer, Optimizer):
-            optimizer.probe = lambda param, *values: _measure_update(sums, components[param], *values)
-            probed.append(optimizer)
-        try:
-            yield sums
-        finally:
-            for each in probed:
-                vars(each)["probe"] = None
+            probe = functools.partial(_measure_update, sums, components)
+            stack.enter_context(patched(optimizer, "probe", probe))
+        yield sums
 
 
 def _add(sums: Sums, key: Place, values: torch.Tensor) -> None:
@@ -84,11 +79,10 @@ def _measure_operand(
     _add(sums, place._replace(kind=role, product=product), totals * (len(matrix) / len(exact)))
 
 
-def _measure_update(
-    sums: Sums, component: str, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor
-) -> None:
+def _measure_update(sums: Sums, components: dict, param: torch.Tensor, *values: torch.Tensor) -> None:
+    before, exact, stored = values
     intended, applied = exact - before, stored - before
-    _add(sums, Place(component, "updates"), torch.stack([intended @ intended, intended @ applied]))
+    _add(sums, Place(components[param], "updates"), torch.stack([intended @ intended, intended @ applied]))
 
 
 def summarize(*all_sums: Sums) -> dict[str, float]:

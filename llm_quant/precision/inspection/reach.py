@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from llm_quant.precision.inspection.names import brief
-from llm_quant.precision.layers.apply import QuantizableLayers, layer_names, weighted_modules
-from llm_quant.precision.recipes.choices import Layer, choose_layers, parse_quantization
+from llm_quant.precision.layers.apply import QuantizableLayers, named_layers
+from llm_quant.precision.recipes.choices import choose_layers, parse_quantization
 from llm_quant.precision.recipes.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -16,11 +16,11 @@ logger = logging.getLogger(__name__)
 
 def warn_of_unreached_weights(model: nn.Module, quantization: Any) -> None:
     """Give a notice for each recipe that misses matrices which its key names, such as fused experts."""
-    choices, names = parse_quantization(quantization), layer_names(model)
+    choices = parse_quantization(quantization)
     sizes = {
-        Layer(component, path, names[path]): size
-        for component, path, module in weighted_modules(model)
-        if component != "layernorm"
+        layer: size
+        for layer, module in named_layers(model).items()
+        if layer.component != "layernorm"
         and (size := sum(each.numel() for each in module.parameters(recurse=False) if each.dim() > 1))
     }
     reachable, named = QuantizableLayers(model).modules, defaultdict(list)

@@ -15,7 +15,8 @@ from llm_quant.precision.linear.backends.triton_8bit import can_fuse
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.history import AmaxHistory
 from llm_quant.precision.linear.matmuls import LayerState
-from llm_quant.precision.recipes.choices import Choice, Layer, choose_layers, parse_quantization
+from llm_quant.precision.patterns import Named
+from llm_quant.precision.recipes.choices import Choice, choose_layers, parse_quantization
 from llm_quant.precision.recipes.recipe import Recipe
 
 
@@ -28,6 +29,12 @@ def layer_names(model: nn.Module) -> dict[str, str]:
         name = path.removeprefix(root).replace("._fsdp_wrapped_module", "")
         names[path] = translate(name) if translate and name and path.startswith(root) else name
     return names
+
+
+def named_layers(model: nn.Module) -> dict[Named, nn.Module]:
+    """Return every module that holds parameters of its own, by its component, its path and our name."""
+    names = layer_names(model)
+    return {Named(part, path, names[path]): module for part, path, module in weighted_modules(model)}
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -52,15 +59,11 @@ class QuantizableLayers:
     """A model's linear and embedding layers, found while it is whole, before a parallel layout cuts it."""
 
     def __init__(self, model: nn.Module) -> None:
-        names = layer_names(model)
-        self.modules = {
-            Layer(component, path, names[path]): module
-            for component, path, module in weighted_modules(model)
-            if is_linear(module) or is_embedding(module)
-        }
+        every = named_layers(model)
+        self.modules = {layer: each for layer, each in every.items() if is_linear(each) or is_embedding(each)}
         self._dtypes = {layer: compute_dtype(module) for layer, module in self.modules.items()}
 
-    def choose(self, quantization: Any) -> dict[Layer, Recipe | None]:
+    def choose(self, quantization: Any) -> dict[Named, Recipe | None]:
         """Return the layers that a `quantization` setting reaches, with their recipes."""
         choices, chosen = parse_quantization(quantization), {}
         for layer, key in choose_layers(choices, list(self.modules)).items():
@@ -73,7 +76,7 @@ class QuantizableLayers:
         states = {layer.name: getattr(module, "quant_state", None) for layer, module in self.modules.items()}
         return {name: state.history for name, state in states.items() if state and state.history}
 
-    def _check(self, key: str, choice: Choice, layer: Layer) -> None:
+    def _check(self, key: str, choice: Choice, layer: Named) -> None:
         if isinstance(choice, torch.dtype) and choice != self._dtypes[layer]:
             raise InputError(
                 f"quantization[{key!r}] asks for {dtype_name(choice)}, but {layer.name} is "
@@ -107,7 +110,7 @@ def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -
         return
     vars(module).pop("forward", None)
     if chosen is not None:
-        forward = _embedding_forward if is_embedding(module) else _linear_forward
+        forward = layers.Embedding.forward if is_embedding(module) else _linear_forward
         vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
         if not has_forward_pre_hook(module, _must_be_called):
             module.register_forward_pre_hook(_must_be_called)
@@ -127,7 +130,3 @@ def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(device_type, enabled=False):  # or it would round the emulation's fp32 operands
         return linear(input, weight, bias, module.recipe, module.quant_state)
-
-
-def _embedding_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
-    return layers.embedding(input, module.weight, module.padding_idx, module.recipe, module.quant_state)

@@ -51,8 +51,8 @@ class Embedding(nn.Embedding):
     recipe: Recipe | None = None
     quant_state: LayerState | None = None
 
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return embedding(ids, self.weight, self.padding_idx, self.recipe, self.quant_state)
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return embedding(input, self.weight, self.padding_idx, self.recipe, self.quant_state)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.formats.rotation import rotate, rotate_back
+from llm_quant.precision.formats.rotation import rotate
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.fusion import fused
 from llm_quant.precision.linear.backends.backend import Backend, Operand
@@ -189,7 +189,7 @@ class LinearMatmuls:
 
     def _rotate_back(self, matrix: torch.Tensor) -> torch.Tensor:
         rotation = self._rotation("forward", matrix)
-        return matrix if rotation is None else rotate_back(matrix, rotation, self._weight.shape[1])
+        return matrix if rotation is None else rotate(matrix, rotation.T)[:, : self._weight.shape[1]]
 
     def _amax(self, quantizer: Quantizer, role: str) -> torch.Tensor | None:
         if self._history is None or not quantizer.history:

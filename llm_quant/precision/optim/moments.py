@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from llm_quant.precision.formats.codec import padded
-from llm_quant.precision.formats.format import regroup_bits
+from llm_quant.precision.formats.format import padded, regroup_bits
 from llm_quant.precision.formats.moment_codes import PACKINGS, Packing, decode, encode, noise_shift
 from llm_quant.precision.formats.stochastic import PERIOD, noise
 from llm_quant.precision.formats.stored import WHOLE, Stored

@@ -42,11 +42,8 @@ class OptimizerSpec:
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments and groups, for a run's metadata. The groups are pairs, since their order counts."""
-        return (
-            {**self.arguments, "groups": list(map(list, self.groups.items()))}
-            if self.groups
-            else self.arguments
-        )
+        groups = [list(pair) for pair in self.groups.items()]
+        return {**self.arguments, "groups": groups} if groups else self.arguments
 
     @property
     def takes_names(self) -> bool:
@@ -79,9 +76,6 @@ class OptimizerSpec:
         if self.takes_names:
             given = [(name, param) for param, name in names.items()]
         return self.factory(given, **self.arguments)
-
-    def update_rule(self, dtype: torch.dtype, chosen: str | None) -> str | None:
-        return self.sample.update_rule(dtype, chosen)
 
     def build(
         self, groups: list[dict[str, Any]], names: dict[Any, str], seed: int, compiled: bool

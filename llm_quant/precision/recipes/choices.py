@@ -1,26 +1,18 @@
 """A `quantization` setting: reading it, and which of its entries each layer gets."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.formats.dtypes import find_dtype
-from llm_quant.precision.patterns import matching
+from llm_quant.precision.patterns import COMPONENTS, Named, matching
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.precision.recipes.recipe import Recipe
 
-COMPONENTS = ("embed", "decoder", "layernorm", "head")
-
 # A dtype or None stands for no recipe.
 Choice = Recipe | torch.dtype | None
-
-
-class Layer(NamedTuple):
-    component: str
-    path: str  # as `named_modules` gives it
-    name: str  # ours, whichever class holds the layer
 
 
 def parse_quantization(quantization: Any) -> dict[str, Choice]:
@@ -61,11 +53,11 @@ def _parse_choice(value: Any) -> Choice:
     return find_dtype(value) or recipe(value)
 
 
-def choose_layers(choices: dict[str, Choice], layers: list[Layer]) -> dict[Layer, str]:
+def choose_layers(choices: dict[str, Choice], layers: list[Named]) -> dict[Named, str]:
     """Return the key that decides each layer. Components apply first, then patterns, and the last wins."""
-    winners: dict[Layer, str] = {}
+    winners: dict[Named, str] = {}
     for key in sorted(choices, key=lambda key: key not in COMPONENTS):
-        matched = matching(key, layers, COMPONENTS)
+        matched = matching(key, layers)
         if not matched:
             names = [layer.name for layer in layers]
             raise InputError(

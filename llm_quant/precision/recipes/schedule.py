@@ -5,7 +5,6 @@ from typing import Any
 
 from llm_quant.errors import InputError
 from llm_quant.precision.recipes.choices import Choice, parse_quantization
-from llm_quant.precision.recipes.storage import quantization_to_json
 
 # By the step after which each applies, or for a float, by that share of the run.
 QuantizationSchedule = dict[float, dict[str, Choice]]
@@ -37,7 +36,3 @@ def parse_schedule(schedule: Any) -> QuantizationSchedule:
 def in_entry(when: float, error: InputError) -> InputError:
     """Reword an error about `quantization`, so that it names the schedule's entry instead."""
     return InputError(f"quantization_schedule[{when}]{str(error).removeprefix('quantization')}")
-
-
-def schedule_to_json(schedule: QuantizationSchedule) -> dict[str, Any]:
-    return {str(when): quantization_to_json(choices) for when, choices in schedule.items()}

@@ -26,22 +26,17 @@ _ALWAYS_WRITTEN = {  # never add to these
 }
 
 
-def quantization_to_json(quantization: dict[str, Choice]) -> dict[str, Any]:
-    return {key: _to_json(choice) for key, choice in quantization.items()}
-
-
-def quantizer_to_json(quantizer: Quantizer) -> dict[str, Any]:
-    return _to_json(quantizer)
-
-
-def _to_json(value: Any) -> Any:
+def to_json(value: Any) -> Any:
+    """Convert a quantizer, a `quantization` setting or a schedule of those to plain values."""
+    if isinstance(value, dict):
+        return {str(key): to_json(each) for key, each in value.items()}
     if isinstance(value, Format) and FORMATS.get(value.name) == value:
         return value.name
     always = next((names for kind, names in _ALWAYS_WRITTEN.items() if isinstance(value, kind)), None)
     if always is None:
         return dtype_name(value) if isinstance(value, torch.dtype) else value
     saved = {
-        field.name: _to_json(getattr(value, field.name))
+        field.name: to_json(getattr(value, field.name))
         for field in dataclasses.fields(value)
         if field.name in always or getattr(value, field.name) != field.default
     }

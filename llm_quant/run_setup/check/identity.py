@@ -8,10 +8,9 @@ from typing import Any
 from llm_quant.config import RunConfig
 from llm_quant.config.effects import condition_settings, effect_of, identity_settings, without_defaults
 from llm_quant.errors import InputError
-from llm_quant.precision.activations.packing import BUILT_IN, name_of
+from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.recipes.schedule import schedule_to_json
-from llm_quant.precision.recipes.storage import quantization_to_json, quantizer_to_json
+from llm_quant.precision.recipes.storage import to_json
 from llm_quant.run_setup.check.own_code.digest import code_digest
 from llm_quant.run_setup.check.own_code.objects import is_from_library
 from llm_quant.run_setup.check.run import Setup
@@ -31,8 +30,8 @@ def identity_of(setup: Setup) -> Identity:
     }
     derived: dict[str, Any] = {
         "model": {"type": model.spec.family, **arguments.pop("config", {}), **arguments},
-        "quantization": quantization_to_json(config.quantization),
-        "quantization_schedule": schedule_to_json(config.quantization_schedule),
+        "quantization": to_json(config.quantization),
+        "quantization_schedule": to_json(config.quantization_schedule),
         "SAVED_ACTIVATIONS": _saved_activations(config.saved_activations),
         "optimizer": {"type": config.optimizer.family, **config.optimizer.settings},
         "BRANCH_FROM": setup.trunk_name,
@@ -100,9 +99,7 @@ def hooks_digest(config: RunConfig) -> str | None:
 
 
 def _saved_activations(quantizer: Quantizer | None) -> Any:
-    if quantizer is None:
-        return None
-    return name_of(quantizer) if quantizer in BUILT_IN.values() else quantizer_to_json(quantizer)
+    return next((name for name, each in BUILT_IN.items() if each == quantizer), to_json(quantizer))
 
 
 def check_ranks_agree(by_rank: list[dict[str, Any]]) -> None:

@@ -8,30 +8,29 @@ from llm_quant.config import RunConfig
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models.protocol import Model, Spec
 from llm_quant.precision.inspection.names import brief
-from llm_quant.precision.layers.apply import is_linear, layer_names, weighted_modules
+from llm_quant.precision.layers.apply import is_linear, named_layers
 from llm_quant.precision.optim.matrices import matrices_in
-from llm_quant.precision.patterns import Parameter, matching
+from llm_quant.precision.patterns import COMPONENTS, Named, matching
 
 logger = logging.getLogger(__name__)
 
-_COMPONENTS = ("embed", "decoder", "layernorm", "head")
 _FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": False}  # among Muon's arguments
 
 
 def named_by(key: str, pattern: str, model: Model) -> set[str]:
     """Return the matching parameters' names. A tied weight matches by either name, and gives its first."""
-    names, first = layer_names(model), {param: name for name, param in model.named_parameters()}
+    first = {param: name for name, param in model.named_parameters()}
     every = {
-        Parameter(component, f"{path}.{own}", f"{names[path]}.{own}"): first[param]
-        for component, path, module in weighted_modules(model)
+        Named(component, f"{path}.{own}", f"{name}.{own}"): first[param]
+        for (component, path, name), module in named_layers(model).items()
         for own, param in module.named_parameters(recurse=False)
     }
-    if matched := matching(pattern, list(every), _COMPONENTS):
+    if matched := matching(pattern, list(every)):
         return {every[each] for each in matched}
     known = [each.name for each in every]
     raise InputError(
-        f"{key} has {pattern!r}, which matches no parameter.{did_you_mean(pattern, [*_COMPONENTS, *known])} "
-        f"Use {', '.join(_COMPONENTS)} or a pattern over names such as {', '.join(known[:4])}."
+        f"{key} has {pattern!r}, which matches no parameter.{did_you_mean(pattern, [*COMPONENTS, *known])} "
+        f"Use {', '.join(COMPONENTS)} or a pattern over names such as {', '.join(known[:4])}."
     )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from llm_quant.errors import InputError
 from llm_quant.precision import RECIPES, Format, Quantizer, Recipe, recipe
-from llm_quant.precision.recipes.storage import quantization_from_json, quantization_to_json
+from llm_quant.precision.recipes.storage import quantization_from_json, to_json
 
 
 def first_definitions():
@@ -37,7 +37,7 @@ STORED = json.loads(Path(__file__).with_name("released.json").read_text())
 
 
 def as_json(choice):
-    return json.loads(json.dumps(quantization_to_json({"decoder": choice})))["decoder"]
+    return json.loads(json.dumps(to_json({"decoder": choice})))["decoder"]
 
 
 def clipping(share):
@@ -48,12 +48,12 @@ def clipping(share):
 
 
 def test_what_the_release_could_express_is_written_as_it_was():
-    assert json.dumps(quantization_to_json(RELEASED)) == json.dumps(STORED)
+    assert json.dumps(to_json(RELEASED)) == json.dumps(STORED)
     assert as_json(torch.bfloat16) == "bf16"
 
 
 def test_every_built_in_recipe_survives_json():
-    assert quantization_from_json(json.loads(json.dumps(quantization_to_json(RECIPES)))) == RECIPES
+    assert quantization_from_json(json.loads(json.dumps(to_json(RECIPES)))) == RECIPES
 
 
 def test_what_the_release_wrote_is_read_with_defaults():

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from llm_quant.precision.blocks import blocks_of
+from llm_quant.precision.anatomy import blocks_of
 
 
 def test_blocks_are_those_that_the_model_names_or_else_those_of_its_lists():
