@@ -110,7 +110,7 @@ def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -
         return
     vars(module).pop("forward", None)
     if chosen is not None:
-        forward = layers.Embedding.forward if is_embedding(module) else _linear_forward
+        forward: Any = layers.Embedding.forward if is_embedding(module) else _linear_forward
         vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
         if not has_forward_pre_hook(module, _must_be_called):
             module.register_forward_pre_hook(_must_be_called)

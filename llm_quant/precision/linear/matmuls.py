@@ -133,16 +133,13 @@ class LinearMatmuls:
     def _wgrad(self, grad: torch.Tensor, x: Any, packed: tuple, add_to: torch.Tensor | None) -> torch.Tensor:
         backend, left = self._backends["grad_weight"], self._operand("grad_weight", 0, grad.T)
         right = backend.restore(*packed) if packed else self._operand("grad_weight", 1, x.T)
-        is_plain = self._is_plain("grad_weight") and not self._retraces
+        is_plain = backend.is_plain and not self._retraces
         if add_to is not None and is_plain and left.values.dtype == add_to.dtype:
             return add_to.addmm_(left.values, right.values.T)
         result = self._multiply("grad_weight", left, right)
         del left, right  # before a retraced weight takes their memory
         result = self._untrace(result, self._retraced_weight()[1]) if self._retraces else result
         return result if add_to is None else add_to.add_(result)
-
-    def _is_plain(self, product: str) -> bool:
-        return self._backends[product].left is None and self._backends[product].right is None
 
     def _multiply(self, product: str, left: Operand, right: Operand, bias: Any = None) -> torch.Tensor:
         backend = self._backends[product]
@@ -152,7 +149,7 @@ class LinearMatmuls:
 
     def _weight_operand(self, product: str) -> Operand:
         is_retraced, key = self._retraces and product != "forward", f"weights_for_{product}"
-        if self._is_plain(product) and not is_retraced:
+        if self._backends[product].is_plain and not is_retraced:
             if "plain" not in self._known:
                 weight = self.rounded_weight() if self._straight_through else self._weight
                 self._known["plain"] = weight.to(self._backends[product].compute_dtype)
@@ -168,7 +165,7 @@ class LinearMatmuls:
         if f"{role}_for_{product}" in self._known:
             return self._known[f"{role}_for_{product}"]
         quantizer, is_transposed = backend.right if side else backend.left, _is_transposed(product, side)
-        matrix = matrix if self._is_plain(product) else self._rotate(product, side, matrix)
+        matrix = matrix if backend.is_plain else self._rotate(product, side, matrix)
         if quantizer is None:
             return Operand(matrix.to(backend.compute_dtype))
         if self._compiled and backend.is_native:

@@ -59,6 +59,7 @@ class Adam(Optimizer):
         if self.moment_bits:
             self.revision = 2
         self.labels = {}  # seed a tensor's rounding; its position does by default
+        self.matrices = {}  # the weights that a subclass updates by a rule of its own
 
     @property
     def mup_settings(self) -> dict[str, Any]:
@@ -73,7 +74,7 @@ class Adam(Optimizer):
         state["step"] = 0
         if rule == "master":
             state["master"] = param.detach().float().contiguous()
-        state.update(self._zero_moments(param, rule, self._is_matrix(param)))
+        state.update(self._zero_moments(param, rule, param in self.matrices))
         return state
 
     def _zero_moments(self, param: torch.Tensor, rule: str | None, is_matrix: bool) -> dict[str, Any]:
@@ -81,10 +82,6 @@ class Adam(Optimizer):
             return moments.zero_state(param, PACKINGS[self.moment_bits])
         dtype = moment_dtype(param.dtype, rule)
         return {name: param.new_zeros(param.shape, dtype=dtype) for name in moments.DENSE}
-
-    def _is_matrix(self, param: torch.Tensor) -> bool:
-        """Tell whether a subclass updates this weight by a rule of its own."""
-        return False
 
     @torch.no_grad()
     def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:
@@ -94,7 +91,7 @@ class Adam(Optimizer):
         for group_index, group in enumerate(self.param_groups):
             alike: dict[Any, dict[torch.Tensor, Any]] = defaultdict(dict)
             for index, param in enumerate(group["params"]):
-                if param.grad is not None and not self._is_matrix(param):
+                if param.grad is not None and param not in self.matrices:
                     state = self.state_of(param)
                     state["step"] += 1
                     kind = (state["step"], self._has_gpu_kernel(param), param.device, param.dtype)
@@ -179,14 +176,14 @@ class Adam(Optimizer):
 
     def _update_on_gpu(self, step: Step, labels: dict[Any, Any]) -> None:
         """Update weights of one dtype by the Triton kernel: in one launch, unless they are probed."""
-        from llm_quant.precision.triton.adam import Kind, Operands, launch
+        from llm_quant.precision.triton.adam import Operands, launch
 
         first = next(iter(labels))
         rule, factor = self.update_rule(first.dtype, self.update), step.grad_factor
         if not torch.is_tensor(factor):
             factor = first.new_full((), factor, dtype=torch.float32)
-        kind = Kind(rule, moment_dtype(first.dtype, rule), PACKINGS.get(self.moment_bits or 0))
-        shared = (kind, factor, step.coefficients(), step.number, seed_of(f"{self.seed}/{step.number}"))
+        kind = (rule, moment_dtype(first.dtype, rule), PACKINGS.get(self.moment_bits or 0))
+        shared = (*kind, factor, step.coefficients(), step.number, seed_of(f"{self.seed}/{step.number}"))
         batch = []
         for param, label in labels.items():
             state, key = self.state[param], _noise_key(label)
@@ -196,9 +193,8 @@ class Adam(Optimizer):
             for part in _parts(param):
                 weight, grad = param.view(-1)[part], param.grad.view(-1)[part]
                 before, exact = weight.float(), weight.float()
-                launch(
-                    [Operands(weight, grad, exact, moments.tensors(state, part), key + part.start)], *shared
-                )
+                row = Operands(weight, grad, exact, moments.tensors(state, part), key + part.start)
+                launch([row], *shared)
                 self.probe(param, before, exact, weight)
         if batch:
             launch(batch, *shared)

@@ -43,7 +43,10 @@ def read_optimizer(setting: Any, lr: float | None, weight_decay: float | None) -
 
 def _read_group(pattern: str, setting: Any, spec: OptimizerSpec) -> dict[str, Any]:
     key = f"optimizer.groups[{pattern!r}]"
-    own = values.options(key, setting, spec.sample.defaults)
+    return _checked(key, values.options(key, setting, spec.sample.defaults))
+
+
+def _checked(key: str, own: dict[str, Any]) -> dict[str, Any]:
     return {
         name: _CHECKS[name](f"{key}.{name}", each) if name in _CHECKS else each for name, each in own.items()
     }
@@ -73,11 +76,12 @@ def _read_kind(arguments: dict[str, Any], lr: float | None, weight_decay: float 
     name = kind if isinstance(kind, str) else getattr(kind, "__name__", repr(kind))
     is_adam = name in _ADAMS and (isinstance(kind, str) or kind.__module__.startswith(_ADAM_HOMES))
     beyond_ours = any(arguments.get(key, default) != default for key, default in _AS_DEFAULT.items())
+    packing = dict(eight_bit=name.endswith("8bit"), four_bit=name.endswith("4bit"))
     if is_adam and not beyond_ours:
-        return OptimizerSpec(name, _adam_arguments(name, arguments), Adam)
+        return OptimizerSpec(name, _adam_arguments(name, arguments) | packing, Adam)
 
     if kind in (*_MUONS, Muon):
-        return OptimizerSpec(name, _muon_arguments(name, arguments), Muon)
+        return OptimizerSpec(name, _muon_arguments(arguments) | packing, Muon)
 
     factory = getattr(torch.optim, kind, None) if isinstance(kind, str) else kind
     if not callable(factory):
@@ -93,23 +97,16 @@ def _read_kind(arguments: dict[str, Any], lr: float | None, weight_decay: float 
     return spec
 
 
-def _muon_arguments(name: str, given: dict[str, Any]) -> dict[str, Any]:
+def _muon_arguments(given: dict[str, Any]) -> dict[str, Any]:
     defaults = dict(betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1, momentum=0.95, nesterov=True)
-    every = defaults | values.options("optimizer", given, _CHECKS)
-    checked = {key: _CHECKS[key](f"optimizer.{key}", value) for key, value in every.items()}
-    return dict(checked, eight_bit=name.endswith("8bit"), four_bit=name.endswith("4bit"))
+    return _checked("optimizer", defaults | values.options("optimizer", given, _CHECKS))
 
 
 def _adam_arguments(name: str, given: dict[str, Any]) -> dict[str, Any]:
     known = ["lr", "betas", "eps", "weight_decay", "adamw_mode", *_KERNEL_CHOICES, *_AS_DEFAULT]
     values.options("optimizer", given, known)
     decoupled, weight_decay = _ADAMS[name]
-    return dict(
-        lr=given["lr"],
-        betas=_betas("optimizer.betas", given.get("betas", (0.9, 0.999))),
-        eps=values.positive("optimizer.eps", given.get("eps", 1e-8)),
-        weight_decay=values.non_negative("optimizer.weight_decay", given.get("weight_decay", weight_decay)),
-        decoupled=values.flag("optimizer.adamw_mode", given.get("adamw_mode", decoupled)),
-        eight_bit=name.endswith("8bit"),
-        four_bit=name.endswith("4bit"),
-    )
+    defaults = dict(lr=_DEFAULT_RATE, betas=(0.9, 0.999), eps=1e-8, weight_decay=weight_decay)
+    checked = _checked("optimizer", {key: given.get(key, default) for key, default in defaults.items()})
+    checked["decoupled"] = values.flag("optimizer.adamw_mode", given.get("adamw_mode", decoupled))
+    return checked

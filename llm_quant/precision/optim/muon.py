@@ -111,9 +111,6 @@ class Muon(Adam):
     def skips_on_device(self) -> bool:
         return False
 
-    def _is_matrix(self, param: torch.Tensor) -> bool:
-        return param in self.matrices
-
     def _zero_moments(self, param: torch.Tensor, rule: str | None, is_matrix: bool) -> dict[str, Any]:
         if not is_matrix:
             return super()._zero_moments(param, rule, is_matrix)
@@ -169,7 +166,7 @@ class Muon(Adam):
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
         """Load a state that either rule saved. Without a second moment, AdamW starts anew."""
         state, was_matrix = self.state_of(param), "momentum" in saved or "momentum_codes" in saved
-        if not self._is_matrix(param):
+        if param not in self.matrices:
             if was_matrix:
                 self._copy_state(state, {name: saved[name] for name in saved.keys() & {"master"}})
             else:

@@ -72,10 +72,9 @@ def with_stored_definitions(quantization: dict[str, Choice], saved: dict[str, An
     """Replace each built-in recipe by its earlier version, where `saved` has one."""
     kept = dict(quantization)
     for key, choice in quantization.items():
-        stored = saved.get(key)
-        is_same = isinstance(choice, Recipe) and isinstance(stored, dict) and stored["name"] == choice.name
-        if is_same and saved[key].get("version", 1) < getattr(choice, "version", 1):
-            kept[key] = _recipe(saved[key])
+        if isinstance(choice, Recipe) and isinstance(stored := saved.get(key), dict):
+            is_older = stored["name"] == choice.name and stored.get("version", 1) < choice.version
+            kept[key] = _recipe(stored) if is_older else choice
     return kept
 
 

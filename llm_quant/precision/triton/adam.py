@@ -30,24 +30,18 @@ class Operands(NamedTuple):
         return [self.weight.numel(), self.key, *(0 if each is None else each.data_ptr() for each in tensors)]
 
 
-class Kind(NamedTuple):
-    """What the weights of one launch have in common."""
-
-    rule: str | None
-    moment_dtype: torch.dtype  # of those that are not packed
-    packing: Packing | None  # of the others
-
-
 def launch(
     batch: list[Operands],
-    kind: Kind,
+    rule: str | None,
+    moment_dtype: torch.dtype,  # of the moments that are not packed
+    packing: Packing | None,  # of the others
     grad_factor: torch.Tensor,
     coefficients: list[float],
     step: int,
     key: int,
 ) -> None:
     """Update the batch by `Step.coefficients`, with `key` seeding the noise. A factor of NaN skips it."""
-    first, (rule, moment_dtype, packing) = batch[0], kind
+    first = batch[0]
     table, programs = upload([each.row() for each in batch], first.weight.device)
     _kernel[(len(programs),)](
         table,

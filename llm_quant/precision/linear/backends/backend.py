@@ -28,6 +28,7 @@ class Backend:
     def __init__(self, product: str, left: Any, right: Any, dtype: torch.dtype, device_type: str) -> None:
         self.product, self.left, self.right = product, left, right
         self.dtype, self.device_type = dtype, device_type
+        self.is_plain = left is None and right is None
 
     def accepts(self) -> bool:
         """Whether the device has a kernel of this back end for these quantizers."""

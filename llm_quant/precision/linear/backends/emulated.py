@@ -33,11 +33,11 @@ class Emulated(Backend):
 
     def __init__(self, product: str, left: Any, right: Any, dtype: torch.dtype, device_type: str) -> None:
         super().__init__(product, left, right, dtype, device_type)
-        is_plain = left is None and right is None
         # A bf16 matmul rounds its result to bf16, so it serves only a layer of that dtype.
-        fits = is_plain or (dtype == torch.bfloat16 and is_exact_in_bf16(left) and is_exact_in_bf16(right))
-        self.compute_dtype = dtype if fits and is_native(dtype, device_type) else torch.float32
-        self.is_native = is_plain and self.compute_dtype == dtype
+        is_exact = dtype == torch.bfloat16 and is_exact_in_bf16(left) and is_exact_in_bf16(right)
+        fits = (self.is_plain or is_exact) and is_native(dtype, device_type)
+        self.compute_dtype = dtype if fits else torch.float32
+        self.is_native = self.is_plain and self.compute_dtype == dtype
 
     def operand(self, quantizer: Quantizer, rounded: Rounded, is_transposed: bool) -> Operand:
         if quantizer.block_size is None:
