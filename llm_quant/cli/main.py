@@ -10,9 +10,8 @@ from typing import NoReturn
 
 from llm_quant import __version__, notices
 from llm_quant.cli import wandb_agent
-from llm_quant.cli.output import print_error, print_notice
+from llm_quant.cli.output import print_error_once, print_notice
 from llm_quant.errors import OUT_OF_MEMORY, InputError, RunError, first_line, is_out_of_memory, lack_of_room
-from llm_quant.launcher.messages import say_once
 from llm_quant.streams import is_output_lost, shield_streams
 from logging_hooks.redaction import scrub
 
@@ -85,7 +84,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown
         with notices.sent_to(print_notice), notices.sent_to(print_notice, "logging_hooks"):
             return COMMANDS[arguments.command].run(arguments)
     except (InputError, RunError) as error:
-        say_once(str(error), print_error)
+        print_error_once(str(error))
         return error.exit_code
     except KeyboardInterrupt:
         if os.environ.get("RANK", "0") == "0":
@@ -94,7 +93,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown
     except Exception as error:
         if (message := _explain(error, arguments)) is None:
             raise
-        say_once(message, print_error)
+        print_error_once(message)
         return RunError.exit_code
 
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
+import os
 import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import timedelta
 
 from rich import box
 from rich.console import Console
@@ -17,6 +20,7 @@ from llm_quant.streams import raising_broken_pipe
 from logging_hooks.redaction import scrub
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 5.0
+_WAIT_FOR_STORE = timedelta(seconds=20)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -77,9 +81,29 @@ def size(count: float) -> str:
     return f"{count / 2**10:,.1f} KiB"
 
 
+def print_error_once(text: str) -> None:
+    """Print an error unless torchrun's store shows that another rank has: every rank meets the same typo."""
+    if os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True" or os.getenv("WORLD_SIZE", "1") == "1":
+        return print_error(text)
+
+    from torch.distributed import TCPStore
+
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
+    key = f"llm-quant/said/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{digest}"
+    try:
+        store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_WAIT_FOR_STORE)
+        if store.add(key, 1) > 1:
+            return store.wait([f"{key}/done"])  # or this rank's exit would end the speaker first
+    except (RuntimeError, KeyError, ValueError):
+        return print_error(text)
+    print_error(text)
+    with contextlib.suppress(RuntimeError):
+        store.set(f"{key}/done", "")
+
+
 @contextlib.contextmanager
 def one_message_a_node(local_rank: int | None) -> Iterator[None]:
-    """Delays an `InputError`. If the node's first rank has it too, the launcher ends this one meanwhile."""
+    """Delay an `InputError`. If the node's first rank has it too, the launcher ends this one meanwhile."""
     try:
         yield
     except InputError:

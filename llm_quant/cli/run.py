@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from llm_quant.launcher.hosts import LOOPBACK, choose_hosts
-    from llm_quant.launcher.job import Job
+    from llm_quant.launcher.job import run_job
     from llm_quant.launcher.node import ENDED_ON_REQUEST
 
     if arguments.nproc_per_node > _MOST_RANKS_PER_HOST:
@@ -48,16 +48,16 @@ def run(arguments: argparse.Namespace) -> int:
     hosts = choose_hosts(
         arguments.host, arguments.hostfile, arguments.include, arguments.exclude, arguments.num_nodes
     )
-    if any(host.is_local for host in hosts):
+    if any(hosts.values()):
         _check_exists(program)
     try:
         port = _port(options.pop("master_port")) if "master_port" in options else arguments.master_port
     except argparse.ArgumentTypeError as error:
         raise InputError(f"--extra_launch_args: master_port: {error}.") from None
-    # To `colossalai run`, the loopback address means that none was given.
-    address = None if arguments.master_addr == LOOPBACK else arguments.master_addr
-    job = Job(["-u", *program], hosts, arguments.nproc_per_node, address, port, arguments.ssh_port, options)
-    code = job.run()
+    options = {"nproc_per_node": str(arguments.nproc_per_node), **options}
+    if arguments.master_addr not in (None, "", LOOPBACK):  # to `colossalai run`, these mean none was given
+        options = {"master_addr": arguments.master_addr, **options}
+    code = run_job(["-u", *program], hosts, port, arguments.ssh_port, options)
     if code - 128 in list(signal.Signals) and code not in ENDED_ON_REQUEST:
         raise RunError(f"A rank was killed by {signal.Signals(code - 128).name}.")
     return code

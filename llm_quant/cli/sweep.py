@@ -9,13 +9,12 @@ from llm_quant.cli import sweeper
 from llm_quant.cli.arguments import add_number, add_overrides, at_least
 from llm_quant.cli.compare import print_table
 from llm_quant.cli.output import new_console, print_notice, say
-from llm_quant.cli.sweep_report import print_status
+from llm_quant.cli.status import print_status
 from llm_quant.cli.sweeper import Sweeper
 from llm_quant.errors import Diverged, InputError
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE, check_levels
 from llm_quant.experiments.compare.intervals import FIRST_LOOK
 from llm_quant.experiments.sweep.manifest import MOST_SEEDS, read_manifest
-from llm_quant.experiments.sweep.status import sweep_status
 
 _MAX_SEEDS = 10
 _JUDGING = ("baseline", "tolerance", "confidence")
@@ -58,7 +57,7 @@ def _once(runner: Sweeper, arguments: argparse.Namespace, seeds: list[int] | Non
     manifest, left = runner.start(candidates, arguments.out)
     if runner.site and left:
         return 0
-    points = sweep_status(manifest, sweeper.tasks_but(manifest, left))
+    points = list(map(sweeper.status_reader(manifest, left), manifest.points))
     print_status(new_console(), points)
     if arguments.dry_run:
         return 0

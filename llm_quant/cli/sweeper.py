@@ -4,17 +4,18 @@ import argparse
 import contextlib
 import functools
 import os
+import re
 import shlex
+import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llm_quant.cli.arguments import add_number
 from llm_quant.cli.output import new_console, print_notice, say
-from llm_quant.cli.sweep_report import print_status, progress
+from llm_quant.cli.status import print_status, progress
 from llm_quant.errors import STOPPED, InputError, RunError, counted
-from llm_quant.experiments.slurm.client import require_sbatch
 from llm_quant.experiments.sweep.manifest import Manifest, Point, read_manifest
 from llm_quant.experiments.sweep.status import Status, point_status, queued_tasks
 from llm_quant.launcher.node import Node
@@ -45,12 +46,6 @@ _SITE_FLAGS = {
     "setup": ("LINE", "a shell line to run first, such as 'module load cuda'; may be repeated"),
     "options": ("OPTION", "for sbatch, as in --options=--constraint=a100; may be repeated"),
 }
-
-
-class Unfinished(RunError):
-    def __init__(self, exit_code: int) -> None:
-        super().__init__("To go on with what is unfinished, run the same command.")
-        self.exit_code = exit_code
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -120,9 +115,11 @@ class Sweeper(contextlib.AbstractContextManager):
             print_status(self._console, points)
             raise self.unfinished(points)
 
-    def unfinished(self, points: Sequence[Status]) -> Unfinished:
-        has_failed = any(point.state == "failed" for point in points) and not self._was_stopped
-        return Unfinished(RunError.exit_code if has_failed else STOPPED)
+    def unfinished(self, points: Sequence[Status]) -> RunError:
+        error = RunError("To go on with what is unfinished, run the same command.")
+        if self._was_stopped or all(point.state != "failed" for point in points):
+            error.exit_code = STOPPED
+        return error
 
     def _wait_for(self, manifest: Manifest, names: list[str]) -> list[Status]:
         (pause, longest), waiting, failures = _QUEUE_SECONDS, 0, 0
@@ -165,25 +162,27 @@ class Sweeper(contextlib.AbstractContextManager):
             say(f"To follow it: llm-quant status {shlex.quote(str(manifest.path))}")
 
     def _run_here(self, plan: "Plan", manifest: Manifest, left: list[Point], gpus: list[str]) -> None:
-        from llm_quant.experiments.sweep.local import most_at_once, run_locally
+        from llm_quant.experiments.sweep.local import run_locally
 
-        jobs = most_at_once(left, self._jobs, gpus)
-        if jobs < min(self._jobs, len(left)):
+        wanted = min(self._jobs, len(left))
+        jobs = min(wanted, len(gpus) // min(point.ranks for point in left)) if gpus else wanted
+        if jobs < wanted:
             print_notice(f"--jobs {self._jobs} runs as {jobs}: each rank needs a GPU of its own.")
         if jobs > 1:
             print_notice("Runs side by side slow each other: compare losses, not speeds.")
         say(f"Each run's output goes to {manifest.log('NAME')}.")
-        read = functools.partial(point_status, manifest, tasks=tasks_but(manifest, left))
+        read = status_reader(manifest, left)
         with progress(self._console, list(map(read, manifest.points)), read) as watch:
             at_once = jobs if gpus else self._jobs  # a short round must not give a run more threads
             secrets = plan.snapshots.secrets
             self._was_stopped = run_locally(manifest, left, secrets, at_once, gpus, watch, self._idle)
 
 
-def tasks_but(manifest: Manifest, here: Sequence[Point]) -> dict:
-    """The cluster's tasks, without the earlier ones of runs that this machine has taken over."""
+def status_reader(manifest: Manifest, here: Sequence[Point]) -> Callable[[str], Status]:
+    """Return a reader of runs' status. It ignores the cluster's earlier tasks for runs now done `here`."""
     names = {point.name for point in here}
-    return {name: task for name, task in (queued_tasks(manifest) or {}).items() if name not in names}
+    tasks = {name: task for name, task in (queued_tasks(manifest) or {}).items() if name not in names}
+    return functools.partial(point_status, manifest, tasks=tasks)
 
 
 def _read_site(arguments: argparse.Namespace, is_dry: bool) -> "Site | None":
@@ -194,11 +193,16 @@ def _read_site(arguments: argparse.Namespace, is_dry: bool) -> "Site | None":
         return None
     if arguments.jobs:
         raise InputError("--jobs is for runs on this machine. With --slurm, use --throttle.")
-    if not is_dry:
-        require_sbatch()
+    if not is_dry and not shutil.which("sbatch"):
+        raise InputError(
+            "There is no sbatch here. Run this on a login node, or add --dry-run to only write the scripts."
+        )
+    if re.search(r"[\\\n\r]", str(arguments.out.absolute())):
+        raise InputError(
+            f"SLURM cannot write logs under {str(arguments.out)!r}: "
+            "choose an --out with no backslash or line break."
+        )
 
     from llm_quant.experiments.slurm.site import read_site
-    from llm_quant.experiments.sweep.slurm_arrays import check_folder
 
-    check_folder(arguments.out)
     return read_site(arguments.site, flags)

@@ -123,11 +123,8 @@ def _repeats(metadata: Metadata) -> str:
 
 
 def _validation(metadata: Metadata) -> str:
-    data, windows, length = (
-        metadata["data"],
-        metadata["validation"]["windows"],
-        metadata["validation"]["length"],
-    )
+    data, validation = metadata["data"], metadata["validation"]
+    windows, length = validation["windows"], validation["length"]
     if not windows:
         return "no validation tokens"
     source = f"{data['validation_source']}: " if data["validation_source"] else ""

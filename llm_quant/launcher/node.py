@@ -35,8 +35,11 @@ class Node:
     not survive a fork, and agree in the variables that libraries read as they load, such as OMP_NUM_THREADS.
     """
 
+    _process: subprocess.Popen  # the agent, or else the only supervisor
+    _listener: socket.socket  # which the supervisors connect to
+
     def __init__(self, is_warm: bool = False, stdin: int | None = subprocess.DEVNULL) -> None:
-        self._is_warm, self._stdin = is_warm, stdin
+        self.is_warm, self._stdin = is_warm, stdin
         self._is_reusable = False
         self._held = contextlib.ExitStack()
 
@@ -77,11 +80,11 @@ class Node:
     def send(self, number: int) -> None:
         """Pass a signal on to every rank. After one that asks them to end, no further rank starts."""
         self._signals.append(number)
-        is_served = self._is_warm and (self._supervisors or self._codes)
+        is_served = self.is_warm and (self._supervisors or self._codes)
         if number in (*ENDINGS, signal.SIGKILL) and not is_served:
             self._listener.close()
             self._lifeline.close()
-            if self._is_warm:
+            if self.is_warm:
                 self._process.kill()  # its imports would take seconds more
         for connection in self._supervisors:
             with contextlib.suppress(OSError):
@@ -112,7 +115,7 @@ class Node:
             self._listener.listen()
             self._listener.setblocking(False)
             self._lifeline, far_end = map(held.enter_context, socket.socketpair())
-            command = [sys.executable, "-m", supervisor.__name__, private, *[supervisor.WARM] * self._is_warm]
+            command = [sys.executable, "-m", supervisor.__name__, private, *[supervisor.WARM] * self.is_warm]
             if order.torchrun is not None:
                 if "OMP_NUM_THREADS" not in order.environment:
                     # A rank tells torchrun's default of one thread from the user's by its parent's variables.
@@ -120,7 +123,7 @@ class Node:
                 agent = [sys.executable, "-m", f"{__package__}.agent", private, str(far_end.fileno())]
                 command = [*agent, *order.torchrun, "--no_python", *command]
             output = passed.enter_context(order.log.open("ab")) if order.log else None
-            self._process: subprocess.Popen = subprocess.Popen(
+            self._process = subprocess.Popen(
                 command,
                 env={**order.environment, "PYTHONPATH": module_path()},
                 cwd=order.folder,
@@ -132,7 +135,7 @@ class Node:
             )
             held.callback(self._process.wait)
             held.callback(self._process.kill)
-            self._held, self._is_reusable = held.pop_all(), self._is_warm
+            self._held, self._is_reusable = held.pop_all(), self.is_warm
 
     def _admit_supervisors(self) -> None:
         with contextlib.suppress(OSError, EOFError):

@@ -144,7 +144,7 @@ def _supervise(rank: int, node: Connection, is_disposable: bool, is_warm: bool) 
 def _signal_tree(rank: int, number: int) -> None:
     """Signal a rank's descendants, which may have left its group, and that group, which has its orphans."""
     for process in psutil.Process(rank).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
             process.send_signal(number)
     with contextlib.suppress(ProcessLookupError):  # it may not have made its group yet
         os.killpg(rank, number)

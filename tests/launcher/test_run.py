@@ -120,7 +120,7 @@ def test_hosts_are_chosen_as_colossalai_chooses_them(tmp_path):
     (tmp_path / "hosts").write_text("localhost\n\n127.0.0.1\n0.0.0.0\n")
 
     def chosen(include=None, exclude=None, count=-1):
-        return [host.name for host in choose_hosts(None, tmp_path / "hosts", include, exclude, count)]
+        return list(choose_hosts(None, tmp_path / "hosts", include, exclude, count))
 
     assert chosen() == ["localhost", "127.0.0.1", "0.0.0.0"]
     assert chosen(include="0.0.0.0,localhost") == ["0.0.0.0", "localhost"]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import RunError
 
 _DEFAULT_ARRAY_LIMIT = 1001  # SLURM's own MaxArraySize: indices 0 to 1000
 _TIMEOUT_SECONDS = 90
@@ -71,13 +71,6 @@ def array_limit() -> int:
         return _DEFAULT_ARRAY_LIMIT
     limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", settings)
     return min(map(int, limits), default=_DEFAULT_ARRAY_LIMIT)
-
-
-def require_sbatch() -> None:
-    if not shutil.which("sbatch"):
-        raise InputError(
-            "There is no sbatch here. Run this on a login node, or add --dry-run to only write the scripts."
-        )
 
 
 def sbatch(script: Path, options: Sequence[str], variables: Mapping[str, str]) -> str:

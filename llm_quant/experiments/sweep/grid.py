@@ -212,7 +212,7 @@ def _expand(
         settings = {key: value for key, value in settings.items() if key != "SEED"}
     _refuse_overlap(axes, settings, given)
     _check_size("axes", len(bases) * math.prod(map(len, axes.values())))
-    places = {choice.value: place for place, choice in enumerate(axes.get("SEED", ()))}
+    places = {choice.settings["SEED"]: place for place, choice in enumerate(axes.get("SEED", ()))}
     points = []
     for path, choices in itertools.product(bases, itertools.product(*axes.values())):
         chosen = dict(zip(axes, choices, strict=True))
@@ -224,16 +224,13 @@ def _expand(
         name = _name(grid, path, [choice.stored_label or choice.label for choice in choices])
         if name not in kept:
             name = _name(grid, path, [choice.label for choice in choices])
-        seed = chosen.get("SEED")
-        name += f"-seed{seed.settings['SEED']}" if seed else ""
+        seed = chosen["SEED"].settings["SEED"] if "SEED" in chosen else None
+        name += "" if seed is None else f"-seed{seed}"
         if len(name.encode()) > _LONGEST_NAME:
             raise InputError(f"the name {name} is too long for a folder. Give the axes' values short names.")
         varied = {key: value for choice in choices for key, value in choice.settings.items()}
         shared = {key: value for key, value in settings.items() if key not in given and key not in varied}
-        place = places[seed.value] if seed else 0
-        points.append(
-            (place, _candidate(name, path, {**shared, **given, **varied}, seed and seed.settings["SEED"]))
-        )
+        points.append((places.get(seed, 0), _candidate(name, path, {**shared, **given, **varied}, seed)))
     if not points:
         raise InputError("exclude leaves no run.")
     return points
@@ -256,7 +253,7 @@ def _refuse_overlap(axes: dict[str, list[_Choice]], settings: Settings, given: S
             owners[key] = f"the axis {name}"
 
 
-def _candidate(name: str, config: Path, settings: Settings, seed: Any) -> Candidate:
+def _candidate(name: str, config: Path, settings: Settings, seed: int | None) -> Candidate:
     if (ranks := settings.pop("ranks", None)) is not None:
         ranks = values.whole(1)("ranks", ranks)
     slurm = values.options("slurm", settings.pop("slurm", {}))

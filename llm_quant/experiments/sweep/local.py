@@ -8,7 +8,6 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 from llm_quant.errors import STOPPED, InputError, counted
 from llm_quant.experiments.plan.target import count_gpus
@@ -23,27 +22,27 @@ from llm_quant.signals import SignalRelay
 class Launch:
     """One point's processes. Their output, and the marks of their start and end, go to its log."""
 
-    def __init__(
-        self, arguments: list[str], environment: dict[str, str], ranks: int, log: Path, warm: Node | None
-    ) -> None:
-        self.warm, self._node = warm, warm or Node()
-        self._log, self._is_stopping = log, False
+    def __init__(self, manifest: Manifest, point: Point, environment: dict[str, str], node: Node) -> None:
+        self.node, self._is_stopping = node, False
+        self._log = log = manifest.log(point.name)
+        config, out = manifest.snapshots.absolute() / point.config, manifest.path.absolute() / point.name
+        command = ["-m", "llm_quant", "train", f"--config={config}", f"--out={out}"]
+        command += [f"--set={each}" for each in point.overrides]
         mark(log, f"{STARTED} {time.strftime('%F %T')} on {socket.gethostname()}")
         with contextlib.ExitStack() as held:
             lock = held.enter_context(log.open("ab"))
             with contextlib.suppress(OSError):  # some file systems have no locks
                 fcntl.flock(lock, fcntl.LOCK_EX)
             torchrun = None
-            if ranks > 1:
+            if point.ranks > 1:
                 port = held.enter_context(reserved_port())
-                torchrun = [f"--nproc_per_node={ranks}", f"--master_port={port}"]
-            command = ["-m", "llm_quant", "train", *arguments]
-            self._node.start(Order(command, environment, torchrun=torchrun, log=log))
+                torchrun = [f"--nproc_per_node={point.ranks}", f"--master_port={port}"]
+            node.start(Order(command, environment, torchrun=torchrun, log=log))
             self._held = held.pop_all()
 
     def poll(self) -> int | None:
         """The point's exit code, once all its processes have ended."""
-        if (code := self._node.poll()) is None:
+        if (code := self.node.poll()) is None:
             return None
         if self._is_stopping and code in ENDED_ON_REQUEST:
             code = STOPPED
@@ -53,7 +52,7 @@ class Launch:
 
     def stop(self, number: int = signal.SIGTERM) -> None:
         self._is_stopping = True
-        self._node.send(number)
+        self.node.send(number)
 
 
 def find_gpus(points: Sequence[Point]) -> list[str]:
@@ -67,11 +66,6 @@ def find_gpus(points: Sequence[Point]) -> list[str]:
             )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
-
-
-def most_at_once(points: Sequence[Point], jobs: int, gpus: Sequence[str]) -> int:
-    room = len(gpus) // min(point.ranks for point in points) if gpus else jobs
-    return min(jobs, len(points), room)
 
 
 def run_locally(
@@ -103,33 +97,26 @@ def run_locally(
                         break
                     point = waiting.popleft()
                     environment = {**_environment(manifest, point, jobs, own), **secrets}
-                    arguments = manifest.train_arguments(point)
-                    warm = None
-                    if point.ranks == 1 and not gpus:  # CUDA does not survive a fork
-                        warm = idle.pop() if idle else Node(is_warm=True)
-                    launch = Launch(arguments, environment, point.ranks, manifest.log(point.name), warm)
-                    running[point.name] = (launch, own)
+                    is_warm = point.ranks == 1 and not gpus  # CUDA does not survive a fork
+                    node = idle.pop() if is_warm and idle else Node(is_warm)
+                    running[point.name] = (Launch(manifest, point, environment, node), own)
                 watch(list(running))
                 time.sleep(POLL_SECONDS)
                 for name, (launch, _) in list(running.items()):
                     if launch.poll() is not None:
                         del running[name]
-                        idle += filter(None, [launch.warm])
+                        if launch.node.is_warm:
+                            idle.append(launch.node)
             watch([])
-        finally:
-            _stop_and_wait([launch for launch, _ in running.values()])
-            idle += filter(None, (launch.warm for launch, _ in running.values()))
+        finally:  # after an error of the sweep's own, the same command must find no folder in use
+            for launch, _ in running.values():
+                launch.stop()
+            for launch, _ in running.values():
+                with contextlib.suppress(OSError):  # its log may be on the full disk that was the error
+                    while launch.poll() is None:
+                        time.sleep(POLL_SECONDS)
+                launch.node.close()
     return signals.was_signalled
-
-
-def _stop_and_wait(launches: Sequence[Launch]) -> None:
-    """Stop the runs after an error of the sweep's own, so that the same command finds no folder in use."""
-    for launch in launches:
-        launch.stop()
-    for launch in launches:
-        with contextlib.suppress(OSError):  # its log may be on the full disk that was the error
-            while launch.poll() is None:
-                time.sleep(POLL_SECONDS)
 
 
 def _environment(manifest: Manifest, point: Point, jobs: int, gpus: list[str]) -> dict[str, str]:

@@ -51,10 +51,6 @@ class Manifest:
     def log(self, name: str) -> Path:
         return log_of(self.path / name)
 
-    def train_arguments(self, point: Point) -> list[str]:
-        config, out = self.snapshots.absolute() / point.config, self.path.absolute() / point.name
-        return [f"--config={config}", f"--out={out}", *(f"--set={each}" for each in point.overrides)]
-
     def write(self) -> None:
         content = {
             "sweep_format": FORMAT,

@@ -65,11 +65,8 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
     for candidate, setup, identity, snapshot in checked:
         config = setup.config
         with _blaming(candidate):
-            tokenizer = setup.tokenizer.fingerprint, *setup.tokenizer.start_ids
-            key = (
-                tokenizer,
-                *(getattr(config, each.field) for each in identity_settings() if each.name == "DATA"),
-            )
+            data = [getattr(config, each.field) for each in identity_settings() if each.name == "DATA"]
+            key = (*data, setup.tokenizer.fingerprint, tuple(setup.tokenizer.start_ids))
             if key not in corpora:
                 corpora[key] = open_data(setup, rules)
             identity["DATA"] = corpora[key].fingerprint
@@ -101,7 +98,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
         if rules != RULES and config.data_rules is None:
             overrides.append(as_override("DATA_RULES", rules))
         ranks = setup.layout.world_size
-        plan.points.append(Point(candidate.name, snapshot.config, overrides, ranks, schedule.steps, digest))
+        plan.points.append(Point(candidate.name, snapshot, overrides, ranks, schedule.steps, digest))
     _pass_on_notices([(candidate, setup) for candidate, setup, *_ in checked], site)
     return plan
 

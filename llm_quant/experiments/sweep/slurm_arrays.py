@@ -29,13 +29,6 @@ class Script:
     options: list[str]
 
 
-def check_folder(out: Path) -> None:
-    if re.search(r"[\\\n\r]", str(out.absolute())):
-        raise InputError(
-            f"SLURM cannot write logs under {str(out)!r}: choose an --out with no backslash or line break."
-        )
-
-
 def write_scripts(
     manifest: Manifest, points: Sequence[Point], resources: Mapping[str, Resources], site: Site
 ) -> list[Script]:

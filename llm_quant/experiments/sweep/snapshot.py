@@ -18,16 +18,10 @@ from llm_quant.runs.folder import write_text
 from logging_hooks.redaction import redact_source
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    config: str  # the file to run, relative to the folder of snapshots
-    files: dict[str, str]
-
-
 @dataclass
 class Snapshots:
     secrets: dict[str, str] = field(default_factory=dict)  # by the variable that carries each
-    _taken: dict[tuple[Path, ...], Snapshot] = field(default_factory=dict)
+    _taken: dict[tuple[Path, ...], dict[str, str]] = field(default_factory=dict)  # the copies' texts
 
     def variable(self, secret: str) -> str:
         name = next((name for name, each in self.secrets.items() if each == secret), None)
@@ -35,21 +29,20 @@ class Snapshots:
         self.secrets[name] = secret
         return name
 
-    def take(self, config: Path, overrides: Sequence[str]) -> Snapshot:
-        """Snapshot a config and the files it builds on. They are named by content, so none is replaced."""
+    def take(self, config: Path, overrides: Sequence[str]) -> str:
+        """Copy a config and its bases, and return the copy's name: a hash, so that none is replaced."""
         source = run_source(config, [Override.parse(text) for text in overrides])
         paths = tuple(source.files)
         if paths not in self._taken:
             root = Path(os.path.commonpath([path.parent for path in paths]))
             texts = {str(path.relative_to(root)): self._copy(path, source.values) for path in paths}
             digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
-            files = {f"{digest}/{name}": text for name, text in texts.items()}
-            self._taken[paths] = Snapshot(next(iter(files)), files)
-        return self._taken[paths]
+            self._taken[paths] = {f"{digest}/{name}": text for name, text in texts.items()}
+        return next(iter(self._taken[paths]))
 
     def write(self, folder: Path) -> None:
-        for snapshot in self._taken.values():
-            for name, text in snapshot.files.items():
+        for files in self._taken.values():
+            for name, text in files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 write_text(folder / name, text)
 

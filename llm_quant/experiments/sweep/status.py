@@ -37,7 +37,8 @@ class Status:
 def read_status(path: Path) -> list[Status]:
     """Return the status of a sweep's points, of one run, or of a folder of runs."""
     if manifest := read_manifest(path):
-        return sweep_status(manifest, known_tasks(manifest))
+        tasks = known_tasks(manifest)
+        return [point_status(manifest, name, tasks) for name in manifest.points]
     found = []
     files = [*path.glob("config.json"), *path.glob("*/config.json"), *path.glob("*/metrics.jsonl")]
     for folder in map(RunFolder, sorted({file.parent for file in files})):
@@ -88,10 +89,6 @@ def with_queue(state: State, name: str, tasks: Tasks) -> State:
         cause = f"SLURM: {task.state} before the script ran. Can the nodes write to this folder?"
         return replace(state, name="failed", cause=cause)
     return replace(state, cause=f"SLURM: {task.state}") if task and state.cause == NO_MESSAGE else state
-
-
-def sweep_status(manifest: Manifest, tasks: Tasks) -> list[Status]:
-    return [point_status(manifest, name, tasks) for name in manifest.points]
 
 
 def point_status(manifest: Manifest, name: str, tasks: Tasks) -> Status:

@@ -46,8 +46,8 @@ def test_points_take_the_first_free_gpus(tmp_path, monkeypatch, capsys, flags, e
     given = []
 
     class EndsAtOnce:
-        def __init__(self, arguments, environment, ranks, log, warm):
-            self.warm = warm
+        def __init__(self, manifest, point, environment, node):
+            self.node = node
             given.append(environment["CUDA_VISIBLE_DEVICES"])
 
         def poll(self):

@@ -192,7 +192,7 @@ def test_a_snapshot_reads_its_secrets_from_the_environment(tmp_path, monkeypatch
     assert not files_with(SECRET[9:], tmp_path / "out")
     for name, value in snapshots.secrets.items():
         monkeypatch.setenv(name, value)
-    assert load_config(tmp_path / "out" / snapshot.config).values["HF_TOKEN"] == SECRET
+    assert load_config(tmp_path / "out" / snapshot).values["HF_TOKEN"] == SECRET
 
 
 def test_a_secret_that_cannot_be_left_out_is_refused(tmp_path, capsys):

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from llm_quant.cli import sweep_report
 from llm_quant.cli.main import main
 from llm_quant.cli.output import new_console
+from llm_quant.cli.status import progress
 from llm_quant.experiments.sweep.manifest import Manifest, Point
 from llm_quant.experiments.sweep.status import Status
 from llm_quant.runs.folder import RunFolder
@@ -147,8 +147,8 @@ def test_a_log_hears_of_a_running_point_once_a_minute(monkeypatch, capsys):
     def read(name):
         return Status(name, "running", now, 200)
 
-    monkeypatch.setattr(sweep_report, "time", SimpleNamespace(monotonic=lambda: now))
-    with sweep_report.progress(new_console(), [read("a")], read) as watch:
+    monkeypatch.setattr("llm_quant.cli.status.time", SimpleNamespace(monotonic=lambda: now))
+    with progress(new_console(), [read("a")], read) as watch:
         while now < 150:
             watch(["a"])
             now += 1

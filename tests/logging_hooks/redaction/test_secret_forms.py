@@ -122,7 +122,7 @@ def test_a_snapshot_holds_no_secret_and_runs_with_the_real_values(tmp_path, monk
     assert files_with_secrets(tmp_path / "out") == []
     for name, value in snapshots.secrets.items():
         monkeypatch.setenv(name, value)
-    assert run_source(tmp_path / "out" / snapshot.config, []).values["X"] == values["X"]
+    assert run_source(tmp_path / "out" / snapshot, []).values["X"] == values["X"]
 
 
 @pytest.mark.parametrize(
