@@ -46,25 +46,25 @@ def get_logger(name: str) -> logging.Logger:
     return logger
 
 
-def _cpu_group() -> Any:
-    # ColossalAI keeps a gloo group beside NCCL's. Using it leaves the device's queue undisturbed.
+def host_group() -> dist.ProcessGroup | None:
+    """Return the gloo group that ColossalAI keeps beside NCCL's. It leaves the device's queue undisturbed."""
     return gpc.get_cpu_group(ParallelMode.GLOBAL) if gpc.is_initialized(ParallelMode.GLOBAL) else None
 
 
-def gather_objects(value: Any) -> list[Any]:
+def gather(value: Any) -> list[Any]:
     """Return every rank's `value`. This takes two collectives, so do not call it at every step."""
     gathered = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(gathered, value, group=_cpu_group())
+        dist.all_gather_object(gathered, value, group=host_group())
     return gathered
 
 
-def gather(values: Sequence[float | None]) -> list[list[float]]:
+def gather_numbers(values: Sequence[float | None]) -> list[list[float]]:
     """All-gather `values`, and list for each position those that are not None, in rank order."""
     if world_size() == 1:
         return [[] if value is None else [value] for value in values]
 
-    group = _cpu_group()
+    group = host_group()
     device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
     # NaN is a value like any other here, so absence needs a flag. Doubles hold byte counts exactly.
     pairs = [(0.0, 0.0) if value is None else (1.0, value) for value in values]

@@ -46,6 +46,6 @@ class ReduceHook(BaseHook):
         own: list[float | None] = []
         for hook in hooks:
             own += map(hook.measure(trainer, loss).get, hook.names)
-        columns = iter(ranks.gather(own))
+        columns = iter(ranks.gather_numbers(own))
         for hook in hooks:
             hook.combine(trainer, {name: next(columns) for name in hook.names})

@@ -3,6 +3,7 @@
 import torch
 
 from llm_quant.precision import triton
+from logging_hooks.compat import fused_norms
 from logging_hooks.measure.weight_norms import cpu_sum_of_squares
 
 
@@ -14,7 +15,7 @@ def sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.T
     if dtypes and all(triton.is_usable("norms", _kernel_trial, device.type, dtype) for dtype in dtypes):
         return _by_kernel([tensor.contiguous() for tensor in tensors])
     if tensors and device.type == "cuda":
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).double().square().sum()
+        return fused_norms(tensors).double().square().sum()
     total = sum(cpu_sum_of_squares(tensor.reshape(-1)) for tensor in tensors)
     return torch.full((), total, dtype=torch.float64, device=device)
 

@@ -21,6 +21,7 @@ from llm_quant.compat.sharding import time_out_subgroups
 from llm_quant.errors import RunError
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.streams import shield_streams
+from logging_hooks.ranks import gather, host_group, world_size
 from logging_hooks.reading import Reading
 
 DEFAULT_TIMEOUT = 600.0
@@ -134,24 +135,11 @@ def reseed(seed: int, step: int = 0) -> None:
 
 
 def is_alone() -> bool:
-    return not dist.is_initialized() or dist.get_world_size() == 1
-
-
-def gather(value: Any) -> list[Any]:
-    """Every rank's value, on every rank."""
-    if is_alone():
-        return [value]
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, value, group=_host_group())
-    return gathered
+    return world_size() == 1
 
 
 def sum_over_ranks(values: torch.Tensor) -> Reading:
     """All-reduce `values` in place. A CPU tensor is summed on the host, without waiting for a GPU."""
     if not is_alone():
-        dist.all_reduce(values, group=_host_group() if values.is_cpu else None)
+        dist.all_reduce(values, group=host_group() if values.is_cpu else None)
     return Reading(values)
-
-
-def _host_group() -> dist.ProcessGroup | None:
-    return gpc.get_cpu_group(ParallelMode.GLOBAL) if gpc.is_initialized(ParallelMode.GLOBAL) else None

@@ -66,7 +66,7 @@ class PeakMemoryHook(PerRankHook):
 
     def after_train(self, trainer: Any) -> None:
         self._read(trainer)  # the stock Trainer evaluates after its last step
-        (peaks,) = ranks.gather([self._own[PEAK]])
+        (peaks,) = ranks.gather_numbers([self._own[PEAK]])
         self._rank_peaks = [int(peak) for peak in peaks]
         self._summarise(trainer)
 

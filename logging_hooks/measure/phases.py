@@ -100,7 +100,7 @@ class PhaseHook(PerRankHook):
         if steps := self._sums.pop("steps", 0):
             own = {name: total / steps for name, total in self._sums.items()}
             own |= {name: fmean(seconds) for name, seconds in self._pauses.items()}
-            run_summary(trainer)["phases"] = _summarise(ranks.gather_objects(own), steps)
+            run_summary(trainer)["phases"] = _summarise(ranks.gather(own), steps)
 
     def on_error(self, trainer: Any, error: BaseException) -> None:
         self._undo.close()

@@ -59,7 +59,7 @@ class StockMetricsHook(PerRankHook):
         if not _between_steps(trainer):
             return
         own, self._test_losses = self._test_losses, []
-        (losses,) = ranks.gather([sum(own) / len(own) if own else None])
+        (losses,) = ranks.gather_numbers([sum(own) / len(own) if own else None])
         if losses:
             run_summary(trainer)["val_loss"] = sum(losses) / len(losses)
 

@@ -51,7 +51,7 @@ class TraceHook(BaseHook):
                     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
                 self._profiler = torch.profiler.profile(activities=_GPU if ranks.on_gpu() else _CPU)
                 self._profiler.start()
-                ranks.gather_objects(None)  # or the first to start would seem to wait for the others
+                ranks.gather(None)  # or the first to start would seem to wait for the others
         elif self._steps_seen == self.skip + self.steps:
             with paused(trainer):
                 self._finish(trainer)
@@ -62,7 +62,7 @@ class TraceHook(BaseHook):
             logger.warning(f"No step was traced: the run ended within the {self.skip} that TraceHook skips.")
         elif profiler is not None:
             profiler.export_chrome_trace(str(self._file))
-            by_rank = ranks.gather_objects(_own_times(profiler.events()))
+            by_rank = ranks.gather(_own_times(profiler.events()))
             if operators := _top(by_rank, steps):
                 run_summary(trainer)["operators"] = operators
             else:

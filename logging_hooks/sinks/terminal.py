@@ -23,9 +23,8 @@ class TerminalHook(Sink):
     """
 
     def __init__(self, console: Console | None = None, log_steps: int | None = None) -> None:
-        super().__init__(
-            SINK + 1, log_steps
-        )  # the other sinks print their notices before the display appears
+        # After the other sinks, which print their notices before the display appears.
+        super().__init__(SINK + 1, log_steps)
         self.console: Any = console
 
     def open(self, trainer: Any) -> None:

@@ -96,7 +96,7 @@ def test_the_step_that_failed_counts(monkeypatch, failing_step):
     use = EachStep(lambda trainer, step: allocator.use(100 * step))
     with pytest.raises(RuntimeError):
         fit(use, fail_at(failing_step), PeakMemoryHook(), trainer=trainer)
-    monkeypatch.delattr(ranks, "gather")  # other ranks may be dead
+    monkeypatch.delattr(ranks, "gather_numbers")  # other ranks may be dead
     report_error(trainer)
     assert run_summary(trainer)["peak_memory_bytes"] == 100 * failing_step
 
