@@ -6,10 +6,12 @@ exchanges those that differ between ranks, and the hooks of `sinks/` write the r
 The names in `__all__` are the public interface. The modules behind them are internal.
 """
 
+import contextlib
 import importlib
+import logging
+import warnings
+from collections.abc import Iterator
 from typing import Any
-
-from logging_hooks.compat import quiet_imports
 
 # Each is imported on first use: ColossalAI takes seconds to load, and reading a log needs none of it.
 _EXPORTS = {
@@ -34,6 +36,21 @@ _EXPORTS = {
 }
 _MODULES = {name: f"{__name__}.{module}" for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)
+
+
+@contextlib.contextmanager
+def quiet_imports() -> Iterator[None]:
+    """Silence ColossalAI's import warnings of apex, TensorNVMe and deprecations. None concerns a run."""
+    # On a CPU with bf16, bitsandbytes asks for a package to run its 4-bit inference.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        # ColossalAI brings in torchao, which gives a root logger that has no handler one of its own.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
+        warnings.simplefilter("ignore")
+        # torch.distributed.optim turns the warnings back on for its own notice, so they are not shown either.
+        warnings.showwarning = lambda *args, **kwargs: None
+        yield
 
 
 def __getattr__(name: str) -> Any:

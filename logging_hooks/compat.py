@@ -1,17 +1,17 @@
 """Every patch that the hooks make to a dependency, and every use of a private name.
 
-A patch is a context manager, undone when its block ends. Each function imports what it needs, since reading
-a log must not wait for torch.
+A patch is a context manager, undone when its block ends.
 """
 
 import atexit
 import contextlib
 import functools
-import logging
 import re
-import warnings
 from collections.abc import Callable, Iterator
+from multiprocessing.util import Finalize
 from typing import Any
+
+import torch
 
 Wrap = Callable[[Any], Any]  # given a method, returns the one to call in its place
 Patch = contextlib.AbstractContextManager[None]
@@ -31,21 +31,6 @@ _SENDING = {
     ("reduce", 0): ("reduce_",),
     ("send", 0): ("send",),
 }
-
-
-@contextlib.contextmanager
-def quiet_imports() -> Iterator[None]:
-    """Silence ColossalAI's import warnings of apex, TensorNVMe and deprecations. None concerns a run."""
-    # On a CPU with bf16, bitsandbytes asks for a package to run its 4-bit inference.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
-        # ColossalAI brings in torchao, which gives a root logger that has no handler one of its own.
-        logging.root.addHandler(placeholder := logging.NullHandler())
-        undo.callback(logging.root.removeHandler, placeholder)
-        warnings.simplefilter("ignore")
-        # torch.distributed.optim turns the warnings back on for its own notice, so they are not shown either.
-        warnings.showwarning = lambda *args, **kwargs: None
-        yield
 
 
 @contextlib.contextmanager
@@ -80,7 +65,6 @@ def time_stock_trainer(trainer: Any, phase: Callable[..., Wrap], timed_backward:
 @contextlib.contextmanager
 def time_waits(phase: Wrap, on_gpu: bool) -> Iterator[None]:
     """Time the waits for other ranks, which ZeRO, FSDP and pipelines make deep in their own code."""
-    import torch
 
     def timed(wait: Callable) -> Callable:
         return torch.compiler.disable(phase(wait))
@@ -103,7 +87,6 @@ def time_waits(phase: Wrap, on_gpu: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def watch_collectives(see: Callable[[str, list[Any], Any], None]) -> Iterator[None]:
     """Call `see(kind, tensors, group)` for each collective. DDP sends from C++, so this is a kernel."""
-    import torch
     from torch.utils._pytree import tree_leaves
 
     key = torch._C.DispatchKey.BackendSelect  # which every call passes, and no collective uses
@@ -122,21 +105,15 @@ def watch_collectives(see: Callable[[str, list[Any], Any], None]) -> Iterator[No
 
 def after_last_gradient(callback: Callable[[], Any]) -> None:
     """Queue `callback` for the end of the running backward pass, behind those that are already queued."""
-    import torch
-
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_profiling() -> bool:
-    import torch
-
     return torch.autograd.profiler._is_profiler_enabled
 
 
 def fused_norms(tensors: list[Any]) -> Any:
     """Return the tensors' L2 norms as one tensor, in a few kernel launches however many there are."""
-    import torch
-
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
 
 
@@ -150,8 +127,6 @@ def throughput_inputs(trainer: Any) -> tuple[float, float] | None:
 
 def at_exit(callback: Callable[[], None]) -> Callable[[], object]:
     """Call `callback` at exit, also in a forked child, where atexit does not run. Return its canceller."""
-    from multiprocessing.util import Finalize
-
     undo = contextlib.ExitStack()
     undo.callback(atexit.unregister, atexit.register(callback))
     undo.callback(Finalize(None, callback, exitpriority=0).cancel)

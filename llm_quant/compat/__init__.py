@@ -26,7 +26,7 @@ def install() -> None:
 
 def import_colossalai_quietly() -> None:
     """Import ColossalAI without its warnings, and even where bitsandbytes is missing."""
-    from logging_hooks.compat import quiet_imports
+    from logging_hooks import quiet_imports
 
     # It imports the compiler, which would start a second Python on every rank before anything compiles.
     os.environ.setdefault("TORCH_WARM_POOL", "0")
