@@ -11,7 +11,6 @@ from llm_quant.cli.output import print_notice, say, size
 from llm_quant.errors import counted
 
 if TYPE_CHECKING:
-    from llm_quant.experiments.plan.estimate import Planner
     from llm_quant.run_setup.check.run import Setup
 
 _STATE = ("weights", "gradients", "optimizer")
@@ -116,16 +115,11 @@ def _suggestions(alternatives: list[dict[str, Any]], setup: "Setup") -> list[str
     return lines
 
 
-def _planner_here(setup: "Setup") -> "Planner":
-    from llm_quant.experiments.plan.estimate import Planner
-    from llm_quant.experiments.plan.target import find_target
-
-    return Planner(setup, find_target(None, None, setup.layout.world_size))
-
-
 def fits_here(setup: "Setup") -> bool:
     """Whether the run is estimated to fit on the device of this process."""
-    planner = _planner_here(setup)
+    from llm_quant.experiments.plan.estimate import Planner
+
+    planner = Planner(setup)
     return planner.memory(planner.own).peak <= planner.target.limit
 
 
@@ -134,7 +128,9 @@ def advise_on_memory(setup: "Setup") -> str:
     flags = f"--config {shlex.quote(str(setup.config.path))} --world-size {setup.layout.world_size}"
     pointer = f"To size other settings, run `llm-quant plan {flags}` with your --set, and --memory or --gpu."
     try:
-        planner = _planner_here(setup)
+        from llm_quant.experiments.plan.estimate import Planner
+
+        planner = Planner(setup)
         peak, limit = planner.memory(planner.own).peak, planner.target.limit
         lines = [f"It needs about {size(peak)} a rank, and {planner.target.name} allows {size(limit)}."]
         if peak <= limit:

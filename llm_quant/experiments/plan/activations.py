@@ -1,15 +1,11 @@
 """The bytes that one micro-batch keeps for its backward pass, and those that a layer takes while it runs."""
 
-import functools
-from dataclasses import dataclass
-
 import torch
 
 from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target
 from llm_quant.models.head import CHUNK_LOGITS
-from llm_quant.models.protocol import Footprint
 from llm_quant.precision.activations.packing import bytes_per_value
 from llm_quant.precision.layers.attention import holds_weights
 from llm_quant.run_setup.check.run import Setup
@@ -22,66 +18,46 @@ _QUANTIZING = {"eager": 14, "compiled": 6}
 _CHUNK_PLACES = 3  # in a CPU's heap, which seldom puts a chunk of logits where the last one lay
 
 
-@dataclass(frozen=True)
 class MicroBatch:
     """Estimates for one micro-batch on one rank. All sizes are in bytes."""
 
-    setup: Setup
-    shape: Shape
-    settings: Settings
-    target: Target
+    def __init__(self, setup: Setup, shape: Shape, settings: Settings, target: Target) -> None:
+        self.config, self.spec, self.shape, self.settings = setup.config, setup.spec, shape, settings
+        self.layout, self.parallel = settings.layout, settings.layout.parallel
+        self.target, self.device_type = target, target.device_type
+        self._tensor, self._footprint = self.parallel.tensor, self.layout.spec.footprint
 
-    @property
-    def device_type(self) -> str:
-        return self.target.device_type
+        self.tokens = settings.micro_batch * self.config.seq_length
+        self._scores = self.tokens * self.config.seq_length * self.spec.num_heads // self._tensor
+        # The residual stream between two blocks, and this rank's shard of the head's weight or its gradient.
+        self.hidden = self.tokens * self.spec.hidden_size * self.spec.decoder_dtype.itemsize
+        self.table = shape.head.part(self._tensor) * shape.head.dtype.itemsize
 
-    @property
-    def tokens(self) -> int:
-        return self.settings.micro_batch * self.setup.config.seq_length
-
-    @property
-    def hidden(self) -> int:
-        """Bytes of the residual stream between two blocks."""
-        return self.tokens * self.setup.spec.hidden_size * self.setup.spec.decoder_dtype.itemsize
-
-    @property
-    def _tensor(self) -> int:
-        return self.settings.layout.parallel.tensor
-
-    @functools.cached_property
-    def _footprint(self) -> Footprint:
-        return self.settings.layout.spec.footprint
-
-    @property
-    def _mode(self) -> str:
         # A step that measures a recipe's rounding runs uncompiled.
-        is_probed = self.shape.recipes and self.setup.config.diagnostics_steps
-        return "compiled" if self.settings.is_compiled and not is_probed else "eager"
-
-    @property
-    def _keeps_masks(self) -> bool:
-        """Whether the residual dropout's masks are saved, and not drawn again in the backward pass."""
+        is_probed = shape.recipes and self.config.diagnostics_steps
+        self._mode = "compiled" if settings.is_compiled and not is_probed else "eager"
+        # The residual dropout's masks are saved, unless the backward pass draws them again.
         is_redrawn = self._footprint.redraws_dropout and self.device_type == "cpu"
-        return bool(self._footprint.residual_dropout) and not is_redrawn
+        self._keeps_masks = bool(self._footprint.residual_dropout) and not is_redrawn
 
     def kept(self, blocks: int) -> int:
         """Bytes that `blocks` blocks, the embedding's dropout and the last norm keep for backward."""
-        is_packed = self.setup.config.saved_activations
+        is_packed = self.config.saved_activations
         if self.settings.checkpoint:  # a block keeps only its input
-            each = self._packed(self.setup.spec.hidden_size) if is_packed else self.hidden
+            each = self._packed(self.spec.hidden_size) if is_packed else self.hidden
         else:
             each = self._block_packed() if is_packed else self.block_kept()
-        is_offloaded = self.device_type == "cuda" and self.setup.spec.activation_offload
+        is_offloaded = self.device_type == "cuda" and self.spec.activation_offload
         return (0 if is_offloaded else blocks * each) + 3 * self.hidden
 
     def _packed(self, values: int) -> int:
         """Bytes that quantized activations take, at this many values per token."""
-        width = self.setup.spec.hidden_size
-        return int(self.tokens * values * bytes_per_value(self.setup.config.saved_activations, width))
+        per_value = bytes_per_value(self.config.saved_activations, self.spec.hidden_size)
+        return int(self.tokens * values * per_value)
 
     def _block_packed(self) -> int:
         """Bytes that a block keeps with packing, which recomputes norms, activation and fused attention."""
-        spec, footprint = self.setup.spec, self._footprint
+        spec, footprint = self.spec, self._footprint
         hidden, size = spec.hidden_size, spec.decoder_dtype.itemsize
         sharded, packed, exact = self.shape.linear_widths - 4 * hidden - spec.mlp_size, 2 * hidden, 0
         if self._recomputes_projections:  # from their exact input, and compiled, attention's output too
@@ -94,9 +70,9 @@ class MicroBatch:
         packed += sharded // self._tensor
         weights = 0
         if footprint.attention in ("eager", "unfused"):  # the softmax stays exact, and its copies do not
-            weights = self._scores() * (FP32 if footprint.attention == "eager" else size)
+            weights = self._scores * (FP32 if footprint.attention == "eager" else size)
             is_copied = footprint.attention == "eager" and size < FP32
-            packed += self._scores() // self.tokens * (2 if footprint.attention_dropout else is_copied)
+            packed += self._scores // self.tokens * (2 if footprint.attention_dropout else is_copied)
         masks = 2 * hidden if self._keeps_masks else 0
         return self._packed(packed) + self.tokens * (exact * size + masks) + weights
 
@@ -108,7 +84,7 @@ class MicroBatch:
 
     def block_kept(self) -> int:
         """Bytes that a block keeps. Its linears' inputs and outputs cover the norms and attention too."""
-        spec, size = self.setup.spec, self.setup.spec.decoder_dtype.itemsize
+        spec, size = self.spec, self.spec.decoder_dtype.itemsize
         on_cpu = self.device_type == "cpu" and self._mode == "eager"
         norm = FP32 if on_cpu and self._footprint.widens_norms else spec.layernorm_dtype.itemsize
         mask = (size if on_cpu else 1) if self._keeps_masks else 0
@@ -121,19 +97,15 @@ class MicroBatch:
             # The outputs of the norms and the activation. A recipe keeps quantized copies in their place.
             whole, sharded = whole - 2 * spec.hidden_size * size, sharded - spec.mlp_size * size
         if self.shape.saved_by_recipes:  # fused attention still keeps its output
-            sharded += (
-                0 if self._bytes_per_score() else spec.hidden_size * size
-            ) - self.shape.saved_by_recipes
-        if self.settings.layout.parallel.mode not in (None, "1d"):
+            output = 0 if self._bytes_per_score() else spec.hidden_size * size
+            sharded += output - self.shape.saved_by_recipes
+        if self.parallel.mode not in (None, "1d"):
             whole //= self._tensor
-        return self.tokens * (whole + sharded // self._tensor) + self._scores() * self._bytes_per_score()
-
-    def _scores(self) -> int:
-        return self.tokens * self.setup.config.seq_length * self.setup.spec.num_heads // self._tensor
+        return self.tokens * (whole + sharded // self._tensor) + self._scores * self._bytes_per_score()
 
     def _bytes_per_score(self) -> int:
         """Bytes kept for each attention score, or 0 where attention is fused."""
-        dropout, dtype = self._footprint.attention_dropout, self.setup.spec.decoder_dtype
+        dropout, dtype = self._footprint.attention_dropout, self.spec.decoder_dtype
         attention = self._footprint.attention
         if attention == "unfused":
             return dtype.itemsize * (3 if dropout else 1)
@@ -144,11 +116,11 @@ class MicroBatch:
         if attention == "sdpa":
             return 3 * FP32 if dropout else 0
         dtype = self.target.computes_in(dtype)
-        return dtype.itemsize if holds_weights(dtype, self.setup.config.seq_length, dropout) else 0
+        return dtype.itemsize if holds_weights(dtype, self.config.seq_length, dropout) else 0
 
     def block_working(self) -> int:
         """Peak bytes of a block's backward pass, beyond what the forward pass kept."""
-        spec, widest = self.setup.spec, self.shape.widest // self._tensor
+        spec, widest = self.spec, self.shape.widest // self._tensor
         computed = self.target.computes_in(spec.decoder_dtype)
         linear = 2 * self.tokens * widest * computed.itemsize
         if computed != spec.decoder_dtype:
@@ -156,25 +128,20 @@ class MicroBatch:
         if "decoder" in self.shape.recipes:
             linear += (self.tokens + spec.hidden_size) * widest * _QUANTIZING[self._mode]
         per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
-        attention = self._scores() * per_score if self._bytes_per_score() else 0
+        attention = self._scores * per_score if self._bytes_per_score() else 0
         recomputed = self.block_kept() if self.settings.checkpoint else 0
-        if self.setup.config.saved_activations and not recomputed:  # a layer's input, or attention's weights
-            recomputed = max(linear // 2, self._scores() * self._bytes_per_score())
+        if self.config.saved_activations and not recomputed:  # a layer's input, or attention's weights
+            recomputed = max(linear // 2, self._scores * self._bytes_per_score())
         return recomputed + 2 * self.hidden + max(linear, attention)
-
-    @property
-    def table(self) -> int:
-        """Bytes of this rank's shard of the head's weight, or of its gradient."""
-        return self.shape.head.part(self._tensor) * self.shape.head.dtype.itemsize
 
     def head_working(self) -> int:
         """Bytes of the head's temporaries: logits, and copies of its weight and gradient."""
-        spec, count = self.setup.spec, self.shape.head.part(self._tensor)
+        spec, count = self.spec, self.shape.head.part(self._tensor)
         size, on_gpu = spec.head_dtype.itemsize, self.device_type == "cuda"
         widened = FP32 if self.target.computes_in(spec.head_dtype) != spec.head_dtype else 0
         logits = self.tokens * spec.vocab_size // self._tensor
         copies = count * ((size if spec.head_dtype != self.shape.head.dtype else 0) + 2 * widened)
-        if self._footprint.holds_logits or has_own_loss(self.setup.config):
+        if self._footprint.holds_logits or has_own_loss(self.config):
             return copies + logits * 4 * FP32  # the loss's input and log-probabilities, and their gradients
         chunk = min(logits, CHUNK_LOGITS[self.device_type])
         if "head" in self.shape.recipes:

@@ -54,7 +54,7 @@ class _Held(NamedTuple):
 
 
 def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
-    config, layout, zero = batch.setup.config, batch.settings.layout, batch.settings.layout.parallel.zero
+    config, layout, zero = batch.config, batch.layout, batch.parallel.zero
     # ZeRO shards the optimizer's state from stage 1, the gradients from 2, and the weights at 3.
     shards, gradient_shards, weight_shards = (layout.data if zero >= n else 1 for n in (1, 2, 3))
     weights, gradients = bytes_of(stage.weights) // weight_shards, bytes_of(stage.trained) // gradient_shards
@@ -92,7 +92,7 @@ def _arriving(batch: MicroBatch, stage: Stage) -> int:
 
 def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Held]:
     """Return what the rank holds at each point of a step at which its peak may lie."""
-    settings, layout, parallel = batch.settings, batch.settings.layout, batch.settings.layout.parallel
+    settings, layout, parallel, config = batch.settings, batch.layout, batch.parallel, batch.config
     kept = batch.kept(stage.blocks)
     others = kept * (min(parallel.pipeline - stage.index, settings.passes) - 1)  # in flight in a pipeline
     # DDP's buckets are never freed, but gradients move into them only in the pass that reduces them.
@@ -104,10 +104,9 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
     head, loss = (batch.table, batch.head_working()) if stage.is_last else (0, 0)
     head *= batch.shape.head.trains
     is_summed = batch.shape.is_tied and parallel.pipeline == 1  # the head's gradient awaits the embedding's
-    config = batch.setup.config
     # In these cases a new gradient is a temporary, beside the one that it is added to or replaces.
     is_extra = bool(before or config.step_in_backward) or parallel.zero > 1
-    if config.step_in_backward and goes_backward_twice(config, batch.setup.spec):
+    if config.step_in_backward and goes_backward_twice(config, batch.spec):
         others, kept, head = others + kept, 0, head + (head if batch.device_type == "cuda" else 0)
     waiting = head if is_summed and is_extra else 0
     copies = (1 if parallel.zero else 2) if is_summed else int(is_extra)
@@ -126,13 +125,12 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
 def _runtime(batch: MicroBatch, stage: Stage, activations: int, freed: int) -> int:
     if batch.device_type == "cuda":
         return _CUBLAS
-    settings = batch.settings
     holes = int(_HEAP_HOLES * (activations + batch.block_working()))
-    if settings.layout.parallel.zero:  # its large buffers lie outside the heap, so they reuse nothing in it
+    if batch.parallel.zero:  # its large buffers lie outside the heap, so they reuse nothing in it
         holes += freed + _BUCKET_HOLES * min(_bucket(batch, stage), _LARGEST_IN_HEAP)
-    if settings.layout.parallel.pipeline > 1 and (stage.index == 0 or stage.is_last):
+    if batch.parallel.pipeline > 1 and (stage.index == 0 or stage.is_last):
         holes += batch.table
-    return _PROCESS + (_COMPILER if settings.compile else 0) + holes
+    return _PROCESS + (_COMPILER if batch.settings.compile else 0) + holes
 
 
 def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:
@@ -149,22 +147,21 @@ def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:
 
 def _gathered(batch: MicroBatch) -> int:
     """Bytes that ZeRO 3 holds gathered: all weights outside the blocks, two blocks and one's gradients."""
-    if batch.settings.layout.parallel.zero < 3:
+    if batch.parallel.zero < 3:
         return 0
     shape = batch.shape
     return bytes_of(shape.embedding + shape.output) + 3 * bytes_of(shape.blocks) // shape.depth
 
 
 def _shared_weights(batch: MicroBatch) -> int:
-    parallel = batch.settings.layout.parallel
-    if parallel.zero == 3 or (batch.settings.passes == 1 and parallel.pipeline == 1):
+    if batch.parallel.zero == 3 or (batch.settings.passes == 1 and batch.parallel.pipeline == 1):
         return 0
-    return batch.shape.shared_weights // parallel.ranks_per_replica
+    return batch.shape.shared_weights // batch.parallel.ranks_per_replica
 
 
 def _bucket(batch: MicroBatch, stage: Stage) -> int:
     """Bytes of the largest bucket that ZeRO passes to a collective."""
-    parallel, shape = batch.settings.layout.parallel, batch.shape
+    parallel, shape = batch.parallel, batch.shape
     if parallel.zero == 3:
         return max(bytes_of(shape.embedding + shape.output), bytes_of(shape.blocks) // shape.depth)
     largest = max(stage.weights, key=lambda weight: weight.size)
@@ -174,34 +171,33 @@ def _bucket(batch: MicroBatch, stage: Stage) -> int:
 
 def _update_working(batch: MicroBatch, stage: Stage) -> int:
     """Peak bytes of the update: buffers of the collectives, or the optimizer's fp32 temporaries."""
-    layout, temporaries = batch.settings.layout, 0
-    if batch.setup.config.optimizer.sample.widens_all_gradients:
+    layout, temporaries = batch.layout, 0
+    if batch.config.optimizer.sample.widens_all_gradients:
         elements = stage.size_in_16_bits + 2 * max(weight.size for weight in stage.weights)
-        temporaries = FP32 * elements // (layout.data if layout.parallel.zero else 1)
-    if batch.setup.config.optimizer.sample.takes_matrices:  # Muon's bf16 updates, which ZeRO also sends
+        temporaries = FP32 * elements // (layout.data if batch.parallel.zero else 1)
+    if batch.config.optimizer.sample.takes_matrices:  # Muon's bf16 updates, which ZeRO also sends
         matrices = stage.block_matrices_size
-        temporaries = 4 * matrices // layout.data if layout.parallel.zero else 2 * matrices
+        temporaries = 4 * matrices // layout.data if batch.parallel.zero else 2 * matrices
     extra = _messages if layout.communication.gradients else _widened
     return max(3 * _bucket(batch, stage) + extra(batch, stage), temporaries)
 
 
 def _messages(batch: MicroBatch, stage: Stage) -> int:
     """Bytes for sending quantized gradients: the largest bucket's codes, and under DDP a copy of it."""
-    layout, largest = batch.settings.layout, max(stage.weights, key=lambda weight: weight.size)
+    layout, largest = batch.layout, max(stage.weights, key=lambda weight: weight.size)
     codec, itemsize = layout.communication.gradients, largest.dtype.itemsize
     assert codec is not None
     ddp_bucket = min(max(largest.size * itemsize, _DDP_BUCKET), bytes_of(stage.weights))
-    copy = 0 if layout.parallel.zero else ddp_bucket
+    copy = 0 if batch.parallel.zero else ddp_bucket
     return copy + _MESSAGES * codec.rows_in((copy or _bucket(batch, stage)) // itemsize) * codec.row_bytes
 
 
 def _widened(batch: MicroBatch, stage: Stage) -> int:
     """Bytes of the fp32 copies in which many ranks sum 16-bit gradients. DDP may have all in flight."""
-    layout, parallel = batch.settings.layout, batch.settings.layout.parallel
-    if layout.data <= FEW_RANKS or not stage.size_in_16_bits:
+    if batch.layout.data <= FEW_RANKS or not stage.size_in_16_bits:
         return 0
-    if parallel.zero:
+    if batch.parallel.zero:
         return 2 * _bucket(batch, stage)
-    if parallel.pipeline > 1:
+    if batch.parallel.pipeline > 1:
         return FP32 * max(weight.size for weight in stage.weights if weight.dtype.itemsize < FP32)
     return FP32 * stage.size_in_16_bits

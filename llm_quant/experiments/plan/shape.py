@@ -80,12 +80,8 @@ class Shape:
         for name, param in model.named_parameters():
             part = "blocks" if param in in_blocks else "embedding" if param in in_embedding else "output"
             is_sharded = name.endswith(_SHARDED_BIASES) or (param.dim() > 1 and "position" not in name)
-            kind = (
-                is_sharded,
-                param.dim() > 1,
-                param.dim() > 1 and param in matrices,
-                name not in setup.frozen,
-            )
+            is_matrix, trains = param.dim() > 1, name not in setup.frozen
+            kind = (is_sharded, is_matrix, is_matrix and param in matrices, trains)
             parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
         linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
         # A mixture of experts sends a token through only some of them.

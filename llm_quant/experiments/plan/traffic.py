@@ -12,12 +12,12 @@ from logging_hooks.measure.traffic import sent_by
 
 def stage_traffic(batch: MicroBatch, stage: Stage) -> dict[str, int]:
     """Return the bytes that a rank of this pipeline stage sends in a step, by kind of parallelism."""
-    layout, parallel = batch.settings.layout, batch.settings.layout.parallel
+    layout, parallel = batch.layout, batch.parallel
     sent: dict[str, float] = {}
     if layout.data > 1:
         reductions = batch.settings.passes if parallel.zero > 1 else 1
         sent["data"] = reductions * _gradients(batch, stage) + _weights(batch, stage)
-        if parallel.zero and batch.setup.config.optimizer.sample.takes_matrices:  # Muon: in bf16, both ways
+        if parallel.zero and batch.config.optimizer.sample.takes_matrices:  # Muon: in bf16, both ways
             own = 2 * stage.block_matrices_size / layout.data
             sent["data"] += 2 * _sent(batch, layout.data, "all_to_all", own)
     if parallel.tensor > 1:
@@ -28,7 +28,7 @@ def stage_traffic(batch: MicroBatch, stage: Stage) -> dict[str, int]:
         tied = batch.table if batch.shape.is_tied and batch.shape.head.trains and neighbours == 1 else 0
         hidden = batch.hidden
         if codec := layout.communication.activations:
-            hidden = codec.rows_in(batch.tokens * batch.setup.spec.hidden_size) * codec.row_bytes
+            hidden = codec.rows_in(batch.tokens * batch.spec.hidden_size) * codec.row_bytes
         sent["pipeline"] = batch.settings.passes * neighbours * hidden + tied
     return {kind: round(count) for kind, count in sent.items()}
 
@@ -38,7 +38,7 @@ def _sent(batch: MicroBatch, ranks: int, collective: str, size: float) -> float:
 
 
 def _gradients(batch: MicroBatch, stage: Stage) -> float:
-    layout, zero = batch.settings.layout, batch.settings.layout.parallel.zero
+    layout, zero = batch.layout, batch.parallel.zero
     send = functools.partial(_sent, batch, layout.data)
     weights = stage.weights if zero == 3 else stage.trained  # ZeRO 3 takes a block as one tensor
     if (codec := layout.communication.gradients) is None:
@@ -52,7 +52,7 @@ def _gradients(batch: MicroBatch, stage: Stage) -> float:
 
 
 def _weights(batch: MicroBatch, stage: Stage) -> float:
-    layout, zero = batch.settings.layout, batch.settings.layout.parallel.zero
+    layout, zero = batch.layout, batch.parallel.zero
     send, codec = functools.partial(_sent, batch, layout.data), layout.communication.weights
 
     def gather(weights: Counter[Weight]) -> float:
@@ -72,19 +72,19 @@ def _weights(batch: MicroBatch, stage: Stage) -> float:
 
 def _own_message(codec: Codec, weights: Counter[Weight], batch: MicroBatch) -> int:
     """Bytes of a rank's quantized shards. ZeRO 3 shards a block as one tensor; 1 and 2 shard each weight."""
-    layout = batch.settings.layout
-    if layout.parallel.zero == 3:
+    ranks = batch.layout.data
+    if batch.parallel.zero == 3:
         size = sum(count * weight.size for weight, count in weights.items())
-        return (codec.rows_in(size // layout.data) + batch.shape.depth // 2) * codec.row_bytes
-    rows = sum(count * codec.rows_in(-(-weight.size // layout.data)) for weight, count in weights.items())
+        return (codec.rows_in(size // ranks) + batch.shape.depth // 2) * codec.row_bytes
+    rows = sum(count * codec.rows_in(-(-weight.size // ranks)) for weight, count in weights.items())
     return rows * codec.row_bytes
 
 
 def _tensor_1d(batch: MicroBatch, stage: Stage) -> float:
     """Bytes that 1D tensor parallelism sends for one micro-batch."""
-    ranks, dtype = batch.settings.layout.parallel.tensor, batch.setup.spec.decoder_dtype
+    ranks, dtype = batch.parallel.tensor, batch.spec.decoder_dtype
     ends = (stage.index == 0) + stage.is_last  # the embedding and the head have one each
-    per_block = 4 + 2 * batch.settings.checkpoint + batch.setup.spec.footprint.shares_mlp_input
+    per_block = 4 + 2 * batch.settings.checkpoint + batch.spec.footprint.shares_mlp_input
     all_reduces = stage.blocks * per_block + ends
     widening = sum_dtype(dtype, ranks, FEW_TENSOR_RANKS).itemsize // dtype.itemsize
     normalizers = _sent(batch, ranks, "all_gather", FP32 * batch.tokens) if stage.is_last else 0
@@ -93,7 +93,7 @@ def _tensor_1d(batch: MicroBatch, stage: Stage) -> float:
 
 def _tensor_grid(batch: MicroBatch, stage: Stage) -> float:
     """Bytes that 2D, 2.5D or 3D send for one micro-batch: shards of matmuls' operands, along the grid."""
-    parallel, spec, tokens = batch.settings.layout.parallel, batch.setup.spec, batch.tokens
+    parallel, spec, tokens = batch.parallel, batch.spec, batch.tokens
     hidden, mlp, vocabulary = spec.hidden_size, spec.mlp_size, spec.vocab_size
     side = parallel.grid_side
     linears = [(hidden, 3 * hidden), (hidden, hidden), (hidden, mlp), (mlp, hidden)]
