@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from llm_quant.cli.arguments import add_number
 from llm_quant.cli.output import print_notice, until_pipe_closes
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, reading
 
 T = TypeVar("T")
 
@@ -42,19 +42,16 @@ def run(arguments: argparse.Namespace) -> int:
                 print_notice(f"{name} has no training metrics in a format that docs/logs.md lists.")
         return 0
 
-    from llm_quant.experiments.logs.importing import import_log
+    from llm_quant.experiments.logs.importing import import_log, upload
 
     entries = _explained(read_entries(log), name)
     folder = import_log(entries, path, arguments.out, arguments.log_interval)
     if arguments.wandb:
-        from llm_quant.experiments.logs.upload import upload
-
         upload(folder)
     return 0
 
 
 def _explained(records: Iterable[T], name: str) -> Iterator[T]:
-    try:
+    """Report a failure to read as bad input, but leave alone the errors of whoever takes the records."""
+    with reading(name):
         yield from records
-    except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror or error}.") from None

@@ -1,15 +1,13 @@
 """A W&B run for a result that is no training run."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
-
-import wandb
 
 from llm_quant.compat import import_colossalai_quietly
 from llm_quant.errors import RunError
-from logging_hooks import redact
+from logging_hooks.record import Record
+from logging_hooks.redaction import redact
 from logging_hooks.sinks import wandb_sweep
 
 
@@ -17,11 +15,10 @@ class Disabled(RunError):
     """The user has switched W&B off."""
 
 
-@contextmanager
-def wandb_run(
-    name: str, summary: dict[str, Any], group: str | None = None, tags: Iterable[str] = (), **options: Any
-) -> Iterator[wandb.Run]:
-    """Open a W&B run, offline if no server answers. W&B's own variables override project, group and name."""
+def publish(
+    name: str, summary: Record, rows: Iterable[Record], group: str | None = None, **options: Any
+) -> None:
+    """Log a W&B run, offline if no server answers. W&B's own variables override project, group and name."""
     import_colossalai_quietly()  # the client brings it along
     from logging_hooks.sinks import wandb_client
     from logging_hooks.sinks.wandb_hook import DEFAULT_PROJECT
@@ -36,11 +33,12 @@ def wandb_run(
             project=user.project or DEFAULT_PROJECT,
             name=user.run_name or name,
             group=user.run_group or group,
-            tags=[*tags, *(user.run_tags or ())],
+            tags=[*options.pop("tags", ()), *(user.run_tags or ())],
             config=redact(options.pop("config", {})),
             **options,
         )
-        yield client.run
+        for row in rows:
+            client.run.log(row)
     except Exception:  # such as a malformed WANDB_* variable, or a full disk
         wandb_client.shut_down()
         raise

@@ -22,7 +22,7 @@ from llm_quant.experiments.compare.precision import (
     recipe_share,
     roundings_of,
 )
-from llm_quant.experiments.sweep.manifest import SUPERSEDED, read_manifest
+from llm_quant.experiments.sweep.manifest import SUPERSEDED, Manifest, read_manifest
 from llm_quant.experiments.sweep.status import known_tasks, with_queue
 from llm_quant.runs.folder import RunFolder, number, section
 from llm_quant.runs.identity import CODE_PREFIX, STARTING_WEIGHTS, variant_settings
@@ -135,15 +135,15 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
             runs.setdefault(run.path.resolve(), run)
     if not runs:
         raise InputError("There is nothing to compare. Give run folders, or folders that hold them.")
-    budget_in = functools.cache(_seed_budget)
+    manifest_in = functools.cache(readable_manifest)
     for real, run in runs.items():  # also of a run that was named or linked by itself
-        run.seed_budget = budget_in(real.parent)
+        run.seed_budget = manifest.seed_budget if (manifest := manifest_in(real.parent)) else None
     return list(runs.values())
 
 
-def _seed_budget(folder: Path) -> int | None:
+def readable_manifest(folder: Path) -> Manifest | None:
     with contextlib.suppress(InputError, OSError):  # a damaged sweep.json is among the warnings
-        return manifest.seed_budget if (manifest := read_manifest(folder)) else None
+        return read_manifest(folder)
     return None
 
 

@@ -1,15 +1,13 @@
 """Log a comparison to W&B, as a run of its own."""
 
-import contextlib
-
 import wandb
 
-from llm_quant.errors import InputError, RunError
+from llm_quant.errors import RunError
 from llm_quant.experiments.compare.advice import advice, answer
 from llm_quant.experiments.compare.comparison import Comparison
+from llm_quant.experiments.compare.runs import readable_manifest
 from llm_quant.experiments.compare.table import figures
-from llm_quant.experiments.publish import wandb_run
-from llm_quant.experiments.sweep.manifest import read_manifest
+from llm_quant.experiments.publish import publish
 from logging_hooks.redaction import scrub
 
 
@@ -19,9 +17,10 @@ def upload(comparison: Comparison) -> None:
     cells = [[scrub(each) if isinstance(each, str) else each for each in row.values()] for row in rows]
     picks = {"fastest": comparison.recommendation.fastest, "smallest": comparison.recommendation.smallest}
     try:
-        with wandb_run(
+        publish(
             "comparison",
             {name: result.label for name, result in picks.items() if result},
+            [{"comparison": wandb.Table(columns=list(rows[0]), data=cells)}],
             group=_sweep_group(comparison),
             job_type="compare",
             notes="\n".join([answer(comparison), *advice(comparison), *comparison.warnings]),
@@ -30,8 +29,7 @@ def upload(comparison: Comparison) -> None:
                 "tolerance": comparison.tolerance,
                 "confidence": comparison.confidence,
             },
-        ) as run:
-            run.log({"comparison": wandb.Table(columns=list(rows[0]), data=cells)})
+        )
     except Exception as error:
         raise RunError(f"The table was not logged. {error}") from None
 
@@ -39,7 +37,5 @@ def upload(comparison: Comparison) -> None:
 def _sweep_group(comparison: Comparison) -> str | None:
     """Return the W&B group of the runs if they are one sweep's, so that the table is filed beside them."""
     folders = {run.location.parent for result in comparison.results for run in result.variant.runs}
-    with contextlib.suppress(InputError):  # a damaged sweep.json is among the warnings
-        if len(folders) == 1 and (manifest := read_manifest(folders.pop())):
-            return manifest.group
-    return None
+    manifest = readable_manifest(folders.pop()) if len(folders) == 1 else None
+    return manifest.group if manifest else None

@@ -8,8 +8,6 @@ import numpy as np
 from llm_quant.experiments.coord_check.probe import ATTENTION_LOGITS, LOGITS
 from llm_quant.experiments.coord_check.trials import Curves
 
-MEASURES = ("start", "first_update", "all_updates")
-
 
 @dataclass(frozen=True)
 class Slope:
@@ -39,7 +37,7 @@ def fit_slopes(curves: Curves, tolerance: float) -> list[Slope]:
     """Fit log size to log width by least squares: for each layer's first output, and for its changes."""
     x = np.log(curves.widths) - np.log(curves.widths).mean()
     size, change = (np.tensordot(x / (x @ x), seed_mean(each), 1) for each in (curves.size, curves.change))
-    by_measure = dict(zip(MEASURES, (size[0], change[1], change[1:].mean(0)), strict=True))
+    by_measure = {"start": size[0], "first_update": change[1], "all_updates": change[1:].mean(0)}
     return [
         Slope(layer, measure, float(values[index]), _allowed(layer, measure, tolerance))
         for index, layer in enumerate(curves.layers)

@@ -1,4 +1,4 @@
-"""Write a log's steps as a run folder."""
+"""Write a log's steps as a run folder, and send that to W&B."""
 
 import logging
 import math
@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from llm_quant import __version__
-from llm_quant.errors import InputError, counted, writing
+from llm_quant.errors import InputError, RunError, counted, writing
 from llm_quant.experiments.logs.steps import Series, collect_steps
+from llm_quant.experiments.publish import publish
 from llm_quant.runs.folder import RunFolder, write_json
-from logging_hooks.jsonl import format_row
+from logging_hooks.jsonl import format_row, iter_metrics
 from logging_hooks.parsing import formats as tools
 from logging_hooks.parsing.records import Entry
+from logging_hooks.record import Record
 from logging_hooks.redaction import scrub
 
 logger = logging.getLogger(__name__)
@@ -111,3 +113,29 @@ def _report_numbering(main: Series, interval: int | None) -> None:
             f"The log repeats {counted(main.replaced, 'step')} with another loss, as after a restart. "
             "The last loss is kept."
         )
+
+
+def upload(folder: RunFolder) -> None:
+    """Send an imported log to W&B, as a run of its own."""
+    summary = folder.read_summary() or {}
+    imported = summary.pop("imported")
+    # Under our names, these would share a chart with figures that mean something else.
+    names = {"tflops": "imported/tflops", "mfu": "imported/mfu"}
+    if imported["scope"].get("tokens_per_sec") == "per device":
+        names["tokens_per_sec"] = "imported/tokens_per_sec_per_device"
+
+    def renamed(row: Record) -> Record:
+        return {names.get(name, name): value for name, value in row.items()}
+
+    try:
+        publish(
+            folder.path.resolve().name,
+            renamed(summary),
+            map(renamed, iter_metrics(folder.metrics_file)),
+            job_type="import",
+            tags=["imported", imported["tool"]],
+            config={"imported": imported},
+            dir=folder.path,
+        )
+    except Exception as error:
+        raise RunError(f"{folder.path} is written, but was not sent to W&B. {error}") from None

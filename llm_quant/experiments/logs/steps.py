@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from logging_hooks.parsing.formats import DEEPSPEED, NANOGPT, TRANSFORMERS
 from logging_hooks.parsing.records import Entry
@@ -56,22 +57,12 @@ class Series:
         return losses > 0, self.is_by_step, self.tool != DEEPSPEED, losses or len(self.rows)
 
 
-@dataclass
-class Steps:
+class Steps(NamedTuple):
     """A log's main series, and a summary whose gaps the other series fill."""
 
     main: Series
     summary: Record
-    tools: dict[str, str] = field(default_factory=dict)  # by cost in the summary, the tool that gave it
-
-    def take_costs(self, series: Series) -> None:
-        """Add to the summary the rates that it still lacks, and the series' memory peak if that is higher."""
-        costs = {name: value for name, value in series.rates().items() if name not in self.tools}
-        peak = max((value for value in series.column(MEMORY) if value < math.inf), default=0)
-        if peak > self.summary.get(MEMORY, 0):
-            costs[MEMORY] = peak
-        self.summary |= costs
-        self.tools |= dict.fromkeys(costs, series.tool)
+    tools: dict[str, str]  # by cost in the summary, the tool that gave it
 
 
 def collect_steps(entries: Iterable[Entry], interval: int = 1) -> Steps | None:
@@ -96,7 +87,12 @@ def collect_steps(entries: Iterable[Entry], interval: int = 1) -> Steps | None:
             main.rows.setdefault(step, {"step": step})["val_loss"] = values["loss"]
     summary: Record = {"steps": max(main.rows, default=0)}
     summary |= {name: column[-1] for name in ("loss", "val_loss") if (column := main.column(name))}
-    steps = Steps(main, summary)
-    for series in (main, *others):
-        steps.take_costs(series)
-    return steps
+    tools: dict[str, str] = {}
+    for series in (main, *others):  # each adds the rates that are still lacking, and a higher memory peak
+        costs = {name: value for name, value in series.rates().items() if name not in tools}
+        peak = max((value for value in series.column(MEMORY) if value < math.inf), default=0)
+        if peak > summary.get(MEMORY, 0):
+            costs[MEMORY] = peak
+        summary |= costs
+        tools |= dict.fromkeys(costs, series.tool)
+    return Steps(main, summary, tools)
