@@ -1,7 +1,6 @@
 """Find the cheapest recipes, layer by layer, that keep the loss within a tolerance."""
 
 import argparse
-import dataclasses
 import shlex
 from pathlib import Path
 
@@ -40,31 +39,29 @@ def run(arguments: argparse.Namespace) -> int:
     with sweeper.Sweeper(arguments) as runner:
         from llm_quant.experiments.search import report
         from llm_quant.experiments.search.search import Search
-        from llm_quant.experiments.search.state import CONFIG, REPORT
-        from llm_quant.experiments.search.task import Request, Task
+        from llm_quant.experiments.search.task import CONFIG, REPORT, Request, Task
 
-        request = Request(
-            **{each.name: getattr(arguments, each.name) for each in dataclasses.fields(Request)}
-        )
+        request = Request(*(getattr(arguments, name) for name in Request._fields))
         task, out = Task(request, runner.site), arguments.out
         with RunFolder(out).locked():
             task.state.write()
-            outcome = Search(task, runner.finish, say).run()
-            _write_config(out / CONFIG, report.config_source(outcome))
-            write_text(out / REPORT, report.to_html(outcome))
-    if rows := report.rows(outcome):
+            search = Search(task, runner.finish, say)
+            search.run()
+            _write_config(out / CONFIG, report.config_source(search))
+            write_text(out / REPORT, report.to_html(search))
+    if rows := report.rows(search):
         table = new_table(list(rows[0]), report.NUMERIC)
         for row in rows:
             table.add_row(*map(Text, row.values()))
         new_console().print(table)
-    say(f"{task.costs.method}\n{report.answer(outcome)}\nThe report is {out / REPORT}.")
-    if outcome.found:
+    say(f"{task.costs.method}\n{report.answer(search)}\nThe report is {out / REPORT}.")
+    if search.found:
         say(f"To train it: llm-quant train --config {shlex.quote(str(out / CONFIG))}")
     return 0
 
 
 def _write_config(path: Path, source: str) -> None:
-    """Mends the import of a config whose folder has moved, but never replaces a user's edit."""
+    """Write the config, which mends its import if the folder has moved. A user's edit is never replaced."""
     from llm_quant.experiments.written import without_import
 
     if path.exists() and without_import(path.read_text("utf-8", "replace")) != without_import(source):

@@ -50,9 +50,8 @@ def until_decided(
         train(due, out)
         done |= {each.name: each for each in due}
         if baseline is not None:  # by its latest run, since one with since-edited hooks is another variant
-            judging["baseline"] = str(
-                out / [each.name for each in waiting[baseline] if each.name in done][-1]
-            )
+            latest = [each.name for each in waiting[baseline] if each.name in done][-1]
+            judging["baseline"] = str(out / latest)
         comparison = compare(*(out / name for name in done), **judging)
         wanted, unsettled = set(), list(filter(is_open, comparison.results))
         for result in unsettled:

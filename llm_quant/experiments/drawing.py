@@ -1,4 +1,4 @@
-"""What all plots share: their style, an axis for gaps, and names beside points."""
+"""What all plots share: their style, and a plot of gaps with names beside its points."""
 
 import io
 import itertools
@@ -8,10 +8,9 @@ from typing import Any
 
 import matplotlib.style
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter
+from matplotlib.ticker import FixedLocator
 
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, in any script
@@ -62,63 +61,71 @@ def legend_text(name: str) -> str:
     return f"\N{ZERO WIDTH SPACE}{name}"
 
 
-def gap_axis(axes: Axes, which: str, values: list[float], tolerance: float) -> str:
-    """Shade the tolerance, and use a log scale if one bad variant would flatten the rest. Return the unit."""
-    axis: Any = getattr(axes, f"{which}axis")
-    across = "v" if which == "x" else "h"
-    getattr(axes, f"ax{across}span")(0, tolerance, color=BAND, zorder=0, label=f"tolerance, {tolerance:g}")
-    getattr(axes, f"ax{across}line")(0, color="#555555", linewidth=0.8, zorder=1)
-    linear = max(tolerance, 1e-3)
-    reach = max(map(abs, values), default=0)
-    is_wide = reach > 8 * linear
-    if is_wide:
-        getattr(axes, f"set_{which}scale")("symlog", linthresh=linear)
-        steps = (1, 2, 5) if reach < 200 * linear else (1,)
-        ticks = [step * 10.0**power for power in range(-3, 9) for step in steps]
-        ticks = [tick for tick in ticks if tick >= linear / 2]
-        axis.set_major_locator(FixedLocator([0, *ticks, *(-tick for tick in ticks)]))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:+g}" if abs(value) > 1e-12 else "0"))
-    return f"nats; logarithmic beyond ±{linear:g}" if is_wide else "nats"
+class GapPlot:
+    """A figure with gaps to the baseline along one axis, and the tolerance shaded. Sizes are in inches."""
 
+    def __init__(self, height: float, width: float = WIDTH - 0.8) -> None:
+        self.figure = Figure((width, height), dpi=72)  # so that a pixel is a point, as `label_points` assumes
+        self.axes = self.figure.add_axes((0, 0, 1, 1))
 
-def add_heading(axes: Axes, title: str) -> None:
-    """Add a title, and under it a legend with each entry once."""
-    handles, names = axes.get_legend_handles_labels()
-    entries = dict(zip(names, handles, strict=True))
-    axes.legend(
-        entries.values(), entries, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2
-    )
-    axes.set_title(title, pad=24)
+    def gap_axis(self, which: str, values: list[float], tolerance: float) -> None:
+        """Make x or y the axis of gaps. It is logarithmic if one bad variant would flatten the rest."""
+        axis: Any = getattr(self.axes, f"{which}axis")
+        across = "v" if which == "x" else "h"
+        span, line = (getattr(self.axes, f"ax{across}{kind}") for kind in ("span", "line"))
+        span(0, tolerance, color=BAND, zorder=0, label=f"tolerance, {tolerance:g}")
+        line(0, color="#555555", linewidth=0.8, zorder=1)
+        linear = max(tolerance, 1e-3)
+        reach = max(map(abs, values), default=0)
+        unit = "nats"
+        if reach > 8 * linear:
+            unit += f"; logarithmic beyond ±{linear:g}"
+            getattr(self.axes, f"set_{which}scale")("symlog", linthresh=linear)
+            steps = (1, 2, 5) if reach < 200 * linear else (1,)
+            ticks = [step * 10.0**power for power in range(-3, 9) for step in steps]
+            ticks = [tick for tick in ticks if tick >= linear / 2]
+            axis.set_major_locator(FixedLocator([0, *ticks, *(-tick for tick in ticks)]))
+        axis.set_major_formatter(lambda value, _: f"{value:+g}" if abs(value) > 1e-12 else "0")
+        space = " " if which == "x" else "\n"
+        axis.set_label_text(f"validation loss less the baseline's{space}({unit})")
 
+    def add_heading(self, title: str) -> None:
+        """Add a title, and under it a legend with each entry once."""
+        handles, names = self.axes.get_legend_handles_labels()
+        entries = dict(zip(names, handles, strict=True))
+        self.axes.legend(
+            entries.values(), entries, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2
+        )
+        self.axes.set_title(title, pad=24)
 
-def label_points(axes: Axes, points: list[tuple[float, float, str]]) -> int:
-    """Label points so that no label covers a point or another label. Return how many found no place.
+    def label_points(self, points: list[tuple[float, float, str]]) -> int:
+        """Label points so that no label covers a point or another label. Return how many found no place.
 
-    Earlier points get the better places. The figure must be at 72 dpi.
-    """
-    centres = axes.transData.transform([point[:2] for point in points])
-    taken = np.hstack([centres - 4, centres + 4])  # boxes: left, bottom, right, top
-    frame, unnamed = axes.get_window_extent(), len(points)
-    for (x, y, text), centre in zip(points[:MOST_NAMED], centres, strict=False):
-        # The size is an estimate, since the viewer picks the font.
-        size = np.array([0.58 * _LABEL_SIZE * len(text), _LABEL_HEIGHT - 0.5])
-        for right, up in _OFFSETS:
-            low = centre + np.array([right - size[0] * (right < 0), up - _LABEL_HEIGHT / 2])
-            high = low + size
-            overlaps = ((taken[:, :2] < high) & (taken[:, 2:] > low)).all(1).any()
-            if overlaps or not (frame.contains(*low) and frame.contains(*high)):
-                continue
-            axes.annotate(
-                text,
-                (x, y),
-                (right, up),
-                textcoords="offset points",
-                ha="left" if right > 0 else "right",
-                va="center",
-                fontsize=_LABEL_SIZE,
-                bbox=dict(facecolor="white", edgecolor="none", alpha=0.75, pad=0.5),
-                arrowprops=dict(_LEADER, relpos=(right < 0, 0.5)) if abs(right) + abs(up) > 7 else None,
-            )
-            taken, unnamed = np.vstack([taken, [*low, *high]]), unnamed - 1
-            break
-    return unnamed
+        Earlier points get the better places.
+        """
+        centres = self.axes.transData.transform([point[:2] for point in points])
+        taken = np.hstack([centres - 4, centres + 4])  # boxes: left, bottom, right, top
+        frame, unnamed = self.axes.get_window_extent(), len(points)
+        for (x, y, text), centre in zip(points[:MOST_NAMED], centres, strict=False):
+            # The size is an estimate, since the viewer picks the font.
+            size = np.array([0.58 * _LABEL_SIZE * len(text), _LABEL_HEIGHT - 0.5])
+            for right, up in _OFFSETS:
+                low = centre + np.array([right - size[0] * (right < 0), up - _LABEL_HEIGHT / 2])
+                high = low + size
+                overlaps = ((taken[:, :2] < high) & (taken[:, 2:] > low)).all(1).any()
+                if overlaps or not (frame.contains(*low) and frame.contains(*high)):
+                    continue
+                self.axes.annotate(
+                    text,
+                    (x, y),
+                    (right, up),
+                    textcoords="offset points",
+                    ha="left" if right > 0 else "right",
+                    va="center",
+                    fontsize=_LABEL_SIZE,
+                    bbox=dict(facecolor="white", edgecolor="none", alpha=0.75, pad=0.5),
+                    arrowprops=dict(_LEADER, relpos=(right < 0, 0.5)) if abs(right) + abs(up) > 7 else None,
+                )
+                taken, unnamed = np.vstack([taken, [*low, *high]]), unnamed - 1
+                break
+        return unnamed

@@ -9,7 +9,7 @@ from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.experiments.compare import length
 from llm_quant.experiments.search.report import answer
-from llm_quant.experiments.search.search import Outcome
+from llm_quant.experiments.search.search import Search
 from llm_quant.experiments.search.task import Request, Task
 from llm_quant.precision.optim.spec import OptimizerSpec
 from tests.experiments.sweeps import logs, states
@@ -29,7 +29,8 @@ def test_a_short_search_that_has_begun_still_opens_but_approves_nothing(monkeypa
     task = Task(
         Request(Path("base.py"), [], ["int8"], 0.5, Path("search"), "time", "B200", 24, 0.25, None), None
     )
-    assert "will approve nothing" in caplog.text and answer(Outcome(task)).startswith("There is no verdict")
+    assert "will approve nothing" in caplog.text
+    assert answer(Search(task, train=print, tell=print)).startswith("There is no verdict")
 
 
 def test_an_unfinished_search_does_not_mix_two_versions_of_an_optimizer(monkeypatch, capsys):

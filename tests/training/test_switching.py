@@ -8,7 +8,7 @@ import torch
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.main import main
 from llm_quant.experiments.compare import compare
-from llm_quant.experiments.compare.diagnostics import layer_maps
+from llm_quant.experiments.compare.report import layer_maps
 from llm_quant.inference.load import load_model
 from llm_quant.precision import RECIPES, Quantizer
 from llm_quant.run_setup import metadata

@@ -28,11 +28,8 @@ def answer(comparison: Comparison) -> str:
     near = f"within {comparison.tolerance:g} nats of {baseline.label}"
     parts = [f"{_listed(within, 'is', 'are')} {near}" if within else f"nothing is shown to be {near}"]
     if beyond:
-        parts.append(
-            f"{_listed(beyond, 'is', 'are')} not"
-            if within
-            else _listed(beyond, "is ruled out", "are ruled out")
-        )
+        verdict = "not" if within else "ruled out"
+        parts.append(f"{_listed(beyond, 'is', 'are')} {verdict}")
     if undecided:
         parts.append(f"{_listed(undecided, 'needs', 'need')} more seeds")
     if short:

@@ -5,15 +5,15 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
+from llm_quant.config.effects import effect_of
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.experiments.compare.caveats import find_caveats, some
 from llm_quant.experiments.compare.equal_loss import EqualLoss, Ratio, equal_loss, fall_of
 from llm_quant.experiments.compare.precision import PLAIN_FP32, has_outdated_optimizer
-from llm_quant.experiments.compare.results import Result, judge, memory_measure
+from llm_quant.experiments.compare.results import Result, memory_measure
 from llm_quant.experiments.compare.runs import SPEED, TRAFFIC, UNKNOWN, find_runs
-from llm_quant.experiments.compare.scales import baselines_by_scale, scale_of
 from llm_quant.experiments.compare.trends import Trend, find_trends
-from llm_quant.experiments.compare.variants import Variant, group_variants, grouped
+from llm_quant.experiments.compare.variants import FINGERPRINTS, Variant, changed, group_variants, grouped
 from llm_quant.runs.identity import HISTORY
 
 TOLERANCE = 0.02  # nats per token: 2% of the perplexity
@@ -84,19 +84,19 @@ def compare(
     check_levels(tolerance, confidence)
     variants = group_variants(find_runs(folders))
     chosen = _default_baseline(variants) if baseline is None else _named(variants, baseline)
-    baselines = baselines_by_scale(variants, chosen)
+    baselines = _baselines_by_scale(variants, chosen)  # each size and length is judged against its own
     if baseline is None and baselines:
         # The largest runs are nearest to those that the answer is wanted for.
-        counts = Counter(scale_of(each) for each in variants if each.losses or each.diverged)
+        counts = Counter(each.scale for each in variants if each.losses or each.diverged)
         chosen = baselines[max(baselines, key=lambda scale: (counts[scale] > 1, math.prod(scale)))]
     results = [
-        judge(each, baselines.get(scale_of(each), chosen), confidence, tolerance, is_ladder=bool(baselines))
+        Result(each, baselines.get(each.scale, chosen), confidence, tolerance, is_ladder=bool(baselines))
         for each in variants
     ]
     results.sort(
         key=lambda each: (
             each.baseline is not chosen,
-            scale_of(each.baseline),
+            each.baseline.scale,
             each.variant is not each.baseline,
             each.gap.mean if each.gap else math.inf,
             each.val_loss or math.inf,
@@ -104,9 +104,7 @@ def compare(
         )
     )
     scales = list(grouped(results, lambda each: each.baseline.label).values())
-    warnings = (
-        find_caveats(results) if baseline is not None else _on_choice(scales[0]) + find_caveats(results)
-    )
+    warnings = (_on_choice(scales[0]) if baseline is None else []) + find_caveats(results)
     equal: dict[str, EqualLoss] = {}
     for first, *others in scales:
         fall = fall_of(first.variant, [each[0].variant for each in scales], confidence) if others else None
@@ -157,6 +155,25 @@ def _default_baseline(variants: list[Variant]) -> Variant:
             each.label,
         ),
     )
+
+
+def _baselines_by_scale(variants: list[Variant], chosen: Variant) -> dict[tuple[float, float], Variant]:
+    """Return each scale's variant with `chosen`'s precision, if that pairs two at another scale."""
+    groups = grouped((each for each in variants if all(each.scale)), lambda each: each.scale)
+    baselines = {
+        scale: min(alike, key=lambda each: (len(changed(each.settings, chosen.settings)), each.label))
+        for scale, group in groups.items()
+        if (alike := [each for each in group if _has_precision_of(each, chosen)])
+    }
+    is_ladder = any(len(groups[scale]) > 1 for scale in baselines if scale != chosen.scale)
+    return baselines | {chosen.scale: chosen} if is_ladder and all(chosen.scale) else {}
+
+
+def _has_precision_of(variant: Variant, other: Variant) -> bool:
+    """Return whether both round alike, and on the same tokens, or they would be two experiments."""
+    keys = changed(variant.settings, other.settings)
+    differs = any(effect_of(key).changes == "precision" or key in FINGERPRINTS for key in keys)
+    return bool(variant.settings and other.settings) and not differs
 
 
 def _on_choice(results: list[Result]) -> list[str]:

@@ -13,7 +13,6 @@ from llm_quant.experiments.compare.history import mean_curve
 from llm_quant.experiments.compare.intervals import paired_gap
 from llm_quant.experiments.compare.results import Result
 from llm_quant.experiments.compare.runs import SPEED, UNKNOWN, VALIDATION
-from llm_quant.experiments.compare.scales import scale_of
 from llm_quant.experiments.compare.variants import Variant, changed
 
 FROM_LENGTHS, FROM_CURVE = "lengths", "curve"
@@ -55,21 +54,17 @@ def fall_of(baseline: Variant, baselines: list[Variant], confidence: float) -> F
 
 def _between_lengths(baseline: Variant, baselines: list[Variant], confidence: float) -> Fall | None:
     """Measure the fall towards the next longer baseline, which is where a worse variant would have to go."""
-    params, tokens = scale_of(baseline)
+    params, tokens = baseline.scale
     falls = {}
     for other in baselines:
-        size, length = scale_of(other)
-        if (
-            size != params
-            or length == tokens
-            or not _ALIKE.isdisjoint(changed(other.settings, baseline.settings))
-        ):
+        size, length = other.scale
+        is_alike = size == params and _ALIKE.isdisjoint(changed(other.settings, baseline.settings))
+        if length == tokens or not is_alike:
             continue
         gap = paired_gap(baseline.losses, other.losses, confidence)
         if gap and gap.low is not None and gap.high is not None:
-            low, nats, high = sorted(
-                each / math.log2(length / tokens) for each in (gap.low, gap.mean, gap.high)
-            )
+            doublings = math.log2(length / tokens)
+            low, nats, high = sorted(each / doublings for each in (gap.low, gap.mean, gap.high))
             if low > 0:
                 falls[length] = Fall(nats, low, high, FROM_LENGTHS)
     nearest = min(falls, key=lambda length: (length < tokens, abs(length - tokens)), default=None)

@@ -1,11 +1,15 @@
-"""A comparison as one HTML file, which needs no script and no network."""
+"""A comparison as one HTML page: the table, the plots, a card for each variant, and the diagnostics."""
 
+import math
+import re
+import statistics
+from collections import defaultdict
 from typing import Any
 
-from llm_quant.experiments.compare import diagnostics, table
+from llm_quant.experiments.compare import table
 from llm_quant.experiments.compare.advice import advice, answer
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.history import Curve, mean_curve
+from llm_quant.experiments.compare.history import Curve, Measure, mean_curve
 from llm_quant.experiments.compare.plots import draw_plots
 from llm_quant.experiments.compare.results import Result
 from llm_quant.experiments.compare.runs import visible
@@ -13,6 +17,15 @@ from llm_quant.experiments.compare.variants import differences
 from llm_quant.experiments.pages import render
 
 _CARD_WIDTH, _CARD_HEIGHT = 300, 90
+_ROLES = ("weights", "activations", "gradients")
+_MEASURES = {"snr_db": "SNR, dB", "underflow": "underflow", "saturated": "saturated"}
+_OPERANDS = {
+    "forward": ("activations", "weights"),
+    "grad_input": ("gradients", "weights"),
+    "grad_weight": ("gradients", "activations"),
+}
+_POOR_SNR_DB, _MUCH = 10.0, 0.25
+_SHADED_DB = (5.0, 40.0)  # from the darkest cell to a white one, so that all maps share one scale
 
 
 def to_html(comparison: Comparison) -> str:
@@ -25,11 +38,11 @@ def to_html(comparison: Comparison) -> str:
         runs=sum(len(result.variant.runs) for result in comparison.results),
         table=table,
         plots=draw_plots(comparison),
-        operands=diagnostics.ROLES,
-        matmuls=diagnostics.OPERANDS,
-        measures=diagnostics.MEASURES.values(),
-        diagnostics=[row for result in comparison.results for row in diagnostics.component_rows(result)],
-        maps=[each for result in comparison.results for each in diagnostics.layer_maps(result)],
+        operands=_ROLES,
+        matmuls=_OPERANDS,
+        measures=_MEASURES.values(),
+        diagnostics=[row for result in comparison.results for row in _component_rows(result)],
+        maps=[each for result in comparison.results for each in layer_maps(result)],
         cards=[_card(result) for result in comparison.results],
     )
 
@@ -59,3 +72,78 @@ def _card(result: Result) -> dict[str, Any]:
 
     lines = {"seeds": list(map(points, curves)), "mean": points(mean_curve(curves)), "zero": height(0)}
     return {**card, "plot": {**lines, "low": low, "high": high, "last": last}}
+
+
+def _medians(result: Result) -> dict[Measure, float]:
+    """Return the median of each diagnostic over the seeds."""
+    values = defaultdict(list)
+    for run in result.variant.runs:
+        for key, value in run.history.diagnostics.items():
+            values[key].append(value)
+    return {key: statistics.median(each) for key, each in values.items()}
+
+
+def _phase_name(result: Result, phase: int) -> str:
+    phases = result.variant.example.phase_names
+    return f"{result.label}, {phases[phase]}" if len(phases) > max(1, phase) else result.label
+
+
+def _component_rows(result: Result) -> list[dict[str, Any]]:
+    medians = _medians(result)
+    names = [*(f"{role}_{measure}" for role in _ROLES for measure in _MEASURES), "updates_lost"]
+    return [
+        {
+            "variant": _phase_name(result, phase),
+            "component": visible(component),
+            "cells": [_cell(name, medians.get(Measure(phase, component, "", name))) for name in names],
+        }
+        for phase, component in sorted({(key.phase, key.place) for key in medians if not key.matmul})
+    ]
+
+
+def _cell(name: str, value: float | None) -> tuple[str, bool]:
+    """Return a measurement's text, and whether its value is poor."""
+    if value is None:
+        return table.ABSENT, False
+    if name.endswith("_snr_db"):
+        return "exact" if value == math.inf else f"{value:.1f}", value < _POOR_SNR_DB
+    return f"{value:.1%}".replace("-0.0%", "0.0%"), value > _MUCH
+
+
+def layer_maps(result: Result) -> list[dict[str, Any]]:
+    """Return a map for each phase, with a row for each layer and a cell for each of its six operands."""
+    medians = _medians(result)
+    layers = defaultdict(set)
+    for key in medians:
+        if key.matmul:
+            layers[key.phase].add(key.place)
+
+    def row(phase: int, layer: str) -> list[dict[str, Any]]:
+        return [
+            _map_cell(*(medians.get(Measure(phase, layer, matmul, f"{role}_{each}")) for each in _MEASURES))
+            for matmul, roles in _OPERANDS.items()
+            for role in roles
+        ]
+
+    return [
+        {
+            "title": _phase_name(result, phase),
+            "rows": [(visible(layer), row(phase, layer)) for layer in sorted(layers[phase], key=_by_number)],
+        }
+        for phase in sorted(layers)
+    ]
+
+
+def _by_number(name: str) -> tuple[bool, list[Any]]:
+    """Return a sort key that puts the embedding first, and blocks.2 before blocks.10."""
+    parts = [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+    return "embed" not in name, parts
+
+
+def _map_cell(snr: float | None, underflow: float | None, saturated: float | None) -> dict[str, Any]:
+    if snr is None:
+        return {"text": table.ABSENT, "darkness": 0, "detail": "not quantized"}
+    worst, best = _SHADED_DB
+    detail = f"underflow {_cell('underflow', underflow)[0]}, saturated {_cell('saturated', saturated)[0]}"
+    darkness = round(min(1, max(0, (best - snr) / (best - worst))), 2)
+    return {"text": _cell("_snr_db", snr)[0], "darkness": darkness, "detail": detail}

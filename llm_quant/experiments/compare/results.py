@@ -10,7 +10,6 @@ from typing import Any
 from llm_quant.experiments.compare.intervals import Gap, paired_gap, seeds_to_add
 from llm_quant.experiments.compare.precision import has_outdated_optimizer, percent
 from llm_quant.experiments.compare.runs import COSTS, MEMORY, MODEL_MEMORY, UNKNOWN, VALIDATION, WHOLE, Run
-from llm_quant.experiments.compare.scales import scale_of
 from llm_quant.experiments.compare.variants import FINGERPRINTS, Variant
 from llm_quant.runs.identity import HISTORY
 from llm_quant.runs.revisions import OPTIMIZER_REVISION, PACKING_REVISION
@@ -33,7 +32,7 @@ _NOT_COMPARABLE = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class Result:
     """One variant's figures, or None where not measured. Costs are medians over the seeds on `hardware`."""
 
@@ -48,7 +47,7 @@ class Result:
     is_within: bool | None  # the tolerance, with its whole interval. None if the runs cannot tell
     is_short: bool  # it or its baseline trained so briefly that only a gap above 0 counts
     is_open: bool  # more seeds could settle its verdict, or whether it is within the tolerance
-    more_seeds: int | None  # about so many
+    more_seeds: int | None  # an estimate of how many that would take
     seed_budget: int | None  # that its interval allows for
     hardware: str
     is_elsewhere: bool  # than on the baseline's hardware
@@ -56,6 +55,78 @@ class Result:
     native_recipe: bool
     host_bound: bool  # in at least half of its seeds
     costs: dict[str, list[float]]  # each seed's
+
+    def __init__(
+        self, variant: Variant, baseline: Variant, confidence: float, tolerance: float, is_ladder: bool
+    ) -> None:
+        self.variant, self.baseline = variant, baseline
+        losses = [] if variant.diverged else list(variant.losses.values())
+        if variant.origin and variant.example.val_loss is not None:
+            losses = [variant.example.val_loss]
+        self.val_loss = statistics.fmean(losses) if losses else None
+        self.val_loss_sd = statistics.stdev(losses) if len(losses) > 1 else None
+
+        is_unmatched = is_ladder and all(variant.scale) and variant.scale != baseline.scale
+        self.unlike = ("scale",) if is_unmatched else _unlike(variant, baseline)
+        self.is_comparable = _NOT_COMPARABLE.keys().isdisjoint(self.unlike)
+        self.seed_budget = max(run.seed_budget or 0 for run in (*variant.runs, *baseline.runs)) or None
+        self.gap, self.more_seeds = None, None
+        if losses and variant is not baseline and self.is_comparable and not is_barely_validated(variant):
+            self.gap = paired_gap(variant.losses, baseline.losses, confidence, self.seed_budget)
+        self.is_short = bool(self.gap and (variant.example.needed_steps or baseline.example.needed_steps))
+        self.verdict, self.is_within = self._verdict(tolerance), self._is_within(tolerance)
+        is_unsettled = self.is_within is None or (self.is_within and self.verdict == UNDECIDED)
+        self.is_open = bool(self.gap and not self.unlike and not self.is_short and is_unsettled)
+        if self.gap and self.is_open:
+            decides = functools.partial(is_decided, tolerance)
+            self.more_seeds = seeds_to_add(self.gap, decides, confidence, self.seed_budget)
+
+        theirs = _timed_runs(baseline)[0].hardware
+        timed = _timed_runs(variant, theirs)
+        self.hardware = timed[0].hardware
+        self.is_elsewhere = self.hardware not in (theirs, UNKNOWN)
+        natives = {run.native for run in timed}
+        self.native = False if False in natives else None if None in natives else True
+        self.native_recipe = all(run.native_recipe for run in timed)
+        self.host_bound = 2 * sum(run.host_bound for run in timed) >= len(timed)
+        self.costs = {name: [run.costs[name] for run in timed if name in run.costs] for name in COSTS}
+
+    def _is_within(self, tolerance: float) -> bool | None:
+        if self.variant.has_failed_to_learn:
+            return False
+        if self.variant is self.baseline and self.variant.losses:
+            return True
+        if self.unlike or (gap := self.gap) is None or gap.low is None or gap.high is None:
+            return None
+        if gap.low > tolerance:
+            return False
+        return True if gap.high <= tolerance and not self.is_short else None
+
+    def _verdict(self, tolerance: float) -> str:
+        variant, baseline, gap = self.variant, self.baseline, self.gap
+        if diverged := variant.diverged:
+            count = len(variant.runs)
+            return f"diverged in {diverged} of {count} seeds" if diverged < count else "diverged"
+        if variant.origin:
+            return BASELINE if variant is baseline else IMPORTED
+        if not variant.losses:
+            return f"no result: {', '.join(dict.fromkeys(map(_why_no_loss, variant.runs)))}"
+        if variant is baseline:
+            return BASELINE
+        if baseline.origin:
+            return "not comparable: imported baseline"
+        if reason := next((reason for what, reason in _NOT_COMPARABLE.items() if what in self.unlike), None):
+            return f"not comparable: {reason}"
+        if is_barely_validated(variant):
+            return TOO_FEW_TOKENS
+        if self.is_short and not (gap and gap.low is not None and gap.low > 0):
+            return TOO_SHORT
+        if gap is None or gap.low is None or gap.high is None:
+            return TOO_FEW
+        if gap.low <= 0 <= gap.high:
+            return SAME if max(-gap.low, gap.high) <= tolerance else UNDECIDED
+        amount = f"{abs(gap.mean):.4f}" if abs(gap.mean) >= 1e-4 else f"{abs(gap.mean):.1e}"
+        return f"{'worse' if gap.mean > 0 else 'better'} by {amount}"
 
     @property
     def label(self) -> str:
@@ -97,53 +168,6 @@ class Result:
 def memory_measure(results: Iterable[Result]) -> str:
     """Return the key to rank memory by: the model's, or the peak if some run is too old to have that."""
     return MODEL_MEMORY if all(each.costs[MODEL_MEMORY] for each in results if each.costs[MEMORY]) else MEMORY
-
-
-def judge(
-    variant: Variant, baseline: Variant, confidence: float, tolerance: float, is_ladder: bool
-) -> Result:
-    losses = [] if variant.diverged else list(variant.losses.values())
-    if variant.origin and variant.example.val_loss is not None:
-        losses = [variant.example.val_loss]
-    unlike = _unlike(variant, baseline)
-    if is_ladder and all(scale_of(variant)) and scale_of(variant) != scale_of(baseline):
-        unlike = ("scale",)
-    gap, more_seeds = None, None
-    budget = max(run.seed_budget or 0 for run in (*variant.runs, *baseline.runs)) or None
-    is_comparable = _NOT_COMPARABLE.keys().isdisjoint(unlike)
-    if losses and variant is not baseline and is_comparable and not is_barely_validated(variant):
-        gap = paired_gap(variant.losses, baseline.losses, confidence, budget)
-    is_short = bool(gap and (variant.example.needed_steps or baseline.example.needed_steps))
-    verdict = _verdict(variant, baseline, gap, unlike, tolerance, is_short)
-    is_within = _is_within(variant, baseline, None if unlike else gap, tolerance, is_short)
-    is_unsettled = is_within is None or (is_within and verdict == UNDECIDED)
-    is_open = bool(gap and not unlike and not is_short and is_unsettled)
-    if gap and is_open:
-        more_seeds = seeds_to_add(gap, functools.partial(is_decided, tolerance), confidence, budget)
-    hardware = _timed_runs(baseline)[0].hardware
-    timed = _timed_runs(variant, hardware)
-    natives = {run.native for run in timed}
-    return Result(
-        variant=variant,
-        baseline=baseline,
-        verdict=verdict,
-        val_loss=statistics.fmean(losses) if losses else None,
-        val_loss_sd=statistics.stdev(losses) if len(losses) > 1 else None,
-        gap=gap,
-        unlike=unlike,
-        is_comparable=is_comparable,
-        is_within=is_within,
-        is_short=is_short,
-        is_open=is_open,
-        more_seeds=more_seeds,
-        seed_budget=budget,
-        hardware=timed[0].hardware,
-        is_elsewhere=timed[0].hardware not in (hardware, UNKNOWN),
-        native=False if False in natives else None if None in natives else True,
-        native_recipe=all(run.native_recipe for run in timed),
-        host_bound=2 * sum(run.host_bound for run in timed) >= len(timed),
-        costs={name: [run.costs[name] for run in timed if name in run.costs] for name in COSTS},
-    )
 
 
 def _timed_runs(variant: Variant, preferred: str | None = None) -> list[Run]:
@@ -193,50 +217,3 @@ def is_barely_validated(variant: Variant) -> bool:
 
 def is_decided(tolerance: float, low: float, high: float) -> bool:
     return low > tolerance or high < 0 or (-tolerance <= low and high <= tolerance)
-
-
-def _is_within(
-    variant: Variant, baseline: Variant, gap: Gap | None, tolerance: float, is_short: bool
-) -> bool | None:
-    if variant.has_failed_to_learn:
-        return False
-    if variant is baseline and variant.losses:
-        return True
-    if gap is None or gap.low is None or gap.high is None:
-        return None
-    if gap.low > tolerance:
-        return False
-    return True if gap.high <= tolerance and not is_short else None
-
-
-def _verdict(
-    variant: Variant,
-    baseline: Variant,
-    gap: Gap | None,
-    unlike: tuple[str, ...],
-    tolerance: float,
-    is_short: bool,
-) -> str:
-    if variant.diverged:
-        count = len(variant.runs)
-        return f"diverged in {variant.diverged} of {count} seeds" if variant.diverged < count else "diverged"
-    if variant.origin:
-        return BASELINE if variant is baseline else IMPORTED
-    if not variant.losses:
-        return f"no result: {', '.join(dict.fromkeys(map(_why_no_loss, variant.runs)))}"
-    if variant is baseline:
-        return BASELINE
-    if baseline.origin:
-        return "not comparable: imported baseline"
-    if reason := next((reason for what, reason in _NOT_COMPARABLE.items() if what in unlike), None):
-        return f"not comparable: {reason}"
-    if is_barely_validated(variant):
-        return TOO_FEW_TOKENS
-    if is_short and not (gap and gap.low is not None and gap.low > 0):
-        return TOO_SHORT
-    if gap is None or gap.low is None or gap.high is None:
-        return TOO_FEW
-    if gap.low <= 0 <= gap.high:
-        return SAME if max(-gap.low, gap.high) <= tolerance else UNDECIDED
-    amount = f"{abs(gap.mean):.4f}" if abs(gap.mean) >= 1e-4 else f"{abs(gap.mean):.1e}"
-    return f"{'worse' if gap.mean > 0 else 'better'} by {amount}"

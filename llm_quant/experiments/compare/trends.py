@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from llm_quant.experiments.compare.intervals import Gap, mean_interval
 from llm_quant.experiments.compare.results import Result
-from llm_quant.experiments.compare.scales import scale_of
 from llm_quant.experiments.compare.variants import differences, grouped
 
 PARAMETERS, TOKENS, COMPUTE = "parameters", "tokens", "compute"
@@ -48,7 +47,7 @@ class Trend:
 
 
 def place_of(result: Result, axis: str) -> float:
-    params, tokens = scale_of(result.variant)
+    params, tokens = result.variant.scale
     return {PARAMETERS: params, TOKENS: tokens, COMPUTE: 6 * params * tokens}[axis]
 
 
@@ -58,11 +57,11 @@ def find_trends(results: list[Result], confidence: float) -> list[Trend]:
     One that diverged at some scale has no trend: a line through its other points would flatter it.
     """
     paired = [each for each in results if each.variant is not each.baseline and not each.unlike]
-    paired = [each for each in paired if (0, 0) != scale_of(each.variant) == scale_of(each.baseline)]
+    paired = [each for each in paired if (0, 0) != each.variant.scale == each.baseline.scale]
     series = {}
     for change, group in grouped(paired, lambda r: ", ".join(differences(r.variant, r.baseline))).items():
-        measured = [each for each in group if each.gap and all(scale_of(each.variant))]
-        if len({scale_of(r.variant) for r in measured}) > 1 and not any(r.variant.diverged for r in group):
+        measured = [each for each in group if each.gap and all(each.variant.scale)]
+        if len({r.variant.scale for r in measured}) > 1 and not any(r.variant.diverged for r in group):
             series[change] = measured
     names = [_shared_words(group) for group in series.values()]
     return [

@@ -39,6 +39,11 @@ class Variant:
         return self.example.origin
 
     @property
+    def scale(self) -> tuple[float, float]:
+        """The numbers of parameters and of tokens, with 0 for what is unknown."""
+        return self.example.params or 0, self.example.tokens or 0
+
+    @property
     def losses(self) -> dict[int, float]:
         return {
             run.seed: run.val_loss for run in self.runs if run.seed is not None and run.val_loss is not None

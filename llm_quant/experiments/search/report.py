@@ -7,28 +7,19 @@ from matplotlib.figure import Figure
 
 from llm_quant.experiments.compare.results import TOO_SHORT
 from llm_quant.experiments.compare.table import ABSENT, rounded
-from llm_quant.experiments.drawing import (
-    BLUE,
-    GREEN,
-    ORANGE,
-    WIDTH,
-    add_heading,
-    gap_axis,
-    label_points,
-    to_svgs,
-)
+from llm_quant.experiments.drawing import BLUE, GREEN, ORANGE, GapPlot, to_svgs
 from llm_quant.experiments.pages import render
 from llm_quant.experiments.search.assignment import ALL, Pick, as_source
 from llm_quant.experiments.search.costs import ModelMemory
-from llm_quant.experiments.search.search import Outcome, Trial
+from llm_quant.experiments.search.search import Search, Trial
 from llm_quant.experiments.search.task import SEEDS
 from llm_quant.precision.inspection.names import place_of
 
 NUMERIC = ("estimated cost", "gap of its branches", "gap on new seeds", "95% interval", "seeds")
 
 
-def answer(outcome: Outcome) -> str:
-    task, found = outcome.task, outcome.found
+def answer(search: Search) -> str:
+    task, found = search.task, search.found
     measure, tolerance = task.costs.measure, f"{task.tolerance:g} nats"
     if not task.recipes:
         return f"Nothing beats the baseline: none of these recipes saves any {measure}."
@@ -36,7 +27,7 @@ def answer(outcome: Outcome) -> str:
     if task.steps < task.needed_steps:
         return f"There is no verdict: {trained}, the runs are too short to show a gap."
     if found is None or found.check is None or (gap := found.check.gap) is None:
-        is_open = any(each.check and each.check.is_within is None for each in outcome.trials)
+        is_open = any(each.check and each.check.is_within is None for each in search.trials)
         hint = " The check ran out of seeds: try a larger --budget, in another --out." if is_open else ""
         return (
             f"Nothing beats the baseline: no cheaper assignment is shown to be within {tolerance}, "
@@ -51,15 +42,15 @@ def answer(outcome: Outcome) -> str:
     )
 
 
-def config_source(outcome: Outcome) -> str:
-    comment = textwrap.fill(f"Written by llm-quant search. {answer(outcome)}", 100)
-    quantization = as_source(outcome.found.assignment) if outcome.found else "quantization = None\n"
-    return f"{outcome.task.written_start.rstrip()}\n\n{textwrap.indent(comment, '# ')}\n{quantization}"
+def config_source(search: Search) -> str:
+    comment = textwrap.fill(f"Written by llm-quant search. {answer(search)}", 100)
+    quantization = as_source(search.found.assignment) if search.found else "quantization = None\n"
+    return f"{search.task.written_start.rstrip()}\n\n{textwrap.indent(comment, '# ')}\n{quantization}"
 
 
-def rows(outcome: Outcome) -> list[dict[str, str]]:
+def rows(search: Search) -> list[dict[str, str]]:
     """Return the table's row for each assignment that was tried, the cheapest first."""
-    return [_row(each) for each in sorted(outcome.trials, key=lambda each: each.cost)]
+    return [_row(each) for each in sorted(search.trials, key=lambda each: each.cost)]
 
 
 def _row(trial: Trial) -> dict[str, str]:
@@ -79,61 +70,57 @@ def _row(trial: Trial) -> dict[str, str]:
     }
 
 
-def to_html(outcome: Outcome) -> str:
+def to_html(search: Search) -> str:
     return render(
         "search/report.html",
-        outcome=outcome,
-        task=outcome.task,
-        answer=answer(outcome),
-        plot=to_svgs(lambda: {"trade_off": _trade_off(outcome)}).get("trade_off"),
-        rows=rows(outcome),
+        search=search,
+        task=search.task,
+        answer=answer(search),
+        plot=to_svgs(lambda: {"trade_off": _trade_off(search)}).get("trade_off"),
+        rows=rows(search),
         numeric=NUMERIC,
-        source=config_source(outcome),
-        others={
-            each.name: as_source(each.assignment) for each in outcome.trials if each is not outcome.found
-        },
-        grid=_grid(outcome),
+        source=config_source(search),
+        others={each.name: as_source(each.assignment) for each in search.trials if each is not search.found},
+        grid=_grid(search),
         seeds=len(SEEDS),
     )
 
 
-def _trade_off(outcome: Outcome) -> Figure | None:
-    if not (trials := [each for each in outcome.trials if each.branches]):
+def _trade_off(search: Search) -> Figure | None:
+    if not (trials := [each for each in search.trials if each.branches]):
         return None
-    figure = Figure((WIDTH - 0.8, 3.8), dpi=72)
-    axes = figure.add_axes((0, 0, 1, 1))
+    plot = GapPlot(height=3.8)
+    axes = plot.axes
     axes.plot(1, 0, "s", color="black", markersize=6)
     points, gaps = [(1.0, 0.0, "baseline")], [0.0]
     for trial in sorted(trials, key=lambda each: each.check is None):
         assert trial.branches is not None
         x, y = trial.cost, trial.branches.mean
-        axes.plot(
-            x, y, "o", color=BLUE, markerfacecolor="white", label=f"branches, mean of {len(SEEDS)} seeds"
-        )
+        label = f"branches, mean of {len(SEEDS)} seeds"
+        axes.plot(x, y, "o", color=BLUE, markerfacecolor="white", label=label)
         if trial.check and (gap := trial.check.gap) and gap.low is not None and gap.high is not None:
-            colour, kind = (GREEN, "chosen") if trial is outcome.found else (ORANGE, "not shown to pass")
+            colour, kind = (GREEN, "chosen") if trial is search.found else (ORANGE, "not shown to pass")
             axes.plot([x, x], [gap.low, gap.high], color=colour, linewidth=1.6)
             axes.plot(x, y := gap.mean, "o", color=colour, label=f"new seeds, 95% interval: {kind}")
             gaps += [gap.low, gap.high]
         points.append((x, y, trial.name))
-    unit = gap_axis(axes, "y", gaps + [y for _, y, _ in points], outcome.task.tolerance)
+    plot.gap_axis("y", gaps + [y for _, y, _ in points], search.task.tolerance)
     axes.margins(0.08, 0.1)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
-    axes.set_xlabel(f"{outcome.task.costs.measure}, as a share of the baseline's (an estimate)")
-    axes.set_ylabel(f"validation loss less the baseline's\n({unit})")
-    label_points(axes, points)
-    add_heading(axes, "Loss against cost: lower left is better")
-    return figure
+    axes.set_xlabel(f"{search.task.costs.measure}, as a share of the baseline's (an estimate)")
+    plot.label_points(points)
+    plot.add_heading("Loss against cost: lower left is better")
+    return plot.figure
 
 
-def _grid(outcome: Outcome) -> dict[str, Any] | None:
+def _grid(search: Search) -> dict[str, Any] | None:
     """Build the map with a row for each block: each layer's pick, shaded by its forward sensitivity."""
-    if not outcome.harms:
+    if not search.harms:
         return None
-    name = outcome.task.recipes[0]
-    harms = {layer: each["forward"] for layer, each in outcome.harms[name].items()}
-    places = {place: layer for layer in outcome.task.costs.layers if (place := place_of(layer))}
-    picks = outcome.found.assignment if outcome.found else {}
+    name = search.task.recipes[0]
+    harms = {layer: each["forward"] for layer, each in search.harms[name].items()}
+    places = {place: layer for layer in search.task.costs.layers if (place := place_of(layer))}
+    picks = search.found.assignment if search.found else {}
 
     def cell(layer: str) -> dict[str, Any]:
         darkness = round(0.55 * (harms[layer] / (max(harms.values()) or 1)) ** 0.5, 2)

@@ -4,7 +4,7 @@ import itertools
 import shutil
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from llm_quant.checkpoints.stored import folder_name, list_checkpoints
@@ -42,15 +42,6 @@ class Trial:
     saves_nothing: bool = False  # the check measured no saving of memory, despite the estimate
 
 
-@dataclass
-class Outcome:
-    task: Task
-    trials: list[Trial] = field(default_factory=list)
-    harms: Harms = field(default_factory=dict)
-    found: Trial | None = None
-    runs: int = 0
-
-
 def _losses(folders: Iterable[Path]) -> dict[int, float] | None:
     """Return validation losses by seed, or None if a run diverged.
 
@@ -62,20 +53,24 @@ def _losses(folders: Iterable[Path]) -> dict[int, float] | None:
 
 
 class Search:
+    """One search. `trials`, `harms` and `found` hold what it has learned so far, for the report."""
+
     def __init__(self, task: Task, train: Train, tell: Callable[[str], None]) -> None:
-        self._task, self._train, self._tell = task, train, tell
-        self._outcome = Outcome(task)
-        self._trained: set[Path] = set()
+        self.task, self._train, self._tell = task, train, tell
+        self.trials: list[Trial] = []
+        self.harms: Harms = {}
+        self.found: Trial | None = None
+        self.runs: set[Path] = set()
         self._noise = 0.0
 
-    def run(self) -> Outcome:
-        task, outcome = self._task, self._outcome
+    def run(self) -> None:
+        task = self.task
         if not task.recipes:
-            return outcome
+            return
         self._step(f"Training the baseline, whose first {task.trunk_steps:,} steps are the branches' trunk")
         trunks = self._train_baseline()
         self._step("Measuring each layer's sensitivity")
-        outcome.harms = task.state.once("harms", lambda: measure_harms(trunks, task.recipes, task.windows))
+        self.harms = task.state.once("harms", lambda: measure_harms(trunks, task.recipes, task.windows))
         self._step(f"Branching with {task.recipes[0]} in the usual places")
         self._branch(self._usual())
         for round_ in range(1, _ROUNDS + 1):
@@ -84,24 +79,22 @@ class Search:
                 break
             self._step(f"Branching with proposals, round {round_}")
             self._branch({name: from_json(each) for name, each in proposals.items()})
-        by_name = {each.name: each for each in outcome.trials}
+        by_name = {each.name: each for each in self.trials}
         for name in task.state.once("finalists", self._finalists):
             self._step(f"Checking {name} from the first step, on new seeds")
             if self._passes_check(by_name[name]):
-                outcome.found = by_name[name]
+                self.found = by_name[name]
                 break
-        outcome.runs = len(self._trained)
-        return outcome
 
     def _step(self, text: str) -> None:
-        self._tell(f"\n{text}. Runs so far: {len(self._trained)} of at most {self._task.budget}.")
+        self._tell(f"\n{text}. Runs so far: {len(self.runs)} of at most {self.task.budget}.")
 
     def _run(self, candidates: Sequence[Candidate], folder: Path, seed_budget: int | None = None) -> None:
         self._train(candidates, folder, seed_budget)
-        self._trained |= {folder / each.name for each in candidates}
+        self.runs |= {folder / each.name for each in candidates}
 
     def _train_baseline(self) -> list[Path]:
-        task = self._task
+        task = self.task
         # Each stop saves too, so no smaller count is sure to keep the trunk.
         kept = {"SAVE_STEPS": task.trunk_steps, "KEEP_CHECKPOINTS": task.steps}
         candidates = [task.candidate(BASELINE, seed, kept) for seed in BASELINE_SEEDS]
@@ -118,7 +111,7 @@ class Search:
 
     def _usual(self) -> dict[str, Assignment]:
         """Return what people assign by hand. The first two tell forward harm from backward harm."""
-        name, layers = self._task.recipes[0], self._task.costs.layers
+        name, layers = self.task.recipes[0], self.task.costs.layers
         blocks = {layer: place[0] for layer in layers if (place := place_of(layer))}
         inner = {layer for layer, block in blocks.items() if 0 < block < max(blocks.values())}
         usual: dict[str, Assignment] = {
@@ -126,13 +119,11 @@ class Search:
             f"{name}-backward": dict.fromkeys(layers, Pick(name, BACKWARD)),
         }
         if inner:
-            usual[f"{name}-inner-blocks"] = {
-                layer: Pick(name) if layer in inner else None for layer in layers
-            }
+            usual[f"{name}-inner-blocks"] = dict.fromkeys(layers) | dict.fromkeys(inner, Pick(name))
         return usual
 
     def _branch(self, assignments: dict[str, Assignment]) -> None:
-        task, folder = self._task, self._task.out / BRANCHES
+        task, folder = self.task, self.task.out / BRANCHES
         trunks = {seed: folder.resolve() / f"{BASELINE}-seed{seed}" for seed in SEEDS}
         step = Path("checkpoints", folder_name(task.trunk_steps))
         candidates = [
@@ -145,28 +136,28 @@ class Search:
         for name, assignment in assignments.items():
             losses = _losses(folder / each.name for each in candidates if each.variant == name)
             trial = Trial(name, assignment, task.costs.of(assignment), paired_gap(losses or {}, baseline))
-            self._outcome.trials.append(trial)
+            self.trials.append(trial)
             loss = f"{trial.branches.mean:+.4f} nats" if trial.branches else "diverged"
             self._tell(f"{name}: {loss}, at an estimated {trial.cost:.3f} of the cost.")
 
     def _forecast(self) -> Forecast:
         """Fit a forecast to the branches. One that diverged counts as far worse than any other."""
-        trials, tolerance = self._outcome.trials, self._task.tolerance
+        trials, tolerance = self.trials, self.task.tolerance
         worst = 4 * max(tolerance, *(each.branches.mean for each in trials if each.branches), 0)
         gaps = [(each.assignment, each.branches.mean if each.branches else worst) for each in trials]
-        return Forecast(self._outcome.harms).fitted(gaps, tolerance / 20)
+        return Forecast(self.harms).fitted(gaps, tolerance / 20)
 
     def _aim(self) -> float:
         """Return the largest gap of a branch whose whole runs are likely to pass the final check.
 
         A branch misses the trunk's part of the gap, and most of the noise: that comes from the first steps.
         """
-        task = self._task
+        task = self.task
         reserve = _MARGINS * self._noise * margin(task.check_seeds, CONFIDENCE, task.check_seeds)
         return max(task.tolerance - reserve, task.tolerance / 3) * (1 - task.trunk_steps / task.steps)
 
     def _propose(self) -> dict[str, Assignment]:
-        task, trials = self._task, self._outcome.trials
+        task, trials = self.task, self.trials
         forecast, aim = self._forecast(), self._aim()
         known = [each.assignment for each in trials]
         close = _SAME_COST * task.costs.most_saved(task.recipes[0])
@@ -189,10 +180,10 @@ class Search:
         # Of many noisy gaps the lowest are lucky, so each is pulled halfway to the forecast.
         expected = {
             each.name: (each.branches.mean + forecast.gap(each.assignment)) / 2
-            for each in sorted(self._outcome.trials, key=lambda each: each.cost)
+            for each in sorted(self.trials, key=lambda each: each.cost)
             if each.branches and each.cost < 1
         }
-        hopeful = [name for name in expected if expected[name] <= self._task.tolerance]
+        hopeful = [name for name in expected if expected[name] <= self.task.tolerance]
         if not hopeful:
             return []
         safest = min(hopeful, key=expected.__getitem__)
@@ -201,7 +192,7 @@ class Search:
         return list(dict.fromkeys([first, second]))
 
     def _passes_check(self, trial: Trial) -> bool:
-        task = self._task
+        task = self.task
         variants = {BASELINE: {}, trial.name: {"quantization": as_setting(trial.assignment)}}
         seeds = range(_FIRST_FRESH_SEED, _FIRST_FRESH_SEED + task.check_seeds)
         comparison = until_decided(

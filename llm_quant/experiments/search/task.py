@@ -1,10 +1,10 @@
-"""What a search is asked, checked before any run begins."""
+"""What a search is asked: checked before any run begins, and stored so that it can resume."""
 
+import json
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,27 +16,27 @@ from llm_quant.experiments.compare.length import steps_for_a_verdict, why_too_sh
 from llm_quant.experiments.compare.table import rounded
 from llm_quant.experiments.search.costs import Costs, MatmulTime, ModelMemory
 from llm_quant.experiments.search.harms import validation_windows
-from llm_quant.experiments.search.state import CONFIG, REPORT, State
 from llm_quant.experiments.slurm.site import Site
 from llm_quant.experiments.sweep.grid import Candidate, as_override
 from llm_quant.experiments.sweep.plan import make_plan
 from llm_quant.experiments.written import config_text
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.run_setup.check.run import Setup, check_run
-from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.folder import RunFolder, write_json
 from llm_quant.runs.revisions import corrected_since
 from llm_quant.runs.state import read_state
 
 logger = logging.getLogger(__name__)
 
+FORMAT = 1
+CONFIG, REPORT = "config.py", "report.html"
 BASELINE, BRANCHES, CHECK = "baseline", "branches", "check"
 SEEDS = (1, 2)  # of the branches
 BASELINE_SEEDS = (*SEEDS, 3, 4)  # the others show how noisy a whole run is
 _OWN_KEYS = {"SEED", "SAVE_STEPS", "KEEP_CHECKPOINTS"}
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     config: Path
     overrides: Sequence[str]
     recipes: Sequence[str]
@@ -49,14 +49,53 @@ class Request:
     ranks: int | None
 
 
+class State:
+    """search.json: what was asked, and each choice made so far, so that a resumed search retraces them."""
+
+    def __init__(self, out: Path, asked: dict[str, Any]) -> None:
+        self._file = out / "search.json"
+        self._content: dict[str, Any] = {"search_format": FORMAT, "asked": asked}
+        self.is_new = not self._file.exists()
+        if self.is_new:
+            for name in [name for name in (CONFIG, REPORT) if (out / name).exists()]:
+                raise InputError(f"{out / name} is not a search's, and would be replaced. Change --out.")
+            return
+        try:
+            self._content = json.loads(self._file.read_bytes())
+            is_newer = self._content["search_format"] > FORMAT
+            changed = [key for key in asked if self._content["asked"][key] != asked[key]]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{self._file} is damaged, or is not a search's. Change --out.") from None
+        if is_newer:
+            raise InputError(f"{out} is from a newer llm-quant. Upgrade to open it.")
+        if changed:
+            raise InputError(
+                f"The search in {out} began with another {' and '.join(changed)}. "
+                "Restore that, or change --out."
+            )
+
+    def once(self, key: str, choose: Callable[[], Any]) -> Any:
+        """Return the stored choice for `key`, as JSON holds it. The first time, make it and store it."""
+        if key not in self._content:
+            self._content[key] = json.loads(json.dumps(choose()))
+            self.write()
+        return self._content[key]
+
+    def write(self) -> None:
+        write_json(self._file, self._content)
+
+
 class Task:
     def __init__(self, request: Request, site: Site | None) -> None:
         self.request, self.out = request, request.out
         self._overrides = list(request.overrides)
         self.tolerance, self.budget = request.tolerance, request.budget
+        # The most seeds in the final check. Half of the budget goes to the baseline and two finalists.
+        self.check_seeds = self.budget // 6
+        self.most_trials = (self.budget - 3 * self.check_seeds - len(BASELINE_SEEDS)) // len(SEEDS)
+
         names = list(dict.fromkeys(recipe(name).name for name in request.recipes))
-        config = load_config(request.config, request.overrides)
-        _refuse_own_choices(config)
+        _refuse_own_choices(load_config(request.config, request.overrides))
         for key in sorted({Override.parse(each).key for each in request.overrides} & _OWN_KEYS):
             logger.warning(f"--set {key} goes into {CONFIG}, but the search sets that for runs of its own.")
         self.written_start = config_text(request.config, request.overrides, [], self.out / CONFIG)
@@ -71,6 +110,11 @@ class Task:
         if (steps := point.steps) < 2:
             raise InputError("A run of one step has no room for a branch. Raise MAX_STEPS.")
         self.steps, self.trunk_steps = steps, min(max(round(request.trunk * steps), 1), steps - 1)
+        config, params = self.setup.config, self.setup.spec.params
+        tokens_per_step = self.setup.layout.global_batch * config.seq_length
+        self.tokens_per_param = steps * tokens_per_step / params
+        self.needed_steps = steps_for_a_verdict(params, tokens_per_step, config.init_from is not None)
+
         gpu = request.gpu or (site.gpu_type if site else None)
         self.costs: Costs = (MatmulTime if request.cost == "time" else ModelMemory)(self.setup, gpu)
         self.recipes = self._worth_trying(names)
@@ -87,28 +131,6 @@ class Task:
         self.state = State(self.out, asked)
         self._check_length()
         self._check_corrections()
-
-    @property
-    def check_seeds(self) -> int:
-        """The most seeds in the final check. Half of the budget goes to the baseline and two finalists."""
-        return self.budget // 6
-
-    @property
-    def most_trials(self) -> int:
-        return (self.budget - 3 * self.check_seeds - len(BASELINE_SEEDS)) // len(SEEDS)
-
-    @property
-    def tokens_per_step(self) -> int:
-        return self.setup.layout.global_batch * self.setup.config.seq_length
-
-    @property
-    def tokens_per_param(self) -> float:
-        return self.steps * self.tokens_per_step / self.setup.spec.params
-
-    @property
-    def needed_steps(self) -> int:
-        is_pretrained = self.setup.config.init_from is not None
-        return steps_for_a_verdict(self.setup.spec.params, self.tokens_per_step, is_pretrained)
 
     def candidate(self, name: str, seed: int, settings: dict[str, Any]) -> Candidate:
         own = {"SEED": seed, "KEEP_CHECKPOINTS": 1, **settings}

@@ -56,39 +56,41 @@ def made_up_search(out, monkeypatch, scale=1, task=None, diverges=lambda candida
         Manifest(folder, seed_budget=seed_budget).write()
 
     out.mkdir(exist_ok=True)
-    return Search(task, train, print).run(), gaps
+    search = Search(task, train, print)
+    search.run()
+    return search, gaps
 
 
 def test_it_beats_the_rule_of_thumb_and_checks_on_new_seeds(tmp_path, monkeypatch):
-    outcome, gaps = made_up_search(tmp_path, monkeypatch)
-    found, costs = outcome.found, {each.name: each.cost for each in outcome.trials}
+    search, gaps = made_up_search(tmp_path, monkeypatch)
+    found, costs = search.found, {each.name: each.cost for each in search.trials}
     assert gaps["nvfp4"] > gaps["nvfp4-inner-blocks"] > 0.02 >= gaps[found.name] > 0.008
     assert found.cost < costs["nvfp4-backward"] < costs["nvfp4-inner-blocks"]
     assert "forward" not in found.assignment[TOUCHY].matmuls
     assert min(found.check.variant.losses) > 100 and found.check.seed_budget == 8
-    assert outcome.runs == len(list(tmp_path.glob("*/*-seed*"))) <= 48
-    assert report.to_html(outcome) == report.to_html(
-        made_up_search(tmp_path, monkeypatch, task=outcome.task)[0]
+    assert len(search.runs) == len(list(tmp_path.glob("*/*-seed*"))) <= 48
+    assert report.to_html(search) == report.to_html(
+        made_up_search(tmp_path, monkeypatch, task=search.task)[0]
     )
 
 
 def test_it_says_so_when_nothing_is_within_the_tolerance(tmp_path, monkeypatch):
-    outcome, _ = made_up_search(tmp_path, monkeypatch, scale=1000)
-    assert outcome.found is None and report.answer(outcome).startswith("Nothing beats the baseline")
-    assert report.config_source(outcome).endswith("\nquantization = None\n")
+    search, _ = made_up_search(tmp_path, monkeypatch, scale=1000)
+    assert search.found is None and report.answer(search).startswith("Nothing beats the baseline")
+    assert report.config_source(search).endswith("\nquantization = None\n")
 
 
 def test_a_choice_that_fails_its_check_gives_way_to_a_safer_one(tmp_path, monkeypatch):
-    outcome, gaps = made_up_search(
+    search, gaps = made_up_search(
         tmp_path, monkeypatch, diverges=lambda run, gap: run.seed > 100 and gap > 0.008
     )
-    assert gaps[outcome.found.name] <= 0.008 and outcome.runs <= 48
-    assert sorted(row["check"] for row in report.rows(outcome))[:2] == ["diverged", "within the tolerance"]
+    assert gaps[search.found.name] <= 0.008 and len(search.runs) <= 48
+    assert sorted(row["check"] for row in report.rows(search))[:2] == ["diverged", "within the tolerance"]
 
 
 def test_branches_that_diverge_are_stepped_around_but_a_baseline_is_not(tmp_path, monkeypatch):
-    outcome, gaps = made_up_search(tmp_path / "some", monkeypatch, diverges=lambda run, gap: gap > 0.05)
-    assert gaps[outcome.found.name] <= 0.02 and "diverged" in report.to_html(outcome)
+    search, gaps = made_up_search(tmp_path / "some", monkeypatch, diverges=lambda run, gap: gap > 0.05)
+    assert gaps[search.found.name] <= 0.02 and "diverged" in report.to_html(search)
     with pytest.raises(Diverged, match="baseline diverged"):
         made_up_search(tmp_path / "all", monkeypatch, diverges=lambda run, gap: True)
 

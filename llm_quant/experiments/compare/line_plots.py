@@ -1,14 +1,18 @@
-"""The plots of loss against time, and of the gap against scale."""
+"""The plots with a line for each variant: loss by step, loss by time, and the gap by scale."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from llm_quant.experiments.compare.comparison import Comparison
-from llm_quant.experiments.compare.history import Curve, mean_curve
+from llm_quant.experiments.compare.history import Curve, History, mean_curve
 from llm_quant.experiments.compare.results import Result
-from llm_quant.experiments.compare.runs import SPEED
+from llm_quant.experiments.compare.runs import SPEED, WHOLE
 from llm_quant.experiments.compare.table import level
 from llm_quant.experiments.compare.trends import COMPUTE, PARAMETERS, REACH, TOKENS, Trend, place_of
 from llm_quant.experiments.compare.variants import grouped
@@ -16,6 +20,55 @@ from llm_quant.experiments.drawing import BAND, GREY, LINES, WIDTH, legend_text
 
 _OTHER_AXIS = {PARAMETERS: TOKENS, TOKENS: PARAMETERS}
 _SHOWN_SHARE = 0.2  # the steep start of a curve would flatten its end
+
+
+def loss_by_step(results: list[Result], names: dict[str, str]) -> Figure | None:
+    shown = [each for each in results if any(run.history.loss for run in each.variant.runs)]
+    if not shown:
+        return None
+    histories = [run.history for result in shown for run in result.variant.runs]
+    figure = Figure((WIDTH, 3.8), dpi=72)
+    left, right = figure.subplots(1, 2, gridspec_kw=dict(left=0.07, right=1, bottom=0, top=1))
+    lines = _draw_curves(left, shown, lambda history: history.loss)
+    left.set(title="Training loss, mean over seeds", xlabel="step", ylabel="nats per token")
+    if any(len(history.val_loss) > 1 for history in histories):
+        _draw_curves(right, shown, lambda history: history.val_loss)
+        right.set(title="Validation loss", xlabel="step")
+    else:  # one point each makes no curve
+        start = 0.75 * max(max(history.loss, default=0) for history in histories)
+        _draw_curves(right, shown, lambda history: {k: v for k, v in history.loss.items() if k >= start})
+        right.set(title="Its last quarter", xlabel="step")
+
+    entries = [legend_text(names[result.label]) for result in shown[: len(LINES)]]
+    if len(shown) > len(LINES):
+        entries.append(f"{len(shown) - len(LINES):,} more")
+    lines = lines[: len(entries)]
+    if any(run.history.loss and run.state not in WHOLE for each in shown for run in each.variant.runs):
+        entries.append("a seed that did not finish")
+        lines.append(Line2D([], [], color="black", linestyle="--", linewidth=1))
+    figure.legend(lines, entries, loc="upper left", bbox_to_anchor=(0.05, -0.14), ncols=4)
+    return figure
+
+
+def _draw_curves(axes: Axes, shown: list[Result], curve_of: Callable[[History], Curve]) -> list[Line2D]:
+    """Draw the mean of each variant's finished seeds, and its other seeds one by one. Return the means."""
+    lines: list[Line2D] = []
+    values: list[float] = []
+    for index, result in enumerate(shown):
+        style: dict[str, Any] = dict(color=GREY, linewidth=0.7, zorder=1)
+        if index < len(LINES):  # the first is wide, so that it shows from under a curve that equals it
+            style = dict(color=LINES[index], linewidth=1.2 if index else 2.6, zorder=2)
+        runs = result.variant.runs
+        mean = mean_curve(curve_of(run.history) for run in runs if run.state in WHOLE)
+        values += mean.values()
+        lines += axes.plot(list(mean), list(mean.values()), marker="." if len(mean) < 10 else "", **style)
+        for curve in (curve_of(run.history) for run in runs if run.state not in WHOLE):
+            axes.plot(list(curve), list(curve.values()), linestyle="--", **style)
+    # A run that blew up would flatten all the others.
+    if values and (span := max(values) - min(values)) and axes.get_ylim()[1] > max(values) + span / 3:
+        axes.set_ylim(min(values) - span / 20, max(values) + span / 3)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    return lines
 
 
 def loss_by_time(comparison: Comparison, results: list[Result], names: dict[str, str]) -> Figure | None:
