@@ -1,5 +1,6 @@
 """Checks of single config values. Each takes the key, for its message, and returns the clean value."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -11,6 +12,7 @@ from typing import Any
 from llm_quant.errors import InputError, did_you_mean
 
 Check = Callable[[str, Any], Any]
+_MOST_SOURCES = 256  # of a blend
 
 
 def refuse(key: str, value: Any, expected: str) -> InputError:
@@ -80,6 +82,32 @@ def shares(key: str, value: Any) -> tuple[float, float, float]:
         raise refuse(key, value, 'the shares of training, validation and test, such as "949,50,1"')
     train, validation, test = (part / sum(parts) for part in [*parts, 0.0][:3])
     return train, validation, test
+
+
+def corpora(key: str, value: Any) -> str | tuple[tuple[str, float], ...]:
+    """Check one corpus, or a blend of several with their weights."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    elif isinstance(value, list | tuple):  # Megatron's, whose weights may be text
+        pairs = list(zip(value[1::2], map(_as_number, value[::2]), strict=False))
+        if len(value) % 2 or any(isinstance(weight, str) for _, weight in pairs):
+            raise refuse(key, value, 'a weight before each corpus, as in [0.7, "web", 0.3, "code"]')
+    else:
+        return text(key, value)
+    blend = tuple(
+        (text(key, source), positive(f"{key}'s weight for {source}", weight)) for source, weight in pairs
+    )
+    if not 0 < len(blend) <= _MOST_SOURCES:
+        raise InputError(f"{key} blends {len(blend):,} corpora. Give from 1 to {_MOST_SOURCES}.")
+    if len(dict(blend)) < len(blend):
+        raise InputError(f"{key} names a corpus twice. Give it once, with the sum of its weights.")
+    return blend if len(blend) > 1 else blend[0][0]
+
+
+def _as_number(weight: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return float(weight) if isinstance(weight, str) else weight
+    return weight
 
 
 def options(key: str, value: Any, known: Iterable[str] | None = None) -> dict[str, Any]:

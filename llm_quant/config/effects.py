@@ -27,20 +27,14 @@ def identity_settings() -> list[Setting]:
 
 def condition_settings() -> list[Setting]:
     """Return the settings that may change on resuming, and that a run records by their own values."""
-    return [
-        each
-        for each in SETTINGS.values()
-        if each.effect.may_change == "on resuming"
-        and each.effect.changes != "nothing"
-        and not each.effect.recorded_as
-    ]
+    changeable = (each for each in SETTINGS.values() if each.effect.may_change == "on resuming")
+    return [each for each in changeable if each.effect.changes != "nothing" and not each.effect.recorded_as]
 
 
 def names_changing(what: Changes) -> list[str]:
     """Return the recorded names of all that changes the "loss", or of all that changes the "cost"."""
-    return [
-        each.recorded_as or name for name, each in effects().items() if each.changes in (what, "precision")
-    ]
+    kinds = (what, "precision")
+    return [effect.recorded_as or name for name, effect in effects().items() if effect.changes in kinds]
 
 
 def defaults() -> dict[str, Any]:

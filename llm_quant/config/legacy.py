@@ -18,7 +18,6 @@ _DEEPSPEED_ZERO = (  # as ColossalAI 0.0 took it, beside `level` and `clip_grad`
     *("dynamic_loss_scale", "overlap_comm", "cpu_offload", "verbose"),
     *("offload_optimizer_config", "offload_param_config", "aio_config"),
 )
-_OLDER_ARGUMENTS = {"dim": "hidden_size"}  # titans'
 _SCHEDULES = (None, "NonPipelineSchedule", "PipelineSchedule", "InterleavedPipelineSchedule")
 _SCHEDULE_HINTS = ("tensor_shape", "scatter_gather_tensors")
 _LOSS_SCALE: dict[str, values.Check] = {
@@ -45,15 +44,11 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     model, parallel = (values.options(key, given.get(key, {})) for key in ("model", "parallel"))
     if model.pop("num_chunks", 1) != 1:
         logger.warning("model.num_chunks is not used: each stage holds one run of consecutive blocks.")
-    for old, new in _OLDER_ARGUMENTS.items() if "config" not in model and "pretrained" not in model else ():
-        if (
-            old in model
-            and _is_gpt(model.get("type"))
-            and model.setdefault(new, model[old]) != model.pop(old)
-        ):
-            raise InputError(
-                f"model.{old} and model.{new} are two names of one setting, and differ. Keep one."
-            )
+    has_dim = "dim" in model and _is_gpt(model)  # titans' older name
+    if has_dim and model.setdefault("hidden_size", model["dim"]) != model.pop("dim"):
+        raise InputError(
+            "model.dim and model.hidden_size are two names of one setting, and differ. Keep one."
+        )
     if "data" in parallel:
         del parallel["data"]
         logger.warning("parallel.data is not used: as in ColossalAI, the remaining ranks are data parallel.")
@@ -68,21 +63,19 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
 
     known = ["mode", "clip_grad_norm", *_LOSS_SCALE, *_FP16_RENAMED, *_FP16_SWITCHES, *_FP16_UNUSED]
     fp16 = values.options("fp16", given.get("fp16") or {}, known)
-    for key, norm in {
-        "fp16.clip_grad_norm": fp16.get("clip_grad_norm", 0),
-        "zero.clip_grad": zero_clipping,
-    }.items():
+    norms = {"fp16.clip_grad_norm": fp16.get("clip_grad_norm", 0), "zero.clip_grad": zero_clipping}
+    for key, norm in norms.items():
         if values.non_negative(key, norm) and today.setdefault("clip_grad_norm", norm) != norm:
             raise InputError(f"clip_grad_norm and {key} differ. Keep one.")
     today["fp16"], amp_mode = _fp16(fp16)
     return today, amp_mode
 
 
-def _is_gpt(kind: Any) -> bool:
-    """Return whether the model is our GPT or titans'. A function of the user's has its own arguments."""
-    return isinstance(kind, str) or getattr(kind, "__module__", "").startswith(
-        ("titans.", "llm_quant.models.")
-    )
+def _is_gpt(model: dict[str, Any]) -> bool:
+    """Return whether the model is our GPT or titans'. Any other has arguments of its own."""
+    kind = model.get("type")
+    is_builtin = getattr(kind, "__module__", "").startswith(("titans.", "llm_quant.models."))
+    return (isinstance(kind, str) or is_builtin) and model.keys().isdisjoint(("config", "pretrained"))
 
 
 def _is_split(setting: Any) -> bool:
@@ -97,23 +90,19 @@ def _say_unused(setting: str, keys: list[str], why: str) -> None:
 def _zero(setting: Any, is_model_parallel: bool) -> dict[str, Any]:
     if "level" in setting:
         zero = values.options("zero", setting, ("level", *_DEEPSPEED_ZERO))
-        stage = values.whole(0, 3)("zero.level", zero.pop("level"))
+        version, stage = "0.0", values.whole(0, 3)("zero.level", zero.pop("level"))
+        unused = list(zero)
+    else:
+        zero = values.options("zero", setting, ("stage", *_ZERO_PARTS))
+        version, stage = None, zero.get("stage", 0)
+        if zero and "stage" not in zero:
+            version, stage = "0.1", 1 if is_model_parallel else 3
+        parts = {part: values.options(f"zero.{part}", zero.get(part) or {}) for part in _ZERO_PARTS}
+        unused = [f"{part}.{key}" for part in parts for key in parts[part]]
+    if version:
         on_titans = ", or as stage 2 on titans' own models" if stage == 3 else ""
-        logger.warning(f"zero has ColossalAI 0.0's form, and runs as dict(stage={stage}){on_titans}.")
-        _say_unused("zero", list(zero), "Nothing is offloaded, and no dtype is changed.")
-        return {"stage": stage}
-    zero = values.options("zero", setting, ("stage", *_ZERO_PARTS))
-    stage = zero.get("stage", 0)
-    if zero and "stage" not in zero:
-        stage = 1 if is_model_parallel else 3
-        on_titans = "" if is_model_parallel else ", or as stage 2 on titans' own models"
-        logger.warning(f"zero has ColossalAI 0.1's form, and runs as dict(stage={stage}){on_titans}.")
-    old = [
-        f"{part}.{key}"
-        for part in _ZERO_PARTS
-        for key in values.options(f"zero.{part}", zero.get(part) or {})
-    ]
-    _say_unused("zero", old, "Nothing is offloaded, and no dtype is changed.")
+        logger.warning(f"zero has ColossalAI {version}'s form, and runs as dict(stage={stage}){on_titans}.")
+    _say_unused("zero", unused, "Nothing is offloaded, and no dtype is changed.")
     return {"stage": stage}
 
 

@@ -14,7 +14,6 @@ from llm_quant.errors import InputError, did_you_mean
 
 DECAYS = ("cosine", "linear", "constant", "wsd")
 _MOST_STEPS = 2**22  # a scheduler is asked for each in turn, which takes seconds for so many
-_OURS = ("type", "by_epoch", "warmup_epochs")
 
 
 def read_decay(key: str, value: Any) -> str | Callable[[float], float]:
@@ -81,17 +80,14 @@ def _rates(kind: Callable[..., Any], arguments: dict[str, Any], lr: float, count
 def read_scheduler(key: str, value: Any) -> Scheduler:
     from colossalai.nn import lr_scheduler
 
-    given = values.options(key, value)
-    kind, homes = given.get("type"), (lr_scheduler, torch.optim.lr_scheduler)
+    given = values.options(key, value)  # a copy, which is left with the scheduler's own arguments
+    kind, homes = given.pop("type", None), (lr_scheduler, torch.optim.lr_scheduler)
     known = {name: getattr(home, name) for home in homes[::-1] for name in dir(home) if name[0].isupper()}
     if not callable(found := known.get(kind) if isinstance(kind, str) else kind):
         hint = did_you_mean(str(kind), known) or ' Name one such as "CosineAnnealingWarmupLR".'
         raise InputError(f"{key}.type = {kind!r} is not a scheduler.{hint}")
-    if (warmup := given.get("warmup_epochs")) is not None and "warmup_steps" in given:
+    if (warmup := given.pop("warmup_epochs", None)) is not None and "warmup_steps" in given:
         raise InputError(f"{key} has both warmup_epochs and warmup_steps. Keep one.")
-    return Scheduler(
-        found,
-        {name: each for name, each in given.items() if name not in _OURS},
-        values.flag(f"{key}.by_epoch", given.get("by_epoch", False)),
-        None if warmup is None else values.non_negative(f"{key}.warmup_epochs", warmup),
-    )
+    by_epoch = values.flag(f"{key}.by_epoch", given.pop("by_epoch", False))
+    warmup = None if warmup is None else values.non_negative(f"{key}.warmup_epochs", warmup)
+    return Scheduler(found, given, by_epoch, warmup)

@@ -10,10 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_quant.config.blend import read_data
 from llm_quant.config.limits import MOST_EPOCHS, MOST_LENGTH, MOST_SECONDS, MOST_SEQUENCES, MOST_WORKERS
 from llm_quant.config.setting import Effect, setting, settings_of
-from llm_quant.values import flag, fraction, non_negative, positive, shares, text, texts, whole
+from llm_quant.values import corpora, flag, fraction, non_negative, positive, shares, text, texts, whole
 
 if TYPE_CHECKING:
     from llm_quant.config.parallel import Parallel
@@ -84,7 +83,7 @@ class RunConfig:
     freeze: tuple[str, ...] = setting(
         "FREEZE", _fixed(before=[], recorded_as="the frozen parameters"), texts, ()
     )
-    data: str | tuple[tuple[str, float], ...] | None = setting("DATA", _DATA, read_data)
+    data: str | tuple[tuple[str, float], ...] | None = setting("DATA", _DATA, corpora)
     val_data: str | None = setting("VAL_DATA", _DATA, text)
     data_rules: int | None = setting("DATA_RULES", _DATA, whole(1, 3))
     split: tuple[float, float, float] | None = setting("SPLIT", _DATA, shares)

@@ -55,6 +55,5 @@ def setting(
 
 def settings_of(config: type) -> dict[str, Setting]:
     """Return the settings that a dataclass declares, by key."""
-    return {
-        each.metadata["key"]: Setting(each.name, **each.metadata) for each in fields(config) if each.metadata
-    }
+    declared = (Setting(each.name, **each.metadata) for each in fields(config) if each.metadata)
+    return {each.key: each for each in declared}
