@@ -6,13 +6,12 @@ Its folder gets a copy of the trunk's losses so far, so that it reads as one run
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from llm_quant.config.effects import effect_of, without_defaults
 from llm_quant.errors import InputError
 from llm_quant.runs.folder import RunFolder, section
 from llm_quant.runs.identity import BRANCH, CODE, CODE_PREFIX, differences, edited_code, with_start_of
-from llm_quant.runs.metadata import Identity, Metadata, StoredBranch
+from llm_quant.runs.metadata import Identity, Metadata
 from llm_quant.runs.phases import all_phases
 from llm_quant.runs.resume import COSTS
 from llm_quant.runs.revisions import warn_of_corrections
@@ -63,16 +62,10 @@ class Trunk:
     def branched(self, now: Metadata, schedule: Schedule) -> Metadata:
         """Return the metadata of a branch's first start: `now`, with what it takes over from the trunk."""
         trunk, theirs, ours = self.metadata, self.metadata["identity"], now["identity"]
-        before: dict[str, Any] = {
-            key: theirs.get(key)
-            for key in theirs | ours
-            if _may_change(key) and theirs.get(key) != ours.get(key)
-        }
-        before |= {
-            CODE_PREFIX + key: digest
-            for key, digest in section(theirs, CODE).items()
-            if key in edited_code(theirs, ours)
-        }
+        changed = [key for key in theirs | ours if _may_change(key) and theirs.get(key) != ours.get(key)]
+        before = {key: theirs.get(key) for key in changed}
+        digests = section(theirs, CODE)
+        before |= {CODE_PREFIX + key: digests[key] for key in edited_code(theirs, ours) if key in digests}
         rates = trunk["schedule"]
         if without_defaults(rates, "schedule.") != without_defaults(now["schedule"], "schedule."):
             before["schedule"] = rates
@@ -89,9 +82,7 @@ class Trunk:
         return {
             **now,
             "identity": with_start_of(ours, theirs),
-            "branch": StoredBranch(
-                step=self.step, before=before, precision=phases, trunk_id=trunk["wandb_id"]
-            ),
+            "branch": dict(step=self.step, before=before, precision=phases, trunk_id=trunk["wandb_id"]),
             "earlier_stages": differing_in(earlier_segments(earlier, now, schedule, self.step), "loss"),
             "earlier_hooks": earlier_hooks(trunk, now, self.step),
         }

@@ -8,7 +8,6 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,29 +27,15 @@ class NewerFormat(InputError):
     """A later llm-quant wrote the folder."""
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.json"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def summary_file(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.path / "tokenizer"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.json"
+        self.metrics_file = path / "metrics.jsonl"
+        self.summary_file = path / "summary.json"
+        self.checkpoints = path / "checkpoints"
+        self.tokenizer = path / "tokenizer"
+        self._lock_file = path / ".lock"
 
     def find_log(self) -> Path | None:
         """Return the path of the run's log, which only a point of a sweep has."""
@@ -61,7 +46,7 @@ class RunFolder:
         """Return whether there is a run, even a damaged one. An exported model has a config.json too."""
         if self.metrics_file.exists() or not self.config_file.exists():
             return self.metrics_file.exists()
-        is_marked = self.summary_file.exists() or (self.path / ".lock").exists()
+        is_marked = self.summary_file.exists() or self._lock_file.exists()
         return is_marked or b"run_folder_format" in self.config_file.read_bytes()
 
     def read_metadata(self) -> Metadata | None:
@@ -112,7 +97,7 @@ class RunFolder:
         """Lock the folder. The kernel holds the lock for this process, so a kill leaves none behind."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a+")
+            lock = self._lock_file.open("a+")
         with lock:
             try:
                 is_ours = _try_lock(lock, fcntl.LOCK_EX, _LOCK_WAIT_SECONDS)
@@ -131,14 +116,14 @@ class RunFolder:
 
     def is_claimed(self) -> bool:
         """Return whether this host sees the lock. NFS caches a missing name until its folder is listed."""
-        lock = self.path.absolute() / ".lock"
+        lock = self._lock_file.absolute()
         for folder in reversed(lock.parents[:3]):
             with contextlib.suppress(OSError):
                 next(folder.iterdir(), None)
         return lock.exists()
 
     def is_running(self) -> bool:
-        return is_locked(self.path / ".lock")
+        return is_locked(self._lock_file)
 
 
 def section(stored: dict[str, Any], key: str) -> dict[str, Any]:

@@ -79,9 +79,7 @@ def signature(settings: dict[str, Any]) -> str:
 
     It leaves out the digests, which the point's own folder holds.
     """
-    kept = {
-        key: each for key, each in without_defaults(settings).items() if key not in (STARTING_WEIGHTS, CODE)
-    }
+    kept = without_defaults({key: settings[key] for key in settings.keys() - {STARTING_WEIGHTS, CODE}})
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -122,7 +120,5 @@ def assume_code(variants: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     for rest, code in zip(rests, codes, strict=True):
         if code and code not in versions[rest]:
             versions[rest].append(code)
-    return [
-        versions[rest][0] if not code and len(versions[rest]) == 1 else {}
-        for rest, code in zip(rests, codes, strict=True)
-    ]
+    only = {rest: found[0] for rest, found in versions.items() if len(found) == 1}
+    return [{} if code else only.get(rest, {}) for rest, code in zip(rests, codes, strict=True)]

@@ -12,13 +12,7 @@ from llm_quant.runs.identity import differences, has_other_start, with_start_of
 from llm_quant.runs.metadata import Identity, Metadata
 from llm_quant.runs.revisions import revisions, warn_of_corrections
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.segments import (
-    changed_conditions,
-    differing_in,
-    earlier_hooks,
-    earlier_segments,
-    has_other_hooks,
-)
+from llm_quant.runs.segments import changed_conditions, differing_in, earlier_hooks, earlier_segments
 from llm_quant.runs.state import has_all_steps
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata, upgraded_summary
 from logging_hooks.jsonl import iter_metrics
@@ -74,13 +68,14 @@ class Resume:
 
     def __post_init__(self) -> None:
         self._before = Schedule(**self.earlier["schedule"])
+        self._changed = changed_conditions(self.earlier, self.now)
         self._was_finished = has_all_steps(self.earlier, self.ended)
         self._has_other_start = has_other_start(self.earlier["identity"], self.now["identity"])
 
     def check(self, is_out_given: bool) -> None:
         """Refuse a start that may not go on here. Without --out, two configs may share a LOG_PATH."""
         path, before, schedule = self.folder.path, self._before, self.schedule
-        changes = schedule.changes_from(before) + changed_conditions(self.earlier, self.now)
+        changes = schedule.changes_from(before) + self._changed
         if self._has_other_start:
             changes.append("the weights behind INIT_FROM")
         source: Literal["config_file", "name"] = "config_file" if self.earlier["config_file"] else "name"
@@ -122,10 +117,9 @@ class Resume:
         summary, last = upgraded_summary(self.folder, self.earlier, self.ended), self.schedule.steps
         if self.step:
             return summary if self.step == summary.get("val_step", last) == last else None
-        is_misleading = has_own_val_loss(self.earlier)  # and no checkpoint is left to validate
-        return {
-            key: value for key, value in summary.items() if not (is_misleading and key.startswith("val_"))
-        }
+        if has_own_val_loss(self.earlier):  # and no checkpoint is left to validate
+            return {key: value for key, value in summary.items() if not key.startswith("val_")}
+        return summary
 
     def metadata(self) -> Metadata:
         """Return this start's metadata, with what it must remember of the starts before it."""
@@ -153,13 +147,13 @@ class Resume:
         logger.warning(f"Continuing after step {self.step:,}.")
         if changes := self.schedule.changes_from(self._before):
             logger.warning(f"The schedule changes from here on: {', '.join(changes)}.")
-        if "communication" in changed_conditions(self.earlier, self.now):
+        if "communication" in self._changed:
             was, now = (each["layout"]["summary"] for each in (self.earlier, self.now))
             logger.warning(
                 f"The precision of communication changes from here on: it was {was}, and is {now}."
             )
         warn_of_corrections(self.earlier, self.now, self.step)
-        if has_other_hooks(self.earlier, self.now):
+        if "hooks" in self._changed:
             logger.warning("The hooks change from here on, so `compare` makes this run a variant of its own.")
         if has_own_val_loss(self.earlier):
             logger.warning(

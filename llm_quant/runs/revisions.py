@@ -18,13 +18,10 @@ def revisions(metadata: Metadata, step: float = math.inf) -> dict[str, int]:
     """Return the revisions that did the steps up to `step`. Formats 1 and 2 get a 0 for each fault met."""
     if metadata["revisions"] is not None:
         return REVISIONS | metadata["revisions"]
-    faults = {PACKING_REVISION: _was_packed(metadata), COMPILING_REVISION: _lost_gradients(metadata, step)}
-    return REVISIONS | {key: 0 for key in faults if faults[key]}
-
-
-def _was_packed(metadata: Metadata) -> bool:
     trunks = metadata["branch"]["before"] if "branch" in metadata else {}
-    return bool(metadata["identity"].get("SAVED_ACTIVATIONS") or trunks.get("SAVED_ACTIVATIONS"))
+    was_packed = metadata["identity"].get("SAVED_ACTIVATIONS") or trunks.get("SAVED_ACTIVATIONS")
+    faults = {PACKING_REVISION: was_packed, COMPILING_REVISION: _lost_gradients(metadata, step)}
+    return REVISIONS | {key: 0 for key in faults if faults[key]}
 
 
 def _lost_gradients(metadata: Metadata, step: float) -> bool:

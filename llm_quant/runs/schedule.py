@@ -3,12 +3,13 @@
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import cast
 
 from llm_quant.config import RunConfig
 from llm_quant.runs.metadata import StoredSchedule
 
+Factors = Callable[[int], float]  # on the rate, by step
 _OWN = "custom "  # and a digest of the rates, which is all that is stored of a user's own
 _MOST_HASHED_STEPS = 2**22  # of a longer run, the digest takes so many, evenly spread
 _LABELS = {
@@ -29,7 +30,7 @@ class Schedule:
     # For each entry of quantization_schedule, the step after which it applies.
     switches: list[int] = field(default_factory=list)
     decay_steps: int = 0  # of "wsd", at the end
-    own: Callable[[int], float] | None = field(default=None, compare=False, repr=False)  # a factor by step
+    own: Factors | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, config: RunConfig, steps_per_epoch: int) -> "Schedule":
@@ -43,22 +44,19 @@ class Schedule:
         decay, floor = config.lr_decay, config.min_lr / config.optimizer.lr
         if config.lr_scheduler is not None:
             factors = config.lr_scheduler.factors(config.optimizer.lr, steps, steps_per_epoch)
-            return cls(steps, 0, _OWN, 0.0, switches, own=factors)._named()
+            return cls._custom(factors, steps, 0, 0.0, switches)
         if callable(decay):
-            return cls(
-                steps, warmup, _OWN, floor, switches, own=lambda step: decay((step - 1) / steps)
-            )._named()
-        last = config.decay_steps or math.ceil(round(config.decay_ratio * steps, 6))
-        return cls(
-            steps, warmup, decay, floor, switches, min(last, max(steps - warmup, 0)) * (decay == "wsd")
-        )
+            return cls._custom(lambda step: decay((step - 1) / steps), steps, warmup, floor, switches)
+        asked = config.decay_steps or math.ceil(round(config.decay_ratio * steps, 6))
+        decay_steps = min(asked, max(steps - warmup, 0)) if decay == "wsd" else 0
+        return cls(steps, warmup, decay, floor, switches, decay_steps)
 
-    def _named(self) -> "Schedule":
-        assert self.own is not None
+    @classmethod
+    def _custom(cls, own: Factors, steps: int, warmup: int, floor: float, switches: list[int]) -> "Schedule":
         digest = hashlib.sha256()
-        for step in range(1, self.steps + 1, -(-self.steps // _MOST_HASHED_STEPS)):
-            digest.update(f"{self.own(step):.9g} ".encode())
-        return replace(self, decay=_OWN + digest.hexdigest()[:8])
+        for step in range(1, steps + 1, -(-steps // _MOST_HASHED_STEPS)):
+            digest.update(f"{own(step):.9g} ".encode())
+        return cls(steps, warmup, _OWN + digest.hexdigest()[:8], floor, switches, own=own)
 
     def to_json(self) -> StoredSchedule:
         stored = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}

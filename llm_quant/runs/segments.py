@@ -23,13 +23,11 @@ _NO_SETTINGS = {"loss": list(REVISIONS), "cost": ["devices"]}  # the conditions 
 def stored_conditions(metadata: Metadata) -> dict[str, Any]:
     """Return the stored values of the `condition_settings`, by key."""
     written = {key: value for key, value in metadata["settings"].items() if value is not None}
-    assumed = defaults()
-    return {
-        each.key: (written if each.effect.as_written else metadata).get(
-            each.stored_key, assumed.get(each.key)
-        )
-        for each in condition_settings()
-    }
+    assumed, stored = defaults(), {}
+    for each in condition_settings():
+        home = written if each.effect.as_written else metadata
+        stored[each.key] = home.get(each.stored_key, assumed.get(each.key))
+    return stored
 
 
 def conditions(metadata: Metadata, step: float = math.inf) -> dict[str, Any]:
@@ -52,7 +50,7 @@ def changed_conditions(earlier: Metadata, now: Metadata) -> list[str]:
     before, current = ({**conditions(each), "EVAL_BATCHES": each["validation"]} for each in (earlier, now))
     keys = [key for key in current if key not in ("schedule", "devices", *REVISIONS)]
     changed = [key for key in keys if before[key] != current[key]]
-    return [*changed, "hooks"] if has_other_hooks(earlier, now) else changed
+    return [*changed, "hooks"] if _hooks_differ(_hooks(earlier), _hooks(now)) else changed
 
 
 def own_hooks(metadata: Metadata) -> list[str]:
@@ -69,10 +67,6 @@ def _hooks(metadata: Metadata) -> dict[str, Any]:
 def _hooks_differ(before: dict[str, Any], now: dict[str, Any]) -> bool:
     """Compare two starts' hooks. Where no digest was stored, only their names can tell."""
     return before["names"] != now["names"] or before["digest"] not in (None, now["digest"])
-
-
-def has_other_hooks(earlier: Metadata, now: Metadata) -> bool:
-    return _hooks_differ(_hooks(earlier), _hooks(now))
 
 
 def earlier_hooks(earlier: Metadata, now: Metadata, start: int) -> list[Segment]:
@@ -93,9 +87,8 @@ def earlier_segments(earlier: Metadata, now: Metadata, schedule: Schedule, start
         last = min(segment["last_step"], start)
         if last < first:  # these steps are about to be done again
             continue
-        changed = {
-            key: then for key, value in current.items() if (then := segment.get(key, before[key])) != value
-        }
+        then = before | segment
+        changed = {key: then[key] for key, value in current.items() if then[key] != value}
         other: Any = changed.get("schedule", UNKNOWN)
         if other != UNKNOWN and Schedule(**other).agrees_with(schedule, range(first, last + 1)):
             del changed["schedule"]

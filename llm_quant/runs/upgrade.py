@@ -5,10 +5,10 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from llm_quant.runs.folder import RunFolder, write_json, write_text
-from llm_quant.runs.metadata import Data, Metadata, Part, Segment, Validation
+from llm_quant.runs.metadata import Metadata, Part, Segment, Validation
 from llm_quant.runs.schedule import Schedule
 from llm_quant.runs.segments import UNKNOWN
 from logging_hooks.jsonl import format_row, iter_metrics
@@ -57,7 +57,8 @@ def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
     damaged = contextlib.suppress(OSError, KeyError, TypeError, AttributeError, ArithmeticError)
     # These may hold what was not known for a secret then.
     metadata["identity"], metadata["settings"] = redact(metadata["identity"]), redact(metadata["settings"])
-    metadata["data"] = cast(Data, redact(metadata["data"]) | {"rules": 1})
+    if metadata["data"]:
+        metadata["data"] = redact(metadata["data"]) | {"rules": 1}
     with damaged:
         metadata["validation"] = _validation(metadata)
     with damaged:
@@ -69,20 +70,15 @@ def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
 
 def upgraded_summary(folder: RunFolder, metadata: Metadata, summary: dict[str, Any]) -> dict[str, Any]:
     """Upgrade a summary. A `val_loss` that is no cross-entropy gets no step, so the run validates again."""
-    if _is_format_1(metadata):
-        summary = _summary_of_format_1(folder, summary)
+    if _is_format_1(metadata):  # it gave the rates as medians, and no step for its validation loss
+        rates, summary = RateSummary(), dict(summary)
+        with contextlib.suppress(OSError):
+            for record in iter_metrics(folder.metrics_file):
+                rates.add(record)
+                if "val_loss" in record:
+                    summary["val_step"] = record["step"]
+        summary.update(rates.result())
     return {**summary, "val_step": None} if has_own_val_loss(metadata) and "val_loss" in summary else summary
-
-
-def _summary_of_format_1(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
-    """Recompute the rates, which format 1 gave as medians, and find the step of its validation loss."""
-    rates, found = RateSummary(), {}
-    with contextlib.suppress(OSError):
-        for record in iter_metrics(folder.metrics_file):
-            rates.add(record)
-            if "val_loss" in record:
-                found["val_step"] = record["step"]
-    return {**summary, **rates.result(), **found}
 
 
 def _with_version(part: Part) -> Part:

@@ -128,6 +128,17 @@ def test_a_run_records_all_that_is_declared_to_have_an_effect(stored):
     assert declared <= recorded
 
 
+def test_all_that_may_change_on_resuming_is_among_the_conditions(stored):
+    """The identity leaves such a part of `model` out, so variants would merge if no condition had it."""
+    recorded = {*conditions(RunFolder(stored[0].path).read_metadata()), "validation", "hooks"}
+    declared = {
+        effect.recorded_as or name.partition(".")[0]
+        for name, effect in effects().items()
+        if effect.may_change == "on resuming" and effect.changes != "nothing"
+    }
+    assert declared <= recorded
+
+
 def add_to_model(patch, value):
     arguments = GPTSpec.to_arguments
     patch.setattr(GPTSpec, "to_arguments", lambda spec: {**arguments(spec), "window": value})
