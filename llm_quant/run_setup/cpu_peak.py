@@ -44,7 +44,7 @@ def cpu_name() -> str:
 
 
 def measure_peak_tflops(precision: str, threads: int, seconds: float = 0.1) -> float | None:
-    """The rate of the fastest of many short matmuls. None for a precision that this CPU lacks."""
+    """Measure the rate of the fastest of many short matmuls, or return None if this CPU lacks the dtype."""
     dtype = _DTYPES.get(precision)
     if dtype is None or not is_native(dtype, "cpu"):
         return None
@@ -57,10 +57,8 @@ def _fastest_rate(dtype: torch.dtype, threads: int, seconds: float) -> float:
     # About a millisecond's work, which a busy scheduler still leaves whole.
     rows = _SIDE // 2 * (threads if dtype == torch.float32 else max(threads, 2))
     generator = torch.Generator().manual_seed(0)
-    left, right = (
-        torch.empty(size, _SIDE, dtype=dtype).random_(-100, 100, generator=generator)
-        for size in (rows, _SIDE)
-    )
+    left = torch.empty(rows, _SIDE, dtype=dtype).random_(-100, 100, generator=generator)
+    right = torch.empty(_SIDE, _SIDE, dtype=dtype).random_(-100, 100, generator=generator)
     product = torch.empty(rows, _SIDE, dtype=torch.int32 if dtype == torch.int8 else dtype)
     multiply: Any = torch._int_mm if dtype == torch.int8 else torch.mm
     earlier = torch.get_num_threads()
@@ -79,7 +77,7 @@ def _fastest_rate(dtype: torch.dtype, threads: int, seconds: float) -> float:
 
 @functools.cache
 def best_peak_tflops(precision: str, threads: int) -> float | None:
-    """The best rate that this machine has ever given, since load can only lower a measurement."""
+    """Return the best rate that this machine has ever given, since load can only lower a measurement."""
     if (rate := measure_peak_tflops(precision, threads)) is None:
         return None
     key = repr((socket.gethostname(), cpu_name(), torch.__version__, precision, threads))
@@ -93,7 +91,7 @@ def best_peak_tflops(precision: str, threads: int) -> float | None:
 
 
 def peak_per_rank(shares: Mapping[str, float]) -> float | None:
-    """The job's peak over its ranks, for FLOPs split by precision as in `shares`. Every rank calls it."""
+    """Return the ranks' mean peak, for FLOPs split by precision as in `shares`. Every rank calls it."""
     cpus = tuple(sorted(os.sched_getaffinity(0)))
     logical = psutil.cpu_count() or 1
     per_core = max(1, logical // (psutil.cpu_count(logical=False) or logical))
@@ -111,7 +109,7 @@ def peak_per_rank(shares: Mapping[str, float]) -> float | None:
 
 
 def core_shares(seats: list[Seat]) -> list[float]:
-    """How much of a core each rank's threads get: less than one where there are more threads than cores."""
+    """Return the share of a core that each rank's threads get. It is below 1 where cores are too few."""
     load: Counter[tuple[str, int]] = Counter()
     for seat in seats:
         cores = math.ceil(len(seat.cpus) / seat.cpus_per_core)

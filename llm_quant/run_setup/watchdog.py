@@ -60,7 +60,7 @@ class Watchdog:
             raise RunError(shortage) from None
 
     def is_shared(self, error: Exception, step: int) -> bool:
-        """Whether all ranks have failed at the same line, so that they can still save together."""
+        """Return whether all ranks have failed at the same line, so that they can still save together."""
         if self._world.size == 1:
             return True
         lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
@@ -96,7 +96,7 @@ class Watchdog:
         return 1, f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"
 
     def _explain_shortage(self, who: str, error: BaseException) -> str | None:
-        """A message for an error from lack of disk space or memory; None for any other."""
+        """Explain an error from lack of disk space or memory, or return None for any other."""
         if isinstance(error, OSError) and (reason := errors.lack_of_room(error)):
             return f"{who} could not write {error.filename or 'a file'}: {reason}. Make room. {_TO_GO_ON}"
         if not errors.is_out_of_memory(error):

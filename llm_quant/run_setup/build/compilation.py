@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def will_compile(setup: Setup, device: torch.device) -> bool:
-    """Whether COMPILE is on and can be heeded. If it cannot, a notice says why."""
+    """Return whether COMPILE is on and can be heeded. If it cannot, a notice says why."""
     if not setup.config.compiles_on(device.type):
         return False
     if reason := why_not_compiled(setup, device.type) or _trial_failure(device):
@@ -45,13 +45,9 @@ def _trial_failure(device: torch.device) -> str | None:
 
 
 def inductor_options(device: torch.device) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if device.type == "cpu":
-        # PyTorch's own random numbers are the faster ones, and drop what the plain path would.
-        options["fallback_random"] = True
-        # A kernel is written for a number of threads, which only as an option is part of its cache key.
-        options["cpp.threads"] = torch.get_num_threads()
-    return options
+    # PyTorch's own random numbers are the faster ones on a CPU, and drop what the plain path would.
+    # A CPU's kernel is written for a number of threads, which only as an option is part of its cache key.
+    return {"fallback_random": True, "cpp.threads": torch.get_num_threads()} if device.type == "cpu" else {}
 
 
 def compile_blocks(model: Model, device: torch.device) -> None:

@@ -3,10 +3,12 @@
 import logging
 from typing import Any
 
+import torch
 from colossalai.booster import Booster
 from colossalai.booster.plugin import Plugin
 from colossalai.legacy.context import ParallelMode
 from colossalai.legacy.core import global_context as gpc
+from torch import nn
 
 from llm_quant import notices
 from llm_quant.checkpoints.saving import restore_optimizer
@@ -16,17 +18,19 @@ from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.shards import whole_shards
 from llm_quant.colossal.plugin import QuantPlugin
 from llm_quant.colossal.world import World
+from llm_quant.models import parameter_groups
 from llm_quant.run_setup.build.compilation import compile_blocks, inductor_options
-from llm_quant.run_setup.build.optimizer import build_optimizer
 from llm_quant.run_setup.check.layout import Layout
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.user_code import build_loss
 
 logger = logging.getLogger(__name__)
 
+Group = dict[str, Any]  # of parameters, with its settings
+
 
 def launch_config(setup: Setup) -> dict[str, Any]:
-    """What `gpc.config` holds: the file's values, for users' hooks, and the layout as ColossalAI takes it."""
+    """Return `gpc.config`: the file's values, for users' hooks, and the layout as ColossalAI takes it."""
     parallel = setup.layout.parallel
     tensor = {"size": parallel.tensor, "mode": parallel.mode}
     if parallel.mode == "2.5d":
@@ -67,7 +71,7 @@ def build_engine(
     )
     booster = Booster(plugin=plugin)
     with notices.held_back() as held:
-        boosted, optimizer, *_ = booster.boost(model, build_optimizer(setup, model, compiled))
+        boosted, optimizer, *_ = booster.boost(model, _build_optimizer(setup, model, compiled))
     for notice in (each for each in held if each not in setup.notices):  # the run gives those as it starts
         logger.warning(notice)
     if compiled:
@@ -89,14 +93,40 @@ def build_engine(
     )
 
 
+def _build_optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:
+    chosen, names = setup.config.optimizer, {param: each.name for param, each in whole_shards(model).items()}
+    groups = [{"params": list(model.parameters())}]
+    if setup.spec.mup_base_width and (settings := chosen.sample.mup_settings):
+        groups = parameter_groups(model, **settings)
+    if not setup.config.decay_vectors:
+        vectors = {param for param in names if param.dim() <= 1}
+        groups = _divided(groups, vectors, {"weight_decay": 0.0}, chosen.lr)
+    for pattern, own in chosen.groups.items():
+        meant = {param for param, name in names.items() if setup.groups.get(name) == pattern}
+        groups = _divided(groups, meant, own, chosen.lr)
+    if chosen.groups:  # the first group's rate is the one that is logged
+        groups.sort(key=lambda group: group.get("lr", chosen.lr) != chosen.lr)
+    return chosen.build(groups, names, setup.config.seed, compiled)
+
+
+def _divided(groups: list[Group], meant: set[nn.Parameter], changes: Group, rate: float) -> list[Group]:
+    """Split the `meant` parameters off each group, into one with `changes`. μP's factor on a rate stays."""
+    parts = []
+    for group in groups:
+        changed = {**group, **changes, "params": [param for param in group["params"] if param in meant]}
+        if "lr" in changes:
+            changed["lr"] *= group.get("lr", rate) / rate
+        parts += [{**group, "params": [param for param in group["params"] if param not in meant]}, changed]
+    return [part for part in parts if part["params"]]
+
+
 def _inner_plugin(layout: Layout) -> Plugin | None:
     parallel = layout.parallel
     if layout.world_size == 1:
         return None
     if parallel.ranks_per_replica == 1 or layout.spec.cuts_itself:
-        return inner_plugins.data_parallel(
-            parallel.zero, gpc.get_group(ParallelMode.DATA), layout.spec.skips_layers
-        )
+        group = gpc.get_group(ParallelMode.DATA)
+        return inner_plugins.data_parallel(parallel.zero, group, layout.spec.skips_layers)
     return inner_plugins.model_parallel(
         parallel.tensor, parallel.pipeline, parallel.micro_batches, parallel.zero
     )

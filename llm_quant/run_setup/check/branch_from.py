@@ -13,7 +13,7 @@ from llm_quant.precision.recipes.storage import with_stored_definitions
 from llm_quant.runs.branch import Trunk
 from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.identity import BRANCH
-from llm_quant.runs.metadata import StoredBranch
+from llm_quant.runs.metadata import Metadata, StoredBranch
 from llm_quant.runs.resume import read_continuable
 from logging_hooks import redact
 
@@ -40,9 +40,8 @@ def open_branch_from(config: RunConfig, out: Path | None) -> Trunk | None:
 
 def _checkpoint_in(path: Path) -> stored.Checkpoint:
     """Open the checkpoint that `path` names. Its files are verified once the ranks can share that work."""
-    found = (
-        [path] if (path / stored.MANIFEST).exists() else stored.list_checkpoints(RunFolder(path).checkpoints)
-    )
+    is_checkpoint = (path / stored.MANIFEST).exists()
+    found = [path] if is_checkpoint else stored.list_checkpoints(RunFolder(path).checkpoints)
     if not found:
         raise InputError("there is no checkpoint. Name a run's folder, or one of those in its checkpoints/.")
     try:
@@ -63,12 +62,9 @@ def _check_same_trunk(path: Path, folder: RunFolder) -> None:
         )
 
 
-def trunk_name(config: RunConfig, out: Path | None) -> str | None:
+def trunk_name(config: RunConfig, metadata: Metadata | None) -> str | None:
     """Return BRANCH_FROM for the run's identity, which keeps the first name of a trunk that has moved."""
-    if config.branch_from is None or out is None:
-        return config.branch_from
-    metadata = read_continuable(RunFolder(out))
-    if metadata is None or "branch" not in metadata:
+    if config.branch_from is None or metadata is None or "branch" not in metadata:
         return config.branch_from
     first = metadata["identity"][BRANCH]
     last = os.path.expanduser(metadata["settings"].get(BRANCH, ""))  # noqa: PTH111 - Path would respell it
@@ -93,12 +89,8 @@ def _is_same_place(path: Path, first: Path, branch: StoredBranch) -> bool:
     return False
 
 
-def keep_definitions(config: RunConfig, out: Path | None, trunk: Trunk | None) -> RunConfig:
+def keep_definitions(config: RunConfig, metadata: Metadata) -> RunConfig:
     """Keep the definitions of built-in recipes that the run began with, so it does not change midway."""
-    metadata = None if out is None else read_continuable(RunFolder(out))
-    metadata = metadata or (trunk.metadata if trunk else None)
-    if metadata is None:
-        return config
     kept = with_stored_definitions(config.quantization, metadata["identity"].get("quantization") or {})
     changed = [each for key, each in kept.items() if each is not config.quantization[key]]
     if changed:

@@ -46,9 +46,8 @@ def _first_misfit(own: Spec, spec: Spec) -> str | None:
         if name not in has or name not in wants:
             return name if name in has else f"no {name}"
         rows = (has[name][0], wants[name][0]) if has[name] else None
-        is_resized = rows == (own.vocab_size, spec.vocab_size) or (
-            rows and 0 < fewer_positions == rows[0] - rows[1]
-        )
+        loses_positions = rows and 0 < fewer_positions == rows[0] - rows[1]
+        is_resized = loses_positions or rows == (own.vocab_size, spec.vocab_size)
         if has[name] == wants[name] or (is_resized and has[name][1:] == wants[name][1:]):
             continue
         if fewer_positions < 0:

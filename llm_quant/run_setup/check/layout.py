@@ -85,8 +85,7 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
 
     data = world_size // parallel.ranks_per_replica
     accumulation = config.accumulation * splits
-    sent = _communication(config, data)
-    _warn_of_no_saving(sent, spec, data)
+    sent = _communication(config, spec, data)
     layout = Layout(data, parallel, batch_size, accumulation, in_tensor_mode(spec, parallel.mode), sent)
     if layout.global_batch > MOST_SEQUENCES:
         raise InputError(
@@ -107,7 +106,7 @@ def choose_layout(config: RunConfig, spec: Spec, world_size: int) -> Layout:
     return layout
 
 
-def _communication(config: RunConfig, data: int) -> Communication:
+def _communication(config: RunConfig, spec: Spec, data: int) -> Communication:
     """Refuse formats for what the layout never sends. One process may still try a config meant for many."""
     sent, parallel = config.communication, config.parallel
     if sent.weights and not parallel.zero:
@@ -129,16 +128,12 @@ def _communication(config: RunConfig, data: int) -> Communication:
             f"parallel takes all {parallel.ranks_per_replica}. Start {2 * parallel.ranks_per_replica} ranks "
             "or more, or leave it out."
         )
-    return sent
-
-
-def _warn_of_no_saving(sent: Communication, spec: Spec, data: int) -> None:
+    has_fp32 = any(dtype.itemsize == 4 for dtype in spec.dtypes)
     for kind, name in sent.names().items():
-        would_be_fp32 = any(dtype.itemsize == 4 for dtype in spec.dtypes) or (
-            kind == "gradients" and data > FEW_RANKS
-        )
+        would_be_fp32 = has_fp32 or (kind == "gradients" and data > FEW_RANKS)
         if name == "bf16" and not would_be_fp32:
             logger.warning(f"Warning: communication.{kind} is bf16, and the model's take 16 bits already.")
+    return sent
 
 
 def _bad_split(parallel: Parallel, batch_size: int) -> str | None:
@@ -203,28 +198,19 @@ def _misfit(parallel: Parallel, spec: Spec, batch_size: int, world_size: int) ->
 
 
 def _alternatives(asked: Parallel, config: RunConfig, spec: Spec, batch_size: int, world_size: int) -> str:
-    sizes = divisors_of(world_size)
-    candidates = (
-        replace(
-            asked, tensor=tensor, pipeline=pipeline, mode=mode, depth=asked.depth if mode == "2.5d" else 1
-        )
-        for mode in dict.fromkeys([asked.mode or "1d", "1d"])
-        for tensor in sizes[mode != "1d" :]
-        for pipeline in (divisors_of(world_size // tensor) if mode == "1d" else [1])
-    )
-    fitting = sorted(
-        (
-            each
-            for each in candidates
-            if each.pipeline <= config.batch_size
-            and not (_conflict(each, config, spec) or _misfit(each, spec, batch_size, world_size))
-        ),
-        key=lambda each: abs(each.tensor - asked.tensor) + abs(each.pipeline - asked.pipeline),
-    )
-    listed = "; ".join(
-        f"tensor {each.tensor} ({each.mode}) × pipeline {each.pipeline}" for each in fitting[:3]
-    )
-    return f"The nearest that fit {counted(world_size, 'rank')}: {listed}."
+    """Name the three layouts that would run and are nearest to the one that was asked for."""
+    fitting = []
+    for mode in dict.fromkeys([asked.mode or "1d", "1d"]):
+        depth = asked.depth if mode == "2.5d" else 1
+        for tensor in divisors_of(world_size)[mode != "1d" :]:
+            for pipeline in divisors_of(world_size // tensor) if mode == "1d" else [1]:
+                each = replace(asked, tensor=tensor, pipeline=pipeline, mode=mode, depth=depth)
+                reason = _conflict(each, config, spec) or _misfit(each, spec, batch_size, world_size)
+                if pipeline <= config.batch_size and not reason:
+                    fitting.append(each)
+    fitting.sort(key=lambda each: abs(each.tensor - asked.tensor) + abs(each.pipeline - asked.pipeline))
+    names = (f"tensor {each.tensor} ({each.mode}) × pipeline {each.pipeline}" for each in fitting[:3])
+    return f"The nearest that fit {counted(world_size, 'rank')}: {'; '.join(names)}."
 
 
 def divisors_of(number: int) -> list[int]:

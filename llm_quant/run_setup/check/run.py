@@ -30,6 +30,8 @@ from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.run_setup.check.user_code import check_user_code
 from llm_quant.runs.branch import Trunk
+from llm_quant.runs.folder import RunFolder
+from llm_quant.runs.resume import read_continuable
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +78,9 @@ def check_run(config: RunConfig, world_size: int, out: Path | None = None) -> Se
 
 def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     trunk = open_branch_from(config, out)
-    config = keep_definitions(config, out, trunk)
+    earlier = None if out is None else read_continuable(RunFolder(out))
+    if began_as := earlier or (trunk.metadata if trunk else None):
+        config = keep_definitions(config, began_as)
     start = open_init_from(config, out, trunk.checkpoint if trunk else None)
     model = _choose_model(config, start.spec.inherited_arguments() if start else {})
     config = _with_shared_batch(config, world_size)
@@ -105,7 +109,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
         _check_recipes(config, spec)
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)
-    return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, trunk_name(config, out))
+    return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, trunk_name(config, earlier))
 
 
 def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:

@@ -8,7 +8,7 @@ import torch
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.run_setup.build.compilation import why_not_compiled
 from llm_quant.run_setup.check.run import Setup
-from llm_quant.runs.metadata import Metadata
+from llm_quant.runs.metadata import Metadata, Part
 
 _STRAGGLING = 0.15  # of a step, that the other ranks spend waiting for one
 # The share of a step from which a phase is a better place to start than the model itself.
@@ -89,60 +89,51 @@ def _doing(name: str, phases: dict[str, Any]) -> str:
 
 
 def _advice(name: str, setup: Setup, metadata: Metadata) -> str:
-    config, layout = setup.config, setup.layout
+    config, layout, device = setup.config, setup.layout, metadata["devices"][0]["type"]
     if name == "batch":
         return f"LOADER_WORKERS = {2 * config.loader_workers or 2}, or DATA on a local disk"
     if name == "hooks":
         return "running that hook less often, or more tokens a step"
     if name == "optimizer":
+        # Compiling fuses only the stochastic update of bf16 weights, which a GPU fuses anyway.
+        updates = {(part["stored"], part["update"]) for part in metadata["precision"]}
+        would_fuse = device == "cpu" and ("bf16", "stochastic") in updates
         ideas = {
             "more tokens a step (BATCH_SIZE or gradient_accumulation)": True,
             "zero = dict(stage=1), which shards the update": layout.data > 1 and not layout.is_cut,
-            # It fuses only the stochastic update of bf16 weights, which a GPU fuses anyway.
-            "COMPILE = True": _could_compile(setup, metadata)
-            and metadata["devices"][0]["type"] == "cpu"
-            and any(
-                (part["stored"], part["update"]) == ("bf16", "stochastic") for part in metadata["precision"]
-            ),
+            "COMPILE = True": would_fuse and _could_compile(setup, device),
         }
     elif name == "all_reduce":
-        sent = layout.communication
-        kinds = {
-            "gradients": layout.data > 1,
-            "weights": layout.parallel.zero > 0,
-            "activations": layout.parallel.pipeline > 1,
-        }
+        sent, parallel, has_replicas = layout.communication, layout.parallel, layout.data > 1
+        kinds = {"gradients": has_replicas, "weights": parallel.zero, "activations": parallel.pipeline > 1}
         unset = [kind for kind, is_sent in kinds.items() if is_sent and kind not in sent.names()]
         formats = ", ".join(f'{kind}="int8"' for kind in unset)
         setting = f"{formats} in communication" if sent else f"communication = dict({formats})"
         ideas = {
             f"{setting}, which sends fewer bytes": bool(unset),
-            "a larger NUM_MICRO_BATCHES, which keeps the stages busy": layout.parallel.pipeline > 1,
-            "less tensor parallelism": layout.parallel.tensor > 1,
-            "zero.stage = 1, if the model fits": layout.parallel.zero > 1,
-            "gradient_accumulation, which sends gradients less often": layout.parallel.zero < 2
-            and layout.data > 1,
+            "a larger NUM_MICRO_BATCHES, which keeps the stages busy": parallel.pipeline > 1,
+            "less tensor parallelism": parallel.tensor > 1,
+            "zero.stage = 1, if the model fits": parallel.zero > 1,
+            "gradient_accumulation, which sends gradients less often": has_replicas and parallel.zero < 2,
             "a larger BATCH_SIZE": True,
         }
     else:
-        ideas = _model_ideas(setup, metadata)
+        ideas = _model_ideas(setup, metadata["precision"], device)
     return ", or ".join([idea for idea, applies in ideas.items() if applies][:2])
 
 
-def _could_compile(setup: Setup, metadata: Metadata) -> bool:
-    """Whether COMPILE is off, and turning it on would be heeded."""
-    device_type = metadata["devices"][0]["type"]
-    return not setup.config.compiles_on(device_type) and not why_not_compiled(setup, device_type)
+def _could_compile(setup: Setup, device: str) -> bool:
+    """Return whether COMPILE is off, and turning it on would be heeded."""
+    return not setup.config.compiles_on(device) and not why_not_compiled(setup, device)
 
 
-def _model_ideas(setup: Setup, metadata: Metadata) -> dict[str, bool]:
-    parts, device = metadata["precision"], metadata["devices"][0]["type"]
+def _model_ideas(setup: Setup, parts: list[Part], device: str) -> dict[str, bool]:
     computed = {part["computed"] for part in parts if part["component"] == "decoder"}
     return {
         "a precision that is not emulated on this device": not all(part["native"] for part in parts),
         "bf16 in place of fp32": computed == {"fp32"} and is_native(torch.bfloat16, device),
         "model.checkpoint = False, if the memory allows": bool(setup.spec.checkpoint),
-        "COMPILE = True": _could_compile(setup, metadata),
+        "COMPILE = True": _could_compile(setup, device),
         'quantization = dict(decoder="int8")': computed == {"bf16"} and is_native(torch.int8, device),
         "`llm-quant tune` for the best micro-batch and layout": True,
     }

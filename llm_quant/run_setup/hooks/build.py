@@ -9,9 +9,8 @@ from rich.console import Console
 from llm_quant.data import ValidationLoader
 from llm_quant.run_setup.check.run import Setup
 from llm_quant.run_setup.check.user_code import build, read_hooks
-from llm_quant.run_setup.hooks.activations import ActivationBytesHook
+from llm_quant.run_setup.hooks import optimizer
 from llm_quant.run_setup.hooks.host_bound import HostBoundHook
-from llm_quant.run_setup.hooks.optimizer import DiagnosticsHook, FirstUpdateHook, ShardedWeightNormHook
 from llm_quant.run_setup.hooks.precision import QuantizationScheduleHook
 from llm_quant.run_setup.hooks.summary import OutcomeHook, SummaryHook
 from llm_quant.runs.folder import RunFolder
@@ -88,21 +87,18 @@ def build_hooks(
             for key, value in _merge(defaults.pop(WandBHook), given_arguments(built)).items():
                 setattr(built, key, value)
 
-    hooks = [FirstUpdateHook(layout.parallel.zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
-    hooks.append(ActivationBytesHook([phase["first_step"] for phase in phases]))
+    zero, first_steps = layout.parallel.zero, [phase["first_step"] for phase in phases]
+    hooks = [optimizer.FirstUpdateHook(zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
+    hooks.append(optimizer.ActivationBytesHook(first_steps))
     if layout.is_cut:
-        hooks.append(ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
-    if (
-        metadata["devices"][0]["type"] == "cuda"
-        and layout.parallel.pipeline == 1
-        and layout.parallel.zero < 3
-    ):
+        hooks.append(optimizer.ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
+    if metadata["devices"][0]["type"] == "cuda" and layout.parallel.pipeline == 1 and zero < 3:
         hooks.append(HostBoundHook())
     if config.quantization_schedule:
         hooks.append(QuantizationScheduleHook(config, schedule, phases, metadata["peak_tflops"]))
     if config.diagnostics_steps:
-        ends_of_phases = [phase["first_step"] - 1 for phase in phases]
-        hooks.append(DiagnosticsHook(config.diagnostics_steps, ends_of_phases))
+        ends_of_phases = [step - 1 for step in first_steps]
+        hooks.append(optimizer.DiagnosticsHook(config.diagnostics_steps, ends_of_phases))
     for kind, arguments in defaults.items():
         hooks.append(built := build("hooks", (kind, arguments)))
         built.priority = priorities.get(kind, built.priority)

@@ -52,9 +52,8 @@ class HostBoundHook(BaseHook):
         (began, first), (queued, last) = self._marks[0], self._marks[-1]
         lead = first.elapsed_time(last) / 1000 - (queued - began)
         record = step_record(trainer)
-        record["host_bound"] = int(
-            lead < _LEAST_LEAD * (queued - began) / trainer.engine.schedule.accumulation
-        )
+        per_micro_batch = (queued - began) / trainer.engine.schedule.accumulation
+        record["host_bound"] = int(lead < _LEAST_LEAD * per_micro_batch)
         self.recall(record)
         is_bound = run_summary(trainer)["host_bound"] = 2 * self._bound_steps > self._steps
         is_due = self._steps >= _STEPS_TO_TELL or record["step"] == trainer.max_steps

@@ -129,7 +129,7 @@ class _Describer:
         if is_from_library(value):  # by package, since a library's inner modules get renamed
             return [str(value.__module__).partition(".")[0].lstrip("_"), value.__name__]
         if isinstance(value, type):
-            return self._class(value)
+            return [self.describe(value.__bases__), self._items(members_of(value).items())]
         if is_own_function(value):
             return self._function(value)
         if isinstance(value, MethodType) or inspect.isbuiltin(value):
@@ -147,15 +147,10 @@ class _Describer:
 
     def _array(self, value: torch.Tensor | np.ndarray) -> Any:
         if isinstance(value, np.ndarray):
-            return [
-                value.shape,
-                self.describe(value.tolist()) if value.dtype.hasobject else _hash(value.tobytes()),
-            ]
+            content = self.describe(value.tolist()) if value.dtype.hasobject else _hash(value.tobytes())
+            return [value.shape, content]
         dense = torch.empty(0) if value.is_meta else value.detach().to_dense().cpu()
         return [value.shape, str(value.dtype), _hash(dense.flatten().contiguous().view(torch.uint8).numpy())]
-
-    def _class(self, kind: type) -> Any:
-        return [self.describe(kind.__bases__), self._items(members_of(kind).items())]
 
     def _function(self, function: FunctionType) -> Any:
         code, nodes = function.__code__, syntax.definitions(function)
@@ -174,12 +169,8 @@ class _Describer:
                 for node in nodes
             ]
         else:  # `exec` made it, so there is only the bytecode of this version of Python
-            body = [
-                code.co_code.hex(),
-                code.co_names,
-                self.describe(code.co_consts),
-                self._items(names.items()),
-            ]
+            constants = self.describe(code.co_consts)
+            body = [code.co_code.hex(), code.co_names, constants, self._items(names.items())]
         return [body, self._items([*defaults, *(function.__kwdefaults__ or {}).items()])]
 
     def _code(
@@ -202,9 +193,8 @@ class _Describer:
                 read[root] = self.varying(root, value, variables)
             elif names[root] is gpc:  # its `config` will hold the file's values
                 used = syntax.words(node) & self._config.values.keys() if keys[:1] == ["config"] else ()
-                read.update(
-                    {f"gpc.{key}": self.describe(self._config.values[key], key) for key in sorted(used)}
-                )
+                for key in sorted(used):
+                    read[f"gpc.{key}"] = self.describe(self._config.values[key], key)
             else:
                 read[".".join(path)] = self.describe(value, next(filter(is_secret, path), path[-1]))
         return [syntax.canonical(node), read]

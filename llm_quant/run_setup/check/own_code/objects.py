@@ -77,11 +77,8 @@ def state_of(value: Any) -> dict[str, Any]:
         return {key: getattr(value, key) for key in _WRAPPING if hasattr(value, key)}
     else:  # a logger or an open file has no settings, and a loss or a hook has
         has_settings = callable(value) or isinstance(value, _WITH_SETTINGS) or dataclasses.is_dataclass(value)
-        state = {
-            key: each
-            for key, each in attributes.items()
-            if has_settings and key[0] != "_" and _is_setting(each)
-        }
+        public = [key for key in attributes if has_settings and key[0] != "_"]
+        state = {key: attributes[key] for key in public if _is_setting(attributes[key])}
     if isinstance(value, torch.nn.Module):
         state.update(value.named_children())
         state.update([*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)])

@@ -83,12 +83,8 @@ def _varying(trees: tuple[ast.Module, ...]) -> dict[str, list[Statement]]:
 @functools.lru_cache(maxsize=16)
 def _varying_attributes(trees: tuple[ast.Module, ...]) -> set[str]:
     varying = set(_varying(trees))
-    return {
-        name
-        for tree in trees
-        for name, value in _attributes_without_arguments(tree)
-        if _varies({*_inputs(value)}, varying) and not reads_file(value)
-    }
+    assigned = (each for tree in trees for each in _attributes_without_arguments(tree))
+    return {name for name, value in assigned if _varies({*_inputs(value)}, varying) and not reads_file(value)}
 
 
 def _attributes_without_arguments(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
@@ -119,9 +115,8 @@ def _inputs(node: ast.AST) -> Iterator[str]:
         case ast.Call(ast.Attribute(tensor, "to" | "cuda")):
             children = [tensor]
         case ast.Call(ast.Attribute(ast.Name("torch"))):
-            children = [
-                each for each in children if getattr(each, "arg", "") not in ("device", "map_location")
-            ]
+            placing = ("device", "map_location")
+            children = [each for each in children if getattr(each, "arg", "") not in placing]
     for child in children:
         yield from _inputs(child)
 
