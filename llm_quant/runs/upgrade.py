@@ -58,7 +58,7 @@ def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
     # These may hold what was not known for a secret then.
     metadata["identity"], metadata["settings"] = redact(metadata["identity"]), redact(metadata["settings"])
     if metadata["data"]:
-        metadata["data"] = redact(metadata["data"]) | {"rules": 1}
+        metadata["data"] = redact({**metadata["data"], "rules": 1})
     with damaged:
         metadata["validation"] = _validation(metadata)
     with damaged:

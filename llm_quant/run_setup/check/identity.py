@@ -9,7 +9,6 @@ from llm_quant.config import RunConfig
 from llm_quant.config.effects import condition_settings, effect_of, identity_settings, without_defaults
 from llm_quant.errors import InputError
 from llm_quant.precision.activations.packing import BUILT_IN
-from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.recipes.storage import to_json
 from llm_quant.run_setup.check.own_code.digest import code_digest
 from llm_quant.run_setup.check.own_code.objects import is_from_library
@@ -28,11 +27,12 @@ def identity_of(setup: Setup) -> Identity:
         for key, value in model.spec.to_arguments().items()
         if effect_of(f"model.{key}").may_change != "on resuming"
     }
+    built_in = (name for name, quantizer in BUILT_IN.items() if quantizer == config.saved_activations)
     derived: dict[str, Any] = {
         "model": {"type": model.spec.family, **arguments.pop("config", {}), **arguments},
         "quantization": to_json(config.quantization),
         "quantization_schedule": to_json(config.quantization_schedule),
-        "SAVED_ACTIVATIONS": _saved_activations(config.saved_activations),
+        "SAVED_ACTIVATIONS": next(built_in, to_json(config.saved_activations)),
         "optimizer": {"type": config.optimizer.family, **config.optimizer.settings},
         "BRANCH_FROM": setup.trunk_name,
         "the global batch": setup.layout.global_batch,
@@ -43,10 +43,10 @@ def identity_of(setup: Setup) -> Identity:
     for each in identity_settings():
         if each.effect.parts:
             identity |= {f"{each.name}.{key}": value for key, value in derived[each.name].items()}
+        elif not each.effect.recorded_as:
+            identity[each.key] = getattr(config, each.field)
         elif each.name != "DATA":
-            identity[each.name] = (
-                derived[each.name] if each.effect.recorded_as else getattr(config, each.field)
-            )
+            identity[each.name] = derived[each.name]
     identity = without_defaults(_as_json(identity))
     identity[CODE] = code_digests(setup)
     if setup.start is not None and setup.start.name == config.init_from:  # else they are gone
@@ -75,11 +75,7 @@ def code_digests(setup: Setup) -> dict[str, str]:
     }
     for each in identity_settings():
         code.setdefault(each.key, [*_callables_in(getattr(config, each.field))])
-    return {
-        key: code_digest(values, config, key if key == "loss" else "")
-        for key, values in code.items()
-        if values
-    }
+    return {key: code_digest(code[key], config, key if key == "loss" else "") for key in code if code[key]}
 
 
 def _callables_in(value: Any) -> Iterator[Any]:
@@ -96,10 +92,6 @@ def hooks_digest(config: RunConfig) -> str | None:
     """Return a digest of the user's hooks. The identity lacks it, so that a broken hook can be mended."""
     hooks = [hook for hook in read_hooks(config) if not is_our_hook(hook)]
     return code_digest(hooks, config, "hooks") if hooks else None
-
-
-def _saved_activations(quantizer: Quantizer | None) -> Any:
-    return next((name for name, each in BUILT_IN.items() if each == quantizer), to_json(quantizer))
 
 
 def check_ranks_agree(by_rank: list[dict[str, Any]]) -> None:

@@ -88,19 +88,12 @@ def spared_flops(spec: Spec, frozen: frozenset[str], seq_length: int) -> int:
     active = min(1.0, (spec.multiplied_params - model.head.weight.numel()) / in_blocks)  # of experts
 
     def matmul_flops(module: nn.Module) -> float:
-        return (
-            2
-            * active
-            * sum(
-                each.weight.numel()
-                for each in module.modules()
-                if is_linear(each) and each.weight in is_frozen
-            )
-        )
+        weights = (each.weight for each in module.modules() if is_linear(each))
+        return 2 * active * sum(weight.numel() for weight in weights if weight in is_frozen)
 
-    spared = sum(map(matmul_flops, model.blocks)) + 2 * model.head.weight.numel() * (
-        model.head.weight in is_frozen
-    )
+    spared = sum(map(matmul_flops, model.blocks))
+    if model.head.weight in is_frozen:
+        spared += 2 * model.head.weight.numel()
     for module in (model.embed, *model.blocks):  # no gradient passes below the first weight that trains
         if not is_frozen.issuperset(module.parameters()):
             break

@@ -14,8 +14,7 @@ from llm_quant.colossal.gradient_norms import sum_of_squares
 from llm_quant.colossal.world import gather, sum_over_ranks
 from llm_quant.compat.allocator import keep_freed_memory
 from llm_quant.precision.inspection import diagnostics
-from logging_hooks import run_summary, step_record
-from logging_hooks.measure.weight_norms import AfterUpdateHook
+from logging_hooks import WeightNormHook, run_summary, step_record
 from logging_hooks.reading import Reading
 from logging_hooks.record import MEASURE, STEP_END, Record
 
@@ -125,7 +124,7 @@ class ActivationBytesHook(BaseHook):
             self._counts = None
 
 
-class ShardedWeightNormHook(AfterUpdateHook):
+class ShardedWeightNormHook(WeightNormHook):
     """Records `WeightNormHook`'s metrics for a sharded model. `whole` may be on the meta device."""
 
     def __init__(self, whole: Any, every: int = 1) -> None:
