@@ -20,42 +20,19 @@ _CPU_CHUNK = 2**18  # elements: the fp32 copy of one stays in cache
 _ROW = 256
 
 
-class AfterUpdateHook(BaseHook):
-    """Measures the weights every few steps. It queues that work before the step's host sync, if it can.
+class WeightNormHook(BaseHook):
+    """Records the L2 norms of a GPT's `embed`, its `head` and (as a mean) its `blocks`, every few steps.
 
-    That takes an optimizer with a list `after_update`, whose functions it calls once after its update.
+    It queues that work before the step's host sync if the optimizer has a list `after_update`, whose
+    functions it calls once after its update.
     """
+
+    needs_model = True
 
     def __init__(self, every: int = 1) -> None:
         super().__init__(priority=MEASURE)
         self.every = check_count("every", every)
         self._asked: Reading | None = None
-
-    def ask(self) -> Reading:
-        raise NotImplementedError
-
-    def describe(self, answer: list[float]) -> Record:
-        raise NotImplementedError
-
-    def before_train_iter(self, trainer: Any) -> None:
-        if ranks.on_gpu() and (trainer.cur_step + 1) % self.every == 0:
-            getattr(trainer.engine.optimizer, "after_update", []).append(self._ask_early)
-
-    def _ask_early(self) -> None:
-        with phase(f"hooks/{type(self).__name__}"):
-            self._asked = self.ask()
-
-    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
-        record = step_record(trainer)
-        if record["step"] % self.every == 0:
-            answer, self._asked = self._asked or self.ask(), None
-            record.update(self.describe(answer.values()))
-
-
-class WeightNormHook(AfterUpdateHook):
-    """Records the L2 norms of a GPT's `embed`, its `head` and (as a mean) its `blocks`, every few steps."""
-
-    needs_model = True
 
     def before_train(self, trainer: Any) -> None:
         self._components: dict[str, list[nn.Module]] = {}
@@ -74,13 +51,29 @@ class WeightNormHook(AfterUpdateHook):
                 kind = type(model).__name__
                 logger.warning(f"{metric} is not recorded: {kind} has no weights in .{attribute}.")
 
+    def before_train_iter(self, trainer: Any) -> None:
+        if ranks.on_gpu() and (trainer.cur_step + 1) % self.every == 0:
+            getattr(trainer.engine.optimizer, "after_update", []).append(self._ask_early)
+
+    def _ask_early(self) -> None:
+        with phase(f"hooks/{type(self).__name__}"):
+            self._asked = self.ask()
+
+    def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
+        record = step_record(trainer)
+        if record["step"] % self.every == 0:
+            answer, self._asked = self._asked or self.ask(), None
+            record.update(self.describe(answer.values()))
+
     def ask(self) -> Reading:
+        """Start computing the norms, without waiting for the device."""
         self._groups = {metric: list(map(_weights, modules)) for metric, modules in self._components.items()}
         # By identity, so that a head tied to the embedding is read once.
         self._unique = {id(each): each for group in self._groups.values() for part in group for each in part}
         return Reading(_norms(list(self._unique.values())))
 
     def describe(self, answer: list[float]) -> Record:
+        """Turn the values that `ask` read into metrics."""
         norms = dict(zip(self._unique, answer, strict=True))
         return {
             metric: fmean(math.hypot(*(norms[id(weight)] for weight in part)) for part in group)
