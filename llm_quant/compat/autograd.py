@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from llm_quant.compat.patching import still_has
+
 # Where FSDP, `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_CHECKPOINTING = "_checkpoint_without_reentrant_generator"  # in torch 2.14, its frame ends in `_impl`
 
 
 def operator_of(node: Any) -> str:
@@ -26,9 +30,9 @@ def _snake_case(name: str) -> str:
     return re.sub(r"\B(?=[A-Z])", "_", name).lower()
 
 
-def saved_by(node: Any, name: str) -> Any:
-    """Return what a node has saved under this name, or None."""
-    return getattr(node, f"_saved_{name}", None)
+def saved_by(node: Any, name: str, *default: Any) -> Any:
+    """Return what a node has saved under this name. Without a `default`, the name must exist."""
+    return getattr(node, f"_saved_{name}", *default)
 
 
 def sequence_number(node: Any = None) -> int:
@@ -42,8 +46,10 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def checkpoint_call() -> tuple[Callable, tuple] | None:
     """From a hook for saved tensors, return the function and the arguments that `checkpoint` is saving."""
+    if not still_has(torch.utils.checkpoint, _CHECKPOINTING, "any input of a checkpoint may get packed"):
+        return None
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_checkpoint_without_reentrant_generator":
+        if frame.f_code.co_name.startswith(_CHECKPOINTING):
             return frame.f_locals["fn"], frame.f_locals["args"]
     return None
 

@@ -1,4 +1,4 @@
-"""Private settings and switches of `torch.compile`. One that a later PyTorch has renamed is left alone."""
+"""Private settings and switches of `torch.compile`. One that has gone is skipped, with a warning."""
 
 import contextlib
 import importlib
@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from llm_quant.compat.patching import patched
+from llm_quant.compat.patching import patched, still_has
 
 _stops: list[contextlib.AbstractContextManager] = []  # each an open `running_eagerly`
 
 
 def _settings(module: str, values: dict[str, Any]) -> Any:
-    config = importlib.import_module(module)
-    return config.patch({name: value for name, value in values.items() if hasattr(config, name)})
+    config, risk = importlib.import_module(module), "compiled code may give other results"
+    return config.patch({name: value for name, value in values.items() if still_has(config, name, risk)})
 
 
 def dynamo_settings(**values: Any) -> Any:
@@ -59,8 +59,8 @@ def _eval_frame() -> Any:
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """Run the modules of `model` eagerly. Compiled, they would miss hooks added later, or compile again."""
     with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            if getattr(module, "_compiled_call_impl", None):
+        if still_has(nn.Module, "_compiled_call_impl", "validation and diagnostics may run compiled"):
+            for module in (each for each in model.modules() if each._compiled_call_impl):
                 stack.enter_context(patched(module, "_compiled_call_impl", None))
         yield
 

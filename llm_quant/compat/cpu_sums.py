@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from llm_quant.compat.patching import still_has
+
 # The last stop before a device's kernel. Replacing that kernel itself would leave no way to call it.
 _KEY = "BackendSelect"
 
@@ -81,7 +83,7 @@ def sum_in_fp32_on_cpu() -> torch.library.Library:
     """Replace those kernels for the whole process. Other dtypes and devices keep their results."""
     library = torch.library.Library("aten", "IMPL")
     for name, in_fp32 in _IN_FP32.items():
-        if hasattr(torch.ops.aten, name):
+        if still_has(torch.ops.aten, name, "a CPU may sum 16-bit gradients in 16 bits"):
             operator = getattr(torch.ops.aten, name).default
             library.impl(operator, functools.partial(_dispatch, operator, in_fp32), _KEY, with_keyset=True)
     return library

@@ -1,6 +1,7 @@
 """The insides of PyTorch's FSDP: where a unit's parameters lie, and how it reduces and gathers them.
 
-Private names are looked up only inside the functions, so that a run without FSDP depends on none.
+Private names are looked up only inside the functions, so that a run without FSDP depends on none. One that
+has gone raises an error, since skipping it would change what is sent or saved.
 """
 
 import contextlib
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+
+from llm_quant.compat.patching import rebind
 
 
 def units(model: nn.Module) -> list[tuple[Any, Any]]:
@@ -41,7 +44,7 @@ def spans(flat: Any) -> Iterator[tuple[torch.Size, int]]:
 def mend_offloading(unit: Any) -> None:
     """Let a unit on a CPU be saved. FSDP would move its weights to the CPU, and free that same memory."""
     if unit._handle.device.type == "cpu":
-        unit._handle.to_cpu = contextlib.nullcontext
+        rebind(unit._handle, to_cpu=contextlib.nullcontext)
 
 
 def is_sharded(unit: Any) -> bool:
@@ -65,7 +68,7 @@ def replace_reduction(unit: Any, reduce: Callable[[torch.Tensor, torch.Tensor | 
     That puts this rank's shard of the mean into `own`, or if that is None, all of the mean into `grad`.
     FSDP's `register_comm_hook` refuses the hybrid strategies, and takes all units or none.
     """
-    unit._comm_hook = lambda state, grad, own=None: reduce(grad, own)
+    rebind(unit, _comm_hook=lambda state, grad, own=None: reduce(grad, own))
 
 
 def reduce_in_fp32(unit: Any, grad: torch.Tensor, own: torch.Tensor | None) -> None:
@@ -86,10 +89,10 @@ def replace_gather(
 ) -> None:
     """Have a unit all-gather with `gather(whole, own)`, except in `state_dict` and `summon_full_params`."""
     handle = unit._handle
-    plain = handle._all_gather_flat_param
+    plain, summoning = handle._all_gather_flat_param, type(handle._training_state).SUMMON_FULL_PARAMS
 
     def chosen(whole: torch.Tensor) -> torch.Tensor:
-        if handle._training_state.name == "SUMMON_FULL_PARAMS" or not is_wanted():
+        if handle._training_state is summoning or not is_wanted():
             return plain(whole)
         gather(whole, handle.flat_param.data)
         return whole

@@ -5,14 +5,18 @@ applied when the compiler loads the module at fault, and only in the versions of
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import wrapt
 
+logger = logging.getLogger(__name__)
+
 # Raise it with each new patch, so that no code that was compiled without that comes out of the cache.
 _REVISION = 1
+_UNTRIED = 15  # the first minor version of PyTorch 2 in which we have not looked for these faults
 _CPP, _OPERATORS = "torch._inductor.codegen.cpp", "torch._dynamo.variables.higher_order_ops"
 
 
@@ -75,9 +79,9 @@ _PATCHES: list[tuple[Callable, int, int, str, str]] = [
     (_keep_gradients_of_functions, 11, 12, _OPERATORS, "speculate_subgraph_with_auto_output_flattening"),
     (_add_up_scattered_rows, 5, 11, _CPP, "CppVecKernel.store"),
     (_restore_unfused_buffers, 5, 11, _CPP, "OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr"),
-    (_split_loops_evenly, 5, 15, _CPP, "CppScheduling.try_loop_split"),
+    (_split_loops_evenly, 5, _UNTRIED, _CPP, "CppScheduling.try_loop_split"),
     (_leave_e4m3_to_pytorch, 5, 13, "torch._inductor.lowering", "unsupported_input_tensor"),
-    (_key_the_cache, 5, 15, "torch._inductor.codecache", "FxGraphHashDetails.__init__"),
+    (_key_the_cache, 5, _UNTRIED, "torch._inductor.codecache", "FxGraphHashDetails.__init__"),
 ]
 
 
@@ -94,3 +98,9 @@ def mend_compiler() -> None:
     for patch, first, end, module, target in _PATCHES:
         if (2, first) <= version < (2, end):
             wrapt.register_post_import_hook(functools.partial(_apply, patch, target), module)
+    if version >= (2, _UNTRIED):
+        text = (
+            f"Warning: PyTorch {torch.__version__} is newer than llm-quant's patches to torch.compile, which "
+            "may then give wrong results. A run checks for that; in your own loop, call the plugin's `check`."
+        )
+        wrapt.register_post_import_hook(lambda _: logger.warning(text), _CPP)

@@ -1,9 +1,13 @@
-"""The tools of a patch: one that lasts for a block, and one that only a single module sees."""
+"""The tools of a patch. None of them passes over a missing name in silence."""
 
 import contextlib
+import functools
 import importlib
+import logging
 from collections.abc import Iterator
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -30,8 +34,17 @@ class Overlay:
         return getattr(self._original, name)
 
 
-def rebind(module: str, **names: Any) -> None:
-    """Replace globals of `module`. Fails if it has no such name, as the change would then do nothing."""
-    namespace = vars(importlib.import_module(module))
-    assert names.keys() <= namespace.keys(), f"{module} lacks one of {', '.join(names)}"
-    namespace.update(names)
+def rebind(owner: Any, **names: Any) -> None:
+    """Replace attributes of an object, or of the module of that name, for good. They must exist."""
+    owner = importlib.import_module(owner) if isinstance(owner, str) else owner
+    for name, value in names.items():
+        getattr(owner, name)  # raises for a name that has gone, where the change would do nothing
+        setattr(owner, name, value)
+
+
+@functools.cache
+def still_has(owner: Any, name: str, otherwise: str) -> bool:
+    """Whether a part of PyTorch still has a private name. If not, warn once of what happens `otherwise`."""
+    if not (is_there := hasattr(owner, name)):
+        logger.warning(f"Warning: this version of PyTorch has no {name}, so {otherwise}.")
+    return is_there

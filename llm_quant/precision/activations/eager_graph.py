@@ -105,7 +105,7 @@ def _amplified(node: Any, is_amplified: bool) -> list[Any]:
     operator, earlier = operator_of(node), [each for each, _ in node.next_functions]
     if rules.is_layer(operator) or operator in rules.BATCHED_MATMULS:
         return []
-    if operator in ("sum", "mean") and (dims := saved_by(node, "dim")):
+    if operator in ("sum", "mean") and (dims := saved_by(node, "dim", None)):
         last = (*_LAST_DIMENSION, len(saved_by(node, "self_sym_sizes")) - 1)
         if any(each in last for each in dims):  # a row has its own scales, so a tiny one is as exact as any
             return []
