@@ -3,10 +3,9 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from llm_quant.errors import InputError
-
-DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True)
@@ -14,19 +13,12 @@ class Placement:
     rank: int = 0
     world_size: int = 1
     host: str = "127.0.0.1"
-    port: int = DEFAULT_PORT
+    port: int = 29500
     local_rank: int | None = None
 
 
-def find_placement(
-    rank: int | None = None,
-    world_size: int | None = None,
-    host: str | None = None,
-    port: int | None = None,
-    local_rank: int | None = None,
-) -> Placement:
-    """This process's placement. Arguments win over the environment; with neither, it runs alone."""
-    flags = dict(rank=rank, world_size=world_size, host=host, port=port, local_rank=local_rank)
+def find_placement(**flags: Any) -> Placement:
+    """This process's placement. `flags` win over the environment; with neither, it runs alone."""
     found = {**_from_srun(), **_from_torchrun(), **{key: v for key, v in flags.items() if v is not None}}
     if found.get("world_size", 1) > 1 and "rank" not in found:
         raise InputError(f"The world size is {found['world_size']}, but no rank is given. Pass --rank.")

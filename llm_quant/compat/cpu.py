@@ -13,8 +13,12 @@ from llm_quant.compat.patching import Overlay, rebind
 class WorkingCpuAccelerator(CpuAccelerator):
     """A CPU accelerator with the methods that timers and hooks call. The stock class raises from most."""
 
-    def synchronize(self, device: Any = None) -> None:
-        pass
+    Stream = torch.cpu.Stream
+    stream = contextlib.nullcontext
+    current_stream = staticmethod(torch.cpu.current_stream)
+    synchronize = staticmethod(torch.cpu.synchronize)
+    device_count = staticmethod(torch.cpu.device_count)
+    manual_seed = staticmethod(torch.manual_seed)
 
     def empty_cache(self) -> None:
         pass
@@ -22,23 +26,8 @@ class WorkingCpuAccelerator(CpuAccelerator):
     def current_device(self) -> torch.device:
         return torch.device("cpu")
 
-    def device_count(self) -> int:
-        return 1
-
     def get_rng_state(self, device: Any = None) -> torch.Tensor:
         return torch.get_rng_state()
-
-    def manual_seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-
-    def Stream(self, *args: Any, **kwargs: Any) -> torch.cpu.Stream:
-        return torch.cpu.Stream()
-
-    def current_stream(self, device: Any = None) -> torch.cpu.Stream:
-        return torch.cpu.current_stream()
-
-    def stream(self, stream_: Any) -> contextlib.AbstractContextManager:
-        return contextlib.nullcontext()
 
     def autocast(
         self, enabled: bool = True, dtype: torch.dtype = torch.bfloat16, cache_enabled: bool = True

@@ -1,11 +1,9 @@
 """What `QuantPlugin` needs of ColossalAI's plugins and of PyTorch's optimizers, and they do not offer."""
 
-import copy
 import inspect
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from colossalai.booster.plugin import (
     HybridParallelPlugin,
     LowLevelZeroPlugin,
@@ -19,22 +17,6 @@ from llm_quant.compat.torch_private import tree_leaves
 from llm_quant.errors import InputError
 
 INNER_PLUGINS = (TorchDDPPlugin, LowLevelZeroPlugin, TorchFSDPPlugin, HybridParallelPlugin)
-
-
-def over_group(plugin: Plugin, group: dist.ProcessGroup | None) -> Plugin:
-    """Restrict a DDP or ZeRO plugin to `group`. It takes no such argument, though what it builds does."""
-    if isinstance(plugin, LowLevelZeroPlugin):
-        plugin.zero_optim_kwargs["dp_process_group"] = group
-    else:
-        plugin.ddp_kwargs["process_group"] = group
-    return plugin
-
-
-def with_fsdp_options(plugin: TorchFSDPPlugin, **options: Any) -> TorchFSDPPlugin:
-    """A copy of the plugin with these options, since the caller may use it again for another model."""
-    own = copy.copy(plugin)
-    own.fsdp_kwargs = {**plugin.fsdp_kwargs, **options}
-    return own
 
 
 def expect_shapes_of(batch: Any, schedule: Any) -> None:

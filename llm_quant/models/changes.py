@@ -55,11 +55,6 @@ def first_change(model: Model, fresh: Model, writes: Writes) -> tuple[str, str] 
     return None
 
 
-def frozen_names(model: Model, fresh: Model) -> tuple[str, ...]:
-    trained = [name for name, param in fresh.named_parameters() if param.requires_grad]
-    return tuple(sorted(name for name in trained if not model.get_parameter(name).requires_grad))
-
-
 def _facts(model: Model, writes: Writes) -> dict[tuple[str, str], Any]:
     facts: dict[tuple[str, str], Any] = {}
     for name, module in model.named_modules(remove_duplicate=False):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.models.changes import Writes, first_change, frozen_names
+from llm_quant.models.changes import Writes, first_change
 from llm_quant.models.gpt.model import QuantGPT
 from llm_quant.models.gpt.sizes import SIZES
 from llm_quant.models.gpt.spec import GPTSpec
@@ -86,7 +86,8 @@ def _from_function(name: str, function: Any, arguments: dict[str, Any]) -> Chose
         )
     if not any(param.requires_grad for param in model.parameters()):
         raise InputError(f"model.type = {name} freezes every parameter, so there is nothing to train.")
-    if frozen := frozen_names(model, fresh):
+    trained = (key for key, param in fresh.named_parameters() if param.requires_grad)
+    if frozen := tuple(sorted(key for key in trained if not model.get_parameter(key).requires_grad)):
         count = sum(model.get_parameter(each).numel() for each in frozen)
         listed = ", ".join(frozen[:3]) + (f" and {len(frozen) - 3} more" if len(frozen) > 3 else "")
         logger.warning(f"{count:,} of {spec.params:,} parameters are frozen: {listed}.")

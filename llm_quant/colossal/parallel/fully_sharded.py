@@ -1,6 +1,7 @@
 """ZeRO 3, on PyTorch's FSDP."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from llm_quant.colossal.parallel.partition import Partition
 from llm_quant.colossal.parallel.quantized_collectives import Exchange, gather_rounded
 from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.compat import fsdp
-from llm_quant.compat.plugins import with_fsdp_options
+from llm_quant.compat.patching import patched
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import WeightSource
 from llm_quant.precision.anatomy import blocks_of
@@ -41,7 +42,7 @@ class FullPartition(Partition):
                 fsdp.replace_reduction(unit, functools.partial(fsdp.reduce_in_fp32, unit))
         ignored = [shard.param for shard in shards if shard.values is shard.param]
         super().__init__(shards, exchange, [flat for _, flat in units] + ignored)
-        self._model, self._is_showing_exact = model, False
+        self._model = model
         self.sharded_over = next((unit.process_group for unit, _ in units if fsdp.is_sharded(unit)), None)
         if codec := exchange.communication.weights:
             self._round_gathers(model, codec)
@@ -71,49 +72,40 @@ class FullPartition(Partition):
         for unit, flat in fsdp.units(model):
             if not fsdp.is_sharded(unit):
                 raise InputError("communication.weights is for gathers, and FSDP's NO_SHARD has none.")
-            if vectors := _VectorsApart.of(flat, unit.process_group, codec):
-                fsdp.replace_gather(unit, vectors.gather, lambda: not self._is_showing_exact)
+            if gather := _rounded_gather(flat, unit.process_group, codec):
+                fsdp.replace_gather(unit, gather, lambda: not self._is_showing_exact)
         model.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else fsdp.free_gathered(model))
 
-    def show_exact_weights(self, is_wanted: bool) -> bool:
-        was_showing, self._is_showing_exact = self._is_showing_exact, is_wanted
-        if is_wanted != was_showing and self.exchange.communication.weights:
+    def show_exact_weights(self, is_wanted: bool) -> None:
+        if is_wanted != self._is_showing_exact and self.exchange.communication.weights:
             fsdp.free_gathered(self._model)
-        return was_showing
+        self._is_showing_exact = is_wanted
 
 
-class _VectorsApart:
-    """Gathers a unit's matrices rounded, and its norms and biases as they are.
+def _rounded_gather(flat: Any, group: dist.ProcessGroup, codec: Codec) -> Callable | None:
+    """An all-gather that rounds a unit's matrices, but not its norms and biases; None if it has no matrix.
 
     They all lie in one flat tensor, where a norm's gain would set the scale of a matrix's values beside it.
     """
+    spans = list(fsdp.spans(flat))
+    ranges = [torch.arange(start, start + shape.numel()) for shape, start in spans if len(shape) <= 1]
+    if len(ranges) == len(spans):
+        return None
+    places, start = torch.cat([torch.arange(0), *ranges]), dist.get_rank(group) * len(flat)
+    first, last = (int((places < bound).sum()) for bound in (start, start + len(flat)))
+    places = places.to(flat.device)
+    own_places = places[first:last] - start
 
-    def __init__(
-        self, places: torch.Tensor, flat: torch.Tensor, group: dist.ProcessGroup, codec: Codec
-    ) -> None:
-        start = dist.get_rank(group) * len(flat)
-        first, last = (int((places < bound).sum()) for bound in (start, start + len(flat)))
-        self._places, self._group, self._codec = places.to(flat.device), group, codec
-        self._own = slice(first, last)
-        self._own_places = self._places[self._own] - start
-
-    @classmethod
-    def of(cls, flat: Any, group: dist.ProcessGroup, codec: Codec) -> "_VectorsApart | None":
-        """The gatherer for a unit's flat parameter; None if the unit has no matrix."""
-        spans = list(fsdp.spans(flat))
-        if all(len(shape) <= 1 for shape, _ in spans):
-            return None
-        places = [torch.arange(start, start + shape.numel()) for shape, start in spans if len(shape) <= 1]
-        return cls(torch.cat([torch.arange(0), *places]), flat, group, codec)
-
-    def gather(self, whole: torch.Tensor, own: torch.Tensor) -> None:
-        (parts,) = gather_rounded(self._codec, [own.index_fill(0, self._own_places, 0)], self._group)
+    def gather(whole: torch.Tensor, own: torch.Tensor) -> None:
+        (parts,) = gather_rounded(codec, [own.index_fill(0, own_places, 0)], group)
         whole.view_as(parts).copy_(parts)
-        if len(self._places):
-            vectors = own.new_zeros(len(self._places))
-            vectors[self._own] = own[self._own_places]
-            dist.all_reduce(vectors, group=self._group)  # each value has one rank's term, so it is exact
-            whole.index_copy_(0, self._places, vectors)
+        if len(places):
+            vectors = own.new_zeros(len(places))
+            vectors[first:last] = own[own_places]
+            dist.all_reduce(vectors, group=group)  # each value has one rank's term, so it is exact
+            whole.index_copy_(0, places, vectors)
+
+    return gather
 
 
 def shard_fully(
@@ -137,7 +129,7 @@ def shard_fully(
             if component == "layernorm"
             or (module not in in_blocks and next(module.parameters()).dtype != outer_dtype)
         }
-    by_block = CustomPolicy(lambda module: module in units)
-    policy = inner.fsdp_kwargs["auto_wrap_policy"] or by_block
-    own = with_fsdp_options(inner, auto_wrap_policy=policy, param_init_fn=fill, use_orig_params=True)
-    return own.configure(model)[0]
+    policy = inner.fsdp_kwargs["auto_wrap_policy"] or CustomPolicy(lambda module: module in units)
+    options = dict(inner.fsdp_kwargs, auto_wrap_policy=policy, param_init_fn=fill, use_orig_params=True)
+    with patched(inner, "fsdp_kwargs", options):  # the caller may use the plugin again, for another model
+        return inner.configure(model)[0]

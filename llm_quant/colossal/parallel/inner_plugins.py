@@ -16,7 +16,7 @@ from colossalai.booster.plugin import (
 )
 
 from llm_quant.colossal.world import is_alone
-from llm_quant.compat.plugins import INNER_PLUGINS, changed_arguments, over_group
+from llm_quant.compat.plugins import INNER_PLUGINS, changed_arguments
 from llm_quant.errors import InputError
 from llm_quant.precision.communication import Communication
 from llm_quant.precision.optim.loss_scale import LossScaler
@@ -64,12 +64,15 @@ def data_parallel(
     """DDP or a ZeRO stage over `group`, which is all ranks by default. Only DDP takes skipped layers."""
     if zero == 3:
         return TorchFSDPPlugin(process_group=group)
+    # The other two plugins take no group, though what they build does.
     if zero:
         # "fp32" means: cast nothing.
         plugin = LowLevelZeroPlugin(stage=zero, precision="fp32", overlap_communication=_can_overlap())
-        return over_group(plugin, group)
-    options = dict(broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=skips_layers)
-    return over_group(TorchDDPPlugin(**options), group)
+        plugin.zero_optim_kwargs["dp_process_group"] = group
+    else:
+        plugin = TorchDDPPlugin(broadcast_buffers=False, gradient_as_bucket_view=True)
+        plugin.ddp_kwargs.update(process_group=group, find_unused_parameters=skips_layers)
+    return plugin
 
 
 def model_parallel(tensor: int, pipeline: int, micro_batches: int, zero: int) -> Plugin:

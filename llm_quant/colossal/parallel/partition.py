@@ -26,6 +26,7 @@ class Partition:
     """
 
     sharded_over: dist.ProcessGroup | None = None  # the ranks that hold a parameter's flat parts
+    _is_showing_exact = False
 
     def __init__(
         self, shards: list[Shard], exchange: Exchange, averaged_in: list[torch.Tensor] | None = None
@@ -100,13 +101,13 @@ class Partition:
     def take_edits(self) -> None:
         """Bring the shards up to date with what has been written to the model's weights."""
 
-    def show_exact_weights(self, is_wanted: bool) -> bool:
-        """Give the model exact weights in place of those gathered rounded. Returns the earlier setting."""
-        return is_wanted
+    def show_exact_weights(self, is_wanted: bool) -> None:
+        """Give the model exact weights in place of those that are gathered rounded, or take them back."""
 
     @contextlib.contextmanager
     def exact_weights(self) -> Iterator[None]:
-        were_exact = self.show_exact_weights(True)
+        were_exact = self._is_showing_exact
+        self.show_exact_weights(True)
         yield  # after an error, the other ranks might never join a gather
         self.show_exact_weights(were_exact)
 

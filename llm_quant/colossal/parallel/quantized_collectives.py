@@ -47,18 +47,17 @@ class Exchange:
 
     def start(self, transfer: Transfer) -> None:
         """Start a transfer, and advance each earlier one, so that all overlap with the backward pass."""
-        earlier, self._under_way = self._under_way, []
         first = next(transfer)
-        self._advance(earlier)
+        self._advance()
         self._under_way.append((transfer, first))
 
     def finish(self) -> None:
         while self._under_way:
-            earlier, self._under_way = self._under_way, []
-            self._advance(earlier)
+            self._advance()
 
-    def _advance(self, transfers: list[tuple[Transfer, Any]]) -> None:
-        for transfer, works in transfers:
+    def _advance(self) -> None:
+        earlier, self._under_way = self._under_way, []
+        for transfer, works in earlier:
             for work in works:
                 work.wait()  # on a GPU, only the stream does
             if (following := next(transfer, None)) is not None:

@@ -52,7 +52,7 @@ class ZeroPartition(Partition):
             start = min(dist.get_rank(group) * len(padded), shard.param.numel())
             shard.narrow(padded[: shard.param.numel() - start], start)
         super().__init__(shards, exchange)
-        self.sharded_over, self._is_showing_exact = group or dist.group.WORLD, False
+        self.sharded_over = group or dist.group.WORLD
         self._publish_copies()
 
     def _ends_round(self) -> bool:
@@ -111,13 +111,11 @@ class ZeroPartition(Partition):
                     "`with optimizer.exact_weights():`."
                 )
 
-    def show_exact_weights(self, is_wanted: bool) -> bool:
-        was_showing = self._is_showing_exact
-        if is_wanted != was_showing:
+    def show_exact_weights(self, is_wanted: bool) -> None:
+        if is_wanted != self._is_showing_exact:
             self.take_edits()
             self._is_showing_exact = is_wanted
             self._publish_copies()
-        return was_showing
 
     def other_bytes(self) -> int:
         return super().other_bytes() + sum(param.nbytes for param in self._exact)

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 from collections.abc import Container
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -76,55 +75,42 @@ def run(model: Any, input_ids: torch.Tensor) -> Any:
     return model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), return_dict=True)
 
 
-@dataclass(frozen=True)
 class Anatomy:
-    config: Any  # transformers' own, of the part that reads text
-    architecture: str
-    blocks: str  # the names of modules
-    head: str
-    depth: int
-    vocab_size: int
-    order: dict[str, int]  # of `construct`
-    params: int
-    multiplied: int  # the parameters that a token meets, other than by a look-up
-    holds_logits: bool  # the head has a bias, or the model works on the head's output
-    skips_layers: bool  # a step may leave some parameters without a gradient
+    """How a model is put together, as seen by constructing it and running it once."""
+
+    def __init__(self, settings: Settings, attention: str | None) -> None:
+        model, self.order = construct(settings, attention)
+        _check_is_causal(model)
+        self.architecture = type(model).__name__
+        head = model.get_output_embeddings()
+        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
+        if type(head) is not nn.Linear or not lists:
+            raise InputError(f"{self.architecture} lacks a list of layers or a linear head.")
+        idle = {module for module in model.modules() if isinstance(module, nn.Linear)}
+        for module in idle:
+            module.register_forward_pre_hook(lambda called, _: idle.discard(called))
+        self.holds_logits = not _gives_the_heads_output(model, head) or head.bias is not None
+        drops_layers = any(value for key, value in settings.items() if key.endswith("layerdrop"))
+        self.skips_layers = bool(idle) or drops_layers  # a step may leave some parameters without a gradient
+
+        self.config = model.config.get_text_config()  # transformers' own, of the part that reads text
+        names, blocks = {module: name for name, module in model.named_modules()}, max(lists, key=_size)
+        self.blocks, self.head = names[blocks], names[head]
+        self.depth, self.vocab_size = len(blocks), len(head.weight)
+        self.params = _size(model)
+        self.multiplied = _multiplied(model, head)  # those that a token meets, other than by a look-up
 
 
 @functools.cache
 def examine(written: str, attention: str | None) -> Anatomy:
-    """Construct the model whose settings are `written` as JSON, run it once, and describe it."""
+    """The anatomy of the model whose settings are `written` as JSON. One that does not run is refused."""
     settings = json.loads(written)
     try:
-        model, order = construct(settings, attention)
-        _check_is_causal(model)
-        head = model.get_output_embeddings()
-        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
-        if type(head) is not nn.Linear or not lists:
-            raise InputError(f"{type(model).__name__} lacks a list of layers or a linear head.")
-        idle = {module for module in model.modules() if isinstance(module, nn.Linear)}
-        for module in idle:
-            module.register_forward_pre_hook(lambda called, _: idle.discard(called))
-        holds_logits = not _gives_the_heads_output(model, head) or head.bias is not None
+        return Anatomy(settings, attention)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"this {settings['model_type']} model does not run: {one_line(error)}") from None
-    names = {module: name for name, module in model.named_modules()}
-    blocks = max(lists, key=_size)
-    return Anatomy(
-        config=model.config.get_text_config(),
-        architecture=type(model).__name__,
-        blocks=names[blocks],
-        head=names[head],
-        depth=len(blocks),
-        vocab_size=len(head.weight),
-        order=order,
-        params=_size(model),
-        multiplied=_multiplied(model, head),
-        holds_logits=holds_logits,
-        skips_layers=bool(idle) or any(value for key, value in settings.items() if key.endswith("layerdrop")),
-    )
 
 
 def _size(module: nn.Module) -> int:
