@@ -18,8 +18,7 @@ from llm_quant.errors import counted
 from llm_quant.inference.generate import generate
 from llm_quant.models.protocol import Model
 from llm_quant.runs.folder import RunFolder
-from llm_quant.runs.metadata import Metadata, Part
-from llm_quant.runs.phases import all_parts, own_phases, phase_names
+from llm_quant.runs.metadata import Metadata, Part, all_parts, own_phases, phase_names
 from logging_hooks.redaction import scrub
 
 logger = logging.getLogger(__name__)

@@ -30,8 +30,7 @@ from llm_quant.run_setup.hooks.self_check import SelfCheckHook
 from llm_quant.run_setup.metadata import describe_data, describe_run
 from llm_quant.run_setup.watchdog import Watchdog
 from llm_quant.runs.folder import RunFolder, new_folder
-from llm_quant.runs.metadata import Metadata
-from llm_quant.runs.phases import own_phases
+from llm_quant.runs.metadata import Metadata, own_phases
 from llm_quant.runs.resume import Resume, check_metrics, earlier_records, read_earlier
 from llm_quant.runs.revisions import warn_of_corrections
 from llm_quant.runs.schedule import Schedule
@@ -72,8 +71,7 @@ class Run:
         self.batches, self.validation = build_loaders(setup, self.corpus, placement.rank)
         self.schedule = Schedule.of(config, self.batches.steps_per_epoch)
         if setup.trunk is not None:
-            setup.trunk.check(self.identity)
-            setup.trunk.check_length(self.schedule)
+            setup.trunk.check(self.identity, self.schedule)
 
     def train(
         self,

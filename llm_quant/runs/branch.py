@@ -11,8 +11,7 @@ from llm_quant.config.effects import effect_of, without_defaults
 from llm_quant.errors import InputError
 from llm_quant.runs.folder import RunFolder, section
 from llm_quant.runs.identity import BRANCH, CODE, CODE_PREFIX, differences, edited_code, with_start_of
-from llm_quant.runs.metadata import Identity, Metadata
-from llm_quant.runs.phases import all_phases
+from llm_quant.runs.metadata import Identity, Metadata, all_phases
 from llm_quant.runs.resume import COSTS
 from llm_quant.runs.revisions import warn_of_corrections
 from llm_quant.runs.schedule import Schedule
@@ -43,17 +42,15 @@ class Trunk:
     checkpoint: Path
     step: int
 
-    def check(self, identity: Identity) -> None:
-        """Refuse an identity that no branch of this trunk may have. DATA counts only once it is there."""
+    def check(self, identity: Identity, schedule: Schedule | None = None) -> None:
+        """Refuse a run that cannot branch from here. DATA and the length count once they are known."""
         if changes := differences(_fixed_part(self.metadata["identity"]), _fixed_part(identity)):
             raise InputError(
                 f"{BRANCH} {self.folder.path}: {'; '.join(changes)}. A branch may change only the "
                 "precision, the learning rate and the length. Restore the rest, or start from its weights "
                 "with INIT_FROM."
             )
-
-    def check_length(self, schedule: Schedule) -> None:
-        if schedule.steps <= self.step:
+        if schedule is not None and schedule.steps <= self.step:
             raise InputError(
                 f"{BRANCH} {self.folder.path} has done {self.step:,} steps, which count towards this "
                 f"run's {schedule.steps:,}. Raise MAX_STEPS, or name an earlier checkpoint."

@@ -1,4 +1,4 @@
-"""A run's metadata: the content of its config.json. docs/checkpoints.md describes it."""
+"""A run's metadata: its config.json, which docs/checkpoints.md describes, and the phases that it lists."""
 
 from typing import Any, TypedDict, cast
 
@@ -21,7 +21,7 @@ class Part(TypedDict):
 
 
 class Phase(TypedDict, total=False):
-    """A stretch of steps under one precision."""
+    """A stretch of steps under one precision, between the switches of `quantization_schedule`."""
 
     first_step: int
     precision: list[Part]
@@ -129,3 +129,27 @@ def completed(stored: dict[str, Any]) -> Metadata:
     unset = {"revisions": None, "hooks_digest": None, "peak_tflops": None, "compile": False}
     empty = {"later_precision": [], "earlier_hooks": [], "steps_logged": 0}
     return cast(Metadata, {**unset, **empty, **stored, **emptied})
+
+
+def own_phases(metadata: Metadata) -> list[Phase]:
+    """Return the phases that the run trains itself. A branch's begin after its trunk's steps."""
+    first = Phase(first_step=1, precision=metadata["precision"], peak_tflops=metadata["peak_tflops"])
+    phases = [first, *metadata["later_precision"]]
+    start = metadata["branch"]["step"] + 1 if "branch" in metadata else 1
+    begun = [phase for phase in phases if phase["first_step"] <= start]
+    return [{**begun[-1], "first_step": start}, *phases[len(begun) :]]
+
+
+def all_phases(metadata: Metadata) -> list[Phase]:
+    """Return the phases from step 1, with those of a branch's trunk."""
+    return (metadata["branch"]["precision"] if "branch" in metadata else []) + own_phases(metadata)
+
+
+def phase_names(metadata: Metadata) -> list[str]:
+    firsts = [phase["first_step"] for phase in own_phases(metadata)]
+    ends = [*firsts[1:], metadata["schedule"]["steps"] + 1]
+    return [f"steps {first:,} to {end - 1:,}" for first, end in zip(firsts, ends, strict=True)]
+
+
+def all_parts(metadata: Metadata) -> list[Part]:
+    return [part for phase in own_phases(metadata) for part in phase["precision"]]

@@ -3,8 +3,7 @@
 import logging
 import math
 
-from llm_quant.runs.metadata import Metadata
-from llm_quant.runs.phases import all_phases
+from llm_quant.runs.metadata import Metadata, all_phases
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from llm_quant.runs.folder import RunFolder, write_json, write_text
-from llm_quant.runs.metadata import Metadata, Part, Segment, Validation
+from llm_quant.runs.metadata import Data, Metadata, Part, Segment, Validation
 from llm_quant.runs.schedule import Schedule
 from llm_quant.runs.segments import UNKNOWN
 from logging_hooks.jsonl import format_row, iter_metrics
@@ -58,7 +58,7 @@ def upgraded_metadata(folder: RunFolder, metadata: Metadata) -> Metadata:
     # These may hold what was not known for a secret then.
     metadata["identity"], metadata["settings"] = redact(metadata["identity"]), redact(metadata["settings"])
     if metadata["data"]:
-        metadata["data"] = redact({**metadata["data"], "rules": 1})
+        metadata["data"] = cast(Data, redact(metadata["data"]) | {"rules": 1})
     with damaged:
         metadata["validation"] = _validation(metadata)
     with damaged:

@@ -59,6 +59,14 @@ def test_a_stopped_run_resumes_on_the_split_that_it_had(folder, name, capsys):
     assert go_on("new").config["data"]["fingerprint"] != before["data"]["fingerprint"]
 
 
+def test_a_config_json_without_its_data_is_refused_as_damaged(capsys):
+    file = Path("stopped/config.json")
+    file.write_text(json.dumps({**json.loads(file.read_text()), "data": None}))
+    given = dict(each.split("=", 1) for each in REFERENCE["quantized"]["settings"])
+    train("stopped", {"DATA": "corpus", **given}, config="config.py", code=2)
+    assert "config.json is damaged" in capsys.readouterr().err
+
+
 def test_a_run_keeps_the_definition_of_its_recipe_and_so_does_its_branch(capsys):
     before = json.loads(Path("first_nvfp4/config.json").read_text())["identity"]
     assert compare("first_nvfp4").baseline.variant.example.precision == "nvfp4 v1 on fp32"

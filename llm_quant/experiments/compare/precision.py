@@ -9,8 +9,7 @@ from typing import Any
 from llm_quant.config.effects import condition_settings, identity_settings
 from llm_quant.runs.folder import section
 from llm_quant.runs.identity import BRANCH, HISTORY
-from llm_quant.runs.metadata import Metadata, Part
-from llm_quant.runs.phases import all_phases
+from llm_quant.runs.metadata import Metadata, Part, all_phases
 from llm_quant.runs.revisions import COMPILING_REVISION, OPTIMIZER_REVISION
 
 _DTYPES = ("fp32", "bf16/fp32", "fp16/fp32", "bf16", "fp16")  # the most precise first

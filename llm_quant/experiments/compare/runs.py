@@ -27,8 +27,7 @@ from llm_quant.experiments.sweep.status import known_tasks, with_queue
 from llm_quant.runs.folder import RunFolder, number, section
 from llm_quant.runs.identity import CODE_PREFIX, STARTING_WEIGHTS, variant_settings
 from llm_quant.runs.log import SWEEP_FILE
-from llm_quant.runs.metadata import Device, Metadata
-from llm_quant.runs.phases import all_parts, phase_names
+from llm_quant.runs.metadata import Device, Metadata, all_parts, phase_names
 from llm_quant.runs.state import State, read_state
 from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata, upgraded_summary
 

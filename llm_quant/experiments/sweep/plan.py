@@ -72,8 +72,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
             identity["DATA"] = corpora[key].fingerprint
             schedule = Schedule.of(config, build_loaders(setup, corpora[key], 0)[0].steps_per_epoch)
             if setup.trunk is not None:
-                setup.trunk.check(identity)
-                setup.trunk.check_length(schedule)
+                setup.trunk.check(identity, schedule)
             earlier = _check_folder(out / candidate.name, identity)
             if earlier and _is_outdated(Schedule(**earlier["schedule"]), schedule):
                 plan.outdated[candidate.name] = earlier["schedule"]["steps"]

@@ -14,8 +14,7 @@ from llm_quant.run_setup.hooks.host_bound import HostBoundHook
 from llm_quant.run_setup.hooks.precision import QuantizationScheduleHook
 from llm_quant.run_setup.hooks.summary import OutcomeHook, SummaryHook
 from llm_quant.runs.folder import RunFolder
-from llm_quant.runs.metadata import Metadata
-from llm_quant.runs.phases import own_phases
+from llm_quant.runs.metadata import Metadata, own_phases
 from llm_quant.runs.schedule import Schedule
 from logging_hooks import (
     JsonlHook,
