@@ -75,11 +75,13 @@ def is_output_lost() -> bool:
 
 
 @contextlib.contextmanager
-def raising_broken_pipe() -> Iterator[None]:
-    """Let a closed pipe raise within a block that only prints, and so has nothing to go on for."""
+def until_pipe_closes() -> Iterator[None]:
+    """End a block that only prints, quietly, once a reader such as `head` has had enough."""
     _ShieldedFile.raises_broken_pipe = True
     try:
-        yield
+        with contextlib.suppress(BrokenPipeError):
+            yield
+            sys.stdout.flush()
     finally:
         _ShieldedFile.raises_broken_pipe = False
 

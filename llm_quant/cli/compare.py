@@ -11,11 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from llm_quant.cli.arguments import add_number
-from llm_quant.cli.output import new_console, new_table, print_notice, until_pipe_closes
+from llm_quant.cli.output import new_console, new_table, print_notice
 from llm_quant.errors import InputError, writing
 from llm_quant.experiments.compare import Comparison, compare, draw_plots, formats, table, to_html
 from llm_quant.experiments.compare.advice import advice, answer
 from llm_quant.experiments.compare.comparison import CONFIDENCE, TOLERANCE
+from llm_quant.streams import until_pipe_closes
 
 _FILES = {  # by flag
     "csv": ("CSV", formats.to_csv),

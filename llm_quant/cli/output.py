@@ -16,7 +16,6 @@ from rich.progress import Progress
 from rich.table import Table
 
 from llm_quant.errors import InputError
-from llm_quant.streams import raising_broken_pipe
 from logging_hooks.redaction import scrub
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 5.0
@@ -64,14 +63,6 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         yield functools.partial(progress.advance, progress.add_task(label, total=total))
-
-
-@contextlib.contextmanager
-def until_pipe_closes() -> Iterator[None]:
-    """Ends the block quietly once a reader such as `head` has had enough."""
-    with contextlib.suppress(BrokenPipeError), raising_broken_pipe():
-        yield
-        sys.stdout.flush()
 
 
 def size(count: float) -> str:

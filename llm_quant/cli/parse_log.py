@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from llm_quant.cli.arguments import add_number
-from llm_quant.cli.output import print_notice, until_pipe_closes
+from llm_quant.cli.output import print_notice
 from llm_quant.errors import InputError, reading
+from llm_quant.streams import until_pipe_closes
 
 T = TypeVar("T")
 
