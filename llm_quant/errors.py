@@ -20,6 +20,10 @@ class InputError(ValueError):
     exit_code = 2
 
 
+class NewerFormat(InputError):
+    """A later llm-quant wrote the file."""
+
+
 class RunError(RuntimeError):
     """The run failed for a reason that the message explains in full."""
 
@@ -33,12 +37,13 @@ class Diverged(RunError):
 
 
 @contextmanager
-def reading(what: object = None) -> Iterator[None]:
+def reading(what: object = None, advice: str = "") -> Iterator[None]:
     """Turn the block's `OSError` into an `InputError` that names `what`, or else the file that failed."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"{what or error.filename} cannot be read: {error.strerror or error}.") from None
+        reason = error.strerror or error
+        raise InputError(f"{what or error.filename} cannot be read: {reason}. {advice}".rstrip()) from None
 
 
 @contextmanager
@@ -48,6 +53,32 @@ def writing(what: object, advice: str = "Choose another --out.") -> Iterator[Non
         yield
     except OSError as error:
         raise InputError(f"{what} cannot be written: {error.strerror}. {advice}".rstrip()) from None
+
+
+@contextmanager
+def parsing(message: str) -> Iterator[None]:
+    """Raise an `InputError` with `message` if the block's file is unreadable, or lacks the expected form."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        raise InputError(message) from None
+
+
+@contextmanager
+def prefixing(prefix: str, *others: type[Exception]) -> Iterator[None]:
+    """Raise the block's `InputError`, or any of `others`, as an `InputError` that starts with `prefix`."""
+    kinds: tuple[type[Exception], ...] = (InputError, *others)
+    try:
+        yield
+    except kinds as error:
+        raise InputError(f"{prefix}: {error}") from None
+
+
+def check_format(what: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise NewerFormat(f"{what} has format {version}, from a newer llm-quant. Upgrade to open it.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

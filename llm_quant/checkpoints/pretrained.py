@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from llm_quant.checkpoints import generation, stored
 from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, check_format, prefixing
 from llm_quant.models import folders
 from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import read_spec, read_transformers
@@ -95,12 +95,10 @@ class Pretrained:
 def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pretrained:
     """Open trained weights. A folder of transformers is read as the config's `model.type`, if given."""
     path = Path(name)
-    try:
+    with prefixing(f"{key} {name}", SafetensorError):
         if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
             return _from_run(name, path)
         return _from_folder(name, folders.find_config(name), model_type)
-    except (InputError, SafetensorError) as error:
-        raise InputError(f"{key} {name}: {error}") from None
 
 
 def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
@@ -169,8 +167,7 @@ def _data_rules(folder: RunFolder) -> int:
 
 
 def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
-    if (version := config["packed_format"]) > PACKED_FORMAT:
-        raise InputError(f"it has format {version}, from a newer llm-quant. Upgrade to open it.")
+    check_format("it", config["packed_format"], PACKED_FORMAT)
     file = safe_open(path / PACKED_FILE, "pt")
 
     def read(key: str) -> torch.Tensor:

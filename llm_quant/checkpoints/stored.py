@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, check_format
 from llm_quant.models.regions import Region
 
 logger = logging.getLogger(__name__)
@@ -74,8 +74,7 @@ class Checkpoint:
             is_intact = False
         if not is_intact:
             raise Damaged(f"{MANIFEST} is missing or was changed")
-        if (version := self.manifest["format"]) > FORMAT:
-            raise InputError(f"{path} has format {version}, from a newer llm-quant. Upgrade to open it.")
+        check_format(path, self.manifest["format"], FORMAT)
         self.step: int = self.manifest["step"]
         self._open = functools.cache(lambda kind, rank: safe_open(path / file_name(kind, rank), "pt"))
 

@@ -11,7 +11,7 @@ from llm_quant.data.progress import make_once
 from llm_quant.data.readers.text import read_text
 from llm_quant.data.tokens.indexed import Stored, open_indexed, pair
 from llm_quant.data.tokens.tokenizer import Tokenizer
-from llm_quant.errors import InputError, reading
+from llm_quant.errors import reading, writing
 
 FORMAT_VERSION = 1  # of a cache entry. A change to the tokens themselves needs new DATA_RULES
 REMEMBER_ABOVE_BYTES = 1 << 26
@@ -42,13 +42,8 @@ def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], obje
                 damaged.unlink(missing_ok=True)
             write(prefix)
 
-    try:
+    with writing(f"The token cache {prefix.parent}", "Set LLM_QUANT_CACHE to a writable folder with room."):
         return make_once(prefix, lambda: open_indexed(prefix, tokenizer), make)
-    except OSError as error:
-        raise InputError(
-            f"The token cache {prefix.parent} cannot be written: {error.strerror}. "
-            "Set LLM_QUANT_CACHE to a writable folder with room."
-        ) from None
 
 
 def text_digest(file: Path) -> str:

@@ -30,7 +30,7 @@ from llm_quant.data.tokens.rows import Rows, has_ids
 from llm_quant.data.tokens.shards import ShardedTokens, open_shards
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, prefixing
 
 logger = logging.getLogger(__name__)
 
@@ -129,10 +129,8 @@ def open_corpus(
 
     divide = partial(_divide, source, stored, shares, rules)
     if val_data is not None:
-        try:
+        with prefixing("VAL_DATA"):
             validation = _open(val_files, val_data, tokenizer, rules)
-        except InputError as error:
-            raise InputError(f"VAL_DATA: {error}") from None
         if checked := _without_leaks(divide(validation), rules):
             return checked
         raise InputError(f"VAL_DATA {val_data} holds the same tokens as DATA. {_GIVE_OTHER_TEXT}")

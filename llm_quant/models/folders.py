@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from llm_quant import hub
 from llm_quant.compat.transformers_5 import Readers, in_model_layout
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, parsing
 
 Reader = Callable[[str], torch.Tensor]  # a whole tensor, by its name
 
@@ -66,10 +66,8 @@ def _fetch(name: str, *files: str) -> Path:
 
 
 def _parts(index: Path) -> list[str]:
-    try:
+    with parsing(f"{index.name} does not list the files of its weights. Fetch it again."):
         return sorted({Path(part).name for part in json.loads(index.read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(f"{index.name} does not list the files of its weights. Fetch it again.") from None
 
 
 def _weight_files(folder: Path) -> list[Path]:

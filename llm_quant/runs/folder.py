@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from llm_quant.errors import InputError, writing
+from llm_quant.errors import InputError, check_format, parsing, writing
 from llm_quant.runs.log import SWEEP_FILE, log_of, tail
 from llm_quant.runs.metadata import Metadata, completed
 from logging_hooks.jsonl import strict_json
@@ -21,10 +21,6 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 3
 _LOCK_WAIT_SECONDS = 2.0  # a job that was just killed, or someone asking `is_running`, holds it that briefly
-
-
-class NewerFormat(InputError):
-    """A later llm-quant wrote the folder."""
 
 
 class RunFolder:
@@ -55,17 +51,9 @@ class RunFolder:
             raise InputError(f"{self.path} is a file. A run needs a folder: choose another --out.")
         if not self.config_file.exists():
             return None
-        try:
+        with parsing(f"{self.config_file} is damaged, or is not a run's. Use another folder."):
             metadata = json.loads(self.config_file.read_bytes())
-            version = int(metadata["run_folder_format"])
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{self.config_file} is damaged, or is not a run's. Use another folder."
-            ) from None
-        if version > FORMAT:
-            raise NewerFormat(
-                f"{self.path} has format {version}, from a newer llm-quant. Upgrade to open it."
-            )
+            check_format(self.path, int(metadata["run_folder_format"]), FORMAT)
         return completed(metadata)
 
     def read_summary(self) -> dict[str, Any] | None:

@@ -15,8 +15,8 @@ The folder tells most of this. For a point of a sweep, its log adds what happene
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llm_quant.errors import STOPPED, Diverged, InputError
-from llm_quant.runs.folder import NewerFormat, RunFolder, is_locked, number
+from llm_quant.errors import STOPPED, Diverged, InputError, NewerFormat
+from llm_quant.runs.folder import RunFolder, is_locked, number
 from llm_quant.runs.log import NO_MESSAGE, Attempt, last_attempt
 from llm_quant.runs.metadata import Metadata
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llm_quant.data.kinds import MARKUP_SUFFIXES, is_code, name_some
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, parsing, reading
 
 logger = logging.getLogger(__name__)
 
@@ -165,12 +165,10 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def _listed(file: Path, key: str, inner_key: str | None = None) -> list[str]:
-    try:
-        names = [str(each[inner_key] if inner_key else each) for each in json.loads(file.read_bytes())[key]]
-    except OSError as error:
-        raise InputError(f"{file} cannot be read: {error.strerror}. Copy the whole dataset again.") from None
-    except (ValueError, LookupError, TypeError):
-        raise InputError(f"{file} is not as `save_to_disk` writes it. Save the dataset again.") from None
+    with reading(file, "Copy the whole dataset again."):
+        content = file.read_bytes()
+    with parsing(f"{file} is not as `save_to_disk` writes it. Save the dataset again."):
+        names = [str(each[inner_key] if inner_key else each) for each in json.loads(content)[key]]
     if not names and not inner_key:
         raise InputError(f"{file} lists no splits. Save the dataset again.")
     return names

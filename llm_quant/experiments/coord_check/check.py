@@ -11,7 +11,7 @@ from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.world import launch
 from llm_quant.config import RunConfig
 from llm_quant.config.parallel import Parallel
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, prefixing
 from llm_quant.experiments.coord_check.slopes import Slope, fit_slopes
 from llm_quant.experiments.coord_check.trials import SMALLER, Curves, Trials
 from llm_quant.experiments.plan.estimate import Planner
@@ -85,10 +85,8 @@ class Check:
         setups = []
         for width in self.widths:
             model = {"type": self.spec.family, **vars(self.spec), **changes, "hidden_size": width}
-            try:
+            with prefixing(f"At width {width}"):
                 setups.append(check_run(dataclasses.replace(config, model=model), 1))
-            except InputError as error:
-                raise InputError(f"At width {width}: {error}") from None
         return setups
 
     def run(self, progress_bar: Callable[[str, int], AbstractContextManager]) -> dict[str, Outcome]:

@@ -11,7 +11,7 @@ import torch
 from llm_quant import notices
 from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
-from llm_quant.errors import InputError, counted
+from llm_quant.errors import InputError, counted, parsing
 from llm_quant.experiments.compare.length import steps_for_a_verdict, why_too_short
 from llm_quant.experiments.compare.table import rounded
 from llm_quant.experiments.search.costs import Costs, MatmulTime, ModelMemory
@@ -60,14 +60,11 @@ class State:
             for name in [name for name in (CONFIG, REPORT) if (out / name).exists()]:
                 raise InputError(f"{out / name} is not a search's, and would be replaced. Change --out.")
             return
-        try:
+        with parsing(f"{self._file} is damaged, or is not a search's. Change --out."):
             self._content = json.loads(self._file.read_bytes())
-            is_newer = self._content["search_format"] > FORMAT
             changed = [key for key in asked if self._content["asked"][key] != asked[key]]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(f"{self._file} is damaged, or is not a search's. Change --out.") from None
-        if is_newer:
-            raise InputError(f"{out} is from a newer llm-quant. Upgrade to open it.")
+            if self._content["search_format"] > FORMAT:
+                raise InputError(f"{out} is from a newer llm-quant. Upgrade to open it.")
         if changed:
             raise InputError(
                 f"The search in {out} began with another {' and '.join(changed)}. "

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, check_format, parsing
 from llm_quant.runs.folder import write_json
 from llm_quant.runs.log import SWEEP_FILE, log_of
 
@@ -67,21 +67,18 @@ def read_manifest(path: Path) -> Manifest | None:
     file = path / SWEEP_FILE
     if not file.exists():
         return None
-    try:
+    advice = "Delete it and run `sweep` again: the runs are kept."
+    with parsing(f"{file} is damaged, or is not a sweep's. {advice}"):
         content = json.loads(file.read_bytes())
-        if (version := int(content["sweep_format"])) <= FORMAT:
-            points = {each["name"]: Point(**each) for each in content["points"]}
-            arrays = [Array(**each) for each in content["arrays"]]
-            manifest = Manifest(path, content["group"], points, arrays, content.get("seed_budget"))
+        check_format(path, int(content["sweep_format"]), FORMAT)
+        points = {each["name"]: Point(**each) for each in content["points"]}
+        arrays = [Array(**each) for each in content["arrays"]]
+        manifest = Manifest(path, content["group"], points, arrays, content.get("seed_budget"))
+        try:
             _check(manifest)
-            return manifest
-    except UnicodeEncodeError:
-        raise InputError(f"This locale cannot spell the names in {file}. Set PYTHONUTF8=1.") from None
-    except (OSError, ValueError, KeyError, TypeError, OverflowError):
-        raise InputError(
-            f"{file} is damaged, or is not a sweep's. Delete it and run `sweep` again: the runs are kept."
-        ) from None
-    raise InputError(f"{path} has format {version}, from a newer llm-quant. Upgrade to open it.")
+        except UnicodeEncodeError:
+            raise InputError(f"This locale cannot spell the names in {file}. Set PYTHONUTF8=1.") from None
+    return manifest
 
 
 def _check(manifest: Manifest) -> None:

@@ -4,14 +4,14 @@ import contextlib
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_quant.config import load_config
 from llm_quant.config.effects import condition_settings, identity_settings
 from llm_quant.data import RULES, Blend, Corpus
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, prefixing
 from llm_quant.experiments.slurm.site import Resources, Site, resources_for
 from llm_quant.experiments.sweep.grid import Candidate, as_override
 from llm_quant.experiments.sweep.manifest import OWN_NAMES, Manifest, Point, read_manifest
@@ -50,7 +50,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
     manifest = read_manifest(out)
     checked, rules = [], _stored_data_rules(manifest)
     for candidate in candidates:
-        with _blaming(candidate):
+        with prefixing(f"Run {candidate.name}"):
             setup = _check(candidate, site, plan, out / candidate.name)
             identity = identity_of(setup)
             if earlier := _check_folder(out / candidate.name, identity):
@@ -64,7 +64,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
     names: dict[tuple, str] = {}
     for candidate, setup, identity, snapshot in checked:
         config = setup.config
-        with _blaming(candidate):
+        with prefixing(f"Run {candidate.name}"):
             data = [getattr(config, each.field) for each in identity_settings() if each.name == "DATA"]
             key = (*data, setup.tokenizer.fingerprint, tuple(setup.tokenizer.start_ids))
             if key not in corpora:
@@ -100,14 +100,6 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
         plan.points.append(Point(candidate.name, snapshot, overrides, ranks, schedule.steps, digest))
     _pass_on_notices([(candidate, setup) for candidate, setup, *_ in checked], site)
     return plan
-
-
-@contextlib.contextmanager
-def _blaming(candidate: Candidate) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Run {candidate.name}: {error}") from None
 
 
 def _check(candidate: Candidate, site: Site | None, plan: Plan, folder: Path) -> Setup:

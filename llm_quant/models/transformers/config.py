@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llm_quant.compat.transformers_5 import is_transformers_5
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError, did_you_mean, prefixing
 from llm_quant.models import limits
 from llm_quant.models.folders import find_config, read_config
 from llm_quant.models.rope_settings import Settings, older_names, with_older_overrides, with_older_rope
@@ -74,10 +74,8 @@ def _as_dict(config: Any) -> Settings:
             f"model.config = {config!r}: it must be a folder, a hub name, a config object or "
             'a dict such as dict(model_type="opt"). For trained weights, set model.pretrained instead.'
         )
-    try:
+    with prefixing(f"model.config {config}"):
         return read_config(find_config(os.fspath(config)))
-    except InputError as error:
-        raise InputError(f"model.config {config}: {error}") from None
 
 
 def _completed(kind: Any, settings: Settings) -> Settings:

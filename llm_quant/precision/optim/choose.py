@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from llm_quant import values
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError, did_you_mean, prefixing
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.muon import Muon
 from llm_quant.precision.optim.spec import OptimizerSpec
@@ -90,10 +90,8 @@ def _read_kind(arguments: dict[str, Any], lr: float | None, weight_decay: float 
         )
         raise InputError(f"optimizer.type = {kind!r} is not an optimizer.{hint}")
     spec = OptimizerSpec(name, arguments, factory)
-    try:
+    with prefixing(f"optimizer: {name} cannot be built with these arguments", Exception):
         _ = spec.sample
-    except Exception as error:
-        raise InputError(f"optimizer: {name} cannot be built with these arguments: {error}") from None
     return spec
 
 

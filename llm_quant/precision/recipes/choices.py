@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError, did_you_mean, prefixing
 from llm_quant.precision.formats.dtypes import find_dtype
 from llm_quant.precision.patterns import COMPONENTS, Named, matching
 from llm_quant.precision.recipes.built_in import recipe
@@ -27,10 +27,8 @@ def parse_quantization(quantization: Any) -> dict[str, Choice]:
         raise InputError(f'quantization = {quantization!r}: expected a dict, such as dict(decoder="int8").')
     choices = {}
     for key, value in quantization.items():
-        try:
+        with prefixing(f"quantization[{key!r}]"):
             choices[key] = _parse_choice(value)
-        except InputError as error:
-            raise InputError(f"quantization[{key!r}]: {error}") from None
     return choices
 
 

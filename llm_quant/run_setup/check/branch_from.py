@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llm_quant.checkpoints import stored
 from llm_quant.config import RunConfig
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, prefixing
 from llm_quant.precision.recipes.storage import with_stored_definitions
 from llm_quant.runs.branch import Trunk
 from llm_quant.runs.folder import RunFolder
@@ -28,14 +28,12 @@ def open_branch_from(config: RunConfig, out: Path | None) -> Trunk | None:
     if out is not None and stored.list_checkpoints(RunFolder(out).checkpoints):
         _check_same_trunk(path, RunFolder(out))
         return None
-    try:
+    with prefixing(f"BRANCH_FROM {path}"):
         checkpoint = _checkpoint_in(path)
         folder = RunFolder(checkpoint.path.resolve().parents[1])
         if (metadata := read_continuable(folder)) is None:
             raise InputError("a checkpoint must lie in its run's folder, whose config.json a branch needs.")
         return Trunk(folder, metadata, checkpoint.path, checkpoint.step)
-    except InputError as error:
-        raise InputError(f"BRANCH_FROM {path}: {error}") from None
 
 
 def _checkpoint_in(path: Path) -> stored.Checkpoint:

@@ -9,7 +9,7 @@ from colossalai.legacy.trainer.hooks import BaseHook
 
 import logging_hooks
 from llm_quant.config import RunConfig
-from llm_quant.errors import InputError, did_you_mean
+from llm_quant.errors import InputError, did_you_mean, prefixing
 from logging_hooks.record import given_arguments
 
 _DEFAULT_LOSS = "GPTLMLoss"
@@ -57,10 +57,8 @@ def build_loss(config: RunConfig) -> Callable | None:
 
 def build(key: str, deferred: Deferred) -> Any:
     kind, arguments = deferred
-    try:
+    with prefixing(f"{key}: {kind.__name__} cannot be built", TypeError, ValueError):
         return kind(**arguments)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{key}: {kind.__name__} cannot be built: {error}") from None
 
 
 def _read_loss(setting: Any) -> Deferred | Callable | None:
