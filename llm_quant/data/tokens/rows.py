@@ -138,9 +138,7 @@ def _lists(column: Any, name: str, file: Path, first: int) -> list[np.ndarray]:
         raise InputError(
             f"{file}: {name} is of type {column.type}. Save it as one list of whole numbers for each row."
         ) from None
-    values = column.flatten()
-    if column.null_count or values.null_count:
+    if column.null_count or column.flatten().null_count:
         index = next(at for at, row in enumerate(column.to_pylist(), first) if row is None or None in row)
         raise InputError(f"{file}, row {index}: {name} holds a null. Leave such rows out with `filter`.")
-    offsets = column.offsets.to_numpy()
-    return np.split(values.to_numpy(), offsets[1:-1] - offsets[0])
+    return list(column.to_numpy(zero_copy_only=False))
