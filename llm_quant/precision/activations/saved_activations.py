@@ -52,6 +52,7 @@ class SavedActivations:
         self._alive: weakref.WeakSet[_Kept] = weakref.WeakSet()
         self._stack = contextlib.ExitStack()
         self._counts: list[int] | None = None
+        self._offloads = False
         self._pending = PendingTensors()
         self._drop_stale_compiled_code()
 
@@ -65,9 +66,14 @@ class SavedActivations:
     def are_packed(self) -> bool:
         return self.quantizer is not None
 
-    def unpacked(self) -> contextlib.AbstractContextManager:
-        """Pause packing within the block. Run its passes uncompiled, since compiled code would still pack."""
-        return patched(self, "quantizer", None)
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """Pause packing within the block. Run its passes uncompiled, since compiled code would still pack.
+
+        Activations wait in the host's memory instead, since a GPU may have no room for them unpacked.
+        """
+        with patched(self, "_offloads", self.are_packed), patched(self, "quantizer", None):
+            yield
 
     def stop_packing(self) -> None:
         """Keep activations exact from now on. Call it between steps, and outside `unpacked`."""
@@ -113,7 +119,7 @@ class SavedActivations:
         if not torch.is_grad_enabled():
             return
         self._stack.enter_context(self.running())
-        if self.quantizer is not None or self._counts is not None:
+        if self.quantizer is not None or self._counts is not None or self._offloads:
             keep = torch.compiler.disable(self._keep)  # it may be called between two compiled regions
             self._stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, _Kept.__call__))
 
@@ -129,7 +135,10 @@ class SavedActivations:
             self._counts.append(sum(sizes.values()))
 
     def _keep(self, tensor: torch.Tensor) -> _Kept:
-        if self.quantizer is None or not rules.is_worth_packing(tensor) or source_of(tensor) is None:
+        is_activation = rules.is_worth_packing(tensor) and source_of(tensor) is not None
+        if is_activation and self._offloads:
+            return _Kept([], functools.partial(tensor.detach().cpu().to, tensor.device))
+        if self.quantizer is None or not is_activation:
             return self._as_it_is(tensor)
         if (may_round := checkpoint_may_round(tensor, self._blocks)) is None:
             kept = self._as_it_is(tensor)
