@@ -27,8 +27,24 @@ def identity_settings() -> list[Setting]:
 
 def condition_settings() -> list[Setting]:
     """Return the settings that may change on resuming, and that a run records by their own values."""
-    changeable = (each for each in SETTINGS.values() if each.effect.may_change == "on resuming")
-    return [each for each in changeable if each.effect.changes != "nothing" and not each.effect.recorded_as]
+    return [each for each in SETTINGS.values() if each.effect.is_condition and not each.effect.recorded_as]
+
+
+def model_conditions(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the conditions among a model's arguments, as `model.KEY`. A flag that it lacks is off."""
+    names = {key: f"model.{key}" for key, part in SETTINGS["model"].effect.parts.items() if part.is_condition}
+    return {name: arguments.get(key, defaults().get(name, False)) for key, name in names.items()}
+
+
+def by_recorded_name(values: dict[str, Any]) -> dict[str, Any]:
+    """Gather the values that are recorded under a shared name into a list, in their declared order."""
+    recorded: dict[str, Any] = {}
+    for name, value in values.items():
+        if shared := effect_of(name).recorded_as:
+            recorded.setdefault(shared, []).append(value)
+        else:
+            recorded[name] = value
+    return recorded
 
 
 def names_changing(what: Changes) -> list[str]:

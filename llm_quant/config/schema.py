@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from llm_quant.precision.recipes.schedule import QuantizationSchedule
 
 NO_EFFECT = Effect("nothing", "on resuming")
+CHECKPOINTING = "activation checkpointing"
 _fixed = partial(Effect, "loss", "never")
 _precision = partial(Effect, "precision", "in a branch")
 _loss = partial(Effect, "loss", "on resuming")
@@ -34,7 +35,7 @@ _MODEL = _fixed(
     recorded_as="model",
     parts={
         "*dtype": _precision(),
-        **dict.fromkeys(("checkpoint", "activation_offload"), _cost(recorded_as="activation checkpointing")),
+        **dict.fromkeys(("checkpoint", "activation_offload"), _cost(recorded_as=CHECKPOINTING)),
         **dict.fromkeys(("fuse_scale_mask_softmax", "attn_implementation"), NO_EFFECT),
     },
 )

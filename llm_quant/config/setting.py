@@ -25,6 +25,11 @@ class Effect:
     as_written: bool = False  # whether config.json has the value only in its copy of the file, `settings`
     parts: Mapping[str, "Effect"] = field(default_factory=dict)  # a dict's keys or patterns that differ
 
+    @property
+    def is_condition(self) -> bool:
+        """Whether it may change on resuming and yet has an effect, so that each segment records it."""
+        return self.may_change == "on resuming" and self.changes != "nothing"
+
 
 @dataclass(frozen=True)
 class Setting:

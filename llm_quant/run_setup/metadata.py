@@ -11,7 +11,6 @@ import torch
 
 import llm_quant
 from llm_quant.colossal.world import gather
-from llm_quant.config.effects import condition_settings
 from llm_quant.data import Blend, Corpus, ValidationLoader
 from llm_quant.precision import describe_precision
 from llm_quant.precision.formats.dtypes import parse_dtype
@@ -109,8 +108,7 @@ def describe_run(
         "validation": {"windows": validation.windows, "length": validation.seq_length},
         "steps_per_epoch": steps_per_epoch,
     }
-    values = condition_values(config)
-    conditions = {each.field: values[each.key] for each in condition_settings() if not each.effect.as_written}
+    conditions = {each.field: value for each, value in condition_values(config) if not each.effect.as_written}
     return cast(Metadata, {**conditions, **metadata})
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from llm_quant.config.effects import defaults, without_defaults
+from llm_quant.config.effects import defaults, model_conditions, without_defaults
 from llm_quant.runs.folder import section
 from llm_quant.runs.metadata import Identity, Metadata
 from llm_quant.runs.revisions import REVISIONS, revisions
@@ -91,7 +91,7 @@ def variant_settings(metadata: Metadata) -> dict[str, Any]:
     if branch := metadata.get("branch"):  # each seed has a trunk of its own, so what counts is how it trained
         identity[BRANCH] = {"step": branch["step"], "before": branch["before"]}
     settings = {
-        **{f"model.{key}": metadata["model"].get(key, False) for key in ("checkpoint", "activation_offload")},
+        **model_conditions(metadata["model"]),
         **identity,
         **{f"schedule.{key}": value for key, value in metadata["schedule"].items()},
         **{f"layout.{key}": value for key, value in metadata["layout"].items()},

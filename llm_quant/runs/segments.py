@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import logging_hooks
-from llm_quant.config.effects import condition_settings, defaults, names_changing, without_defaults
+from llm_quant.config import effects
 from llm_quant.config.setting import Changes
 from llm_quant.runs.metadata import Metadata, Segment
 from llm_quant.runs.revisions import REVISIONS, revisions
@@ -23,8 +23,8 @@ _NO_SETTINGS = {"loss": list(REVISIONS), "cost": ["devices"]}  # the conditions 
 def stored_conditions(metadata: Metadata) -> dict[str, Any]:
     """Return the stored values of the `condition_settings`, by key."""
     written = {key: value for key, value in metadata["settings"].items() if value is not None}
-    assumed, stored = defaults(), {}
-    for each in condition_settings():
+    assumed, stored = effects.defaults(), {}
+    for each in effects.condition_settings():
         home = written if each.effect.as_written else metadata
         stored[each.key] = home.get(each.stored_key, assumed.get(each.key))
     return stored
@@ -32,16 +32,15 @@ def stored_conditions(metadata: Metadata) -> dict[str, Any]:
 
 def conditions(metadata: Metadata, step: float = math.inf) -> dict[str, Any]:
     """Return all conditions by their recorded names, with the revisions of the steps up to `step`."""
-    model = metadata["model"]
     return {
-        "schedule": without_defaults(metadata["schedule"], "schedule."),
+        "schedule": effects.without_defaults(metadata["schedule"], "schedule."),
         **stored_conditions(metadata),
         **revisions(metadata, step),
-        "layout": without_defaults(metadata["layout"], "layout."),
+        "layout": effects.without_defaults(metadata["layout"], "layout."),
         "communication": metadata["layout"].get("communication", {}),
         "devices": metadata["devices"],
         "COMPILE": bool(metadata["settings"].get("COMPILE") or metadata["compile"]),
-        "activation checkpointing": [bool(model.get(key)) for key in ("checkpoint", "activation_offload")],
+        **effects.by_recorded_name(effects.model_conditions(metadata["model"])),
     }
 
 
@@ -101,6 +100,6 @@ def earlier_segments(earlier: Metadata, now: Metadata, schedule: Schedule, start
 
 def differing_in(segments: Iterable[Segment], what: Changes) -> list[Segment]:
     """Reduce segments to the conditions that change the "loss" or the "cost", and drop those with none."""
-    keys = [*names_changing(what), *_NO_SETTINGS[what]]
+    keys = [*effects.names_changing(what), *_NO_SETTINGS[what]]
     alike = itertools.groupby(segments, lambda each: {key: each[key] for key in keys if key in each})
     return [{"last_step": list(group)[-1]["last_step"], **changed} for changed, group in alike if changed]

@@ -132,7 +132,7 @@ def test_all_that_may_change_on_resuming_is_among_the_conditions(stored):
     """The identity leaves such a part of `model` out, so variants would merge if no condition had it."""
     recorded = {*conditions(RunFolder(stored[0].path).read_metadata()), "validation", "hooks"}
     declared = {
-        effect.recorded_as or name.partition(".")[0]
+        effect.recorded_as or (name if name.startswith("model.") else name.partition(".")[0])
         for name, effect in effects().items()
         if effect.may_change == "on resuming" and effect.changes != "nothing"
     }
@@ -158,6 +158,7 @@ def add_to_layout(patch, value):
     ("key", "effect", "add"),
     [
         ("model", FIXED, add_to_model),
+        ("model", OF_COST, add_to_model),
         ("optimizer", FIXED, add_to_optimizer),
         ("parallel", OF_COST, add_to_layout),
     ],
@@ -178,7 +179,8 @@ def test_a_new_part_of_a_dict_breaks_no_run_and_no_sweep_and_splits_no_variant(
     add(monkeypatch, 64)
     assert signature(tmp_path / "plan") != before
     train(run.path, SHORT, code=2)
-    said = "(layout)" if add is add_to_layout else f"{key}.window was 0, and is now 64"
+    condition = "(layout)" if add is add_to_layout else "(model.window)"
+    said = condition if effect is OF_COST else f"{key}.window was 0, and is now 64"
     assert said in capsys.readouterr().err
     train(out / "tiny-seed3", {**SHORT, "SEED": 3})
     assert seeds_by_variant(out) == [[1, 2], [3]]

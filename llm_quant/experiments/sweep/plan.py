@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_quant.config import load_config
-from llm_quant.config.effects import condition_settings, identity_settings
+from llm_quant.config.effects import by_recorded_name, identity_settings, model_conditions
+from llm_quant.config.schema import CHECKPOINTING
 from llm_quant.data import RULES, Blend, Corpus
 from llm_quant.errors import InputError, prefixing
 from llm_quant.experiments.slurm.site import Resources, Site, resources_for
@@ -185,17 +186,16 @@ def _signature(setup: Setup, identity: Identity, schedule: Schedule) -> str:
     """Hash all that makes a point's run. Stored sweeps hold such hashes, so no name here may change."""
     config, spec = setup.config, setup.spec
     is_exact = all(dtype.itemsize == 4 for dtype in spec.dtypes)
+    of_model = by_recorded_name(model_conditions(spec.to_arguments()))
     run = {
         **identity,
         "WEIGHT_UPDATE": None if is_exact else config.weight_update,
         "schedule": schedule.to_json(),
         "layout": setup.layout.to_json(),
-        "speed": [bool(config.compile), spec.checkpoint, spec.activation_offload],
+        "speed": [bool(config.compile), *of_model.pop(CHECKPOINTING)],
+        **of_model,
+        **{each.stored_key: value for each, value in condition_values(config) if value != each.effect.before},
     }
-    values = condition_values(config)
-    for each in condition_settings():
-        if values[each.key] != each.effect.before:
-            run[each.stored_key] = values[each.key]
     if config.hooks:  # they may change the training
         run.update(redact({"hooks": [[hook, getattr(hook, "__dict__", None)] for hook in config.hooks]}))
     return signature(run)

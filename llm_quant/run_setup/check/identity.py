@@ -7,6 +7,7 @@ from typing import Any
 
 from llm_quant.config import RunConfig
 from llm_quant.config.effects import condition_settings, effect_of, identity_settings, without_defaults
+from llm_quant.config.setting import Setting
 from llm_quant.errors import InputError
 from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.recipes.storage import to_json
@@ -54,9 +55,10 @@ def identity_of(setup: Setup) -> Identity:
     return identity
 
 
-def condition_values(config: RunConfig) -> dict[str, Any]:
-    """Return the values of the `condition_settings` as a run stores them, by key."""
-    return _as_json({each.key: getattr(config, each.field) for each in condition_settings()})
+def condition_values(config: RunConfig) -> list[tuple[Setting, Any]]:
+    """Return each of the `condition_settings` with its value, as a run stores it."""
+    values = _as_json({each.key: getattr(config, each.field) for each in condition_settings()})
+    return [(each, values[each.key]) for each in condition_settings()]
 
 
 def _as_json(values: dict[str, Any]) -> dict[str, Any]:
