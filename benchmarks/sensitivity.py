@@ -60,7 +60,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     began = time.process_time()
-    layers = sensitivities(model, parse_quantization(arguments.recipe), windows.split(4), lambda _: None)
+    layers = sensitivities(model, parse_quantization(arguments.recipe), windows, lambda _: None)
     between = time.process_time()
     scored = one_at_a_time(model, [each.name for each in layers], arguments.recipe, windows)
     share = (between - began) / (time.process_time() - between)
@@ -75,9 +75,7 @@ def main() -> None:
     )
     mildest = next(each.name for each in reversed(layers) if each.name.endswith("mlp.linear_1"))
     plant_outlier(model, int(mildest.split(".")[1]))
-    first, second, *_ = sensitivities(
-        model, parse_quantization(arguments.recipe), windows.split(4), lambda _: None
-    )
+    first, second, *_ = sensitivities(model, parse_quantization(arguments.recipe), windows, lambda _: None)
     print(f"With an outlier in {mildest}:", *(f"{each.name} {each.cost:+.4f}" for each in (first, second)))
 
 

@@ -1,6 +1,5 @@
 """Trained weights, from a run, a checkpoint, a Hugging Face folder, a packed export or the hub."""
 
-import contextlib
 import hashlib
 import logging
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from llm_quant.precision.recipes import storage
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.state import read_state
+from llm_quant.runs.upgrade import stored_data_rules
 
 logger = logging.getLogger(__name__)
 
@@ -154,16 +154,8 @@ def _from_run(name: str, path: Path) -> Pretrained:
         checkpoint.step,
         state,
         about["optimizer"]["counters"].get("histories", {}),
-        about["tokenizer"] if _data_rules(folder) < 3 else None,
+        about["tokenizer"] if (stored_data_rules(folder) or RULES) < 3 else None,
     )
-
-
-def _data_rules(folder: RunFolder) -> int:
-    """Return the run's DATA_RULES, which format 1 did not name. A copied checkpoint has no run to ask."""
-    with contextlib.suppress(InputError, TypeError):
-        if (metadata := folder.read_metadata()) and metadata["data"]:
-            return int(metadata["data"].get("rules", 1))
-    return RULES
 
 
 def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.compat.allocator import keep_freed_memory
     from llm_quant.data import read_tokens
     from llm_quant.inference.load import load_model
-    from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
+    from llm_quant.inference.sensitivity import TOKENS, sensitivities
     from llm_quant.precision.inspection.reach import warn_of_unreached_weights
     from llm_quant.precision.layers.apply import QuantizableLayers
     from llm_quant.precision.recipes.choices import parse_quantization_flags
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     warn_of_unreached_weights(model, quantization)
     keep_freed_memory(model.head.weight.device)
     with progress_bar("Measuring", count) as advance:
-        layers = sensitivities(model, quantization, windows.split(max(1, BATCH_TOKENS // window)), advance)
+        layers = sensitivities(model, quantization, windows, advance)
     about = {"tokens": count * (window - 1), "windows": count, "window": window}
     if arguments.json:
         print(json.dumps(strict_json({"layers": [dataclasses.asdict(each) for each in layers], **about})))

@@ -13,7 +13,7 @@ from llm_quant.colossal.world import World, gather
 from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import InputError, RunError, writing
 from llm_quant.run_setup.check.run import Setup
-from llm_quant.run_setup.check.user_code import read_hooks
+from llm_quant.run_setup.check.user_code import kind_of, read_hooks
 from llm_quant.run_setup.hooks.bottleneck import find_bottleneck
 from llm_quant.run_setup.run import Report, Run
 from llm_quant.runs.folder import RunFolder, new_folder, write_json
@@ -63,8 +63,7 @@ class Profile(Run):
 
     def _adapt(self, setup: Setup) -> Setup:
         hooks, notices = [], list(setup.notices)
-        for entry, read in zip(setup.config.hooks, read_hooks(setup.config), strict=True):
-            kind = read[0] if isinstance(read, tuple) else type(read)
+        for entry, kind in zip(setup.config.hooks, map(kind_of, read_hooks(setup.config)), strict=True):
             if issubclass(kind, _WRITERS):
                 notices.append(f"{kind.__name__} is left out of the profile: it writes for the real run.")
             elif not issubclass(kind, PhaseHook | TraceHook):

@@ -11,7 +11,7 @@ every layer, and another ĝ. Squaring position by position leaves far less noise
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.recipes.recipe import Recipe
 
-TOKENS, BATCH_TOKENS = 4096, 1024  # tokens to measure on by default, and tokens in a batch
+TOKENS, _BATCH_TOKENS = 4096, 1024  # tokens to measure on by default, and tokens in a batch
 
 
 @dataclass
@@ -106,14 +106,11 @@ class _WatchedHead(_Watched):
 
 
 def sensitivities(
-    model: Model,
-    quantization: dict[str, Choice],
-    batches: Iterable[torch.Tensor],
-    advance: Callable[[int], None],
+    model: Model, quantization: dict[str, Choice], windows: torch.Tensor, advance: Callable[[int], None]
 ) -> list[Sensitivity]:
     """Estimate each layer's cost under its recipe, worst first. The model must have no recipe of its own.
 
-    The errors of the backward matmuls are measured on the first batch only.
+    Each row of `windows` is a text's ids. The backward matmuls' errors are those of the first batch only.
     """
     layers = QuantizableLayers(model.requires_grad_(False))
     watched = []
@@ -126,7 +123,7 @@ def sensitivities(
     with contextlib.ExitStack() as hooks:
         for each in watched:
             hooks.enter_context(each.module.register_forward_hook(each.see))
-        for ids in batches:
+        for ids in windows.split(max(1, _BATCH_TOKENS // windows.shape[1])):
             _add_costs(model, watched, ids.to(model.head.weight.device), with_backward=not predicted)
             predicted += ids[:, 1:].numel()
             advance(len(ids))

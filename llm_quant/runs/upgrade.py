@@ -31,6 +31,14 @@ def has_own_val_loss(metadata: Metadata) -> bool:
     return metadata["run_folder_format"] < 3 and not is_default
 
 
+def stored_data_rules(folder: RunFolder) -> int | None:
+    """Return the DATA_RULES of a folder's run, or None if it cannot tell. Format 1 did not name them."""
+    with contextlib.suppress(ValueError, TypeError):  # whoever goes on with that run reports the damage
+        if (metadata := folder.read_metadata()) and metadata["data"]:
+            return int(metadata["data"].get("rules", 1))
+    return None
+
+
 def upgraded_records(folder: RunFolder, metadata: Metadata) -> Iterator[Record]:
     records = iter_metrics(folder.metrics_file)
     return map(_with_own_val_loss, records) if has_own_val_loss(metadata) else records

@@ -99,7 +99,7 @@ def test_every_product_agrees_with_what_training_computes(run, monkeypatch, name
         torch.tensor(list(TEXT.read_bytes()[:1024])).view(-1, 16),
     )
     backward = recipe(name, forward=False, rounding="nearest")
-    for found in sensitivities(model, {"blocks.1": backward, "head": backward}, [ids], lambda _: None):
+    for found in sensitivities(model, {"blocks.1": backward, "head": backward}, ids, lambda _: None):
         exact, rounded = (training_gradients(model, ids, found.name, each) for each in (None, backward))
         errors = [
             float((ours - plain).norm() / plain.norm()) for ours, plain in zip(rounded, exact, strict=True)
@@ -108,7 +108,7 @@ def test_every_product_agrees_with_what_training_computes(run, monkeypatch, name
             found.name
         )
 
-    (head,) = sensitivities(model, {"head": recipe(name)}, [ids], lambda _: None)
+    (head,) = sensitivities(model, {"head": recipe(name)}, ids, lambda _: None)
     plain = model(ids, ids)
     apply_quantization(model, {"head": name})
     assert head.cost == pytest.approx(float(model(ids, ids) - plain), abs=0.3 * head.second_order + 1e-6)

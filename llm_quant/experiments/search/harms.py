@@ -12,7 +12,7 @@ from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS
 from llm_quant.experiments.search.assignment import ALL
 from llm_quant.experiments.search.proposal import Harms
 from llm_quant.inference.load import load_model
-from llm_quant.inference.sensitivity import BATCH_TOKENS, TOKENS, sensitivities
+from llm_quant.inference.sensitivity import TOKENS, sensitivities
 from llm_quant.precision.recipes.choices import parse_quantization
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.check.run import Setup
@@ -36,13 +36,12 @@ def validation_windows(setup: Setup) -> torch.Tensor:
 
 def measure_harms(runs: list[Path], recipes: list[str], windows: torch.Tensor) -> Harms:
     """Average harms over the runs. Fprop's is the second-order term only: training adapts to the first."""
-    batches = windows.split(max(1, BATCH_TOKENS // windows.shape[1]))
     found: dict[str, dict[str, list[tuple[float, ...]]]] = {name: {} for name in recipes}
     for run in runs:
         model = load_model(open_pretrained(str(run)))
         for name in recipes:
             torch.manual_seed(0)
-            for each in sensitivities(model, parse_quantization(name), batches, lambda _: None):
+            for each in sensitivities(model, parse_quantization(name), windows, lambda _: None):
                 errors = ((error or 0) ** 2 for error in (each.grad_input_error, each.grad_weight_error))
                 found[name].setdefault(each.name, []).append((each.second_order, *errors))
     return {

@@ -27,7 +27,7 @@ from llm_quant.runs.metadata import Identity, Metadata
 from llm_quant.runs.resume import read_earlier
 from llm_quant.runs.revisions import corrected_since
 from llm_quant.runs.schedule import Schedule
-from llm_quant.runs.upgrade import has_own_val_loss, upgraded_metadata
+from llm_quant.runs.upgrade import has_own_val_loss, stored_data_rules
 from logging_hooks.redaction import holds_secret, redact
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
     """Check the candidates and plan their runs. It writes only the token cache, once all have passed."""
     plan = Plan([], Snapshots(), {}, {})
     manifest = read_manifest(out)
-    checked, rules = [], _stored_data_rules(manifest)
+    checked = []
     for candidate in candidates:
         with prefixing(f"Run {candidate.name}"):
             setup = _check(candidate, site, plan, out / candidate.name)
@@ -59,8 +59,10 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
             snapshot = plan.snapshots.take(candidate.config, candidate.overrides)
         checked.append((candidate, setup, identity, snapshot))
 
-    trunks = [setup.trunk for _, setup, *_ in checked if setup.trunk is not None]
-    rules = trunks[0].metadata["data"]["rules"] if trunks else rules
+    # All points must see the same tokens, so they take the DATA_RULES of a trunk or of one that has started.
+    trunks = [setup.trunk.folder for _, setup, *_ in checked if setup.trunk is not None]
+    started = [RunFolder(out / name) for name in manifest.points] if manifest else []
+    rules = next(filter(None, map(stored_data_rules, [*trunks, *started])), RULES)
     corpora: dict[tuple, Corpus | Blend] = {}
     names: dict[tuple, str] = {}
     for candidate, setup, identity, snapshot in checked:
@@ -113,15 +115,6 @@ def _check(candidate: Candidate, site: Site | None, plan: Plan, folder: Path) ->
     resources = resources_for(site, candidate.slurm, candidate.ranks, least)
     plan.resources[candidate.name] = resources
     return check_run(config, resources.nodes * resources.tasks_per_node, folder)
-
-
-def _stored_data_rules(manifest: Manifest | None) -> int:
-    """Return the DATA_RULES of the points that have started, so that all points see the same tokens."""
-    for folder in (RunFolder(manifest.path / name) for name in manifest.points) if manifest else ():
-        with contextlib.suppress(InputError, KeyError, TypeError):  # reported when that point is checked
-            if metadata := folder.read_metadata():
-                return upgraded_metadata(folder, metadata)["data"]["rules"]
-    return RULES
 
 
 def _check_folder(path: Path, identity: Identity) -> Metadata | None:

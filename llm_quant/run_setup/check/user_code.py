@@ -24,7 +24,7 @@ def check_user_code(config: RunConfig) -> None:
     for index, hook in enumerate(read_hooks(config)):
         if not is_our_hook(hook):
             continue
-        kind = _kind_of(hook)
+        kind = kind_of(hook)
         if isinstance(hook, tuple):
             build(f"hooks[{index}]", hook)
         if kind is logging_hooks.JsonlHook:  # there may be several
@@ -37,12 +37,12 @@ def check_user_code(config: RunConfig) -> None:
                 )
 
 
-def _kind_of(hook: Deferred | BaseHook) -> type:
+def kind_of(hook: Deferred | BaseHook) -> type:
     return hook[0] if isinstance(hook, tuple) else type(hook)
 
 
 def is_our_hook(hook: Deferred | BaseHook) -> bool:
-    return _kind_of(hook).__module__.startswith("logging_hooks.")
+    return kind_of(hook).__module__.startswith("logging_hooks.")
 
 
 def has_own_loss(config: RunConfig) -> bool:
