@@ -5,13 +5,11 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llm_quant import values
-from llm_quant.config.schema import SETTINGS
 from llm_quant.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None}
 # These stay text, because a folder may be called 2024.
-_PATH_KEYS = {"DATA", "model.pretrained", *(key for key in SETTINGS if SETTINGS[key].check is values.text)}
+_PATH_KEYS = {"DATA", "VAL_DATA", "TOKENIZER", "LOG_PATH", "INIT_FROM", "BRANCH_FROM", "model.pretrained"}
 
 
 @dataclass(frozen=True)
