@@ -46,9 +46,17 @@ def compiler_settings(device: torch.device) -> Iterator[None]:
         yield
 
 
-def keeping_saved_tensors() -> contextlib.AbstractContextManager:
-    """Let a compiled graph go backward twice. One compiled or cached without this overwrites its inputs."""
-    return aot_settings(donated_buffer=False)
+@contextlib.contextmanager
+def keeping_saved_tensors() -> Iterator[None]:
+    """Let a compiled graph go backward twice. One compiled without this overwrites its saved tensors."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(aot_settings(donated_buffer=False))
+        # Inductor's cache key leaves that setting out, so it would serve code that does overwrite them.
+        if torch.__version__ >= "2.7":
+            stack.enter_context(_settings("torch.compiler.config", {"cache_key_tag": "keeps saved tensors"}))
+        elif torch.__version__ >= "2.6":  # the first that overwrites
+            stack.enter_context(_settings("torch._inductor.config", {"fx_graph_cache": False}))
+        yield
 
 
 def _eval_frame() -> Any:
