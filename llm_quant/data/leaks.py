@@ -42,7 +42,7 @@ _EXCERPT_TOKENS = 1 << 14
 _PLACE_PASSAGES = 128  # the context on each side of a passage that tells its places apart
 _EDGE = 4  # tokens at each end of a text that may differ when a longer text contains it
 _BASE = 0x9E3779B97F4A7C15  # odd, and so it has an inverse modulo 2^64
-_FILTER_BITS = 24
+_MOST_FILTER_BITS = 24
 _FILTER_SHIFTS = (40, 16)  # the lowest bits of a polynomial hash are poorly mixed
 _PASSAGE = np.dtype([("hash", "u8"), ("excerpt", "i8"), ("offset", "i8")])
 
@@ -256,22 +256,22 @@ class _Index:
 
     def __init__(self, hashes: np.ndarray) -> None:
         self.hashes = np.unique(hashes)
-        self._filters = {shift: np.zeros(1 << _FILTER_BITS, bool) for shift in _FILTER_SHIFTS}
+        self._size = 1 << min(_MOST_FILTER_BITS, len(self.hashes).bit_length() + 8)
+        self._filters = {shift: np.zeros(self._size, bool) for shift in _FILTER_SHIFTS}
         for shift, table in self._filters.items():
-            table[_bits(self.hashes, shift)] = True
+            table[self._slots(self.hashes, shift)] = True
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return which of `hashes` are known, and their rows."""
         first, second = _FILTER_SHIFTS
-        (likely,) = np.nonzero(self._filters[first].take(_bits(hashes, first)))
-        likely = likely[self._filters[second].take(_bits(hashes[likely], second))]
+        (likely,) = np.nonzero(self._filters[first].take(self._slots(hashes, first)))
+        likely = likely[self._filters[second].take(self._slots(hashes[likely], second))]
         rows = np.searchsorted(self.hashes, hashes[likely]).clip(max=len(self.hashes) - 1)
         is_known = self.hashes[rows] == hashes[likely]
         return likely[is_known], rows[is_known]
 
-
-def _bits(hashes: np.ndarray, shift: int) -> np.ndarray:
-    return (hashes.view(np.int64) >> shift) & ((1 << _FILTER_BITS) - 1)
+    def _slots(self, hashes: np.ndarray, shift: int) -> np.ndarray:
+        return (hashes.view(np.int64) >> shift) & (self._size - 1)
 
 
 class _Hashes:
