@@ -66,13 +66,19 @@ class Watchdog:
         lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         key = f"failed/{step}/{type(error).__name__}/{lines}"
         store, deadline = self._world.store, time.monotonic() + _AGREEING_SECONDS
-        with contextlib.suppress(RuntimeError):
-            store.add(key, 1)
-            while time.monotonic() < deadline:
-                if store.add(key, 0) == self._world.size:
-                    return True
-                time.sleep(_POLL_SECONDS / 4)
-        return False
+        all_failed = threading.Event()
+
+        def count_ranks() -> None:
+            with contextlib.suppress(RuntimeError):
+                store.add(key, 1)
+                while store.add(key, 0) < self._world.size:
+                    if time.monotonic() > deadline:
+                        return
+                    time.sleep(_POLL_SECONDS / 4)
+                all_failed.set()
+
+        threading.Thread(target=count_ranks, daemon=True).start()  # a store on a lost host never answers
+        return all_failed.wait(_AGREEING_SECONDS)
 
     def _stand_down(self) -> None:
         self._done.set()
