@@ -68,7 +68,7 @@ def environment_with_our_dependencies(prefix):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git URL", marks=pytest.mark.full)])
 def test_an_install_works_outside_the_checkout(tmp_path, require, source):
     require(shutil.which("git") and (ROOT / ".git").exists(), "a git clone")
     repository, prefix, work = tmp_path / "repository", tmp_path / "venv", tmp_path / "work"

@@ -124,7 +124,6 @@ def test_the_loss_is_the_same_the_gradients_are_near_and_far_less_is_kept(name, 
     ("name", "setting"),
     [
         pytest.param("ours, ReLU", "int8", marks=pytest.mark.each_torch),
-        pytest.param("own, by hand", "int4", marks=pytest.mark.each_torch),
         *(
             pytest.param(*each, marks=pytest.mark.full)
             for each in [
@@ -132,6 +131,7 @@ def test_the_loss_is_the_same_the_gradients_are_near_and_far_less_is_kept(name, 
                 ("ours, rotary", "fp8"),
                 ("llama", "int4"),
                 ("own", "int8"),
+                ("own, by hand", "int4"),
                 ("gpt2", "int8"),
             ]
         ),
