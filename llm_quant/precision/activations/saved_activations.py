@@ -137,7 +137,7 @@ class SavedActivations:
     def _keep(self, tensor: torch.Tensor) -> _Kept:
         is_activation = rules.is_worth_packing(tensor) and source_of(tensor) is not None
         if is_activation and self._offloads:
-            return _Kept([], functools.partial(tensor.detach().cpu().to, tensor.device))
+            return _Kept([], functools.partial(tensor.detach().to("cpu", copy=True).to, tensor.device))
         if self.quantizer is None or not is_activation:
             return self._as_it_is(tensor)
         if (may_round := checkpoint_may_round(tensor, self._blocks)) is None:
