@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.models.protocol import Model
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
+from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import is_transposed, weighted_modules
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice
@@ -20,6 +21,12 @@ class Rounding:
     quantizer: Quantizer
     transposed: bool  # the weight is stored as (in, out), and its codes are (out, in)
     rotation: Hadamard | None = None
+    recipe: Recipe | None = field(default=None, compare=False)  # the layer's
+
+    def rounded(self, weight: torch.Tensor) -> Rounded:
+        """Return the grid values and scales that an unrotated weight was trained with, as (out, in)."""
+        assert self.rotation is None
+        return self.quantizer.round(weight.T.contiguous() if self.transposed else weight)
 
     def round(self, weight: torch.Tensor) -> torch.Tensor:
         recipe = Recipe("stored", self.quantizer, forward_rotation=self.rotation)
@@ -57,7 +64,7 @@ def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
             rotation = recipe.forward_rotation
             if rotation is not None and rotation.is_random:
                 rotation = Hadamard(rotation.size)
-            rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module), rotation)
+            rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module), rotation, recipe)
     return rounding
 
 
@@ -77,6 +84,25 @@ def for_training(source: Pretrained, quantization: dict[str, Choice]) -> Pretrai
     if not quantization:
         return source
     return dataclasses.replace(source, as_latent=lambda name, value: prepare()(name, value))
+
+
+def roundings(source: Pretrained, every_recipe: bool = False) -> dict[str, Rounding]:
+    """Return the rounding of each weight that has one, without reading any. A tied head has its own."""
+    return _roundings(_skeleton(source, source.quantization), every_recipe)
+
+
+def trained_value(source: Pretrained) -> Callable[[str], torch.Tensor | tuple[Quantizer, Rounded]]:
+    """Return what reads a parameter as it was trained, on its grid if it has one. It takes a tied head."""
+    model = _skeleton(source, source.quantization)
+    rounding, (head, stored_as) = _roundings(model, every_recipe=False), model.head_names()
+
+    def read(name: str) -> torch.Tensor | tuple[Quantizer, Rounded]:
+        value = source.read(stored_as if name == head else name)
+        if (own := rounding.get(name)) is None:
+            return value
+        return own.round(value) if own.rotation else (own.quantizer, own.rounded(value))
+
+    return read
 
 
 def stored_weights(

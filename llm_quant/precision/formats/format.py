@@ -27,7 +27,7 @@ def padded(tensor: torch.Tensor, multiple: int, dim: int = -1) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Format:
-    """A symmetric grid up to `largest`: the integers, or with `mantissa_bits` a float with subnormals."""
+    """A grid up to `largest`: the integers, a float with `mantissa_bits` and subnormals, or some `levels`."""
 
     name: str
     bits: int
@@ -35,6 +35,12 @@ class Format:
     mantissa_bits: int | None = None
     min_exponent: int = 0
     dtype: torch.dtype | None = None  # what matmul kernels take it as, if any does
+    is_lopsided: bool = False  # its integers reach one further below zero, as in two's complement
+    levels: tuple[int, ...] = ()  # the only integers that it holds, in rising order
+
+    @property
+    def lowest(self) -> float:
+        return self.levels[0] if self.levels else -self.largest - self.is_lopsided
 
     @property
     def is_integer(self) -> bool:
@@ -42,22 +48,51 @@ class Format:
 
     def round(self, x: torch.Tensor, noise: torch.Tensor | None = None) -> torch.Tensor:
         """Round fp32 values to the grid and saturate: ties to even, or by `noise`, uniform in [0, 1)."""
-        x = x.clamp(-self.largest, self.largest)
+        x = x.clamp(self.lowest, self.largest)
+        if self.levels:
+            return self._round_to_level(x, noise)
         if self.mantissa_bits is None:
             return _round_to_integer_(x, noise)
         spacing = power_of_two_below(x).clamp_(min=2.0**self.min_exponent).mul_(2.0**-self.mantissa_bits)
         return _round_to_integer_(x.div_(spacing), noise).mul_(spacing)
 
+    def _round_to_level(self, x: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
+        levels = self._levels_on(x.device)
+        if noise is None:
+            rounded = self._look_up(x, levels)
+        else:
+            above = torch.bucketize(x.contiguous(), levels).clamp_(1, len(levels) - 1)
+            low, high = levels[above - 1], levels[above]
+            rounded = torch.where(x - low > noise * (high - low), high, low)
+        return torch.where(x.isnan(), x, rounded)
+
+    def _look_up(self, x: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+        """Return the entry of each value's nearest level. A tie goes up, as in llama.cpp.
+
+        The bounds between integer levels are multiples of 1/2, so a table of halves replaces a search.
+        """
+        levels, first = self._levels_on(x.device), 2 * self.levels[0]
+        doubled = torch.arange(first, 2 * self.levels[-1] + 1, dtype=torch.float32, device=x.device)
+        table = entries[(doubled.unsqueeze(1) >= levels[:-1] + levels[1:]).sum(1)]
+        places = (x * 2).floor_().sub_(first).nan_to_num_().int()
+        return table.index_select(0, places.flatten()).view(x.shape)
+
+    def _levels_on(self, device: torch.device) -> torch.Tensor:
+        return torch.tensor(self.levels, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+
     def encode(self, values: torch.Tensor) -> torch.Tensor:
         """Return the codes of values on the grid: in `dtype` if there is one, else packed into flat bytes.
 
-        A packed integer is offset to be unsigned. A packed float is sign, exponent and mantissa.
+        A packed integer is offset to be unsigned, and a level is its index. A packed float is sign, exponent
+        and mantissa.
         """
         if self.dtype is not None:
             return values.to(self.dtype)
         values, width = values.flatten().nan_to_num(), self._width()  # a NaN lives on in its block's scale
-        if self.mantissa_bits is None:
-            codes = values + math.ceil(self.largest)
+        if self.levels:
+            codes = self._look_up(values, torch.arange(len(self.levels), device=values.device))
+        elif self.mantissa_bits is None:
+            codes = values - math.floor(self.lowest)
         else:
             power = power_of_two_below(values).clamp_(min=2.0**self.min_exponent)
             exponent = (power.view(torch.int32) >> 23) - 127 - self.min_exponent
@@ -70,8 +105,10 @@ class Format:
             return codes.float().reshape(shape)
         width = self._width()
         codes = regroup_bits(codes, 8, width)[: math.prod(shape)].view(shape)
+        if self.levels:
+            return self._levels_on(codes.device)[codes.int()]
         if self.mantissa_bits is None:
-            return codes.float() - math.ceil(self.largest)
+            return codes.float() + math.floor(self.lowest)
         magnitude = (codes & (2 ** (width - 1) - 1)) * 2.0**-self.mantissa_bits
         exponent = (magnitude.floor() - 1).clamp_(min=0)
         values = (magnitude - exponent) * (exponent + self.min_exponent).exp2()
@@ -83,7 +120,7 @@ class Format:
 
     def _width(self) -> int:
         """Return a packed code's bits: `bits` unless the grid needs more, and whole nibbles beyond a byte."""
-        steps = self.largest  # from 0 up
+        steps = (len(self.levels) - 1) // 2 if self.levels else self.largest  # from 0 up
         if self.mantissa_bits is not None:
             exponent = max(math.floor(math.log2(self.largest)), self.min_exponent)
             steps = (exponent - self.min_exponent + self.largest / 2**exponent) * 2**self.mantissa_bits
@@ -126,5 +163,16 @@ E2M3 = Format("e2m3", 6, 7.5, mantissa_bits=3, min_exponent=0)
 E3M2 = Format("e3m2", 6, 28, mantissa_bits=2, min_exponent=-2)
 E2M1 = Format("e2m1", 4, 6, mantissa_bits=1, min_exponent=0)
 FP16 = Format("fp16", 16, 65504, mantissa_bits=10, min_exponent=-14)
+BF16 = Format(
+    "bf16", 16, torch.finfo(torch.bfloat16).max, mantissa_bits=7, min_exponent=-119
+)  # no subnormal step
+INT8_FULL = Format("int8_full", 8, 127, dtype=torch.int8, is_lopsided=True)
+INT4_FULL = Format("int4_full", 4, 7, is_lopsided=True)
+IQ4_NL = Format(
+    "iq4_nl", 4, 113, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+)
 
-FORMATS = {each.name: each for each in (INT8, INT4, TERNARY, E4M3, E5M2, E2M3, E3M2, E2M1)}
+FORMATS = {
+    each.name: each
+    for each in (INT8, INT4, TERNARY, E4M3, E5M2, E2M3, E3M2, E2M1, INT8_FULL, INT4_FULL, IQ4_NL)
+}

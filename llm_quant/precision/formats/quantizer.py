@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.format import FORMATS, Format, padded
+from llm_quant.precision.formats.format import BF16, E4M3, FORMATS, FP16, Format, padded
 from llm_quant.precision.formats.scaling import (
+    NOT_BY_AMAX,
     SCALE_FORMATS,
     SCALINGS,
     SMALLEST_SCALE,
@@ -19,6 +20,9 @@ from llm_quant.precision.formats.scaling import (
 from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded
 
 _LONGEST_HISTORY = 2**16
+# Not casts, which the compiler would leave out.
+_SCALE_GRIDS = {"fp16": FP16, "bf16": BF16, "e4m3": E4M3}
+SCALE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Quantizer:
     rounding: Literal["nearest", "stochastic"] = "nearest"
     history: int = 0  # the amax is the largest of this many earlier steps', and not the current one
     eps: float = 0.0  # a floor under the amax, or under the mean magnitude
+    scale_dtype: torch.dtype | None = None  # what scales are stored in, and rounded to before the values are
+    global_scale: float = 1  # a power of two that divides every stored scale, to shift a narrow dtype's range
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, Format):
@@ -52,7 +58,7 @@ class Quantizer:
             raise InputError(
                 f"A history of {self.history!r}: use a number of steps up to {_LONGEST_HISTORY:,}."
             )
-        if self.history and (self.block != "tensor" or self.scaling in ("absmean", "mx_std")):
+        if self.history and (self.block != "tensor" or self.scaling in NOT_BY_AMAX):
             raise InputError(
                 'A history keeps one amax, so it needs block="tensor" and a scaling by the amax.'
             )
@@ -60,11 +66,25 @@ class Quantizer:
             raise InputError(f"An eps of {self.eps!r}: use a small number, or 0.")
         if self.eps and self.scaling == "mx_std":
             raise InputError('The scaling "mx_std" has a floor of its own, and takes no eps.')
+        self._check_stored_scales()
+
+    def _check_stored_scales(self) -> None:
+        if self.scale_dtype not in (None, *SCALE_DTYPES.values()):
+            name: Any = str(self.scale_dtype).replace("torch.float8_e4m3fn", "e4m3")
+            _check_choice("scale_dtype", name, tuple(SCALE_DTYPES))
+            object.__setattr__(self, "scale_dtype", SCALE_DTYPES[name])
+        divisor = self.global_scale
+        if type(divisor) not in (int, float) or not 2**-64 <= divisor <= 2**64 or math.log2(divisor) % 1:
+            raise InputError(f"A global_scale of {divisor!r}: use a power of two, such as 128.")
+        if divisor != 1 and self.scale_dtype != torch.float8_e4m3fn:
+            raise InputError('A global_scale is for scales in E4M3, so it needs scale_dtype="e4m3".')
 
     def __str__(self) -> str:
         block = "×".join(map(str, self.block)) if isinstance(self.block, tuple) else self.block
         unusual = [each for each in (self.scaling_name, self.rounding) if each not in ("absmax", "nearest")]
         unusual += [f"{key} {getattr(self, key)}" for key in ("history", "eps") if getattr(self, key)]
+        unusual += [f"{self.scale_format} scales"] if self.scale_dtype else []
+        unusual += [f"over {self.global_scale:g}"] if self.global_scale != 1 else []
         return " ".join([self.format.name, f"per {block}", *unusual])
 
     @property
@@ -74,7 +94,10 @@ class Quantizer:
 
     @property
     def scale_format(self) -> str:
-        """The format of the block scales: "e8m0" (powers of two), "e4m3" or "fp32"."""
+        """The format of the block scales: "e8m0" (powers of two), "e4m3", "fp16", "bf16" or "fp32"."""
+        for name, dtype in SCALE_DTYPES.items():
+            if dtype == self.scale_dtype:
+                return name
         return SCALE_FORMATS.get(self.scaling, "fp32") if isinstance(self.scaling, str) else "fp32"
 
     @property
@@ -83,6 +106,12 @@ class Quantizer:
         if isinstance(self.block, str):
             return None
         return self.block if isinstance(self.block, int) else self.block[1]
+
+    @property
+    def is_within_rows(self) -> bool:
+        """Whether each row is rounded without regard to the others, as far as the built-in rules tell."""
+        spans_rows = self.block == "tensor" or (isinstance(self.block, tuple) and self.block[0] > 1)
+        return not (spans_rows or callable(self.scaling) or SCALE_FORMATS.get(self.scaling) == "e4m3")
 
     def quantize(self, matrix: torch.Tensor) -> QuantizedTensor:
         return self.round(matrix).pack(self.format)
@@ -94,6 +123,23 @@ class Quantizer:
         noise = _noise_like(scaled.values) if self.rounding == "stochastic" else None
         return Rounded(self.format.round(scaled.values, noise), scaled.scales, columns, scaled.tensor_scale)
 
+    def round_with(
+        self, matrix: torch.Tensor, scales: torch.Tensor, tensor_scale: torch.Tensor | None = None
+    ) -> Rounded:
+        """Round under the given scales, which are as `Rounded` holds them, and not under the rule's."""
+        return self.round_scaled(
+            self._divide(self._split(matrix.float()), scales, tensor_scale), matrix.shape[1]
+        )
+
+    def stored_scales(self, scales: torch.Tensor) -> torch.Tensor:
+        """Round scales, as `Rounded` holds them, to `scale_dtype`, and return them in fp32.
+
+        One that is too large saturates. One that is too small becomes 0, and so does its block.
+        """
+        if self.scale_dtype is None:
+            return scales.float()
+        return _SCALE_GRIDS[self.scale_format].round(scales.float())
+
     def scale(self, matrix: torch.Tensor, known_amax: torch.Tensor | None = None) -> Scaled:
         """Scale each block into the format's range, without rounding. Return it with the scales."""
         dims = (0, 1, 2) if self.block == "tensor" else (2,)
@@ -104,9 +150,24 @@ class Quantizer:
         else:
             found = self.scaling(blocks, self.format)
         if isinstance(found, tuple):
-            return Scaled(*found)
-        scales = torch.where(blocks.amax().isfinite(), found.float().clamp(min=SMALLEST_SCALE), math.nan)
+            if self.scale_dtype is None:
+                return Scaled(*found)
+            _, found, tensor_scale = Scaled(*found)
+            found = found if tensor_scale is None else found * tensor_scale
+        is_finite, found = blocks.amax().isfinite(), found.float()
+        if self.scale_dtype is not None:
+            scales = self.stored_scales(found * self.global_scale)
+            return self._divide(blocks.values, torch.where(is_finite, scales, math.nan), None)
+        scales = torch.where(is_finite, found.where(found.abs() > SMALLEST_SCALE, SMALLEST_SCALE), math.nan)
         return Scaled(blocks.values / scales, scales, None)
+
+    def _divide(
+        self, values: torch.Tensor, scales: torch.Tensor, tensor_scale: torch.Tensor | None
+    ) -> Scaled:
+        if tensor_scale is None and self.scale_dtype == torch.float8_e4m3fn:
+            tensor_scale = scales.new_full((), 1 / self.global_scale)
+        whole = scales if tensor_scale is None else scales * tensor_scale
+        return Scaled(values / torch.where(whole == 0, math.inf, whole), scales, tensor_scale)
 
     def _split(self, matrix: torch.Tensor) -> torch.Tensor:
         size = self.block_size

@@ -2,7 +2,7 @@
 
 A rule takes `Blocks` and a `Format`, and returns a scale for each block. The quantizer then divides, and
 sees to it that zeros stay zeros and that an overflow makes its scale NaN. A rule that does both by itself,
-as these do, returns `Scaled` instead, which saves a pass over the matrix.
+as most here do, returns `Scaled` instead, which saves a pass over the matrix.
 """
 
 import math
@@ -31,12 +31,16 @@ class Blocks(NamedTuple):
     known_amax: torch.Tensor | None = None  # from earlier steps; 0 while there were none
 
     def amax(self) -> torch.Tensor:
-        amax = self.values.abs().amax(self.dims, keepdim=True)
-        if self.tile_rows > 1:
-            amax = self._to_rows(self._in_tiles(amax).amax(1))
+        amax = self._largest_in_tile(self.values.abs().amax(self.dims, keepdim=True))
         if self.known_amax is not None:  # an overflow must still show, or fp16's loss scale would miss it
             amax = torch.where((self.known_amax > 0) & amax.isfinite(), self.known_amax, amax)
         return amax.clamp(min=self.eps) if self.eps else amax
+
+    def reaches(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return how far each block reaches below zero, and how far above."""
+        below, above = -self.values.amin(self.dims, keepdim=True), self.values.amax(self.dims, keepdim=True)
+        below, above = (self._largest_in_tile(each.clamp(min=self.eps)) for each in (below, above))
+        return below, above
 
     def mean(self, x: torch.Tensor) -> torch.Tensor:
         """Return each block's mean of `x`, not counting the padding, where `x` must be 0."""
@@ -46,6 +50,9 @@ class Blocks(NamedTuple):
         if self.tile_rows == 1:
             return means
         return self._to_rows(self._in_tiles(means).sum(1) / self._in_tiles(torch.ones_like(means)).sum(1))
+
+    def _largest_in_tile(self, by_row: torch.Tensor) -> torch.Tensor:
+        return by_row if self.tile_rows == 1 else self._to_rows(self._in_tiles(by_row).amax(1))
 
     def _in_tiles(self, by_row: torch.Tensor) -> torch.Tensor:
         return padded(by_row, self.tile_rows, -3).unflatten(0, (-1, self.tile_rows))
@@ -167,10 +174,45 @@ def nv(blocks: Blocks, number_format: Format) -> Scaled:
     return Scaled(blocks.values / (tensor_scale * scales), scales, tensor_scale)
 
 
+def minmax(blocks: Blocks, number_format: Format) -> torch.Tensor:
+    """Return the smallest positive scale that clips at neither end of the format."""
+    below, above = blocks.reaches()
+    return torch.maximum(below / -number_format.lowest, above / number_format.largest)
+
+
+def signed_max(blocks: Blocks, number_format: Format) -> torch.Tensor:
+    """Scale as llama.cpp's Q4_0 does: the value of largest magnitude becomes the format's lowest.
+
+    That is the longer end of a lopsided format. The scale is negative where the value is positive.
+    """
+    below, above = blocks.reaches()
+    return torch.where(above > below, above, -below) / number_format.lowest
+
+
+def half_range(blocks: Blocks, number_format: Format) -> torch.Tensor:
+    """Scale as compressed-tensors does: the amax becomes half the format's range, such as 127.5."""
+    return blocks.amax() / ((number_format.largest - number_format.lowest) / 2)
+
+
+def nonzero_mean(blocks: Blocks, number_format: Format) -> torch.Tensor:
+    """Return the mean magnitude of the values that `absmean` would not round to zero.
+
+    That is the least-squares scale for those ternary codes. Unlike `absmean`, it leaves a ternary block as
+    it is.
+    """
+    magnitudes = blocks.values.abs()
+    is_kept = (magnitudes > blocks.mean(magnitudes) / 2).float()
+    return (blocks.mean(magnitudes * is_kept) / blocks.mean(is_kept).clamp(min=_TINY)).clamp(min=blocks.eps)
+
+
 SCALINGS: dict[str, ScalingRule] = {
     rule.__name__: rule
-    for rule in (absmax, absmean, pow2, mx, mx_unclipped, mx_std, two_level, four_over_six, nv)
+    for rule in (
+        *(absmax, absmean, pow2, mx, mx_unclipped, mx_std, two_level, four_over_six, nv),
+        *(minmax, signed_max, half_range, nonzero_mean),
+    )
 }
+NOT_BY_AMAX = ("absmean", "mx_std", "minmax", "signed_max", "nonzero_mean")
 # The format that a rule's block scales fit, where that is narrower than fp32. It decides on the kernel.
 SCALE_FORMATS = {
     **dict.fromkeys(("pow2", "mx", "mx_unclipped", "mx_std"), "e8m0"),

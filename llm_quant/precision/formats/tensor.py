@@ -63,17 +63,22 @@ class QuantizedTensor(NamedTuple):
 
     def to_export(self) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """Return an export's tensors and metadata. Its integers are unsigned, and never span two bytes."""
-        offset = int(self.format.largest)
-        bits = next(bits for bits in (2, 4, 8) if 2 * offset < 2**bits)
+        offset = int(-self.format.lowest)
+        bits = next(bits for bits in (2, 4, 8) if offset + self.format.largest < 2**bits)
         rounded = self.unpack()
-        codes = rounded.pack(Format("exported", bits, offset)).codes
+        codes = rounded.pack(_exported(bits, offset)).codes
         about = {"bits": bits, "offset": offset, "shape": list(self.blocks_shape), "columns": self.columns}
         return {"codes": codes, "scales": rounded.whole_scales().contiguous()}, about
 
     @classmethod
     def from_export(cls, codes: torch.Tensor, scales: torch.Tensor, about: dict) -> "QuantizedTensor":
-        number_format = Format("exported", about["bits"], about["offset"])
+        number_format = _exported(about["bits"], about["offset"])
         return cls(codes, scales, number_format, torch.Size(about["shape"]), about["columns"])
+
+
+def _exported(bits: int, offset: int) -> Format:
+    is_lopsided = 2 * offset == 2**bits
+    return Format("exported", bits, offset - is_lopsided, is_lopsided=is_lopsided)
 
 
 def pad_matrix(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:

@@ -6,8 +6,21 @@ When a definition changes, raise its `version`: stored runs then keep the one th
 from dataclasses import fields, replace
 from typing import Any
 
+import torch
+
 from llm_quant.errors import InputError, did_you_mean
-from llm_quant.precision.formats.format import E2M1, E4M3, E5M2, INT4, INT8, TERNARY
+from llm_quant.precision.formats.format import (
+    E2M1,
+    E4M3,
+    E5M2,
+    INT4,
+    INT4_FULL,
+    INT8,
+    INT8_FULL,
+    IQ4_NL,
+    TERNARY,
+    Format,
+)
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.rotation import Hadamard
 from llm_quant.precision.recipes.recipe import ROTATIONS, SECOND_USES, Recipe
@@ -51,6 +64,24 @@ def _nvfp4(name: str, scaling: str, version: int = 1) -> Recipe:
     )
 
 
+def _gguf(name: str, number_format: Format, block: int, scaling: str) -> Recipe:
+    return Recipe(name, Quantizer(number_format, block, scaling, scale_dtype=torch.float16), server="gguf")
+
+
+def _compressed(name: str, number_format: Format, block: Any, per_token: Format | None = None) -> Recipe:
+    """Build a recipe for compressed-tensors, which keeps scales in the model's dtype.
+
+    Scales in bf16 are the same numbers in an fp32 model and in a bf16 one.
+    """
+    weights = Quantizer(number_format, block, "minmax", scale_dtype=torch.bfloat16)
+    activations = None if per_token is None else Quantizer(per_token, "row", "half_range")
+    return Recipe(name, weights, activations, server="compressed-tensors")
+
+
+# vLLM fuses Q, K and V, and gate and up, under one global scale. A constant is shared by all layers and
+# ranks, and a power of two keeps each weight exact in bf16. This one reaches weights of 6 × 448 / 128 = 21.
+_NVFP4_WEIGHTS = Quantizer(E2M1, 16, "minmax", scale_dtype=torch.float8_e4m3fn, global_scale=128)
+
 RECIPES = {
     each.name: each
     for each in (
@@ -68,19 +99,28 @@ RECIPES = {
         Recipe("int4_qat", weights=Quantizer(INT4, 32)),
         Recipe("ternary", weights=Quantizer(TERNARY, "tensor", "absmean")),
         Recipe("bitnet", Quantizer(TERNARY, "tensor", "absmean", eps=1e-5), Quantizer(INT8, "row", eps=1e-5)),
+        _gguf("q8_0", INT8, 32, "minmax"),
+        _gguf("q4_0", INT4_FULL, 32, "signed_max"),
+        _gguf("iq4_nl", IQ4_NL, 32, "signed_max"),
+        _gguf("tq2_0", TERNARY, 256, "nonzero_mean"),
+        _compressed("w4a16", INT4_FULL, 128),
+        _compressed("w8a8", INT8, "row", per_token=INT8_FULL),
+        _compressed("fp8_dynamic", E4M3, "row", per_token=E4M3),
+        Recipe("nvfp4a16", _NVFP4_WEIGHTS, server="compressed-tensors"),
     )
 }
 
 _FIELDS = [field.name for field in fields(Recipe) if field.name not in ("name", "version")]
 _OF_EVERY_QUANTIZER = ("scaling", "rounding", "history")
-_OPTIONS = [*_FIELDS, *_OF_EVERY_QUANTIZER, "rotation", "group_size"]
+_OF_THE_WEIGHTS = {"group_size": "block", "global_scale": "global_scale"}
+_OPTIONS = [*_FIELDS, *_OF_EVERY_QUANTIZER, "rotation", *_OF_THE_WEIGHTS]
 
 
 def recipe(name: str, **changes: Any) -> Recipe:
     """Return a built-in recipe with some fields changed.
 
     `scaling`, `rounding` and `history` change every quantizer, `rotation` every product, and `group_size`
-    the block of the weights.
+    and `global_scale` the quantizer of the weights.
     """
     if not isinstance(name, str) or name.lower() not in RECIPES:
         hint = did_you_mean(str(name), RECIPES)
@@ -93,13 +133,14 @@ def recipe(name: str, **changes: Any) -> Recipe:
     label = f"{base.name}({', '.join(f'{key}={value}' for key, value in changes.items())})"
     given = {key: value for key, value in changes.items() if key in _FIELDS}
     settings = {**vars(base), **_implied(changes), **given, "name": label}
-    if "group_size" in changes and settings["weights"] is None:
-        raise InputError(f"Recipe {label!r} does not quantize weights, so it takes no group_size.")
+    of_the_weights = [option for option in _OF_THE_WEIGHTS if option in changes]
+    if of_the_weights and settings["weights"] is None:
+        raise InputError(f"Recipe {label!r} does not quantize weights, so it takes no {of_the_weights[0]}.")
     for key, each in settings.items():
         if isinstance(each, Quantizer):
             own = {option: changes[option] for option in _OF_EVERY_QUANTIZER if option in changes}
-            if "group_size" in changes and key.startswith("weights"):
-                own["block"] = changes["group_size"]
+            if key.startswith("weights"):
+                own.update({_OF_THE_WEIGHTS[option]: changes[option] for option in of_the_weights})
             settings[key] = replace(each, **own)
     return Recipe(**settings)
 

@@ -23,6 +23,7 @@ PRODUCTS = {
 }
 SECOND_USES = ("weights_for_grad_input", "activations_for_grad_weight", "gradients_for_grad_weight")
 ROTATIONS = tuple(f"{product}_rotation" for product in PRODUCTS)
+SERVERS = ("gguf", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Recipe:
     reuse_forward: bool = False  # the backward products start from the values that the forward one rounded
     mask_clipped: bool = False  # a value that the forward product clipped gets no gradient
     version: int = 1  # of a built-in recipe's definition
+    server: str | None = None  # the export format that must hold its weights exactly
+    learn_scales: bool = False  # the weights' scales are trained, and not computed by their rule
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -68,18 +71,33 @@ class Recipe:
             self._refuse("has histories of several lengths. Give them one")
         if self.history and (self.reuse_forward or any(map(self.rotation, PRODUCTS))):
             self._refuse("has a history of its inputs' amaxes, so it takes no rotation and no reuse_forward")
+        if self.server is not None and not self.straight_through:
+            self._refuse("quantizes gradients, so its weights are on no server's grid. Add server=None")
+        if self.learn_scales:
+            self._check_learnable()
+
+    def _check_learnable(self) -> None:
+        weights = self.weights
+        if not self.straight_through or weights is None or weights.scale_dtype is None:
+            self._refuse("has no stored scales to learn. Use a serving recipe, such as q4_0")
+        elif weights.rounding != "nearest" or self.forward_rotation or not weights.is_within_rows:
+            self._refuse(
+                "learns its scales, so it needs blocks within rows, nearest rounding and no rotation"
+            )
 
     def _check_types(self) -> None:
         for key in (*ROLES, *SECOND_USES):
             value = getattr(self, key)
             if not isinstance(value, Quantizer | None) and (key in ROLES or value != "same"):
                 raise InputError(f'Recipe {self.name!r}: {key} takes None or, say, Quantizer("int8").')
-        for key in (*PRODUCTS, "reuse_forward", "mask_clipped"):
+        for key in (*PRODUCTS, "reuse_forward", "mask_clipped", "learn_scales"):
             if not isinstance(getattr(self, key), bool):
                 raise InputError(f"Recipe {self.name!r}: {key} takes True or False.")
         for key in ROTATIONS:
             if not isinstance(getattr(self, key), Hadamard | None):
                 raise InputError(f"Recipe {self.name!r}: {key} takes None or, say, Hadamard(32).")
+        if self.server not in (*SERVERS, None):
+            raise InputError(f'Recipe {self.name!r}: server takes "gguf", "compressed-tensors" or None.')
 
     def _refuse(self, why: str) -> None:
         raise InputError(f"Recipe {self.name!r} {why}.")

@@ -14,7 +14,7 @@ from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.formats.format import FORMATS, Format
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.rotation import Hadamard
-from llm_quant.precision.formats.scaling import SCALINGS
+from llm_quant.precision.formats.scaling import SCALINGS, SMALLEST_SCALE
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.recipes.recipe import ROTATIONS, Recipe
 
@@ -60,7 +60,9 @@ def _fingerprint(quantizer: Quantizer) -> float:
             raise ValueError("its scales must have the shape of blocks.amax()")
     except Exception as error:
         raise InputError(f"The scaling rule {quantizer.scaling_name} failed: {first_line(error)}.") from None
-    return round(scales.double().log().mean().item(), 4)  # few digits, on which all CPUs agree
+    return round(
+        scales.double().abs().clamp(min=SMALLEST_SCALE).log().mean().item(), 4
+    )  # few digits, on which all CPUs agree
 
 
 def quantization_from_json(saved: dict[str, Any]) -> dict[str, Choice]:
@@ -90,7 +92,8 @@ def _quantizer(saved: dict[str, Any]) -> Quantizer:
     number_format, rule = saved["format"], saved["scaling"]
     if isinstance(number_format, dict):
         dtype = number_format["dtype"] and getattr(torch, number_format["dtype"].removeprefix("torch."))
-        saved = {**saved, "format": Format(**{**number_format, "dtype": dtype})}
+        levels = tuple(number_format.get("levels", ()))
+        saved = {**saved, "format": Format(**{**number_format, "dtype": dtype, "levels": levels})}
     if isinstance(rule, str):
         return Quantizer(**saved)
     if rule["name"] in SCALINGS:  # it has been built in since
