@@ -1,64 +1,118 @@
-"""Write trained weights as a folder: for transformers, or packed."""
+"""Write trained weights: for transformers, for a server, or packed."""
 
 import contextlib
-import shutil
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from llm_quant.checkpoints.generation import completed, names_end_of
 from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained
-from llm_quant.checkpoints.rounding import final_weights, stored_weights
+from llm_quant.checkpoints.rounding import stored_weights, trained_value
 from llm_quant.data import Tokenizer
 from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import Diverged, InputError, RunError, writing
+from llm_quant.precision import Recipe
 from llm_quant.runs.folder import write_json
+from llm_quant.serving.folder import save_tensors, write_plain
+from llm_quant.serving.formats import GGUF, serving_format
+from llm_quant.serving.refusals import refusal
+from llm_quant.serving.tensors import Served, to_served
+
+logger = logging.getLogger(__name__)
 
 Contents = tuple[dict[str, Any], dict[str, torch.Tensor]]
 
 
-def export(source: Pretrained, folder: Path, packed: bool = False) -> Path:
-    """Export a model, and return the file of its weights. The folder appears only once it is complete."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists, and is not an empty folder. Remove it, or choose another.")
+def export(
+    source: Pretrained,
+    path: Path,
+    packed: bool = False,
+    format: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> int:
+    """Export a model, and return the bytes of its weights' files. It appears only once it is complete."""
+    _check_destination(path, format)
     tokenizer = source.tokenizer()
     tokenizer = tokenizer.with_generation(completed(tokenizer, source.spec))
-    config, tensors = _packed(source) if packed else _for_transformers(source, tokenizer)
-    if not all(value.isfinite().all() for value in map(source.read, source.spec.shapes())):
-        raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
-    file_name = PACKED_FILE if packed else "model.safetensors"
+    write: Callable[[Path], None]
+    if packed:
+        write = functools.partial(_write_packed, _packed(source), tokenizer)
+        for name in source.spec.shapes():
+            _check_finite(source, source.read(name))
+    elif format is None:
+        write = functools.partial(write_plain, _served(source, tokenizer, dtype))
+    else:
+        served = _served(source, tokenizer, dtype)
+        if reason := refusal(served, format):
+            raise InputError(f"{source.name} cannot be exported as {format}: {reason}")
+        _warn_of_what_is_left_out(source)
+        write = functools.partial(serving_format(format).write, served)
     with contextlib.ExitStack() as held:
-        with writing(folder, "Choose another."):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            partial = held.enter_context(scratch_folder(folder.resolve().parent)) / "model"
+        with writing(path, "Choose another."):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = held.enter_context(scratch_folder(path.resolve().parent)) / "model"
         try:
-            tokenizer.save(partial)
-            write_json(partial / "config.json", config)
-            save_file(tensors, partial / file_name, metadata={"format": "pt"})
-            # safetensors ignores the umask, which would keep colleagues from reading the file.
-            shutil.copymode(partial / "config.json", partial / file_name)
-            partial.replace(folder.resolve())
+            write(partial)
+            partial.replace(path.resolve())
         except (OSError, SafetensorError) as error:
-            raise RunError(f"{folder} could not be written: {error}") from None
-    return folder / file_name
+            raise RunError(f"{path} could not be written: {error}") from None
+    return sum(file.stat().st_size for file in ([path] if path.is_file() else path.glob("*.safetensors")))
 
 
-def _for_transformers(source: Pretrained, tokenizer: Tokenizer) -> Contents:
-    """Convert a model to transformers' files in fp32, which holds every dtype's values exactly."""
-    model = source.spec.skeleton()
-    head, stored_as = model.head_names()
-    weights = {name: value.float().contiguous() for name, value in final_weights(source).items()}
-    is_tied = head != stored_as and head not in weights
-    config, tensors = model.to_transformers(weights)
+def _check_destination(path: Path, format: str | None) -> None:
+    if (path.suffix.lower() == ".gguf") != (format == GGUF):
+        fix = "End the name in .gguf" if format == GGUF else "Give --format gguf, or a name without .gguf"
+        raise InputError(f"{path}: the name and the format disagree. {fix}.")
+    if format == GGUF and path.exists():
+        raise InputError(f"{path} exists. Remove it, or choose another.")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists, and is not an empty folder. Remove it, or choose another.")
+
+
+def _check_finite(source: Pretrained, value: torch.Tensor) -> None:
+    if not value.isfinite().all():
+        raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
+
+
+def _warn_of_what_is_left_out(source: Pretrained) -> None:
+    recipes = [each for each in source.quantization.values() if isinstance(each, Recipe)]
+    if names := dict.fromkeys(each.name for each in recipes if not each.straight_through):
+        logger.warning(
+            f"{' and '.join(names)} rounded only for the matmuls of training, so those weights are written "
+            "unrounded, as `eval` scores them. `llm-quant quantize` makes them smaller."
+        )
+
+
+def _served(source: Pretrained, tokenizer: Tokenizer, dtype: torch.dtype | None) -> Served:
+    """Describe the weights that `eval` scores by transformers' names, to be read one at a time."""
+    trained = trained_value(source)
+
+    def read(name: str) -> Any:
+        value = trained(name)
+        _check_finite(source, value if torch.is_tensor(value) else value[1].dequantize())
+        return value
+
+    served = to_served(source.spec, source.quantization, read, tokenizer, source.window)
+    config = dict(served.config)
     if not names_end_of(config, tokenizer):  # it has no ids, or those of another tokenizer
         if "eos_token_id" not in config:  # a model of transformers keeps its own, which it may compute with
             config["pad_token_id"] = tokenizer.generation.get("pad_token_id")
         config.update(bos_token_id=tokenizer.generation["bos_token_id"], eos_token_id=tokenizer.eos_id)
-    config.update(tie_word_embeddings=is_tied, torch_dtype="float32", trained_seq_length=source.window)
-    return config, tensors
+    # A folder's spec does not know the dtype that its weights were stored in.
+    stored = () if source.kind == "run" else (source.read(name).dtype for name in source.spec.shapes())
+    return dataclasses.replace(served, config=config, dtype=dtype, own_dtypes=served.own_dtypes.union(stored))
+
+
+def _write_packed(contents: Contents, tokenizer: Tokenizer, folder: Path) -> None:
+    tokenizer.save(folder)
+    write_json(folder / "config.json", contents[0])
+    save_tensors(contents[1], folder / PACKED_FILE)
 
 
 def _packed(source: Pretrained) -> Contents:

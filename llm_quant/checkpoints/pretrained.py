@@ -1,4 +1,4 @@
-"""Trained weights, from a run, a checkpoint, a Hugging Face folder, a packed export or the hub."""
+"""Trained weights, from a run, a checkpoint, a Hugging Face folder, an export or the hub."""
 
 import hashlib
 import logging
@@ -22,6 +22,8 @@ from llm_quant.precision.recipes.choices import Choice
 from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.state import read_state
 from llm_quant.runs.upgrade import stored_data_rules
+from llm_quant.serving.formats import COMPRESSED_TENSORS, GGUF, serving_format
+from llm_quant.serving.tensors import Coded, Codes, check_shapes, wide_readers
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ _TOLD = {
 @dataclass(frozen=True)
 class Pretrained:
     name: str
-    kind: Literal["run", "packed", "transformers"]
+    kind: Literal["run", "packed", "served", "transformers"]
     spec: Spec
     read: folders.Reader
     tokenizer_source: str | None  # None: it came without one
@@ -50,6 +52,9 @@ class Pretrained:
     histories: dict[str, Any] = field(default_factory=dict)  # of delayed scaling, by layer
     older_tokenizer: str | None = None  # TOKENIZER of a run whose DATA_RULES add no BOS
     as_latent: Callable[[str, torch.Tensor], torch.Tensor] | None = None  # see `rounding.for_training`
+    # A matrix's very codes and scales, where those are known already; a tied head's by its own name.
+    rounded: Callable[[str], Coded | None] = lambda name: None
+    own_tokenizer: Tokenizer | None = None  # one that has no folder, as a GGUF file's
 
     def digest(self) -> str:
         """Hash the weights' values, whichever files hold them."""
@@ -60,19 +65,21 @@ class Pretrained:
 
     def tokenizer(self, chosen: Tokenizer | None = None) -> Tokenizer:
         """Return the `chosen` tokenizer, or else the model's own, with the model's generation settings."""
-        if self.kind == "transformers":  # first, since it fetches the chat template of a model on the hub
+        if self.own_tokenizer is not None:
+            settings = self.own_tokenizer.generation
+        elif self.kind == "transformers":  # first, since it fetches the chat template of a model on the hub
             settings = generation.of_model(self.name)
         else:  # the tokenizer was saved with them
             settings = generation.read(Path(self.tokenizer_source or ""))
         if chosen is not None:
             return chosen.with_generation(generation.for_other_tokenizer(settings, chosen, self.spec))
-        tokenizer = load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
+        tokenizer = self.own_tokenizer or load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
         if tokenizer.vocab_size > self.spec.vocab_size:
             raise InputError(
                 f"{self.name} has {self.spec.vocab_size:,} token ids, and the tokenizer {tokenizer.name} has "
                 f"{tokenizer.vocab_size:,}. Save the model's own tokenizer into its folder."
             )
-        if self.tokenizer_source is None:
+        if self.tokenizer_source is None and self.own_tokenizer is None:
             logger.warning(f"{self.name} holds no tokenizer, so GPT-2's is used.")
             settings = generation.for_other_tokenizer(settings, tokenizer, self.spec)
         if self.older_tokenizer is not None:
@@ -98,6 +105,10 @@ def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pr
     with prefixing(f"{key} {name}", SafetensorError):
         if (path / "checkpoints").is_dir() or (path / stored.MANIFEST).exists():
             return _from_run(name, path)
+        if path.suffix.lower() == ".gguf" and not path.is_dir():
+            if not path.expanduser().exists():
+                raise InputError("there is no such file.")
+            return _from_served(name, GGUF, path.expanduser(), model_type)
         return _from_folder(name, folders.find_config(name), model_type)
 
 
@@ -108,6 +119,9 @@ def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
         raise InputError("it is an imported log, which has no weights.")
     if "run_folder_format" in config:
         raise InputError("this run has no checkpoint yet.")
+    quantized = config.get("quantization_config")
+    if isinstance(quantized, dict) and quantized.get("quant_method") == COMPRESSED_TENSORS:
+        return _from_served(name, COMPRESSED_TENSORS, folders.find_weights(name), model_type)
     try:
         if (path / PACKED_FILE).exists():
             source = _from_packed(name, path, config)
@@ -120,9 +134,32 @@ def _from_folder(name: str, path: Path, model_type: Any) -> Pretrained:
                 raise InputError(f"{key} has shape {list(found)}, and its config.json says {list(shape)}.")
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(f"its config.json does not describe its weights ({error!r}).") from None
+    return _with_checked_window(source)
+
+
+def _with_checked_window(source: Pretrained) -> Pretrained:
     if type(source.window) is not int or not 2 <= source.window <= source.spec.max_position_embeddings:
         raise InputError(f"its config.json gives a sequence length of {source.window!r}, which cannot be.")
     return source
+
+
+def _from_served(name: str, format_name: str, path: Path, model_type: Any) -> Pretrained:
+    served = serving_format(format_name).read(path)
+    spec, read, window = read_transformers(name, served.config, model_type, wide_readers(served))
+    check_shapes(served, spec)
+    codes = Codes(served, spec.skeleton())
+    source = Pretrained(
+        name,
+        "served",
+        spec,
+        read,
+        None,
+        served.window or window,
+        codes.quantization(),
+        rounded=codes,
+        own_tokenizer=served.tokenizer,
+    )
+    return _with_checked_window(source)
 
 
 def _from_run(name: str, path: Path) -> Pretrained:

@@ -1,26 +1,40 @@
-"""Write a run's weights as a folder that transformers loads."""
+"""Write trained weights for transformers, llama.cpp or vLLM."""
 
 import argparse
 from pathlib import Path
 
 from llm_quant.cli.output import say, size
+from llm_quant.errors import InputError
+from llm_quant.serving.formats import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, one of its checkpoints, or a packed export")
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder")
+    text = "a run folder, one of its checkpoints, an export, or a model's folder or hub name"
+    parser.add_argument("model", metavar="MODEL", help=text)
+    parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder, or FILE.gguf")
+    kinds = parser.add_mutually_exclusive_group()
+    text = "write the trained codes and scales: gguf for llama.cpp, compressed-tensors for vLLM"
+    kinds.add_argument("--format", choices=FORMATS, help=text)
     text = "store integer-trained weights in 8, 4 or 2 bits, for llm-quant and not for transformers"
-    parser.add_argument("--packed", action="store_true", help=text)
+    kinds.add_argument("--packed", action="store_true", help=text)
+    text = "fp32, bf16 or fp16, for what stays wide (default: the model's, unless that would lose something)"
+    parser.add_argument("--dtype", help=text)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from llm_quant.checkpoints.export import export
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.checkpoints.rounding import describe_rounding
+    from llm_quant.precision.formats.dtypes import find_dtype
 
-    source = open_pretrained(arguments.run, "RUN")
-    weights = export(source, arguments.folder, arguments.packed)
+    dtype = find_dtype(arguments.dtype)
+    if arguments.dtype is not None and dtype is None:
+        raise InputError(f"--dtype {arguments.dtype}: use fp32, bf16 or fp16. Fewer bits come from a recipe.")
+    if arguments.packed and dtype is not None:
+        raise InputError("--packed keeps the other weights as they were trained. Leave out --dtype.")
+    source = open_pretrained(arguments.model)
+    written = export(source, arguments.out, arguments.packed, arguments.format, dtype)
     what = describe_rounding(source) or "weights"
     when = "" if source.step is None else f", from step {source.step:,}"
-    say(f"Wrote {arguments.folder}, with {size(weights.stat().st_size)} of {what}{when}.")
+    say(f"Wrote {arguments.out}, with {size(written)} of {what}{when}.")
     return 0

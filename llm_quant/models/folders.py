@@ -80,7 +80,10 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"its {_WEIGHTS[0]} is missing, and it has no index of shards.")
 
 
-def open_files(folder: Path) -> Readers:
+def open_files(folder: Path | Readers) -> Readers:
+    """Return a reader of each tensor in a folder. Readers that were opened elsewhere pass through."""
+    if not isinstance(folder, Path):
+        return folder
     readers: dict[str, Any] = {}
     for file in _weight_files(folder):
         if not file.exists():
@@ -114,7 +117,7 @@ def checked_reader(
     return lambda name: stored[name.removeprefix(prefix)]()
 
 
-def weight_reader(folder: Path, model: Any) -> Reader:
+def weight_reader(folder: Path | Readers, model: Any) -> Reader:
     """A reader of a `TransformersLM`'s parameters by its own names. It checks that all are there."""
     aliases: dict[torch.Tensor, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):

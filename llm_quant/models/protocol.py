@@ -53,6 +53,22 @@ class Footprint(NamedTuple):
     shares_mlp_input: bool = False  # between two layers
 
 
+class Place(NamedTuple):
+    """A tensor of transformers' files that is one of our parameters, or some of its rows."""
+
+    parameter: str
+    rows: torch.Tensor | None = None
+    factors: torch.Tensor | None = None  # μP's, for each of those rows
+    transposed: bool = False  # their file holds it as (in, out)
+
+
+class Derived(NamedTuple):
+    """Any other tensor of transformers' files. `compute` makes it from a reader of our parameters."""
+
+    shape: torch.Size
+    compute: Callable[[Callable[[str], torch.Tensor]], torch.Tensor]
+
+
 class Spec(abc.ABC):
     """A model's checked arguments. Each family's is a frozen dataclass, which has these attributes."""
 
@@ -172,6 +188,14 @@ class Model(nn.Module, abc.ABC):
     @abc.abstractmethod
     def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
         """The config.json and the tensors from which transformers would load the model with these weights."""
+
+    @abc.abstractmethod
+    def transformers_config(self) -> dict[str, Any]:
+        """Return the config.json of the transformers model that computes what this one does."""
+
+    @abc.abstractmethod
+    def places(self) -> dict[str, Place | Derived]:
+        """Return where each tensor of that model's files comes from, by its name. A tied head is listed."""
 
     def fill(self, source: WeightSource, device: torch.device | str) -> None:
         """Give every parameter memory on `device`, and its value. It stays the same object, so ties hold."""

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from llm_quant.compat.transformers_5 import Readers
 from llm_quant.errors import InputError
 from llm_quant.models import folders
 from llm_quant.models.choose import is_transformers
@@ -32,10 +33,12 @@ def check_family(source: str, spec: Spec, model_type: Any) -> None:
         raise InputError(f"{source} is a QuantGPT. Set model.type to that, or export it first.")
 
 
-def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tuple[Spec, Reader, int]:
+def read_transformers(
+    name: str, config: dict[str, Any], model_type: Any, files: Readers | None = None
+) -> tuple[Spec, Reader, int]:
     """A transformers model's spec, a reader of its weights, and the window to score it in.
 
-    Without a `model.type`, a GPT-2 or GPT-NeoX becomes a `QuantGPT`.
+    Without a `model.type`, a GPT-2 or GPT-NeoX becomes a `QuantGPT`. `files` stand in for the folder's.
     """
     ours = None
     is_left_as_it_is = model_type is None and families.is_llama(config.get("model_type"))
@@ -47,13 +50,13 @@ def read_transformers(name: str, config: dict[str, Any], model_type: Any) -> tup
             advice = 'To train it as it is, set model = dict(type="TransformersLM").'
             raise InputError(f"{error} {advice}") from None
     if ours is not None:
-        return ours, _converting(folders.find_weights(name), ours), ours.max_position_embeddings
+        return ours, _converting(files or folders.find_weights(name), ours), ours.max_position_embeddings
     spec = TransformersSpec.from_arguments({"architectures": None, **config})
-    read = folders.weight_reader(folders.find_weights(name), spec.skeleton())
+    read = folders.weight_reader(files or folders.find_weights(name), spec.skeleton())
     return spec, read, min(spec.max_position_embeddings, _LONGEST_DEFAULT_WINDOW)
 
 
-def _converting(path: Path, spec: GPTSpec) -> Reader:
+def _converting(path: Path | Readers, spec: GPTSpec) -> Reader:
     family = convert.family_of(spec)
     needed = ([each] for name in spec.shapes() for each in family.names_of(name))
     blocks = family.names_of("blocks.")[0].rstrip(".")

@@ -1,6 +1,7 @@
 """Convert settings and weights between our GPT and transformers' GPT-2, GPT-NeoX, Llama and Qwen3."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from llm_quant.errors import InputError
 from llm_quant.models.gpt.families import FAMILIES, GPT2, HEAD, LLAMA, NEOX, QKV, QWEN3, Family, is_llama
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import GPTSpec
-from llm_quant.models.protocol import Weights
+from llm_quant.models.protocol import Derived, Place, Weights
 from llm_quant.models.rope_settings import with_older_rope
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
@@ -76,6 +77,30 @@ def to_transformers(spec: GPTSpec, weights: Weights) -> tuple[dict[str, Any], We
     return settings, converted
 
 
+def places(spec: GPTSpec) -> dict[str, Place | Derived]:
+    """Find which rows of ours each of their tensors holds, by converting the rows' numbers."""
+    family, own = family_of(spec), spec.shapes()
+    shapes = own if spec.is_like_llama else dataclasses.replace(spec, bias=True).shapes()
+    found: dict[str, Place | Derived] = {}
+    for name, shape in {**shapes, HEAD: shapes["embed.word_embeddings.weight"]}.items():
+        if name not in own and name != HEAD:  # GPT-2 and GPT-NeoX always have biases
+            found[family.names_of(name)[0]] = Derived(shape, functools.partial(_zeros, shape))
+            continue
+        numbers = torch.arange(shape[0], device="cpu")
+        factors = _with_multipliers(name, torch.ones(shape[0], device="cpu"), spec)
+        transposed = family is GPT2 and _is_conv1d(name, shape)
+        for theirs, rows in zip(family.names_of(name), _their_rows(name, numbers, spec), strict=True):
+            moved, scaled = not rows.equal(numbers), bool((factors[rows] != 1).any())
+            found[theirs] = Place(
+                name, rows if moved else None, factors[rows] if scaled else None, transposed
+            )
+    return found
+
+
+def _zeros(shape: torch.Size, read: Any) -> torch.Tensor:
+    return torch.zeros(shape)
+
+
 def spec_to_transformers(spec: GPTSpec) -> dict[str, Any]:
     _check_has_counterpart(spec)
     family = family_of(spec)
@@ -114,21 +139,23 @@ def weight_from_transformers(name: str, read: Callable[[str], torch.Tensor], spe
         return torch.cat([part.unflatten(0, (spec.kv_heads, -1)) for part in parts], 1).flatten(0, 1)
     (value,) = parts
     if family is GPT2:
-        return _regrouped(name, value.T if _is_conv1d(name, value) else value, 3, spec.num_heads)
+        return _regrouped(name, value.T if _is_conv1d(name, value.shape) else value, 3, spec.num_heads)
     return value
 
 
 def _in_their_layout(name: str, value: torch.Tensor, spec: GPTSpec) -> list[torch.Tensor]:
     """One of our weights as transformers stores it: a tensor for each of `Family.names_of`."""
-    value = _with_multipliers(name, value, spec)
+    parts = _their_rows(name, _with_multipliers(name, value, spec), spec)
+    is_transposed = family_of(spec) is GPT2 and _is_conv1d(name, value.shape)
+    return [(part.T if is_transposed else part).contiguous() for part in parts]
+
+
+def _their_rows(name: str, value: torch.Tensor, spec: GPTSpec) -> list[torch.Tensor]:
     if spec.is_like_llama and QKV in name:
         group = spec.num_heads // spec.kv_heads
         by_key = value.unflatten(0, (spec.kv_heads, group + 2, spec.head_size))
         return [part.flatten(0, 2).clone() for part in by_key.split([group, 1, 1], 1)]
-    if family_of(spec) is GPT2:
-        value = _regrouped(name, value, spec.num_heads, 3)
-        value = value.T if _is_conv1d(name, value) else value
-    return [value.contiguous()]
+    return [_regrouped(name, value, spec.num_heads, 3) if family_of(spec) is GPT2 else value]
 
 
 def _with_multipliers(name: str, value: torch.Tensor, spec: GPTSpec) -> torch.Tensor:
@@ -148,8 +175,8 @@ def _with_multipliers(name: str, value: torch.Tensor, spec: GPTSpec) -> torch.Te
     return value * (scaling.output / scaling.embedding) if name.startswith("norm.") else value
 
 
-def _is_conv1d(name: str, value: torch.Tensor) -> bool:
-    return name.startswith("blocks.") and value.dim() == 2
+def _is_conv1d(name: str, shape: torch.Size) -> bool:
+    return name.startswith("blocks.") and len(shape) == 2
 
 
 def _regrouped(name: str, value: torch.Tensor, outer: int, inner: int) -> torch.Tensor:

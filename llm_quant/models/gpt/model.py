@@ -15,7 +15,7 @@ from llm_quant.models.gpt import convert
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
-from llm_quant.models.protocol import Model, Weights, model_of
+from llm_quant.models.protocol import Derived, Model, Place, Weights, model_of
 from llm_quant.precision.activations.mode import bears_rounding, recomputed
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.attention import causal_attention
@@ -220,6 +220,12 @@ class QuantGPT(Model):
 
     def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
         return convert.to_transformers(self.spec, weights)
+
+    def transformers_config(self) -> dict[str, Any]:
+        return convert.spec_to_transformers(self.spec)
+
+    def places(self) -> dict[str, Place | Derived]:
+        return convert.places(self.spec)
 
 
 model_of.register(GPTSpec, lambda spec: QuantGPT(**spec.arguments))

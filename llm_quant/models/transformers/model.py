@@ -13,17 +13,17 @@ from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
 from llm_quant.compat.torch_private import share_contents
 from llm_quant.compat.transformers_5 import in_file_layout
 from llm_quant.errors import InputError
-from llm_quant.models.folders import find_weights, weight_reader
+from llm_quant.models.folders import Reader, find_weights, weight_reader
 from llm_quant.models.gpt.families import our_layer_names
 from llm_quant.models.head import Head, next_labels
-from llm_quant.models.protocol import Model, Weights, WeightSource, model_of
+from llm_quant.models.protocol import Derived, Model, Place, Weights, WeightSource, model_of
 from llm_quant.models.transformers.anatomy import construct, dry_run, run
 from llm_quant.models.transformers.config import one_line
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers import modules as layers
-from llm_quant.precision.layers.apply import weighted_modules
+from llm_quant.precision.layers.apply import is_transposed, weighted_modules
 
 
 class TransformersLM(Model):
@@ -96,6 +96,39 @@ class TransformersLM(Model):
 
     def to_transformers(self, weights: Weights) -> tuple[dict[str, Any], Weights]:
         return self.spec.saved_config(), in_file_layout(self.wrapped, {**self.stored_buffers(), **weights})
+
+    def transformers_config(self) -> dict[str, Any]:
+        return self.spec.saved_config()
+
+    def places(self) -> dict[str, Place | Derived]:
+        """Parameters are at most renamed, but those that transformers 5 has fused are split by block."""
+        blocks: dict[str, Weights] = {}
+        for name in dict.fromkeys([*dict(self.named_parameters()), self.head_names()[0]]):
+            inside = name.removeprefix(f"{self.spec.anatomy.blocks}.")
+            block = blocks.setdefault("" if inside == name else inside.partition(".")[0], {})
+            block[name] = torch.empty(self.get_parameter(name).shape, device="meta")
+
+        @functools.lru_cache(1)
+        def converted(names: tuple[str, ...], read: Reader) -> Weights:
+            return in_file_layout(self.wrapped, {name: read(name) for name in names})
+
+        def derived(name: str, shape: torch.Size, names: tuple[str, ...]) -> Derived:
+            return Derived(shape, lambda read: converted(names, read)[name])
+
+        def kept(buffer: torch.Tensor) -> Derived:
+            return Derived(buffer.shape, lambda _: buffer)
+
+        buffers = in_file_layout(self.wrapped, self.stored_buffers())
+        found: dict[str, Place | Derived] = {name: kept(buffer) for name, buffer in buffers.items()}
+        for block in blocks.values():
+            ours = {value: name for name, value in block.items()}
+            for name, value in in_file_layout(self.wrapped, dict(block)).items():
+                if value in ours:
+                    module = self.get_submodule(ours[value].rpartition(".")[0])
+                    found[name] = Place(ours[value], transposed=is_transposed(module) and value.dim() == 2)
+                else:
+                    found[name] = derived(name, value.shape, tuple(block))
+        return found
 
     def layer_name(self, module_name: str) -> str:
         """A layer's name as in a `QuantGPT`. Inside a block, only GPT-2's and GPT-NeoX's are renamed."""
