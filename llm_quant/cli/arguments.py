@@ -75,7 +75,8 @@ def add_quantization(parser: argparse.ArgumentParser, purpose: str) -> None:
         action="append",
         default=[],
         metavar="[PART=]RECIPE",
-        help=f"{purpose}: int8 for the decoder, or head=int8 for a component or pattern; may be repeated",
+        help=f"{purpose}: int8 for the decoder, head=int8 for a component or pattern, or with options, as in "
+        "'w4a16(group_size=64)'; may be repeated",
     )
 
 

@@ -1,11 +1,12 @@
 """A `quantization` setting: reading it, and which of its entries each layer gets."""
 
+import ast
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from llm_quant.errors import InputError, did_you_mean, prefixing
+from llm_quant.errors import InputError, did_you_mean, parsing, prefixing
 from llm_quant.precision.formats.dtypes import find_dtype
 from llm_quant.precision.patterns import COMPONENTS, Named, matching
 from llm_quant.precision.recipes.built_in import recipe
@@ -34,10 +35,35 @@ def parse_quantization(quantization: Any) -> dict[str, Choice]:
 
 def parse_quantization_flags(flags: list[str]) -> dict[str, Choice]:
     """Read `--quantization` flags. Each is `[PART=]RECIPE`, and `none` exempts a part."""
-    choices = (text.rpartition("=") for text in flags)
-    return parse_quantization(
-        {part or "decoder": None if name.lower() == "none" else name for part, _, name in choices}
-    )
+    return parse_quantization({part: setting_of(text) for part, text in split_flags(flags).items()})
+
+
+def split_flags(flags: list[str]) -> dict[str, str | None]:
+    """Return each flag's recipe as it was written, by its part."""
+    texts = {}
+    for flag in flags:
+        part = flag.partition("(")[0].rpartition("=")[0]
+        text = flag.removeprefix(f"{part}=")
+        texts[part or "decoder"] = None if text.lower() == "none" else text
+    return texts
+
+
+def setting_of(text: str | None) -> str | dict[str, Any] | None:
+    """Return a config's value for a recipe that may have options, as in `w4a16(group_size=64)`."""
+    if text is None or "(" not in text:
+        return text
+    with parsing(f"--quantization {text}: write a recipe's options as in 'w4a16(group_size=64)'."):
+        try:
+            call: Any = ast.parse(text.strip(), mode="eval").body
+        except SyntaxError:
+            raise ValueError(text) from None
+        if call.args or not all(each.arg for each in call.keywords):
+            raise ValueError(text)
+        options = {
+            each.arg: each.value.id if isinstance(each.value, ast.Name) else ast.literal_eval(each.value)
+            for each in call.keywords
+        }
+        return {"type": call.func.id, **options}
 
 
 def _parse_choice(value: Any) -> Choice:
