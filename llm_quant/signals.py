@@ -1,10 +1,11 @@
 """The signals that ask a run to save and stop."""
 
+import contextlib
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -16,6 +17,10 @@ def stop_signals() -> list[signal.Signals]:
     """The signals to catch. Under nohup, a hang-up stays ignored."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [each for each in (*ENDINGS, *WARNINGS) if not (each == signal.SIGHUP and under_nohup)]
+
+
+class Stopped(BaseException):
+    """A signal has cut short some work that has nothing to save."""
 
 
 class _CtrlC:
@@ -63,9 +68,26 @@ class StopSignals:
         if self._was_signalled:
             stop()
 
+    @contextlib.contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """Raise `Stopped` within the block at a signal, or at once if one has come already."""
+
+        def stop() -> None:
+            self._stop = None  # a second signal must not interrupt the cleaning up
+            raise Stopped
+
+        try:
+            self.connect(stop)
+            yield
+        finally:
+            self._stop = None
+        for number in self._earlier.keys() & ENDINGS:
+            signal.signal(number, self._earlier.pop(number))
+
     def _catch(self, *numbers: signal.Signals) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._earlier.update({number: signal.signal(number, self._handle) for number in numbers})
+            for number in numbers:
+                self._earlier.setdefault(number, signal.signal(number, self._handle))
 
     def _handle(self, number: int, frame: Any) -> None:
         self._was_signalled = True

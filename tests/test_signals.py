@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from llm_quant import signals
-from llm_quant.signals import SignalRelay, StopSignals
+from llm_quant.signals import SignalRelay, Stopped, StopSignals
 from tests.processes import PATIENCE
 
 # Each signal by the second at which it comes, and whether the last one ends the run at once.
@@ -59,6 +59,24 @@ def test_in_a_launcher_or_a_sweep(send, events, is_cut_short):
         send(events)
     *earlier, last = events.values()
     assert relay.take() == [*earlier, SIGKILL if is_cut_short else last]
+
+
+def test_work_with_nothing_to_save_is_interrupted_once(send):
+    before = signal.getsignal(SIGTERM)
+    with StopSignals() as caught:
+        with caught.interrupting():
+            pass
+        assert signal.getsignal(SIGTERM) == before
+        with pytest.raises(Stopped), caught.interrupting():
+            send({0: SIGTERM})
+        send({1: SIGTERM})
+
+
+def test_a_warning_that_came_earlier_interrupts_at_once(send):
+    with StopSignals() as caught:
+        send({0: SIGUSR1})
+        with pytest.raises(Stopped), caught.interrupting():
+            pytest.fail("the work began")
 
 
 @pytest.mark.full
