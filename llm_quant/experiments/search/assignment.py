@@ -1,7 +1,9 @@
 """Which recipe runs which matmuls of each layer, and the shortest `quantization` that says so."""
 
+import math
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from llm_quant.precision.inspection.names import place_of
 from llm_quant.precision.recipes.built_in import recipe
@@ -9,6 +11,10 @@ from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
 
 ALL = tuple(PRODUCTS)
 BACKWARD = ALL[1:]
+TINY = 1e-12
+
+Layer = TypeVar("Layer", bound=Hashable)
+Option = TypeVar("Option", bound=Hashable)
 
 
 class Pick(NamedTuple):
@@ -36,10 +42,32 @@ def from_json(stored: dict[str, Any]) -> Assignment:
     return {layer: pick and Pick(pick[0], tuple(pick[1])) for layer, pick in stored.items()}
 
 
-def entries(assignment: Assignment) -> dict[str, Pick | None]:
+def knapsack(
+    options: Mapping[Layer, Mapping[Option, tuple[float, float]]], allowed: float
+) -> dict[Layer, Option]:
+    """Pick an option for each layer, greedily by gain for its price. An option is a (gain, price).
+
+    Each layer starts at its first option, and the prices may rise by `allowed` in all.
+    """
+    chosen = {layer: next(iter(picks)) for layer, picks in options.items()}
+    while True:
+        best, most = None, -math.inf
+        for layer, picks in options.items():
+            gained, paid = picks[chosen[layer]]
+            for pick, (new_gained, new_paid) in picks.items():
+                gain, price = new_gained - gained, new_paid - paid
+                if gain > TINY and price <= allowed and (worth := gain / max(price, TINY)) > most:
+                    best, most = (layer, pick, price), worth
+        if best is None:
+            return chosen
+        chosen[best[0]] = best[1]
+        allowed -= best[2]
+
+
+def entries(assignment: Mapping[str, Option]) -> dict[str, Option]:
     """Cover the layers greedily: `decoder` gets the commonest pick, and patterns override it for the rest."""
     usual = Counter(assignment.values()).most_common(1)[0][0]
-    written: dict[str, Pick | None] = {"decoder": usual} if usual else {}
+    written: dict[str, Option] = {"decoder": usual} if usual else {}
     groups: dict[str, list[str]] = {}
     for layer in assignment:
         for pattern in _patterns(layer):

@@ -2,21 +2,19 @@
 
 A layer's sensitivity says how its harm compares with the others', and the branches say what harm is worth in
 nats: one factor for the forward matmuls, and one for the backward ones. Given those, finding the cheapest
-assignment under a loss is a knapsack problem, which is solved greedily here, in order of saving per nat.
+assignment under a loss is a knapsack problem, which is solved greedily, in order of saving per nat.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from llm_quant.experiments.search.assignment import BACKWARD, Assignment, Pick
+from llm_quant.experiments.search.assignment import BACKWARD, TINY, Assignment, Pick, knapsack
 from llm_quant.experiments.search.costs import Costs
 
 # By recipe, layer and matmul: forward in nats, and backward as the gradient's squared relative error.
 Harms = dict[str, dict[str, dict[str, float]]]
-_TINY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Forecast:
         """
         parts = np.array([self.parts(assignment) for assignment, _ in gaps])
         measured = np.array([gap for _, gap in gaps])
-        floors = least / np.maximum(parts.max(0), _TINY)
+        floors = least / np.maximum(parts.max(0), TINY)
         beyond = measured - parts @ floors
         fits = [np.zeros(2)]
         for free in ([0, 1], [0], [1]):
@@ -62,16 +60,4 @@ def cheapest(costs: Costs, forecast: Forecast, allowed: float) -> Assignment:
         }
         for layer in costs.layers
     }
-    assignment: Assignment = dict.fromkeys(costs.layers)
-    while True:
-        best, most = None, -math.inf
-        for layer, picks in options.items():
-            saved, harm = picks[assignment[layer]]
-            for pick, (new_saved, new_harm) in picks.items():
-                gain, price = new_saved - saved, new_harm - harm
-                if gain > _TINY and price <= allowed and (worth := gain / max(price, _TINY)) > most:
-                    best, most = (layer, pick, price), worth
-        if best is None:
-            return assignment
-        assignment[best[0]] = best[1]
-        allowed -= best[2]
+    return knapsack(options, allowed)
