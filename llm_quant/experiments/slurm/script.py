@@ -74,9 +74,10 @@ def _quoted(option: str) -> str:
 
 
 def refreshed(script: str) -> str:
-    """Renew a ready script's shared parts. It keeps its options, and its body from `module load` on."""
+    """Renew a ready script's shared parts. It keeps its options, its body and its command."""
     start, body, train = (script.index(mark) for mark in ("set -e", "# Put `module load`", "# One task per"))
-    return f"{script[:start]}{_START}\n{script[body:train]}{_TRAIN}"
+    command = re.findall(r"-u -m llm_quant \w+", script)[0]
+    return f"{script[:start]}{_START}\n{script[body:train]}{_TRAIN.replace('-u -m llm_quant train', command)}"
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def test_no_secret_is_written(tmp_path, monkeypatch, capsys):
 
 
 def test_the_ready_files_are_current():
-    for name in ("train", "array"):
+    for name in ("train", "array", "quantize"):
         text = (ROOT / f"slurm/{name}.sbatch").read_text()
         assert refreshed(text) == refreshed(text.replace("--wait=60", "--wait=1")) == text
         assert all(f"#SBATCH {option}\n" in text for option in requeue_options(SAVE_SECONDS))
