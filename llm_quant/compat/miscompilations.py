@@ -15,9 +15,10 @@ import wrapt
 logger = logging.getLogger(__name__)
 
 # Raise it with each new patch, so that no code that was compiled without that comes out of the cache.
-_REVISION = 1
+_REVISION = 2
 _UNTRIED = 15  # the first minor version of PyTorch 2 in which we have not looked for these faults
 _CPP, _OPERATORS = "torch._inductor.codegen.cpp", "torch._dynamo.variables.higher_order_ops"
+_LOWERING = "torch._inductor.lowering"
 
 
 def _keep_gradients_of_functions(_: Any, trace: Callable, *arguments: Any, **options: Any) -> Any:
@@ -61,6 +62,12 @@ def _split_loops_evenly(cpp: Any, split: Callable, scheduling: Any, nodes: list)
     return split(scheduling, nodes)
 
 
+def _divide_exactly(_: Any, find_constant: Callable, divisor: Any) -> Any:
+    """Keep a CPU's `x / 7` from becoming `x * (1 / 7)`, whose last bit decides ties between two codes."""
+    constant = find_constant(divisor)
+    return None if constant is not None and constant.get_device().type == "cpu" else constant
+
+
 def _leave_e4m3_to_pytorch(_: Any, is_unsupported: Callable, tensor: torch.Tensor, *rest: Any) -> bool:
     """Keep E4M3 tensors out of Triton on GPUs before Ada. It has no such dtype, yet emulated fp8 does."""
     is_e4m3 = tensor.dtype == torch.float8_e4m3fn and tensor.is_cuda
@@ -80,7 +87,8 @@ _PATCHES: list[tuple[Callable, int, int, str, str]] = [
     (_add_up_scattered_rows, 5, 11, _CPP, "CppVecKernel.store"),
     (_restore_unfused_buffers, 5, 11, _CPP, "OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr"),
     (_split_loops_evenly, 5, _UNTRIED, _CPP, "CppScheduling.try_loop_split"),
-    (_leave_e4m3_to_pytorch, 5, 13, "torch._inductor.lowering", "unsupported_input_tensor"),
+    (_divide_exactly, 5, 11, _LOWERING, "get_constant_value"),
+    (_leave_e4m3_to_pytorch, 5, 13, _LOWERING, "unsupported_input_tensor"),
     (_key_the_cache, 5, _UNTRIED, "torch._inductor.codecache", "FxGraphHashDetails.__init__"),
 ]
 

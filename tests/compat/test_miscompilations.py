@@ -96,6 +96,14 @@ def test_a_row_keeps_the_part_after_its_last_whole_block():
     assert torch.compile(rounded, dynamic=False)(matrix).equal(rounded(matrix))
 
 
+def test_bf16_weights_between_two_codes_get_the_same_one():
+    def codes(matrix):
+        return RECIPES["int4_qat"].weights.round(matrix).values
+
+    matrix = torch.randn(512, 32, dtype=torch.bfloat16)
+    assert torch.compile(codes, dynamic=False)(matrix).equal(codes(matrix))
+
+
 def test_code_that_was_cached_without_the_patches_is_not_used():
     from torch._inductor.codecache import FxGraphHashDetails
 

@@ -131,15 +131,20 @@ def test_it_passes_and_changes_nothing_in_any_layout(layout, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.each_torch
 def test_a_config_s_own_activation_compiles_and_a_planted_miscompilation_is_caught(tmp_path, capsys):
-    config, settings = write_config(tmp_path, OWN_ACTIVATION), {"MAX_STEPS": 3, "DIAGNOSTICS_STEPS": 0}
+    config = write_config(tmp_path, OWN_ACTIVATION)
+    settings = {"MAX_STEPS": 3, "LR_DECAY": "constant", "DIAGNOSTICS_STEPS": 0}
     torch.compiler.reset()
     compiled = train(tmp_path / "compiled", {**settings, "COMPILE": True}, config=config)
     assert "Self-check passed for compiling" in capsys.readouterr().out
     plain = train(tmp_path / "plain", settings, config=config)
     assert compiled.column("loss") == pytest.approx(plain.column("loss"), rel=1e-4)
 
-    wrong = train(tmp_path / "wrong", {**settings, "COMPILE": True, "GAIN": 1.1}, config=config)
+    settings |= {"COMPILE": True, "GAIN": 1.1}
+    train(tmp_path / "wrong", {**settings, "MAX_STEPS": 2}, config=config)
     assert "With compiling, the gradient of blocks.1." in capsys.readouterr().out
+    wrong = train(tmp_path / "wrong", settings, config=config)
+    resumed = capsys.readouterr().out
+    assert "goes on without COMPILE" in resumed and "Self-check" not in resumed
     assert wrong.summary["dropped_fast_paths"] == {"COMPILE": 1} and wrong.results == plain.results
 
 

@@ -116,7 +116,7 @@ class SelfCheck:
             culprit = next((each for each in suspects if judge(self._pass([each]), [each])), paths[0])
             dropped[culprit] = f"With {_IN_WORDS[culprit]}, {fault}"
             logger.warning(f"Self-check failed. {dropped[culprit]}. That is now switched off.")
-            self._drop(culprit)
+            self.switch_off(culprit)
             paths.remove(culprit)
             fast = self._pass(paths) if paths else plain
         return plain, fast
@@ -224,7 +224,7 @@ class SelfCheck:
                 stack.enter_context(shard.param.register_post_accumulate_grad_hook(hook))
             yield
 
-    def _drop(self, path: str) -> None:
+    def switch_off(self, path: str) -> None:
         if path == PACKING:
             self._optimizer.activations.stop_packing()
         elif path == KERNELS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from colossalai.legacy.trainer.hooks import BaseHook
 
-from llm_quant.colossal.self_check.check import COMPILE, PACKING, SelfCheck
+from llm_quant.colossal.self_check.check import COMPILE, SelfCheck
 from llm_quant.colossal.world import gather
 from llm_quant.data import TrainLoader
 from llm_quant.errors import RunError
@@ -17,6 +18,8 @@ from llm_quant.run_setup.check.run import Setup
 from logging_hooks import paused, run_summary, step_record
 from logging_hooks.record import STEP_END, Record
 from logging_hooks.timeline import labelled
+
+logger = logging.getLogger(__name__)
 
 _DROPPED = "self_check/dropped"
 # Outliers grow fastest early in training.
@@ -44,9 +47,9 @@ class SelfCheckHook(BaseHook):
     def before_train(self, trainer: Any) -> None:
         self._dropped = gather(self._dropped)[0]
         self._summarize(trainer)
-        # The weights are why packing was given up, and they are still here. The software may have changed.
-        if PACKING in self._dropped:
-            trainer.engine.optimizer.activations.stop_packing()
+        self._is_compiled &= COMPILE not in self._dropped
+        for path, step in self._dropped.items():
+            logger.warning(f"This run goes on without {path}, which its self-check gave up at step {step:,}.")
 
     def before_train_iter(self, trainer: Any) -> None:
         engine, done = trainer.engine, trainer.cur_step
@@ -64,6 +67,8 @@ class SelfCheckHook(BaseHook):
                 return engine.run_batch(*batch, 1 / engine.schedule.accumulation)
 
         check = SelfCheck(engine.module, engine.optimizer, run_pass, engine.no_sync)
+        for path in self._dropped:  # a restart or new recipes would bring it back, and change the results
+            check.switch_off(path)
         if paths := check.fast_paths(self._is_compiled):
             batch = self._coming_batch(trainer)
             result = check.run(paths, is_quiet)
