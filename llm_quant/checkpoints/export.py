@@ -123,7 +123,7 @@ def _packed(source: Pretrained) -> Contents:
         if rounding is None:
             tensors[name] = value
         elif (kind := rounding.quantizer.format).is_integer and kind.largest < 128 and not rounding.rotation:
-            rounded = rounding.quantizer.round(value.T.contiguous() if rounding.transposed else value)
+            rounded = rounding.rounded(value)
             parts, packed[name] = rounded.pack(kind).to_export()
             if rounding.transposed:
                 packed[name]["transposed"] = True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -12,8 +13,11 @@ from llm_quant.models.protocol import Model
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import is_transposed, weighted_modules
+from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, is_scale, learnt_rounding, load_scales
 from llm_quant.precision.linear.matmuls import LinearMatmuls
-from llm_quant.precision.recipes.choices import Choice
+from llm_quant.precision.recipes.choices import Choice, any_learns_scales
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,15 +26,23 @@ class Rounding:
     transposed: bool  # the weight is stored as (in, out), and its codes are (out, in)
     rotation: Hadamard | None = None
     recipe: Recipe | None = field(default=None, compare=False)  # the layer's
+    is_learnt: bool = False  # its scales are parameters
+    # Gives the codes and scales of an (out, in) matrix where the rule does not: an export's, or learnt ones.
+    known: Callable[[torch.Tensor], Rounded | None] = field(default=lambda matrix: None, compare=False)
 
     def rounded(self, weight: torch.Tensor) -> Rounded:
         """Return the grid values and scales that an unrotated weight was trained with, as (out, in)."""
         assert self.rotation is None
-        return self.quantizer.round(weight.T.contiguous() if self.transposed else weight)
+        matrix = weight.T.contiguous() if self.transposed else weight
+        return self.known(matrix) or self.quantizer.round(matrix)
 
     def round(self, weight: torch.Tensor) -> torch.Tensor:
-        recipe = Recipe("stored", self.quantizer, forward_rotation=self.rotation)
-        rounded = LinearMatmuls((weight.T if self.transposed else weight).float(), recipe).rounded_weight()
+        matrix = (weight.T if self.transposed else weight).float()
+        if known := self.known(matrix):
+            rounded = known.dequantize()
+        else:
+            recipe = Recipe("stored", self.quantizer, forward_rotation=self.rotation)
+            rounded = LinearMatmuls(matrix, recipe).rounded_weight()
         return (rounded.T if self.transposed else rounded).contiguous()
 
     def latent(self, weight: torch.Tensor) -> torch.Tensor:
@@ -44,6 +56,10 @@ class Rounding:
         enlarged = exact * torch.where(rounded == 0, 1, exact / rounded)
         return enlarged if _is_same(self.round(enlarged), exact) else weight
 
+    def has_grid_of(self, other: "Rounding") -> bool:
+        """Whether both hold the same codes and scales, by whatever rule they choose them."""
+        return self.quantizer == dataclasses.replace(other.quantizer, scaling=self.quantizer.scaling)
+
 
 def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(torch.dist(first, second) <= 1e-4 * second.norm())
@@ -55,17 +71,37 @@ def _skeleton(source: Pretrained, quantization: dict[str, Choice]) -> Model:
     return model
 
 
-def _roundings(model: Model, every_recipe: bool) -> dict[str, Rounding]:
-    rounding = {}
+def _roundings(model: Model, every_recipe: bool, source: Pretrained | None = None) -> dict[str, Rounding]:
+    """Return how the model's recipes round its weights. Those of a `source` keep the scales that it holds."""
+    rounding, names = {}, {param: name for name, param in model.named_parameters()}
     for _, prefix, module in weighted_modules(model):
-        recipe = getattr(module, "recipe", None)
-        if recipe and recipe.weights and recipe.forward and (every_recipe or recipe.straight_through):
-            nearest = dataclasses.replace(recipe.weights, rounding="nearest")
-            rotation = recipe.forward_rotation
-            if rotation is not None and rotation.is_random:
-                rotation = Hadamard(rotation.size)
-            rounding[f"{prefix}.weight"] = Rounding(nearest, is_transposed(module), rotation, recipe)
+        recipe, name = getattr(module, "recipe", None), f"{prefix}.weight"
+        if not (recipe and recipe.weights and recipe.forward and (every_recipe or recipe.straight_through)):
+            continue
+        nearest = dataclasses.replace(recipe.weights, rounding="nearest")
+        rotation = recipe.forward_rotation
+        if rotation is not None and rotation.is_random:
+            rotation = Hadamard(rotation.size)
+        is_learnt = recipe.learn_scales and (source is None or source.kind == "run")
+        rounding[name] = Rounding(nearest, is_transposed(module), rotation, recipe, is_learnt)
+        if source is not None:
+            scales = (names[module.first_scales], names[module.log_gain]) if is_learnt else ()
+            known = functools.partial(_known, source, name, nearest, scales)
+            rounding[name] = dataclasses.replace(rounding[name], known=known)
     return rounding
+
+
+def _known(
+    source: Pretrained, name: str, quantizer: Quantizer, scales: tuple[str, ...], matrix: torch.Tensor
+) -> Rounded | None:
+    if coded := source.rounded(name):
+        return coded[1]
+    return learnt_rounding(quantizer, matrix, *map(source.read, scales)) if scales else None
+
+
+def roundings(source: Pretrained, every_recipe: bool = False) -> dict[str, Rounding]:
+    """Return the rounding of each weight that has one, without reading any. A tied head has its own."""
+    return _roundings(_skeleton(source, source.quantization), every_recipe, source)
 
 
 def _as_latent(model: Model) -> Callable[[str, torch.Tensor], torch.Tensor]:
@@ -74,31 +110,92 @@ def _as_latent(model: Model) -> Callable[[str, torch.Tensor], torch.Tensor]:
     head, stored_as = model.head_names()
     if rounding.get(head) != rounding.get(stored_as):  # one value cannot suit both its uses
         rounding.pop(stored_as, None)
-    return lambda name, value: rounding[name].latent(value) if name in rounding else value
+    by_rule = {name: each for name, each in rounding.items() if not each.is_learnt}
+    return lambda name, value: by_rule[name].latent(value) if name in by_rule else value
 
 
 def for_training(source: Pretrained, quantization: dict[str, Choice]) -> Pretrained:
     """Return `source` such that a run under `quantization` starts as the very model that was exported."""
-    # It is built at the first weight, when the run's check has passed the recipes.
-    prepare = functools.cache(lambda: _as_latent(_skeleton(source, quantization)))
-    if not quantization:
+    if not quantization and not any_learns_scales(source.quantization):
         return source
-    return dataclasses.replace(source, as_latent=lambda name, value: prepare()(name, value))
+    # It is built at the first weight, when the run's check has passed the recipes.
+    start = functools.cache(lambda: _Start(source, quantization))
+    return dataclasses.replace(source, as_latent=lambda name, value: start().weight(name, value))
 
 
-def roundings(source: Pretrained, every_recipe: bool = False) -> dict[str, Rounding]:
-    """Return the rounding of each weight that has one, without reading any. A tied head has its own."""
-    return _roundings(_skeleton(source, source.quantization), every_recipe)
+class _Start:
+    """Turns a source's weights into a run's first ones, and warns where the run cannot keep their values."""
+
+    def __init__(self, source: Pretrained, quantization: dict[str, Choice]) -> None:
+        model = _skeleton(source, quantization)
+        self._source, self._as_latent = source, _as_latent(model)
+        self._earlier, self._now = roundings(source), _roundings(model, every_recipe=True)
+        self._warned: set[str] = set()
+
+    def weight(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        earlier, now = self._earlier.get(name), self._now.get(name)
+        if earlier and earlier.is_learnt and earlier != now:  # the latent weight lacks its gains
+            value = earlier.round(value)
+        latent = self._as_latent(name, value)
+        if now is None or now.recipe is None:
+            return latent
+        recipe, source = now.recipe.name, self._source
+        if (
+            earlier
+            and (earlier.is_learnt or source.kind == "served")
+            and self._loses(earlier, now, latent, value)
+        ):
+            self._warn_once(
+                "rule",
+                f"{source.name} has other scales than the rule of {recipe} gives, so {name} and others are "
+                "rounded again. To keep them, give the recipe learn_scales=True.",
+            )
+        if problem := now.quantizer.why_clipped(value):
+            self._warn_once("reach", f"{recipe} clips {name}: {problem}")
+        return latent
+
+    def _loses(self, earlier: Rounding, now: Rounding, latent: torch.Tensor, value: torch.Tensor) -> bool:
+        is_by_rule = now.has_grid_of(earlier) and not now.is_learnt
+        return is_by_rule and "rule" not in self._warned and not _is_same(now.round(latent), value.float())
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning(f"Warning: {message}")
+
+
+def take_scales(model: Model, source: Pretrained) -> None:
+    """Start the scales that a model learns from those of `source`, where that has some on the same grid."""
+    earlier, now = roundings(source), _roundings(model, every_recipe=True)
+
+    def read(name: str) -> torch.Tensor | None:
+        path, _, kind = name.rpartition(".")
+        theirs, ours = earlier.get(f"{path}.weight"), now[f"{path}.weight"]
+        if theirs is None or not ours.has_grid_of(theirs):
+            return None
+        if theirs == ours:
+            return source.read(stored_names[name])
+        if kind != FIRST_SCALES:
+            return None
+        return theirs.rounded(source.read(stored_names[f"{path}.weight"])).scales.flatten()
+
+    stored = _skeleton(source, source.quantization)
+    first = {param: name for name, param in stored.named_parameters()}
+    stored_names = {name: first[param] for name, param in stored.named_parameters(remove_duplicate=False)}
+    load_scales(model, read)
 
 
 def trained_value(source: Pretrained) -> Callable[[str], torch.Tensor | tuple[Quantizer, Rounded]]:
     """Return what reads a parameter as it was trained, on its grid if it has one. It takes a tied head."""
     model = _skeleton(source, source.quantization)
-    rounding, (head, stored_as) = _roundings(model, every_recipe=False), model.head_names()
+    rounding, (head, stored_as) = _roundings(model, False, source), model.head_names()
 
     def read(name: str) -> torch.Tensor | tuple[Quantizer, Rounded]:
+        own = rounding.get(name)
+        if own is not None and (coded := source.rounded(name)):
+            return coded
         value = source.read(stored_as if name == head else name)
-        if (own := rounding.get(name)) is None:
+        if own is None:
             return value
         return own.round(value) if own.rotation else (own.quantizer, own.rounded(value))
 
@@ -114,9 +211,10 @@ def stored_weights(
     that of any recipe's forward pass. A head that is rounded unlike the embedding is listed apart from it.
     """
     model = _skeleton(source, source.quantization)
-    rounding = _roundings(model, every_recipe)
+    rounding = _roundings(model, every_recipe, source)
     for name, _ in model.named_parameters():
-        yield name, source.read(name), rounding.get(name)
+        if not is_scale(name):
+            yield name, source.read(name), rounding.get(name)
     head, stored_as = model.head_names()
     if rounding.get(head) != rounding.get(stored_as):
         yield head, source.read(stored_as), rounding.get(head)
@@ -140,7 +238,6 @@ def describe_rounding(source: Pretrained) -> str | None:
     """Say how the weights that `eval` scores and `export` writes were rounded, if they were."""
     if source.kind == "packed":
         return "weights rounded as they were packed"
-    model = _skeleton(source, source.quantization)
-    layers = [name.removesuffix(".weight") for name in _roundings(model, every_recipe=False)]
-    recipes = dict.fromkeys(model.get_submodule(name).recipe.name for name in layers)
-    return f"weights rounded by {' and '.join(recipes)}, as in training" if recipes else None
+    recipes = dict.fromkeys(each.recipe.name for each in roundings(source).values() if each.recipe)
+    how = "as they were exported" if source.kind == "served" else "as in training"
+    return f"weights rounded by {' and '.join(recipes)}, {how}" if recipes else None

@@ -48,6 +48,7 @@ from llm_quant.precision.activations.saved_activations import SavedActivations
 from llm_quant.precision.communication import parse_communication
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
+from llm_quant.precision.layers.learnt_scales import add_gains, is_scale, learning_layers, start_scales
 from llm_quant.precision.optim.protocol import parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
 
@@ -104,9 +105,14 @@ class QuantPlugin(PipelinePluginBase):
         dataloader: DataLoader | None = None,
         lr_scheduler: Any = None,
     ) -> tuple[Any, ...]:
+        given = set(model.parameters())
         apply_quantization(model, self.quantization)
         warn_of_unreached_weights(model, self.quantization)
-        recipes = Recipes(model, get_accelerator().get_current_device())
+        recipes = Recipes(model, get_accelerator().get_current_device(), _layout_of(self.inner))
+        learning = learning_layers(model).values()
+        new = [layer for layer in learning if layer.log_gain not in given]
+        if optimizer is not None:
+            add_gains(optimizer, new)
         shards = whole_shards(model)
         locate_titans_shards(model, shards)
         dtypes = {compute_dtype(module) for _, _, module in weighted_modules(model)}
@@ -114,7 +120,7 @@ class QuantPlugin(PipelinePluginBase):
         if get_accelerator().name == "cpu":
             sum_in_fp32_on_cpu()
         activations = SavedActivations(model, self.saved_activations, bool(self.step_in_backward))
-        wrapped, partition = self._distribute(model, shards)
+        wrapped, partition = self._distribute(model, shards, new)
         activations.watch(wrapped)
         self._partitions[id(wrapped)] = partition
         assign_owners(partition.shards)
@@ -137,7 +143,7 @@ class QuantPlugin(PipelinePluginBase):
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
 
     def _distribute(
-        self, model: nn.Module, shards: dict[nn.Parameter, Shard]
+        self, model: nn.Module, shards: dict[nn.Parameter, Shard], newly_learning: list[nn.Module]
     ) -> tuple[ModelWrapper, Partition]:
         inner, source, exchange = self.inner, self.weights, Exchange(self.communication)
         if source is None and any(param.is_meta for param in shards):
@@ -148,8 +154,11 @@ class QuantPlugin(PipelinePluginBase):
         device = get_accelerator().get_current_device()
         for param, shard in shards.items():
             needs_value = not fills_itself if param.is_meta else self.weights is not None
-            if source is not None and needs_value:
+            if source is not None and needs_value and not is_scale(shard.name):
                 shard.fill(source, device)
+        for layer in learning_layers(model).values():
+            if layer.first_scales.is_meta or (layer in newly_learning and source is not None):
+                start_scales(layer)
 
         if isinstance(inner, TorchFSDPPlugin):
             for buffer in model.buffers():  # FSDP wants them beside the parameters that it fills
@@ -250,6 +259,12 @@ class QuantPlugin(PipelinePluginBase):
 
     def prepare_dataloader(self, dataset: Dataset, batch_size: int, *args: Any, **kwargs: Any) -> DataLoader:
         return (self.inner or TorchDDPPlugin()).prepare_dataloader(dataset, batch_size, *args, **kwargs)
+
+
+def _layout_of(inner: Plugin | None) -> tuple[int, int, int]:
+    if isinstance(inner, HybridParallelPlugin):
+        return inner.tp_size, inner.pp_size, inner.zero_stage
+    return 1, 1, 3 if isinstance(inner, TorchFSDPPlugin) else getattr(inner, "stage", 0)
 
 
 def _partition(

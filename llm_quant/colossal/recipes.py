@@ -9,25 +9,57 @@ import torch.distributed as dist
 from torch import nn
 
 from llm_quant.colossal.world import is_alone
+from llm_quant.errors import InputError
 from llm_quant.precision.layers.apply import (
     QuantizableLayers,
+    check_same_learnt,
     compute_dtype,
     is_embedding,
     is_transposed,
     set_recipe,
 )
+from llm_quant.precision.layers.learnt_scales import codes_of, learns_scales
 from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
+from llm_quant.precision.patterns import Named
 from llm_quant.precision.recipes.recipe import Recipe
+
+_CUT_ALONG_INPUTS = ("attn.dense", "mlp.linear_2")  # by tensor parallelism, which cuts the others' rows
+
+
+def check_layout(
+    recipes: dict[Named, Recipe | None], tensor: int, pipeline: int, zero: int, layers: QuantizableLayers
+) -> None:
+    """Refuse learnt scales where a rank lacks whole weights, and a cut that would change stored scales."""
+    for layer, recipe in recipes.items():
+        if recipe and recipe.learn_scales and (tensor > 1 or pipeline > 1 or zero == 3):
+            raise InputError(
+                f"{recipe.name} learns its scales, which needs the whole model on each rank. Use data "
+                "parallelism, with ZeRO's stage 1 or 2 at most."
+            )
+        if recipe is None or recipe.server is None or recipe.weights is None or tensor == 1:
+            continue
+        columns, block = layers.columns[layer], recipe.weights.block_size
+        splits_block = layer.name.endswith(_CUT_ALONG_INPUTS) and (block is None or columns // tensor % block)
+        if splits_block or not recipe.weights.is_within_rows:
+            raise InputError(
+                f"Tensor parallelism over {tensor} ranks cuts through values of {layer.name} that share a "
+                f"scale in {recipe.name}, so an export would not hold the trained weights. Use ZeRO, a "
+                f"pipeline or a recipe whose blocks divide {columns // tensor}, or add server=None."
+            )
 
 
 class Recipes:
     """A model's recipes. It is made from the whole model, so every rank has every layer's amax history."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._layers, self._device = QuantizableLayers(model), device
+    def __init__(
+        self, model: nn.Module, device: torch.device, layout: tuple[int, int, int] = (1, 1, 0)
+    ) -> None:
+        """`layout` has the tensor-parallel ranks, the pipeline's stages and ZeRO's stage."""
+        self._layers, self._device, self._layout = QuantizableLayers(model), device, layout
+        check_layout(self._layers.recipes(), *layout, self._layers)
         self._convert = _reusable
         self.switches = 0
-        self._set({layer: getattr(module, "recipe", None) for layer, module in self._layers.modules.items()})
+        self._set(self._layers.recipes())
 
     def compile(self, options: dict[str, Any]) -> None:
         """Compile the quantizing of shared weights, once for each shape and recipe."""
@@ -35,7 +67,10 @@ class Recipes:
 
     def switch(self, quantization: Any) -> None:
         """Switch recipes between two steps, on every rank. Layers that `quantization` omits lose theirs."""
-        self._set(self._layers.choose(quantization))
+        chosen = self._layers.choose(quantization)
+        check_same_learnt(self._layers.recipes(), chosen, "A switch of recipes")
+        check_layout(chosen, *self._layout, self._layers)
+        self._set(chosen)
         self.switches += 1
 
     def _set(self, chosen: dict[Any, Recipe | None]) -> None:
@@ -68,6 +103,11 @@ class Recipes:
         held = [each for each in self._with_recipe if "weight" in dict(each.named_parameters(recurse=False))]
         try:
             for module in held:
+                if learns_scales(module):  # each pass multiplies them by the scales, for the gains' gradient
+                    module.quant_state.step_weights = (
+                        {} if is_embedding(module) else {"codes": codes_of(module)}
+                    )
+                    continue
                 state, weight = module.quant_state, module.weight.detach().to(compute_dtype(module))
                 convert = self._convert if state.probe is None else _reusable
                 matrix = weight.T if is_transposed(module) else weight

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from llm_quant.precision.activations.mode import as_weight_gradient
 from llm_quant.precision.fusion import fused
+from llm_quant.precision.layers.learnt_scales import served_weight
 from llm_quant.precision.layers.modules import Linear
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.matmuls import LinearMatmuls
@@ -49,7 +50,7 @@ class Head(Linear):
         without the factor that the backward pass brings, so there it needs `loss_scale` to do that; without
         it, the logits are computed a second time in the backward pass.
         """
-        weight = self.weight.to(self.compute_dtype)
+        weight = served_weight(self).to(self.compute_dtype)
         if targets is None:
             return linear(x, weight, None, self.recipe, self.quant_state)
         if not torch.is_grad_enabled():

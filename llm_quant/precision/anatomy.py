@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 _HEAD_NAMES = {"head", "lm_head", "embed_out"}
@@ -26,6 +27,11 @@ def weighted_modules(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
 def is_transposed(module: nn.Module) -> bool:
     """Whether a layer stores its weight as (in, out). A recipe rounds it as (out, in) all the same."""
     return OTHER_LINEARS.get(type(module).__name__, False)
+
+
+def as_matrix(module: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """Return a layer's weight as (out, in), or such a matrix as the layer stores it."""
+    return weight.T if is_transposed(module) else weight
 
 
 def blocks_of(model: nn.Module, in_any_list: bool = False) -> set[nn.Module]:

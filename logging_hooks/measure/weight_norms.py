@@ -84,7 +84,11 @@ class WeightNormHook(BaseHook):
 def _weights(module: nn.Module) -> list[Tensor]:
     # A tied head may refer to the embedding's weight without registering it.
     weights = {id(weight): weight for weight in (*module.parameters(), getattr(module, "weight", None))}
-    return [weight for weight in weights.values() if isinstance(weight, Tensor)]
+    # A quantized layer may name parameters that are its scales.
+    scales = {
+        id(getattr(each, name)) for each in module.modules() for name in getattr(each, "scale_names", ())
+    }
+    return [weight for key, weight in weights.items() if isinstance(weight, Tensor) and key not in scales]
 
 
 @torch.no_grad()

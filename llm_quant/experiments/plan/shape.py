@@ -9,8 +9,9 @@ from torch import nn
 
 from llm_quant.precision.activations.packing import bytes_per_value
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
+from llm_quant.precision.layers.learnt_scales import code_dtype, is_scale, learns_scales
 from llm_quant.precision.linear.backends.choose import choose_backends
-from llm_quant.precision.linear.matmuls import sharing_weights
+from llm_quant.precision.linear.matmuls import rounds_rows_alone, sharing_weights
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.run_setup.check.run import Setup
@@ -80,12 +81,19 @@ class Shape:
         for name, param in model.named_parameters():
             part = "blocks" if param in in_blocks else "embedding" if param in in_embedding else "output"
             is_sharded = name.endswith(_SHARDED_BIASES) or (param.dim() > 1 and "position" not in name)
-            is_matrix, trains = param.dim() > 1, name not in setup.frozen
+            is_matrix, trains = param.dim() > 1, param.requires_grad and name not in setup.frozen
             kind = (is_sharded, is_matrix, is_matrix and param in matrices, trains)
             parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
+        for module in filter(learns_scales, filter(is_linear, model.modules())):
+            # A pass keeps the codes and the served weight, as it would two frozen weights.
+            for dtype in (code_dtype(module.recipe.weights.format), module.weight.dtype):
+                kept = Weight(module.weight.numel(), dtype, False, False, trains=False)
+                parts["blocks" if module.weight in in_blocks else "output"][kept] += 1
         linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
+        scales = {param for name, param in model.named_parameters() if is_scale(name)}
+        own_in_blocks = sum(each.numel() for each in in_blocks - scales)
         # A mixture of experts sends a token through only some of them.
-        active = min(1.0, (spec.multiplied_params - head.numel()) / sum(each.numel() for each in in_blocks))
+        active = min(1.0, (spec.multiplied_params - head.numel()) / own_in_blocks)
         found = QuantizableLayers(model)
         phases = [
             {layer: recipe for layer, recipe in found.choose(each).items() if recipe}
@@ -148,6 +156,8 @@ def _saved_by(modules: dict[Any, nn.Module], recipes: dict[Any, Recipe]) -> floa
 def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:
     """Bytes of the quantized weights that a layer reuses between micro-batches. Native kernels keep less."""
     size, own = module.weight.numel(), module.weight.element_size()
+    if recipe.learn_scales or (is_embedding(module) and rounds_rows_alone(recipe)):
+        return 0
     if recipe.straight_through or is_embedding(module):
         return size * own if recipe.weights and recipe.is_deterministic("forward", 1) else 0
     backends = choose_backends(recipe, module.weight.dtype, "meta")  # the planned device may not be at hand

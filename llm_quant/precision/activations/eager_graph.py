@@ -27,7 +27,8 @@ def source_of(tensor: torch.Tensor) -> Any:
     node: Any = tensor.grad_fn
     while node is not None and operator_of(node) in rules.SAME_VALUES:
         node = node.next_functions[0][0]
-    return None if hasattr(node, "variable") else node
+    is_weight = node is not None and (hasattr(node, "variable") or operator_of(node) == rules.SERVED_WEIGHT)
+    return None if is_weight else node
 
 
 def checkpoint_may_round(tensor: torch.Tensor, blocks: Collection[nn.Module | None]) -> bool | None:

@@ -27,6 +27,8 @@ _LAYER_FUNCTIONS = re.compile(  # our autograd functions and ColossalAI's, by mo
     r"(llm_quant|colossalai)\.[\w.]*\.(\w*Linear|_?Matmul|_Classifier|\w*Layer[Nn]orm)\w*"
 )
 
+SERVED_WEIGHT = "llm_quant.precision.layers.learnt_scales._Served"  # its result is no activation
+
 # These bear rounding unless their gradient is amplified.
 BATCHED_MATMULS = {"bmm", "baddbmm"}
 ACTIVATIONS = {"gelu", "silu", "mish", "softplus"}

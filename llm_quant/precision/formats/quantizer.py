@@ -20,6 +20,7 @@ from llm_quant.precision.formats.scaling import (
 from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded
 
 _LONGEST_HISTORY = 2**16
+_NAN = 0x7FC00000
 # Not casts, which the compiler would leave out.
 _SCALE_GRIDS = {"fp16": FP16, "bf16": BF16, "e4m3": E4M3}
 SCALE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
@@ -138,7 +139,20 @@ class Quantizer:
         """
         if self.scale_dtype is None:
             return scales.float()
-        return _SCALE_GRIDS[self.scale_format].round(scales.float())
+        return _SCALE_GRIDS[self.scale_format].round(_without_last_bits(scales.float()))
+
+    def why_clipped(self, matrix: torch.Tensor) -> str | None:
+        """Say so if a value lies beyond the largest that E4M3 scales reach under the global scale."""
+        reach = self.format.largest * E4M3.largest / self.global_scale
+        if (
+            self.scale_dtype != torch.float8_e4m3fn
+            or not reach < (amax := float(matrix.abs().max())) < math.inf
+        ):
+            return None
+        fitting = self.global_scale / 2 ** math.ceil(math.log2(amax / reach))
+        return (
+            f"it holds {amax:.3g}, and the grid ends at {reach:g}. Give the recipe global_scale={fitting:g}."
+        )
 
     def scale(self, matrix: torch.Tensor, known_amax: torch.Tensor | None = None) -> Scaled:
         """Scale each block into the format's range, without rounding. Return it with the scales."""
@@ -167,13 +181,24 @@ class Quantizer:
         if tensor_scale is None and self.scale_dtype == torch.float8_e4m3fn:
             tensor_scale = scales.new_full((), 1 / self.global_scale)
         whole = scales if tensor_scale is None else scales * tensor_scale
-        return Scaled(values / torch.where(whole == 0, math.inf, whole), scales, tensor_scale)
+        return Scaled(
+            _without_last_bits(values / torch.where(whole == 0, math.inf, whole)), scales, tensor_scale
+        )
 
     def _split(self, matrix: torch.Tensor) -> torch.Tensor:
         size = self.block_size
         if size is None or size >= matrix.shape[1]:
             return matrix.unsqueeze(1)
         return padded(matrix, size).unflatten(1, (-1, size))
+
+
+def _without_last_bits(x: torch.Tensor) -> torch.Tensor:
+    """Round a quotient to 20 bits, so that a tie is one on every device.
+
+    16-bit weights often lie exactly between two codes, and kernels differ in the last bits of a division.
+    """
+    bits = x.view(torch.int32).clamp(max=_NAN)  # a GPU's NaN has every low bit set, and would overflow
+    return bits.add_(8).bitwise_and_(-16).view(torch.float32)
 
 
 def _noise_like(values: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from torch import nn
 from llm_quant.precision.formats.dtypes import dtype_name, is_native
 from llm_quant.precision.inspection.names import brief
 from llm_quant.precision.layers.apply import compute_dtype, is_linear, named_layers, weighted_modules
+from llm_quant.precision.layers.learnt_scales import is_scale
 from llm_quant.precision.linear.backends.backend import Backend
 from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.patterns import COMPONENTS
@@ -53,7 +54,7 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
     counted: set[torch.Tensor] = set()
     members = defaultdict(list)
     for (component, _, name), module in named_layers(model).items():
-        own = list(module.parameters(recurse=False))
+        own = [param for key, param in module.named_parameters(recurse=False) if not is_scale(key)]
         dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
         if is_linear(module):
             backends = _backends(module, device_type)

@@ -66,13 +66,17 @@ def _measure_operand(
     stride = (matrix.numel() // _SAMPLED_VALUES) | 1  # odd, so as not to meet one position of every sequence
     sample = result._replace(values=result.values[::stride], scales=result.scales[::stride])
     exact, rounded = matrix[::stride].double(), sample.dequantize()
-    limits = sample._replace(values=torch.full_like(sample.values, quantizer.format.largest)).dequantize()
+    first, last = (
+        sample._replace(values=torch.full_like(sample.values, end)).dequantize() * (1 + 1e-6)
+        for end in (quantizer.format.lowest, quantizer.format.largest)
+    )
+    is_beyond = (exact < first.minimum(last)) | (exact > first.maximum(last))  # a scale may be negative
     totals = torch.stack(
         [
             exact.square().sum(),
             (exact - rounded).square().sum(),
             ((rounded == 0) & (exact != 0)).sum(),
-            ((exact.abs() > limits * (1 + 1e-6)) & (limits > 0)).sum(),
+            (is_beyond & (last != 0)).sum(),
             exact.count_nonzero(),
         ]
     )

@@ -8,9 +8,11 @@ from torch import nn
 
 from llm_quant.compat.torch_private import has_forward_pre_hook
 from llm_quant.errors import InputError
-from llm_quant.precision.anatomy import OTHER_LINEARS, is_transposed, weighted_modules
+from llm_quant.precision.anatomy import OTHER_LINEARS, as_matrix, weighted_modules
+from llm_quant.precision.anatomy import is_transposed as is_transposed
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.layers.learnt_scales import add_scales, learns_scales, served_weight
 from llm_quant.precision.linear.backends.triton_8bit import can_fuse
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.history import AmaxHistory
@@ -62,6 +64,8 @@ class QuantizableLayers:
         every = named_layers(model)
         self.modules = {layer: each for layer, each in every.items() if is_linear(each) or is_embedding(each)}
         self._dtypes = {layer: compute_dtype(module) for layer, module in self.modules.items()}
+        self.columns = {layer: as_matrix(each, each.weight).shape[1] for layer, each in self.modules.items()}
+        self._stored_dtypes = {layer: module.weight.dtype for layer, module in self.modules.items()}
 
     def choose(self, quantization: Any) -> dict[Named, Recipe | None]:
         """Return the layers that a `quantization` setting reaches, with their recipes."""
@@ -71,6 +75,10 @@ class QuantizableLayers:
             self._check(key, choice, layer)
             chosen[layer] = choice if isinstance(choice, Recipe) else None
         return chosen
+
+    def recipes(self) -> dict[Named, Recipe | None]:
+        """Return the recipe that each layer has now."""
+        return {layer: getattr(module, "recipe", None) for layer, module in self.modules.items()}
 
     def histories(self) -> dict[str, AmaxHistory]:
         states = {layer.name: getattr(module, "quant_state", None) for layer, module in self.modules.items()}
@@ -87,14 +95,43 @@ class QuantizableLayers:
             raise InputError(
                 f"quantization[{key!r}]: {layer.name} has only weights, and {choice.name} leaves those alone."
             )
+        stored, computed = self._stored_dtypes[layer], self._dtypes[layer]
+        is_cast = computed not in (stored, torch.float32)
+        if isinstance(choice, Recipe) and choice.server and is_cast and not choice.learn_scales:
+            raise InputError(
+                f"quantization[{key!r}]: {layer.name} would round a {dtype_name(computed)} copy of its "
+                f"{dtype_name(stored)} weight, and an export the weight itself. Give the head the "
+                "embedding's dtype, or the recipe server=None."
+            )
+
+
+def check_same_learnt(
+    before: dict[Named, Recipe | None], after: dict[Named, Recipe | None], who: str
+) -> None:
+    """Refuse a change of recipes that would add or drop learnt scales, which are parameters."""
+    for layer in {**before, **after}:
+        old, new = (
+            each and each.learn_scales and each.weights for each in (before.get(layer), after.get(layer))
+        )
+        if (old or new) and old != new:
+            raise InputError(
+                f"{who} would change the learnt scales of {layer.name}, which are parameters. Keep "
+                "learn_scales and the grid as they were, or start a new run with INIT_FROM."
+            )
 
 
 def apply_quantization(model: nn.Module, quantization: Any) -> None:
-    """Give the chosen layers their recipes, in place. Parameters and state-dict keys stay as they are."""
+    """Give the chosen layers their recipes, in place. Only learnt scales add parameters."""
     found = QuantizableLayers(model)
-    for layer, chosen in found.choose(quantization).items():
+    recipes = found.choose(quantization)
+    learning = {
+        layer: found.modules[layer].recipe for layer in recipes if learns_scales(found.modules[layer])
+    }
+    check_same_learnt(learning, {layer: recipes[layer] for layer in learning}, "quantization")
+    for layer, chosen in recipes.items():
         module = found.modules[layer]
         set_recipe(module, chosen, torch.device("cpu") if module.weight.is_meta else module.weight.device)
+    add_scales(found.modules.values())
 
 
 def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -> None:
@@ -121,9 +158,7 @@ def _must_be_called(module: nn.Module, inputs: Any) -> None:
 
 
 def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
-    weight, bias = module.weight, module.bias
-    if is_transposed(module):
-        weight = weight.T
+    weight, bias = as_matrix(module, served_weight(module)), module.bias
     device_type = input.device.type
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)

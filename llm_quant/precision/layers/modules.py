@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from llm_quant.precision.layers.learnt_scales import learns_scales, served_rows, served_weight
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.history import AmaxHistory
-from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
+from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls, rounds_rows_alone
 from llm_quant.precision.recipes.recipe import Recipe
 
 
@@ -22,8 +23,12 @@ def embedding(
 ) -> torch.Tensor:
     """Look up `ids`. There is no matmul, so a recipe rounds the table, and gradients go straight through."""
     if recipe is not None and recipe.weights is not None and recipe.forward:
-        matmuls, exact = LinearMatmuls(weight.detach(), recipe, state), embedding(ids, weight, padding_idx)
-        rounded = F.embedding(ids, matmuls.rounded_weight())
+        exact, is_probed = embedding(ids, weight, padding_idx), state is not None and state.probe is not None
+        if rounds_rows_alone(recipe) and 0 < ids.numel() < len(weight) and not is_probed:
+            rows = exact.detach().reshape(-1, weight.shape[1])
+            rounded = LinearMatmuls(rows, recipe).rounded_weight().reshape(exact.shape)
+        else:
+            rounded = F.embedding(ids, LinearMatmuls(weight.detach(), recipe, state).rounded_weight())
         if exact.requires_grad and state is not None and state.history is not None:
             exact.register_hook(functools.partial(_record_table, state.history, weight))
         return rounded + (exact - exact.detach())
@@ -44,7 +49,7 @@ class Linear(nn.Linear):
     quant_state: LayerState | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self.weight, self.bias, self.recipe, self.quant_state)
+        return linear(x, served_weight(self), self.bias, self.recipe, self.quant_state)
 
 
 class Embedding(nn.Embedding):
@@ -52,6 +57,8 @@ class Embedding(nn.Embedding):
     quant_state: LayerState | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if learns_scales(self):
+            return served_rows(self, input, embedding(input, self.weight, self.padding_idx))
         return embedding(input, self.weight, self.padding_idx, self.recipe, self.quant_state)
 
 

@@ -30,6 +30,7 @@ class LayerState:
         self.can_fuse = False  # whether its recipe suits our Triton kernels, and they are still trusted
         self.history: AmaxHistory | None = None
         self.step_weights: dict[str, Any] = {}  # `reusable_weights`, by dtype, while a step shares them
+        self.frozen_codes: Any = None  # under learnt scales: what they were made from, and the codes
 
 
 class LinearMatmuls:
@@ -59,6 +60,8 @@ class LinearMatmuls:
         self._known: dict[str, Any] = {}
         if state is not None and str(weight.dtype) in state.step_weights:
             self._known.update(state.step_weights[str(weight.dtype)])
+        if state is not None and recipe is not None and recipe.learn_scales:
+            self._known["rounded"] = weight  # the layer has rounded it: see `served_weight`
         self.amaxes: list[torch.Tensor] = []  # of each call of `backward`, if the layer has a history
 
     def save(self, x: torch.Tensor, packs: bool) -> tuple[Any, ...]:
@@ -116,6 +119,8 @@ class LinearMatmuls:
     def reusable_weights(self, is_embedding: bool) -> dict[str, Any]:
         """Return the weight's forms that every micro-batch of a step would compute alike, in few bytes."""
         recipe = self._recipe
+        if is_embedding and rounds_rows_alone(recipe) and self._probe is None:
+            return {}
         if is_embedding or self._straight_through:
             is_fixed = recipe.weights is not None and recipe.weights.rounding == "nearest"
             is_fixed = is_fixed and recipe.is_deterministic("forward", 1)
@@ -228,6 +233,13 @@ class LinearMatmuls:
     def _untrace(self, grad: torch.Tensor, clipped: torch.Tensor | None) -> torch.Tensor:
         """Take a retraced operand's gradient back. The mask multiplies, so that an overflow stays NaN."""
         return self._rotate_back(grad if clipped is None else grad * ~clipped)
+
+
+def rounds_rows_alone(recipe: Recipe) -> bool:
+    """Whether the rows that an embedding looks up can be rounded without the rest of its table."""
+    weights = recipe.weights
+    is_fixed = weights is not None and weights.rounding == "nearest" and weights.is_within_rows
+    return is_fixed and recipe.forward_rotation is None
 
 
 def sharing_weights(recipe: Recipe, backends: dict[str, Backend]) -> list[Backend]:

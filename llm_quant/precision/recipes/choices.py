@@ -77,6 +77,10 @@ def _parse_choice(value: Any) -> Choice:
     return find_dtype(value) or recipe(value)
 
 
+def any_learns_scales(choices: dict[str, Choice]) -> bool:
+    return any(isinstance(each, Recipe) and each.learn_scales for each in choices.values())
+
+
 def choose_layers(choices: dict[str, Choice], layers: list[Named]) -> dict[Named, str]:
     """Return the key that decides each layer. Components apply first, then patterns, and the last wins."""
     winners: dict[Named, str] = {}

@@ -11,6 +11,7 @@ from colossalai.legacy.core import global_context as gpc
 from torch import nn
 
 from llm_quant import notices
+from llm_quant.checkpoints.rounding import take_scales
 from llm_quant.checkpoints.saving import restore_optimizer
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal.engine import Engine
@@ -19,6 +20,9 @@ from llm_quant.colossal.parallel.shards import whole_shards
 from llm_quant.colossal.plugin import QuantPlugin
 from llm_quant.colossal.world import World
 from llm_quant.models import parameter_groups
+from llm_quant.precision import apply_quantization
+from llm_quant.precision.layers.learnt_scales import is_scale, load_scales
+from llm_quant.precision.recipes.choices import any_learns_scales
 from llm_quant.run_setup.build.compilation import compile_blocks, inductor_options
 from llm_quant.run_setup.check.layout import Layout
 from llm_quant.run_setup.check.run import Setup
@@ -48,10 +52,17 @@ def build_engine(
     weights = stored.weight if stored else spec.first_weights(model, config.seed)
     if checkpoint is not None and setup.trunk is not None:  # its dtypes may be wider than the trunk's
         weights = checkpoint.exact_weight
-    is_whole = not spec.cuts_itself and not layout.is_cut
+    learns = any_learns_scales(config.quantization)
+    is_whole = learns or not (spec.cuts_itself or layout.is_cut)
     if is_whole:
         for shard in whole_shards(model).values():  # some optimizers make their state at once
             shard.fill(weights, world.device)
+    if learns:  # the optimizer needs their parameters
+        apply_quantization(model, config.quantizations[entry])
+        if checkpoint is not None:
+            load_scales(model, checkpoint.weight)
+        elif setup.start is not None:
+            take_scales(model, setup.start)
     for shard in whole_shards(model).values():
         # titans' 3D layers send each weight's gradient in any case, and wait for a hook to collect it.
         if shard.name in setup.frozen and layout.parallel.mode != "3d":
@@ -101,6 +112,8 @@ def _build_optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.op
     if not setup.config.decay_vectors:
         vectors = {param for param in names if param.dim() <= 1}
         groups = _divided(groups, vectors, {"weight_decay": 0.0}, chosen.lr)
+    if gains := {param for param, name in names.items() if is_scale(name)}:
+        groups = _divided(groups, gains, {"weight_decay": 0.0}, chosen.lr)
     for pattern, own in chosen.groups.items():
         meant = {param for param, name in names.items() if setup.groups.get(name) == pattern}
         groups = _divided(groups, meant, own, chosen.lr)

@@ -7,14 +7,23 @@ from torch import nn
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models.protocol import Model, Spec
+from llm_quant.precision import apply_quantization
 from llm_quant.precision.inspection.names import brief
 from llm_quant.precision.layers.apply import is_linear, named_layers
+from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, GAIN, is_scale, learning_layers
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.patterns import COMPONENTS, Named, matching
 
 logger = logging.getLogger(__name__)
 
 _FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": False}  # among Muon's arguments
+
+
+def _skeleton(config: RunConfig, spec: Spec) -> Model:
+    """Build the model on the meta device, with the parameters of any scales that it learns."""
+    model = spec.skeleton()
+    apply_quantization(model, config.quantization)
+    return model
 
 
 def named_by(key: str, pattern: str, model: Model) -> set[str]:
@@ -24,6 +33,7 @@ def named_by(key: str, pattern: str, model: Model) -> set[str]:
         Named(component, f"{path}.{own}", f"{name}.{own}"): first[param]
         for (component, path, name), module in named_layers(model).items()
         for own, param in module.named_parameters(recurse=False)
+        if own != FIRST_SCALES
     }
     if matched := matching(pattern, list(every)):
         return {every[each] for each in matched}
@@ -37,16 +47,19 @@ def named_by(key: str, pattern: str, model: Model) -> set[str]:
 def frozen_by_pattern(config: RunConfig, spec: Spec, also_frozen: tuple[str, ...]) -> frozenset[str]:
     if not config.freeze:
         return frozenset()
-    model = spec.skeleton()
+    model = _skeleton(config, spec)
     frozen = frozenset().union(*(named_by("FREEZE", pattern, model) for pattern in config.freeze))
-    sizes = {name: param.numel() for name, param in model.named_parameters()}
+    sizes = {
+        name: param.numel() for name, param in model.named_parameters() if not name.endswith(FIRST_SCALES)
+    }
     if not sizes.keys() - frozen - set(also_frozen):
         raise InputError("FREEZE freezes every parameter, so there is nothing to train.")
     head, stored_as = model.head_names()
     tied = " The head is the embedding, so both are." if head != stored_as and stored_as in frozen else ""
     listed = brief([name for name in sizes if name in frozen], [name for name in sizes if name not in frozen])
+    total = spec.params + sum(size for name, size in sizes.items() if is_scale(name))
     logger.warning(
-        f"{sum(sizes[name] for name in frozen):,} of {spec.params:,} parameters are frozen: {listed}.{tied}"
+        f"{sum(sizes[name] for name in frozen):,} of {total:,} parameters are frozen: {listed}.{tied}"
     )
     return frozen
 
@@ -55,7 +68,7 @@ def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
     """Return, by parameter, the last pattern of `optimizer.groups` that matches it."""
     if not config.optimizer.groups:
         return {}
-    model, groups = spec.skeleton(), config.optimizer.groups
+    model, groups = _skeleton(config, spec), config.optimizer.groups
     matched = {pattern: named_by("optimizer.groups", pattern, model) for pattern in groups}
     winners = {name: pattern for pattern, names in matched.items() for name in names}
     for pattern in groups.keys() - winners.values():
@@ -78,12 +91,15 @@ def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
     return winners
 
 
-def spared_flops(spec: Spec, frozen: frozenset[str], seq_length: int) -> int:
+def spared_flops(config: RunConfig, spec: Spec, frozen: frozenset[str]) -> int:
     """Return the FLOPs per token of the backward matmuls that frozen weights do not need."""
     if not frozen:
         return 0
-    model = spec.skeleton()
+    model, seq_length = spec.skeleton(), config.seq_length
     is_frozen = {param for name, param in model.named_parameters() if name in frozen}
+    for path in learning_layers(_skeleton(config, spec)):
+        if f"{path}.{GAIN}" not in frozen:  # its gradient comes from the weight's
+            is_frozen.discard(model.get_submodule(path).weight)
     in_blocks = sum(param.numel() for block in model.blocks for param in block.parameters())
     active = min(1.0, (spec.multiplied_params - model.head.weight.numel()) / in_blocks)  # of experts
 

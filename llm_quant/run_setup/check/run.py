@@ -20,14 +20,12 @@ from llm_quant.models.folders import tokenizer_source
 from llm_quant.models.protocol import COMPONENT_DTYPES, Model, Spec
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
-from llm_quant.precision.inspection.reach import warn_of_unreached_weights
-from llm_quant.precision.layers.apply import QuantizableLayers
-from llm_quant.precision.recipes.schedule import in_entry
 from llm_quant.run_setup.check.branch_from import keep_definitions, open_branch_from, trunk_name
 from llm_quant.run_setup.check.init_from import check_fits, open_init_from
 from llm_quant.run_setup.check.layout import Layout, choose_layout
 from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
+from llm_quant.run_setup.check.recipes import check_recipes
 from llm_quant.run_setup.check.user_code import check_user_code
 from llm_quant.runs.branch import Trunk
 from llm_quant.runs.folder import RunFolder
@@ -58,7 +56,7 @@ class Setup:
     @functools.cached_property
     def flops_per_token(self) -> int:
         length = self.config.seq_length
-        return self.spec.flops_per_token(length) - spared_flops(self.spec, self.frozen, length)
+        return self.spec.flops_per_token(length) - spared_flops(self.config, self.spec, self.frozen)
 
     def skeleton(self, entry: int = 0) -> Model:
         """Build the model on the meta device, with the recipes of one of the config's `quantizations`."""
@@ -105,8 +103,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     for notice in spec.notices(start.spec if start else None):
         logger.warning(notice)
     spec.check_builds()
-    if any(config.quantizations):
-        _check_recipes(config, spec)
+    check_recipes(config, layout, trunk)
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)
     return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, trunk_name(config, earlier))
@@ -130,20 +127,6 @@ def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
         raise InputError(f"{meaning}, and {data:,} data-parallel ranks cannot share it. Raise both. {remedy}")
     logger.warning(f"{meaning}, so each of {data:,} takes {config.batch_size // data:,}. {remedy}")
     return replace(config, batch_size=config.batch_size // data)
-
-
-def _check_recipes(config: RunConfig, spec: Spec) -> None:
-    """Check every entry of the precision's schedule now, so that none fails at its step."""
-    skeleton = spec.skeleton()
-    layers = QuantizableLayers(skeleton)
-    layers.choose(config.quantization)
-    for when, quantization in config.quantization_schedule.items():
-        try:
-            layers.choose(quantization)
-        except InputError as error:
-            raise in_entry(when, error) from None
-    for quantization in config.quantizations:
-        warn_of_unreached_weights(skeleton, quantization)
 
 
 def _choose_model(config: RunConfig, inherited: dict[str, Any]) -> Chosen:

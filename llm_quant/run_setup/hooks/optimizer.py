@@ -14,6 +14,7 @@ from llm_quant.colossal.gradient_norms import sum_of_squares
 from llm_quant.colossal.world import gather, sum_over_ranks
 from llm_quant.compat.allocator import keep_freed_memory
 from llm_quant.precision.inspection import diagnostics
+from llm_quant.precision.layers.learnt_scales import is_scale
 from logging_hooks import WeightNormHook, run_summary, step_record
 from logging_hooks.reading import Reading
 from logging_hooks.record import MEASURE, STEP_END, Record
@@ -131,7 +132,8 @@ class ShardedWeightNormHook(WeightNormHook):
         super().__init__(every)
         names = {param: name for name, param in whole.named_parameters()}
         modules = (whole.embed, whole.head, *whole.blocks)
-        self.parts = [frozenset(names[param] for param in module.parameters()) for module in modules]
+        scales = set(filter(is_scale, names.values()))
+        self.parts = [frozenset(names[param] for param in each.parameters()) - scales for each in modules]
 
     def before_train(self, trainer: Any) -> None:
         shards = trainer.engine.optimizer.partition.shards
