@@ -15,7 +15,7 @@ BUNDLE = ROOT / "bundle"
 # Pure Python. They are taken without what they declare: another torch, and packages that no run needs.
 ALONE = ("colossalai==0.5.0", "titans==0.0.7", "contexttimer", "galore_torch")
 # With all that they require.
-WHOLE = ("wandb", "fabric", "backports.zstd")
+WHOLE = ("wandb", "fabric", "backports.zstd", "gguf")
 OLDEST_GLIBC, GLIBC = 5, 28  # minor versions
 
 

@@ -1,0 +1,10 @@
+"""GGUF, the file that llama.cpp serves.
+
+`architectures` names the tensors and settings, `blocks` lays out the codes, and `vocabulary` holds the
+tokenizer. `writer` and `reader` join the three, and `container` parses a file.
+"""
+
+from llm_quant.serving.gguf.reader import read
+from llm_quant.serving.gguf.writer import file_size, refusal, write
+
+__all__ = ["file_size", "read", "refusal", "write"]
