@@ -18,7 +18,11 @@ from llm_quant.serving.tensors import Coded, Value
 
 WIDE = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 # The smallest first.
-CODED = {kind: RECIPES[kind.name.lower()] for kind in (Type.TQ2_0, Type.Q4_0, Type.IQ4_NL, Type.Q8_0)}
+CODED = {
+    kind: RECIPES[kind.name.lower()]
+    for kind in (Type.TQ2_0, Type.Q4_0, Type.IQ4_NL, Type.Q5_0, Type.Q8_0)
+    if kind.name.lower() in RECIPES
+}
 
 DTYPES = {kind: dtype for dtype, kind in WIDE.items()}
 
@@ -64,6 +68,9 @@ def pack(kind: Type, rounded: Rounded) -> np.ndarray:
         parts = [scales, values.view(np.uint8)]
     elif kind == Type.TQ2_0:
         parts = [_interleaved(values + 1, bits=2, stride=32), scales]
+    elif kind == Type.Q5_0:
+        fifth_bits = np.packbits(values >= 0, axis=-1, bitorder="little")  # of value + 16
+        parts = [scales, fifth_bits, _interleaved(values & 15, bits=4, stride=16)]
     else:
         codes = values + 8 if kind == Type.Q4_0 else np.searchsorted(gguf.quants.IQ4_NL.kvalues, values)
         parts = [scales, _interleaved(codes, bits=4, stride=16)]
