@@ -16,6 +16,7 @@ from llm_quant.precision.patterns import COMPONENTS, Named, matching
 
 logger = logging.getLogger(__name__)
 
+_MATRICES = "matrices"  # the pattern for all but norms, biases and learnt scales
 _FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": False}  # among Muon's arguments
 
 
@@ -35,12 +36,14 @@ def named_by(key: str, pattern: str, model: Model) -> set[str]:
         for own, param in module.named_parameters(recurse=False)
         if own != FIRST_SCALES
     }
+    if pattern == _MATRICES:
+        return {name for param, name in first.items() if param.dim() > 1}
     if matched := matching(pattern, list(every)):
         return {every[each] for each in matched}
-    known = [each.name for each in every]
+    words, known = [*COMPONENTS, _MATRICES], [each.name for each in every]
     raise InputError(
-        f"{key} has {pattern!r}, which matches no parameter.{did_you_mean(pattern, [*COMPONENTS, *known])} "
-        f"Use {', '.join(COMPONENTS)} or a pattern over names such as {', '.join(known[:4])}."
+        f"{key} has {pattern!r}, which matches no parameter.{did_you_mean(pattern, [*words, *known])} "
+        f"Use {', '.join(words)} or a pattern over names such as {', '.join(known[:4])}."
     )
 
 
