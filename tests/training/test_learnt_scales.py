@@ -14,7 +14,7 @@ from tests.train import TEXT, TINY, assert_same_weights, train
 
 
 def on_grid(name, **changes):
-    return dict.fromkeys(("decoder", "embed", "head"), dict(type=name, **changes))
+    return {part: dict(type=name, **changes) for part in ("decoder", "embed", "head")}
 
 
 LEARNT = {"quantization": on_grid("q4_0", learn_scales=True), "MAX_STEPS": 4, "LR_DECAY": "constant"}

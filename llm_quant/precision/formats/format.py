@@ -167,6 +167,7 @@ BF16 = Format(
     "bf16", 16, torch.finfo(torch.bfloat16).max, mantissa_bits=7, min_exponent=-119
 )  # no subnormal step
 INT8_FULL = Format("int8_full", 8, 127, dtype=torch.int8, is_lopsided=True)
+INT5_FULL = Format("int5_full", 5, 15, is_lopsided=True)
 INT4_FULL = Format("int4_full", 4, 7, is_lopsided=True)
 IQ4_NL = Format(
     "iq4_nl", 4, 113, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -174,5 +175,5 @@ IQ4_NL = Format(
 
 FORMATS = {
     each.name: each
-    for each in (INT8, INT4, TERNARY, E4M3, E5M2, E2M3, E3M2, E2M1, INT8_FULL, INT4_FULL, IQ4_NL)
+    for each in (INT8, INT4, TERNARY, E4M3, E5M2, E2M3, E3M2, E2M1, INT8_FULL, INT5_FULL, INT4_FULL, IQ4_NL)
 }
