@@ -1,7 +1,8 @@
 """GGUF, the file that llama.cpp serves.
 
 `architectures` names the tensors and settings, `blocks` lays out the codes, and `vocabulary` holds the
-tokenizer. `writer` and `reader` join the three, and `container` parses a file.
+tokenizer. `writer` and `reader` join the three, and `container` parses a file. `foreign` reads the settings
+of a file that another tool wrote.
 """
 
 from llm_quant.serving.gguf.reader import read

@@ -15,7 +15,7 @@ EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freq
 _OTHERWISE = "Change that, or export it without --format for a server that reads transformers' folders."
 _GELU = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _SILU = ("silu", "swish")
-_GPT2_KEYS = {
+GPT2_KEYS = {
     "n_embd": "hidden_size",
     "n_layer": "num_hidden_layers",
     "n_head": "num_attention_heads",
@@ -101,17 +101,17 @@ _QWEN3 = replace(
     inside={**_QWEN2.inside, "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
 )
 FAMILY_NAMES = "GPT-2, GPT-NeoX, Llama, Qwen2 or Qwen3"
-_FAMILIES = {"gpt2": _GPT2, "gpt_neox": _NEOX, "llama": _LLAMA, "qwen2": _QWEN2, "qwen3": _QWEN3}
+FAMILIES = {"gpt2": _GPT2, "gpt_neox": _NEOX, "llama": _LLAMA, "qwen2": _QWEN2, "qwen3": _QWEN3}
 
 
 class Architecture:
     """A model of transformers as llama.cpp sees it. One that it would compute differently is refused."""
 
     def __init__(self, config: Settings) -> None:
-        if (kind := config.get("model_type")) not in _FAMILIES:
+        if (kind := config.get("model_type")) not in FAMILIES:
             raise InputError(f"its model_type is {kind!r}, and not {FAMILY_NAMES}. {_OTHERWISE}")
-        self.family = _FAMILIES[kind]
-        self.config = {_GPT2_KEYS.get(key, key): value for key, value in with_older_rope(config).items()}
+        self.family = FAMILIES[kind]
+        self.config = {GPT2_KEYS.get(key, key): value for key, value in with_older_rope(config).items()}
         self.width, self.depth = self.config["hidden_size"], self.config["num_hidden_layers"]
         self.heads = self.config["num_attention_heads"]
         self.kv_heads = self.config.get("num_key_value_heads") or self.heads

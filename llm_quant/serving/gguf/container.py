@@ -31,7 +31,6 @@ _NUMBERS = {
 }
 # JSON of what llama.cpp's keys leave out: transformers' config, and the tokenizer's own rules.
 OWN_KEY, OWN_FORMAT = "llm_quant.export", 1
-DAMAGED = "it is cut off or damaged. Copy or export it again."
 
 
 class Stored(NamedTuple):
@@ -80,7 +79,7 @@ def open_container(path: Path) -> Container:
     except InputError:
         raise
     except (struct.error, ValueError, LookupError, TypeError, ArithmeticError):
-        raise InputError(DAMAGED) from None
+        raise InputError("it is cut off or damaged. Copy or export it again.") from None
 
 
 def _parse(cursor: _Cursor) -> Container:

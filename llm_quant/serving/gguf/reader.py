@@ -4,24 +4,25 @@ import functools
 import json
 from pathlib import Path
 
+import gguf
 import numpy as np
 import torch
 
 from llm_quant.errors import InputError, check_format, parsing
-from llm_quant.serving.gguf import blocks
+from llm_quant.serving.gguf import blocks, foreign
 from llm_quant.serving.gguf.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Architecture
-from llm_quant.serving.gguf.container import DAMAGED, OWN_FORMAT, OWN_KEY, Stored, open_container
+from llm_quant.serving.gguf.container import OWN_FORMAT, OWN_KEY, Stored, open_container
 from llm_quant.serving.gguf.vocabulary import read_tokenizer
 from llm_quant.serving.tensors import Coded, Entry, Served, Value
 
 
 def read(path: Path) -> Served:
-    metadata, tensors = open_container(path)
-    with parsing(DAMAGED):
-        if OWN_KEY not in metadata:
-            raise InputError("llm-quant did not write it.")
-        own = json.loads(metadata[OWN_KEY])
-        check_format("it", own["format"], OWN_FORMAT)
+    metadata, tensors = container = open_container(path)
+    if metadata.get(gguf.Keys.Split.LLM_KV_SPLIT_COUNT, 0) not in (0, 1):
+        raise InputError("it is one part of a model. Join the parts with `llama-gguf-split --merge`.")
+    with parsing("it lacks settings or tensors of a whole model, or is damaged. Copy or export it again."):
+        own = json.loads(metadata[OWN_KEY]) if OWN_KEY in metadata else foreign.describe(container)
+        check_format("it", own.get("format", OWN_FORMAT), OWN_FORMAT)
         config = own["config"]
         architecture = Architecture(config)
         # A head that had to be written twice is tied still, unless llama-quantize rounded the two apart.

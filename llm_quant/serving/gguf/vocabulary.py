@@ -25,7 +25,7 @@ _WORDS = (
 )
 _UP_TO_THREE, _SINGLY = (_WORDS.replace("DIGITS", digits) for digits in (r"\p{N}{1,3}", r"\p{N}"))
 # llama.cpp's names, by a tokenizer's steps and by whether a word in its vocabulary skips the merges.
-_BYTE_LEVEL = {
+BYTE_LEVEL = {
     (("gpt2 words, bytes",), False): "gpt-2",
     (("digits", "gpt2 words, bytes"), False): "smollm",
     ((_UP_TO_THREE, "bytes"), True): "llama-bpe",
@@ -92,7 +92,7 @@ class Vocabulary:
         for added in self.rules["added_tokens"]:
             self.tokens[added["id"]] = added["content"]
             self.types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        if name := _BYTE_LEVEL.get((self.steps, model["ignore_merges"])):
+        if name := BYTE_LEVEL.get((self.steps, model["ignore_merges"])):
             self.pre = name
         elif self.steps in _SENTENCEPIECE and not model["ignore_merges"]:
             self._take_sentencepiece(model)
@@ -160,6 +160,14 @@ class Vocabulary:
                 add(index)
         writer.add_add_bos_token(bool(tokenizer.start_ids))
         writer.add_add_eos_token(False)  # a prompt goes on
+        for setting, add_setting in (
+            ("temperature", writer.add_sampling_temp),
+            ("top_p", writer.add_sampling_top_p),
+            ("top_k", writer.add_sampling_top_k),
+            ("repetition_penalty", writer.add_sampling_penalty_repeat),
+        ):
+            if (value := tokenizer.generation.get(setting)) is not None:
+                add_setting(value)
         if template := self.settings.get("chat_template"):
             writer.add_chat_template(template)
 
@@ -196,16 +204,16 @@ def _steps(rule: Settings | None) -> list[str]:
     return [json.dumps(rule, ensure_ascii=False)[:100]]
 
 
+def token_ids(metadata: dict[str, Any]) -> dict[str, int]:
+    tokens = enumerate(zip(metadata[_KEYS.LIST], metadata[_KEYS.TOKEN_TYPE], strict=True))
+    return {token: index for index, (token, kind) in tokens if kind != TokenType.UNUSED}
+
+
 def read_tokenizer(name: str, metadata: dict[str, Any], remainder: Settings) -> Tokenizer:
     rules = remainder["rules"]
     if "vocab" not in rules["model"]:
         only_added = set(remainder["only_added"])
-        tokens = enumerate(zip(metadata[_KEYS.LIST], metadata[_KEYS.TOKEN_TYPE], strict=True))
-        vocab = {
-            token: index
-            for index, (token, kind) in tokens
-            if kind != TokenType.UNUSED and index not in only_added
-        }
+        vocab = {token: index for token, index in token_ids(metadata).items() if index not in only_added}
         merges = [] if metadata[_KEYS.MERGES] == [_IDLE_MERGE] else metadata[_KEYS.MERGES]
         rules = {**rules, "model": {**rules["model"], "vocab": vocab, "merges": merges}}
     with tempfile.TemporaryDirectory() as folder:
