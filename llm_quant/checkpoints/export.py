@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from llm_quant.checkpoints.generation import completed, names_end_of
 from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained
@@ -19,6 +18,7 @@ from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import Diverged, InputError, RunError, writing
 from llm_quant.precision import Recipe
 from llm_quant.runs.folder import write_json
+from llm_quant.serving.compressed_tensors.schemes import served_activations
 from llm_quant.serving.folder import save_tensors, write_plain
 from llm_quant.serving.formats import GGUF, serving_format
 from llm_quant.serving.refusals import refusal
@@ -38,20 +38,18 @@ def export(
 ) -> int:
     """Export a model, and return the bytes of its weights' files. It appears only once it is complete."""
     _check_destination(path, format)
-    tokenizer = source.tokenizer()
-    tokenizer = tokenizer.with_generation(completed(tokenizer, source.spec))
     write: Callable[[Path], None]
     if packed:
-        write = functools.partial(_write_packed, _packed(source), tokenizer)
+        write = functools.partial(_write_packed, _packed(source), _tokenizer(source))
         for name in source.spec.shapes():
             _check_finite(source, source.read(name))
     elif format is None:
-        write = functools.partial(write_plain, _served(source, tokenizer, dtype))
+        write = functools.partial(write_plain, served_of(source, dtype))
     else:
-        served = _served(source, tokenizer, dtype)
+        served = served_of(source, dtype)
         if reason := refusal(served, format):
             raise InputError(f"{source.name} cannot be exported as {format}: {reason}")
-        _warn_of_what_is_left_out(source)
+        _warn_of_what_is_left_out(source, format)
         write = functools.partial(serving_format(format).write, served)
     with contextlib.ExitStack() as held:
         with writing(path, "Choose another."):
@@ -60,7 +58,7 @@ def export(
         try:
             write(partial)
             partial.replace(path.resolve())
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise RunError(f"{path} could not be written: {error}") from None
     return sum(file.stat().st_size for file in ([path] if path.is_file() else path.glob("*.safetensors")))
 
@@ -80,18 +78,26 @@ def _check_finite(source: Pretrained, value: torch.Tensor) -> None:
         raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
 
 
-def _warn_of_what_is_left_out(source: Pretrained) -> None:
+def _warn_of_what_is_left_out(source: Pretrained, format: str) -> None:
     recipes = [each for each in source.quantization.values() if isinstance(each, Recipe)]
     if names := dict.fromkeys(each.name for each in recipes if not each.straight_through):
         logger.warning(
             f"{' and '.join(names)} rounded only for the matmuls of training, so those weights are written "
             "unrounded, as `eval` scores them. `llm-quant quantize` makes them smaller."
         )
+    unserved = (each for each in recipes if format == GGUF or not served_activations(each))
+    if names := dict.fromkeys(each.name for each in unserved if each.straight_through and each.activations):
+        logger.warning(f"{' and '.join(names)} also rounded activations, which this export does not record.")
 
 
-def _served(source: Pretrained, tokenizer: Tokenizer, dtype: torch.dtype | None) -> Served:
+def _tokenizer(source: Pretrained) -> Tokenizer:
+    tokenizer = source.tokenizer()
+    return tokenizer.with_generation(completed(tokenizer, source.spec))
+
+
+def served_of(source: Pretrained, dtype: torch.dtype | None = None) -> Served:
     """Describe the weights that `eval` scores by transformers' names, to be read one at a time."""
-    trained = trained_value(source)
+    trained, tokenizer = trained_value(source), _tokenizer(source)
 
     def read(name: str) -> Any:
         value = trained(name)
@@ -105,14 +111,14 @@ def _served(source: Pretrained, tokenizer: Tokenizer, dtype: torch.dtype | None)
             config["pad_token_id"] = tokenizer.generation.get("pad_token_id")
         config.update(bos_token_id=tokenizer.generation["bos_token_id"], eos_token_id=tokenizer.eos_id)
     # A folder's spec does not know the dtype that its weights were stored in.
-    stored = () if source.kind == "run" else (source.read(name).dtype for name in source.spec.shapes())
+    stored = (source.read(name).dtype for name in source.spec.shapes() if source.kind != "run" and not dtype)
     return dataclasses.replace(served, config=config, dtype=dtype, own_dtypes=served.own_dtypes.union(stored))
 
 
 def _write_packed(contents: Contents, tokenizer: Tokenizer, folder: Path) -> None:
     tokenizer.save(folder)
     write_json(folder / "config.json", contents[0])
-    save_tensors(contents[1], folder / PACKED_FILE)
+    save_tensors(folder / PACKED_FILE, contents[1], contents[1].items())
 
 
 def _packed(source: Pretrained) -> Contents:

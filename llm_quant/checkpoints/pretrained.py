@@ -67,7 +67,7 @@ class Pretrained:
         """Return the `chosen` tokenizer, or else the model's own, with the model's generation settings."""
         if self.own_tokenizer is not None:
             settings = self.own_tokenizer.generation
-        elif self.kind == "transformers":  # first, since it fetches the chat template of a model on the hub
+        elif self.kind in ("transformers", "served"):  # first, since it fetches a hub model's chat template
             settings = generation.of_model(self.name)
         else:  # the tokenizer was saved with them
             settings = generation.read(Path(self.tokenizer_source or ""))
@@ -153,7 +153,7 @@ def _from_served(name: str, format_name: str, path: Path, model_type: Any) -> Pr
         "served",
         spec,
         read,
-        None,
+        None if served.tokenizer else folders.tokenizer_source(name),
         served.window or window,
         codes.quantization(),
         rounded=codes,

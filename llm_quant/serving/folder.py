@@ -1,71 +1,90 @@
-"""Write a folder that transformers loads, with only one shard of its tensors in memory at a time."""
+"""Write a folder that transformers loads, with only one layer's tensors in memory at a time."""
 
 import json
-import shutil
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
-from llm_quant.serving.tensors import Coded, Served, narrowed
+from llm_quant.errors import counted
+from llm_quant.precision.formats.dtypes import dtype_name
+from llm_quant.serving.tensors import Coded, Entry, Served, is_exact_in, narrowed
 
-SHARD_BYTES = 2**30
+logger = logging.getLogger(__name__)
 
-Tensors = dict[str, torch.Tensor]
+_LENGTH_BYTES = 8  # a safetensors file starts with its header's length
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
 
 
 def write_plain(served: Served, folder: Path) -> None:
     """Write every tensor wide, in the model's dtype unless that would lose something."""
     dtype = served.wide_dtype(also=Coded.dequantize)
-    tensors = ({name: narrowed(name, entry.read_wide(), dtype)} for name, entry in served.tensors.items())
-    write_folder(served, folder, dtype, tensors)
+    write_folder(served, folder, dtype, served.tensors, wide_tensors(served.tensors, dtype))
+
+
+def wide_tensors(entries: dict[str, Entry], dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each tensor decoded, and warn if `dtype` takes quantized weights off their grid."""
+    moved = 0
+    for name, entry in entries.items():
+        value = entry.read_wide()
+        moved += entry.recipe is not None and not is_exact_in(dtype, value)
+        yield name, narrowed(name, value, dtype)
+    if moved:
+        logger.warning(
+            f"The quantized weights of {counted(moved, 'layer')} are stored wide, and {dtype_name(dtype)} "
+            "rounds them again. --dtype fp32 keeps them exact."
+        )
 
 
 def write_folder(
-    served: Served, folder: Path, dtype: torch.dtype, groups: Iterable[Tensors], **settings: Any
+    served: Served,
+    folder: Path,
+    dtype: torch.dtype,
+    names: Collection[str],
+    tensors: Tensors,
+    **settings: Any,
 ) -> None:
-    """Write the tokenizer, the config with these `settings`, and the tensors. A group stays in one shard."""
+    """Write the tokenizer, the config with these `settings`, and the tensors, which have these `names`."""
     served.tokenizer.save(folder)
     about = {"torch_dtype": str(dtype).removeprefix("torch."), "trained_seq_length": served.window}
     config = json.dumps({**served.config, **about, **settings}, indent=2)
     (folder / "config.json").write_text(config + "\n", encoding="utf-8")
-    shards, size = [], 0
-    for shard in _in_shards(groups):
-        save_tensors(shard, folder / str(len(shards)))
-        shards.append(list(shard))
-        size += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    if len(shards) == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
-    files = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
-        (folder / str(number)).rename(folder / file)
-        files.update(dict.fromkeys(names, file))
-    index = json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=2)
-    (folder / "model.safetensors.index.json").write_text(index + "\n", encoding="utf-8")
+    save_tensors(folder / "model.safetensors", names, tensors)
 
 
-def save_tensors(tensors: Tensors, file: Path) -> None:
-    save_file(tensors, file, metadata={"format": "pt"})
-    # safetensors ignores the umask, which would keep colleagues from reading the file.
-    shutil.copymode(file.with_name("config.json"), file)
+def header_bytes(names: Iterable[str]) -> int:
+    """Return the room for a safetensors header, with enough for any dtype, shape and offsets."""
+    return (sum(len(json.dumps(name)) + 120 for name in names) // 64 + 2) * 64
 
 
-def _in_shards(groups: Iterable[Tensors]) -> Iterator[Tensors]:
-    shard: Tensors = {}
-    size = 0
-    for group in groups:
-        added = sum(tensor.nbytes for tensor in group.values())
-        if shard and size + added > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        # Copied, since safetensors refuses tensors that share memory, as a head and its embedding may.
-        shard.update(
-            {name: each.clone(memory_format=torch.contiguous_format) for name, each in group.items()}
-        )
-        size += added
-    yield shard
+def save_tensors(file: Path, names: Collection[str], tensors: Tensors) -> None:
+    """Write a safetensors file as its tensors come, and the header last. The library wants all at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = header_bytes(names)
+    with file.open("wb") as out:
+        out.seek(start)
+        for name, tensor in _aligned(tensors):
+            alone, offset = memoryview(save({name: tensor.contiguous()})), out.tell() - start
+            data = _LENGTH_BYTES + int.from_bytes(alone[:_LENGTH_BYTES], "little")
+            header |= json.loads(bytes(alone[_LENGTH_BYTES:data]))
+            header[name]["data_offsets"] = [offset, offset + out.write(alone[data:])]
+            del alone, tensor
+        text, room = json.dumps(header, separators=(",", ":")).encode(), start - _LENGTH_BYTES
+        assert len(text) <= room and header.keys() == {"__metadata__", *names}
+        out.seek(0)
+        out.write(room.to_bytes(_LENGTH_BYTES, "little") + text.ljust(room))
+
+
+def _aligned(tensors: Tensors) -> Tensors:
+    """Keep the few tensors of odd sizes for last, since the format allows no padding between tensors."""
+    odd = []
+    for name, tensor in tensors:
+        if tensor.nbytes % 8:
+            odd.append((name, tensor))
+        else:
+            yield name, tensor
+    yield from sorted(odd, key=lambda each: -each[1].itemsize)

@@ -17,6 +17,9 @@ class ServingFormat(Protocol):
     def refusal(self, served: "Served") -> str | None:
         """Say what the format cannot hold, and the fix. It reads no tensor, so it can precede training."""
 
+    def file_size(self, served: "Served") -> int:
+        """Return the bytes that the weights' file will take, at most. Given `served.dtype`, it reads none."""
+
     def write(self, served: "Served", path: "Path") -> None:
         """Write a model that was not refused, one tensor at a time."""
 

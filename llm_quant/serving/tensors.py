@@ -81,11 +81,11 @@ class Served:
             if exact and (also or entry.recipe is None):
                 value = entry.read()
                 wide = also(value) if also and isinstance(value, Coded) else value
-                exact = [dtype for dtype in exact if _holds(dtype, wide)]
+                exact = [dtype for dtype in exact if is_exact_in(dtype, wide)]
         return exact[0] if exact else torch.float32
 
 
-def _holds(dtype: torch.dtype, value: Any) -> bool:
+def is_exact_in(dtype: torch.dtype, value: Any) -> bool:
     return (
         value.dtype == dtype or not value.is_floating_point() or value.to(dtype).to(value.dtype).equal(value)
     )

@@ -158,9 +158,10 @@ def test_rounded_weights_round_to_themselves_and_others_are_left_alone(name):
 
 
 KILLED = """
-import os, shutil, signal, sys
+import os, signal, sys
 from llm_quant.cli.main import main
-shutil.copymode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+from llm_quant.serving import folder
+folder.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 main(sys.argv[1:])
 """
 
