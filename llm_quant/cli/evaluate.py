@@ -1,4 +1,4 @@
-"""Give a model's loss and perplexity on a text."""
+"""Give a model's loss and perplexity on a text, and its KL divergence from another model."""
 
 import argparse
 import dataclasses
@@ -7,13 +7,14 @@ from typing import Any
 
 from llm_quant.cli.arguments import MODEL_HELP, add_number, add_quantization
 from llm_quant.cli.output import progress_bar, say
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, prefixing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("--data", required=True, metavar="FILE", help="JSON Lines, text, Arrow, Parquet or a prepared corpus")
+    add("--reference", metavar="MODEL", help="add the KL divergence from this model, and the top-1 agreement")
     add_number(parser, "--max-windows N", "score only the first N windows")
     add_number(parser, "--window N", "tokens in a window (default: the length it was trained on)", least=2)
     add_number(parser, "--stride N", "tokens from one window's start to the next (default: no overlap)")
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import torch
 
+    from llm_quant.checkpoints.pairing import check_predicts
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.checkpoints.rounding import describe_rounding
     from llm_quant.compat.allocator import keep_freed_memory
@@ -42,25 +44,36 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--window {window}: the model has only {positions} positions.")
     if stride > window:
         raise InputError(f"--stride {stride} would skip text. It can be at most the window, {window}.")
-    tokens = read_tokens(arguments.data, source.tokenizer())
+    tokenizer, reference = source.tokenizer(), None
+    if arguments.reference is not None:
+        reference = open_pretrained(arguments.reference, "--reference")
+        with prefixing(f"--reference {reference.name}"):
+            check_predicts(reference, tokenizer, window, "--window")
+    tokens = read_tokens(arguments.data, tokenizer)
     if len(tokens) < 2:
         raise InputError(f"{arguments.data} has fewer than 2 tokens, so there is nothing to predict.")
 
     torch.manual_seed(0)  # a recipe may round stochastically
     model = load_model(source, quantization, arguments.as_trained)
+    other = None if reference is None else load_model(reference)
     keep_freed_memory(model.head.weight.device)
     starts = window_starts(len(tokens), window, stride)[: arguments.max_windows]
     with progress_bar("Scoring", len(starts)) as advance:
-        score = evaluate(model, tokens, starts, window, advance)
+        score = evaluate(model, tokens, starts, window, advance, other)
     precision = _precision(model)
     if rounding := describe_rounding(source):
         precision = f"{precision}, with {rounding}"
     if arguments.json:
         about = {"precision": precision, "step": source.step, "run_status": source.run_state}
-        known = {key: value for key, value in about.items() if value is not None}
-        print(json.dumps(strict_json({**dataclasses.asdict(score), **known})))
+        known = {
+            key: value for key, value in (dataclasses.asdict(score) | about).items() if value is not None
+        }
+        print(json.dumps(strict_json(known)))
     else:
         print(f"loss {score.loss:.5f}   perplexity {score.perplexity:,.2f}")
+        if reference is not None:
+            against = f"against {reference.name} in fp32"
+            say(f"KL divergence {score.kl:.5f}   top-1 agreement {score.top1_agreement:.2%}   {against}")
         print(f"{score.tokens:,} tokens predicted in {score.windows:,} windows of {window}, stride {stride}")
         say(f"computed in: {precision}")
         if source.step is not None:

@@ -72,6 +72,10 @@ def _report(plan: dict[str, Any], setup: "Setup") -> list[str]:
         f"FLOPs   {plan['flops_per_token']:,} a token, {plan['flops_per_step']:.3g} a step",
         f"layout  {plan['settings']}",
     ]
+    if teacher := setup.teacher:
+        flops = teacher.flops_per_token(plan["seq_length"])
+        about = f"{teacher.spec.params:,} parameters in {teacher.dtype} on each rank"
+        lines.append(f"teacher {teacher.source.name}: {about}, {flops:,} of a token's FLOPs")
     if by_kind:
         lines.append(f"sent    by a rank in a step: {by_kind}")
     if "sending_time_s" in plan:

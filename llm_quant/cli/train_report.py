@@ -56,6 +56,12 @@ class TrainReport:
             f"at a global batch of {batch:,} × {metadata['seq_length']:,} tokens",
             "layout": f"{metadata['layout']['summary']} on {device['name']}{threads}",
         }
+        if teacher := metadata.get("teacher"):
+            lines["teacher"] = (
+                f"{teacher['name']}: {teacher['params']:,} parameters in {teacher['dtype']}"
+                f"{'' if teacher['native'] else ' (emulated)'}, {teacher['flops_per_token']:,} of the FLOPs "
+                "per token. The training loss is the KL divergence from it"
+            )
         if data.get("sources"):
             lines["blend"] = _repeats(metadata)
         if metadata["savers"]:
@@ -151,7 +157,9 @@ def precision_table(parts: list[Part]) -> Table:
 
 
 def summary_table(metadata: Metadata, summary: dict[str, Any]) -> Table:
-    speed = "" if all(part["native"] for part in all_parts(metadata)) else " (emulated)"
+    teacher = metadata.get("teacher")
+    is_native = all(part["native"] for part in all_parts(metadata)) and (not teacher or teacher["native"])
+    speed = "" if is_native else " (emulated)"
     speed += " (bound by the host)" if summary.get("host_bound") else ""
     peak = ", of the measured peak" if summary.get("peak_source") == "measured" else ""
     val_step = summary.get("val_step", summary.get("steps"))
@@ -159,8 +167,10 @@ def summary_table(metadata: Metadata, summary: dict[str, Any]) -> Table:
     rows: dict[str, tuple[str, Any]] = {
         "status": ("status", str),
         "steps": ("steps", "{:,}".format),
-        "loss": ("loss", "{:.4f}".format),
+        "loss": ("loss (KL divergence)" if teacher else "loss", "{:.4f}".format),
         "val_loss": (f"validation loss{when}", "{:.4f}".format),
+        "val_kl": (f"validation KL divergence{when}", "{:.4f}".format),
+        "val_top1_agreement": (f"validation top-1 agreement{when}", "{:.1%}".format),
         "loss_scale": ("loss scale", "{:,.10g}".format),
         "skipped_steps": ("skipped steps", "{:,}".format),
         "nan_steps": ("NaN steps", "{:,}".format),

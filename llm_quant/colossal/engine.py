@@ -20,9 +20,10 @@ from llm_quant.compat.torch_private import tree_map_only
 from llm_quant.errors import InputError
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
+from llm_quant.models.teacher import Teacher
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.emulated_16_bit import EmulatedMatmuls
-from logging_hooks.timeline import phase
+from logging_hooks.timeline import labelled, phase
 
 
 class AccumulationSchedule(BaseSchedule):
@@ -70,6 +71,9 @@ class Engine(engine.Engine):
 
     Without a `criterion` the model must be a `QuantGPT` or a `TransformersLM`, which compute their loss.
     After `eval()`, `validation_criterion` takes its place. That is the same one, unless it is assigned.
+
+    With a `teacher`, the loss is the KL divergence from it. After `eval()`, a batch gives three measures:
+    the cross-entropy, that divergence and the top-1 agreement.
     """
 
     def __init__(
@@ -81,14 +85,17 @@ class Engine(engine.Engine):
         booster: Booster,
         clip_grad_norm: float = 0.0,
         accumulation: int = 1,
+        teacher: Teacher | None = None,
     ) -> None:
         schedule = AccumulationSchedule(accumulation)
         super().__init__(model, optimizer, criterion, clip_grad_norm=clip_grad_norm, schedule=schedule)
-        self.validation_criterion = criterion
+        self.validation_criterion, self.teacher = criterion, teacher
         self._booster, self._stages = booster, booster.plugin.stages
         self.after_passes: list[Callable[[], None]] = []  # called once a step's backward passes are queued
         if criterion is None and not isinstance(self.module, Model):
             raise InputError(f"{type(self.module).__name__} does not compute its loss: pass a criterion.")
+        if teacher is not None and (criterion is not None or self._stages is not None):
+            raise InputError("A teacher combines with neither a criterion nor a pipeline.")
         native = all(is_native(param.dtype, param.device.type) for param in model.parameters())
         emulates = isinstance(self.module, Model) and self.module.emulates_dtypes
         self._emulation: Any = contextlib.nullcontext if emulates or native else EmulatedMatmuls
@@ -137,6 +144,9 @@ class Engine(engine.Engine):
         """`share` times the batch's loss, after a backward pass of that if gradients are enabled."""
         if self._stages is not None:
             return self._run_pipeline(inputs, labels, share)
+        if self.teacher is not None:
+            with labelled("teacher"):
+                labels = (self.teacher.targets if self.training else self.teacher.comparison)(inputs, labels)
         with self._emulation():
             if self.criterion is None:
                 loss = self.model(inputs, labels=labels, loss_scale=self.optimizer.loss_scale * share) * share

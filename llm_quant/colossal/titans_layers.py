@@ -12,8 +12,9 @@ from colossalai.nn import init
 from torch import nn
 
 from llm_quant.colossal.parallel.shards import Shard
-from llm_quant.models.head import Head, next_labels
+from llm_quant.models.head import Head
 from llm_quant.models.regions import Region
+from llm_quant.models.targets import next_labels
 
 _1D = ParallelMode.PARALLEL_1D
 _ROW, _COL = ParallelMode.PARALLEL_2D_ROW, ParallelMode.PARALLEL_2D_COL

@@ -30,7 +30,8 @@ from logging_hooks.timeline import labelled, phase
 logger = logging.getLogger(__name__)
 
 PATIENCE = 10  # steps in a row that are not finite
-_LATEST = ("loss", "val_loss", "loss_scale", "skipped_steps", "nan_steps")
+_MEASURES = ("val_loss", "val_kl", "val_top1_agreement")  # the last two only against a teacher
+_LATEST = ("loss", *_MEASURES, "loss_scale", "skipped_steps", "nan_steps")
 
 
 class Trainer(trainer.Trainer):
@@ -310,15 +311,18 @@ class Trainer(trainer.Trainer):
         self._skips.see(self._cur_step + 1, optimizer.skipped, is_bad, floor)
 
     def validation_metrics(self, loader: Any) -> dict[str, float]:
-        """`val_loss`, and that of each of the loader's `sources`: pairs of a share and a loader, by name."""
+        """The measures, and `val_loss` of each of the loader's `sources`: a share and a loader, by name."""
         if (sources := getattr(loader, "sources", None)) is None:
-            return {"val_loss": self.validate(loader)}
-        losses = {name: self.validate(part) for name, (_, part) in sources.items()}
-        mean = sum(share * losses[name] for name, (share, _) in sources.items())
-        return {"val_loss": mean, **{f"val_loss/{name}": loss for name, loss in losses.items()}}
+            return self._measure(loader)
+        parts = [(name, share, self._measure(part)) for name, (share, part) in sources.items()]
+        means = {key: sum(share * own[key] for _, share, own in parts) for key in parts[0][2]}
+        return means | {f"val_loss/{name}": own["val_loss"] for name, _, own in parts}
 
     def validate(self, loader: Any) -> float:
         """The mean loss per predicted token, over all ranks' batches."""
+        return self._measure(loader)["val_loss"]
+
+    def _measure(self, loader: Any) -> dict[str, float]:
         self.engine.eval()
         self._call_hooks("before_test")
         with self.engine.optimizer.exact_weights():
@@ -327,11 +331,11 @@ class Trainer(trainer.Trainer):
         self._call_timer("reset", "Test-step")
         self._call_timer("reset", "Test-epoch")
         self.engine.train()
-        total, count = sum_over_ranks(totals).values()
-        return total / count
+        *sums, count = sum_over_ranks(totals).values()
+        return {key: total / count for key, total in zip(_MEASURES, sums, strict=False)}
 
     def _score(self, loader: Any) -> torch.Tensor:
-        """This rank's sum of losses, and its number of predicted tokens."""
+        """This rank's sum of each measure, and its number of predicted tokens."""
         self._call_hooks("before_test_epoch")
         self._call_timer("start", "Test-epoch")
         batches, totals = iter(loader), []
@@ -340,11 +344,12 @@ class Trainer(trainer.Trainer):
             self._call_timer("start", "Test-step")
             # Compiling again without gradients costs more than it saves, and fails under FSDP.
             with uncompiled(self.engine.module):
-                _, labels, loss = self.engine.execute_schedule(batches, forward_only=True)
+                _, labels, means = self.engine.execute_schedule(batches, forward_only=True)
             self._call_timer("stop", "Test-step", keep_in_history=True)
             count = (labels != Head.IGNORE).sum().double() * self.engine.has_loss
-            totals.append(torch.stack([torch.where(count > 0, loss * count, 0.0), count]))
-            self._call_hooks("after_test_iter", output=(None, labels, loss))
+            means = means.reshape(-1)
+            totals.append(torch.cat([torch.where(count > 0, means.double() * count, 0.0), count[None]]))
+            self._call_hooks("after_test_iter", output=(None, labels, means[0]))
         self._call_timer("stop", "Test-epoch", keep_in_history=True)
         self._call_hooks("after_test_epoch")
         return torch.stack(totals).sum(0)

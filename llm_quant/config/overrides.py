@@ -9,7 +9,16 @@ from llm_quant.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None}
 # These stay text, because a folder may be called 2024.
-_PATH_KEYS = {"DATA", "VAL_DATA", "TOKENIZER", "LOG_PATH", "INIT_FROM", "BRANCH_FROM", "model.pretrained"}
+_PATH_KEYS = {
+    "DATA",
+    "VAL_DATA",
+    "TOKENIZER",
+    "LOG_PATH",
+    "INIT_FROM",
+    "BRANCH_FROM",
+    "TEACHER",
+    "model.pretrained",
+}
 
 
 @dataclass(frozen=True)

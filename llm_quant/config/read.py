@@ -12,6 +12,7 @@ from llm_quant.config.schema import SETTINGS, RunConfig, all_keys
 from llm_quant.errors import InputError
 from llm_quant.precision.activations.packing import parse_saved_activations
 from llm_quant.precision.communication import Communication, parse_communication
+from llm_quant.precision.formats.dtypes import parse_dtype
 from llm_quant.precision.optim.choose import read_optimizer
 from llm_quant.precision.optim.protocol import UPDATES, parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
@@ -63,6 +64,7 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
         weight_update=read("WEIGHT_UPDATE", one_of(*UPDATES)),
         optimizer=optimizer,
         loss=given.get("loss"),
+        teacher_dtype=read("TEACHER_DTYPE", lambda key, value: parse_dtype(value, key)),
         lr_decay=read("LR_DECAY", read_decay, "cosine"),
         lr_scheduler=read("lr_scheduler", read_scheduler),
         parallel=read_parallel(given),

@@ -15,6 +15,8 @@ from llm_quant.config.setting import Effect, setting, settings_of
 from llm_quant.values import corpora, flag, fraction, non_negative, positive, shares, text, texts, whole
 
 if TYPE_CHECKING:
+    import torch
+
     from llm_quant.config.parallel import Parallel
     from llm_quant.config.rates import Scheduler
     from llm_quant.config.source import Source
@@ -73,6 +75,10 @@ class RunConfig:
     decay_vectors: bool = setting("DECAY_VECTORS", _fixed(before=True), flag, True)
     clip_grad_norm: float = setting("clip_grad_norm", _fixed(), non_negative, 0.0)
     loss: Any = setting("loss", _fixed())
+    teacher: str | None = setting("TEACHER", _fixed(before=None, recorded_as="TEACHER"), text)  # by content
+    teacher_dtype: torch.dtype | None = setting(
+        "TEACHER_DTYPE", _precision(before=None, recorded_as="TEACHER_DTYPE")
+    )
     init_from: str | None = setting("INIT_FROM", _fixed(), text)
     branch_from: str | None = setting("BRANCH_FROM", _fixed(before=None, recorded_as="BRANCH_FROM"), text)
     seed: int = setting("SEED", _fixed(), whole(0, 2**32 - 1), 1024)

@@ -1,4 +1,4 @@
-"""A model's loss on a text."""
+"""A model's loss on a text, and how far its predictions are from those of a reference."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import torch
 from llm_quant.data import Tokens
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
+from llm_quant.models.teacher import Teacher
 
 _BATCH_TOKENS = 2048
 
@@ -22,6 +23,8 @@ class Score:
     windows: int
     window: int
     stride: int
+    kl: float | None = None  # KL(reference || model), in nats per token
+    top1_agreement: float | None = None  # the share of tokens at which both find the same one likeliest
 
 
 def window_starts(tokens: int, window: int, stride: int) -> range:
@@ -31,11 +34,17 @@ def window_starts(tokens: int, window: int, stride: int) -> range:
 
 @torch.no_grad()
 def evaluate(
-    model: Model, tokens: np.ndarray | Tokens, starts: range, window: int, advance: Callable[[int], None]
+    model: Model,
+    tokens: np.ndarray | Tokens,
+    starts: range,
+    window: int,
+    advance: Callable[[int], None],
+    reference: Model | None = None,
 ) -> Score:
     """Score the windows at `starts`. Where they overlap, a token counts once, in its first window."""
     device, overlap = model.head.weight.device, window - starts.step
-    total, predicted = 0.0, 0
+    teacher = None if reference is None else Teacher(reference)
+    totals, predicted = np.zeros(3 if teacher else 1), 0
     rows = max(1, _BATCH_TOKENS // window)
     for first in range(0, len(starts), rows):
         batch = starts[first : first + rows]
@@ -46,9 +55,11 @@ def evaluate(
             seen = max(1, overlap if start else 0)
             ids[row, : len(text)], labels[row, seen : len(text)] = text, text[seen:]
         count = int((labels != Head.IGNORE).sum())
-        total += model(ids.to(device), labels.to(device)).item() * count
+        ids, labels = ids.to(device), labels.to(device)
+        means = model(ids, teacher.comparison(ids, labels) if teacher else labels)
+        totals += means.double().cpu().numpy() * count
         predicted += count
         advance(len(batch))
-    loss = total / predicted
+    loss, *compared = (totals / predicted).tolist()
     perplexity = math.inf if loss > 700 else math.exp(loss)
-    return Score(loss, perplexity, predicted, len(starts), window, starts.step)
+    return Score(loss, perplexity, predicted, len(starts), window, starts.step, *compared)

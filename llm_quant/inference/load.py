@@ -1,16 +1,14 @@
 """A model with trained weights, ready to score and sample."""
 
 import torch
-from torch import nn
 
+from llm_quant.checkpoints.loading import with_final_weights
 from llm_quant.checkpoints.pretrained import Pretrained
-from llm_quant.checkpoints.rounding import final_weights, take_scales
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import QuantizableLayers
-from llm_quant.precision.layers.learnt_scales import learning_layers
 from llm_quant.precision.linear.history import load_histories
 from llm_quant.precision.recipes.choices import Choice
 
@@ -35,11 +33,4 @@ def load_model(
         load_histories(QuantizableLayers(model).histories(), source.histories)
     apply_quantization(model, quantization)
     warn_of_unreached_weights(model, quantization)
-    device = _device()
-    weights = final_weights(source, model)
-    if model.head_names()[0] in weights:
-        model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
-    model.fill(lambda name, _: weights.pop(name), device)
-    if learning_layers(model):
-        take_scales(model, source)
-    return model.eval()
+    return with_final_weights(model, source, _device())

@@ -19,8 +19,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from llm_quant.models.head import CHUNK_LOGITS, Head, next_labels
+from llm_quant.models.head import CHUNK_LOGITS, Head
 from llm_quant.models.protocol import Model
+from llm_quant.models.targets import next_labels
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_transposed
 from llm_quant.precision.layers.modules import embedding
 from llm_quant.precision.linear.function import linear

@@ -135,8 +135,11 @@ class Spec(abc.ABC):
         """Model FLOPs of a forward and backward pass, as in the PaLM paper. Recomputation is not counted."""
         return 6 * self.multiplied_params + self.attention_flops(seq_length)
 
-    def in_fp32(self: Any) -> "Spec":
-        return dataclasses.replace(self, **dict.fromkeys(COMPONENT_DTYPES, torch.float32))
+    def in_dtype(self: Any, dtype: torch.dtype) -> "Spec":
+        return dataclasses.replace(self, **dict.fromkeys(COMPONENT_DTYPES, dtype))
+
+    def in_fp32(self) -> "Spec":
+        return self.in_dtype(torch.float32)
 
     def shapes(self) -> dict[str, torch.Size]:
         return {name: param.shape for name, param in self.skeleton().named_parameters()}
@@ -174,7 +177,10 @@ class Spec(abc.ABC):
 
 
 class Model(nn.Module, abc.ABC):
-    """A language model. `model(input_ids)` gives logits, and `model(input_ids, labels)` the mean loss."""
+    """A language model. `model(input_ids)` gives logits, and `model(input_ids, labels)` the mean loss.
+
+    `labels` may also be `Targets`, such as a teacher's, which define the loss.
+    """
 
     spec: Any
     embed: Any  # all that comes before the blocks

@@ -13,7 +13,7 @@ import llm_quant
 from llm_quant.colossal.world import gather
 from llm_quant.data import Blend, Corpus, ValidationLoader
 from llm_quant.precision import describe_precision
-from llm_quant.precision.formats.dtypes import parse_dtype
+from llm_quant.precision.formats.dtypes import is_native, parse_dtype
 from llm_quant.precision.inspection.describe import matmul_shares, uses_tf32
 from llm_quant.run_setup.check.identity import condition_values, hooks_digest
 from llm_quant.run_setup.check.memory_saving import describe_memory_saving
@@ -51,6 +51,11 @@ def _describe_phase(setup: Setup, schedule: Schedule, first_step: int, devices: 
         stored = parse_dtype(part["stored"], "dtype")
         part["update"] = config.optimizer.sample.update_rule(stored, config.weight_update)
     shares = matmul_shares(model, device_type, setup.spec.attention_flops(config.seq_length))
+    if teacher := setup.teacher:
+        share = teacher.flops_per_token(config.seq_length) / setup.flops_per_token
+        shares = {name: own * (1 - share) for name, own in shares.items()}
+        for name, own in matmul_shares(teacher.spec.skeleton(), device_type, 0).items():
+            shares[name] = shares.get(name, 0) + own * share
     peak, source = _peak(config.peak_tflops, devices, shares)
     return Phase(
         first_step=first_step, precision=precision, peak_tflops=peak, peak_source=source if peak else None
@@ -108,6 +113,14 @@ def describe_run(
         "validation": {"windows": validation.windows, "length": validation.seq_length},
         "steps_per_epoch": steps_per_epoch,
     }
+    if teacher := setup.teacher:
+        metadata["teacher"] = {
+            "name": scrub(teacher.source.name),
+            "params": teacher.spec.params,
+            "dtype": teacher.dtype,
+            "native": is_native(teacher.spec.decoder_dtype, device.type),
+            "flops_per_token": teacher.flops_per_token(config.seq_length),
+        }
     conditions = {each.field: value for each, value in condition_values(config) if not each.effect.as_written}
     return cast(Metadata, {**conditions, **metadata})
 

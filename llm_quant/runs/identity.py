@@ -56,6 +56,10 @@ def _describe(key: str, before: Any, now: Any) -> str:
         return "VAL_DATA, DATA or SPLIT gives other tokens"
     if key == "the frozen parameters":
         return f"{key} differ"
+    if key == "TEACHER" and before and now:
+        return "TEACHER has other weights"
+    if key == "TEACHER":
+        return "TEACHER was set, and is now not" if before else "TEACHER was not set, and now is"
     if key == "TOKENIZER" or isinstance(before, dict) or isinstance(now, dict):
         return f"{key} differs"
     before, now = ("not set" if value is None else value for value in (before, now))

@@ -79,9 +79,18 @@ class StoredBranch(TypedDict):
     trunk_id: str
 
 
+class StoredTeacher(TypedDict):
+    name: str
+    params: int
+    dtype: str
+    native: bool
+    flops_per_token: int  # its part of the run's
+
+
 class _OptionalKeys(TypedDict, total=False):
     run_folder_format: int  # which writing adds
     branch: StoredBranch
+    teacher: StoredTeacher
     imported: dict[str, Any]  # of another tool's log, which has no other key but `versions`
 
 

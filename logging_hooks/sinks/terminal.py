@@ -31,7 +31,7 @@ class TerminalHook(Sink):
         self.console = self.console or Console()
         self._total: int | None = trainer.max_steps or trainer.max_epochs * trainer.steps_per_epoch or None
         self._first: tuple[int, float] | None = None  # a step, and when it ended
-        self._val_loss: float | None = None
+        self._validated: Record = {}  # the latest record with a validation
         self._unshown: Record | None = None
         self._shown_at = -float("inf")
         self._live = None
@@ -44,7 +44,7 @@ class TerminalHook(Sink):
         self._first = self._first or (record["step"], monotonic())
         if self.log_steps and not self._live:
             return
-        self._val_loss = record.get("val_loss", self._val_loss)
+        self._validated = record if "val_loss" in record else self._validated
         self._unshown = record
         due = monotonic() - self._shown_at >= (REDRAW_SECONDS if self._live else LINE_SECONDS)
         if due or "val_loss" in record or record["step"] == self._total:
@@ -73,12 +73,12 @@ class TerminalHook(Sink):
         bar.add_column(ratio=1)
         bar.add_column(no_wrap=True, style="cyan")
         bar.add_row(self._position(record), ProgressBar(self._total, record["step"]), self._time_left(record))
-        return Group(bar, Text("   ".join(_figures(record, self._val_loss))))
+        return Group(bar, Text("   ".join(_figures(record, self._validated))))
 
     def _print(self, record: Record) -> None:
         # A validation's loss takes the place of the time left, which keeps the line near 80 columns.
         left = "" if "val_loss" in record else self._time_left(record)
-        parts = [self._position(record), *_figures(record, record.get("val_loss")), left]
+        parts = [self._position(record), *_figures(record, record), left]
         self.console.print(Text("  ".join(filter(None, parts))), soft_wrap=True)
 
     def _position(self, record: Record) -> str:
@@ -95,12 +95,13 @@ class TerminalHook(Sink):
         return f"{_duration(seconds)} left"
 
 
-def _figures(record: Record, val_loss: float | None) -> list[str]:
+def _figures(record: Record, validated: Record) -> list[str]:
     figures = []
     if "loss" in record:
         figures.append(f"loss {record['loss']:#.4g}")
-    if val_loss is not None:
-        figures.append(f"val {val_loss:#.4g}")
+    for name, label in (("val_loss", "val"), ("val_kl", "val KL")):
+        if name in validated:
+            figures.append(f"{label} {validated[name]:#.4g}")
     if "tokens_per_sec" in record:
         figures.append(f"{_rate(record['tokens_per_sec'])} tok/s")
     elif "samples_per_sec" in record:

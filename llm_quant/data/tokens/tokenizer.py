@@ -34,6 +34,10 @@ class Tokenizer:
         self._backend, self.settings, self.post_processor = backend, settings or {}, post_processor
 
     @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    @property
     def start_ids(self) -> list[int]:
         """The ids that transformers would put before each text: a BOS, or none."""
         return ids_around(self.post_processor)[0]

@@ -150,7 +150,8 @@ def _of_loss(result: Result, baseline: Result) -> Iterator[str]:
             "been far off"
         )
     if variant.example.has_own_loss:
-        yield "Trained on a loss of its own, which the training curves show. Val. loss is the cross-entropy"
+        loss = "the KL divergence from its TEACHER" if "TEACHER" in variant.settings else "a loss of its own"
+        yield f"Trained on {loss}, which the training curves show. Val. loss is the cross-entropy"
     if any(run.is_code_assumed for run in variant.runs):
         yield (
             "Some seeds were stored without a digest of the config's own code. "

@@ -104,8 +104,8 @@ class Run:
 
     @property
     def has_own_loss(self) -> bool:
-        """Whether its training loss is one of the user's, and so may be no cross-entropy."""
-        return self.has_own_val_loss or f"{CODE_PREFIX}loss" in self.settings
+        """Whether its training loss is the user's or a teacher's, and so may be no cross-entropy."""
+        return self.has_own_val_loss or f"{CODE_PREFIX}loss" in self.settings or "TEACHER" in self.settings
 
     @property
     def at_step(self) -> str:

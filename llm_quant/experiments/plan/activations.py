@@ -15,6 +15,7 @@ FP32 = 4
 # Bytes that exist at once for each element, read off the code and checked against benchmarks/memory.py.
 _ATTENTION_BACKWARD = {"eager": 24, "compiled": 8}
 _QUANTIZING = {"eager": 14, "compiled": 6}
+_DIVERGENCE = 12  # beyond the cross-entropy's
 _CHUNK_PLACES = 3  # in a CPU's heap, which seldom puts a chunk of logits where the last one lay
 
 
@@ -25,6 +26,7 @@ class MicroBatch:
         self.config, self.spec, self.shape, self.settings = setup.config, setup.spec, shape, settings
         self.layout, self.parallel = settings.layout, settings.layout.parallel
         self.target, self.device_type = target, target.device_type
+        self._teacher = None if setup.teacher is None else setup.teacher.spec
         self._tensor, self._footprint = self.parallel.tensor, self.layout.spec.footprint
 
         self.tokens = settings.micro_batch * self.config.seq_length
@@ -153,6 +155,21 @@ class MicroBatch:
             softmax = FP32 if size == FP32 else 2 * FP32
         places = _CHUNK_PLACES if logits > chunk and not on_gpu else 1
         return copies + max(places * chunk * (size + softmax + widened), count * size if on_gpu else 0)
+
+    def teacher_bytes(self) -> int:
+        """Bytes of a teacher's weights, its head's inputs, and its logits or else a block's work."""
+        if (spec := self._teacher) is None:
+            return 0
+        size, computed = spec.head_dtype.itemsize, self.target.computes_in(spec.head_dtype).itemsize
+        rows = min(self.tokens, CHUNK_LOGITS[self.device_type] // self.spec.vocab_size)
+        if spec.footprint.holds_logits or self._footprint.holds_logits:
+            logits = self.tokens * spec.vocab_size * 3 * FP32
+        else:
+            is_whole = self.device_type == "cuda" and not self.settings.compile  # see `head_working`
+            logits = rows * spec.vocab_size * (computed + (_DIVERGENCE if is_whole else 0))
+        widened = spec.vocab_size * spec.hidden_size * FP32 if computed != size else 0
+        block = self.tokens * (3 * spec.mlp_size + 4 * spec.hidden_size) * computed
+        return (spec.params + self.tokens * spec.hidden_size) * size + max(logits + widened, block)
 
     def embedding_working(self) -> int:
         """Bytes of the embedding's temporaries. A recipe quantizes the whole table, used or not."""

@@ -38,6 +38,8 @@ def check_without_data(config: RunConfig, world_size: int) -> Setup:
         try:
             load_tokenizer(config.tokenizer or GPT2_TOKENIZER)
         except InputError as reason:
+            if config.teacher is not None:  # whose tokenizer must be compared with it
+                raise refusal from None
             warning = f"Warning: the sizes need no tokenizer, but `train` would stop here: {reason}"
         else:
             raise refusal

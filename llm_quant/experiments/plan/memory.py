@@ -35,6 +35,7 @@ class Memory:
     working: int
     runtime: int
     reused: int
+    teacher: int  # its weights, and what it takes while it predicts
 
     @property
     def state(self) -> int:
@@ -42,7 +43,7 @@ class Memory:
 
     @property
     def peak(self) -> int:
-        return self.state + self.activations + self.working + self.runtime - self.reused
+        return self.state + self.activations + self.working + self.runtime + self.teacher - self.reused
 
 
 class _Held(NamedTuple):
@@ -79,6 +80,7 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
         working=peak.working + max(0, peak.gradients - gradients),
         runtime=_runtime(batch, stage, activations, freed=activations - peak.activations),
         reused=max(0, gradients - peak.gradients) + activations - peak.activations,
+        teacher=batch.teacher_bytes(),
     )
 
 

@@ -16,6 +16,7 @@ from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Derived, Model, Place, Weights, model_of
+from llm_quant.models.targets import Targets
 from llm_quant.precision.activations.mode import bears_rounding, recomputed
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.attention import causal_attention
@@ -177,7 +178,10 @@ class QuantGPT(Model):
             self.initialize(int(torch.randint(2**62, (), device="cpu")), device)
 
     def forward(
-        self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, loss_scale: float | None = None
+        self,
+        input_ids: torch.Tensor,
+        labels: torch.Tensor | Targets | None = None,
+        loss_scale: float | None = None,
     ) -> torch.Tensor:
         """Logits; or, given `labels` (unshifted, -100 to ignore), the mean loss of predicting each next one.
 

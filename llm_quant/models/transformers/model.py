@@ -15,8 +15,9 @@ from llm_quant.compat.transformers_5 import in_file_layout
 from llm_quant.errors import InputError
 from llm_quant.models.folders import Reader, find_weights, weight_reader
 from llm_quant.models.gpt.families import our_layer_names
-from llm_quant.models.head import Head, next_labels
+from llm_quant.models.head import Head
 from llm_quant.models.protocol import Derived, Model, Place, Weights, WeightSource, model_of
+from llm_quant.models.targets import Targets, as_targets, shifted
 from llm_quant.models.transformers.anatomy import construct, dry_run, run
 from llm_quant.models.transformers.config import one_line
 from llm_quant.models.transformers.spec import TransformersSpec
@@ -145,16 +146,18 @@ class TransformersLM(Model):
         return super().train(mode)
 
     def forward(
-        self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, loss_scale: float | None = None
+        self,
+        input_ids: torch.Tensor,
+        labels: torch.Tensor | Targets | None = None,
+        loss_scale: float | None = None,
     ) -> torch.Tensor:
         """Logits; or, given `labels` (unshifted, -100 to ignore), the mean loss of predicting each next."""
         if labels is None:
             return run(self.wrapped, input_ids).logits
-        targets = next_labels(labels)
+        targets = shifted(labels)
         if self.spec.anatomy.holds_logits:
             output = run(self.wrapped, input_ids)
-            total = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-            loss = total / (targets != Head.IGNORE).sum().clamp(min=1)
+            loss = as_targets(targets).mean_of_whole(output.logits)
         else:  # the model returns whatever its head does, so given targets, it returns the loss
             with self.head.register_forward_pre_hook(lambda _, args: (*args, targets, loss_scale)):
                 output = run(self.wrapped, input_ids)

@@ -11,6 +11,7 @@ from colossalai.legacy.core import global_context as gpc
 from torch import nn
 
 from llm_quant import notices
+from llm_quant.checkpoints.loading import with_final_weights
 from llm_quant.checkpoints.rounding import take_scales
 from llm_quant.checkpoints.saving import restore_optimizer
 from llm_quant.checkpoints.stored import Checkpoint
@@ -20,12 +21,14 @@ from llm_quant.colossal.parallel.shards import whole_shards
 from llm_quant.colossal.plugin import QuantPlugin
 from llm_quant.colossal.world import World
 from llm_quant.models import parameter_groups
+from llm_quant.models.teacher import Teacher
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.layers.learnt_scales import is_scale, load_scales
 from llm_quant.precision.recipes.choices import any_learns_scales
 from llm_quant.run_setup.build.compilation import compile_blocks, inductor_options
 from llm_quant.run_setup.check.layout import Layout
 from llm_quant.run_setup.check.run import Setup
+from llm_quant.run_setup.check.teacher import ChosenTeacher
 from llm_quant.run_setup.check.user_code import build_loss
 
 logger = logging.getLogger(__name__)
@@ -101,7 +104,12 @@ def build_engine(
         booster=booster,
         clip_grad_norm=config.clip_grad_norm,
         accumulation=layout.accumulation,
+        teacher=None if setup.teacher is None else _build_teacher(setup.teacher, world.device),
     )
+
+
+def _build_teacher(chosen: ChosenTeacher, device: torch.device) -> Teacher:
+    return Teacher(with_final_weights(chosen.spec.skeleton(), chosen.source, device).requires_grad_(False))
 
 
 def _build_optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:

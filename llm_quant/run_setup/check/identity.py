@@ -36,6 +36,8 @@ def identity_of(setup: Setup) -> Identity:
         "SAVED_ACTIVATIONS": next(built_in, to_json(config.saved_activations)),
         "optimizer": {"type": config.optimizer.family, **config.optimizer.settings},
         "BRANCH_FROM": setup.trunk_name,
+        "TEACHER": setup.teacher and setup.teacher.digest,
+        "TEACHER_DTYPE": setup.teacher and setup.teacher.dtype,
         "the global batch": setup.layout.global_batch,
         "TOKENIZER": setup.tokenizer.fingerprint,
         "the frozen parameters": sorted({*model.frozen, *setup.frozen}),

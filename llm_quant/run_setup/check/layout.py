@@ -158,6 +158,8 @@ def _conflict(parallel: Parallel, config: RunConfig, spec: Spec) -> str | None:
         return "zero.stage = 3 does not combine with tensor or pipeline parallelism. Use stage 1."
     if parallel.zero == 2 and parallel.pipeline > 1:
         return "zero.stage = 2 would reduce gradients in the middle of a pipeline. Use stage 1."
+    if config.teacher is not None and parallel.ranks_per_replica > 1:
+        return "TEACHER does not combine with tensor or pipeline parallelism. Use data parallelism or ZeRO."
     asked = {
         Feature.TENSOR: parallel.tensor > 1,
         Feature.PIPELINE: parallel.pipeline > 1,

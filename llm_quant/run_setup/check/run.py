@@ -26,6 +26,7 @@ from llm_quant.run_setup.check.layout import Layout, choose_layout
 from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.run_setup.check.recipes import check_recipes
+from llm_quant.run_setup.check.teacher import ChosenTeacher, choose_teacher
 from llm_quant.run_setup.check.user_code import check_user_code
 from llm_quant.runs.branch import Trunk
 from llm_quant.runs.folder import RunFolder
@@ -47,6 +48,7 @@ class Setup:
     frozen: frozenset[str] = frozenset()  # the names of the parameters that FREEZE matches
     groups: dict[str, str] = field(default_factory=dict)  # by parameter, its pattern in optimizer.groups
     trunk_name: str | None = None  # BRANCH_FROM as it was when the run began
+    teacher: ChosenTeacher | None = None
     notices: tuple[str, ...] = ()  # shown once the run starts, since many a check leads to none
 
     @property
@@ -56,7 +58,8 @@ class Setup:
     @functools.cached_property
     def flops_per_token(self) -> int:
         length = self.config.seq_length
-        return self.spec.flops_per_token(length) - spared_flops(self.config, self.spec, self.frozen)
+        own = self.spec.flops_per_token(length) - spared_flops(self.config, self.spec, self.frozen)
+        return own + (self.teacher.flops_per_token(length) if self.teacher else 0)
 
     def skeleton(self, entry: int = 0) -> Model:
         """Build the model on the meta device, with the recipes of one of the config's `quantizations`."""
@@ -106,7 +109,8 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     check_recipes(config, layout, trunk)
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)
-    return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, trunk_name(config, earlier))
+    name, teacher = trunk_name(config, earlier), choose_teacher(config, spec, tokenizer)
+    return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, name, teacher)
 
 
 def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:

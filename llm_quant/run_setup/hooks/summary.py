@@ -52,7 +52,8 @@ class OutcomeHook(BaseHook):
 
     def after_train(self, trainer: Any) -> None:
         summary = run_summary(trainer)
-        loss = summary.get("val_loss", None if has_own_loss(self._setup.config) else summary.get("loss"))
+        is_other_loss = has_own_loss(self._setup.config) or self._setup.teacher is not None
+        loss = summary.get("val_loss", None if is_other_loss else summary.get("loss"))
         if summary["status"] == "finished" and loss is not None:
             summary["worse_than_guessing"] = loss > math.log(self._setup.tokenizer.vocab_size)
         if self._metadata["later_precision"] and summary.get("mfu"):  # the phases' peaks, weighted by time

@@ -57,6 +57,12 @@ class Emulated(Backend):
             product = product.float().mul_(left.scales)
         return product if right.scales is None else product.float().mul_(right.scales.T)
 
+    def multiply_add(self, left: Operand, right: Operand, bias: torch.Tensor | None) -> torch.Tensor:
+        if bias is None or bias.dim() == 1 or not self.is_plain:
+            return super().multiply_add(left, right, bias)
+        # A column centres the head's logits, so it must be added before they are rounded.
+        return torch.addmm(bias.to(self.compute_dtype), left.values, right.values.T)
+
     @property
     def precision(self) -> str:
         return dtype_name(self.compute_dtype)

@@ -1,0 +1,20 @@
+"""Give a model the weights that `eval` scores."""
+
+import torch
+from torch import nn
+
+from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.rounding import final_weights, take_scales
+from llm_quant.models.protocol import Model
+from llm_quant.precision.layers.learnt_scales import learning_layers
+
+
+def with_final_weights(model: Model, source: Pretrained, device: torch.device) -> Model:
+    """Fill a skeleton, whose recipes are applied already, and put it in eval mode."""
+    weights = final_weights(source, model)
+    if model.head_names()[0] in weights:
+        model.head.weight = nn.Parameter(torch.empty_like(model.head.weight))
+    model.fill(lambda name, _: weights.pop(name), device)
+    if learning_layers(model):
+        take_scales(model, source)
+    return model.eval()

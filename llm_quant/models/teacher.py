@@ -1,0 +1,137 @@
+"""Another model's predictions as targets: the KL divergence from them, and the agreement with them."""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from llm_quant.models.head import ChunkedLogits
+from llm_quant.models.protocol import Model
+from llm_quant.models.targets import (
+    Differentiated,
+    Entries,
+    Logits,
+    NextTokens,
+    Passes,
+    Targets,
+    next_labels,
+    set_entries,
+    whole_logits,
+)
+from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.layers.emulated_16_bit import EmulatedMatmuls
+
+_LARGEST = 8  # gradients of a row that are set apart from an integer grid
+
+
+class Teacher:
+    """A model that only predicts. It is no module, so no wrapper, optimizer or checkpoint takes it in."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model.eval()
+        device_type = model.head.weight.device.type
+        is_plain = model.emulates_dtypes or all(is_native(each, device_type) for each in model.spec.dtypes)
+        self._emulation: Any = contextlib.nullcontext if is_plain else EmulatedMatmuls
+
+    def targets(self, input_ids: torch.Tensor, labels: torch.Tensor) -> "Divergence":
+        """Return what a student takes as its `labels`, to learn from this batch."""
+        return Divergence(next_labels(labels), self._predict(input_ids))
+
+    def comparison(self, input_ids: torch.Tensor, labels: torch.Tensor) -> "Comparison":
+        """Return what a model takes as its `labels`, to be measured against this one on this batch."""
+        return Comparison(next_labels(labels), self._predict(input_ids))
+
+    @torch.no_grad()
+    def _predict(self, input_ids: torch.Tensor) -> Logits:
+        """Run the model up to its head, and keep the head's inputs. One that holds its logits keeps those."""
+        head, kept = self.model.head, []
+
+        def keep(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            kept.append(inputs[0].flatten(0, 1))
+            return inputs[0][:, :0]
+
+        with self._emulation():
+            if self.model.spec.footprint.holds_logits:
+                return whole_logits(self.model(input_ids))
+            with head.register_forward_pre_hook(keep):
+                self.model(input_ids)
+        weight = head.multiplied_weight().detach()
+        return ChunkedLogits(kept[0].to(weight.dtype), weight, head)
+
+
+class Divergence(Targets):
+    """KL(teacher || student), in nats.
+
+    Near its minimum the gradient is a small difference of probabilities, which the rounding of 16-bit logits
+    would drown. So both models' logits are centred on that of the text's own next token.
+
+    Vocabularies may be padded to different sizes. The teacher gives no probability to an id that either
+    model lacks, and the student's softmax is over all its own ids, as in its cross-entropy.
+    """
+
+    def __init__(self, labels: torch.Tensor, teacher: Logits) -> None:
+        super().__init__(labels)
+        self._teacher, self._centres = teacher, self.labels.clamp(min=0)
+
+    def losses(self, logits: Logits, part: slice, passes: Passes) -> torch.Tensor:
+        return torch.cat(passes.over_rows(_divergence, *self._both(logits, part)))
+
+    def differentiate(
+        self, logits: Logits, part: slice, passes: Passes, factors: torch.Tensor, sets_apart: bool
+    ) -> Differentiated:
+        grad, taught = self._both(logits, part)
+        losses = torch.cat(passes.over_rows(_divergence, grad, taught, factors))
+        if not sets_apart:
+            return Differentiated(losses, grad, [])
+        ids = grad.abs().topk(min(_LARGEST, grad.shape[1])).indices
+        values = grad.gather(1, ids).float()
+        set_entries(grad, ids, None)
+        return Differentiated(losses, grad, list(map(Entries, ids.split(1, 1), values.split(1, 1))))
+
+    def mean_of_whole(self, logits: torch.Tensor) -> torch.Tensor:
+        own, taught = (each.float() for each in self._both(whole_logits(logits), slice(None)))
+        terms = F.kl_div(own.log_softmax(1)[:, : taught.shape[1]], taught.softmax(1), reduction="none")
+        return (terms.sum(1, keepdim=True) * self.shares).sum()
+
+    def _both(self, logits: Logits, part: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        own = logits(part, self._centres[part])
+        return own, self._teacher(part, self._centres[part])[:, : own.shape[1]]
+
+
+class Comparison(Divergence):
+    """Three measures, with no gradient: the cross-entropy, `Divergence`, and whether the top tokens agree."""
+
+    def __init__(self, labels: torch.Tensor, reference: Logits) -> None:
+        super().__init__(labels, reference)
+        self._text = NextTokens(labels)
+
+    def losses(self, logits: Logits, part: slice, passes: Passes) -> torch.Tensor:
+        own, theirs = self._both(logits, part)
+        divergences = torch.cat(passes.over_rows(_divergence, own, theirs))
+        agrees = own.argmax(1, keepdim=True) == theirs.argmax(1, keepdim=True)
+        # The cross-entropy must be the one that is measured without a reference, and that is not centred.
+        uncentred: Logits = (lambda *_: own) if own.dtype == torch.float32 else logits
+        return torch.cat([self._text.losses(uncentred, part, passes), divergences, agrees], 1)
+
+    differentiate = Targets.differentiate
+    mean_of_whole = Targets.mean_of_whole
+
+
+def _divergence(
+    logits: torch.Tensor, taught: torch.Tensor, factors: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return each row's KL divergence. Given `factors`, overwrite the logits with its gradient times them."""
+    own, theirs, shared = logits.float(), taught.float(), taught.shape[1]
+    q, p = own.softmax(1), theirs.softmax(1)
+    # log p - log q is the logits' difference less that of their normalizers, which saves two exponentials.
+    gaps = (theirs - own[:, :shared]).sub_(_normalizers(theirs, p) - _normalizers(own, q))
+    divergences = gaps.mul_(p).sum(1, keepdim=True)
+    if factors is not None:
+        q[:, :shared].sub_(p)
+        logits.copy_(q.mul_(factors))
+    return divergences
+
+
+def _normalizers(logits: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
+    return logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log()
