@@ -150,7 +150,7 @@ def test_a_student_nears_its_teacher_and_eval_agrees(tmp_path, capsys, teacher, 
 def test_a_run_resumes_exactly_from_a_teacher_that_has_moved(tmp_path, teacher, ranks, settings):
     settings = {"TEACHER": teacher, "MAX_STEPS": 4, "gradient_accumulation": 2, **DROPOUT, **settings}
     first = tmp_path / "first"
-    config = with_hook(tmp_path, f"if step == 2 and os.path.exists({str(first)!r}): trainer.ask_to_stop()")
+    config = with_hook(tmp_path, f"if step == 1 and os.path.exists({str(first)!r}): trainer.ask_to_stop()")
     whole = train(tmp_path / "whole", settings, ranks, config)
     shutil.copytree(teacher, first)
     stopped = train(tmp_path / "parts", {**settings, "TEACHER": first}, ranks, config, code=STOPPED)
