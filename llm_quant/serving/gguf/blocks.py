@@ -19,9 +19,7 @@ from llm_quant.serving.tensors import Coded, Value
 WIDE = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 # The smallest first.
 CODED = {
-    kind: RECIPES[kind.name.lower()]
-    for kind in (Type.TQ2_0, Type.Q4_0, Type.IQ4_NL, Type.Q5_0, Type.Q8_0)
-    if kind.name.lower() in RECIPES
+    kind: RECIPES[kind.name.lower()] for kind in (Type.TQ2_0, Type.Q4_0, Type.IQ4_NL, Type.Q5_0, Type.Q8_0)
 }
 
 DTYPES = {kind: dtype for dtype, kind in WIDE.items()}
