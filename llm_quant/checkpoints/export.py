@@ -18,7 +18,6 @@ from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import Diverged, InputError, RunError, writing
 from llm_quant.precision import Recipe
 from llm_quant.runs.folder import write_json
-from llm_quant.serving.compressed_tensors.schemes import served_activations
 from llm_quant.serving.folder import save_tensors, write_plain
 from llm_quant.serving.formats import GGUF, serving_format
 from llm_quant.serving.refusals import refusal
@@ -49,7 +48,7 @@ def export(
         served = served_of(source, dtype)
         if reason := refusal(served, format):
             raise InputError(f"{source.name} cannot be exported as {format}: {reason}")
-        _warn_of_what_is_left_out(source, format)
+        _warn_of_what_is_left_out(source)
         write = functools.partial(serving_format(format).write, served)
     with contextlib.ExitStack() as held:
         with writing(path, "Choose another."):
@@ -78,16 +77,13 @@ def _check_finite(source: Pretrained, value: torch.Tensor) -> None:
         raise Diverged(f"{source.name} has weights that are not finite. Export an earlier checkpoint.")
 
 
-def _warn_of_what_is_left_out(source: Pretrained, format: str) -> None:
+def _warn_of_what_is_left_out(source: Pretrained) -> None:
     recipes = [each for each in source.quantization.values() if isinstance(each, Recipe)]
     if names := dict.fromkeys(each.name for each in recipes if not each.straight_through):
         logger.warning(
             f"{' and '.join(names)} rounded only for the matmuls of training, so those weights are written "
             "unrounded, as `eval` scores them. `llm-quant quantize` makes them smaller."
         )
-    unserved = (each for each in recipes if format == GGUF or not served_activations(each))
-    if names := dict.fromkeys(each.name for each in unserved if each.straight_through and each.activations):
-        logger.warning(f"{' and '.join(names)} also rounded activations, which this export does not record.")
 
 
 def _tokenizer(source: Pretrained) -> Tokenizer:

@@ -118,6 +118,8 @@ def spec_to_transformers(spec: GPTSpec) -> dict[str, Any]:
 
 
 def _check_has_counterpart(spec: GPTSpec) -> None:
+    if not isinstance(spec.activation, str):
+        raise InputError("transformers has no counterpart of your own model.activation.")
     if spec.is_like_llama:
         needed = {**_LLAMA_BLOCK, "bias": False} if spec.qk_norm else _LLAMA_BLOCK
         lacking = [f"model.{key} = {value!r}" for key, value in needed.items() if getattr(spec, key) != value]
