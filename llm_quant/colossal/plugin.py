@@ -108,7 +108,8 @@ class QuantPlugin(PipelinePluginBase):
         given = set(model.parameters())
         apply_quantization(model, self.quantization)
         warn_of_unreached_weights(model, self.quantization)
-        recipes = Recipes(model, get_accelerator().get_current_device(), _layout_of(self.inner))
+        tensor_group = getattr(self.inner, "tp_group", None)
+        recipes = Recipes(model, get_accelerator().get_current_device(), _layout_of(self.inner), tensor_group)
         learning = learning_layers(model).values()
         new = [layer for layer in learning if layer.log_gain not in given]
         if optimizer is not None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from llm_quant.colossal.world import is_alone
 from llm_quant.errors import InputError
+from llm_quant.precision.formats.scaling import BY_EXTREMES
 from llm_quant.precision.layers.apply import (
     QuantizableLayers,
     check_same_learnt,
@@ -38,8 +39,13 @@ def check_layout(
             )
         if recipe is None or recipe.server is None or recipe.weights is None or tensor == 1:
             continue
-        columns, block = layers.columns[layer], recipe.weights.block_size
-        splits_block = layer.name.endswith(_CUT_ALONG_INPUTS) and (block is None or columns // tensor % block)
+        columns, is_cut = layers.columns[layer], layer.name.endswith(_CUT_ALONG_INPUTS)
+        splits_block = is_cut and not all(
+            columns // tensor % each.block_size == 0
+            if each.block_size
+            else each.scaling in BY_EXTREMES and recipe.forward_rotation is None
+            for each in recipe.quantizers.values()
+        )
         if splits_block or not recipe.weights.is_within_rows:
             raise InputError(
                 f"Tensor parallelism over {tensor} ranks cuts through values of {layer.name} that share a "
@@ -52,10 +58,15 @@ class Recipes:
     """A model's recipes. It is made from the whole model, so every rank has every layer's amax history."""
 
     def __init__(
-        self, model: nn.Module, device: torch.device, layout: tuple[int, int, int] = (1, 1, 0)
+        self,
+        model: nn.Module,
+        device: torch.device,
+        layout: tuple[int, int, int] = (1, 1, 0),
+        tensor_group: dist.ProcessGroup | None = None,
     ) -> None:
         """`layout` has the tensor-parallel ranks, the pipeline's stages and ZeRO's stage."""
         self._layers, self._device, self._layout = QuantizableLayers(model), device, layout
+        self._tensor_group = tensor_group if layout[0] > 1 else None
         check_layout(self._layers.recipes(), *layout, self._layers)
         self._convert = _reusable
         self.switches = 0
@@ -77,6 +88,8 @@ class Recipes:
         for layer, module in self._layers.modules.items():
             if chosen.get(layer) or getattr(module, "recipe", None):
                 set_recipe(module, chosen.get(layer), self._device)
+            if (recipe := chosen.get(layer)) and recipe.server and layer.name.endswith(_CUT_ALONG_INPUTS):
+                module.quant_state.row_group = self._tensor_group  # a server has one scale for a whole row
         self._with_recipe = [each for each in self._layers.modules.values() if getattr(each, "recipe", None)]
         self.histories = self._layers.histories()
         for history in self.histories.values():
@@ -104,9 +117,8 @@ class Recipes:
         try:
             for module in held:
                 if learns_scales(module):  # each pass multiplies them by the scales, for the gains' gradient
-                    module.quant_state.step_weights = (
-                        {} if is_embedding(module) else {"codes": codes_of(module)}
-                    )
+                    if not is_embedding(module):
+                        module.quant_state.step_weights = {"codes": codes_of(module)}
                     continue
                 state, weight = module.quant_state, module.weight.detach().to(compute_dtype(module))
                 convert = self._convert if state.probe is None else _reusable

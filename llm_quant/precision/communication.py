@@ -75,6 +75,11 @@ def _parse(key: str, kind: str, value: Any) -> Codec | None:
 
 
 def _check_quantizer(key: str, kind: str, quantizer: Quantizer) -> None:
+    if quantizer.scale_dtype is not None or quantizer.scaling == "signed_max":
+        raise InputError(
+            f"{key}: a message has positive scales in a format of its own, so its Quantizer takes no "
+            'scale_dtype and no scaling="signed_max".'
+        )
     spans_blocks = quantizer.block == "tensor" or isinstance(quantizer.block, tuple)
     if spans_blocks or quantizer.scale_format == "e4m3":
         raise InputError(

@@ -8,7 +8,7 @@ from torch import nn
 from llm_quant.precision import RECIPES, Quantizer, apply_quantization
 from llm_quant.precision.formats import quantizer
 from tests.models.tools import tiny_gpt, tokens
-from tests.precision.tools import relative_error
+from tests.precision.tools import SERVING, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.each_torch]
 
@@ -40,7 +40,7 @@ def with_recipe(name, inputs=48, outputs=72):
     return model
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if name not in SERVING])
 def test_every_recipe_at_sizes_that_fill_no_block(name, monkeypatch):
     # The compiler may draw in another order, so stochastic rounding gets noise that is not drawn.
     monkeypatch.setattr(quantizer, "_noise_like", lambda values: torch.full_like(values, 0.3))
@@ -102,6 +102,18 @@ def test_bf16_weights_between_two_codes_get_the_same_one():
 
     matrix = torch.randn(512, 32, dtype=torch.bfloat16)
     assert torch.compile(codes, dynamic=False)(matrix).equal(codes(matrix))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "q4_0" else pytest.mark.full) for name in SERVING]
+)
+def test_a_servers_grid_gets_the_same_codes_and_scales(name):
+    def rounded(matrix):
+        return [each.round(matrix)[:2] for each in RECIPES[name].quantizers.values()]
+
+    matrix = torch.randn(512, 300, dtype=torch.bfloat16) * 0.05
+    compiled = torch.compile(rounded, dynamic=False, fullgraph=True)
+    torch.testing.assert_close(compiled(matrix), rounded(matrix), rtol=0, atol=0)
 
 
 def test_code_that_was_cached_without_the_patches_is_not_used():

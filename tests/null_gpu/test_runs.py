@@ -7,6 +7,7 @@ import pytest
 
 from llm_quant.precision.recipes.built_in import RECIPES
 from tests.null_gpu.training import run_command, run_with_kernels_of
+from tests.precision.tools import SERVING, for_any_model
 from tests.train import DROPOUT, Folder, arguments
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,10 @@ PRECISIONS = {
         "SAVED_ACTIVATIONS": "int4",
     },
     "SGD": {**BF16, "optimizer.type": "SGD"},
-    **{name: {**BF16, "quantization": dict(decoder=name, head=name)} for name in RECIPES},
+    **{
+        name: {**BF16, "quantization": dict.fromkeys(("decoder", "head"), for_any_model(name))}
+        for name in RECIPES
+    },
 }
 LAYOUTS = {
     "alone": {},
@@ -63,11 +67,14 @@ def is_worth_compiling(model, layout, precision):
 
 
 def case(model, layout, precision, compiled):
-    """CI has every precision alone, and every layout in one 8-bit recipe."""
+    """CI has every precision alone but for most servers' grids, and every layout in one 8-bit recipe."""
     if compiled:
         in_ci = (model, layout, precision) in COMPILED_IN_CI
     else:
-        in_ci = layout == "alone" or precision == {"A100": "int8", "H100": "fp8_rowwise"}[model]
+        is_typical = precision not in SERVING or (model, precision) == ("H100", "iq4_nl")
+        in_ci = (layout == "alone" and is_typical) or precision == {"A100": "int8", "H100": "fp8_rowwise"}[
+            model
+        ]
     marks = [] if in_ci else [pytest.mark.full]
     if in_ci and (model, layout, precision) in ON_EACH_TORCH:
         marks.append(pytest.mark.each_torch)

@@ -3,12 +3,19 @@
 import pytest
 import torch
 
+from llm_quant.precision import RECIPES
 from llm_quant.precision.formats import dtypes
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 in_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 native_and_emulated = pytest.mark.parametrize("native", [True, False], ids=["native", "emulated"])
+SERVING = [name for name, each in RECIPES.items() if each.server]
 _HAS_INT8 = dtypes.is_native(torch.int8, "cpu")
+
+
+def for_any_model(name):
+    """A recipe as a setting. A server's would refuse a model that is narrower than its blocks."""
+    return dict(type=name, server=None) if name in SERVING else name
 
 
 def set_native(monkeypatch, *native):

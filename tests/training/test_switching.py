@@ -12,7 +12,7 @@ from llm_quant.experiments.compare.report import layer_maps
 from llm_quant.inference.load import load_model
 from llm_quant.precision import RECIPES, Quantizer
 from llm_quant.run_setup import metadata
-from tests.precision.tools import record_calls
+from tests.precision.tools import SERVING, for_any_model, record_calls
 from tests.train import DROPOUT, TEXT, assert_same_weights, train, with_hook
 
 LATE = {"quantization": "int8", "quantization_schedule": {6: None}}
@@ -170,9 +170,8 @@ def in_fours(shift):
 
 def matrix():
     for name in RECIPES:
-        yield pytest.param(
-            name, "alone", False, marks=() if name in ("fp8_delayed", "quartet") else pytest.mark.slow
-        )
+        mark = pytest.mark.full if name in SERVING and name != "w8a8" else pytest.mark.slow
+        yield pytest.param(name, "alone", False, marks=() if name in ("fp8_delayed", "quartet") else mark)
         for layout in [*LAYOUTS][1:]:
             is_in_ci = (name, layout) in [
                 ("fp8_delayed", "pipeline"),
@@ -197,11 +196,12 @@ def test_every_recipe_trains_and_resumes_bit_for_bit_across_a_switch(
 ):
     """The run that stops does so within the recipe's stage, and again just at its end."""
     ranks, settings = LAYOUTS[layout]
+    by_layer = name if compiled else {"decoder": name}
     settings = {
         **settings,
         **DROPOUT,
         "model.dtype": "bf16",
-        "quantization": name,
+        "quantization": {key: for_any_model(each) for key, each in by_layer.items()},
         "quantization_schedule": {4: None},
         "MAX_STEPS": 6,
         "COMPILE": compiled,

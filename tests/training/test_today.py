@@ -11,6 +11,7 @@ from llm_quant.cli.main import main
 from llm_quant.precision import RECIPES
 from tests.checkpoints.test_resume import stopped
 from tests.colossal.parallel.test_layouts import BASE, LAYOUTS
+from tests.precision.tools import for_any_model
 from tests.train import DROPOUT, TINY, arguments, assert_same_weights, train, with_hook, write_config
 
 OPTIONS = dict(
@@ -95,7 +96,8 @@ def test_muon_resumes_bit_for_bit_and_in_another_layout(tmp_path, kind, name):
     "recipe", [pytest.param(name, marks=[] if name == "int8" else pytest.mark.full) for name in RECIPES]
 )
 def test_both_learn_under_each_recipe(tmp_path, recipe):
-    run = train(tmp_path, {**MUON, "model.dtype": "bf16", "quantization": recipe, "MAX_STEPS": 20})
+    settings = {"model.dtype": "bf16", "quantization": for_any_model(recipe), "MAX_STEPS": 20}
+    run = train(tmp_path, {**MUON, **settings})
     assert run.summary["val_loss"] < run.rows[0]["loss"] - 1
 
 

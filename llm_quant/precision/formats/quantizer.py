@@ -139,7 +139,7 @@ class Quantizer:
         """
         if self.scale_dtype is None:
             return scales.float()
-        return _SCALE_GRIDS[self.scale_format].round(_without_last_bits(scales.float()))
+        return _SCALE_GRIDS[self.scale_format].round(scales.float())
 
     def why_clipped(self, matrix: torch.Tensor) -> str | None:
         """Say so if a value lies beyond the largest that E4M3 scales reach under the global scale."""

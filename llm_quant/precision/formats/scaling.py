@@ -174,10 +174,15 @@ def nv(blocks: Blocks, number_format: Format) -> Scaled:
     return Scaled(blocks.values / (tensor_scale * scales), scales, tensor_scale)
 
 
+def _over(x: torch.Tensor, divisor: float) -> torch.Tensor:
+    """Divide alike on every device. A GPU multiplies by the reciprocal, which in fp32 moves the last bit."""
+    return (x.double() / divisor).float()
+
+
 def minmax(blocks: Blocks, number_format: Format) -> torch.Tensor:
     """Return the smallest positive scale that clips at neither end of the format."""
     below, above = blocks.reaches()
-    return torch.maximum(below / -number_format.lowest, above / number_format.largest)
+    return torch.maximum(_over(below, -number_format.lowest), _over(above, number_format.largest))
 
 
 def signed_max(blocks: Blocks, number_format: Format) -> torch.Tensor:
@@ -186,12 +191,12 @@ def signed_max(blocks: Blocks, number_format: Format) -> torch.Tensor:
     That is the longer end of a lopsided format. The scale is negative where the value is positive.
     """
     below, above = blocks.reaches()
-    return torch.where(above > below, above, -below) / number_format.lowest
+    return _over(torch.where(above > below, above, -below), number_format.lowest)
 
 
 def half_range(blocks: Blocks, number_format: Format) -> torch.Tensor:
     """Scale as compressed-tensors does: the amax becomes half the format's range, such as 127.5."""
-    return blocks.amax() / ((number_format.largest - number_format.lowest) / 2)
+    return _over(blocks.amax(), (number_format.largest - number_format.lowest) / 2)
 
 
 def nonzero_mean(blocks: Blocks, number_format: Format) -> torch.Tensor:
@@ -212,6 +217,7 @@ SCALINGS: dict[str, ScalingRule] = {
         *(minmax, signed_max, half_range, nonzero_mean),
     )
 }
+BY_EXTREMES = ("absmax", "pow2", "minmax", "signed_max", "half_range")  # of a block, and nothing else
 NOT_BY_AMAX = ("absmean", "mx_std", "minmax", "signed_max", "nonzero_mean")
 # The format that a rule's block scales fit, where that is narrower than fp32. It decides on the kernel.
 SCALE_FORMATS = {

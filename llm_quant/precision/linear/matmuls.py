@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.rotation import rotate
@@ -31,6 +32,7 @@ class LayerState:
         self.history: AmaxHistory | None = None
         self.step_weights: dict[str, Any] = {}  # `reusable_weights`, by dtype, while a step shares them
         self.frozen_codes: Any = None  # under learnt scales: what they were made from, and the codes
+        self.row_group: dist.ProcessGroup | None = None  # ranks that each hold a part of every row
 
 
 class LinearMatmuls:
@@ -52,6 +54,7 @@ class LinearMatmuls:
         self._backends: Any = backends or choose_backends(recipe, weight.dtype, weight.device.type)
         self._probe = None if state is None else state.probe
         self._history = None if state is None else state.history
+        self._row_group = None if state is None else state.row_group
         self._compiled = compiled and self._probe is None
         self._straight_through = recipe is not None and recipe.straight_through
         self._retraces = recipe is not None and recipe.retraces_forward
@@ -200,7 +203,10 @@ class LinearMatmuls:
 
     def _round(self, product: str, side: int, quantizer: Quantizer, matrix: torch.Tensor) -> Rounded:
         role = PRODUCTS[product][side]
-        rounded = quantizer.round(matrix, self._amax(quantizer, role))
+        if self._row_group is not None and quantizer.block == "row":
+            rounded = _round_as_whole_rows(quantizer, matrix, self._row_group)
+        else:
+            rounded = quantizer.round(matrix, self._amax(quantizer, role))
         if self._probe is not None:
             self._probe(product, role, quantizer, matrix, rounded)
         return rounded
@@ -240,6 +246,14 @@ def rounds_rows_alone(recipe: Recipe) -> bool:
     weights = recipe.weights
     is_fixed = weights is not None and weights.rounding == "nearest" and weights.is_within_rows
     return is_fixed and recipe.forward_rotation is None
+
+
+def _round_as_whole_rows(quantizer: Quantizer, part: torch.Tensor, group: dist.ProcessGroup) -> Rounded:
+    """Round one rank's part of each row. The whole row's two extremes join it, and so set its scale."""
+    reaches = torch.stack([-part.amin(1), part.amax(1)], 1).float()
+    dist.all_reduce(reaches, dist.ReduceOp.MAX, group)
+    rounded = quantizer.round(torch.cat([part.float(), -reaches[:, :1], reaches[:, 1:]], 1))
+    return rounded._replace(values=rounded.values[..., :-2], columns=part.shape[1])
 
 
 def sharing_weights(recipe: Recipe, backends: dict[str, Backend]) -> list[Backend]:

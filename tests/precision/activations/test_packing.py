@@ -274,7 +274,8 @@ def test_overwriting_what_is_kept_is_still_noticed():
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_keeps_its_packed_input_where_the_gradients_come_out_the_same(name, monkeypatch):
     packs = RECIPES[name].keeps_packed_input
-    assert packs == (name.startswith(("fp8", "nvfp4")) or name in ("int8", "mxfp8"))
+    is_quantized_backward = RECIPES[name].gradients is not None
+    assert packs == (is_quantized_backward and name.startswith(("fp8", "nvfp4", "int8", "mxfp8")))
     _, gradients, kept = one_pass(MODELS["ours"], None, name)
     monkeypatch.setattr(Recipe, "keeps_packed_input", False)
     _, exact, whole = one_pass(MODELS["ours"], None, name)

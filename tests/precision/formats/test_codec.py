@@ -15,7 +15,7 @@ from llm_quant.precision.formats.scaling import SCALE_FORMATS, SCALINGS
 from llm_quant.precision.formats.stochastic import noise
 from tests.precision.tools import on_each_device
 
-OWN_SCALES = [name for name in SCALINGS if SCALE_FORMATS.get(name) != "e4m3"]
+OWN_SCALES = [name for name in SCALINGS if SCALE_FORMATS.get(name) != "e4m3" and name != "signed_max"]
 
 
 def gradient_codec(name):
@@ -99,6 +99,8 @@ def test_what_is_not_finite_arrives_so(number_format, scaling, bad, device):
         (dict(weights=8), "communication.weights = 8"),
         (dict(gradients=Quantizer("int8", "tensor")), "no scale can span"),
         (dict(gradients=Quantizer("e2m1", 16, "two_level")), "no scale can span"),
+        (dict(gradients=Quantizer("int4_full", 32, "signed_max")), "positive scales"),
+        (dict(gradients=Quantizer("int8", 32, scale_dtype="fp16")), "takes no scale_dtype"),
         (dict(gradients=Quantizer("int8", 2**30)), "at most 4,096"),
         (dict(weights=Quantizer("int8", 64, rounding="stochastic")), "the same in every gather"),
     ],

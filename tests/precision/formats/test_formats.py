@@ -1,5 +1,6 @@
 import math
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -19,11 +20,17 @@ ORACLES = {
     "int4": ml_dtypes.int4,
     "ternary": ml_dtypes.int2,
 }
+LEVELS = {
+    **{f"int{bits}_full": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (4, 5, 8)},
+    "iq4_nl": gguf.quants.IQ4_NL.kvalues,
+}
 each_format = pytest.mark.parametrize("form", [*FORMATS.values(), FP16], ids=lambda form: form.name)
 
 
 def grid(form):
     """The oracle's finite values in order, less the lowest integer, which has no positive twin."""
+    if form.name in LEVELS:
+        return torch.tensor(LEVELS[form.name], dtype=torch.float32)
     codes = np.arange(2**form.bits, dtype=np.uint16 if form.bits == 16 else np.uint8)
     values = codes.view(ORACLES[form.name]).astype(np.float32)
     values = np.unique(values[np.isfinite(values)])
@@ -32,10 +39,12 @@ def grid(form):
 
 def oracle(form, x):
     """We saturate, as training kernels do. The oracle's casts overflow, and truncate to integers."""
-    largest = grid(form)[-1].item()
-    x = x.numpy().clip(-largest, largest)
+    values = grid(form)
+    if form.levels:  # a tie goes up, as in ggml's `best_index_int8`
+        return values[(x.unsqueeze(1) >= (values[1:] + values[:-1]) / 2).sum(1)]
+    x = x.numpy().clip(values[0].item(), values[-1].item())
     x = np.rint(x) if form.is_integer else x
-    return torch.from_numpy(x.astype(ORACLES[form.name]).astype(np.float32))
+    return torch.from_numpy(x.astype(ORACLES.get(form.name, np.int8)).astype(np.float32))
 
 
 def with_neighbours(x):
@@ -73,10 +82,9 @@ def test_every_bf16_value_and_its_neighbours_round_as_in_ml_dtypes(form):
 @each_format
 @pytest.mark.parametrize("noise", [None, torch.tensor(0.0), torch.tensor(0.999)])
 def test_large_values_saturate_and_nan_stays(form, noise):
-    x = torch.tensor([form.largest * 1.001, form.largest * 2, 3e38, math.inf, math.nan])
-    expected = torch.tensor([form.largest] * 4 + [math.nan])
-    assert_equal(form.round(x, noise), expected)
-    assert_equal(form.round(-x, noise), -expected)
+    for end in grid(form)[[0, -1]].tolist():
+        x = torch.tensor([end * 1.001, end * 2, math.copysign(3e38, end), end * math.inf, math.nan])
+        assert_equal(form.round(x, noise), torch.tensor([end] * 4 + [math.nan]))
 
 
 @each_format

@@ -16,13 +16,8 @@ from llm_quant.precision.formats.tensor import QuantizedTensor, Rounded
 from llm_quant.precision.linear.backends.backend import Backend, Operand
 
 _BF16_DIGITS = 8
-_ADDED_DIGITS = {
-    "e8m0": 0,
-    "e4m3": 4,
-    "bf16": 8,
-    "fp16": 11,
-    "fp32": 24,
-}  # by multiplying with a scale of that format
+# By multiplying with a scale of that format.
+_ADDED_DIGITS = {"e8m0": 0, "e4m3": 4, "bf16": 8, "fp16": 11, "fp32": 24}
 
 
 def is_exact_in_bf16(quantizer: Quantizer | None) -> bool:

@@ -1,4 +1,4 @@
-"""Runs that learn their scales: what trains, what is exported, and what is refused."""
+"""Runs on a server's grid, most with learnt scales: what trains, what is exported, and what is refused."""
 
 import pytest
 import torch
@@ -96,12 +96,29 @@ def test_every_layout_learns_the_same_scales(tmp_path, ranks, settings):
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"quantization": "w8a8"}, marks=pytest.mark.slow),
+        pytest.param({"quantization": "fp8_dynamic", "gradient_accumulation": 2}, marks=pytest.mark.full),
+        pytest.param({"quantization": on_grid("q4_0"), "model.hidden_size": 64}, marks=pytest.mark.full),
+        pytest.param({"quantization": "w8a8", "COMPILE": True}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_tensor_parallel_ranks_round_as_one_does(tmp_path, settings):
+    settings = {**settings, "MAX_STEPS": 1, "optimizer": dict(type="SGD", lr=1.0)}
+    alone = train(tmp_path / "alone", {**settings, "COMPILE": False})
+    cut = train(tmp_path / "cut", {**settings, "parallel.tensor": 2}, 2)
+    torch.testing.assert_close(cut.weights, alone.weights, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("ranks", "settings", "message"),
     [
         (2, {"parallel.tensor": 2}, "needs the whole model"),
         (2, {"parallel.pipeline": 2}, "needs the whole model"),
         (2, {"zero.stage": 3}, "needs the whole model"),
-        (2, {"parallel.tensor": 2, "quantization": "w8a8"}, "cuts through values of blocks.0.attn.dense"),
+        (2, {"parallel.tensor": 2, "quantization": "q4_0"}, "cuts through values of blocks.0.attn.dense"),
         (1, {"quantization_schedule": {2: "q4_0"}}, "would change the learnt scales"),
         (1, {"quantization": dict(type="int4_qat", learn_scales=True)}, "no stored scales to learn"),
     ],
