@@ -6,11 +6,12 @@ from llm_quant.checkpoints.loading import with_final_weights
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
-from llm_quant.precision import apply_quantization
+from llm_quant.precision import Recipe, apply_quantization
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
-from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, set_recipe
 from llm_quant.precision.linear.history import load_histories
 from llm_quant.precision.recipes.choices import Choice
+from llm_quant.serving.compressed_tensors.schemes import served_activations
 
 
 def _device() -> torch.device:
@@ -21,16 +22,26 @@ def _device() -> torch.device:
     return choose_device()
 
 
+def _round_activations_as_served(model: Model, quantization: dict[str, Choice]) -> None:
+    layers = QuantizableLayers(model)
+    for layer, recipe in layers.choose(quantization).items():
+        if recipe and (inputs := served_activations(recipe)) and not is_embedding(layers.modules[layer]):
+            only_inputs = Recipe(f"{recipe.name}'s activations", activations=inputs)
+            set_recipe(layers.modules[layer], only_inputs, torch.device("cpu"))
+
+
 def load_model(
     source: Pretrained, quantization: dict[str, Choice] | None = None, as_trained: bool = False
 ) -> Model:
-    """Load a model in fp32 with no recipe, or as it was trained. Then apply `quantization` on top."""
+    """Load a model in fp32, as a server would run it, or as it was trained. Apply `quantization` on top."""
     if as_trained and source.kind != "run":
         raise InputError(f"--as-trained needs a run folder: {source.name} does not say how it was trained.")
     model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()
     if as_trained:
         apply_quantization(model, source.quantization)
         load_histories(QuantizableLayers(model).histories(), source.histories)
+    elif source.quantization:
+        _round_activations_as_served(model, source.quantization)
     apply_quantization(model, quantization)
     warn_of_unreached_weights(model, quantization)
     return with_final_weights(model, source, _device())

@@ -142,7 +142,7 @@ def stored_group(size: int | None, columns: int) -> int | None:
 def served_activations(recipe: Recipe) -> Quantizer | None:
     """Return how the server rounds the inputs of a linear layer with this recipe, if it does."""
     is_served = recipe.server == COMPRESSED_TENSORS or recipe.activations in _PER_TOKEN.values()
-    return recipe.activations if is_served else None
+    return recipe.activations if is_served and recipe.straight_through else None
 
 
 def scheme_for(recipe: Recipe, columns: int) -> Scheme | None:

@@ -195,9 +195,12 @@ def _notices(served: Served, schemes: dict[str, Scheme], dtype: torch.dtype) -> 
     for name, entry in served.tensors.items():
         if entry.recipe is not None and name not in schemes:
             yield f"{_layer(name)} is stored wide, as its rounded values: transformers loads no codes for it."
-    recipes = (entry.recipe for name, entry in served.tensors.items() if name in schemes and entry.recipe)
-    for name in {each.name for each in recipes if each.activations and not served_activations(each)}:
-        yield f"{name} also rounded activations, by a rule that no scheme has. They are left wide."
+    recipes: dict[Any, Scheme] = {served.tensors[name].recipe: scheme for name, scheme in schemes.items()}
+    for recipe, scheme in recipes.items():
+        if scheme.number.bits > recipe.weights.format.bits:
+            yield f"{recipe.name} has no scheme of its own, so its codes take {scheme.number.bits} bits each."
+        if recipe.activations and not scheme.rounds_inputs:
+            yield f"{recipe.name} also rounded activations, by a rule that no scheme has. They are left wide."
     layouts = {scheme.layout for scheme in schemes.values()}
     if len(layouts) > 1:
         yield "transformers 4 cannot load this mix of schemes. It takes transformers 5, or vLLM."
