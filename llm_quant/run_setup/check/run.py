@@ -26,6 +26,7 @@ from llm_quant.run_setup.check.layout import Layout, choose_layout
 from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.run_setup.check.recipes import check_recipes
+from llm_quant.run_setup.check.serving import check_servable
 from llm_quant.run_setup.check.teacher import ChosenTeacher, choose_teacher
 from llm_quant.run_setup.check.user_code import check_user_code
 from llm_quant.runs.branch import Trunk
@@ -107,6 +108,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
         logger.warning(notice)
     spec.check_builds()
     check_recipes(config, layout, trunk)
+    check_servable(config.quantizations[-1], spec, tokenizer, config.seq_length)
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)
     name, teacher = trunk_name(config, earlier), choose_teacher(config, spec, tokenizer)

@@ -1,0 +1,49 @@
+"""Refuse a run that trains for a server which could not then take its model."""
+
+import dataclasses
+import logging
+
+from llm_quant.data import Tokenizer
+from llm_quant.errors import InputError
+from llm_quant.models.protocol import Spec
+from llm_quant.precision import Recipe
+from llm_quant.precision.recipes.choices import Choice
+from llm_quant.serving.formats import COMPRESSED_TENSORS
+from llm_quant.serving.refusals import refusal
+from llm_quant.serving.tensors import to_served
+
+logger = logging.getLogger(__name__)
+
+
+def check_servable(quantization: dict[str, Choice], spec: Spec, tokenizer: Tokenizer, window: int) -> None:
+    """Refuse the recipes of a run's last phase, unless a format that they name holds the whole model."""
+    recipes = [each for each in quantization.values() if isinstance(each, Recipe)]
+    names = {each.server: each.name.partition("(")[0] for each in recipes if each.server}
+    reasons = []
+    for server, name in names.items():
+        if (reason := _refusal(quantization, spec, tokenizer, window, server)) is None:
+            return
+        reasons.append(
+            f"quantization: {name} is for {server}, which cannot hold this model: {reason} "
+            f'To train on its grid without serving, use dict(type="{name}", server=None).'
+        )
+    if reasons:
+        raise InputError(reasons[0])
+
+
+def _refusal(
+    quantization: dict[str, Choice], spec: Spec, tokenizer: Tokenizer, window: int, server: str
+) -> str | None:
+    try:
+        served = to_served(spec, quantization, lambda _: None, tokenizer, window)
+    except InputError as error:  # transformers has no such model
+        return str(error)
+    # GPT-2 is the default model, on which any grid can be studied. So its `Conv1D` only gets a warning.
+    entries = served.tensors.items()
+    linear = {name: each._replace(layer="linear") for name, each in entries if each.layer == "conv1d"}
+    if server != COMPRESSED_TENSORS or not any(each.recipe for each in linear.values()):
+        return refusal(served, server)
+    if reason := refusal(dataclasses.replace(served, tensors=served.tensors | linear), server):
+        return reason
+    logger.warning(f"Warning: this run cannot be exported as {server}: {refusal(served, server)}")
+    return None
