@@ -1,16 +1,21 @@
 """Runs on a server's grid, most with learnt scales: what trains, what is exported, and what is refused."""
 
+import json
+
 import pytest
 import torch
 
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.checkpoints.rounding import trained_value
+from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
 from llm_quant.inference.load import load_model
+from llm_quant.precision import RECIPES
 from llm_quant.precision.layers.learnt_scales import learns_scales, served_weight
 from llm_quant.run_setup.check.run import check_run
-from tests.train import TEXT, TINY, assert_same_weights, train
+from tests.precision.tools import SERVING
+from tests.train import TEXT, TINY, arguments, assert_same_weights, train, write_config
 
 
 def on_grid(name, **changes):
@@ -24,7 +29,7 @@ SCALES_ONLY = {**LEARNT, "FREEZE": ["matrices"]}
 def grids_of(path):
     """Return each matrix as an export would get it."""
     source = open_pretrained(str(path))
-    read, names = trained_value(source), [*source.spec.shapes(), "head.weight"]
+    read, names = trained_value(source), [*source.spec.shapes(), source.spec.skeleton().head_names()[0]]
     return {name: value[1] for name in names if isinstance(value := read(name), tuple)}
 
 
@@ -56,6 +61,48 @@ def test_a_run_starts_as_the_model_that_it_takes_over(first, tmp_path, changes):
     settings = {"INIT_FROM": first.path, "quantization": on_grid("q4_0", **changes), "optimizer.lr": 1e-12}
     run = train(tmp_path / "run", {**SCALES_ONLY, "MAX_STEPS": 1, **settings})
     torch.testing.assert_close(grids_of(run.path), grids_of(first.path), rtol=0, atol=0)
+
+
+def test_a_recipe_without_learnt_scales_says_that_it_rounds_again(first, tmp_path, capsys):
+    train(tmp_path / "run", {"INIT_FROM": first.path, "quantization": "q4_0", "MAX_STEPS": 1})
+    assert "rounded again" in "".join(capsys.readouterr())
+
+
+LLAMA = """
+model = dict(type="TransformersLM", dtype="bf16", config=dict(
+    model_type="llama", hidden_size=256, intermediate_size=256, vocab_size=256, num_hidden_layers=1,
+    num_attention_heads=4, max_position_embeddings=16, tie_word_embeddings=True,
+))
+"""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in ("iq4_nl", "w4a16") else pytest.mark.full)
+        for name in SERVING
+    ],
+)
+def test_a_run_takes_over_the_codes_and_scales_of_an_export(tmp_path, name):
+    config, server = write_config(tmp_path, LLAMA), RECIPES[name].server
+    learnt, path = on_grid(name, learn_scales=True), tmp_path / "model.gguf"
+    if server != "gguf":
+        learnt, path = learnt["decoder"], tmp_path / "model"
+    first = train(tmp_path / "first", {"quantization": learnt, "MAX_STEPS": 2}, config=config)
+    assert main(["export", str(first.path), str(path), f"--format={server}"]) == 0
+    settings = {"quantization": learnt, "INIT_FROM": path, "optimizer.lr": 1e-12, "MAX_STEPS": 1}
+    run = train(tmp_path / "run", {**SCALES_ONLY, **settings}, config=config)
+    torch.testing.assert_close(grids_of(run.path), grids_of(first.path), rtol=0, atol=0)
+    assert run.summary["val_loss"] == pytest.approx(first.summary["val_loss"], abs=1e-6)
+
+
+def test_frozen_weights_have_no_state_and_plan_knows_it(first, tmp_path, capsys):
+    settings = {**SCALES_ONLY, "model.dtype": "bf16", "MAX_STEPS": 1}
+    run = train(tmp_path, settings)
+    capsys.readouterr()
+    assert main(["plan", f"--config={TINY}", *arguments(tmp_path, settings)[3:], "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["state_bytes"] == run.summary["state_bytes"] < first.summary["state_bytes"] / 3
 
 
 def layout(ranks, settings, mark=pytest.mark.slow):

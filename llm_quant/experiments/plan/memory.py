@@ -114,7 +114,8 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
     copies = (1 if parallel.zero else 2) if is_summed else int(is_extra)
     copies *= all(weight.trains for weight in batch.shape.embedding)
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
-    gathered, block = _gathered(batch) + _shared_weights(batch), batch.block_working()
+    gathered = _gathered(batch) + _shared_weights(batch) + batch.shape.served_weights
+    block = batch.block_working()
     return [
         _Held(before, others + kept, gathered + head + loss),  # the loss
         _Held(before, others + kept, gathered + head + block),  # backward, through the last block

@@ -69,6 +69,7 @@ class Shape:
     saved_by_recipes: int  # bytes per token and block that recipes save by keeping wgrad's input packed
     recipes: frozenset[str]  # the components that have a recipe, in any phase of the run
     shared_weights: int  # the bytes of quantized weights that a step's micro-batches share
+    served_weights: int  # the bytes of codes and rounded weights that a pass keeps under learnt scales
 
     @classmethod
     def of(cls, setup: Setup) -> "Shape":
@@ -84,11 +85,6 @@ class Shape:
             is_matrix, trains = param.dim() > 1, param.requires_grad and name not in setup.frozen
             kind = (is_sharded, is_matrix, is_matrix and param in matrices, trains)
             parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
-        for module in filter(learns_scales, filter(is_linear, model.modules())):
-            # A pass keeps the codes and the served weight, as it would two frozen weights.
-            for dtype in (code_dtype(module.recipe.weights.format), module.weight.dtype):
-                kept = Weight(module.weight.numel(), dtype, False, False, trains=False)
-                parts["blocks" if module.weight in in_blocks else "output"][kept] += 1
         linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
         scales = {param for name, param in model.named_parameters() if is_scale(name)}
         own_in_blocks = sum(each.numel() for each in in_blocks - scales)
@@ -114,6 +110,7 @@ class Shape:
                 sum(_shared_bytes(found.modules[layer], recipe) for layer, recipe in phase.items())
                 for phase in phases
             ),
+            served_weights=sum(map(_served_bytes, filter(learns_scales, filter(is_linear, model.modules())))),
         )
 
     def stages(self, pipeline: int, tensor: int) -> list[Stage]:
@@ -151,6 +148,11 @@ def _saved_by(modules: dict[Any, nn.Module], recipes: dict[Any, Recipe]) -> floa
             inputs = getattr(module, "in_features", module.weight.shape[0])
             total += inputs * (module.weight.element_size() - bytes_per_value(quantizer, _MANY_TOKENS))
     return total
+
+
+def _served_bytes(module: Any) -> int:
+    codes = code_dtype(module.recipe.weights.format)
+    return module.weight.numel() * (codes.itemsize + module.weight.element_size())
 
 
 def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:

@@ -71,6 +71,11 @@ def start_scales(module: Any) -> None:
     if module.weight.is_meta:
         return
     scales = module.recipe.weights.scale(as_matrix(module, module.weight)).scales.flatten()
+    if not scales.any():
+        logger.warning(
+            f"Warning: a weight of shape {list(module.weight.shape)} starts at zero, and so would its learnt "
+            "scales, which no gain can change. Give that layer the recipe without learn_scales."
+        )
     for param, value in ((module.first_scales, scales), (module.log_gain, torch.zeros_like(scales))):
         if param.is_meta:  # it stays the same object, so ties and optimizers hold
             torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))

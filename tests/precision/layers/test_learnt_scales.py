@@ -62,6 +62,13 @@ def test_a_served_weight_in_bf16_still_gives_its_codes(name):
     assert_equal(again.values, rounded.values)
 
 
+def test_a_layer_that_could_never_leave_zero_is_warned_of(caplog):
+    learning("q4_0", nn.Linear(64, 8))
+    assert not caplog.text
+    learning("q4_0", nn.Embedding.from_pretrained(torch.zeros(8, 64)))
+    assert "shape [8, 64] starts at zero" in caplog.text
+
+
 def test_a_cast_of_the_scales_is_refused():
     layer = learning("q4_0", nn.Linear(64, 8)).bfloat16()
     with pytest.raises(InputError, match="Cast the model before"):
