@@ -24,6 +24,8 @@ FROM_BUNDLE := $(if $(wildcard $(VENV)),,$(wildcard bundle/*.whl))
 
 # Tests read these packages' reference code. They are kept apart, or transformers would try to import them.
 ORACLES := transformer-engine==2.20.2 torchao==0.18.0
+# Tests have transformers load our exports with it. A later one does not import beside transformers 4.51.
+COMPRESSED_TENSORS := compressed-tensors==$(if $(filter $(CAPPED_TORCH),$(TORCH)),0.12.2,0.21.0) loguru==0.8.0
 
 .PHONY: demo test test-slow test-full test-gpu test-current-torch test-newest-torch lint install bundle install-bundle gpu-report
 
@@ -33,7 +35,7 @@ demo: install
 test: install $(VENV)/oracles
 	$(PYTEST) -m "$(QUICK)"
 
-test-slow: install
+test-slow: install $(VENV)/oracles
 	$(PYTEST) -m "slow and not full"
 
 test-full: install $(VENV)/oracles
@@ -67,8 +69,9 @@ lint: install
 
 install: $(VENV)/installed-with-torch-$(TORCH)
 
-$(VENV)/oracles: Makefile | install
+$(VENV)/oracles: $(VENV)/installed-with-torch-$(TORCH)
 	rm -rf $@
+	$(INSTALL) --no-deps $(COMPRESSED_TENSORS)
 	$(INSTALL) --no-deps --target $@ $(ORACLES)
 
 $(VENV)/installed-with-torch-$(TORCH): pyproject.toml constraints.txt Makefile
