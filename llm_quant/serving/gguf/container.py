@@ -83,8 +83,8 @@ def open_container(path: Path) -> Container:
 
 
 def _parse(cursor: _Cursor) -> Container:
-    if (version := cursor.number("I")) != gguf.GGUF_VERSION:
-        raise InputError(f"it has GGUF version {version}, and only {gguf.GGUF_VERSION} can be read.")
+    if (version := cursor.number("I")) not in (2, 3):  # 3 only added big-endian files
+        raise InputError(f"it has GGUF version {version}, and only 2 and 3 can be read.")
     tensor_count, key_count = cursor.numbers("Q", 2)
     metadata = {cursor.text(): cursor.value() for _ in range(key_count)}
     listed = [

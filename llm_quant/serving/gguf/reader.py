@@ -25,6 +25,8 @@ def read(path: Path) -> Served:
         check_format("it", own.get("format", OWN_FORMAT), OWN_FORMAT)
         config = own["config"]
         architecture = Architecture(config)
+        if architecture.depth > len(tensors):
+            raise InputError(f"it has too few tensors for its {architecture.depth:,} blocks, so is damaged.")
         # A head that had to be written twice is tied still, unless llama-quantize rounded the two apart.
         if config["tie_word_embeddings"] and _is_same(tensors.get(HEAD), tensors[EMBEDDING]):
             del tensors[HEAD]

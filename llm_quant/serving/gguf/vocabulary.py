@@ -94,6 +94,8 @@ class Vocabulary:
             self.types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
         if name := BYTE_LEVEL.get((self.steps, model["ignore_merges"])):
             self.pre = name
+            if model["unk_token"] and not model["vocab"].keys() >= {*gguf.vocab.bytes_to_unicode().values()}:
+                raise self._refusal("gives its unknown token for some bytes")
         elif self.steps in _SENTENCEPIECE and not model["ignore_merges"]:
             self._take_sentencepiece(model)
         else:

@@ -38,13 +38,15 @@ class Gap(NamedTuple):
 
 
 @torch.no_grad()
-def compare(source, path, text, window, chunks):
+def compare(source, path, text, window, chunks, options=()):
     """Score the second half of each chunk, as `llama-perplexity` does, with it and with `eval`'s code."""
     (file := path.with_suffix(".txt")).write_bytes(text.encode())
     sizes = ["-c", window, "-b", window, "--chunks", chunks, "-t", 1, "--no-warmup", "--no-escape"]
     saved = path.with_suffix(".logits")
-    output = run("llama-perplexity", "-m", path, "-f", file, *sizes, "--save-all-logits", saved)
-    their_loss = math.log(float(re.search(r"Final estimate: PPL = (\S+)", output)[1]))
+    command = ["llama-perplexity", "-m", path, "-f", file, *sizes, *options, "--save-all-logits", saved]
+    # Now and then it exits before its logger has printed the last lines.
+    attempts = (re.search(r"Final estimate: PPL = (\S+) ", run(*command)) for _ in range(10))
+    their_loss = math.log(float(next(filter(None, attempts))[1]))
 
     tokenizer, model, half = source.tokenizer(), load_model(source), window // 2
     ids = np.array([*tokenizer.start_ids, *tokenizer.encode(text)][: window * chunks])

@@ -116,8 +116,18 @@ def test_a_file_of_llama_quantize_opens(name, tmp_path):
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-14m"]
 )
 def test_it_serves_a_pretrained_model(name, tmp_path):
-    source = dataclasses.replace(open_pretrained(name), quantization=parse_quantization(everywhere("q8_0")))
-    path = exported(source, tmp_path)
-    assert llama_cpp.tokenize(path, AWKWARD) == source.tokenizer().encode(AWKWARD)
-    found = llama_cpp.compare(source, path, TEXT.read_text(), window=256, chunks=6)
-    assert abs(found.difference) < 0.005, found
+    """With -s, this prints the figures of docs/gguf.md."""
+    quantization = parse_quantization(dict(embed="q8_0", decoder="q4_0", head="q8_0"))
+    source = dataclasses.replace(open_pretrained(name), quantization=quantization)
+    path, text = exported(source, tmp_path), TEXT.read_text()
+    assert llama_cpp.tokenize(path, AWKWARD + text) == source.tokenizer().encode(AWKWARD + text)
+    # Pythia's attention needs more precision than llama.cpp's usual fp16.
+    for options in ["", "-ctk f32 -ctv f32 -fa off"] if "pythia" in name else [""]:
+        found = llama_cpp.compare(source, path, text, window=256, chunks=8, options=options.split())
+        print(f"\n{name} {options}: {path.stat().st_size:,} bytes, {found}")
+    assert abs(found.difference) < 0.005
+    if "Instruct" in name:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        with llama_cpp.server(path, 256) as ask:
+            (choice,) = ask("/v1/chat/completions", messages=messages, temperature=0)["choices"]
+        assert "Paris" in choice["message"]["content"] and choice["finish_reason"] == "stop"

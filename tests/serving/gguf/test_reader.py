@@ -122,6 +122,10 @@ def _with_type(kind):
     return b"token_embd.weight" + struct.pack("<IQQI", 2, 64, 256, kind)
 
 
+def _with_count(blocks):
+    return b"block_count" + struct.pack("<II", gguf.GGUFValueType.UINT32, blocks)
+
+
 def _with_blocks(count):
     return b'"n_layer":%d' % count
 
@@ -136,6 +140,7 @@ def _with_blocks(count):
         (False, b'"n_embd":64', b'"n_embd":32', "its settings say"),
         (False, _with_blocks(2), _with_blocks(1), "has a tensor blk.1"),
         (False, _with_blocks(2), _with_blocks(3), "h.2"),
+        (True, _with_count(2), _with_count(2**31), "too few tensors"),
         (False, _with_type(0), _with_type(99), "type 99"),
         (False, _with_type(0), _with_type(gguf.GGMLQuantizationType.I8), "I8, which the gguf package cannot"),
         (True, b"gpt2", b"phi2", "architecture is 'phi2'"),

@@ -7,12 +7,12 @@ import gguf
 import pytest
 import torch
 
+from llm_quant.checkpoints.export import served_of
 from llm_quant.checkpoints.rounding import final_weights
 from llm_quant.errors import InputError
 from llm_quant.models.gpt import convert
 from llm_quant.models.gpt.families import HEAD
 from llm_quant.serving.gguf import file_size
-from llm_quant.serving.tensors import to_served
 from tests.serving.gguf.samples import MIXED, TEMPLATE, everywhere, exported, model, tokenizer_of
 
 FAMILIES = ["gpt2", "neox tied, in sequence", "llama", "qwen3"]
@@ -101,10 +101,10 @@ def test_no_recipe_means_the_dtype_that_loses_nothing_or_the_chosen_one(tmp_path
 
 def test_the_size_is_known_without_reading_a_weight(tmp_path):
     source = model("neox tied, in sequence", {"*.mlp.*": "q4_0", "*.attn.*": "q8_0"})
-    served = to_served(source.spec, source.quantization, pytest.fail, source.tokenizer(), source.window)
-    forecast = file_size(dataclasses.replace(served, dtype=torch.float16))
-    # The export adds a few token ids to the config.
-    assert exported(source, tmp_path, dtype=torch.float16).stat().st_size == pytest.approx(forecast, abs=160)
+    served = served_of(source, torch.float16)
+    unread = {name: entry._replace(read=pytest.fail) for name, entry in served.tensors.items()}
+    forecast = file_size(dataclasses.replace(served, tensors=unread))
+    assert exported(source, tmp_path, dtype=torch.float16).stat().st_size == forecast
 
 
 def test_the_chat_template_and_generation_settings_go_with_it(tmp_path):
@@ -176,6 +176,7 @@ def test_a_model_of_transformers_that_it_would_compute_differently_is_refused(
         ("gpt2", dict(normalizer={"type": "Lowercase"}), "Lowercase"),
         ("gpt2", dict(pre_tokenizer={"type": "Whitespace"}), "Whitespace"),
         ("gpt2", dict(model={"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}), "WordLevel model"),
+        ("gpt2", dict(model={"type": "BPE", "vocab": {"a": 0}, "merges": [], "unk_token": "a"}), "unknown"),
         ("llama 2", dict(model={"type": "BPE", "vocab": {"a": 0}, "merges": []}), "no token for some bytes"),
     ],
 )
