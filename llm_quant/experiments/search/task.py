@@ -1,8 +1,7 @@
 """What a search is asked: checked before any run begins, and stored so that it can resume."""
 
-import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +10,10 @@ import torch
 from llm_quant import notices
 from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
-from llm_quant.errors import InputError, counted, parsing
+from llm_quant.errors import InputError, counted
 from llm_quant.experiments.compare.length import steps_for_a_verdict, why_too_short
 from llm_quant.experiments.compare.table import rounded
+from llm_quant.experiments.resumable import State
 from llm_quant.experiments.search.costs import Costs, MatmulTime, ModelMemory
 from llm_quant.experiments.search.harms import validation_windows
 from llm_quant.experiments.slurm.site import Site
@@ -22,7 +22,7 @@ from llm_quant.experiments.sweep.plan import make_plan
 from llm_quant.experiments.written import config_text
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.run_setup.check.run import Setup, check_run
-from llm_quant.runs.folder import RunFolder, write_json
+from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.revisions import corrected_since
 from llm_quant.runs.state import read_state
 
@@ -47,39 +47,6 @@ class Request(NamedTuple):
     budget: int  # the most runs to train
     trunk: float  # the share of the steps that the branches take over from the baseline
     ranks: int | None
-
-
-class State:
-    """search.json: what was asked, and each choice made so far, so that a resumed search retraces them."""
-
-    def __init__(self, out: Path, asked: dict[str, Any]) -> None:
-        self._file = out / "search.json"
-        self._content: dict[str, Any] = {"search_format": FORMAT, "asked": asked}
-        self.is_new = not self._file.exists()
-        if self.is_new:
-            for name in [name for name in (CONFIG, REPORT) if (out / name).exists()]:
-                raise InputError(f"{out / name} is not a search's, and would be replaced. Change --out.")
-            return
-        with parsing(f"{self._file} is damaged, or is not a search's. Change --out."):
-            self._content = json.loads(self._file.read_bytes())
-            changed = [key for key in asked if self._content["asked"][key] != asked[key]]
-            if self._content["search_format"] > FORMAT:
-                raise InputError(f"{out} is from a newer llm-quant. Upgrade to open it.")
-        if changed:
-            raise InputError(
-                f"The search in {out} began with another {' and '.join(changed)}. "
-                "Restore that, or change --out."
-            )
-
-    def once(self, key: str, choose: Callable[[], Any]) -> Any:
-        """Return the stored choice for `key`, as JSON holds it. The first time, make it and store it."""
-        if key not in self._content:
-            self._content[key] = json.loads(json.dumps(choose()))
-            self.write()
-        return self._content[key]
-
-    def write(self) -> None:
-        write_json(self._file, self._content)
 
 
 class Task:
@@ -125,7 +92,7 @@ class Task:
             "--cost or --gpu": self.costs.measure,
             "config": point.signature,
         }
-        self.state = State(self.out, asked)
+        self.state = State(self.out, "search", FORMAT, asked, (CONFIG, REPORT))
         self._check_length()
         self._check_corrections()
 
