@@ -23,6 +23,7 @@ _FOR_ONE_RUN = (
     "sensitivity",
     "generate",
     "export",
+    "quantize",
     "plan",
     "profile",
     "tune",
@@ -34,7 +35,7 @@ COMMANDS = {
     for name in (*_FOR_ONE_RUN, *_FOR_MANY_RUNS)
 }
 _INTERRUPTED = 130
-_PRINT_ONLY_PROGRESS = ("train", "run", "sweep", "search")  # their results are in folders
+_PRINT_ONLY_PROGRESS = ("train", "run", "quantize", "sweep", "search")  # their results are in folders
 # Waiting threads spin 300,000 times by default. Beside a busy process, that starves the thread they await.
 _SLEEP_WHEN_WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "100"}
 

@@ -19,6 +19,7 @@ from llm_quant.errors import InputError
 from logging_hooks.redaction import scrub
 
 _WAIT_FOR_FIRST_RANK_SECONDS = 5.0
+_PROGRESS_SECONDS = 30.0
 _WAIT_FOR_STORE = timedelta(seconds=20)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -63,6 +64,24 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         yield functools.partial(progress.advance, progress.add_task(label, total=total))
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Like `progress_bar`, for work that may take hours: a log gets a line now and then."""
+    say(label)
+    done, said_at, is_log = 0, time.monotonic(), not Console(stderr=True).is_terminal
+
+    def advance(amount: int) -> None:
+        nonlocal done, said_at
+        done += amount
+        advance_bar(amount)
+        if is_log and time.monotonic() - said_at >= _PROGRESS_SECONDS:
+            say(f"{label}: {done:,} of {total:,}")
+            said_at = time.monotonic()
+
+    with progress_bar("", total) as advance_bar:
+        yield advance
 
 
 def size(count: float) -> str:

@@ -118,6 +118,13 @@ class ProfileReport(TrainReport):
         pass
 
 
+class DistillationReport(TrainReport):
+    """What `quantize` prints while it trains. It ends with a report of its own."""
+
+    def ended(self, metadata: Metadata, summary: dict[str, Any], folder: RunFolder) -> None:
+        self.console.print(summary_table(metadata, summary))
+
+
 def _repeats(metadata: Metadata) -> str:
     """Say how often the run goes through each corpus of its blend."""
     samples, said = metadata["schedule"]["steps"] * metadata["global_batch"], []

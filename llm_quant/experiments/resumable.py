@@ -33,6 +33,9 @@ class State:
                 "Restore that, or change --out."
             )
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._content
+
     def get(self, key: str) -> Any:
         return self._content.get(key)
 

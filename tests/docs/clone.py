@@ -34,6 +34,7 @@ _APPENDED = {
     "configs/sweeps/precision.py": 'axes["SEED"] = [1]\n',
 }
 _SHORTER = {
+    "quantize": ["--tokens=1024"],
     "tune": ["--trials=2", "--pairs=2", "--seconds=0.1", "--keep=compile"],
     "search": ["--budget=24", "--set=MAX_STEPS=50", "--set=model.hidden_size=16"],
 }
@@ -71,6 +72,8 @@ def scaled_down(command):
     if "--nproc_per_node" in words:
         at = words.index("--nproc_per_node")
         words[at : at + 2] = ["--nproc_per_node=2", f"--master_port={free_port()}"]
+    if "--size" in words:
+        words.append("--size=48kB")
     if "--seeds" in words and "sweep" in words:
         words.append("--seeds=1")
     if "--until-decided" in words:

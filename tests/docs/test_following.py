@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 from llm_quant.cli.main import main
 from tests.docs.clone import SHAPE, TEXT, can_run, make_clone, scaled_down, start
 from tests.docs.pages import PAGES, ROOT, commands, fences
+from tests.experiments.quantize.commands import tiny
 from tests.ranks import run_ranks
 from tests.train import Folder
 from tests.wandb_tools import read_offline_run
@@ -99,24 +101,30 @@ def test_the_example_of_the_hooks_makes_one_wandb_run(tmp_path, ranks):
     assert run.history[-1].keys() >= {"samples_per_sec", "tokens_per_sec", "peak_memory_bytes"}
 
 
-def cache_a_small_gpt2(folder):
-    """Under the real one's name, as a download would leave it."""
-    repository = folder / "hub/hub/models--openai-community--gpt2"
-    snapshot = repository / "snapshots" / ("0" * 40)
+def new_snapshot(folder, name):
+    """Return where a download of this model would leave its files."""
+    repository = folder / "hub/hub" / f"models/{name}".replace("/", "--")
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("0" * 40)
+    return repository / "snapshots" / ("0" * 40)
+
+
+def cache_small_models(folder):
+    """Under the real ones' names."""
+    shutil.copytree(tiny("llama"), new_snapshot(folder, "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    snapshot = new_snapshot(folder, "openai-community/gpt2")
     config = GPT2Config(n_embd=SHAPE["hidden_size"], n_layer=SHAPE["depth"], n_head=SHAPE["num_heads"])
     GPT2LMHeadModel(config).save_pretrained(snapshot)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([TEXT], 300, show_progress=False, special_tokens=["<|endoftext|>"])
     tokenizer.save(str(snapshot / "tokenizer.json"))
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(snapshot.name)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("page", RUNNABLE)
 def test_every_command_that_can_run_here(tmp_path, page):
     make_clone(tmp_path, page)
-    cache_a_small_gpt2(tmp_path)
+    cache_small_models(tmp_path)
     log = "".join(
         f" iteration {step}/ 9 | lm loss: {9 - step}.0E+00 | loss scale: 1.0 |\n" for step in (1, 2)
     )

@@ -1,0 +1,87 @@
+"""The training run that distils: `config/quantize.py`, with what follows from the request."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llm_quant import config as configs
+from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.config import RunConfig, load_config
+from llm_quant.config.overrides import Override
+from llm_quant.errors import InputError
+from llm_quant.models.protocol import Spec
+from llm_quant.precision import Recipe
+from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.recipes.choices import Choice
+
+CONFIG = Path(configs.__file__).with_name("quantize.py")
+TOKENS, _STEP_TOKENS = 65536, 512
+
+_OWN_KEYS = {
+    **dict.fromkeys(("MAX_STEPS", "NUM_EPOCHS"), "--tokens"),
+    **dict.fromkeys(("DATA", "VAL_DATA", "SPLIT", "DATA_RULES", "SEQ_LEN", "SEQ_LENGTH"), "--data"),
+    **dict.fromkeys(("INIT_FROM", "BRANCH_FROM", "TEACHER", "TOKENIZER", "model.pretrained"), "MODEL"),
+    **dict.fromkeys(("quantization", "quantization_schedule"), "--quantization"),
+    "LOG_PATH": "--out",
+}
+
+
+def refuse_own_keys(overrides: Sequence[str]) -> None:
+    for override in map(Override.parse, overrides):
+        if flag := _OWN_KEYS.get(override.name) or _OWN_KEYS.get(override.key):
+            raise InputError(f"--set {override.key}: quantize sets that itself, from {flag}.")
+
+
+def fastest_dtype() -> str:
+    return "bf16" if is_native(torch.bfloat16, "cuda" if torch.cuda.device_count() else "cpu") else "fp32"
+
+
+@dataclasses.dataclass(frozen=True)
+class Distillation:
+    teacher: str
+    data: str
+    window: int
+    tokens: int
+    ranks: int
+    dtype: str
+    overrides: Sequence[str]
+
+    def config(self, student: Pretrained, quantization: dict[str, Choice]) -> RunConfig:
+        """Return the config that trains the scales of `student`, which has these recipes."""
+        own = {
+            "model": _model(student.spec, self.dtype),
+            "INIT_FROM": student.name,
+            "TEACHER": self.teacher,
+            "DATA": self.data,
+            "SEQ_LENGTH": self.window,
+            "BATCH_SIZE": max(1, _STEP_TOKENS // (self.window * self.ranks)),
+        }
+        config = load_config(CONFIG, [*(f"{key}={value!r}" for key, value in own.items()), *self.overrides])
+        steps = -(-self.tokens // (config.batch_size * config.accumulation * self.ranks * self.window))
+        learning: dict[str, Any] = {
+            key: dataclasses.replace(each, learn_scales=True)
+            for key, each in quantization.items()
+            if isinstance(each, Recipe)
+        }
+        shown = {"MAX_STEPS": steps, "quantization": {key: each.name for key, each in learning.items()}}
+        return dataclasses.replace(
+            config, max_steps=steps, quantization=learning, values=config.values | shown
+        )
+
+
+def _model(spec: Spec, dtype: str) -> dict[str, Any]:
+    """Return the `model` of a config for this spec. It has no dropout, which the served one lacks too."""
+    arguments = spec.to_arguments()
+    settings = arguments.get("config", arguments)
+    model: dict[str, Any] = {"type": "TransformersLM"}
+    if "config" not in arguments:
+        model = {"type": "QuantGPT", **{key: value for key, value in arguments.items() if "dtype" not in key}}
+    rates = [
+        key for key, value in settings.items() if re.search("dropout|pdrop", key) and type(value) is float
+    ]
+    # The embedding and the norms may stay wide in the export, and so must not be rounded on their way there.
+    return {**model, **dict.fromkeys(rates, 0.0), "decoder_dtype": dtype, "head_dtype": dtype}

@@ -1,0 +1,119 @@
+"""What `quantize` is asked: checked before any work begins, and stored so that it can resume."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from llm_quant.checkpoints.export import served_of
+from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
+from llm_quant.checkpoints.rounding import final_weights, roundings
+from llm_quant.data.corpus import fingerprint_of
+from llm_quant.errors import InputError
+from llm_quant.experiments.quantize import distil
+from llm_quant.experiments.quantize.layers import Assignment, Layers, as_quantization, server_of
+from llm_quant.experiments.quantize.size import Budget
+from llm_quant.experiments.quantize.text import Text
+from llm_quant.experiments.resumable import State
+from llm_quant.precision.recipes.choices import parse_quantization_flags
+from llm_quant.precision.recipes.storage import to_json
+from llm_quant.run_setup.check.run import check_run
+from llm_quant.serving.formats import GGUF, serving_format
+from llm_quant.serving.refusals import refusal
+from llm_quant.serving.tensors import Served
+
+FORMAT = 1
+STAGES = ROUNDED, CALIBRATED, DISTILLED = ("rounded", "calibrated", "distilled")
+REPORT_JSON, REPORT_TEXT = "report.json", "report.md"
+
+
+class Request(NamedTuple):
+    model: str
+    data: str
+    quantization: list[str]
+    out: Path
+    tokens: int | None
+    size: int | None
+    overrides: Sequence[str]
+
+
+class Task:
+    def __init__(self, request: Request, ranks: int) -> None:
+        self.request, self.out, self._ranks = request, request.out, ranks
+        self.tokens = distil.TOKENS if request.tokens is None else request.tokens
+        given = parse_quantization_flags(request.quantization)
+        self.format = server_of(given)
+        self._suffix = ".gguf" if self.format == GGUF else ""
+        self.served = self.out / f"model{self._suffix}"
+        self.workspace = self.out / "stages"
+        self.samples = self.workspace / "samples.npy"
+        distil.refuse_own_keys(request.overrides)
+        if request.overrides and not self.tokens:
+            raise InputError("--set changes the run that distils, and --tokens 0 has none. Leave one out.")
+        if self.out.exists() and not self.out.is_dir():
+            raise InputError(f"{self.out} is a file, and --out is the folder that gets {self.served.name}.")
+
+        self.source = _as_scored(open_pretrained(request.model))
+        tokenizer = self.source.tokenizer()
+        self.source = dataclasses.replace(self.source, own_tokenizer=tokenizer)  # read once
+        self.layers = Layers(self.source.spec, given)
+        self.dtype = _stored_dtype(self.source)
+        if reason := refusal(self._describe(assignment := self.layers.assignment()), self.format):
+            raise InputError(f"{self.source.name} cannot be served as {self.format}: {reason}")
+        self.budget = Budget(self.layers, request.size, self.size_of, self.dtype) if request.size else None
+        self.text = Text(request.data, tokenizer, self.source.window)
+        if self.tokens:
+            plan = self.distillation(distil.fastest_dtype())
+            check_run(plan.config(self.source, as_quantization(assignment)), ranks)
+        self._asked = {
+            "MODEL": fingerprint_of(self.source.digest(), tokenizer.fingerprint),
+            "--data": self.text.fingerprint,
+            "--quantization": to_json(given),
+            "--tokens": self.tokens,
+            "--size": request.size,
+        }
+        self.read_state()
+
+    def read_state(self) -> State:
+        stages = (path.relative_to(self.out) for path in (self.samples, *map(self.path_of, STAGES)))
+        own = [self.served.name, REPORT_JSON, REPORT_TEXT, "config.json", "metrics.jsonl", *map(str, stages)]
+        return State(self.out, "quantization", FORMAT, self._asked, own)
+
+    def path_of(self, stage: str) -> Path:
+        return self.workspace / f"{stage}{self._suffix}"
+
+    def distillation(self, dtype: str) -> distil.Distillation:
+        request, window = self.request, self.text.window
+        return distil.Distillation(
+            request.model, request.data, window, self.tokens, self._ranks, dtype, request.overrides
+        )
+
+    def size_of(self, assignment: Assignment) -> int:
+        return serving_format(self.format).file_size(self._describe(assignment))
+
+    def _describe(self, assignment: Assignment) -> Served:
+        return served_of(
+            dataclasses.replace(self.source, quantization=as_quantization(assignment)), self.dtype
+        )
+
+
+def _as_scored(source: Pretrained) -> Pretrained:
+    """Return the model that `eval` scores, as plain weights: one that was trained on a grid is rounded."""
+    plain = dataclasses.replace(source, quantization={}, rounded=lambda name: None)
+    if not (rounding := roundings(source)):
+        return plain
+    weights, (head, stored_as) = (
+        functools.cache(lambda: final_weights(source)),
+        source.spec.skeleton().head_names(),
+    )
+    spec = source.spec if rounding.get(head) == rounding.get(stored_as) else source.spec.untied()
+    return dataclasses.replace(plain, spec=spec, read=lambda name: weights()[name])
+
+
+def _stored_dtype(source: Pretrained) -> torch.dtype:
+    """Return the dtype for what stays wide. It is fixed beforehand, so that every stage has the same size."""
+    dtypes = {source.read(name).dtype for name in source.spec.shapes()}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
