@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"loss {score.loss:.5f}   perplexity {score.perplexity:,.2f}")
         if reference is not None:
-            against = f"against {reference.name} in fp32"
+            against = f"against {reference.name}"
             say(f"KL divergence {score.kl:.5f}   top-1 agreement {score.top1_agreement:.2%}   {against}")
         print(f"{score.tokens:,} tokens predicted in {score.windows:,} windows of {window}, stride {stride}")
         say(f"computed in: {precision}")

@@ -87,7 +87,8 @@ class Divergence(Targets):
         ids = grad.abs().topk(min(_LARGEST, grad.shape[1])).indices
         values = grad.gather(1, ids).float()
         set_entries(grad, ids, None)
-        return Differentiated(losses, grad, list(map(Entries, ids.split(1, 1), values.split(1, 1))))
+        columns = (each.T.contiguous().unsqueeze(2) for each in (ids, values))
+        return Differentiated(losses, grad, list(map(Entries, *columns)))
 
     def mean_of_whole(self, logits: torch.Tensor) -> torch.Tensor:
         own, taught = (each.float() for each in self._both(whole_logits(logits), slice(None)))
@@ -122,16 +123,10 @@ def _divergence(
     logits: torch.Tensor, taught: torch.Tensor, factors: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Return each row's KL divergence. Given `factors`, overwrite the logits with its gradient times them."""
-    own, theirs, shared = logits.float(), taught.float(), taught.shape[1]
-    q, p = own.softmax(1), theirs.softmax(1)
-    # log p - log q is the logits' difference less that of their normalizers, which saves two exponentials.
-    gaps = (theirs - own[:, :shared]).sub_(_normalizers(theirs, p) - _normalizers(own, q))
-    divergences = gaps.mul_(p).sum(1, keepdim=True)
+    log_q, log_p, shared = logits.float().log_softmax(1), taught.float().log_softmax(1), taught.shape[1]
+    p = log_p.exp()
+    divergences = log_p.sub_(log_q[:, :shared]).mul_(p).sum(1, keepdim=True)
     if factors is not None:
-        q[:, :shared].sub_(p)
-        logits.copy_(q.mul_(factors))
+        p = F.pad(p, (0, logits.shape[1] - shared)) if shared < logits.shape[1] else p
+        logits.copy_(log_q.exp_().sub_(p).mul_(factors))
     return divergences
-
-
-def _normalizers(logits: torch.Tensor, probabilities: torch.Tensor) -> torch.Tensor:
-    return logits.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log()

@@ -1,5 +1,6 @@
 """Runs with a `TEACHER`, and `eval --reference`, against `kl_div` on transformers' own logits."""
 
+import copy
 import json
 import shutil
 
@@ -206,6 +207,48 @@ def test_what_cannot_work_is_refused_before_training(
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     train(tmp_path / "run", {"TEACHER": teacher, **settings}, code=2)
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_bf16_teacher_is_not_moved_by_what_all_rows_of_its_head_share(tmp_path):
+    """As in GPT-2, whose last norm gives some features in the hundreds."""
+    model = saved(tmp_path / "gpt2", "gpt2", 0)
+    with torch.no_grad():
+        model.transformer.ln_f.bias[0] = 256
+        model.lm_head.weight[:, 0] = -0.4 + model.lm_head.weight[:, 0] / 100
+    model.save_pretrained(tmp_path / "gpt2")
+    same = dict.fromkeys(("INIT_FROM", "TEACHER"), tmp_path / "gpt2")
+    run = train(tmp_path / "run", {**same, "TEACHER_DTYPE": "bf16", "MAX_STEPS": 1})
+    ids, rounded = torch.randint(256, (4, 16)), copy.deepcopy(model).bfloat16().float()
+    assert 0 < run.rows[0]["loss"] < plain_kl(model, rounded, ids)[0] / 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format_name", "recipe", "file"),
+    [("gguf", "q4_0", "model.gguf"), ("compressed-tensors", "nvfp4a16", "model")],
+)
+def test_an_export_can_be_scored_be_the_reference_and_teach(
+    tmp_path, capsys, held_out, format_name, recipe, file
+):
+    saved(original := tmp_path / "llama", "llama", 0)
+    settings = {
+        "model": dict(type="TransformersLM"),
+        "INIT_FROM": original,
+        "VAL_DATA": held_out,
+        "MAX_STEPS": 2,
+    }
+    run = train(tmp_path / "run", {**settings, "TEACHER": original, "quantization.decoder": recipe})
+    printed(capsys, "export", run.path, tmp_path / file, f"--format={format_name}")
+    score = scored(capsys, tmp_path / file, held_out, f"--reference={original}")
+    assert score["kl"] == pytest.approx(run.summary["val_kl"], rel=1e-4) and score["kl"] > 0.01
+    same = scored(capsys, run.path, held_out, f"--reference={tmp_path / file}")
+    assert (same["kl"], same["top1_agreement"]) == pytest.approx((0, 1), abs=1e-6)
+    by_run, by_export = (
+        train(tmp_path / f"by_{each.name}", {**settings, "TEACHER": each})
+        for each in (run.path, tmp_path / file)
+    )
+    assert by_export.results == by_run.results
 
 
 def test_a_loss_of_ones_own_is_refused(tmp_path, capsys, teacher):

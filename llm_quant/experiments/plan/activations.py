@@ -26,7 +26,7 @@ class MicroBatch:
         self.config, self.spec, self.shape, self.settings = setup.config, setup.spec, shape, settings
         self.layout, self.parallel = settings.layout, settings.layout.parallel
         self.target, self.device_type = target, target.device_type
-        self._teacher = None if setup.teacher is None else setup.teacher.spec
+        self._teacher = setup.teacher
         self._tensor, self._footprint = self.parallel.tensor, self.layout.spec.footprint
 
         self.tokens = settings.micro_batch * self.config.seq_length
@@ -158,8 +158,9 @@ class MicroBatch:
 
     def teacher_bytes(self) -> int:
         """Bytes of a teacher's weights, its head's inputs, and its logits or else a block's work."""
-        if (spec := self._teacher) is None:
+        if self._teacher is None:
             return 0
+        spec = self._teacher.spec
         size, computed = spec.head_dtype.itemsize, self.target.computes_in(spec.head_dtype).itemsize
         rows = min(self.tokens, CHUNK_LOGITS[self.device_type] // self.spec.vocab_size)
         if spec.footprint.holds_logits or self._footprint.holds_logits:
@@ -169,7 +170,9 @@ class MicroBatch:
             logits = rows * spec.vocab_size * (computed + (_DIVERGENCE if is_whole else 0))
         widened = spec.vocab_size * spec.hidden_size * FP32 if computed != size else 0
         block = self.tokens * (3 * spec.mlp_size + 4 * spec.hidden_size) * computed
-        return (spec.params + self.tokens * spec.hidden_size) * size + max(logits + widened, block)
+        return (
+            self._teacher.weight_bytes + self.tokens * spec.hidden_size * size + max(logits + widened, block)
+        )
 
     def embedding_working(self) -> int:
         """Bytes of the embedding's temporaries. A recipe quantizes the whole table, used or not."""

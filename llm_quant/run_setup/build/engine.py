@@ -109,7 +109,11 @@ def build_engine(
 
 
 def _build_teacher(chosen: ChosenTeacher, device: torch.device) -> Teacher:
-    return Teacher(with_final_weights(chosen.spec.skeleton(), chosen.source, device).requires_grad_(False))
+    model = with_final_weights(chosen.spec.skeleton(), chosen.source, device)
+    if chosen.centres_head:
+        weight = chosen.exact_head()
+        model.head.weight = nn.Parameter((weight - weight.mean(0)).to(device, chosen.spec.head_dtype))
+    return Teacher(model.requires_grad_(False))
 
 
 def _build_optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.optim.Optimizer:

@@ -9,7 +9,7 @@ import torch
 
 from llm_quant.checkpoints.pairing import check_predicts
 from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
-from llm_quant.checkpoints.rounding import stored_weights
+from llm_quant.checkpoints.rounding import roundings, stored_weights
 from llm_quant.config import RunConfig
 from llm_quant.data import Tokenizer
 from llm_quant.errors import InputError, prefixing
@@ -36,6 +36,27 @@ class ChosenTeacher:
         for _, value, rounding in stored_weights(self.source, every_recipe=False):
             digest.update((rounding.round(value) if rounding else value).float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
+
+    def exact_head(self) -> torch.Tensor:
+        name, stored_as = self.source.spec.skeleton().head_names()
+        weight, rounding = self.source.read(stored_as), roundings(self.source).get(name)
+        return (rounding.round(weight) if rounding else weight).float()
+
+    @functools.cached_property
+    def centres_head(self) -> bool:
+        """Whether the head gets a weight of its own, less the mean row, which changes no probability.
+
+        It does where 16 bits would round the weight. In GPT-2's, that row meets inputs in the hundreds.
+        """
+        if self.spec.head_dtype == torch.float32 or self.spec.footprint.holds_logits:
+            return False
+        weight = self.exact_head()
+        return not weight.to(self.spec.head_dtype).float().equal(weight)
+
+    @property
+    def weight_bytes(self) -> int:
+        spec = self.spec.untied() if self.centres_head else self.spec
+        return spec.params * spec.decoder_dtype.itemsize
 
     def flops_per_token(self, seq_length: int) -> int:
         """The FLOPs of its forward pass, which are a third of those of training it."""
