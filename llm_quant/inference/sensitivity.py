@@ -107,11 +107,16 @@ class _WatchedHead(_Watched):
 
 
 def sensitivities(
-    model: Model, quantization: dict[str, Choice], windows: torch.Tensor, advance: Callable[[int], None]
+    model: Model,
+    quantization: dict[str, Choice],
+    windows: torch.Tensor,
+    advance: Callable[[int], None],
+    is_lean: bool = False,
 ) -> list[Sensitivity]:
     """Estimate each layer's cost under its recipe, worst first. The model must have no recipe of its own.
 
     Each row of `windows` is a text's ids. The backward matmuls' errors are those of the first batch only.
+    `is_lean` leaves those out, and takes one window at a time.
     """
     layers = QuantizableLayers(model.requires_grad_(False))
     watched = []
@@ -124,8 +129,10 @@ def sensitivities(
     with contextlib.ExitStack() as hooks:
         for each in watched:
             hooks.enter_context(each.module.register_forward_hook(each.see))
-        for ids in windows.split(max(1, _BATCH_TOKENS // windows.shape[1])):
-            _add_costs(model, watched, ids.to(model.head.weight.device), with_backward=not predicted)
+        for ids in windows.split(1 if is_lean else max(1, _BATCH_TOKENS // windows.shape[1])):
+            _add_costs(
+                model, watched, ids.to(model.head.weight.device), with_backward=not (predicted or is_lean)
+            )
             predicted += ids[:, 1:].numel()
             advance(len(ids))
     for each in watched:

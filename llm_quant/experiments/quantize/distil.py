@@ -73,15 +73,17 @@ class Distillation:
         )
 
 
+def model_type(spec: Spec) -> str:
+    return "TransformersLM" if "config" in spec.to_arguments() else "QuantGPT"
+
+
 def _model(spec: Spec, dtype: str) -> dict[str, Any]:
     """Return the `model` of a config for this spec. It has no dropout, which the served one lacks too."""
     arguments = spec.to_arguments()
-    settings = arguments.get("config", arguments)
-    model: dict[str, Any] = {"type": "TransformersLM"}
-    if "config" not in arguments:
-        model = {"type": "QuantGPT", **{key: value for key, value in arguments.items() if "dtype" not in key}}
-    rates = [
-        key for key, value in settings.items() if re.search("dropout|pdrop", key) and type(value) is float
-    ]
+    # transformers' settings come with the weights.
+    model = {} if "config" in arguments else {k: v for k, v in arguments.items() if not k.endswith("dtype")}
+    for key, value in arguments.get("config", arguments).items():
+        if re.search("dropout|pdrop", key) and type(value) is float:
+            model[key] = 0.0
     # The embedding and the norms may stay wide in the export, and so must not be rounded on their way there.
-    return {**model, **dict.fromkeys(rates, 0.0), "decoder_dtype": dtype, "head_dtype": dtype}
+    return {**model, "type": model_type(spec), "decoder_dtype": dtype, "head_dtype": dtype}

@@ -56,6 +56,8 @@ class Budget:
             if layers.named.isdisjoint(group) and (recipe := self.start[group[0]]) is not None
             if bits(recipe) < 8 or recipe == layers.base
         }
+        if not self._ladders:
+            raise InputError("--size has no layer to widen, since --quantization names them all. Drop one.")
 
     def assignment(self, rungs: dict[str, int]) -> Assignment:
         """Return the recipes that `choose` stands for."""
@@ -70,7 +72,8 @@ class Budget:
         One pass measures what the narrowest recipes cost. A wider one costs less by its squared error.
         """
         torch.manual_seed(0)
-        measured = sensitivities(model, as_quantization(self.start), windows, advance)
+        narrowest = {layer: ladder[0] for group, ladder in self._ladders.items() for layer in group}
+        measured = sensitivities(model, as_quantization(narrowest), windows, advance, is_lean=True)
         harms = {each.name: each.second_order for each in measured}  # the KL divergence, to second order
         options = {}
         for group, ladder in self._ladders.items():
@@ -82,12 +85,12 @@ class Budget:
                 for rung, recipe in enumerate(ladder)
             }
         allowed = self._limit - self._size_of(self.start)
-        while (
-            excess := self._size_of(self.assignment(rungs := knapsack(options, allowed))) - self._limit
-        ) > 0:
+        while True:
+            rungs = knapsack(options, allowed)
+            if (excess := self._size_of(self.assignment(rungs)) - self._limit) <= 0:
+                return rungs
             # Padding and headers are in no layer's price.
             allowed = sum(options[key][rung][1] - options[key][0][1] for key, rung in rungs.items()) - excess
-        return rungs
 
     def _bytes(self, group: Group, recipe: Recipe | None) -> int:
         matrices = {module.weight: module for module in map(self._layers.modules.__getitem__, group)}
@@ -98,9 +101,8 @@ class Budget:
                 total += rows * columns * self._wide.itemsize
             else:
                 scales = rows * columns // (grid.block_size or columns)
-                total += (
-                    grid.format.bytes_for(rows * columns) + scales * (grid.scale_dtype or self._wide).itemsize
-                )
+                total += grid.format.bytes_for(rows * columns)
+                total += scales * (grid.scale_dtype or self._wide).itemsize
         return total
 
 

@@ -81,7 +81,7 @@ class Stages:
         def trained() -> Pretrained:
             run = open_pretrained(str(self.task.out))
             # With the original's settings, such as its dropout and its length, and not those of training.
-            start = open_pretrained(str(self.task.path_of(CALIBRATED)))
+            start = self.task.open(CALIBRATED)
             return dataclasses.replace(run, spec=start.spec, window=start.window)
 
         self._stage(DISTILLED, trained)
@@ -96,6 +96,8 @@ class Stages:
 
     def _stage(self, stage: str, make: Callable[[], Pretrained]) -> None:
         task, path = self.task, self.task.path_of(stage)
+        if stage in self.state and task.served.exists():  # the user may have deleted what is no longer needed
+            return
         if not path.exists():
             model = make()
             logger.info(f"Writing the {stage} model")
@@ -109,7 +111,7 @@ class Stages:
             raise RunError(f"{path} has {size:,} bytes, which is more than --size and than was foreseen.")
         tokens, length = windows.flatten().numpy(), windows.shape[1]
         with self._progress(f"Scoring the {stage} model", len(windows)) as advance:
-            model, reference = _load(open_pretrained(str(path))), _load(self.task.source)
+            model, reference = _load(self.task.open(stage)), _load(self.task.source)
             score = evaluate(model, tokens, range(0, len(tokens), length), length, advance, reference)
         logger.info(
             f"Its KL divergence is {score.kl:.3g}, and its top-1 agreement {score.top1_agreement:.1%}"
@@ -130,5 +132,5 @@ def _load(source: Pretrained) -> Model:
 
 def distilling_config(task: Task) -> RunConfig:
     """Return the run's config, on any rank. The recipes are those that the calibrated export holds."""
-    student = open_pretrained(str(task.path_of(CALIBRATED)))
+    student = task.open(CALIBRATED)
     return task.distillation(task.read_state().get("dtype")).config(student, student.quantization)

@@ -1,7 +1,6 @@
 """What `quantize` is asked: checked before any work begins, and stored so that it can resume."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import torch
 
 from llm_quant.checkpoints.export import served_of
 from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
-from llm_quant.checkpoints.rounding import final_weights, roundings
+from llm_quant.checkpoints.rounding import roundings
 from llm_quant.data.corpus import fingerprint_of
 from llm_quant.errors import InputError
 from llm_quant.experiments.quantize import distil
@@ -18,12 +17,13 @@ from llm_quant.experiments.quantize.layers import Assignment, Layers, as_quantiz
 from llm_quant.experiments.quantize.size import Budget
 from llm_quant.experiments.quantize.text import Text
 from llm_quant.experiments.resumable import State
+from llm_quant.models.stored import read_transformers
 from llm_quant.precision.recipes.choices import parse_quantization_flags
 from llm_quant.precision.recipes.storage import to_json
 from llm_quant.run_setup.check.run import check_run
 from llm_quant.serving.formats import GGUF, serving_format
 from llm_quant.serving.refusals import refusal
-from llm_quant.serving.tensors import Served
+from llm_quant.serving.tensors import Served, wide_readers
 
 FORMAT = 1
 STAGES = ROUNDED, CALIBRATED, DISTILLED = ("rounded", "calibrated", "distilled")
@@ -56,18 +56,18 @@ class Task:
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{self.out} is a file, and --out is the folder that gets {self.served.name}.")
 
-        self.source = _as_scored(open_pretrained(request.model))
+        self.source = _as_plain(original := open_pretrained(request.model))
         tokenizer = self.source.tokenizer()
-        self.source = dataclasses.replace(self.source, own_tokenizer=tokenizer)  # read once
         self.layers = Layers(self.source.spec, given)
         self.dtype = _stored_dtype(self.source)
         if reason := refusal(self._describe(assignment := self.layers.assignment()), self.format):
             raise InputError(f"{self.source.name} cannot be served as {self.format}: {reason}")
         self.budget = Budget(self.layers, request.size, self.size_of, self.dtype) if request.size else None
         self.text = Text(request.data, tokenizer, self.source.window)
-        if self.tokens:
-            plan = self.distillation(distil.fastest_dtype())
-            check_run(plan.config(self.source, as_quantization(assignment)), ranks)
+        if self.tokens:  # the original stands in for the calibrated model, which is yet to be made
+            grids = {key: each and dataclasses.replace(each, server=None) for key, each in assignment.items()}
+            config = self.distillation(distil.fastest_dtype()).config(original, as_quantization(grids))
+            check_run(config, ranks)
         self._asked = {
             "MODEL": fingerprint_of(self.source.digest(), tokenizer.fingerprint),
             "--data": self.text.fingerprint,
@@ -85,6 +85,10 @@ class Task:
     def path_of(self, stage: str) -> Path:
         return self.workspace / f"{stage}{self._suffix}"
 
+    def open(self, stage: str) -> Pretrained:
+        """Open a stage's export as the original's kind of model, so that it is exported alike again."""
+        return open_pretrained(str(self.path_of(stage)), "the export", distil.model_type(self.source.spec))
+
     def distillation(self, dtype: str) -> distil.Distillation:
         request, window = self.request, self.text.window
         return distil.Distillation(
@@ -100,17 +104,16 @@ class Task:
         )
 
 
-def _as_scored(source: Pretrained) -> Pretrained:
-    """Return the model that `eval` scores, as plain weights: one that was trained on a grid is rounded."""
-    plain = dataclasses.replace(source, quantization={}, rounded=lambda name: None)
-    if not (rounding := roundings(source)):
-        return plain
-    weights, (head, stored_as) = (
-        functools.cache(lambda: final_weights(source)),
-        source.spec.skeleton().head_names(),
-    )
-    spec = source.spec if rounding.get(head) == rounding.get(stored_as) else source.spec.untied()
-    return dataclasses.replace(plain, spec=spec, read=lambda name: weights()[name])
+def _as_plain(source: Pretrained) -> Pretrained:
+    """Return the model as a plain export holds it: rounded if it was trained so, and with μP folded in."""
+    source = dataclasses.replace(source, own_tokenizer=source.tokenizer())  # read once
+    spec, read = source.spec, source.read
+    if roundings(source) or spec.mup_base_width:
+        served = served_of(source)
+        spec, read, _ = read_transformers(
+            source.name, served.config, distil.model_type(spec), wide_readers(served)
+        )
+    return dataclasses.replace(source, spec=spec, read=read, quantization={}, rounded=lambda name: None)
 
 
 def _stored_dtype(source: Pretrained) -> torch.dtype:

@@ -170,3 +170,22 @@ def test_families_and_recipes(tmp_path, family, width, recipe):
     report = quantize(tiny(family, width), tmp_path, "--tokens=4096", recipe=recipe)
     rounded, calibrated, distilled = (stage["kl"] for stage in report["stages"].values())
     assert max(calibrated, distilled) < max(rounded, 1e-3)  # in 8 bits, little is left to gain
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "model",
+    [
+        dict(type="QuantGPT", norm="rms", gated_mlp=True, rotary_pct=1, activation="silu", bias=False),
+        dict(type="QuantGPT", mup_base_width=16, mup_embedding_multiplier=2),
+        dict(type="TransformersLM", config=dict(model_type="gpt2", n_embd=32, n_layer=2, n_head=4)),
+    ],
+)
+def test_every_stage_of_a_run_has_the_same_size_and_trains_without_dropout(tmp_path, model):
+    sizes = dict(hidden_size=32, depth=2, num_heads=4) if model["type"] == "QuantGPT" else {}
+    model = dict(model, **sizes, vocab_size=256, max_position_embeddings=16)
+    run = train(tmp_path / "run", {"model": model})
+    report = quantize(run.path, tmp_path / "out", "--tokens=1024", "--size=50kB")
+    (size,) = {stage["bytes"] for stage in report["stages"].values()}
+    assert 40_000 < size <= 50_000
+    assert Folder(tmp_path / "out").column("loss")[0] < 1e-3
