@@ -52,6 +52,10 @@ class Entry(NamedTuple):
     layer: Literal["linear", "conv1d", "embedding"] | None = None  # of which it is the weight
     factors: torch.Tensor | None = None  # μP's, by row, which `read` has folded in already
 
+    @property
+    def stored_shape(self) -> list[int]:
+        return list(self.shape)[:: -1 if self.layer == "conv1d" else 1]
+
     def read_wide(self) -> torch.Tensor:
         """Return the tensor as transformers stores it, with any codes decoded."""
         value = self.read()
@@ -183,8 +187,8 @@ def check_shapes(served: Served, spec: Spec) -> None:
     """Refuse an export whose tensors are not those of the model that it describes."""
     expected = to_served(spec, {}, lambda _: None, served.tokenizer, served.window).tensors
     for name, entry in served.tensors.items():
-        if name in expected and entry.shape != (shape := expected[name].shape):
-            raise InputError(f"{name} has shape {list(entry.shape)}, and its settings say {list(shape)}.")
+        if name in expected and (found := entry.stored_shape) != (shape := expected[name].stored_shape):
+            raise InputError(f"{name} has shape {found}, and its settings say {shape}.")
 
 
 class Codes:

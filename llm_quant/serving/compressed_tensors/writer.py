@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # The layers of a block that vLLM multiplies as one matrix, so that they must share a scheme.
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_EXPERT = re.compile(r"\.experts\..*\.weight$")
 _MARLIN_GROUPS = (None, 32, 64, 128)
 _SMALLEST_GROUP = 32  # that a block is cut into: below it, scales outgrow the codes' saving
 
@@ -38,6 +40,12 @@ def refusal(served: Served) -> str | None:
     for name, entry in entries.items():
         if entry.recipe and entry.layer != "embedding" and (reason := _layer_refusal(_layer(name), entry)):
             return reason
+    wide_experts = [name for name, entry in entries.items() if _EXPERT.search(name) and entry.recipe is None]
+    if wide_experts and any(map(_scheme, entries.values())):
+        return (
+            f"{_layer(wide_experts[0])} has no recipe, and transformers 5 gives such an expert random "
+            "weights. Recipes reach experts only under transformers 4."
+        )
     for names in _fused(entries):
         kinds = {(_scheme(entries[name]), _global_scale(entries[name])) for name in names}
         if len(kinds) > 1:

@@ -60,6 +60,12 @@ def test_a_mixed_export_computes_what_its_source_does(model_type, llama, tmp_pat
     torch.testing.assert_close(load_model(back)(IDS), load_model(source)(IDS), rtol=0, atol=1e-4)
 
 
+def test_a_gpt_2_with_a_quantized_head_is_read(tmp_path):
+    source = with_recipes(saved(tmp_path / "model", "gpt2"), {"head": "w4a16"})
+    back = open_pretrained(str(exported(source, tmp_path / "out")))
+    assert back.quantization == source.quantization and load_model(back)(IDS).equal(load_model(source)(IDS))
+
+
 def test_it_can_be_sampled(w4a16, capsys):
     assert main(["generate", str(w4a16), "--prompt=a", "--max-tokens=3"]) == 0
     assert "holds no tokenizer" not in capsys.readouterr().err

@@ -188,6 +188,7 @@ def test_activations_that_no_scheme_rounds_are_mentioned(llama, tmp_path, caplog
     ("settings", "quantization", "reason"),
     [
         (dict(family="gpt2"), "w8a8", "Conv1D"),
+        (dict(family="mixtral", num_key_value_heads=2), {"*.self_attn.*": "w4a16"}, "such an expert"),
         (dict(intermediate_size=136), "w4a16", 'rows of 136.*group_size="row"'),
         (dict(intermediate_size=136), "nvfp4a16", "rows of 136.*Change the model's width"),
         ({}, dict(type="w8a8", group_size=32), "no scheme .* with inputs in"),
