@@ -49,8 +49,8 @@ def in_ci_if(condition, *values):
     return pytest.param(*values, marks=pytest.mark.slow if condition else pytest.mark.full)
 
 
-def loss_of(logits):
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1), IDS[:, 1:].flatten()).item()
+def loss_of(logits, ids=IDS):
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).item()
 
 
 @torch.no_grad()
@@ -205,14 +205,20 @@ def test_what_the_format_cannot_hold_is_refused(settings, quantization, reason, 
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["w4a16", "nvfp4a16"])
-def test_a_published_model_keeps_its_weights_and_its_chat(name, tmp_path):
+@pytest.mark.parametrize("name", SERVED)
+@torch.no_grad()
+def test_a_published_model_keeps_its_weights_its_loss_and_its_chat(name, tmp_path):
     source = with_recipes(SMOL, name)
     folder = exported(source, tmp_path / "out")
     assert config_of(folder)["torch_dtype"] == "bfloat16"
     assert_holds_trained_weights(folder, source)
-    chat = [{"role": "user", "content": "Hello"}]
-    ours, original = (
-        hf.AutoTokenizer.from_pretrained(each).apply_chat_template(chat) for each in (folder, SMOL)
+    ids = torch.tensor(source.tokenizer().encode(TEXT.read_text())[:1024]).view(2, 512)
+    ours = load_model(open_pretrained(str(folder)))(ids, ids).item()
+    theirs = loss_of(logits_in_transformers(folder, ids), ids)
+    print(
+        f"{name}: {file_size(served_of(source)) / 1e6:.1f} MB, loss {ours:.4f}, in transformers {theirs:.4f}"
     )
-    assert ours == original
+    assert theirs == pytest.approx(ours, abs=0.01)
+    tokenizer, original = (hf.AutoTokenizer.from_pretrained(each) for each in (folder, SMOL))
+    chat = [{"role": "user", "content": "Hello"}]
+    assert tokenizer.apply_chat_template(chat) == original.apply_chat_template(chat)

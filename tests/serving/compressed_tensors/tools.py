@@ -102,7 +102,7 @@ def assert_holds_trained_weights(folder, source):
 
 @torch.no_grad()
 @torch._dynamo.config.patch(disable=True)
-def logits_in_transformers(folder):
+def logits_in_transformers(folder, ids=IDS):
     import_package()
     model = hf.AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto")
-    return model(IDS).logits.float()
+    return model(ids).logits.float()
