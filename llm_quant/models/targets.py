@@ -107,14 +107,14 @@ class NextTokens(Targets):
     def losses(self, logits: Logits, part: slice, passes: Passes) -> torch.Tensor:
         chunk = logits(part)
         ids, is_here = self._own_ids(chunk, part, passes)
-        return (_log_sum_exp(chunk, passes) - chunk.gather(1, ids)) * is_here
+        return (log_sum_exp(chunk, passes) - chunk.gather(1, ids)) * is_here
 
     def differentiate(
         self, logits: Logits, part: slice, passes: Passes, factors: torch.Tensor, sets_apart: bool
     ) -> Differentiated:
         chunk = logits(part)
         ids, is_here = self._own_ids(chunk, part, passes)
-        normalizers = _log_sum_exp(chunk, passes)
+        normalizers = log_sum_exp(chunk, passes)
         log_probs = chunk.gather(1, ids) - normalizers
         passes.over_rows(_overwrite_with_softmax, chunk, normalizers, factors)
         at_ids = torch.where(is_here, log_probs.expm1(), log_probs.exp()) * factors
@@ -143,7 +143,7 @@ def as_targets(targets: torch.Tensor | Targets) -> Targets:
     return targets if isinstance(targets, Targets) else NextTokens(targets)
 
 
-def _log_sum_exp(logits: torch.Tensor, passes: Passes) -> torch.Tensor:
+def log_sum_exp(logits: torch.Tensor, passes: Passes) -> torch.Tensor:
     own = torch.cat(passes.over_rows(_own_log_sum_exp, logits))
     if passes.group is None:
         return own

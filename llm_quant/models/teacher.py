@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from llm_quant.models.head import ChunkedLogits
 from llm_quant.models.protocol import Model
@@ -15,6 +16,7 @@ from llm_quant.models.targets import (
     NextTokens,
     Passes,
     Targets,
+    log_sum_exp,
     next_labels,
     set_entries,
     whole_logits,
@@ -28,26 +30,29 @@ _LARGEST = 8  # gradients of a row that are set apart from an integer grid
 class Teacher:
     """A model that only predicts. It is no module, so no wrapper, optimizer or checkpoint takes it in."""
 
+    reads_backwards = False  # which puts its predictions far from any student's
+
     def __init__(self, model: Model) -> None:
         self.model = model.eval()
         device_type = model.head.weight.device.type
         is_plain = model.emulates_dtypes or all(is_native(each, device_type) for each in model.spec.dtypes)
         self._emulation: Any = contextlib.nullcontext if is_plain else EmulatedMatmuls
 
-    def targets(self, input_ids: torch.Tensor, labels: torch.Tensor) -> "Divergence":
+    def targets(self, input_ids: Tensor, labels: Tensor) -> "Divergence":
         """Return what a student takes as its `labels`, to learn from this batch."""
         return Divergence(next_labels(labels), self._predict(input_ids))
 
-    def comparison(self, input_ids: torch.Tensor, labels: torch.Tensor) -> "Comparison":
+    def comparison(self, input_ids: Tensor, labels: Tensor) -> "Comparison":
         """Return what a model takes as its `labels`, to be measured against this one on this batch."""
         return Comparison(next_labels(labels), self._predict(input_ids))
 
     @torch.no_grad()
-    def _predict(self, input_ids: torch.Tensor) -> Logits:
+    def _predict(self, input_ids: Tensor) -> Logits:
         """Run the model up to its head, and keep the head's inputs. One that holds its logits keeps those."""
         head, kept = self.model.head, []
+        input_ids = input_ids.flip(1) if self.reads_backwards else input_ids
 
-        def keep(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        def keep(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
             kept.append(inputs[0].flatten(0, 1))
             return inputs[0][:, :0]
 
@@ -70,18 +75,20 @@ class Divergence(Targets):
     model lacks, and the student's softmax is over all its own ids, as in its cross-entropy.
     """
 
-    def __init__(self, labels: torch.Tensor, teacher: Logits) -> None:
+    def __init__(self, labels: Tensor, teacher: Logits) -> None:
         super().__init__(labels)
         self._teacher, self._centres = teacher, self.labels.clamp(min=0)
 
-    def losses(self, logits: Logits, part: slice, passes: Passes) -> torch.Tensor:
-        return torch.cat(passes.over_rows(_divergence, *self._both(logits, part)))
+    def losses(self, logits: Logits, part: slice, passes: Passes) -> Tensor:
+        return torch.cat(passes.over_rows(_divergence, *_with_normalizers(*self._both(logits, part), passes)))
 
     def differentiate(
-        self, logits: Logits, part: slice, passes: Passes, factors: torch.Tensor, sets_apart: bool
+        self, logits: Logits, part: slice, passes: Passes, factors: Tensor, sets_apart: bool
     ) -> Differentiated:
         grad, taught = self._both(logits, part)
-        losses = torch.cat(passes.over_rows(_divergence, grad, taught, factors))
+        both = _with_normalizers(grad, taught, passes)
+        losses = torch.cat(passes.over_rows(_divergence, *both))
+        passes.over_rows(_overwrite_with_gradient, *both, factors)
         if not sets_apart:
             return Differentiated(losses, grad, [])
         ids = grad.abs().topk(min(_LARGEST, grad.shape[1])).indices
@@ -90,12 +97,12 @@ class Divergence(Targets):
         columns = (each.T.contiguous().unsqueeze(2) for each in (ids, values))
         return Differentiated(losses, grad, list(map(Entries, *columns)))
 
-    def mean_of_whole(self, logits: torch.Tensor) -> torch.Tensor:
+    def mean_of_whole(self, logits: Tensor) -> Tensor:
         own, taught = (each.float() for each in self._both(whole_logits(logits), slice(None)))
         terms = F.kl_div(own.log_softmax(1)[:, : taught.shape[1]], taught.softmax(1), reduction="none")
         return (terms.sum(1, keepdim=True) * self.shares).sum()
 
-    def _both(self, logits: Logits, part: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    def _both(self, logits: Logits, part: slice) -> tuple[Tensor, Tensor]:
         own = logits(part, self._centres[part])
         return own, self._teacher(part, self._centres[part])[:, : own.shape[1]]
 
@@ -103,30 +110,39 @@ class Divergence(Targets):
 class Comparison(Divergence):
     """Three measures, with no gradient: the cross-entropy, `Divergence`, and whether the top tokens agree."""
 
-    def __init__(self, labels: torch.Tensor, reference: Logits) -> None:
+    def __init__(self, labels: Tensor, reference: Logits) -> None:
         super().__init__(labels, reference)
         self._text = NextTokens(labels)
 
-    def losses(self, logits: Logits, part: slice, passes: Passes) -> torch.Tensor:
+    def losses(self, logits: Logits, part: slice, passes: Passes) -> Tensor:
         own, theirs = self._both(logits, part)
-        divergences = torch.cat(passes.over_rows(_divergence, own, theirs))
+        divergences = torch.cat(passes.over_rows(_divergence, *_with_normalizers(own, theirs, passes)))
         agrees = own.argmax(1, keepdim=True) == theirs.argmax(1, keepdim=True)
         # The cross-entropy must be the one that is measured without a reference, and that is not centred.
         uncentred: Logits = (lambda *_: own) if own.dtype == torch.float32 else logits
         return torch.cat([self._text.losses(uncentred, part, passes), divergences, agrees], 1)
 
+    def share_of_mean(self, losses: Tensor, part: slice) -> Tensor:
+        """Sum in float64, or full agreement would come out as 1.0000001."""
+        return (losses.double() * self.counted[part]).sum(0) / self.counted.sum().clamp(min=1)
+
     differentiate = Targets.differentiate
     mean_of_whole = Targets.mean_of_whole
 
 
-def _divergence(
-    logits: torch.Tensor, taught: torch.Tensor, factors: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Return each row's KL divergence. Given `factors`, overwrite the logits with its gradient times them."""
-    log_q, log_p, shared = logits.float().log_softmax(1), taught.float().log_softmax(1), taught.shape[1]
-    p = log_p.exp()
-    divergences = log_p.sub_(log_q[:, :shared]).mul_(p).sum(1, keepdim=True)
-    if factors is not None:
-        p = F.pad(p, (0, logits.shape[1] - shared)) if shared < logits.shape[1] else p
-        logits.copy_(log_q.exp_().sub_(p).mul_(factors))
-    return divergences
+def _with_normalizers(own: Tensor, taught: Tensor, passes: Passes) -> tuple[Tensor, ...]:
+    return own, log_sum_exp(own, passes), taught, log_sum_exp(taught, passes)
+
+
+# These are two, and call no softmax: otherwise Inductor 2.5 crashes on a CPU, or gives a wrong loss.
+def _divergence(own: Tensor, own_normalizers: Tensor, taught: Tensor, taught_normalizers: Tensor) -> Tensor:
+    log_q, log_p = own[:, : taught.shape[1]] - own_normalizers, taught - taught_normalizers
+    return log_p.exp().mul_(log_p.sub_(log_q)).sum(1, keepdim=True)
+
+
+def _overwrite_with_gradient(
+    own: Tensor, own_normalizers: Tensor, taught: Tensor, taught_normalizers: Tensor, factors: Tensor
+) -> None:
+    q, p = (own - own_normalizers).exp_(), (taught - taught_normalizers).exp_()
+    padding = own.shape[1] - taught.shape[1]
+    own.copy_(q.sub_(F.pad(p, (0, padding)) if padding else p).mul_(factors))

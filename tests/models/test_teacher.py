@@ -90,6 +90,21 @@ def test_an_int8_head_keeps_the_small_differences_beside_the_largest(monkeypatch
     assert worst_error(with_gradients(plain_kl(head(x), taught, labels), head, x), exact) > 0.1
 
 
+@pytest.mark.full
+@on_each_device
+@pytest.mark.parametrize(
+    ("dtype", "lacking"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 7)], ids=str
+)
+def test_the_compiled_passes_are_the_plain_ones(dtype, lacking, device):
+    (head, x, labels), (other, y, _) = setting(dtype, device), setting(dtype, device)
+    other.weight = nn.Parameter(other.weight[lacking:])
+    labels = labels.clamp(max=VOCAB - 1 - lacking)
+    plain = with_gradients(head.predict(x, taught_by(other, y, labels), None), head, x)
+    head.compiled = True
+    compiled = with_gradients(head.predict(x, taught_by(other, y, labels), None), head, x)
+    assert worst_error(compiled, plain) < 8 * torch.finfo(dtype).eps
+
+
 def gpt(vocab_size=VOCAB):
     sizes = dict(hidden_size=HIDDEN, depth=1, num_heads=2, max_position_embeddings=LENGTH, init_std=0.5)
     return QuantGPT(vocab_size=vocab_size, **sizes).eval()

@@ -8,7 +8,7 @@ import pytest
 from llm_quant.precision.recipes.built_in import RECIPES
 from tests.null_gpu.training import run_command, run_with_kernels_of
 from tests.precision.tools import SERVING, for_any_model
-from tests.train import DROPOUT, Folder, arguments
+from tests.train import DROPOUT, Folder, arguments, train
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +113,24 @@ def test_a_run_ends_and_resumes(model, layout, precision, compiled, null_gpus, t
     ):
         (decoder,) = (part for part in run.config["precision"] if part["component"] == "decoder")
         assert decoder["native"] == (precision in NATIVE[model])
+
+
+@pytest.mark.parametrize(
+    ("layout", "compiled"), [("alone", False), pytest.param("zero3", True, marks=pytest.mark.full)]
+)
+def test_a_run_distils(layout, compiled, null_gpus, tmp_path):
+    gpus = null_gpus("H100", 1 if layout == "alone" else 2)
+    teacher = train(tmp_path / "teacher", {"MAX_STEPS": 1}).path
+    settings = {
+        **PRECISIONS["int8"],
+        **LAYOUTS[layout],
+        "COMPILE": compiled,
+        "TEACHER": teacher,
+        "MAX_STEPS": 2,
+    }
+    assert gpus.call(run_command, arguments(tmp_path / "run", settings)) == [0] * gpus.ranks, gpus.output
+    assert not re.search(r"is not used|^Warning:|\wWarning:", gpus.output, re.MULTILINE), gpus.output
+    assert {"val_kl", "val_top1_agreement"} <= Folder(tmp_path / "run").summary.keys()
 
 
 @pytest.mark.parametrize(("kernel_ms", "is_bound"), [(0, True), (1000, False)])

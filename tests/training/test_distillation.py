@@ -251,6 +251,20 @@ def test_an_export_can_be_scored_be_the_reference_and_teach(
     assert by_export.results == by_run.results
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"SAVED_ACTIVATIONS": "int8"}, pytest.param({"COMPILE": True}, marks=pytest.mark.full)],
+    ids=str,
+)
+def test_the_self_check_can_judge_a_student_that_starts_as_its_teacher(tmp_path, teacher, settings):
+    run = train(
+        tmp_path / "run",
+        {"INIT_FROM": teacher, "TEACHER": teacher, "MAX_STEPS": 1, "model.hidden_size": 48, **settings},
+    )
+    assert abs(run.rows[0]["loss"]) < 1e-6 and "dropped_fast_paths" not in run.summary
+    assert 0 < run.rows[0]["self_check/gradient_error"] < 0.02
+
+
 def test_a_loss_of_ones_own_is_refused(tmp_path, capsys, teacher):
     config = write_config(tmp_path, "def loss(logits, labels): return logits.sum()")
     train(tmp_path / "run", {"TEACHER": teacher}, config=config, code=2)

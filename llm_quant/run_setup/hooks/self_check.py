@@ -12,8 +12,10 @@ from colossalai.legacy.trainer.hooks import BaseHook
 
 from llm_quant.colossal.self_check.check import COMPILE, SelfCheck
 from llm_quant.colossal.world import gather
+from llm_quant.compat.patching import patched
 from llm_quant.data import TrainLoader
 from llm_quant.errors import RunError
+from llm_quant.models.teacher import Teacher
 from llm_quant.run_setup.check.run import Setup
 from logging_hooks import paused, run_summary, step_record
 from logging_hooks.record import STEP_END, Record
@@ -24,6 +26,11 @@ logger = logging.getLogger(__name__)
 _DROPPED = "self_check/dropped"
 # Outliers grow fastest early in training.
 _EARLY_STEPS, _LATER_INTERVAL = (64, 128, 256), 512
+
+
+def _far_from_student(teacher: Teacher | None) -> contextlib.AbstractContextManager:
+    """Give the check a loss far from 0. Where a student equals its teacher, the gradient is only noise."""
+    return contextlib.nullcontext() if teacher is None else patched(teacher, "reads_backwards", True)
 
 
 class SelfCheckHook(BaseHook):
@@ -63,7 +70,7 @@ class SelfCheckHook(BaseHook):
         engine = trainer.engine
 
         def run_pass() -> torch.Tensor:
-            with engine.sharing_weights():
+            with engine.sharing_weights(), _far_from_student(engine.teacher):
                 return engine.run_batch(*batch, 1 / engine.schedule.accumulation)
 
         check = SelfCheck(engine.module, engine.optimizer, run_pass, engine.no_sync)
