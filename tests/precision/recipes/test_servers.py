@@ -1,5 +1,7 @@
 """The servers' grids against the `gguf` and `compressed-tensors` packages."""
 
+import importlib.util
+
 import gguf
 import pytest
 import torch
@@ -39,9 +41,10 @@ def test_llama_cpps_own_rounding_leaves_our_weights_as_they_are(name):
 
 
 @pytest.fixture
-def schemes():
+def schemes(require):
+    require(importlib.util.find_spec("compressed_tensors"), "compressed-tensors")
     with running_eagerly():  # it compiles its cast to fp4
-        yield pytest.importorskip("compressed_tensors.quantization")
+        yield importlib.import_module("compressed_tensors.quantization")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
