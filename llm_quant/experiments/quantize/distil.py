@@ -13,9 +13,12 @@ from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
 from llm_quant.errors import InputError
+from llm_quant.experiments.quantize.layers import bits
 from llm_quant.models.protocol import Spec
 from llm_quant.precision import Recipe
 from llm_quant.precision.formats.dtypes import is_native
+from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.layers.learnt_scales import GAIN
 from llm_quant.precision.recipes.choices import Choice
 
 CONFIG = Path(configs.__file__).with_name("quantize.py")
@@ -68,9 +71,21 @@ class Distillation:
             if isinstance(each, Recipe)
         }
         shown = {"MAX_STEPS": steps, "quantization": {key: each.name for key, each in learning.items()}}
+        optimizer = config.optimizer
+        if not (optimizer.groups or optimizer.takes_names):
+            optimizer = dataclasses.replace(optimizer, groups=_rates(student.spec, learning, optimizer.lr))
         return dataclasses.replace(
-            config, max_steps=steps, quantization=learning, values=config.values | shown
+            config, max_steps=steps, quantization=learning, optimizer=optimizer, values=config.values | shown
         )
+
+
+def _rates(spec: Spec, quantization: dict[str, Choice], rate: float) -> dict[str, dict[str, Any]]:
+    """Halve the rate for each bit above 4, as that halves the error which the scales can make up for."""
+    return {
+        f"{layer.path}.{GAIN}": {"lr": rate * 2.0 ** (4 - bits(recipe))}
+        for layer, recipe in QuantizableLayers(spec.skeleton()).choose(quantization).items()
+        if layer.component == "decoder" and recipe is not None and bits(recipe) > 4
+    }
 
 
 def model_type(spec: Spec) -> str:
