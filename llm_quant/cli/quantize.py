@@ -70,7 +70,10 @@ def _quantize(arguments: argparse.Namespace, signals: StopSignals) -> dict[str, 
             with one_message_a_node(placement.local_rank), signals.interrupting():
                 request = Request(*(getattr(arguments, name) for name in Request._fields))
                 job = Job(Task(request, placement.world_size), placement, signals, shown)
-            return job.follow() if placement.rank else job.lead(progress)
+            if not placement.rank:
+                return job.lead(progress)
+            job.follow()
+            return None
         except Stopped:
             shown.notice("Stopped. To continue, run the same command.")
             raise

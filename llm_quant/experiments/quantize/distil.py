@@ -101,4 +101,10 @@ def _model(spec: Spec, dtype: str) -> dict[str, Any]:
         if re.search("dropout|pdrop", key) and type(value) is float:
             model[key] = 0.0
     # The embedding and the norms may stay wide in the export, and so must not be rounded on their way there.
-    return {**model, "type": model_type(spec), "decoder_dtype": dtype, "head_dtype": dtype}
+    return {
+        **model,
+        "type": model_type(spec),
+        "dtype": dtype,
+        "embed_dtype": "fp32",
+        "layernorm_dtype": "fp32",
+    }

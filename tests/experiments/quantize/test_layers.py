@@ -51,6 +51,7 @@ def spend(task, model=None):
     return task.budget.assignment(rungs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["iq4_nl", "w4a16(group_size=32)"])
 def test_a_size_is_nearly_filled_and_never_exceeded(tmp_path, recipe):
     plain = task_with(tmp_path, recipe, None)
@@ -66,6 +67,7 @@ def test_a_size_is_nearly_filled_and_never_exceeded(tmp_path, recipe):
         )
 
 
+@pytest.mark.slow
 def test_the_bits_go_to_the_layer_that_suffers_and_named_layers_keep_theirs(tmp_path):
     plain = task_with(tmp_path, "q4_0", None)
     size = plain.size_of(plain.layers.assignment()) + 2200

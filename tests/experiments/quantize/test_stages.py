@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -59,7 +60,10 @@ def test_a_finished_folder_is_left_alone_and_refuses_other_settings(whole, tmp_p
     (out / "model.gguf").unlink()
     assert quantize(tiny(), out, TOKENS) == report_in(whole)
     assert digest(out / "model.gguf") == digest(whole / "model.gguf")
-    assert "Scoring" not in capsys.readouterr().out
+    shutil.rmtree(out / "stages")
+    shutil.rmtree(out / "checkpoints")
+    assert quantize(tiny(), out, TOKENS) == report_in(whole)
+    assert not re.search("Scoring|Writing|Sampling", capsys.readouterr().out)
     (tmp_path / "other.txt").write_text(TEXT.read_text()[100:])
     for key, flags, options in [
         ("--tokens", ["--tokens=0"], {}),
@@ -74,10 +78,14 @@ def test_a_finished_folder_is_left_alone_and_refuses_other_settings(whole, tmp_p
     assert "another MODEL." in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("rate", [0.5, pytest.param(1e4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [0.5, pytest.param(1e30, marks=pytest.mark.full)])
 def test_training_that_does_harm_is_told_and_not_served(tmp_path, capsys, rate):
-    report = quantize(tiny(), tmp_path, "--tokens=2048", f"--set=LEARNING_RATE={rate}")
+    flags = "--tokens=2048", f"--set=LEARNING_RATE={rate}", "--set=FREEZE=['matrices']"
+    report = quantize(tiny(), tmp_path, *flags)
+    assert quantize(tiny(), tmp_path, *flags) == report
     assert "Training did not pay" in capsys.readouterr().out
+    assert ("diverged" in report["verdict"]) == (rate > 1) == ("distilled" not in report["stages"])
     assert report["served"] == "calibrated" and report["training_paid"] is False
     assert digest(tmp_path / "model.gguf") == digest(tmp_path / "stages/calibrated.gguf")
 
@@ -99,7 +107,10 @@ def end_at(moment, number, argv):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGUSR1, 75)])
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [(signal.SIGKILL, -signal.SIGKILL), pytest.param(signal.SIGUSR1, 75, marks=pytest.mark.full)],
+)
 def test_it_resumes_from_any_stage_to_the_same_file(whole, tmp_path, number, code):
     argv = arguments(tiny(), tmp_path, TOKENS, "--set=SAVE_STEPS=4")
     for moment in [("evaluate", 1), ("calibrate", 1), ("export", 1), ("step", 6), ("export", 1)]:

@@ -10,6 +10,7 @@ import pytest
 from llm_quant.cli.main import main
 from llm_quant.experiments.sweep.manifest import read_manifest
 from tests.cluster import ARRAY_LIMIT, Cluster, can_start, wait_until
+from tests.experiments.quantize import commands
 from tests.experiments.search.test_search import arguments as search_arguments
 from tests.experiments.sweeps import AWKWARD, SECRET, files_with, logs, states, status, sweep, write_sweep
 from tests.train import DROPOUT, TEXT, TINY, Folder, assert_same_weights, train, with_hook, write_config
@@ -238,3 +239,19 @@ def test_the_ready_scripts(cluster, tmp_path):
     assert Folder(out / "two").config["layout"]["world_size"] == 2
     assert "BATCH_SIZE = 0" in printed and "2 configs take --array=0-1" in printed
     assert printed.count("== started") == 4  # neither of those two is requeued
+
+
+@pytest.mark.full
+def test_quantize_is_requeued_at_a_warning_and_ends_on_two_nodes(cluster, tmp_path):
+    out, log = tmp_path / AWKWARD, tmp_path / "log"
+    given = commands.arguments(commands.tiny(), out, "--tokens=8192")[1:]
+    asked = ["--parsable", "--nodes=2", "--output=log", READY / "quantize.sbatch"]
+    job = cluster.run("sbatch", *asked, *given, cwd=tmp_path).strip()
+    wait_until((out / "quantization.json").exists, explain=log.read_text)
+    cluster.run("scancel", "--signal=USR1", job)
+    wait_until(lambda: cluster.jobs("%T") == ["PENDING"], explain=log.read_text)
+    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    cluster.wait()
+    assert re.findall(r"== exit code (\d+)", log.read_text()) == ["75", "0"], log.read_text()
+    assert commands.report_in(out)["served"] == "distilled"
+    assert Folder(out).config["layout"]["world_size"] == 2
