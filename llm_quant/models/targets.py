@@ -25,7 +25,7 @@ class Logits(Protocol):
 
 
 def whole_logits(logits: torch.Tensor) -> Logits:
-    return lambda part, _=None: logits.flatten(0, -2)[part]  # type: ignore[misc]
+    return lambda part, _=None: logits.flatten(0, -2)[part]
 
 
 class Passes(NamedTuple):

@@ -12,6 +12,7 @@ from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.compat.sharding import gather_forward_split_backward, reduce_backward, reduce_forward
 from llm_quant.models.gpt.model import Attention, QuantGPT
 from llm_quant.models.head import Head
+from llm_quant.models.targets import Targets
 from llm_quant.models.protocol import WeightSource
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.modules import Embedding, Linear, RMSNorm, embedding, rms_norm
@@ -60,7 +61,7 @@ class VocabHead(Head):
     group: dist.ProcessGroup
 
     def forward(
-        self, x: torch.Tensor, targets: torch.Tensor | None = None, loss_scale: float | None = None
+        self, x: torch.Tensor, targets: torch.Tensor | Targets | None = None, loss_scale: float | None = None
     ) -> torch.Tensor:
         y = super().forward(_with_summed_gradient(x, self.group), targets, loss_scale)
         return gather_forward_split_backward(y, -1, self.group) if targets is None else y

@@ -40,7 +40,7 @@ class Format:
 
     @property
     def lowest(self) -> float:
-        return self.levels[0] if self.levels else -self.largest - self.is_lopsided
+        return self.levels[0] if self.levels else -self.largest - (1 if self.is_lopsided else 0)
 
     @property
     def is_integer(self) -> bool:
