@@ -131,6 +131,17 @@ class Architecture:
                 f"{' or '.join(map(repr, allowed))}. {_OTHERWISE}"
             )
 
+    @property
+    def rotated(self) -> int:
+        """How many of a head's dimensions positions rotate. transformers rounds an odd number up."""
+        size = self._rotary_size()
+        return size + size % 2
+
+    def _rotary_size(self) -> int:
+        if self.family is _NEOX:
+            return int(self.head_size * self.config["rotary_pct"])
+        return 0 if self.family is _GPT2 else self.head_size
+
     def differences(self) -> list[str]:
         """Say where llama.cpp will depart from this model, whoever converts it."""
         if "gelu" in (self.config.get("activation_function"), self.config.get("hidden_act")):
@@ -192,16 +203,15 @@ class Architecture:
             writer.add_layer_norm_eps(config["layer_norm_eps"])
             writer.add_parallel_residual(config["use_parallel_residual"])
             base = config.get("rope_theta") or config["rotary_emb_base"]  # transformers 4 prefers the first
-            self._describe_rope(writer, int(self.head_size * config["rotary_pct"]), base)
+            self._describe_rope(writer, base)
         else:
             writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-            self._describe_rope(writer, self.head_size, config["rope_theta"])
+            self._describe_rope(writer, config["rope_theta"])
 
-    def _describe_rope(self, writer: gguf.GGUFWriter, size: int, base: float) -> None:
-        # An odd size rotates one more dimension. Under this base, the frequencies stay the same.
-        even = size + size % 2
-        writer.add_rope_dimension_count(even)
-        writer.add_rope_freq_base(base ** (even / size) if size else base)
+    def _describe_rope(self, writer: gguf.GGUFWriter, base: float) -> None:
+        size = self._rotary_size()
+        writer.add_rope_dimension_count(self.rotated)
+        writer.add_rope_freq_base(base ** (self.rotated / size) if size else base)  # the same frequencies
         if self.rope_type == "linear":
             writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(self.scaling["factor"])

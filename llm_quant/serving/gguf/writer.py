@@ -19,6 +19,7 @@ from llm_quant.serving.fitting import Fitting
 from llm_quant.serving.gguf import blocks
 from llm_quant.serving.gguf.architectures import ROPE_FACTORS, Architecture
 from llm_quant.serving.gguf.container import OWN_FORMAT, OWN_KEY
+from llm_quant.serving.gguf.key_biases import without_idle_key_biases
 from llm_quant.serving.gguf.vocabulary import Vocabulary
 from llm_quant.serving.tensors import Coded, Entry, Served, narrowed
 
@@ -103,6 +104,7 @@ def file_size(served: Served) -> int:
 
 def write(served: Served, path: Path) -> None:
     export, fitting = _Export(served), Fitting()
+    export.entries = without_idle_key_biases(export.entries, export.architecture)
     types = export.types()
     with _opened(export, path) as writer:
         export.write_header(writer, types)

@@ -38,12 +38,12 @@ class Gap(NamedTuple):
 
 
 @torch.no_grad()
-def compare(source, path, text, window, chunks, options=()):
+def compare(source, path, text, window, chunks):
     """Score the second half of each chunk, as `llama-perplexity` does, with it and with `eval`'s code."""
     (file := path.with_suffix(".txt")).write_bytes(text.encode())
     sizes = ["-c", window, "-b", window, "--chunks", chunks, "-t", 1, "--no-warmup", "--no-escape"]
     saved = path.with_suffix(".logits")
-    command = ["llama-perplexity", "-m", path, "-f", file, *sizes, *options, "--save-all-logits", saved]
+    command = ["llama-perplexity", "-m", path, "-f", file, *sizes, "--save-all-logits", saved]
     # Now and then it exits before its logger has printed the last lines.
     attempts = (re.search(r"Final estimate: PPL = (\S+) ", run(*command)) for _ in range(10))
     their_loss = math.log(float(next(filter(None, attempts))[1]))

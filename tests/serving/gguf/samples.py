@@ -13,6 +13,7 @@ from llm_quant.checkpoints.export import export
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.data import load_tokenizer
 from llm_quant.data.tokens.tokenizer import ByteTokenizer
+from llm_quant.models.gpt.families import QKV
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.recipes.choices import parse_quantization
@@ -81,6 +82,13 @@ def model(name="llama", quantization=None, tokenizer=None, **settings):
             weights[key] *= torch.where(is_plain, 1, 0.2)[:, None]
     chosen = parse_quantization(quantization)
     return Pretrained(name, "run", spec, weights.__getitem__, None, WINDOW, chosen, own_tokenizer=tokenizer)
+
+
+def with_key_bias(source, dimensions, value):
+    """Set some dimensions of each head's key bias in the first block of a QuantGPT."""
+    (name,) = [key for key in source.spec.shapes() if key.startswith("blocks.0.") and f"{QKV}.bias" in key]
+    source.read(name).view(source.spec.kv_heads, -1, source.spec.head_size)[:, -2, dimensions] = value
+    return source
 
 
 def everywhere(recipe):

@@ -25,6 +25,7 @@ from tests.serving.gguf.samples import (
     exported,
     model,
     tokenizer_of,
+    with_key_bias,
 )
 from tests.train import TEXT
 
@@ -71,6 +72,12 @@ def test_it_follows_each_option_of_a_model(name, tmp_path):
 def test_it_scores_each_other_recipe_as_eval_does(recipe, tmp_path):
     source = model("llama", everywhere(recipe), width=256)
     assert_scores_alike(source, exported(source, tmp_path, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "neox"])
+def test_a_large_key_bias_does_not_drown_its_attention(name, tmp_path):
+    source = with_key_bias(model(name), slice(8, None), 1000)
+    assert_scores_alike(source, exported(source, tmp_path), kl=1e-5)
 
 
 @pytest.mark.parametrize("name", ["llama", "neox"])
@@ -121,10 +128,8 @@ def test_it_serves_a_pretrained_model(name, tmp_path):
     source = dataclasses.replace(open_pretrained(name), quantization=quantization)
     path, text = exported(source, tmp_path), TEXT.read_text()
     assert llama_cpp.tokenize(path, AWKWARD + text) == source.tokenizer().encode(AWKWARD + text)
-    # Pythia's attention needs more precision than llama.cpp's usual fp16.
-    for options in ["", "-ctk f32 -ctv f32 -fa off"] if "pythia" in name else [""]:
-        found = llama_cpp.compare(source, path, text, window=256, chunks=8, options=options.split())
-        print(f"\n{name} {options}: {path.stat().st_size:,} bytes, {found}")
+    found = llama_cpp.compare(source, path, text, window=256, chunks=8)
+    print(f"\n{name}: {path.stat().st_size:,} bytes, {found}")
     assert abs(found.difference) < 0.005
     if "Instruct" in name:
         messages = [{"role": "user", "content": "What is the capital of France?"}]

@@ -8,12 +8,22 @@ import pytest
 import torch
 
 from llm_quant.checkpoints.export import served_of
+from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.checkpoints.rounding import final_weights
 from llm_quant.errors import InputError
+from llm_quant.inference.load import load_model
 from llm_quant.models.gpt import convert
 from llm_quant.models.gpt.families import HEAD
 from llm_quant.serving.gguf import file_size
-from tests.serving.gguf.samples import MIXED, TEMPLATE, everywhere, exported, model, tokenizer_of
+from tests.serving.gguf.samples import (
+    MIXED,
+    TEMPLATE,
+    everywhere,
+    exported,
+    model,
+    tokenizer_of,
+    with_key_bias,
+)
 
 FAMILIES = ["gpt2", "neox tied, in sequence", "llama", "qwen3"]
 
@@ -128,6 +138,23 @@ def test_what_llama_cpp_does_slightly_differently_is_said(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         exported(source, tmp_path)
     assert all(each in caplog.text for each in ("tanh approximation", "NFC", "rounds activations"))
+
+
+def test_only_the_part_of_a_large_key_bias_that_softmax_ignores_is_left_out(tmp_path, caplog):
+    source = with_key_bias(model("neox", MIXED), slice(8, None), 1000)
+    path = exported(source, tmp_path)
+    assert "In 1 block, the keys' bias" in caplog.text and "-ctk" not in caplog.text
+    ids = torch.arange(32)[None]
+    found = load_model(open_pretrained(str(path)))(ids)
+    torch.testing.assert_close(found, load_model(source)(ids), atol=1e-3, rtol=0)
+    assert_exact(with_key_bias(source, slice(8, None), 0), path)
+
+
+@pytest.mark.parametrize("name", ["neox tied, in sequence", "llama with biases"])
+def test_a_large_key_bias_that_is_rotated_stays_with_a_warning(name, tmp_path, caplog):
+    source = with_key_bias(model(name), slice(None), 1000)
+    assert_exact(source, exported(source, tmp_path))
+    assert "-ctk f32" in caplog.text and "written as 0" not in caplog.text
 
 
 def assert_refused(source, folder, message):
