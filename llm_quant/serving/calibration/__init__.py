@@ -1,7 +1,7 @@
 """Choose each matrix's codes and scales from text, so that the rounded model predicts as the original does.
 
-`importance` measures how much each token matters to each layer. `layers` then takes the layers in turn,
-and has `gptq` round each. `samples` lets the model write text of its own to do this on.
+`importance` measures which errors the predictions feel. `layers` then takes the layers in turn, `fit` sets
+each one's problem, and `gptq` solves it. `samples` lets the model write text of its own to do this on.
 """
 
 from llm_quant.serving.calibration.layers import calibrate, calibration_steps

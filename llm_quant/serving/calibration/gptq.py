@@ -16,7 +16,8 @@ from llm_quant.precision.formats.tensor import Rounded
 _WIDEST_TRIAL = 256  # a longer block gets its scale beforehand
 _RUN = 64  # its columns are then rounded this many at a time
 _TRIAL_VALUES = {"cpu": 1 << 20, "cuda": 1 << 28}  # held at a time; on a CPU, so that they stay in its cache
-TRIALS, LOW, HIGH = 16, 0.85, 1.2
+_TRIALS = 32
+_ROW_GROUPS = 8
 
 
 def gptq(matrix: torch.Tensor, hessian: torch.Tensor, quantizer: Quantizer) -> Rounded:
@@ -53,6 +54,22 @@ def gptq(matrix: torch.Tensor, hessian: torch.Tensor, quantizer: Quantizer) -> R
     return by_rule._replace(values=values, scales=scales[: len(by_rule.scales)])
 
 
+def gptq_both_ways(
+    matrix: torch.Tensor, hessian: torch.Tensor, outputs: torch.Tensor, quantizer: Quantizer
+) -> Rounded:
+    """Make trace(E @ hessian @ E.T @ outputs) small, by moving later rows too for each error."""
+    order = outputs.diagonal().argsort(descending=True, stable=True)
+    factor, work, parts = _inverse_factor(outputs[order][:, order]), matrix[order], []
+    size = -(-len(work) // _ROW_GROUPS)
+    for start in range(0, len(work), size):
+        rows, later = slice(start, start + size), slice(start + size, None)
+        parts.append(gptq(work[rows], hessian, quantizer))
+        feedback = torch.linalg.solve_triangular(factor[rows, rows], factor[rows, later], upper=True)
+        work[later] -= feedback.T @ (work[rows] - parts[-1].dequantize())
+    values, scales = (torch.cat([part[index] for part in parts])[order.argsort()] for index in (0, 1))
+    return parts[0]._replace(values=values, scales=scales)
+
+
 def _column_order(diagonal: torch.Tensor, size: int) -> torch.Tensor:
     """Put the columns with the largest inputs first, but keep each block together."""
     blocks = diagonal.view(-1, size)
@@ -74,8 +91,7 @@ def _try(
     costs: torch.Tensor,
     nearest: Callable[[torch.Tensor], torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Round (columns, rows) under each of (trials, rows) scales. Return each row's best trial, its codes
-    and its errors."""
+    """Round (columns, rows) under (trials, rows) scales. Return the best trials, codes and errors."""
     shape, scales = (len(run), *scales.shape), scales.flatten()
     errors, inverse = run.repeat(1, shape[1]), scales.reciprocal().nan_to_num_(0, 0, 0)
     codes = torch.empty_like(errors)
@@ -105,7 +121,7 @@ def _candidates(block: torch.Tensor, quantizer: Quantizer) -> torch.Tensor:
         bases = torch.stack([peak / grid.lowest, peak / grid.largest])
     else:
         bases = quantizer.scale(block.T).scales.view(1, -1) / quantizer.global_scale
-    stretches = _stretches(grid, TRIALS // len(bases)).to(block.device)
+    stretches = _stretches(grid, _TRIALS // len(bases)).to(block.device)
     return quantizer.stored_scales((bases * quantizer.global_scale / stretches.view(-1, 1, 1)).flatten(0, 1))
 
 
@@ -113,7 +129,7 @@ def _stretches(grid: Format, count: int) -> torch.Tensor:
     """Return by how much to stretch the values beyond their rule's scaling. Above 1, the largest clip."""
     if grid.bits >= 8:
         return torch.linspace(1, 0.94, 4)
-    return torch.linspace(LOW, HIGH, count)
+    return torch.linspace(0.87, 1.17, count)
 
 
 def _search(

@@ -2,7 +2,7 @@
 
 The text goes through the model once, as a batch of two halves. The first half meets the original weights,
 and the second the rounded ones. A layer is rounded when the batch reaches it, so that from the second half's
-inputs it gives the first half's outputs. So nothing here depends on a model's family.
+inputs it gives the first half's outputs. So nothing here depends on how a family builds its blocks.
 """
 
 import contextlib
@@ -19,20 +19,24 @@ from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision import QuantizedTensor, Quantizer, Recipe
 from llm_quant.precision.anatomy import as_matrix
+from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding
+from llm_quant.precision.patterns import Named
+from llm_quant.serving.calibration.fit import fit
 from llm_quant.serving.calibration.gptq import gptq
-from llm_quant.serving.calibration.importance import token_importance
+from llm_quant.serving.calibration.importance import Importance, measure
 from llm_quant.serving.calibration.offload import in_fast_matmuls, matmul_dtype, one_block_at_a_time
 from llm_quant.serving.tensors import Coded
 
-DAMP, REL, POWER, ASYM, DRIFT, RIDGE = 0.03, 0.1, 1.0, 1.0, 0.0, 1.0
-_CHUNK = 2048  # tokens in one matmul, whose result is rounded to bf16
-_WRITERS = ("attn.dense", "mlp.linear_2", "self_attn.o_proj", "mlp.down_proj")
+_IMPORTANCE_TOKENS = 8192
+# By the ends of their names: the layers that add to the residual stream, and those that make queries or keys.
+_WRITERS = ("attn.dense", "attn.o_proj", "mlp.linear_2", "mlp.down_proj")
+_SCORERS = ("attn.query_key_value", "attn.q_proj", "attn.k_proj")
 
 
 def calibration_steps(model: Model, windows: torch.Tensor) -> int:
     """Return the total of what `calibrate` passes to `advance`."""
-    return 3 * len(windows) * len(model.blocks)
+    return (len(_some_of(windows)) + len(windows)) * len(model.blocks)
 
 
 @torch.no_grad()
@@ -46,32 +50,44 @@ def calibrate(
     """Return what gives the codes and scales of each weight that `quantization` rounds, by its name.
 
     `model` is in fp32 with no recipes, and keeps its weights. `windows` are token ids, as (count, length).
-    Only one block at a time is moved to `device`. A tied head is listed under its own name too.
+    Only one block at a time is moved to `device`. A tied head is known by its own name too.
     """
     found, device = QuantizableLayers(model), device or model.head.weight.device
     layers = {
-        found.modules[layer]: _Layer(f"{layer.path}.weight", recipe, layer.name.endswith(_WRITERS))
-        for layer, recipe in found.choose(quantization).items()
+        found.modules[named]: _Layer(named, recipe)
+        for named, recipe in found.choose(quantization).items()
         if recipe is not None and recipe.weights is not None and recipe.forward
     }
-    for layer in layers.values():
-        if layer.recipe.forward_rotation is not None:
-            raise InputError(f"{layer.recipe.name} rotates its weights, so it cannot be calibrated.")
+    last = set(model.blocks[-1].modules())
+    for module, layer in layers.items():
+        if layer.named.name.endswith(_SCORERS + _WRITERS) or module in last:  # the rest gain nothing by it
+            rows = len(as_matrix(module, module.weight))
+            layer.importance.outputs = torch.zeros(rows, rows)
     windows, depth = windows.to(device, torch.int64), len(model.blocks)
-    with _frozen(model), one_block_at_a_time(model, device):
-        linears = [module for module in layers if not is_embedding(module)]
-        importance = token_importance(model, linears, windows, lambda done: advance(done * depth))
-        sweep = _Sweep(layers, importance, windows)
-        sweep.run(model, lambda: advance(2 * len(windows)))
-        packed = {layer.name: (layer.quantizer, sweep.codes_of(module)) for module, layer in layers.items()}
+    with one_block_at_a_time(model, device):
+        inner = {
+            module: each.importance for module, each in layers.items() if each.named.component == "decoder"
+        }
+        measure(model, inner, _some_of(windows), lambda done: advance(done * depth))
+        sweep = _Sweep(layers, windows)
+        sweep.run(model, lambda: advance(len(windows)))
+        packed = {f"{each.named.path}.weight": sweep.codes_of(module) for module, each in layers.items()}
     return lambda name: Coded(packed[name][0], packed[name][1].unpack()) if name in packed else None
+
+
+def _some_of(windows: torch.Tensor) -> torch.Tensor:
+    return windows[:: -(-windows.numel() // _IMPORTANCE_TOKENS)]
 
 
 @dataclasses.dataclass
 class _Layer:
-    name: str
+    named: Named
     recipe: Recipe
-    is_writer: bool
+    importance: Importance = dataclasses.field(default_factory=Importance)
+
+    def __post_init__(self) -> None:
+        if self.recipe.forward_rotation is not None:
+            raise InputError(f"{self.recipe.name} rotates its weights, so it cannot be calibrated.")
 
     @property
     def quantizer(self) -> Quantizer:
@@ -84,16 +100,10 @@ class _ReachedHead(Exception):
 
 
 class _Sweep:
-    def __init__(
-        self,
-        layers: dict[nn.Module, _Layer],
-        importance: dict[nn.Module, torch.Tensor],
-        windows: torch.Tensor,
-    ) -> None:
-        self._layers, self._importance, self._windows = layers, importance, windows
-        self._device, self._tokens = windows.device, windows.numel()
+    def __init__(self, layers: dict[nn.Module, _Layer], windows: torch.Tensor) -> None:
+        self._layers, self._windows, self._device = layers, windows, windows.device
         self._codes: dict[tuple[torch.Tensor, Quantizer], QuantizedTensor] = {}
-        self._drift: Any = None
+        self._drift: Any = None  # the first half's residual stream, less the second's
 
     def run(self, model: Model, after_block: Callable[[], None]) -> None:
         with contextlib.ExitStack() as stack:
@@ -108,78 +118,53 @@ class _Sweep:
             with contextlib.suppress(_ReachedHead), in_fast_matmuls(self._device):
                 model(self._windows.repeat(2, 1))
 
-    def codes_of(self, module: Any) -> QuantizedTensor:
+    def codes_of(self, module: Any) -> tuple[Quantizer, QuantizedTensor]:
         """Return a layer's codes. An embedding has no inputs to go by, so its plain error is made small."""
-        key = module.weight, self._layers[module].quantizer
-        if key not in self._codes:
+        quantizer = self._layers[module].quantizer
+        if (module.weight, quantizer) not in self._codes:
             matrix = as_matrix(module, module.weight).to(self._device)
-            self._round(module, matrix, torch.eye(matrix.shape[1], device=self._device))
-        return self._codes[key]
+            self._keep(module, gptq(matrix, torch.eye(matrix.shape[1], device=self._device), quantizer))
+        return quantizer, self._codes[module.weight, quantizer]
 
     def _before_block(self, block: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if DRIFT:
-            self._drift = torch.sub(*inputs[0].flatten(0, -2).chunk(2))
+        self._drift = torch.sub(*inputs[0].chunk(2)).to(matmul_dtype(self._device))
 
     def _at_head(self, head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if head in self._layers:
-            self._fit(head, *self._halves(head, inputs[0]))
+        if head in self._layers:  # with no misses, which would be logits
+            served = inputs[0].chunk(2)[1].to(matmul_dtype(self._device))
+            self._fit(head, self._as_served(head, served))
         raise _ReachedHead
 
-    def _halves(self, module: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        exact, served = x.flatten(0, -2).to(matmul_dtype(self._device)).chunk(2)
-        if (quantizer := self._layers[module].recipe.activations) is not None:
-            served = quantizer.round(served).dequantize().to(served.dtype)
-        return exact, served
-
     def _forward(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        matrix = as_matrix(module, module.weight)
-        if x.shape[:-1].numel() != 2 * self._tokens:  # such as an expert, which sees only some tokens
+        layer, matrix = self._layers[module], as_matrix(module, module.weight)
+        if (
+            x.shape[:-1].numel() != 2 * self._windows.numel()
+        ):  # such as an expert, which sees only some tokens
             return F.linear(x, matrix, module.bias)
-        exact, served = self._halves(module, x)
-        rounded = self._fit(module, exact, served)
-        outputs = F.linear(exact, matrix, module.bias), F.linear(served, rounded, module.bias)
-        if DRIFT and self._layers[module].is_writer:
+        inputs = x.to(matmul_dtype(self._device)).reshape(2, *self._windows.shape, -1)
+        served, outputs = self._as_served(module, inputs[1]), F.linear(inputs, matrix, module.bias)
+        misses, is_writer = outputs[0] - outputs[1], layer.named.name.endswith(_WRITERS)
+        rounded = self._fit(module, served, misses.add_(self._drift) if is_writer else misses, is_writer)
+        del misses
+        outputs[1] = F.linear(served, rounded.dequantize(), module.bias)
+        if is_writer:
             self._drift += outputs[0] - outputs[1]
-        return torch.cat(outputs).unflatten(0, x.shape[:-1])
+        return outputs.view(*x.shape[:-1], -1)
 
-    def _fit(self, module: Any, exact: torch.Tensor, served: torch.Tensor) -> torch.Tensor:
-        """Round a layer so that its outputs for `served` are near the original's for `exact`."""
-        matrix, layer = as_matrix(module, module.weight), self._layers[module]
-        weights = self._importance.get(module, matrix.new_ones(self._tokens)) ** POWER
-        roots = (weights / weights.sum()).nan_to_num().sqrt().to(served.dtype).unsqueeze(1)
+    def _as_served(self, module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        if (quantizer := self._layers[module].recipe.activations) is None:
+            return x
+        return torch.stack([quantizer.round(window).dequantize().to(x.dtype) for window in x])
+
+    def _fit(self, module: Any, inputs: torch.Tensor, *target: Any) -> Rounded:
+        layer, matrix = self._layers[module], as_matrix(module, module.weight)
+        if not all(each.sum().isfinite() for each in (inputs, matrix)):
+            raise InputError(f"The weights or inputs of {layer.named.name} are not finite. Check the model.")
         with torch.autocast(self._device.type, enabled=False):
-            hessian, cross = matrix.new_zeros(2, matrix.shape[1], matrix.shape[1])
-            pull = torch.zeros_like(matrix)
-            for start in range(0, self._tokens, _CHUNK):
-                part = slice(start, start + _CHUNK)
-                weighted = served[part] * roots[part]
-                hessian += weighted.T @ weighted
-                if ASYM:
-                    cross += (exact[part] - served[part]).mul_(roots[part]).T @ weighted
-                if DRIFT and layer.is_writer:
-                    pull += (self._drift[part].to(served.dtype) * roots[part]).T @ weighted
-            if not hessian.isfinite().all():
-                raise InputError(f"The inputs of {layer.name} are not finite, so it cannot be calibrated.")
-            diagonal = hessian.diagonal()
-            diagonal += REL * diagonal + DAMP * (diagonal.mean() or 1)
-            pull = ASYM * matrix @ cross + DRIFT * pull
-            target = matrix + torch.cholesky_solve(pull.T, torch.linalg.cholesky(hessian)).T
-            return self._round(module, target, hessian)
+            rounded = fit(matrix, layer.quantizer, layer.importance, inputs, *target)
+        self._keep(module, rounded)
+        return rounded
 
-    def _round(self, module: Any, matrix: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
+    def _keep(self, module: Any, rounded: Rounded) -> None:
         quantizer = self._layers[module].quantizer
-        rounded = gptq(matrix, hessian, quantizer)
         self._codes[module.weight, quantizer] = rounded.pack(quantizer.format).to("cpu")
-        return rounded.dequantize()
-
-
-@contextlib.contextmanager
-def _frozen(model: Model) -> Any:
-    trained, was_training = [each for each in model.parameters() if each.requires_grad], model.training
-    model.requires_grad_(False).eval()
-    try:
-        yield
-    finally:
-        model.train(was_training)
-        for param in trained:
-            param.requires_grad_()

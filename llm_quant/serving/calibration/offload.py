@@ -15,11 +15,18 @@ def matmul_dtype(device: torch.device) -> torch.dtype:
 
 @contextlib.contextmanager
 def one_block_at_a_time(model: Model, device: torch.device) -> Iterator[None]:
-    """Within this, the model computes on `device`, where each block stays only while it runs."""
+    """Within this, the model computes on `device`, where each block stays only while it runs.
+
+    It has no dropout meanwhile, and its weights get no gradients.
+    """
     home, inside = model.head.weight.device, set(model.blocks.modules())
     outside = [each for each in model.modules() if each not in inside and not list(each.children())]
     with contextlib.ExitStack() as stack:
         stack.callback(model.to, home)
+        stack.callback(model.train, model.training)
+        for param in model.eval().parameters():
+            stack.callback(param.requires_grad_, param.requires_grad)
+            param.requires_grad_(False)
         for module in outside:
             module.to(device)
         for block in model.blocks:

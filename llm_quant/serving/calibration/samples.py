@@ -24,22 +24,31 @@ def own_samples(
 ) -> torch.Tensor:
     """Return (count, length) token ids, drawn from the model at temperature 1. `advance` counts tokens.
 
-    A window is a few samples in a row. Each begins as a document does. The whole model goes to `device`.
+    A window is a few samples in a row. The whole model goes to `device`.
     """
     device = device or model.head.weight.device
     sampler, generator = _with_cache(model, matmul_dtype(device)).to(device), torch.Generator().manual_seed(0)
     size, wanted, samples = min(length, _LENGTH), count * length, []
-    first = torch.tensor(tokenizer.start_ids[:1] or [tokenizer.eos_id], device=device)
-    for batch in torch.arange(-(-wanted // size)).split(_BATCH):
-        ids, cache = [first.expand(len(batch))], None
-        for _ in range(size - 1):
-            output = sampler(input_ids=ids[-1].unsqueeze(1), past_key_values=cache, use_cache=True)
+    for prompts in _prompts(tokenizer, -(-wanted // size), generator).to(device).split(_BATCH):
+        ids, cache = [prompts[:, :size]], None
+        advance(ids[0].numel())
+        for _ in range(size - prompts.shape[1]):
+            output = sampler(input_ids=ids[-1], past_key_values=cache, use_cache=True)
             logits, cache = output.logits[:, -1, : tokenizer.vocab_size], output.past_key_values
-            ids.append(draw(logits.float().softmax(1), generator))
-            advance(len(batch))
-        advance(len(batch))
-        samples.append(torch.stack(ids, 1).cpu())
+            ids.append(draw(logits.float().softmax(1), generator).unsqueeze(1))
+            advance(len(prompts))
+        samples.append(torch.cat(ids, 1).cpu())
     return torch.cat(samples).flatten()[:wanted].view(count, length)
+
+
+def _prompts(tokenizer: Tokenizer, count: int, generator: torch.Generator) -> torch.Tensor:
+    """Return a token for each sample to go on from, after the tokenizer's BOS if it has one.
+
+    Most are drawn evenly, so that topics vary. After an end token, a chat model writes a chat.
+    """
+    tokens = torch.randint(tokenizer.vocab_size, (count, 1), generator=generator)
+    tokens[3::4] = tokenizer.eos_id
+    return torch.cat([torch.tensor(tokenizer.start_ids, dtype=torch.int64).expand(count, -1), tokens], 1)
 
 
 def draw(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -58,4 +67,6 @@ def _with_cache(model: Model, dtype: torch.dtype) -> Any:
     )
     config = AutoConfig.for_model(**settings)
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return kind.from_pretrained(None, config=config, state_dict=weights, torch_dtype=dtype).eval()
+    # For one query at a time, a CPU's fused attention is the slower one.
+    options = dict(torch_dtype=dtype, attn_implementation="eager")
+    return kind.from_pretrained(None, config=config, state_dict=weights, **options).eval()

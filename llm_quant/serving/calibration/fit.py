@@ -1,0 +1,56 @@
+"""Round one layer, so that from the rounded model's inputs it gives the original model's outputs."""
+
+import torch
+
+from llm_quant.precision import Quantizer
+from llm_quant.precision.formats.tensor import Rounded
+from llm_quant.serving.calibration.gptq import gptq, gptq_both_ways
+from llm_quant.serving.calibration.importance import Importance
+
+_CHUNK = 2048  # tokens in one matmul, whose result may be rounded to bf16
+# With this many tokens for each of a layer's inputs, half of a fitted correction is noise. It takes more to
+# fit the residual stream, since that holds the errors of all earlier layers.
+_TOKENS_PER_INPUT, _TOKENS_PER_INPUT_OF_WRITER = 6, 24
+
+
+def fit(
+    matrix: torch.Tensor,
+    quantizer: Quantizer,
+    importance: Importance,
+    inputs: torch.Tensor,
+    misses: torch.Tensor | None = None,
+    is_writer: bool = False,
+) -> Rounded:
+    """Round an (out, in) matrix for `inputs`, and make up for `misses`, which its outputs should gain.
+
+    Both are (windows, length, width).
+    """
+    # A first token's inputs can be thousands of times the others', so they stay out of bf16 and the damping.
+    first, later = inputs[:, :1].float(), inputs[:, 1:]
+    weight = importance.first / importance.later * later.shape[1] if importance.later else 1.0
+    hessian = _damped(_product(later, later), 0.1) + weight * _product(first, first)
+    hessian.diagonal().mul_(1 + 1e-4)  # so that it stays positive definite in fp32
+    if misses is not None:
+        pull = _product(later, misses[:, 1:]) + weight * _product(first, misses[:, :1].float())
+        tokens = inputs.shape[:2].numel()
+        needed = matrix.shape[1] * (_TOKENS_PER_INPUT_OF_WRITER if is_writer else _TOKENS_PER_INPUT)
+        correction = torch.cholesky_solve(pull, torch.linalg.cholesky(hessian)).T
+        matrix = matrix + tokens / (tokens + needed) * correction
+    if importance.outputs is None or not quantizer.is_within_rows:
+        return gptq(matrix, hessian, quantizer)
+    return gptq_both_ways(matrix, hessian, _damped(importance.outputs.to(matrix.device), 0.7), quantizer)
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Return the sum over all tokens of the outer products of `left` and `right`, in fp32."""
+    total = left.new_zeros(left.shape[2], right.shape[2], dtype=torch.float32)
+    step = max(1, _CHUNK // max(1, left.shape[1]))
+    for some, others in zip(left.split(step), right.split(step), strict=True):
+        total += some.flatten(0, 1).T @ others.flatten(0, 1)
+    return total
+
+
+def _damped(hessian: torch.Tensor, share: float) -> torch.Tensor:
+    """Add a share of its diagonal, since other text has other correlations, and a floor for dead entries."""
+    diagonal = hessian.diagonal()
+    return hessian + (share * diagonal + 0.02 * (diagonal.mean() or 1)).diag()
