@@ -14,6 +14,7 @@ from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
 from llm_quant.errors import InputError
 from llm_quant.experiments.quantize.layers import bits
+from llm_quant.experiments.quantize.text import OWN_TOKENS
 from llm_quant.models.protocol import Spec
 from llm_quant.precision import Recipe
 from llm_quant.precision.formats.dtypes import is_native
@@ -47,6 +48,7 @@ def fastest_dtype() -> str:
 class Distillation:
     teacher: str
     data: str
+    samples: Path  # the model's own text
     window: int
     tokens: int
     ranks: int
@@ -55,11 +57,12 @@ class Distillation:
 
     def config(self, student: Pretrained, quantization: dict[str, Choice]) -> RunConfig:
         """Return the config that trains the scales of `student`, which has these recipes."""
+        share = min(0.5, OWN_TOKENS / self.tokens)  # so that a long run does not repeat the samples
         own = {
             "model": _model(student.spec, self.dtype),
             "INIT_FROM": student.name,
             "TEACHER": self.teacher,
-            "DATA": self.data,
+            "DATA": {self.data: 1 - share, str(self.samples): share},
             "SEQ_LENGTH": self.window,
             "BATCH_SIZE": max(1, _STEP_TOKENS // (self.window * self.ranks)),
         }

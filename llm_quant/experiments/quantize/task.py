@@ -92,7 +92,14 @@ class Task:
     def distillation(self, dtype: str) -> distil.Distillation:
         request, window = self.request, self.text.window
         return distil.Distillation(
-            request.model, request.data, window, self.tokens, self._ranks, dtype, request.overrides
+            request.model,
+            request.data,
+            self.samples,
+            window,
+            self.tokens,
+            self._ranks,
+            dtype,
+            request.overrides,
         )
 
     def size_of(self, assignment: Assignment) -> int:
