@@ -109,7 +109,8 @@ def test_bf16_weights_between_two_codes_get_the_same_one():
 )
 def test_a_servers_grid_gets_the_same_codes_and_scales(name):
     def rounded(matrix):
-        return [each.round(matrix)[:2] for each in RECIPES[name].quantizers.values()]
+        operands = [each.round(matrix) for each in RECIPES[name].quantizers.values()]
+        return [(each.values, each.scales) for each in operands]
 
     matrix = torch.randn(512, 300, dtype=torch.bfloat16) * 0.05
     compiled = torch.compile(rounded, dynamic=False, fullgraph=True)

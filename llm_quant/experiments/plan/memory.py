@@ -95,7 +95,7 @@ def _arriving(batch: MicroBatch, stage: Stage) -> int:
 def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Held]:
     """Return what the rank holds at each point of a step at which its peak may lie."""
     settings, layout, parallel, config = batch.settings, batch.layout, batch.parallel, batch.config
-    kept = batch.kept(stage.blocks)
+    kept = batch.kept(stage.blocks) + batch.shape.served_weights
     others = kept * (min(parallel.pipeline - stage.index, settings.passes) - 1)  # in flight in a pipeline
     # DDP's buckets are never freed, but gradients move into them only in the pass that reduces them.
     buckets = gradients if layout.data > 1 and not parallel.zero and parallel.pipeline == 1 else 0
@@ -114,8 +114,7 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
     copies = (1 if parallel.zero else 2) if is_summed else int(is_extra)
     copies *= all(weight.trains for weight in batch.shape.embedding)
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
-    gathered = _gathered(batch) + _shared_weights(batch) + batch.shape.served_weights
-    block = batch.block_working()
+    gathered, block = _gathered(batch) + _shared_weights(batch), batch.block_working()
     return [
         _Held(before, others + kept, gathered + head + loss),  # the loss
         _Held(before, others + kept, gathered + head + block),  # backward, through the last block
