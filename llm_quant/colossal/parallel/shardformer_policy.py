@@ -12,8 +12,8 @@ from llm_quant.colossal.parallel.shards import Shard
 from llm_quant.compat.sharding import gather_forward_split_backward, reduce_backward, reduce_forward
 from llm_quant.models.gpt.model import Attention, QuantGPT
 from llm_quant.models.head import Head
-from llm_quant.models.targets import Targets
 from llm_quant.models.protocol import WeightSource
+from llm_quant.models.targets import Targets
 from llm_quant.precision.layers.attention import causal_attention
 from llm_quant.precision.layers.modules import Embedding, Linear, RMSNorm, embedding, rms_norm
 from llm_quant.precision.linear.function import linear
