@@ -86,19 +86,8 @@ class Benchmark:
         text = ("-f", self.arguments.data, "--chunks", self.arguments.imatrix_chunks, *self._options)
         collect = ("llama-imatrix", "-m", self.original, "-o", matrix, "--no-ppl", *text)
         collected = self._once("imatrix", lambda: self._run("imatrix", *collect))
-        # Their head would be Q6_K at a width that 256 divides. With ours, the files differ only in method.
-        head = () if kind == "Q4_K_M" else ("--output-tensor-type", "q8_0")
         file = self.out / f"{self.key(kind)}.gguf"
-        command = (
-            "llama-quantize",
-            "--imatrix",
-            matrix,
-            *head,
-            self.original,
-            file,
-            kind,
-            self.arguments.threads,
-        )
+        command = ("llama-quantize", "--imatrix", matrix, self.original, file, kind, self.arguments.threads)
         minutes = self._once(name, lambda: self._run(name, *command))["minutes"] + collected["minutes"]
         return {"file": file.name, "bytes": file.stat().st_size, "minutes": minutes}
 

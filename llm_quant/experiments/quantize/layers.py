@@ -56,10 +56,9 @@ class Layers:
         self.named = {layer for layer, key in keys.items() if key != "decoder"}
 
     def assignment(self, smallest: bool = False) -> Assignment:
-        """Return the flags' recipes, with the ends that they leave open as the server's own tools have them.
+        """Return the flags' recipes, and for the ends that they leave open, no more bits than others give.
 
-        llama-quantize gives the head more bits than the rest, unless `smallest`, and the embedding at least
-        4. For compressed-tensors both stay wide.
+        With `smallest`, the head gets no more than the rest. For compressed-tensors both ends stay wide.
         """
         chosen, ends = dict(self._given), (self.embedding, self.head)
         if self.is_tied and (named := [layer for layer in ends if layer in chosen]):
@@ -67,7 +66,9 @@ class Layers:
         if self.base is None or self.base.server != GGUF:
             return chosen
         narrow = self.base if bits(self.base) >= 4 else RECIPES["iq4_nl"]
-        head = narrow if smallest else RECIPES["q8_0"]
+        # llama-quantize's head is Q6_K where its blocks of 256 fit, and else Q8_0.
+        theirs = RECIPES["q8_0" if self._model.head.weight.shape[1] % 256 else "q5_0"]
+        head = narrow if smallest else max(narrow, theirs, key=bits)
         return {self.embedding: head if self.is_tied else narrow, self.head: head} | chosen
 
     def groups(self, layers: Iterable[Named]) -> list[Group]:

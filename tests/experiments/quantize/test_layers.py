@@ -25,6 +25,8 @@ def recipes(name, *flags, **settings):
 def test_the_embedding_and_the_head():
     assert recipes("gpt2", "q4_0") == ("q8_0", "q8_0", "q4_0")
     assert recipes("neox", "iq4_nl") == ("iq4_nl", "q8_0", "iq4_nl")
+    assert recipes("neox", "q4_0", width=256) == ("q4_0", "q5_0", "q4_0")
+    assert recipes("neox", "q8_0", width=256) == ("q8_0", "q8_0", "q8_0")
     assert recipes("neox", "tq2_0")[0] == "iq4_nl"
     assert recipes("their qwen2", "q4_0", "head=q5_0") == ("q5_0", "q5_0", "q4_0")
     assert recipes("llama", "q4_0", "head=none") == (None, None, "q4_0")
