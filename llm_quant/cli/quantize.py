@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantization", required=True, action="append", metavar="[PART=]RECIPE", help=text)
     text = "gets model.gguf or model/, and the report; one that exists is continued"
     add("--out", required=True, type=Path, metavar="DIR", help=text)
-    add_number(parser, "--tokens N", "to distil on; 0 only calibrates (default: 65536)", least=0)
+    add_number(parser, "--tokens N", "to distil on; 0 only calibrates (default: 32768)", least=0)
     text = "the most that the file may take, such as 105MB; what the recipe leaves goes to sensitive layers"
     add("--size", type=_file_size, metavar="BYTES", help=text)
     add_overrides(parser)

@@ -14,7 +14,6 @@ from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
 from llm_quant.errors import InputError
 from llm_quant.experiments.quantize.layers import bits
-from llm_quant.experiments.quantize.text import OWN_TOKENS
 from llm_quant.models.protocol import Spec
 from llm_quant.precision import Recipe
 from llm_quant.precision.formats.dtypes import is_native
@@ -23,7 +22,7 @@ from llm_quant.precision.layers.learnt_scales import GAIN
 from llm_quant.precision.recipes.choices import Choice
 
 CONFIG = Path(configs.__file__).with_name("quantize.py")
-TOKENS, _STEP_TOKENS = 65536, 512
+TOKENS, _STEP_TOKENS = 32768, 512
 
 _OWN_KEYS = {
     **dict.fromkeys(("MAX_STEPS", "NUM_EPOCHS"), "--tokens"),
@@ -48,7 +47,6 @@ def fastest_dtype() -> str:
 class Distillation:
     teacher: str
     data: str
-    samples: Path  # the model's own text
     window: int
     tokens: int
     ranks: int
@@ -57,12 +55,11 @@ class Distillation:
 
     def config(self, student: Pretrained, quantization: dict[str, Choice]) -> RunConfig:
         """Return the config that trains the scales of `student`, which has these recipes."""
-        share = min(0.5, OWN_TOKENS / self.tokens)  # so that a long run does not repeat the samples
         own = {
             "model": _model(student.spec, self.dtype),
             "INIT_FROM": student.name,
             "TEACHER": self.teacher,
-            "DATA": {self.data: 1 - share, str(self.samples): share},
+            "DATA": self.data,
             "SEQ_LENGTH": self.window,
             "BATCH_SIZE": max(1, _STEP_TOKENS // (self.window * self.ranks)),
         }

@@ -16,7 +16,6 @@ from llm_quant.experiments.quantize.task import (
     STAGES,
     Task,
 )
-from llm_quant.experiments.quantize.text import OWN_TOKENS
 from llm_quant.experiments.resumable import State
 from llm_quant.precision.inspection.names import brief
 from llm_quant.runs.folder import RunFolder, write_json, write_text
@@ -45,8 +44,7 @@ def make_report(task: Task, state: State, assignment: Assignment) -> Report:
         "data": scrub(task.request.data),
         "format": task.format,
         "recipes": recipes,
-        "calibration_tokens": task.text.calibration.numel()
-        + OWN_TOKENS // task.text.window * task.text.window,
+        "calibration_tokens": (len(task.text.calibration) + task.text.own_windows) * task.text.window,
         "distillation_tokens": (
             summary.get("steps", 0) * metadata["global_batch"] * metadata["seq_length"] if metadata else 0
         ),

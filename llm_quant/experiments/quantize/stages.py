@@ -21,7 +21,6 @@ from llm_quant.errors import RunError
 from llm_quant.experiments.quantize import distil
 from llm_quant.experiments.quantize.layers import Assignment, as_quantization
 from llm_quant.experiments.quantize.task import CALIBRATED, DISTILLED, ROUNDED, Task
-from llm_quant.experiments.quantize.text import OWN_TOKENS
 from llm_quant.inference.evaluate import evaluate
 from llm_quant.inference.load import load_model
 from llm_quant.inference.sensitivity import TOKENS
@@ -57,7 +56,7 @@ class Stages:
         """Return the text to calibrate on: the model's own samples, and then the user's."""
         task, length = self.task, self.task.text.window
         if not task.samples.exists():
-            count, tokenizer = OWN_TOKENS // length, task.source.tokenizer()
+            count, tokenizer = task.text.own_windows, task.source.tokenizer()
             with self._progress("Sampling the model's own text", count * length) as advance:
                 ids = own_samples(self._on_host(), tokenizer, count, length, advance, choose_device())
             with scratch_folder(task.workspace) as scratch:

@@ -63,7 +63,7 @@ class Task:
         if reason := refusal(self._describe(assignment := self.layers.assignment()), self.format):
             raise InputError(f"{self.source.name} cannot be served as {self.format}: {reason}")
         self.budget = Budget(self.layers, request.size, self.size_of, self.dtype) if request.size else None
-        self.text = Text(request.data, tokenizer, self.source.window)
+        self.text = Text(request.data, tokenizer, self.source.spec, self.source.window)
         if self.tokens:  # the original stands in for the calibrated model, which is yet to be made
             grids = {key: each and dataclasses.replace(each, server=None) for key, each in assignment.items()}
             config = self.distillation(distil.fastest_dtype()).config(original, as_quantization(grids))
@@ -94,7 +94,6 @@ class Task:
         return distil.Distillation(
             request.model,
             request.data,
-            self.samples,
             window,
             self.tokens,
             self._ranks,

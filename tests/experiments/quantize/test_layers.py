@@ -49,7 +49,7 @@ def task_with(tmp_path, recipe, size, *flags):
 
 
 def spend(task, model=None):
-    rungs = task.budget.choose(model or load_model(task.source), task.text.calibration[:8], lambda _: None)
+    rungs = task.budget.choose(model or load_model(task.source), task.text.calibration, lambda _: None)
     return task.budget.assignment(rungs)
 
 
