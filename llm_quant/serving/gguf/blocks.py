@@ -102,5 +102,6 @@ def unpack(stored: Stored) -> Value:
     in_place = (blocks[..., -2:] if stored.type == Type.TQ2_0 else blocks[..., :2]).view(np.float16)
     scales = torch.from_numpy(in_place.astype(np.float32))
     in_place[...] = 1  # so the package decodes the levels themselves
-    values = torch.from_numpy(gguf.dequantize(blocks, stored.type))
-    return Coded(_grid(CODED[stored.type]), Rounded(values, scales, columns))
+    # By whole rows, since it decodes 16 of them in a call.
+    values = torch.from_numpy(gguf.dequantize(blocks.reshape(rows, -1), stored.type))
+    return Coded(_grid(CODED[stored.type]), Rounded(values.view(rows, scales.shape[1], -1), scales, columns))
