@@ -165,12 +165,14 @@ class Vocabulary:
         for setting, add_setting in (
             ("temperature", writer.add_sampling_temp),
             ("top_p", writer.add_sampling_top_p),
-            ("top_k", writer.add_sampling_top_k),
+            ("top_k", lambda count: writer.add_sampling_top_k(int(count))),
             ("repetition_penalty", writer.add_sampling_penalty_repeat),
         ):
             if (value := tokenizer.generation.get(setting)) is not None:
                 add_setting(value)
         if template := self.settings.get("chat_template"):
+            if isinstance(template, dict):  # transformers takes several in this form too
+                template = [{"name": name, "template": text} for name, text in template.items()]
             writer.add_chat_template(template)
 
     def remainder(self) -> Settings:

@@ -133,6 +133,14 @@ def test_the_chat_template_and_generation_settings_go_with_it(tmp_path):
     assert {key: fields[key].contents() for key in expected} == expected
 
 
+def test_named_templates_and_a_count_that_is_a_float_go_with_it(tmp_path):
+    tokenizer = tokenizer_of("gpt2").with_generation({"top_k": 50.0})
+    tokenizer.settings["chat_template"] = {"default": TEMPLATE, "rag": 'é "\\\r\n'}
+    fields = gguf.GGUFReader(exported(model(tokenizer=tokenizer), tmp_path)).fields
+    keys = ("general.sampling.top_k", "tokenizer.chat_template", "tokenizer.chat_template.rag")
+    assert [fields[key].contents() for key in keys] == [50, *tokenizer.settings["chat_template"].values()]
+
+
 def test_what_llama_cpp_does_slightly_differently_is_said(tmp_path, caplog):
     source = model("gpt2", "bitnet", tokenizer_of("gpt2", normalizer={"type": "NFC"}))
     with caplog.at_level(logging.WARNING):
