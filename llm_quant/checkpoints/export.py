@@ -18,6 +18,7 @@ from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import Diverged, InputError, RunError, writing
 from llm_quant.precision import Recipe
 from llm_quant.runs.folder import write_json
+from llm_quant.serving.compressed_tensors.schemes import served_activations
 from llm_quant.serving.folder import save_tensors, write_plain
 from llm_quant.serving.formats import GGUF, serving_format
 from llm_quant.serving.refusals import refusal
@@ -36,7 +37,8 @@ def export(
     dtype: torch.dtype | None = None,
 ) -> int:
     """Export a model, and return the bytes of its weights' files. It appears only once it is complete."""
-    _check_destination(path, format)
+    with writing(path, "Choose another."):
+        _check_destination(path, format)
     write: Callable[[Path], None]
     if packed:
         write = functools.partial(_write_packed, _packed(source), _tokenizer(source))
@@ -56,10 +58,15 @@ def export(
             partial = held.enter_context(scratch_folder(path.resolve().parent)) / "model"
         try:
             write(partial)
+            files = [partial] if format == GGUF else partial.glob("*.safetensors")
+            written = sum(file.stat().st_size for file in files)
+            _check_destination(path, format)  # a file may have appeared meanwhile
             partial.replace(path.resolve())
         except OSError as error:
             raise RunError(f"{path} could not be written: {error}") from None
-    return sum(file.stat().st_size for file in ([path] if path.is_file() else path.glob("*.safetensors")))
+    if format is None:
+        _warn_of_wide_activations(source)
+    return written
 
 
 def _check_destination(path: Path, format: str | None) -> None:
@@ -83,6 +90,17 @@ def _warn_of_what_is_left_out(source: Pretrained) -> None:
         logger.warning(
             f"{' and '.join(names)} rounded only for the matmuls of training, so those weights are written "
             "unrounded, as `eval` scores them. `llm-quant quantize` makes them smaller."
+        )
+
+
+def _warn_of_wide_activations(source: Pretrained) -> None:
+    recipes = [
+        each for key, each in source.quantization.items() if key != "embed" and isinstance(each, Recipe)
+    ]
+    if names := dict.fromkeys(each.name for each in recipes if served_activations(each)):
+        logger.warning(
+            f"Under {' and '.join(names)}, `eval` rounds activations too, and this export does not. "
+            "--format compressed-tensors keeps that."
         )
 
 
@@ -134,8 +152,8 @@ def _packed(source: Pretrained) -> Contents:
             tensors[name] = rounding.round(value)
     if not packed:
         raise InputError(
-            f"{source.name} was not trained with integer weights (int8, int8_qat, int4_qat, ternary or "
-            "bitnet), so there is nothing to pack. Leave out --packed."
+            f"{source.name} was not trained with integer weights (such as int8, int4_qat, q4_0 or "
+            "ternary), so there is nothing to pack. Leave out --packed."
         )
     about = {"model": source.spec.to_arguments(), "seq_length": source.window}
     return {"packed_format": PACKED_FORMAT, **about, "packed": packed}, tensors

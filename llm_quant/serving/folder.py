@@ -16,6 +16,7 @@ from llm_quant.serving.tensors import Coded, Entry, Served, is_exact_in, narrowe
 logger = logging.getLogger(__name__)
 
 _LENGTH_BYTES = 8  # a safetensors file starts with its header's length
+_QWEN_SPLIT = rb"\\p{L}+|\\p{N}| ?"  # a part of its tokenizer's pattern, as JSON spells it
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -50,6 +51,11 @@ def write_folder(
 ) -> None:
     """Write the tokenizer, the config with these `settings`, and the tensors, which have these `names`."""
     served.tokenizer.save(folder)
+    if served.config["model_type"] == "qwen2" and _QWEN_SPLIT not in (folder / "tokenizer.json").read_bytes():
+        logger.warning(
+            "For a Qwen2, transformers 5's AutoTokenizer follows Qwen's rules, and so gives other ids than "
+            "this tokenizer. Load it with PreTrainedTokenizerFast."
+        )
     about = {"torch_dtype": str(dtype).removeprefix("torch."), "trained_seq_length": served.window}
     config = json.dumps({**served.config, **about, **settings}, indent=2)
     (folder / "config.json").write_text(config + "\n", encoding="utf-8")

@@ -3,17 +3,20 @@
 import dataclasses
 import errno
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file
 
 from llm_quant.checkpoints.export import export
 from llm_quant.cli.main import main
-from llm_quant.errors import Diverged, RunError
+from llm_quant.errors import Diverged, InputError, RunError
 from llm_quant.serving.folder import save_tensors
 from tests.serving.compressed_tensors.tools import config_of, saved, with_recipes
-from tests.train import train
+from tests.serving.gguf.samples import AWKWARD, model, tokenizer_of
+from tests.train import arguments, train
 
 
 @pytest.fixture(scope="module")
@@ -100,22 +103,64 @@ def test_an_export_that_fails_halfway_leaves_nothing(name, format, trouble, seen
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("words", "message"),
     [
         (["new", "--format=gguf"], "End the name in .gguf"),
         (["new.gguf"], "Give --format gguf"),
         (["kept.gguf", "--format=gguf"], "exists"),
         ([".", "--format=compressed-tensors"], "is not an empty folder"),
         (["kept.gguf/new", "--format=compressed-tensors"], "cannot be written"),
+        (["n" * 300], "cannot be written"),
         (["new", "--dtype=int4"], "use fp32, bf16 or fp16"),
         (["new", "--packed", "--dtype=bf16"], "Leave out --dtype"),
     ],
 )
 def test_bad_arguments_are_refused_and_nothing_is_lost(
-    arguments, message, in_bf16, tmp_path, monkeypatch, capsys
+    words, message, in_bf16, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
     (kept := tmp_path / "kept.gguf").write_text("kept")
-    assert main(["export", str(in_bf16), *arguments]) == 2
+    assert main(["export", str(in_bf16), *words]) == 2
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [kept] and kept.read_text() == "kept"
+
+
+def test_a_file_that_appears_during_an_export_is_kept(in_bf16, tmp_path):
+    source, path = with_recipes(in_bf16, None), tmp_path / "model.gguf"
+
+    def read(key):
+        path.write_text("kept")
+        return source.read(key)
+
+    with pytest.raises(InputError, match="exists"):
+        export(dataclasses.replace(source, read=read), path, format="gguf")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "kept"
+
+
+def test_an_export_into_the_working_folder_gives_its_size(in_bf16, tmp_path, monkeypatch):
+    (folder := tmp_path / "out").mkdir()
+    monkeypatch.chdir(folder)
+    assert export(with_recipes(in_bf16, None), Path()) == (folder / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(("name", "is_said"), [("w8a8", True), ("w4a16", False)])
+def test_a_plain_export_says_that_it_leaves_activations_wide(name, is_said, in_bf16, tmp_path, caplog):
+    export(with_recipes(in_bf16, name), tmp_path / "out")
+    assert ("rounds activations too" in caplog.text) == is_said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bytes", "qwen"])
+def test_a_qwen2_says_how_to_load_a_tokenizer_that_is_not_qwens(kind, tmp_path, caplog):
+    export(model("their qwen2", tokenizer=(tokenizer := tokenizer_of(kind))), tmp_path)
+    assert ("PreTrainedTokenizerFast" in caplog.text) == (kind == "bytes")
+    loader = hf.PreTrainedTokenizerFast if kind == "bytes" else hf.AutoTokenizer
+    assert loader.from_pretrained(tmp_path)(AWKWARD).input_ids == tokenizer.encode(AWKWARD)
+
+
+@pytest.mark.slow
+def test_a_tied_model_is_told_why_an_untied_export_does_not_fit(in_bf16, tmp_path, capsys):
+    export(with_recipes(in_bf16, {"head": "w4a16"}), tmp_path / "out", format="compressed-tensors")
+    tied = dict(type="TransformersLM", config=config_of(in_bf16))
+    assert main(arguments(tmp_path / "run", {"INIT_FROM": tmp_path / "out", "model": tied})) == 2
+    assert "a head that is not tied" in capsys.readouterr().err

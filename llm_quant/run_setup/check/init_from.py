@@ -43,6 +43,8 @@ def _first_misfit(own: Spec, spec: Spec) -> str | None:
     has, wants = own.shapes(), spec.shapes()
     fewer_positions = own.max_position_embeddings - spec.max_position_embeddings
     for name in {**has, **wants}:
+        if name not in wants and name == own.skeleton().head_names()[0]:
+            return f"a head that is not tied to the embedding, since it has its own {name}"
         if name not in has or name not in wants:
             return name if name in has else f"no {name}"
         rows = (has[name][0], wants[name][0]) if has[name] else None
