@@ -66,7 +66,8 @@ def gptq_both_ways(
         parts.append(gptq(work[rows], hessian, quantizer))
         feedback = torch.linalg.solve_triangular(factor[rows, rows], factor[rows, later], upper=True)
         work[later] -= feedback.T @ (work[rows] - parts[-1].dequantize())
-    values, scales = (torch.cat([part[index] for part in parts])[order.argsort()] for index in (0, 1))
+    values = torch.cat([part.values for part in parts])[order.argsort()]
+    scales = torch.cat([part.scales for part in parts])[order.argsort()]
     return parts[0]._replace(values=values, scales=scales)
 
 
