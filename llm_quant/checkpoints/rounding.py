@@ -56,6 +56,12 @@ class Rounding:
         enlarged = exact * torch.where(rounded == 0, 1, exact / rounded)
         return enlarged if _is_same(self.round(enlarged), exact) else weight
 
+    def looks_rounded(self, weight: torch.Tensor) -> bool:
+        """Whether each row's first block has no more distinct values than the grid has levels."""
+        blocks = (weight.T if self.transposed else weight)[:, : self.quantizer.block_size]
+        most = 1 + int(blocks.sort().values.diff().count_nonzero(1).max())
+        return most <= 2**self.quantizer.format.bits < blocks.shape[1]
+
     def has_grid_of(self, other: "Rounding") -> bool:
         """Whether both hold the same codes and scales, by whatever rule they choose them."""
         return self.quantizer == dataclasses.replace(other.quantizer, scaling=self.quantizer.scaling)
@@ -140,23 +146,26 @@ class _Start:
         if now is None or now.recipe is None:
             return latent
         recipe, source = now.recipe.name, self._source
-        if (
-            earlier
-            and (earlier.is_learnt or source.kind == "served")
-            and self._loses(earlier, now, latent, value)
-        ):
+        if "rule" not in self._warned and self._loses(earlier, now, latent, value):
+            start = "" if earlier else "start from the run that made them, and "
             self._warn_once(
                 "rule",
                 f"{source.name} has other scales than the rule of {recipe} gives, so {name} and others are "
-                "rounded again. To keep them, give the recipe learn_scales=True.",
+                f"rounded again. To keep them, {start}give the recipe learn_scales=True.",
             )
         if problem := now.quantizer.why_clipped(value):
             self._warn_once("reach", f"{recipe} clips {name}: {problem}")
         return latent
 
-    def _loses(self, earlier: Rounding, now: Rounding, latent: torch.Tensor, value: torch.Tensor) -> bool:
-        is_by_rule = now.has_grid_of(earlier) and not now.is_learnt
-        return is_by_rule and "rule" not in self._warned and not _is_same(now.round(latent), value.float())
+    def _loses(
+        self, earlier: Rounding | None, now: Rounding, latent: torch.Tensor, value: torch.Tensor
+    ) -> bool:
+        if earlier is None:  # a plain or packed export has rounded values, and does not say so
+            is_at_risk = now.looks_rounded(value)
+        else:
+            has_own_scales = earlier.is_learnt or self._source.kind == "served"
+            is_at_risk = has_own_scales and now.has_grid_of(earlier) and not now.is_learnt
+        return is_at_risk and not _is_same(now.round(latent), value.float())
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -68,6 +68,13 @@ def test_a_recipe_without_learnt_scales_says_that_it_rounds_again(first, tmp_pat
     assert "rounded again" in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize("options", [[], ["--packed"]])
+def test_an_export_without_its_scales_says_that_it_rounds_again(first, tmp_path, capsys, options):
+    assert main(["export", str(first.path), str(tmp_path / "model"), *options]) == 0
+    train(tmp_path / "run", {**SCALES_ONLY, "INIT_FROM": tmp_path / "model", "MAX_STEPS": 1})
+    assert "start from the run that made them" in "".join(capsys.readouterr())
+
+
 LLAMA = """
 model = dict(type="TransformersLM", dtype="bf16", config=dict(
     model_type="llama", hidden_size=256, intermediate_size=256, vocab_size=256, num_hidden_layers=1,
