@@ -14,7 +14,7 @@ _CALIBRATION_BYTES = 8e9
 
 def _calibration_tokens(spec: Spec) -> int:
     """A narrow model's Hessians need fewer tokens. A wide one's activations, for all at once, must fit."""
-    fitting = int(_CALIBRATION_BYTES / (40 * spec.hidden_size + 16 * spec.mlp_size))
+    fitting = int(_CALIBRATION_BYTES / (80 * spec.hidden_size + 32 * spec.mlp_size))
     return max(_FEWEST_TOKENS, min(CALIBRATION_TOKENS, 128 * spec.hidden_size, fitting))
 
 
