@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from llm_quant.models.protocol import Model
-from llm_quant.serving.calibration.offload import in_fast_matmuls
+from llm_quant.serving.calibration.offload import matmuls_in
 from llm_quant.serving.calibration.samples import draw
 
 _TOKENS_AT_A_TIME = {"cpu": 512, "cuda": 4096}
@@ -39,7 +39,11 @@ class Importance:
 
 
 def measure(
-    model: Model, layers: dict[nn.Module, Importance], windows: torch.Tensor, advance: Callable[[int], None]
+    model: Model,
+    layers: dict[nn.Module, Importance],
+    windows: torch.Tensor,
+    advance: Callable[[int], None],
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """Add to each layer's importance what these windows show. `advance` counts windows."""
     generator, (device, length) = torch.Generator().manual_seed(0), (windows.device, windows.shape[1])
@@ -51,7 +55,7 @@ def measure(
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(watch))
         for batch in windows.split(max(1, _TOKENS_AT_A_TIME[device.type] // length)):
-            with in_fast_matmuls(device):
+            with matmuls_in(dtype, device):
                 logits = model(batch).flatten(0, 1)
             if logits.requires_grad:
                 grad = logits.detach().softmax(1)

@@ -25,7 +25,7 @@ from llm_quant.precision.patterns import Named
 from llm_quant.serving.calibration.fit import fit
 from llm_quant.serving.calibration.gptq import gptq
 from llm_quant.serving.calibration.importance import Importance, measure
-from llm_quant.serving.calibration.offload import in_fast_matmuls, matmul_dtype, one_block_at_a_time
+from llm_quant.serving.calibration.offload import matmuls_in, one_block_at_a_time, safe_dtype
 from llm_quant.serving.tensors import Coded
 
 _IMPORTANCE_TOKENS = 8192
@@ -68,8 +68,9 @@ def calibrate(
         inner = {
             module: each.importance for module, each in layers.items() if each.named.component == "decoder"
         }
-        measure(model, inner, _some_of(windows), lambda done: advance(done * depth))
-        sweep = _Sweep(layers, windows)
+        dtype = safe_dtype(model, windows[-1:])
+        measure(model, inner, _some_of(windows), lambda done: advance(done * depth), dtype)
+        sweep = _Sweep(layers, windows, dtype)
         sweep.run(model, lambda: advance(len(windows)))
         packed = {f"{each.named.path}.weight": sweep.codes_of(module) for module, each in layers.items()}
     return lambda name: Coded(packed[name][0], packed[name][1].unpack()) if name in packed else None
@@ -100,7 +101,8 @@ class _ReachedHead(Exception):
 
 
 class _Sweep:
-    def __init__(self, layers: dict[nn.Module, _Layer], windows: torch.Tensor) -> None:
+    def __init__(self, layers: dict[nn.Module, _Layer], windows: torch.Tensor, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._layers, self._windows, self._device = layers, windows, windows.device
         self._codes: dict[tuple[torch.Tensor, Quantizer], QuantizedTensor] = {}
         self._drift: Any = None  # the first half's residual stream, less the second's
@@ -115,7 +117,7 @@ class _Sweep:
                 stack.enter_context(block.register_forward_pre_hook(self._before_block))
                 stack.enter_context(block.register_forward_hook(lambda *_: after_block()))
             stack.enter_context(model.head.register_forward_pre_hook(self._at_head))
-            with contextlib.suppress(_ReachedHead), in_fast_matmuls(self._device):
+            with contextlib.suppress(_ReachedHead), matmuls_in(self._dtype, self._device):
                 model(self._windows.repeat(2, 1))
 
     def codes_of(self, module: Any) -> tuple[Quantizer, QuantizedTensor]:
@@ -127,11 +129,11 @@ class _Sweep:
         return quantizer, self._codes[module.weight, quantizer]
 
     def _before_block(self, block: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        self._drift = torch.sub(*inputs[0].chunk(2)).to(matmul_dtype(self._device))
+        self._drift = torch.sub(*inputs[0].chunk(2)).to(self._dtype)
 
     def _at_head(self, head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         if head in self._layers:  # with no misses, which would be logits
-            served = inputs[0].chunk(2)[1].to(matmul_dtype(self._device))
+            served = inputs[0].chunk(2)[1].to(self._dtype)
             self._fit(head, self._as_served(head, served))
         raise _ReachedHead
 
@@ -141,7 +143,7 @@ class _Sweep:
             x.shape[:-1].numel() != 2 * self._windows.numel()
         ):  # such as an expert, which sees only some tokens
             return F.linear(x, matrix, module.bias)
-        inputs = x.to(matmul_dtype(self._device)).reshape(2, *self._windows.shape, -1)
+        inputs = x.to(self._dtype).reshape(2, *self._windows.shape, -1)
         served, outputs = self._as_served(module, inputs[1]), F.linear(inputs, matrix, module.bias)
         misses, is_writer = outputs[0] - outputs[1], layer.named.name.endswith(_WRITERS)
         rounded = self._fit(module, served, misses.add_(self._drift) if is_writer else misses, is_writer)

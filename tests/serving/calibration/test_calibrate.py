@@ -10,6 +10,7 @@ from llm_quant.precision.layers.apply import QuantizableLayers
 from llm_quant.serving.calibration import calibrate, calibration_steps, layers, own_samples
 from llm_quant.serving.calibration.fit import fit
 from llm_quant.serving.calibration.importance import Importance, measure
+from llm_quant.serving.calibration.offload import matmul_dtype, safe_dtype
 from llm_quant.serving.calibration.samples import draw
 from tests.serving.calibration.test_gptq import GRIDS, RECIPES
 from tests.serving.gguf import samples
@@ -93,6 +94,14 @@ def test_what_cannot_be_calibrated_is_refused():
     with pytest.raises(InputError, match=r"blocks\.0\.mlp\.gate are not finite"):
         calibrate(model, {"*.gate": "q4_0"}, text(2))
     assert "forward" not in vars(model.blocks[0].mlp.gate)
+
+
+@torch.no_grad()
+def test_a_model_that_bf16_would_disturb_is_calibrated_in_fp32():
+    model, windows = tiny("neox"), text(1)
+    assert safe_dtype(model, windows) == matmul_dtype(windows.device)
+    model.blocks[0].attn.query_key_value.bias.view(4, 3, 16)[:, 1, 8:] += 1000  # the same for every key
+    assert safe_dtype(model, windows) == torch.float32
 
 
 def test_a_layer_makes_up_for_inputs_that_earlier_ones_shrank():
