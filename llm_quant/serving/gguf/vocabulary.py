@@ -60,6 +60,13 @@ class Vocabulary:
         self.steps = (*_steps(self.rules["normalizer"]), *_steps(self.rules["pre_tokenizer"]))
         if len(tokenizer.start_ids) > 1:
             raise self._refusal(f"starts a text with {len(tokenizer.start_ids)} tokens")
+        try:
+            json.dumps(self.settings.get("chat_template"), ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"its chat template holds the lone surrogate {error.object[error.start]!a}, which UTF-8 "
+                "cannot. Take that out of chat_template in its tokenizer_config.json."
+            ) from None
         if isinstance(tokenizer, ByteTokenizer):
             self._take_bytes()
         else:

@@ -10,6 +10,7 @@ import torch
 from llm_quant.checkpoints.export import served_of
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.checkpoints.rounding import final_weights
+from llm_quant.data.tokens.tokenizer import ByteTokenizer
 from llm_quant.errors import InputError
 from llm_quant.inference.load import load_model
 from llm_quant.models.gpt import convert
@@ -217,3 +218,9 @@ def test_a_model_of_transformers_that_it_would_compute_differently_is_refused(
 )
 def test_a_tokenizer_that_it_would_not_follow_is_refused(kind, rules, message, tmp_path):
     assert_refused(model(tokenizer=tokenizer_of(kind, **rules)), tmp_path, message)
+
+
+@pytest.mark.parametrize("template", ["a\ud83d", [dict(name="default", template="a\ud83d")]], ids=ascii)
+def test_a_chat_template_that_is_not_unicode_is_refused(template, tmp_path):
+    tokenizer = ByteTokenizer({"chat_template": template})
+    assert_refused(model(tokenizer=tokenizer), tmp_path, r"lone surrogate '\\ud83d'")
