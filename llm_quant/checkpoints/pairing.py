@@ -1,12 +1,25 @@
 """Whether a model can stand beside another, as its teacher or its reference."""
 
+import json
 import logging
+import re
 
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.data import Tokenizer
 from llm_quant.errors import InputError
+from llm_quant.models.protocol import Spec
 
 logger = logging.getLogger(__name__)
+
+_NOT_PREDICTING = re.compile(r".*(dropout|pdrop|_token_id).*|initializer_range|summary_.*")
+
+
+def predicting_settings(spec: Spec) -> str:
+    """Return the settings under which the same weights would predict otherwise, such as the rotary base."""
+    arguments = spec.inherited_arguments()
+    settings = {"num_heads": spec.num_heads, **arguments.get("config", arguments)}
+    kept = {key: value for key, value in settings.items() if not _NOT_PREDICTING.fullmatch(key)}
+    return json.dumps(kept, sort_keys=True)
 
 
 def check_predicts(source: Pretrained, tokenizer: Tokenizer, window: int, window_key: str) -> None:

@@ -57,7 +57,7 @@ def _describe(key: str, before: Any, now: Any) -> str:
     if key == "the frozen parameters":
         return f"{key} differ"
     if key == "TEACHER" and before and now:
-        return "TEACHER has other weights"
+        return "TEACHER has other weights or settings"
     if key == "TEACHER":
         return "TEACHER was set, and is now not" if before else "TEACHER was not set, and now is"
     if key == "TOKENIZER" or isinstance(before, dict) or isinstance(now, dict):

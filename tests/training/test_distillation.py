@@ -191,6 +191,22 @@ def test_the_teacher_is_in_the_identity_and_the_flops_and_in_no_checkpoint(tmp_p
 
 
 @pytest.mark.parametrize(
+    ("family", "idle", "change"),
+    [
+        ("gpt2", {"resid_pdrop": 0.3}, {"n_head": 2}),
+        pytest.param("llama", {"eos_token_id": 1}, {"rms_norm_eps": 0.1}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_teacher_is_known_by_the_settings_that_it_predicts_with(tmp_path, capsys, family, idle, change):
+    saved(teacher := tmp_path / family, family, 0)
+    config = json.loads((teacher / "config.json").read_text())
+    for edit, code in [({}, 0), (idle, 0), (change, 2)]:
+        (teacher / "config.json").write_text(json.dumps(config | edit))
+        train(tmp_path / "run", {"TEACHER": teacher, "MAX_STEPS": 1}, code=code)
+    assert "TEACHER has other weights or settings" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"SEQ_LENGTH": 32, "model.max_position_embeddings": 32}, "only 16 positions, not 32"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from llm_quant.checkpoints.pairing import check_predicts
+from llm_quant.checkpoints.pairing import check_predicts, predicting_settings
 from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
 from llm_quant.checkpoints.rounding import roundings, stored_weights
 from llm_quant.config import RunConfig
@@ -31,8 +31,8 @@ class ChosenTeacher:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of the weights that it predicts with, whichever files hold them."""
-        digest = hashlib.sha256()
+        """A hash of the settings and weights that it predicts with, whichever files hold them."""
+        digest = hashlib.sha256(predicting_settings(self.spec).encode())
         for _, value, rounding in stored_weights(self.source, every_recipe=False):
             digest.update((rounding.round(value) if rounding else value).float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
