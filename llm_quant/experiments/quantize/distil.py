@@ -13,7 +13,7 @@ from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
 from llm_quant.errors import InputError
-from llm_quant.experiments.quantize.layers import bits
+from llm_quant.experiments.quantize.layers import Assignment, bits, quantizes_decoder
 from llm_quant.models.protocol import Spec
 from llm_quant.precision import Recipe
 from llm_quant.precision.formats.dtypes import is_native
@@ -37,6 +37,16 @@ def refuse_own_keys(overrides: Sequence[str]) -> None:
     for override in map(Override.parse, overrides):
         if flag := _OWN_KEYS.get(override.name) or _OWN_KEYS.get(override.key):
             raise InputError(f"--set {override.key}: quantize sets that itself, from {flag}.")
+
+
+def check_has_scales(assignment: Assignment, overrides: Sequence[str]) -> None:
+    if not quantizes_decoder(assignment) and "FREEZE" not in (
+        Override.parse(each).name for each in overrides
+    ):
+        raise InputError(
+            "Distilling trains the decoder's scales, and --quantization gives the decoder no recipe. "
+            "Give it one, or add --tokens 0."
+        )
 
 
 def fastest_dtype() -> str:

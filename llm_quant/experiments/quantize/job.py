@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_quant.colossal.placement import Placement
-from llm_quant.data.corpus import fingerprint_of
-from llm_quant.errors import Diverged, InputError
+from llm_quant.errors import Diverged
 from llm_quant.experiments.quantize import report
 from llm_quant.experiments.quantize.stages import Progress, Stages, distilling_config
-from llm_quant.experiments.quantize.task import CALIBRATED, Task
+from llm_quant.experiments.quantize.task import CALIBRATED, TRAINED, Task
 from llm_quant.run_setup.check.run import check_run
 from llm_quant.run_setup.run import Report, Run
 from llm_quant.runs.folder import RunFolder
@@ -29,7 +28,6 @@ class Job:
     def __init__(self, task: Task, placement: Placement, signals: StopSignals, shown: Report) -> None:
         self._task, self._placement, self._signals, self._shown = task, placement, signals, shown
         self._workspace = RunFolder(task.workspace)
-        self._overrides = fingerprint_of(*sorted(task.request.overrides))
 
     def lead(self, progress: Progress) -> report.Report:
         task = self._task
@@ -39,7 +37,7 @@ class Job:
                 stages.calibrate()
             is_trained = self._distil()
             with self._signals.interrupting():
-                stages.state.once("--set", lambda: self._overrides)
+                stages.state.once(TRAINED, lambda: task.training)
                 if is_trained:
                     stages.take_run()
                 found = report.make_report(task, stages.state, stages.assignment())
@@ -72,11 +70,7 @@ class Job:
         task, folder = self._task, RunFolder(self._task.out)
         if not task.tokens:
             return False
-        if (earlier := task.read_state().get("--set")) is not None:
-            if earlier != self._overrides:
-                raise InputError(
-                    f"{task.out} was distilled with another --set. Restore that, or change --out."
-                )
+        if TRAINED in task.read_state():
             return read_state(folder).name == "finished"
         if read_state(folder).name == "diverged":
             return False

@@ -85,5 +85,9 @@ class Layers:
         return [tuple(group) for group in groups.values()]
 
 
+def quantizes_decoder(assignment: Assignment) -> bool:
+    return any(recipe and layer.component == "decoder" for layer, recipe in assignment.items())
+
+
 def as_quantization(assignment: Assignment) -> dict[str, Choice]:
     return {layer.path: recipe for layer, recipe in assignment.items() if recipe is not None}

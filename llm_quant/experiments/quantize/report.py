@@ -37,7 +37,8 @@ def make_report(task: Task, state: State, assignment: Assignment) -> Report:
         recipe = assignment.get(layer)
         recipes.setdefault(recipe.name if recipe else "unquantized", []).append(layer.name)
     held_out, run = task.text.held_out, RunFolder(task.out)
-    metadata, summary = run.read_metadata(), run.read_summary() or {}
+    metadata = run.read_metadata() if task.tokens else None  # else it is that of an attempt that was given up
+    summary = run.read_summary() or {}
     report = {
         "report_format": FORMAT,
         "model": scrub(task.request.model),
@@ -67,7 +68,10 @@ def _verdict(report: Report, divergences: dict[str, float]) -> str:
     if report["training_paid"] is None:
         said = "There was no training, as --tokens is 0."
     elif DISTILLED not in divergences:
-        said = f"Training did not pay: it diverged within {trained}. Try a lower --set LEARNING_RATE."
+        said = (
+            f"Training did not pay: it diverged within {trained}. Try a lower --set LEARNING_RATE, "
+            "with another --out."
+        )
     elif report["training_paid"]:
         before = min(value for stage, value in divergences.items() if stage != DISTILLED)
         said = f"Training on {trained} took the KL divergence from {before:.3g} to {divergences[served]:.3g}."

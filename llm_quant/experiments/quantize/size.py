@@ -1,12 +1,20 @@
 """`--size`: spend a file's bytes on the layers where `sensitivity` says that bits buy most."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 
 import torch
 
 from llm_quant.errors import InputError
-from llm_quant.experiments.quantize.layers import Assignment, Group, Layers, as_quantization, bits
+from llm_quant.experiments.quantize.layers import (
+    Assignment,
+    Group,
+    Layers,
+    as_quantization,
+    bits,
+    quantizes_decoder,
+)
 from llm_quant.experiments.search.assignment import knapsack
 from llm_quant.inference.sensitivity import sensitivities
 from llm_quant.models.protocol import Model
@@ -14,6 +22,8 @@ from llm_quant.precision import RECIPES, Recipe
 from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.format import INT4_FULL, INT8_FULL
 from llm_quant.serving.formats import GGUF
+
+logger = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 256
 
@@ -46,10 +56,6 @@ class Budget:
                 f"--size {limit} is too small: with {layers.base.name} this model takes at least {least:,} "
                 "bytes. Raise it, or choose a recipe with fewer bits."
             )
-        if size_of({}) <= limit:
-            raise InputError(
-                f"--size {limit} holds the model unquantized. Lower it, or use `llm-quant export`."
-            )
         self._ladders = {
             group: _ladder(recipe)
             for group in layers.groups(self.start)
@@ -58,6 +64,13 @@ class Budget:
         }
         if not self._ladders:
             raise InputError("--size has no layer to widen, since --quantization names them all. Drop one.")
+        widest = self.assignment({group[0].path: -1 for group in self._ladders})
+        if (most := size_of(widest)) <= limit:
+            if not quantizes_decoder(widest):
+                raise InputError(
+                    f"--size {limit} holds the decoder unquantized. Lower it, or use `llm-quant export`."
+                )
+            logger.warning(f"--size {limit} is more than is needed: in 8 bits, it takes {most:,} bytes.")
 
     def assignment(self, rungs: dict[str, int]) -> Assignment:
         """Return the recipes that `choose` stands for."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from llm_quant.checkpoints.export import served_of
+from llm_quant.checkpoints.pairing import predicting_settings
 from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
 from llm_quant.checkpoints.rounding import roundings
 from llm_quant.data.corpus import fingerprint_of
@@ -27,6 +28,7 @@ from llm_quant.serving.tensors import Served, wide_readers
 
 FORMAT = 1
 STAGES = ROUNDED, CALIBRATED, DISTILLED = ("rounded", "calibrated", "distilled")
+TRAINED = "trained with"  # in the state, once distilling has ended
 REPORT_JSON, REPORT_TEXT = "report.json", "report.md"
 
 
@@ -65,21 +67,28 @@ class Task:
         self.budget = Budget(self.layers, request.size, self.size_of, self.dtype) if request.size else None
         self.text = Text(request.data, tokenizer, self.source.spec, self.source.window)
         if self.tokens:  # the original stands in for the calibrated model, which is yet to be made
+            distil.check_has_scales(assignment, request.overrides)
             grids = {key: each and dataclasses.replace(each, server=None) for key, each in assignment.items()}
             config = self.distillation(distil.fastest_dtype()).config(original, as_quantization(grids))
             check_run(config, ranks)
         self._asked = {
-            "MODEL": fingerprint_of(self.source.digest(), tokenizer.fingerprint),
+            "MODEL": fingerprint_of(
+                self.source.digest(), predicting_settings(self.source.spec), tokenizer.fingerprint
+            ),
             "--data": self.text.fingerprint,
             "--quantization": to_json(given),
-            "--tokens": self.tokens,
             "--size": request.size,
         }
-        self.read_state()
+        # These may change until distilling has ended, so that one that fails does not cost the calibration.
+        self.training = {"--tokens": self.tokens, "--set": fingerprint_of(*sorted(request.overrides))}
+        ended = self.read_state().get(TRAINED) or self.training
+        if changed := " and ".join(key for key, value in self.training.items() if ended[key] != value):
+            raise InputError(f"{self.out} was made with another {changed}. Restore that, or change --out.")
 
     def read_state(self) -> State:
         stages = (path.relative_to(self.out) for path in (self.samples, *map(self.path_of, STAGES)))
-        own = [self.served.name, REPORT_JSON, REPORT_TEXT, "config.json", "metrics.jsonl", *map(str, stages)]
+        of_run = ("config.json", "metrics.jsonl", "summary.json", "checkpoints", "tokenizer")
+        own = [self.served.name, REPORT_JSON, REPORT_TEXT, *of_run, *map(str, stages)]
         return State(self.out, "quantization", FORMAT, self._asked, own)
 
     def path_of(self, stage: str) -> Path:

@@ -69,6 +69,12 @@ def test_a_size_is_nearly_filled_and_never_exceeded(tmp_path, recipe):
         )
 
 
+def test_a_size_with_room_to_spare_gives_8_bits_and_says_so(tmp_path, caplog):
+    task = task_with(tmp_path, "q4_0", 10**9)
+    assert {recipe.name for recipe in spend(task).values() if recipe} == {"q8_0"}
+    assert "more than is needed" in caplog.text
+
+
 @pytest.mark.slow
 def test_the_bits_go_to_the_layer_that_suffers_and_named_layers_keep_theirs(tmp_path):
     plain = task_with(tmp_path, "q4_0", None)

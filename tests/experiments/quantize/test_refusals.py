@@ -19,7 +19,8 @@ from tests.experiments.quantize.commands import quantize, tiny
         ([], dict(recipe="tq2_0"), "a multiple of 256"),
         ([], dict(data="nothing.txt"), "nothing.txt"),
         (["--size=1kB"], {}, "is too small: with q4_0 this model takes at least"),
-        (["--size=1GB"], {}, "holds the model unquantized"),
+        (["--size=1GB"], dict(recipe="q8_0"), "holds the decoder unquantized"),
+        ([], dict(recipe="head=q8_0"), "Give it one, or add --tokens 0"),
         (["--set=MAX_STEPS=3"], {}, "quantize sets that itself, from --tokens"),
         (["--set=LEARNING_RAT=1"], {}, "Did you mean LEARNING_RATE"),
         (["--set=LEARNING_RATE=1", "--tokens=0"], {}, "--tokens 0 has none"),
@@ -48,6 +49,14 @@ def test_no_file_of_the_users_is_replaced(tmp_path, capsys):
     said = capsys.readouterr().err
     assert said.count("would be replaced") == 2 and "is a file" in said
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "tokenizer", "summary.json"])
+def test_a_folder_that_the_run_would_refuse_is_refused_before_calibrating(tmp_path, capsys, name):
+    (tmp_path / name).mkdir()
+    quantize(tiny(), tmp_path, code=2)
+    assert f"{name} is not a quantization's" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
 def test_sizes():

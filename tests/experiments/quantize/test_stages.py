@@ -76,6 +76,24 @@ def test_a_finished_folder_is_left_alone_and_refuses_other_settings(whole, tmp_p
         assert f"another {key}." in capsys.readouterr().err
     quantize(tiny("neox"), out, TOKENS, code=2)
     assert "another MODEL." in capsys.readouterr().err
+    config = shutil.copytree(tiny(), tmp_path / "same weights") / "config.json"
+    assert quantize(config.parent, out, TOKENS)["stages"] == report_in(whole)["stages"]
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"n_head": 2}))
+    quantize(config.parent, out, TOKENS, code=2)
+    assert "another MODEL." in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_calibration_is_kept_when_distilling_runs_out_of_memory(whole, tmp_path, capsys, monkeypatch):
+    def step(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("llm_quant.colossal.engine.Engine.step", step)
+    quantize(tiny(), tmp_path, TOKENS, code=1)
+    assert "--tokens 0" in "".join(capsys.readouterr())
+    report = quantize(tiny(), tmp_path, "--tokens=0")
+    assert "Calibrating" not in capsys.readouterr().out and report["distillation_tokens"] == 0
+    assert digest(tmp_path / "model.gguf") == digest(whole / "stages/calibrated.gguf")
 
 
 @pytest.mark.slow
