@@ -65,7 +65,8 @@ def _with_cache(model: Model, dtype: torch.dtype) -> Any:
     settings, weights = model.to_transformers(
         {name: each.to(dtype) for name, each in model.named_parameters()}
     )
-    config = AutoConfig.for_model(**settings)
+    # A family's default ids may lie beyond this vocabulary, of which transformers 5 would warn.
+    config = AutoConfig.for_model(**{"bos_token_id": None, "eos_token_id": None, **settings})
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     # For one query at a time, a CPU's fused attention is the slower one.
     options = dict(torch_dtype=dtype, attn_implementation="eager")

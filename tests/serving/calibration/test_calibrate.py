@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -160,6 +162,12 @@ def test_samples_are_as_likely_as_the_model_expects_of_its_own(name):
     drawn, entropy = log_probs.gather(2, windows[:, 1:, None]), -(log_probs.exp() * log_probs).sum(2)
     assert abs(drawn.mean() + entropy.mean()) < 0.2
     assert torch.equal(windows, own_samples(model, ByteTokenizer(), 64, 16))
+
+
+def test_sampling_gives_no_warning_of_a_familys_own_ids(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    own_samples(tiny("gpt2", vocab_size=257), ByteTokenizer(), 1, 2)
+    assert "token_id" not in caplog.text
 
 
 def test_draws_follow_their_probabilities():
