@@ -73,6 +73,9 @@ class MatmulTime(Costs):
         self._plain = self._peak_of(spec.decoder_dtype)
         others = spec.flops_per_token(setup.config.seq_length) - 6 * head
         self._total = others / self._plain + 6 * head / self._peak_of(spec.head_dtype)
+        if teacher := setup.teacher:  # which no recipe speeds up
+            forward = teacher.flops_per_token(setup.config.seq_length)
+            self._total += forward / self._peak_of(teacher.spec.decoder_dtype)
         self._gain = functools.cache(lambda name, matmul: 1 / self._plain - 1 / self._peak_in(name, matmul))
 
     def saving(self, layer: str, pick: Pick) -> float:

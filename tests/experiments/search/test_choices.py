@@ -55,6 +55,12 @@ def test_whole_blocks_and_kinds_take_one_line(deep):
     }
 
 
+def test_a_teacher_of_the_students_size_takes_a_quarter_of_the_time(tmp_path):
+    teacher = train(tmp_path, {"MAX_STEPS": 1}).path
+    alone, taught = (MatmulTime(setup_of(f"TEACHER={each}"), "H100") for each in (None, teacher))
+    assert taught.most_saved("int8") == pytest.approx(0.75 * alone.most_saved("int8"), rel=1e-3)
+
+
 WIDE = (
     "model.hidden_size=512",
     "model.vocab_size=4096",
