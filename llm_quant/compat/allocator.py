@@ -1,7 +1,10 @@
 """Whether glibc keeps the memory that a CPU run frees."""
 
+import contextlib
 import ctypes
+import gc
 import platform
+from pathlib import Path
 
 import torch
 
@@ -21,6 +24,18 @@ def keep_freed_memory(device: torch.device, is_sharded: bool = False) -> None:
     large = {_M_MMAP_THRESHOLD: 2**25} if is_sharded else {_M_MMAP_MAX: 0}
     # Without fast bins, the slivers that aligning a tensor leaves over merge with it again once it is freed.
     _set_allocator(device, {**large, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0})
+
+
+def restart_peak_memory() -> None:
+    """Return freed memory and count the peak from now, so that earlier work does not show as a run's."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    with contextlib.suppress(OSError):  # only Linux has it
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def _set_allocator(device: torch.device, options: dict[int, int]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_quant.colossal.placement import Placement
+from llm_quant.compat.allocator import restart_peak_memory
 from llm_quant.errors import Diverged
 from llm_quant.experiments.quantize import report
 from llm_quant.experiments.quantize.stages import Progress, Stages, distilling_config
@@ -74,6 +75,7 @@ class Job:
             return read_state(folder).name == "finished"
         if read_state(folder).name == "diverged":
             return False
+        restart_peak_memory()
         setup = check_run(distilling_config(task), self._placement.world_size, task.out)
         run = Run(setup, self._placement, task.out, self._shown)
         try:

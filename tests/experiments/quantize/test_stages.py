@@ -15,6 +15,7 @@ from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.experiments.quantize import stages
 from llm_quant.experiments.quantize.task import Request, Task
 from llm_quant.inference.load import load_model
+from logging_hooks.measure.memory import peak_resident_bytes
 from tests.experiments.quantize.commands import arguments, digest, quantize, report_in, tiny
 from tests.ranks import Ranks
 from tests.train import TEXT, Folder, exit_with_main, train
@@ -81,6 +82,14 @@ def test_a_finished_folder_is_left_alone_and_refuses_other_settings(whole, tmp_p
     config.write_text(json.dumps(json.loads(config.read_text()) | {"n_head": 2}))
     quantize(config.parent, out, TOKENS, code=2)
     assert "another MODEL." in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_run_s_peak_memory_leaves_out_what_came_before(tmp_path):
+    torch.ones(2**28)
+    earlier = peak_resident_bytes()
+    quantize(tiny(), tmp_path, "--tokens=512")
+    assert Folder(tmp_path).summary["peak_memory_bytes"] < earlier - 2**29
 
 
 @pytest.mark.slow
