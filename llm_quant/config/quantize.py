@@ -1,6 +1,6 @@
 """How `llm-quant quantize` distils. It adds the model, the text and the length, and then your --set."""
 
-LEARNING_RATE = 1e-3  # of the scales, as a share of their size. It is halved for each bit above 4
+LEARNING_RATE = 2.5e-4  # of the scales, as a share of their size. It is halved for each bit above 4
 WARMUP_RATIO = 0.05
 LR_DECAY = "linear"
 FREEZE = ["matrices", "embed", "head", "layernorm"]
