@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "gets model.gguf or model/, and the report; one that exists is continued"
     add("--out", required=True, type=Path, metavar="DIR", help=text)
     add_number(parser, "--tokens N", "to distil on; 0 only calibrates (default: 32768)", least=0)
+    text = "to calibrate on; fewer take less time and memory (default: up to 65536)"
+    add_number(parser, "--calibration-tokens N", text, least=1024)
     text = "the most that the file may take, such as 105MB; what the recipe leaves goes to sensitive layers"
     add("--size", type=_file_size, metavar="BYTES", help=text)
     add_overrides(parser)

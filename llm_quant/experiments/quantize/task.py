@@ -16,7 +16,7 @@ from llm_quant.errors import InputError
 from llm_quant.experiments.quantize import distil
 from llm_quant.experiments.quantize.layers import Assignment, Layers, as_quantization, server_of
 from llm_quant.experiments.quantize.size import Budget
-from llm_quant.experiments.quantize.text import Text
+from llm_quant.experiments.quantize.text import Text, calibration_tokens
 from llm_quant.experiments.resumable import State
 from llm_quant.models.stored import read_transformers
 from llm_quant.precision.recipes.choices import parse_quantization_flags
@@ -40,6 +40,7 @@ class Request(NamedTuple):
     tokens: int | None
     size: int | None
     overrides: Sequence[str]
+    calibration_tokens: int | None = None
 
 
 class Task:
@@ -65,7 +66,8 @@ class Task:
         if reason := refusal(self._describe(assignment := self.layers.assignment()), self.format):
             raise InputError(f"{self.source.name} cannot be served as {self.format}: {reason}")
         self.budget = Budget(self.layers, request.size, self.size_of, self.dtype) if request.size else None
-        self.text = Text(request.data, tokenizer, self.source.spec, self.source.window)
+        wanted = request.calibration_tokens or calibration_tokens(self.source.spec)
+        self.text = Text(request.data, tokenizer, wanted, self.source.window)
         if self.tokens:  # the original stands in for the calibrated model, which is yet to be made
             distil.check_has_scales(assignment, request.overrides)
             grids = {key: each and dataclasses.replace(each, server=None) for key, each in assignment.items()}
@@ -78,6 +80,7 @@ class Task:
             "--data": self.text.fingerprint,
             "--quantization": to_json(given),
             "--size": request.size,
+            "--calibration-tokens": wanted,
         }
         # These may change until distilling has ended, so that one that fails does not cost the calibration.
         self.training = {"--tokens": self.tokens, "--set": fingerprint_of(*sorted(request.overrides))}

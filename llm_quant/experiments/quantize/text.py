@@ -12,7 +12,7 @@ _FEWEST_TOKENS = 4096
 _CALIBRATION_BYTES = 8e9
 
 
-def _calibration_tokens(spec: Spec) -> int:
+def calibration_tokens(spec: Spec) -> int:
     """A narrow model's Hessians need fewer tokens. A wide one's activations, for all at once, must fit."""
     fitting = int(_CALIBRATION_BYTES / (80 * spec.hidden_size + 32 * spec.mlp_size))
     return max(_FEWEST_TOKENS, min(CALIBRATION_TOKENS, 128 * spec.hidden_size, fitting))
@@ -21,7 +21,7 @@ def _calibration_tokens(spec: Spec) -> int:
 class Text:
     """It is split as a run splits its DATA, so the run that distils never sees the held-out part."""
 
-    def __init__(self, data: str, tokenizer: Tokenizer, spec: Spec, longest: int) -> None:
+    def __init__(self, data: str, tokenizer: Tokenizer, to_calibrate: int, longest: int) -> None:
         corpus, self.window = open_corpus(data, tokenizer), min(WINDOW, longest)
         self.fingerprint = corpus.fingerprint
         if corpus.train_tokens < _FEWEST_TOKENS or corpus.validation_tokens < 2:
@@ -31,7 +31,7 @@ class Text:
                 "twentieth on top, and better 100,000."
             )
         alone = dict(seq_length=self.window, rank=0, world_size=1, vocab_size=tokenizer.vocab_size)
-        windows = _calibration_tokens(spec) // self.window
+        windows = to_calibrate // self.window
         self.own_windows = int(_OWN_SHARE * windows)
         count = min(windows - self.own_windows, corpus.train_tokens // self.window)
         loader = TrainLoader(corpus.train, batch_size=count, accumulation=1, seed=0, **alone)

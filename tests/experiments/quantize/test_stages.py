@@ -88,7 +88,8 @@ def test_a_finished_folder_is_left_alone_and_refuses_other_settings(whole, tmp_p
 def test_the_run_s_peak_memory_leaves_out_what_came_before(tmp_path):
     torch.ones(2**28)
     earlier = peak_resident_bytes()
-    quantize(tiny(), tmp_path, "--tokens=512")
+    report = quantize(tiny(), tmp_path, "--tokens=512", "--calibration-tokens=1024")
+    assert report["calibration_tokens"] == 1024
     assert Folder(tmp_path).summary["peak_memory_bytes"] < earlier - 2**29
 
 
