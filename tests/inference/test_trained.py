@@ -37,8 +37,10 @@ def run(tmp_path_factory):
 
 @torch.no_grad()
 def loss_in_transformers(folder, window=16):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    windows = tokenizer(SAMPLE, return_tensors="pt").input_ids.split(window, dim=1)
+    model = AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float32)  # as `eval` computes
+    windows = AutoTokenizer.from_pretrained(folder)(SAMPLE, return_tensors="pt").input_ids.split(
+        window, dim=1
+    )
     total = sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in windows)
     return total / (len(SAMPLE) - len(windows))
 
