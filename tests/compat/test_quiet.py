@@ -87,6 +87,7 @@ ARGUMENTS = {
     "sensitivity": ["run", f"--data={TEXT}", "--quantization=nvfp4"],
     "generate": ["run", "--prompt=a"],
     "export": ["run", "exported"],
+    "quantize": ["run", f"--data={TEXT}", "--quantization=q4_0", "--tokens=512", "--out=small"],
     "plan": CONFIG,
     "profile": CONFIG,
     "tune": [*CONFIG, "--trials=2", "--pairs=2", "--seconds=0.1", "--out=tuned.py"],
