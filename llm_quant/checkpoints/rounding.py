@@ -59,8 +59,9 @@ class Rounding:
     def looks_rounded(self, weight: torch.Tensor) -> bool:
         """Whether each row's first block has no more distinct values than the grid has levels."""
         blocks = (weight.T if self.transposed else weight)[:, : self.quantizer.block_size]
-        most = 1 + int(blocks.sort().values.diff().count_nonzero(1).max())
-        return most <= 2**self.quantizer.format.bits < blocks.shape[1]
+        levels = 2**self.quantizer.format.bits
+        # Row by row, since a weight that was never rounded shows that in its first.
+        return levels < blocks.shape[1] and all(len(row.float().unique()) <= levels for row in blocks)
 
     def has_grid_of(self, other: "Rounding") -> bool:
         """Whether both hold the same codes and scales, by whatever rule they choose them."""

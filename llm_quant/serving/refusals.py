@@ -12,7 +12,7 @@ def refusal(served: Served, name: str) -> str | None:
         if recipe.forward_rotation is not None:
             return f"{recipe.name} rotates {key} before it rounds it, and a server would not."
         is_inexact = entry.factors is not None and bool((entry.factors.frexp().mantissa != 0.5).any())
-        if is_inexact and getattr(recipe, "server", None):
+        if is_inexact and recipe.server:
             return (
                 f"μP's factor for {key} must be folded into its scales, which is exact only for a power of "
                 "two. Choose model.mup_attention_multiplier or model.mup_embedding_multiplier to make it one."
