@@ -1,10 +1,12 @@
 """Join the other ranks, and share seeds and values with them."""
 
+import contextlib
 import json
 import logging
 import os
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -78,15 +80,30 @@ def launch(
     return World(rank, size, device, store)
 
 
+@contextlib.contextmanager
+def meeting(placement: Placement, timeout: float = DEFAULT_TIMEOUT) -> Iterator[dist.Store]:
+    """Run a block, before any `launch`, once every rank has reached it and before rank 0 goes on.
+
+    Keep the store that it yields until after `launch`, or a rank could connect to a server that is closing.
+    """
+    store = dist.PrefixStore("before launch", _open_store(placement, timeout))
+    _roll_call(store, placement, timeout)
+    yield store
+    store.set(f"met/{placement.rank}", "")
+    if not placement.rank:
+        store.wait([f"met/{rank}" for rank in range(placement.world_size)])
+
+
 def _open_store(placement: Placement, timeout: float) -> dist.Store:
     if placement.world_size == 1:
         return dist.HashStore()
     # torchrun serves a store on that port itself, and keeps it when it restarts its workers.
     serve = placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address = f"{placement.host}:{placement.port}"
-    try:
+    limit = timedelta(seconds=timeout)
+    try:  # as a second tenant, `launch` shares the server of a `meeting`
         store = dist.TCPStore(
-            placement.host, placement.port, None, serve, timedelta(seconds=timeout), wait_for_workers=False
+            placement.host, placement.port, None, serve, limit, wait_for_workers=False, multi_tenant=True
         )
     except RuntimeError as error:
         if serve:

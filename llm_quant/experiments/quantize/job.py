@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_quant.colossal.placement import Placement
+from llm_quant.colossal.world import meeting
 from llm_quant.compat.allocator import restart_peak_memory
 from llm_quant.errors import Diverged
 from llm_quant.experiments.quantize import report
@@ -33,6 +34,7 @@ class Job:
     def lead(self, progress: Progress) -> report.Report:
         task = self._task
         with self._workspace.locked():
+            self._meet()
             with self._signals.interrupting():
                 stages = Stages(task, progress)
                 stages.calibrate()
@@ -49,21 +51,25 @@ class Job:
 
     def follow(self) -> None:
         """Wait to the end too, since a launcher ends a job soon after its first rank has left."""
+        self._meet()
         if self._wait_for(lambda: self._task.read_state().get(CALIBRATED)):
             self._distil()
             self._wait_for(lambda: "sent to W&B" in self._task.read_state())
 
+    def _meet(self) -> None:
+        """Look at rank 0's lock while it is sure to be held. Some file systems show it to no other host."""
+        with meeting(self._placement) as self._store:
+            self._sees_lock = self._workspace.is_claimed() and self._workspace.is_running()
+
     def _wait_for(self, is_done: Callable[[], Any]) -> bool:
         """Return False if rank 0 has left before it got there. Its exit code is then the job's."""
-        has_begun = False
         with self._signals.interrupting():
             while True:
-                is_running = self._workspace.is_claimed() and self._workspace.is_running()
+                has_left = self._sees_lock and not self._workspace.is_running()
                 if is_done():
                     return True
-                if has_begun and not is_running:
+                if has_left:
                     return False
-                has_begun = is_running
                 time.sleep(_POLL_SECONDS)
 
     def _distil(self) -> bool:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.experiments.quantize import stages
+from llm_quant.experiments.quantize.job import Job
 from llm_quant.experiments.quantize.task import Request, Task
 from llm_quant.inference.load import load_model
 from logging_hooks.measure.memory import peak_resident_bytes
@@ -150,10 +152,23 @@ def test_it_resumes_from_any_stage_to_the_same_file(whole, tmp_path, number, cod
     assert digest(tmp_path / "model.gguf") == digest(whole / "model.gguf")
 
 
+def end_while_rank_1_is_slow(argv):
+    """Rank 1 first looks for rank 0 once that has left."""
+    wait_for = Job._wait_for
+
+    def late(job, is_done):
+        while not job._task.read_state().get("rounded") or job._workspace.is_running():
+            time.sleep(0.05)
+        return wait_for(job, is_done)
+
+    Job._wait_for = late
+    end_at(("export", 2), signal.SIGTERM, argv)
+
+
 @pytest.mark.slow
 def test_two_ranks_distil_together_and_leave_with_rank_0(whole, tmp_path):
     argv, quiet = arguments(tiny(), tmp_path, TOKENS), {"WANDB_MODE": "disabled"}
-    job = Ranks(end_at, 2, ("export", 2), signal.SIGTERM, argv, env=quiet)
+    job = Ranks(end_while_rank_1_is_slow, 2, argv, env=quiet)
     assert job.wait() == [75, 0], job.output
     job = Ranks(exit_with_main, 2, argv, env=quiet)
     assert job.wait() == [0, 0] and job.output.count("To serve it") == 1, job.output
