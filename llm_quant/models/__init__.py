@@ -3,10 +3,10 @@
 from llm_quant.models.gpt.model import QuantGPT
 from llm_quant.models.gpt.mup import parameter_groups
 from llm_quant.models.gpt.sizes import *  # noqa: F403
-from llm_quant.models.gpt.sizes import SIZES
+from llm_quant.models.gpt.sizes import NAMED
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.transformers.model import TransformersLM
 from llm_quant.models.transformers.spec import TransformersSpec
 
 __all__ = ["GPTSpec", "QuantGPT", "TransformersLM", "TransformersSpec", "parameter_groups"]
-__all__ += [f"quant_{name}" for name in SIZES]
+__all__ += list(NAMED)

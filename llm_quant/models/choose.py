@@ -9,7 +9,7 @@ import torch
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models.changes import Writes, first_change
 from llm_quant.models.gpt.model import QuantGPT
-from llm_quant.models.gpt.sizes import SIZES
+from llm_quant.models.gpt.sizes import NAMED, SIZES
 from llm_quant.models.gpt.spec import GPTSpec
 from llm_quant.models.protocol import Model, Spec
 from llm_quant.models.transformers.model import TransformersLM
@@ -18,10 +18,10 @@ from llm_quant.precision.formats.dtypes import find_dtype
 
 logger = logging.getLogger(__name__)
 
-_OURS = {"QuantGPT": {}, **{f"quant_{name}": size for name, size in SIZES.items()}}
+_OURS = {"QuantGPT": {}, **NAMED}
 _WHAT_TRAINS = (
-    "`train` takes QuantGPT, quant_gpt2_*, titans' gpt2_*, and TransformersLM with model.config or "
-    "model.pretrained. For a model of your own, use QuantPlugin in a script (docs/plugin.md)."
+    "`train` takes QuantGPT, quant_gpt2_*, quant_llama_*, titans' gpt2_*, and TransformersLM with "
+    "model.config or model.pretrained. For a model of your own, use QuantPlugin in a script (docs/plugin.md)."
 )
 
 
