@@ -44,6 +44,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def differentiable_in(outputs: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(outputs) if torch.is_tensor(each) and each.requires_grad]
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """Call `callback` when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def checkpoint_call() -> tuple[Callable, tuple] | None:
     """From a hook for saved tensors, return the function and the arguments that `checkpoint` is saving."""
     if not still_has(torch.utils.checkpoint, _CHECKPOINTING, "any input of a checkpoint may get packed"):

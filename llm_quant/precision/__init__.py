@@ -1,6 +1,7 @@
 """Number formats, quantized matmuls and weight updates. Imports without ColossalAI."""
 
 from llm_quant.compat.miscompilations import mend_compiler
+from llm_quant.precision.activations.own_loop import pack_activations
 from llm_quant.precision.formats.format import Format
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.rotation import Hadamard
@@ -27,6 +28,7 @@ __all__ = [
     "Recipe",
     "apply_quantization",
     "describe_precision",
+    "pack_activations",
     "recipe",
 ]
 

@@ -43,10 +43,6 @@ class SavedActivations:
         self._model, self.quantizer, self._are_reused = model, quantizer, are_reused
         self._shapes = {param.shape for param in model.parameters()}
         self._blocks = set(map(autograd.module_called, blocks_of(model, in_any_list=True)))
-        # A checkpointed block keeps only its input. What it recomputes is soon used, and stays exact.
-        self._is_checkpointed = getattr(getattr(model, "spec", None), "checkpoint", False) or getattr(
-            model, "is_gradient_checkpointing", False
-        )
         self._is_hooked = quantizer is not None or are_reused or self._is_checkpointed
         self._packed = WeakIdKeyDictionary()  # by storage, and then by the place in it
         self._alive: weakref.WeakSet[_Kept] = weakref.WeakSet()
@@ -61,6 +57,13 @@ class SavedActivations:
         if (self.quantizer, self._are_reused) != SavedActivations._compiled_for:
             SavedActivations._compiled_for = (self.quantizer, self._are_reused)
             torch.compiler.reset()
+
+    @property
+    def _is_checkpointed(self) -> bool:
+        """Whether blocks keep only their inputs. What they recompute is soon used, and stays exact."""
+        model = self._model  # transformers' Trainer turns checkpointing on only when it starts to train
+        is_ours = getattr(getattr(model, "spec", None), "checkpoint", False)
+        return is_ours or getattr(model, "is_gradient_checkpointing", False)
 
     @property
     def are_packed(self) -> bool:
