@@ -33,6 +33,7 @@ _EXPORTS = {
     "sinks.terminal": ["TerminalHook"],
     "sinks.wandb_hook": ["WandBHook"],
     "timeline": ["phase"],
+    "transformers_callback": ["TransformersCallback"],
 }
 _MODULES = {name: f"{__name__}.{module}" for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

@@ -30,6 +30,10 @@ class Clock:
         self.wait_for_device()
         return (self._paused_at if self._pauses else perf_counter()) - self._left_out
 
+    def leave_out(self, seconds: float) -> None:
+        """Take back time that has turned out not to be training."""
+        self._left_out += seconds
+
     def pause(self, reason: str = "paused") -> None:
         if not self._pauses:
             self.wait_for_device()

@@ -1,6 +1,7 @@
 """Step time, throughput and device utilisation."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from colossalai.legacy.trainer.hooks import BaseHook
@@ -17,6 +18,17 @@ from logging_hooks.record import (
     steps_before_start,
     training_clock,
 )
+
+WORK = "logging_hooks/work"  # the key of a `Work` in a trainer's states
+
+
+@dataclass
+class Work:
+    """What the whole job did in the latest step, from a trainer that counts it."""
+
+    devices: int
+    samples: float = 0
+    tokens: float = 0
 
 
 class SpeedHook(BaseHook):
@@ -39,8 +51,6 @@ class SpeedHook(BaseHook):
         for name in ("samples_per_step", "tokens_per_sample", "flops_per_token", "peak_tflops"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, not {value!r}")
-        if flops_per_token and not tokens_per_sample:
-            raise ValueError("flops_per_token needs tokens_per_sample")
         if peak_tflops and not flops_per_token:
             raise ValueError("peak_tflops needs flops_per_token")
         self._summary = RateSummary()
@@ -50,6 +60,8 @@ class SpeedHook(BaseHook):
         self._summary.add(record)
 
     def before_train(self, trainer: Any) -> None:
+        if self.flops_per_token and not (self.tokens_per_sample or WORK in trainer.states):
+            raise ValueError("flops_per_token needs tokens_per_sample")
         self._resumed_from = steps_before_start(trainer)
         self._step_began: float | None = None
         if ranks.on_gpu():
@@ -66,8 +78,7 @@ class SpeedHook(BaseHook):
         if self._resumed_from:
             record["resumed_from"], self._resumed_from = self._resumed_from, 0
         if began is not None and self._step_began > began:
-            samples = self.samples_per_step or scheduled_samples(trainer)
-            record.update(self._rates(self._step_began - began, samples))
+            record.update(self._rates(self._step_began - began, self._work(trainer)))
         self._summary.add(record)
 
     def before_test(self, trainer: Any) -> None:
@@ -83,14 +94,20 @@ class SpeedHook(BaseHook):
     def on_error(self, trainer: Any, error: BaseException) -> None:
         self.after_train(trainer)
 
-    def _rates(self, seconds: float, samples: int | None) -> Record:
+    def _work(self, trainer: Any) -> Work:
+        """Return the step's work. The hook's own arguments win over what the trainer knows."""
+        known = trainer.states.get(WORK) or Work(ranks.world_size(), scheduled_samples(trainer) or 0)
+        samples = self.samples_per_step or known.samples
+        return Work(known.devices, samples, samples * (self.tokens_per_sample or 0) or known.tokens)
+
+    def _rates(self, seconds: float, work: Work) -> Record:
         rates = {"step_time_s": seconds}
-        if samples:
-            rates["samples_per_sec"] = samples / seconds
-            if self.tokens_per_sample:
-                rates["tokens_per_sec"] = rates["samples_per_sec"] * self.tokens_per_sample
+        if work.samples:
+            rates["samples_per_sec"] = work.samples / seconds
+        if work.tokens:
+            rates["tokens_per_sec"] = work.tokens / seconds
             if self.flops_per_token:
-                rates["tflops"] = rates["tokens_per_sec"] * self.flops_per_token / ranks.world_size() / 1e12
+                rates["tflops"] = rates["tokens_per_sec"] * self.flops_per_token / work.devices / 1e12
             if self.peak_tflops:
                 rates["mfu"] = 100 * rates["tflops"] / self.peak_tflops
         return rates

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from logging_hooks import SpeedHook, paused, peak_tflops, ranks, record, run_summary
+from logging_hooks import Loop, SpeedHook, paused, peak_tflops, ranks, record, run_summary
 from tests.logging_hooks.tools import (
     Collect,
     EachStep,
@@ -179,4 +179,4 @@ def test_a_failed_run_has_its_rates_when_the_sinks_close(time):
 )
 def test_useless_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
-        SpeedHook(**arguments)
+        Loop([SpeedHook(**arguments)]).__enter__()
