@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from llm_quant.checkpoints import generation, stored
 from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError, check_format, prefixing
 from llm_quant.models import folders
+from llm_quant.models.mapped import TensorFile
 from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import read_spec, read_transformers
 from llm_quant.precision import QuantizedTensor
@@ -197,16 +198,16 @@ def _from_run(name: str, path: Path) -> Pretrained:
 
 def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
     check_format("it", config["packed_format"], PACKED_FORMAT)
-    file = safe_open(path / PACKED_FILE, "pt")
+    file = TensorFile(path / PACKED_FILE)
 
     def read(key: str) -> torch.Tensor:
         if key not in config["packed"]:
-            return file.get_tensor(key)
-        codes, scales = (file.get_tensor(f"{key}/{part}") for part in ("codes", "scales"))
+            return file.read(key)
+        codes, scales = (file.read(f"{key}/{part}") for part in ("codes", "scales"))
         weight = QuantizedTensor.from_export(codes, scales, config["packed"][key]).dequantize()
         return weight.T if config["packed"][key].get("transposed") else weight
 
     spec = read_spec(config["model"])
-    if spec.skeleton().head_names()[0] in {*config["packed"], *file.keys()}:  # rounded unlike the embedding
+    if spec.skeleton().head_names()[0] in {*config["packed"], *file.names}:  # rounded unlike the embedding
         spec = spec.untied()
     return Pretrained(name, "packed", spec, read, str(path), config["seq_length"])

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from llm_quant.checkpoints import stored
 from llm_quant.checkpoints.stored import Checkpoint
@@ -18,6 +17,7 @@ from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.world import World, gather
 from llm_quant.errors import InputError, RunError
 from llm_quant.runs.folder import RunFolder, sync, write_json
+from llm_quant.serving.folder import save_tensors
 from logging_hooks import strict_json
 
 _PARTIAL = "partial"
@@ -83,7 +83,7 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
         state = optimizer.optim.export_state(shard.values)
         keys = [key for key, value in state.items() if torch.is_tensor(value)]
         tensors["weights"][shard.name] = shard.values.detach()
-        tensors["optimizer"].update({f"{shard.name}/{key}": state[key].contiguous() for key in keys})
+        tensors["optimizer"].update({f"{shard.name}/{key}": state[key] for key in keys})
         pieces[shard.name] = {
             "rank": rank,
             "region": dataclasses.asdict(shard.region),
@@ -94,8 +94,7 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
     files = {}
     for kind, content in tensors.items() if pieces else ():
         path = partial / stored.file_name(kind, rank)
-        save_file(content, path)
-        path.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
+        save_tensors(path, content, content.items())
         sync(path)
         files[path.name] = stored.file_digest(path)
     return files, pieces

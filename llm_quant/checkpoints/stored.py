@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from llm_quant.errors import InputError, check_format
+from llm_quant.models.mapped import TensorFile
 from llm_quant.models.regions import Region
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Checkpoint:
             raise Damaged(f"{MANIFEST} is missing or was changed")
         check_format(path, self.manifest["format"], FORMAT)
         self.step: int = self.manifest["step"]
-        self._open = functools.cache(lambda kind, rank: safe_open(path / file_name(kind, rank), "pt"))
+        self._open = functools.cache(lambda kind, rank: TensorFile(path / file_name(kind, rank)))
 
     def _pieces(self, name: str) -> list[tuple[Region, dict[str, Any]]]:
         return [(Region.from_json(piece["region"]), piece) for piece in self.manifest["parameters"][name]]
@@ -84,7 +84,7 @@ class Checkpoint:
     def weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
         """Return a whole parameter, in the dtype it was trained in."""
         files = [(region, self._open("weights", piece["rank"])) for region, piece in self._pieces(name)]
-        return _joined([(region, file.get_tensor(name)) for region, file in files])
+        return _joined([(region, file.read(name)) for region, file in files])
 
     def exact_weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
         """Return a parameter's fp32 master copy, or the parameter itself if it has none."""
@@ -92,7 +92,7 @@ class Checkpoint:
         if not all("master" in piece["state_tensors"] for _, piece in pieces):
             return self.weight(name)
         files = [(region, self._open("optimizer", piece["rank"])) for region, piece in pieces]
-        return _joined([(region, file.get_tensor(f"{name}/master")) for region, file in files])
+        return _joined([(region, file.read(f"{name}/master")) for region, file in files])
 
     def optimizer_state(self, name: str, wanted: Region, unpack: Callable[[dict], dict]) -> dict[str, Any]:
         """Return a shard's state: as it was saved if that shard was, and else cut from the whole state."""
@@ -110,7 +110,7 @@ class Checkpoint:
 
     def _state(self, name: str, piece: dict[str, Any]) -> dict[str, Any]:
         file = self._open("optimizer", piece["rank"])
-        tensors = {key: file.get_tensor(f"{name}/{key}").clone() for key in piece["state_tensors"]}
+        tensors = {key: file.read(f"{name}/{key}").clone() for key in piece["state_tensors"]}
         return {**piece["state"], **tensors}
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from llm_quant import hub
 from llm_quant.compat.transformers_5 import Readers, in_model_layout
 from llm_quant.errors import InputError, parsing
+from llm_quant.models.mapped import TensorFile
 
 Reader = Callable[[str], torch.Tensor]  # a whole tensor, by its name
 
@@ -89,12 +90,10 @@ def open_files(folder: Path | Readers) -> Readers:
         if not file.exists():
             raise InputError(f"its {file.name} is missing. Fetch it again.")
         try:
-            is_pickle = file.suffix == ".bin"
-            opened: Any = torch.load(file, "cpu", weights_only=True) if is_pickle else safe_open(file, "pt")
+            opened = TensorFile(file)
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError, SafetensorError):
             raise InputError(f"{file.name} is cut off, or only a link to weights. Fetch it again.") from None
-        read, keys = opened.get if is_pickle else opened.get_tensor, opened.keys()
-        readers.update({key: functools.partial(read, key) for key in keys})
+        readers.update({key: functools.partial(opened.read, key) for key in opened.names})
     return readers
 
 

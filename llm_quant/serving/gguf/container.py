@@ -37,6 +37,12 @@ class Stored(NamedTuple):
     type: gguf.GGMLQuantizationType
     shape: tuple[int, ...]  # in PyTorch's order
     data: np.ndarray  # bytes, with a row for each of the tensor's
+    mapping: mmap.mmap | None = None  # of the file that `data` lies in
+
+    def release(self) -> None:
+        """Take the pages that were read out of the process's resident memory. `data` stays valid."""
+        if self.mapping is not None:
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class Container(NamedTuple):
@@ -100,5 +106,5 @@ def _parse(cursor: _Cursor) -> Container:
         kind = gguf.GGMLQuantizationType(number)
         in_bytes = gguf.quant_shape_to_byte_shape(shape, kind)
         data = np.frombuffer(cursor.buffer, np.uint8, math.prod(in_bytes), start + offset)
-        tensors[name] = Stored(kind, shape, data.reshape(in_bytes))
+        tensors[name] = Stored(kind, shape, data.reshape(in_bytes), cursor.buffer)
     return Container(metadata, tensors)

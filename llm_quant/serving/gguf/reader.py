@@ -58,6 +58,7 @@ def _entry(name: str, stored: Stored, architecture: Architecture) -> Entry:
 
 def _read(stored: Stored, rows: torch.Tensor | None) -> Value:
     value = blocks.unpack(stored)
+    stored.release()
     if rows is None:
         return value
     return value.take_rows(rows) if isinstance(value, Coded) else value[rows]
