@@ -8,12 +8,14 @@ from llm_quant.precision.formats.rotation import Hadamard
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.inspection.describe import describe_precision
 from llm_quant.precision.layers.apply import apply_quantization
+from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.loss_scale import LossScaler
 from llm_quant.precision.optim.master_weights import MasterWeights
 from llm_quant.precision.optim.muon import Muon
 from llm_quant.precision.recipes.built_in import RECIPES, recipe
 from llm_quant.precision.recipes.recipe import Recipe
+from llm_quant.precision.weights.tensor import StoredWeight
 
 __all__ = [
     "RECIPES",
@@ -26,10 +28,12 @@ __all__ = [
     "QuantizedTensor",
     "Quantizer",
     "Recipe",
+    "StoredWeight",
     "apply_quantization",
     "describe_precision",
     "pack_activations",
     "recipe",
+    "store_weights",
 ]
 
 mend_compiler()

@@ -5,6 +5,7 @@ A use is by a value, which the backward pass computes again from saved ones, or 
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from llm_quant.precision.activations import rules
@@ -95,10 +96,32 @@ def projections(attention: fx.Node, activations: set[str]) -> set[fx.Node]:
         name = _name(node.target)
         if name in ("mm", "addmm") and _source(node.all_input_nodes[-1]).op == "placeholder":
             continue
+        if name in ("mm", "addmm") and (decoding := _decoding(node.all_input_nodes[-1], activations)):
+            found |= decoding
+            continue
         if name not in (*rules.LINEAR, "pow", "rsqrt", "var_mean"):  # rotations, and the norms of Q and K
             return set()
         waiting += node.all_input_nodes
     return found
+
+
+def _decoding(weight: fx.Node, activations: set[str]) -> set[fx.Node]:
+    """Return the nodes that decode a stored weight, or none if this is another kind of operand."""
+    found, waiting = set(), [weight]
+    while waiting:
+        if (node := waiting.pop()).name in activations:
+            return set()
+        if node not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return {node for node in found if node.op != "placeholder"} if any(map(is_codes, found)) else set()
+
+
+def is_codes(node: fx.Node) -> bool:
+    """Whether an input of a graph may be a stored weight's codes, which take a byte each."""
+    value = node.meta.get("val")
+    is_matrix = node.op == "placeholder" and len(_shape(node)) == 2
+    return is_matrix and value.element_size() == 1 and value.dtype != torch.bool
 
 
 def is_attention(node: fx.Node) -> bool:

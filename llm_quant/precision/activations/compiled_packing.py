@@ -17,6 +17,7 @@ from llm_quant.compat.torch_private import tree_leaves
 from llm_quant.errors import InputError
 from llm_quant.precision.activations.compiled_graph import (
     is_attention,
+    is_codes,
     keeps_signs,
     needed_exactly,
     projections,
@@ -118,9 +119,12 @@ def _activations(joint: fx.GraphModule, results: int, weight_shapes: Collection[
     # The inputs come detached, but the graph returns a gradient or None for each.
     (output,) = joint.graph.find_nodes(op="output")
     gradients = tree_leaves(output.args)[results:]
+    inputs = list(joint.graph.find_nodes(op="placeholder"))
+    # A stored weight is two inputs, its codes and then its scales, and has one gradient.
+    scales = {node.next for node in inputs if is_codes(node) and node.meta["val"].shape in weight_shapes}
     found = {
         node
-        for node, gradient in zip(joint.graph.find_nodes(op="placeholder"), gradients, strict=False)
+        for node, gradient in zip((each for each in inputs if each not in scales), gradients, strict=False)
         if gradient is not None and node.meta["val"].shape not in weight_shapes
     }
     for node in joint.graph.nodes:

@@ -21,6 +21,7 @@ from llm_quant.precision.activations.mode import PackingMode
 from llm_quant.precision.activations.recomputation import Restore, recomputed_attention, recomputed_gelu
 from llm_quant.precision.anatomy import blocks_of
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.weights.tensor import is_stored, parts_of
 
 
 class _Kept:
@@ -33,6 +34,10 @@ class _Kept:
         return self.restore()
 
 
+def _shapes_in(model: nn.Module) -> set[torch.Size]:
+    return {each.shape for param in model.parameters() for each in (param, parts_of(param)[0])}
+
+
 class SavedActivations:
     """Packs and counts a model's saved tensors. Create it before sharding, and then `watch` the wrapper."""
 
@@ -41,7 +46,7 @@ class SavedActivations:
     def __init__(self, model: nn.Module, quantizer: Quantizer | None, are_reused: bool = False) -> None:
         """Pack with `quantizer`, if any. Activations `are_reused` if a step may go backward twice."""
         self._model, self.quantizer, self._are_reused = model, quantizer, are_reused
-        self._shapes = {param.shape for param in model.parameters()}
+        self._shapes = _shapes_in(model)
         self._blocks = set(map(autograd.module_called, blocks_of(model, in_any_list=True)))
         self._is_hooked = quantizer is not None or are_reused or self._is_checkpointed
         self._packed = WeakIdKeyDictionary()  # by storage, and then by the place in it
@@ -86,7 +91,7 @@ class SavedActivations:
     def watch(self, wrapper: nn.Module) -> None:
         """Follow the forward passes of `wrapper`, which is the module that the loop will call."""
         self._wrapper = wrapper
-        self._shapes |= {param.shape for param in self._model.parameters()}  # as they are sharded
+        self._shapes |= _shapes_in(self._model)  # as they are sharded
         if self._is_hooked:
             self._add_hooks()
 
@@ -131,14 +136,17 @@ class SavedActivations:
         self._pending.finish(outputs)
         autograd.keep_gradient_hooks(self._model.parameters(), outputs)
         if self._counts is not None and torch.is_grad_enabled():
-            storages = [tensor.untyped_storage() for kept in self._alive for tensor in kept.tensors]
+            tensors = (part for kept in self._alive for tensor in kept.tensors for part in parts_of(tensor))
+            storages = [tensor.untyped_storage() for tensor in tensors]
             sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
             for param in self._model.parameters():
-                sizes.pop(param.untyped_storage().data_ptr(), None)
+                for part in parts_of(param):
+                    sizes.pop(part.untyped_storage().data_ptr(), None)
             self._counts.append(sum(sizes.values()))
 
     def _keep(self, tensor: torch.Tensor) -> _Kept:
         is_activation = rules.is_worth_packing(tensor) and source_of(tensor) is not None
+        is_activation = is_activation and not is_stored(tensor)
         if is_activation and self._offloads:
             return _Kept([], functools.partial(tensor.detach().to("cpu", copy=True).to, tensor.device))
         if self.quantizer is None or not is_activation:

@@ -20,6 +20,7 @@ from llm_quant.precision.linear.matmuls import LayerState
 from llm_quant.precision.patterns import Named
 from llm_quant.precision.recipes.choices import Choice, choose_layers, parse_quantization
 from llm_quant.precision.recipes.recipe import Recipe
+from llm_quant.precision.weights.tensor import cast, is_stored
 
 
 def layer_names(model: nn.Module) -> dict[str, str]:
@@ -95,6 +96,11 @@ class QuantizableLayers:
             raise InputError(
                 f"quantization[{key!r}]: {layer.name} has only weights, and {choice.name} leaves those alone."
             )
+        if isinstance(choice, Recipe) and choice.learn_scales and is_stored(self.modules[layer].weight):
+            raise InputError(
+                f"quantization[{key!r}]: {layer.name} is stored with its scales, so it cannot learn others. "
+                "Drop learn_scales."
+            )
         stored, computed = self._stored_dtypes[layer], self._dtypes[layer]
         is_cast = computed not in (stored, torch.float32)
         if isinstance(choice, Recipe) and choice.server and is_cast and not choice.learn_scales:
@@ -143,10 +149,16 @@ def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -
         if earlier is not None and earlier.history is not None and earlier.history.length == chosen.history:
             state.history.load(earlier.history.to_json())
     vars(module).update(recipe=chosen, quant_state=None if chosen is None else state)
+    route_forward(module)
+
+
+def route_forward(module: nn.Module) -> None:
+    """Have a layer of another class compute by our functions, if it has a recipe or a stored weight."""
     if isinstance(module, layers.Linear | layers.Embedding):
         return
     vars(module).pop("forward", None)
-    if chosen is not None:
+    if getattr(module, "recipe", None) is not None or is_stored(module.weight):
+        vars(module).update({"recipe": None, "quant_state": None} | vars(module))
         forward: Any = layers.Embedding.forward if is_embedding(module) else _linear_forward
         vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
         if not has_forward_pre_hook(module, _must_be_called):
@@ -162,6 +174,6 @@ def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
     device_type = input.device.type
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        weight, bias = cast(weight, dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(device_type, enabled=False):  # or it would round the emulation's fp32 operands
         return linear(input, weight, bias, module.recipe, module.quant_state)

@@ -10,7 +10,7 @@ from torch import nn
 from llm_quant.precision.layers.learnt_scales import learns_scales, served_rows, served_weight
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.history import AmaxHistory
-from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls, rounds_rows_alone
+from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls, is_rounded, rounds_rows_alone
 from llm_quant.precision.recipes.recipe import Recipe
 
 
@@ -22,7 +22,12 @@ def embedding(
     state: LayerState | None = None,
 ) -> torch.Tensor:
     """Look up `ids`. There is no matmul, so a recipe rounds the table, and gradients go straight through."""
-    if recipe is not None and recipe.weights is not None and recipe.forward:
+    if (
+        recipe is not None
+        and recipe.weights is not None
+        and recipe.forward
+        and not is_rounded(weight, recipe)
+    ):
         exact, is_probed = embedding(ids, weight, padding_idx), state is not None and state.probe is not None
         if rounds_rows_alone(recipe) and 0 < ids.numel() < len(weight) and not is_probed:
             rows = exact.detach().reshape(-1, weight.shape[1])

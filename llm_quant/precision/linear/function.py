@@ -9,8 +9,9 @@ from llm_quant.precision.activations.mode import is_packing, wgrad_operand
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.fusion import seen_as_differentiable
 from llm_quant.precision.linear.backends.choose import choose_backends
-from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
+from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls, is_rounded
 from llm_quant.precision.recipes.recipe import Recipe
+from llm_quant.precision.weights.tensor import is_stored
 
 
 def linear(
@@ -22,7 +23,8 @@ def linear(
 ) -> torch.Tensor:
     """Compute `F.linear` in the weight's dtype, natively or emulated, and under `recipe` if there is one."""
     x = x.to(weight.dtype)
-    if x.numel() == 0 or (recipe is None and is_native(weight.dtype, x.device.type)):
+    is_plain = recipe is None and not is_stored(weight) and is_native(weight.dtype, x.device.type)
+    if x.numel() == 0 or is_plain:
         return F.linear(x, weight, bias)
     may_fuse = state is not None and state.can_fuse and state.probe is None
     width = max(weight.shape[0], weight.shape[1])
@@ -43,7 +45,8 @@ class _Linear(torch.autograd.Function):  # `SAVED_ACTIVATIONS` knows a layer by 
         recipe, state, backends, packs = options
         matmuls = LinearMatmuls(weight, recipe, state, backends)
         rows = matmuls.round_straight_through(x)
-        if recipe and recipe.straight_through and recipe.weights and recipe.weights.rounding == "stochastic":
+        is_random = recipe is not None and recipe.weights is not None and recipe.weights.rounding != "nearest"
+        if is_random and recipe.straight_through and not is_rounded(weight, recipe):
             # Rounding again in the backward pass would draw other values, so these are kept.
             weight, recipe = matmuls.rounded_weight(), None
             matmuls = LinearMatmuls(weight, None, None, backends)

@@ -16,8 +16,12 @@ from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.fusion import fused
 from llm_quant.precision.linear.backends.backend import Backend, Operand
 from llm_quant.precision.linear.backends.choose import choose_backends
+from llm_quant.precision.linear.backends.torch_8bit import Torch8Bit
 from llm_quant.precision.linear.history import AmaxHistory
 from llm_quant.precision.recipes.recipe import PRODUCTS, Recipe
+from llm_quant.precision.weights.grid import Grid, holds
+from llm_quant.precision.weights.operators import decode, stored_parts
+from llm_quant.precision.weights.tensor import is_stored
 
 # Called at each quantization, with the product, the role, the quantizer and the operand before and after.
 Probe = Callable[[str, str, Quantizer, torch.Tensor, Rounded], None]
@@ -50,7 +54,8 @@ class LinearMatmuls:
         backends: dict[str, Backend] | None = None,
         compiled: bool = False,
     ) -> None:
-        self._weight, self._recipe = weight, recipe
+        self._weight: Any = weight
+        self._recipe = recipe
         self._backends: Any = backends or choose_backends(recipe, weight.dtype, weight.device.type)
         self._probe = None if state is None else state.probe
         self._history = None if state is None else state.history
@@ -65,6 +70,7 @@ class LinearMatmuls:
             self._known.update(state.step_weights[str(weight.dtype)])
         if state is not None and recipe is not None and recipe.learn_scales:
             self._known["rounded"] = weight  # the layer has rounded it: see `served_weight`
+        self._grad: torch.Tensor | None = None  # going backward: a stored weight is read only after it
         self.amaxes: list[torch.Tensor] = []  # of each call of `backward`, if the layer has a history
 
     def save(self, x: torch.Tensor, packs: bool) -> tuple[Any, ...]:
@@ -74,7 +80,10 @@ class LinearMatmuls:
         """
         backend = self._backends["grad_weight"]
         if backend.fuses_quantizing:
-            packed = backend.quantize_forward(self._recipe, self._known, x, self._weight, packs)
+            if is_rounded(self._weight, self._recipe):
+                self._weight_operand("forward")
+            weight = None if "weights_for_forward" in self._known else self._dense()
+            packed = backend.quantize_forward(self._recipe, self._known, x, weight, packs)
             return x if self._weight.requires_grad and not packs else None, self._known.get("amaxes"), *packed
         if not packs:
             return (x,)
@@ -95,13 +104,17 @@ class LinearMatmuls:
         add_to: torch.Tensor | None = None,
     ) -> tuple[Any, Any]:
         """Return the gradients of `x` and of the weight, or None for one that nobody `wants`."""
+        self._grad = grad.detach() if is_stored(self._weight) and torch.compiler.is_compiling() else None
         if (backend := self._backends["grad_weight"]).fuses_quantizing:
-            backend.quantize_backward(self._recipe, self._known, grad, x, self._weight, weight_amaxes, wants)
+            fuses = wants[0] and not self._dgrad_takes_codes(), wants[1]
+            weight = self._dense() if fuses[0] else None
+            if fuses[0] or fuses[1]:
+                backend.quantize_backward(self._recipe, self._known, grad, x, weight, weight_amaxes, fuses)
         rows, clipped = self._retrace(0, x) if self._retraces else (x, None)
         grad_x = self._dgrad(grad, clipped) if wants[0] else None
         grad_weight = self._wgrad(grad, rows, packed, add_to) if wants[1] else None
         if self._history is not None:
-            self.amaxes.append(self._history.measure(self._weight, x, grad))
+            self.amaxes.append(self._history.measure(self._dense(), x, grad))
         return grad_x, grad_weight
 
     def end_backward(self) -> None:
@@ -116,12 +129,15 @@ class LinearMatmuls:
     def rounded_weight(self) -> torch.Tensor:
         """Return the weight as a quantization-aware recipe or an embedding rounds it, in its own dtype."""
         if "rounded" not in self._known:
-            self._known["rounded"] = self._in_own_basis(1, self._weight)
+            is_ready = is_rounded(self._weight, self._recipe)
+            self._known["rounded"] = self._dense() if is_ready else self._in_own_basis(1, self._dense())
         return self._known["rounded"]
 
     def reusable_weights(self, is_embedding: bool) -> dict[str, Any]:
         """Return the weight's forms that every micro-batch of a step would compute alike, in few bytes."""
         recipe = self._recipe
+        if is_stored(self._weight):  # any other form of all the weights would undo the saving
+            return {}
         if is_embedding and rounds_rows_alone(recipe) and self._probe is None:
             return {}
         if is_embedding or self._straight_through:
@@ -133,7 +149,41 @@ class LinearMatmuls:
             kept[f"weights_for_{backend.product}"] = backend.share(self._weight_operand(backend.product))
         return kept
 
+    def _dense(self) -> torch.Tensor:
+        if not is_stored(self._weight):
+            return self._weight
+        if "decoded" not in self._known:
+            self._known["decoded"] = decode(self._weight.detach(), self._grad)
+        return self._known["decoded"]
+
+    def _stored_operand(self, backend: Backend) -> Operand:
+        """Lay out the stored codes and scales for the forward matmul, with no second rounding."""
+        codes, scales = stored_parts(self._weight.detach(), self._grad)
+        if isinstance(backend, Torch8Bit):
+            return Operand(codes, scales.float() / backend.right.global_scale)
+        rounded = Grid(backend.right, self._weight.shape[1]).rounded(codes, scales)
+        return backend.operand(backend.right, rounded, False)
+
+    def _dgrad_takes_codes(self) -> bool:
+        """Whether dgrad multiplies the stored codes. Their rows' scales then join the gradient."""
+        backend = self._backends["grad_input"]
+        if not isinstance(backend, Torch8Bit) or backend.left.block != "row" or self._retraces:
+            return False
+        return _has_codes_for(self._weight, backend.right) and self._recipe.rotation("grad_input") is None
+
+    def _dgrad_by_codes(self, grad: torch.Tensor) -> torch.Tensor:
+        codes, scales = self._stored_operand(self._backends["grad_input"])[:2]
+        if "weights_for_grad_input" not in self._known:
+            # A GPU's kernels take rows only.
+            columns = codes.T.contiguous() if codes.device.type == "cuda" else codes.T
+            self._known["weights_for_grad_input"] = Operand(columns, scales.new_ones(codes.shape[1], 1))
+        self._known.pop("gradients_for_grad_input", None)
+        left = self._operand("grad_input", 0, grad * scales.T)
+        return self._multiply("grad_input", left, self._known["weights_for_grad_input"])
+
     def _dgrad(self, grad: torch.Tensor, clipped: torch.Tensor | None) -> torch.Tensor:
+        if self._dgrad_takes_codes():
+            return self._dgrad_by_codes(grad)
         left = self._operand("grad_input", 0, grad)
         grad_x = self._multiply("grad_input", left, self._weight_operand("grad_input"))
         return self._untrace(grad_x, clipped) if self._retraces else grad_x
@@ -159,11 +209,13 @@ class LinearMatmuls:
         is_retraced, key = self._retraces and product != "forward", f"weights_for_{product}"
         if self._backends[product].is_plain and not is_retraced:
             if "plain" not in self._known:
-                weight = self.rounded_weight() if self._straight_through else self._weight
+                weight = self.rounded_weight() if self._straight_through else self._dense()
                 self._known["plain"] = weight.to(self._backends[product].compute_dtype)
             return Operand(self._known["plain"] if product == "forward" else self._known["plain"].T)
+        if key not in self._known and product == "forward" and is_rounded(self._weight, self._recipe):
+            self._known[key] = self._stored_operand(self._backends[product])
         if key not in self._known:
-            weight = self._retraced_weight()[0] if is_retraced else self._weight
+            weight = self._retraced_weight()[0] if is_retraced else self._dense()
             self._known[key] = self._operand(product, 1, weight if product == "forward" else weight.T)
         return self._known[key]
 
@@ -233,12 +285,21 @@ class LinearMatmuls:
 
     def _retraced_weight(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         if "retraced" not in self._known:
-            self._known["retraced"] = self._retrace(1, self._weight)
+            self._known["retraced"] = self._retrace(1, self._dense())
         return self._known["retraced"]
 
     def _untrace(self, grad: torch.Tensor, clipped: torch.Tensor | None) -> torch.Tensor:
         """Take a retraced operand's gradient back. The mask multiplies, so that an overflow stays NaN."""
         return self._rotate_back(grad if clipped is None else grad * ~clipped)
+
+
+def is_rounded(weight: torch.Tensor, recipe: Recipe) -> bool:
+    """Whether a weight is stored on the grid of the recipe's forward matmul, which then rounds it no more."""
+    return _has_codes_for(weight, recipe.operands("forward")[1]) and recipe.forward_rotation is None
+
+
+def _has_codes_for(weight: Any, quantizer: Quantizer | None) -> bool:
+    return is_stored(weight) and not weight.is_transposed and holds(weight.grid_key, quantizer)
 
 
 def rounds_rows_alone(recipe: Recipe) -> bool:

@@ -1,0 +1,1 @@
+"""Weights whose only copy is codes and scales."""
