@@ -15,11 +15,14 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.parallel.fully_sharded import FullPartition
+from llm_quant.colossal.world import mean_over_ranks
 from llm_quant.compat.legacy import call_criterion, call_model
 from llm_quant.compat.torch_private import tree_map_only
 from llm_quant.errors import InputError
 from llm_quant.models.head import Head
+from llm_quant.models.packed import Packed
 from llm_quant.models.protocol import Model
+from llm_quant.models.targets import NextTokens, next_labels
 from llm_quant.models.teacher import Teacher
 from llm_quant.precision.formats.dtypes import is_native
 from llm_quant.precision.layers.emulated_16_bit import EmulatedMatmuls
@@ -27,16 +30,22 @@ from logging_hooks.timeline import labelled, phase
 
 
 class AccumulationSchedule(BaseSchedule):
-    """Runs the batches of one step. Gradients cross ranks after the last one only."""
+    """Runs the batches of one step. Gradients cross ranks after the last one only.
 
-    def __init__(self, accumulation: int) -> None:
+    With `takes_packed`, inputs that have `position_ids` are `Packed`, and weigh by their counted tokens.
+    """
+
+    def __init__(self, accumulation: int, takes_packed: bool = False) -> None:
         super().__init__()
-        self.accumulation = accumulation
+        self.accumulation, self._takes_packed = accumulation, takes_packed
+        self.counted_share: float | None = None  # of the last step's tokens on all ranks, if they were packed
         self.batches: list[Any] = []  # the last step's, so that a divergence can be replayed
 
     def load_batch(self, data_iter: Iterator, to_gpu: bool = True) -> Any:
         """Take the next batch to the device. Unlike the stock method, it does not wait for the copy."""
         batch = super().load_batch(data_iter, to_gpu=False)
+        if self._takes_packed and isinstance(batch[0], dict) and "position_ids" in batch[0]:
+            return Packed.of(*batch, send=_send_to_device if to_gpu else torch.Tensor.detach)
         return tree_map_only(torch.Tensor, _send_to_device, batch) if to_gpu else batch
 
     def forward_backward_step(
@@ -49,14 +58,26 @@ class AccumulationSchedule(BaseSchedule):
 
         with phase("batch"):
             self.batches = [self.load_batch(data_iter) for _ in range(self.accumulation)]
+        shares = self._shares()
         self.batch_size: int = self.batch_size * self.accumulation  # the stock ThroughputHook reads it
         # The backward pass, the head and all waiting mark their own phases.
         with phase("forward", "schedule"), engine.sharing_weights():
             losses = []
             for index, (inputs, labels) in enumerate(self.batches, 1):
                 with contextlib.nullcontext() if index == self.accumulation else engine.no_sync():
-                    losses.append(engine.run_batch(inputs, labels, 1 / self.accumulation))
+                    losses.append(engine.run_batch(inputs, labels, shares[index - 1]))
             return None, labels, torch.stack(losses).sum()
+
+    def _shares(self) -> list[float]:
+        """Return a factor for each batch's mean loss. The ranks' mean of their sums is the step's loss."""
+        if not isinstance(self.batches[0][0], Packed):
+            return [1 / self.accumulation] * self.accumulation
+        counts = [inputs.count for inputs, _ in self.batches]
+        with phase("trainer"):
+            mean = mean_over_ranks(sum(counts))  # the ranks that share a batch count alike
+        self.counted_share = mean / sum(labels.numel() for _, labels in self.batches)
+        # A batch with nothing to count has no loss anyway, and the head would divide by a factor of 0.
+        return [max(count, 1) / (mean or 1) for count in counts]
 
 
 def _send_to_device(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,6 +85,11 @@ def _send_to_device(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_cpu and device.type == "cuda":
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=True).detach()
+
+
+def _unwrapped(model: ModelWrapper) -> nn.Module:
+    module = model.unwrap()
+    return module.module if isinstance(module, FullyShardedDataParallel) else module
 
 
 class Engine(engine.Engine):
@@ -87,7 +113,7 @@ class Engine(engine.Engine):
         accumulation: int = 1,
         teacher: Teacher | None = None,
     ) -> None:
-        schedule = AccumulationSchedule(accumulation)
+        schedule = AccumulationSchedule(accumulation, isinstance(_unwrapped(model), Model))
         super().__init__(model, optimizer, criterion, clip_grad_norm=clip_grad_norm, schedule=schedule)
         self.validation_criterion, self.teacher = criterion, teacher
         self._booster, self._stages = booster, booster.plugin.stages
@@ -103,8 +129,7 @@ class Engine(engine.Engine):
     @property
     def module(self) -> nn.Module:
         """The model inside all wrappers."""
-        module = self.model.unwrap()
-        return module.module if isinstance(module, FullyShardedDataParallel) else module
+        return _unwrapped(self.model)
 
     @property
     def has_loss(self) -> bool:
@@ -144,38 +169,49 @@ class Engine(engine.Engine):
         """`share` times the batch's loss, after a backward pass of that if gradients are enabled."""
         if self._stages is not None:
             return self._run_pipeline(inputs, labels, share)
+        named, count = (inputs, inputs.count) if isinstance(inputs, Packed) else ({"input_ids": inputs}, None)
         if self.teacher is not None:
+            predict = self.teacher.targets if self.training else self.teacher.comparison
             with labelled("teacher"):
-                labels = (self.teacher.targets if self.training else self.teacher.comparison)(inputs, labels)
+                labels = predict(**named, labels=labels, count=count)
+        elif count is not None and self.criterion is None:
+            labels = NextTokens(next_labels(labels), count)
         with self._emulation():
             if self.criterion is None:
-                loss = self.model(inputs, labels=labels, loss_scale=self.optimizer.loss_scale * share) * share
+                loss = self._model_loss(**named, labels=labels, loss_scale=self.optimizer.loss_scale * share)
             else:
-                loss = self._criterion_loss(call_model(self, inputs), labels) * share
+                loss = self._criterion_loss(call_model(self, inputs), labels, count)
+            loss = loss * share
             if torch.is_grad_enabled():
                 self.backward(loss)
         return loss.detach()
 
-    def _criterion_loss(self, output: Any, labels: Any) -> torch.Tensor:
+    def _model_loss(self, input_ids: torch.Tensor, **others: Any) -> torch.Tensor:
+        return self.model(input_ids, **others)  # by position, which is all that a plain forward hook sees
+
+    def _criterion_loss(self, output: Any, labels: Any, count: int | None) -> torch.Tensor:
         output = getattr(output, "logits", output)
+        if count == 0:  # a user's mean would be NaN, and the other ranks still wait for gradients
+            return output[..., :0].float().sum()
         if torch.is_tensor(output):
             output = output.float()  # a loss taken in bf16 has two digits
         return call_criterion(self, output, labels)
 
-    def _run_pipeline(self, inputs: torch.Tensor, labels: torch.Tensor, share: float) -> torch.Tensor:
+    def _run_pipeline(self, inputs: Any, labels: torch.Tensor, share: float) -> torch.Tensor:
         scheduler = self._booster.plugin.inner.scheduler  # which was given their number, or else their size
         parts = labels.chunk(scheduler.num_microbatches or len(labels) // scheduler.microbatch_size)
         counts = torch.stack([(part[:, 1:] != Head.IGNORE).sum() for part in parts])
         # The schedule takes the plain mean of the micro-batches, which may predict unequal numbers of tokens.
         weights = counts * len(parts) / counts.sum().clamp(min=1)
-        pending = zip(parts, weights, strict=True)
+        known = inputs.counts_by_part(len(parts)) if isinstance(inputs, Packed) else [None] * len(parts)
+        pending = zip(parts, weights, known, strict=True)
 
         def criterion(output: torch.Tensor, _: Any) -> torch.Tensor:
-            part, weight = next(pending)
-            loss = output if self.criterion is None else self._criterion_loss(output, part)
+            part, weight, count = next(pending)
+            loss = output if self.criterion is None else self._criterion_loss(output, part, count)
             return torch.where(weight > 0, loss * weight * share, 0.0)
 
-        batch: dict[str, Any] = {"input_ids": inputs}
+        batch: dict[str, Any] = dict(inputs) if isinstance(inputs, Packed) else {"input_ids": inputs}
         if self.criterion is None:
             batch.update(labels=labels, loss_scale=self.optimizer.loss_scale * share / len(parts))
         loss = self._booster.execute_pipeline(iter([batch]), self.model, criterion, self.optimizer)["loss"]

@@ -299,6 +299,8 @@ class Trainer(trainer.Trainer):
         record.update(loss=loss, lr=float(optimizer.param_groups[0]["lr"]), grad_norm=optimizer.grad_norm)
         if scaler is not None:
             record["loss_scale"] = loss_scale
+        if self.engine.schedule.counted_share is not None:
+            record["counted_share"] = self.engine.schedule.counted_share
         self.nan_steps += not math.isfinite(loss)
         record.update(skipped_steps=optimizer.skipped_steps, nan_steps=self.nan_steps)
         if isinstance(optimizer, StepInBackward) and optimizer.updated_share:

@@ -160,3 +160,8 @@ def sum_over_ranks(values: torch.Tensor) -> Reading:
     if not is_alone():
         dist.all_reduce(values, group=host_group() if values.is_cpu else None)
     return Reading(values)
+
+
+def mean_over_ranks(count: int) -> float:
+    """Return the ranks' mean of a count. It is taken on the host, without waiting for a GPU."""
+    return sum_over_ranks(torch.tensor([count], device="cpu")).values()[0] / world_size()

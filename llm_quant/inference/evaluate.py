@@ -1,18 +1,23 @@
 """A model's loss on a text, and how far its predictions are from those of a reference."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from llm_quant.data import Tokens
 from llm_quant.models.head import Head
+from llm_quant.models.packed import Packed
 from llm_quant.models.protocol import Model
+from llm_quant.models.targets import NextTokens, Targets, next_labels
 from llm_quant.models.teacher import Teacher
 
 _BATCH_TOKENS = 2048
+
+Batch = tuple[Any, torch.Tensor]  # inputs and labels
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,10 @@ def window_starts(tokens: int, window: int, stride: int) -> range:
     return range(0, max(1, tokens - max(1, window - stride)), stride)
 
 
-@torch.no_grad()
+def batch_rows(window: int) -> int:
+    return max(1, _BATCH_TOKENS // window)
+
+
 def evaluate(
     model: Model,
     tokens: np.ndarray | Tokens,
@@ -42,10 +50,12 @@ def evaluate(
     reference: Model | None = None,
 ) -> Score:
     """Score the windows at `starts`. Where they overlap, a token counts once, in its first window."""
-    device, overlap = model.head.weight.device, window - starts.step
-    teacher = None if reference is None else Teacher(reference)
-    totals, predicted = np.zeros(3 if teacher else 1), 0
-    rows = max(1, _BATCH_TOKENS // window)
+    score = evaluate_batches(model, _windows(tokens, starts, window), advance, reference)
+    return replace(score, window=window, stride=starts.step)
+
+
+def _windows(tokens: np.ndarray | Tokens, starts: range, window: int) -> Iterator[Batch]:
+    overlap, rows = window - starts.step, batch_rows(window)
     for first in range(0, len(starts), rows):
         batch = starts[first : first + rows]
         ids = torch.zeros(len(batch), min(window, len(tokens) - batch[0]), dtype=torch.int64)
@@ -54,12 +64,33 @@ def evaluate(
             text = torch.from_numpy(tokens[start : start + window].astype(np.int64))
             seen = max(1, overlap if start else 0)
             ids[row, : len(text)], labels[row, seen : len(text)] = text, text[seen:]
-        count = int((labels != Head.IGNORE).sum())
-        ids, labels = ids.to(device), labels.to(device)
-        means = model(ids, teacher.comparison(ids, labels) if teacher else labels)
-        totals += means.double().cpu().numpy() * count
-        predicted += count
-        advance(len(batch))
+        yield ids, labels
+
+
+@torch.no_grad()
+def evaluate_batches(
+    model: Model, batches: Iterable[Batch], advance: Callable[[int], None], reference: Model | None = None
+) -> Score:
+    """Score a loader's batches, of text or of chats. Each counted token weighs the same."""
+    device, teacher = model.head.weight.device, None if reference is None else Teacher(reference)
+    totals, predicted, windows = np.zeros(3 if teacher else 1), 0, 0
+    for inputs, labels in batches:
+        is_used = (labels[:, 1:] != Head.IGNORE).any(1)  # a loader fills its last batch with empty rows
+        labels = labels[is_used]
+        if isinstance(inputs, dict):
+            used = {name: value[is_used] for name, value in inputs.items()}
+            packed, labels = Packed.of(used, labels, lambda tensor: tensor.to(device))
+            ids, positions, known = packed["input_ids"], packed["position_ids"], packed.count
+        else:
+            ids, labels, positions, known = inputs[is_used].to(device), labels.to(device), None, None
+        if count := int((labels[:, 1:] != Head.IGNORE).sum()):
+            if teacher:
+                targets: Targets = teacher.comparison(ids, labels, positions, known)
+            else:
+                targets = NextTokens(next_labels(labels), known)
+            totals += model(ids, targets, position_ids=positions).double().cpu().numpy() * count
+        predicted, windows = predicted + count, windows + len(labels)
+        advance(len(labels))
     loss, *compared = (totals / predicted).tolist()
     perplexity = math.inf if loss > 700 else math.exp(loss)
-    return Score(loss, perplexity, predicted, len(starts), window, starts.step, *compared)
+    return Score(loss, perplexity, predicted, windows, labels.shape[1], labels.shape[1], *compared)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from llm_quant.models.targets import IGNORE, Passes, Targets, as_targets, shifted
+from llm_quant.models.targets import IGNORE, Part, Passes, Targets, as_targets, shifted
 from llm_quant.precision.activations.mode import as_weight_gradient
 from llm_quant.precision.layers.learnt_scales import served_weight
 from llm_quant.precision.layers.modules import Linear
@@ -69,7 +69,7 @@ class ChunkedLogits:
         self.matmuls = LinearMatmuls(weight, head.recipe, head.quant_state, compiled=head.compiled)
         self.x, self._weight = self.matmuls.round_straight_through(x), weight
 
-    def __call__(self, part: slice, centres: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(self, part: Part, centres: torch.Tensor | None = None) -> torch.Tensor:
         x, shifts = self.x[part], None
         if centres is not None and x.dtype != torch.float32:
             shifts = -(x.float() * self._weight[centres[:, 0]]).sum(1, keepdim=True).to(x.dtype)
@@ -125,13 +125,14 @@ def _loss_and_gradients(
     logits, passes = ChunkedLogits(x, weight, head), Passes(head.group, head.compiled, head.takes_few_rows)
     x, matmuls = logits.x, logits.matmuls
     loss = x.new_zeros((), dtype=torch.float32)
-    grad_x, grad_weight, wants = torch.empty_like(x), None, (True, wants_weight)
+    size = max(1, CHUNK_LOGITS[x.device.type] // len(weight))
+    parts = targets.parts(size)
+    grad_x = torch.zeros_like(x) if any(map(torch.is_tensor, parts)) else torch.empty_like(x)
+    grad_weight, wants = None, (True, wants_weight)
     # On an integer grid that reaches the target's gradient, near -1, most other probabilities round to 0.
     quantizers = (head.recipe.gradients, head.recipe.operands("grad_weight")[0]) if head.recipe else ()
     sets_apart = any(each.format.is_integer for each in quantizers if each)
-    size = max(1, CHUNK_LOGITS[x.device.type] // len(weight))
-    for start in range(0, len(x), size):
-        part = slice(start, start + size)
+    for part in parts:
         if scale is None:
             loss = loss + targets.share_of_mean(targets.losses(logits, part, passes), part)
             continue
@@ -139,14 +140,15 @@ def _loss_and_gradients(
             logits, part, passes, targets.shares[part] * scale, sets_apart
         )
         loss += targets.share_of_mean(losses, part)
-        grad_x[part], grad_weight = matmuls.backward(grad, x[part], wants=wants, add_to=grad_weight)
+        grad_rows, grad_weight = matmuls.backward(grad, x[part], wants=wants, add_to=grad_weight)
+        grad_x[part] = grad_rows if isinstance(part, slice) else grad_rows.to(x.dtype)
         for ids, values in apart:
             grad_x[part] += values * weight[ids[:, 0]]
             if wants_weight:
                 _add_to_rows(grad_weight, ids[:, 0], values * x[part])
-        if wants_weight and len(x) > _FEW_CHUNKS * size:
+        if wants_weight and len(parts) > _FEW_CHUNKS:
             grad_weight = grad_weight.float()
-        del grad
+        del grad, grad_rows
     if scale is not None:
         matmuls.end_backward()
     if head.group is not None:

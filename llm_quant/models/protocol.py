@@ -22,6 +22,8 @@ COMPONENT_DTYPES = ("embed_dtype", "decoder_dtype", "layernorm_dtype", "head_dty
 # Gives the whole value of a parameter, by its name and shape.
 WeightSource = Callable[[str, torch.Size], torch.Tensor]
 Weights = dict[str, torch.Tensor]
+# Takes the logits of each row's next token, and gives the ids to go on with.
+Chooser = Callable[[torch.Tensor], torch.Tensor]
 
 
 def read_dtypes(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,6 +165,10 @@ class Spec(abc.ABC):
     def why_not_compiled(self, device_type: str) -> str | None:
         return None
 
+    def why_not_packed(self) -> str | None:
+        """Why the model cannot keep the conversations of a row apart; None if it can."""
+        return None
+
     def check_builds(self) -> None:
         """Refuse what shows only once the model is put together."""
         return
@@ -179,7 +185,8 @@ class Spec(abc.ABC):
 class Model(nn.Module, abc.ABC):
     """A language model. `model(input_ids)` gives logits, and `model(input_ids, labels)` the mean loss.
 
-    `labels` may also be `Targets`, such as a teacher's, which define the loss.
+    `labels` may also be `Targets`, such as a teacher's, which define the loss. With `position_ids`, a row
+    holds several texts. Each starts at a position 0, and is computed as if it were alone.
     """
 
     spec: Any
@@ -187,6 +194,10 @@ class Model(nn.Module, abc.ABC):
     blocks: Any
     head: Any
     emulates_dtypes: ClassVar[bool] = False  # all its matmuls do so by themselves, where a device lacks one
+
+    @abc.abstractmethod
+    def decode(self, input_ids: torch.Tensor, count: int, choose: Chooser) -> None:
+        """Have `choose` add `count` tokens to each row, with cached keys and values. It may raise to stop."""
 
     @abc.abstractmethod
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:

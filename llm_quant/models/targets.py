@@ -12,6 +12,9 @@ from llm_quant.precision.fusion import fused
 
 IGNORE = -100
 _FEW_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 22}  # converted to fp32 at a time
+_ROW_MULTIPLE = 64  # so that skipping positions leaves few shapes, which low-bit kernels take
+
+Part = slice | torch.Tensor  # some of a batch's positions
 
 
 class Logits(Protocol):
@@ -21,7 +24,7 @@ class Logits(Protocol):
     bits are finest: GPT-2's logits lie near -100, and there bf16 has steps of 0.5.
     """
 
-    def __call__(self, part: slice, centres: torch.Tensor | None = None, /) -> torch.Tensor: ...
+    def __call__(self, part: Part, centres: torch.Tensor | None = None, /) -> torch.Tensor: ...
 
 
 def whole_logits(logits: torch.Tensor) -> Logits:
@@ -72,24 +75,36 @@ def set_entries(matrix: torch.Tensor, ids: torch.Tensor, values: torch.Tensor | 
 
 
 class Targets(abc.ABC):
-    """A loss for each position, of which those with a label count. `labels` are shifted already."""
+    """A loss for each position, of which those with a label count. `labels` are shifted already.
 
-    def __init__(self, labels: torch.Tensor) -> None:
-        self.labels = labels.reshape(-1, 1)
+    A caller who knows the `count` of those without asking a GPU may give it. The head then skips the others.
+    """
+
+    def __init__(self, labels: torch.Tensor, count: int | None = None) -> None:
+        self.labels, self._count = labels.reshape(-1, 1), count
         self.counted = self.labels != IGNORE
         self.shares = self.counted / self.counted.sum().clamp(min=1)
 
+    def parts(self, size: int) -> list[Part]:
+        """Divide the positions that need logits into parts of at most `size`."""
+        total = len(self.labels)
+        needed = total if self._count is None else -(-max(1, self._count) // _ROW_MULTIPLE) * _ROW_MULTIPLE
+        if needed >= total:
+            return [slice(start, start + size) for start in range(0, total, size)]
+        counted_first = (~self.counted[:, 0]).int().argsort(stable=True)
+        return list(counted_first[:needed].split(size))
+
     @abc.abstractmethod
-    def losses(self, logits: Logits, part: slice, passes: Passes) -> torch.Tensor:
+    def losses(self, logits: Logits, part: Part, passes: Passes) -> torch.Tensor:
         """Return the loss of each position in `part`. Each measure has a column."""
 
     def differentiate(
-        self, logits: Logits, part: slice, passes: Passes, factors: torch.Tensor, sets_apart: bool
+        self, logits: Logits, part: Part, passes: Passes, factors: torch.Tensor, sets_apart: bool
     ) -> Differentiated:
         """Return `losses`, and their gradients times `factors`. It `sets_apart` the largest, if asked to."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient.")
 
-    def share_of_mean(self, losses: torch.Tensor, part: slice) -> torch.Tensor:
+    def share_of_mean(self, losses: torch.Tensor, part: Part) -> torch.Tensor:
         """Return what the `losses` of a part add to the batch's mean: a number, or one for each measure."""
         return (losses * self.shares[part]).sum(0).squeeze(0)
 
@@ -104,13 +119,13 @@ class Targets(abc.ABC):
 class NextTokens(Targets):
     """The cross-entropy of the text's own next tokens."""
 
-    def losses(self, logits: Logits, part: slice, passes: Passes) -> torch.Tensor:
+    def losses(self, logits: Logits, part: Part, passes: Passes) -> torch.Tensor:
         chunk = logits(part)
         ids, is_here = self._own_ids(chunk, part, passes)
         return (log_sum_exp(chunk, passes) - chunk.gather(1, ids)) * is_here
 
     def differentiate(
-        self, logits: Logits, part: slice, passes: Passes, factors: torch.Tensor, sets_apart: bool
+        self, logits: Logits, part: Part, passes: Passes, factors: torch.Tensor, sets_apart: bool
     ) -> Differentiated:
         chunk = logits(part)
         ids, is_here = self._own_ids(chunk, part, passes)
@@ -125,7 +140,7 @@ class NextTokens(Targets):
         total = F.cross_entropy(logits.flatten(0, -2).float(), self.labels.flatten(), reduction="sum")
         return total / self.counted.sum().clamp(min=1)
 
-    def _own_ids(self, logits: torch.Tensor, part: slice, passes: Passes) -> tuple[torch.Tensor, ...]:
+    def _own_ids(self, logits: torch.Tensor, part: Part, passes: Passes) -> tuple[torch.Tensor, ...]:
         """Return each label's place in this rank's slice of the vocabulary, and whether it has one."""
         ids, is_here = self.labels[part], self.counted[part]
         if passes.group is not None:

@@ -14,6 +14,7 @@ from llm_quant.models.targets import (
     Entries,
     Logits,
     NextTokens,
+    Part,
     Passes,
     Targets,
     log_sum_exp,
@@ -38,16 +39,20 @@ class Teacher:
         is_plain = model.emulates_dtypes or all(is_native(each, device_type) for each in model.spec.dtypes)
         self._emulation: Any = contextlib.nullcontext if is_plain else EmulatedMatmuls
 
-    def targets(self, input_ids: Tensor, labels: Tensor) -> "Divergence":
+    def targets(
+        self, input_ids: Tensor, labels: Tensor, position_ids: Tensor | None = None, count: int | None = None
+    ) -> "Divergence":
         """Return what a student takes as its `labels`, to learn from this batch."""
-        return Divergence(next_labels(labels), self._predict(input_ids))
+        return Divergence(next_labels(labels), self._predict(input_ids, position_ids), count)
 
-    def comparison(self, input_ids: Tensor, labels: Tensor) -> "Comparison":
+    def comparison(
+        self, input_ids: Tensor, labels: Tensor, position_ids: Tensor | None = None, count: int | None = None
+    ) -> "Comparison":
         """Return what a model takes as its `labels`, to be measured against this one on this batch."""
-        return Comparison(next_labels(labels), self._predict(input_ids))
+        return Comparison(next_labels(labels), self._predict(input_ids, position_ids), count)
 
     @torch.no_grad()
-    def _predict(self, input_ids: Tensor) -> Logits:
+    def _predict(self, input_ids: Tensor, position_ids: Tensor | None) -> Logits:
         """Run the model up to its head, and keep the head's inputs. One that holds its logits keeps those."""
         head, kept = self.model.head, []
         input_ids = input_ids.flip(1) if self.reads_backwards else input_ids
@@ -58,9 +63,9 @@ class Teacher:
 
         with self._emulation():
             if self.model.spec.footprint.holds_logits:
-                return whole_logits(self.model(input_ids))
+                return whole_logits(self.model(input_ids, position_ids=position_ids))
             with head.register_forward_pre_hook(keep):
-                self.model(input_ids)
+                self.model(input_ids, position_ids=position_ids)
         weight = head.multiplied_weight().detach()
         return ChunkedLogits(kept[0].to(weight.dtype), weight, head)
 
@@ -75,15 +80,15 @@ class Divergence(Targets):
     model lacks, and the student's softmax is over all its own ids, as in its cross-entropy.
     """
 
-    def __init__(self, labels: Tensor, teacher: Logits) -> None:
-        super().__init__(labels)
+    def __init__(self, labels: Tensor, teacher: Logits, count: int | None = None) -> None:
+        super().__init__(labels, count)
         self._teacher, self._centres = teacher, self.labels.clamp(min=0)
 
-    def losses(self, logits: Logits, part: slice, passes: Passes) -> Tensor:
+    def losses(self, logits: Logits, part: Part, passes: Passes) -> Tensor:
         return torch.cat(passes.over_rows(_divergence, *_with_normalizers(*self._both(logits, part), passes)))
 
     def differentiate(
-        self, logits: Logits, part: slice, passes: Passes, factors: Tensor, sets_apart: bool
+        self, logits: Logits, part: Part, passes: Passes, factors: Tensor, sets_apart: bool
     ) -> Differentiated:
         grad, taught = self._both(logits, part)
         both = _with_normalizers(grad, taught, passes)
@@ -102,7 +107,7 @@ class Divergence(Targets):
         terms = F.kl_div(own.log_softmax(1)[:, : taught.shape[1]], taught.softmax(1), reduction="none")
         return (terms.sum(1, keepdim=True) * self.shares).sum()
 
-    def _both(self, logits: Logits, part: slice) -> tuple[Tensor, Tensor]:
+    def _both(self, logits: Logits, part: Part) -> tuple[Tensor, Tensor]:
         own = logits(part, self._centres[part])
         return own, self._teacher(part, self._centres[part])[:, : own.shape[1]]
 
@@ -110,11 +115,11 @@ class Divergence(Targets):
 class Comparison(Divergence):
     """Three measures, with no gradient: the cross-entropy, `Divergence`, and whether the top tokens agree."""
 
-    def __init__(self, labels: Tensor, reference: Logits) -> None:
-        super().__init__(labels, reference)
+    def __init__(self, labels: Tensor, reference: Logits, count: int | None = None) -> None:
+        super().__init__(labels, reference, count)
         self._text = NextTokens(labels)
 
-    def losses(self, logits: Logits, part: slice, passes: Passes) -> Tensor:
+    def losses(self, logits: Logits, part: Part, passes: Passes) -> Tensor:
         own, theirs = self._both(logits, part)
         divergences = torch.cat(passes.over_rows(_divergence, *_with_normalizers(own, theirs, passes)))
         agrees = own.argmax(1, keepdim=True) == theirs.argmax(1, keepdim=True)
@@ -122,7 +127,7 @@ class Comparison(Divergence):
         uncentred: Logits = (lambda *_: own) if own.dtype == torch.float32 else logits
         return torch.cat([self._text.losses(uncentred, part, passes), divergences, agrees], 1)
 
-    def share_of_mean(self, losses: Tensor, part: slice) -> Tensor:
+    def share_of_mean(self, losses: Tensor, part: Part) -> Tensor:
         """Sum in float64, or full agreement would come out as 1.0000001."""
         return (losses.double() * self.counted[part]).sum(0) / self.counted.sum().clamp(min=1)
 

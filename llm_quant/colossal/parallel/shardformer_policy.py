@@ -79,18 +79,20 @@ class HeadNorm(RMSNorm):
 class SplitAttention(Attention):
     group: dist.ProcessGroup
 
-    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> torch.Tensor:
-        return (self._attend_apart if dropout else causal_attention)(q, k, v, dropout)
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, mask: Any
+    ) -> torch.Tensor:
+        return (self._attend_apart if dropout else causal_attention)(q, k, v, dropout, mask)
 
     @torch.compiler.disable  # or each new seed would compile it again
     def _attend_apart(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, mask: Any
     ) -> torch.Tensor:
         # The ranks share one random stream, for the activations they all hold. Their heads differ.
         seed = int(torch.randint(2**62, (), device="cpu")) + dist.get_rank(self.group)
         with torch.random.fork_rng([q.device] if q.is_cuda else []):
             torch.manual_seed(seed)
-            return causal_attention(q, k, v, dropout)
+            return causal_attention(q, k, v, dropout, mask)
 
 
 # By the end of a module's name: its parallel class, and the dimension each parameter is cut along.
@@ -113,10 +115,11 @@ def _stage_forward(
     input_ids: torch.Tensor,
     labels: torch.Tensor | None = None,
     loss_scale: float | None = None,
+    position_ids: torch.Tensor | None = None,
     hidden: torch.Tensor | None = None,
 ) -> torch.Tensor | dict[str, torch.Tensor]:
-    x = self.embed(input_ids) if hidden is None else hidden
-    x = self.run_blocks(x, [block for block in self.blocks if block.norm1.weight is not None])
+    x = self.embed(input_ids, position_ids) if hidden is None else hidden
+    x = self.run_blocks(x, [block for block in self.blocks if block.norm1.weight is not None], position_ids)
     if self.head.weight is None:
         # The next stage sends a gradient back, even if this one is frozen.
         return {"hidden": x if x.requires_grad or not torch.is_grad_enabled() else x.requires_grad_()}

@@ -15,11 +15,11 @@ from llm_quant.models.gpt import convert
 from llm_quant.models.gpt.mup import Scaling
 from llm_quant.models.gpt.spec import ACTIVATIONS, GPTSpec
 from llm_quant.models.head import Head
-from llm_quant.models.protocol import Derived, Model, Place, Weights, model_of
+from llm_quant.models.protocol import Chooser, Derived, Model, Place, Weights, model_of
 from llm_quant.models.targets import Targets
 from llm_quant.precision.activations.mode import bears_rounding, recomputed
 from llm_quant.precision.formats.stochastic import seed_of
-from llm_quant.precision.layers.attention import causal_attention
+from llm_quant.precision.layers.attention import KeyValues, attend_from_last, causal_attention, packed_mask
 from llm_quant.precision.layers.dropout import Dropout
 from llm_quant.precision.layers.modules import Embedding, LayerNorm, Linear, RMSNorm
 
@@ -57,7 +57,7 @@ class Embed(nn.Module):
         self.dropout = Dropout(spec.embedding_dropout)
         self.max_length = spec.max_position_embeddings
 
-    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor | None = None) -> torch.Tensor:
         if input_ids.shape[1] > self.max_length:
             raise InputError(
                 f"A sequence of {input_ids.shape[1]} tokens is longer than "
@@ -65,7 +65,9 @@ class Embed(nn.Module):
             )
         x = self.word_embeddings(input_ids)
         if self.position_embeddings is not None:
-            x = x + self.position_embeddings(torch.arange(input_ids.shape[1], device=input_ids.device))
+            if position_ids is None:
+                position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+            x = x + self.position_embeddings(position_ids)
         return self.dropout(_scaled(x, self.scale))
 
 
@@ -81,11 +83,17 @@ class Attention(nn.Module):
         self.dense = Linear(hidden, hidden, spec.dense_has_bias, dtype=dtype)
         self.dropout = Dropout(spec.dropout)
 
-    def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
-        return self.dropout(self.dense(recomputed(self.mix, x, rotation)))
+    def forward(self, x: torch.Tensor, *context: Any) -> torch.Tensor:
+        return self.dropout(self.dense(recomputed(self.mix, x, *context)))
 
     @bears_rounding()  # of no input: a softmax would amplify any error in Q and K
-    def mix(self, x: torch.Tensor, rotation: torch.Tensor | None) -> torch.Tensor:
+    def mix(
+        self,
+        x: torch.Tensor,
+        rotation: torch.Tensor | None = None,
+        mask: torch.Tensor | None = None,
+        cache: KeyValues | None = None,
+    ) -> torch.Tensor:
         """Project to queries, keys and values, and attend."""
         # As in titans, a key and its value lie beside the queries that use them, so ranks can share them out.
         sizes = [self.group_size * self.head_size, self.head_size, self.head_size]
@@ -96,15 +104,22 @@ class Attention(nn.Module):
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
+        q = _scaled(q, self.query_scale)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+            if x.shape[1] == 1:
+                return attend_from_last(q, k, v).transpose(1, 2).flatten(2)
         if self.group_size > 1:
             k, v = (
                 each.unsqueeze(2).expand(-1, -1, self.group_size, -1, -1).flatten(1, 2) for each in (k, v)
             )
-        x = self.attend(_scaled(q, self.query_scale), k, v, self.attention_dropout if self.training else 0.0)
+        x = self.attend(q, k, v, self.attention_dropout if self.training else 0.0, mask)
         return x.transpose(1, 2).flatten(2)
 
-    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> torch.Tensor:
-        return causal_attention(q, k, v, dropout)
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, mask: Any
+    ) -> torch.Tensor:
+        return causal_attention(q, k, v, dropout, mask)
 
 
 class MLP(nn.Module):
@@ -142,9 +157,10 @@ class Block(nn.Module):
         self.residual_after_norm = spec.apply_post_layernorm
         self.is_parallel = spec.parallel_residual
 
-    def forward(self, x: torch.Tensor, rotation: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, *context: Any) -> torch.Tensor:
+        """`context` has the further arguments of `Attention.mix`."""
         normed = self.norm1(x).to(x.dtype)
-        attended = (normed if self.residual_after_norm else x) + self.attn(normed, rotation)
+        attended = (normed if self.residual_after_norm else x) + self.attn(normed, *context)
         normed = self.norm2(x if self.is_parallel else attended).to(x.dtype)
         if self.is_parallel and torch.compiler.is_compiling():
             # Both branches' last biases have one gradient, and Inductor 2.5 writes invalid C++ to store
@@ -182,27 +198,46 @@ class QuantGPT(Model):
         input_ids: torch.Tensor,
         labels: torch.Tensor | Targets | None = None,
         loss_scale: float | None = None,
+        position_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Logits; or, given `labels` (unshifted, -100 to ignore), the mean loss of predicting each next one.
 
         `loss_scale` is what the caller will multiply that loss by. See `Head`.
         """
-        x = self.run_blocks(self.embed(input_ids), self.blocks)
+        x = self.run_blocks(self.embed(input_ids, position_ids), self.blocks, position_ids)
         return self.head.predict(self.head_input(x), labels, loss_scale)
+
+    @torch.no_grad()
+    def decode(self, input_ids: torch.Tensor, count: int, choose: Chooser) -> None:
+        spec, device, start = self.spec, input_ids.device, 0
+        length = input_ids.shape[1] + count - 1
+        positions, caches = torch.arange(length, device=device), [KeyValues(length) for _ in self.blocks]
+        table = rotation_table(spec, length, device) if spec.rotary_pct else None
+        for end in range(input_ids.shape[1], length + 1):
+            x = self.embed(input_ids, positions[start:end]).to(spec.decoder_dtype)
+            rotation = None if table is None else table[:, start:end]
+            for block, cache in zip(self.blocks, caches, strict=True):
+                x = block(x, rotation, None, cache)
+            input_ids, start = choose(self.head(self.head_input(x[:, -1])))[:, None], end
 
     def head_input(self, x: torch.Tensor) -> torch.Tensor:
         return _scaled(self.norm(x), self.scaling.output)
 
-    def run_blocks(self, x: torch.Tensor, blocks: Iterable[nn.Module]) -> torch.Tensor:
-        x = x.to(self.spec.decoder_dtype)
+    def run_blocks(
+        self, x: torch.Tensor, blocks: Iterable[nn.Module], position_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        x, mask = x.to(self.spec.decoder_dtype), None
         rotation = rotation_table(self.spec, x.shape[1], x.device) if self.spec.rotary_pct else None
+        if position_ids is not None:
+            mask = packed_mask(position_ids, x.dtype)
+            rotation = None if rotation is None else rotation[:, position_ids[:, None]]
         for block in blocks:
             if self.spec.checkpoint and torch.is_grad_enabled():
                 offload = self.spec.activation_offload
                 with torch.autograd.graph.save_on_cpu() if offload else contextlib.nullcontext():
-                    x = checkpoint(block, x, rotation, use_reentrant=False)
+                    x = checkpoint(block, x, rotation, mask, use_reentrant=False)
             else:
-                x = block(x, rotation)
+                x = block(x, rotation, mask)
         return x
 
     def initialize(self, seed: int, device: torch.device | str = "cpu") -> None:

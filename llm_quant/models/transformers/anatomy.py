@@ -70,9 +70,9 @@ def construct(
     return model, {name: numbers[param] for name, param in model.named_parameters()}
 
 
-def run(model: Any, input_ids: torch.Tensor) -> Any:
+def run(model: Any, input_ids: torch.Tensor, **others: Any) -> Any:
     # The mask that OPT makes for itself is fp32, whose running sum CUDA refuses in a deterministic run.
-    return model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), return_dict=True)
+    return model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), return_dict=True, **others)
 
 
 class Anatomy:

@@ -16,10 +16,12 @@ from llm_quant.errors import InputError
 from llm_quant.models.folders import Reader, find_weights, weight_reader
 from llm_quant.models.gpt.families import our_layer_names
 from llm_quant.models.head import Head
-from llm_quant.models.protocol import Derived, Model, Place, Weights, WeightSource, model_of
+from llm_quant.models.protocol import Chooser, Derived, Model, Place, Weights, WeightSource, model_of
 from llm_quant.models.targets import Targets, as_targets, shifted
 from llm_quant.models.transformers.anatomy import construct, dry_run, run
 from llm_quant.models.transformers.config import one_line
+from llm_quant.models.transformers.decoding import decode
+from llm_quant.models.transformers.packing import run_packed
 from llm_quant.models.transformers.spec import TransformersSpec
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.formats.stochastic import seed_of
@@ -150,22 +152,34 @@ class TransformersLM(Model):
         input_ids: torch.Tensor,
         labels: torch.Tensor | Targets | None = None,
         loss_scale: float | None = None,
+        position_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Logits; or, given `labels` (unshifted, -100 to ignore), the mean loss of predicting each next."""
         if labels is None:
-            return run(self.wrapped, input_ids).logits
+            return self._run(input_ids, position_ids).logits
         targets = shifted(labels)
         if self.spec.anatomy.holds_logits:
-            output = run(self.wrapped, input_ids)
+            output = self._run(input_ids, position_ids)
             loss = as_targets(targets).mean_of_whole(output.logits)
         else:  # the model returns whatever its head does, so given targets, it returns the loss
             with self.head.register_forward_pre_hook(lambda _, args: (*args, targets, loss_scale)):
-                output = run(self.wrapped, input_ids)
+                output = self._run(input_ids, position_ids)
             loss = output.logits
         if torch.is_tensor(balance := output.get("aux_loss")):
             # It steers a mixture's router, and is no part of the nats per token.
             loss = loss + self.config.router_aux_loss_coef * (balance - balance.detach())
         return loss
+
+    def _run(self, input_ids: torch.Tensor, position_ids: torch.Tensor | None) -> Any:
+        if position_ids is None:
+            return run(self.wrapped, input_ids)
+        if reason := self.spec.why_not_packed():
+            raise InputError(reason)
+        return run_packed(self.wrapped, self.spec.packing, input_ids, position_ids, self.spec.decoder_dtype)
+
+    def decode(self, input_ids: torch.Tensor, count: int, choose: Chooser) -> None:
+        with self.head.register_forward_pre_hook(lambda _, args: args[0][:, -1:]):  # the last position only
+            decode(self.wrapped, input_ids, count, choose)
 
     def initial_value(self, name: str, shape: torch.Size, seed: int) -> torch.Tensor:
         """transformers' initial value, in fp32. Each block, and each layer outside them, has its own seed."""

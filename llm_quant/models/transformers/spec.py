@@ -18,6 +18,7 @@ from llm_quant.models.protocol import Feature, Footprint, Spec, read_dtypes
 from llm_quant.models.rope_settings import Settings
 from llm_quant.models.transformers.anatomy import Anatomy, examine
 from llm_quant.models.transformers.config import read_settings
+from llm_quant.models.transformers.packing import Packing, find_packing
 from llm_quant.precision.formats.dtypes import is_native
 
 logger = logging.getLogger(__name__)
@@ -105,6 +106,18 @@ class TransformersSpec(Spec):
         if all(is_native(dtype, device_type) for dtype in self.dtypes):
             return None
         return "transformers' layers do not compile in a dtype that this device only emulates"
+
+    def why_not_packed(self) -> str | None:
+        if self.packing is not None:
+            return None
+        return (
+            f"{self.family} cannot keep packed conversations apart: in a trial, one changed the predictions "
+            "for the next. For chats, choose a model whose tokens meet only through masked attention."
+        )
+
+    @functools.cached_property
+    def packing(self) -> Packing | None:
+        return find_packing(json.dumps(self.config), self.attn_implementation)
 
     def compare_with_start(self, source: str, start: "TransformersSpec") -> None:
         if start.family != self.family:
