@@ -11,8 +11,8 @@ import torch
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.models.protocol import Model
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
+from llm_quant.precision.anatomy import is_transposed, weighted_modules
 from llm_quant.precision.formats.tensor import Rounded
-from llm_quant.precision.layers.apply import is_transposed, weighted_modules
 from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, is_scale, learnt_rounding, load_scales
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice, any_learns_scales

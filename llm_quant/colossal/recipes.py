@@ -10,15 +10,16 @@ from torch import nn
 
 from llm_quant.colossal.world import is_alone
 from llm_quant.errors import InputError
+from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.scaling import BY_EXTREMES
 from llm_quant.precision.layers.apply import (
     QuantizableLayers,
     check_same_learnt,
     compute_dtype,
     is_embedding,
-    is_transposed,
     set_recipe,
 )
+from llm_quant.precision.layers.experts import Projection
 from llm_quant.precision.layers.learnt_scales import codes_of, learns_scales
 from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
 from llm_quant.precision.patterns import Named
@@ -113,7 +114,11 @@ class Recipes:
     def weights_quantized_once(self) -> Iterator[None]:
         """Quantize the weights once for all micro-batches of the step inside, in which none changes."""
         # Not those of another stage of a pipeline, nor a weight that a hook computes for each pass.
-        held = [each for each in self._with_recipe if "weight" in dict(each.named_parameters(recurse=False))]
+        held = [
+            each
+            for each in self._with_recipe
+            if isinstance(each, Projection) or "weight" in dict(each.named_parameters(recurse=False))
+        ]
         try:
             for module in held:
                 if learns_scales(module):  # each pass multiplies them by the scales, for the gains' gradient
@@ -122,7 +127,7 @@ class Recipes:
                     continue
                 state, weight = module.quant_state, module.weight.detach().to(compute_dtype(module))
                 convert = self._convert if state.probe is None else _reusable
-                matrix = weight.T if is_transposed(module) else weight
+                matrix = as_matrix(module, weight)
                 state.step_weights = {
                     str(weight.dtype): convert(matrix, module.recipe, state, is_embedding(module))
                 }

@@ -26,6 +26,12 @@ def construction_options() -> dict[str, Any]:
     return dict(torch_dtype=torch.float32)
 
 
+def eager_forward(module: Any) -> Callable:
+    """A module's own `forward`, whichever kernel the config has chosen for the experts interface."""
+    forward = type(module).forward
+    return getattr(forward, "__wrapped__", forward) if hasattr(module, "has_gate") else forward
+
+
 def in_file_layout(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """A model's weights as `save_pretrained` would write them."""
     if not is_transformers_5():

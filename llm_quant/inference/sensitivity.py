@@ -22,7 +22,9 @@ from torch import nn
 from llm_quant.models.head import CHUNK_LOGITS, Head
 from llm_quant.models.protocol import Model
 from llm_quant.models.targets import next_labels
-from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_transposed
+from llm_quant.precision.anatomy import as_matrix
+from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding
+from llm_quant.precision.layers.experts import calling
 from llm_quant.precision.layers.modules import embedding
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.matmuls import LinearMatmuls
@@ -58,7 +60,7 @@ class _Watched:
 
     @property
     def weight(self) -> torch.Tensor:
-        return self.module.weight.T if is_transposed(self.module) else self.module.weight
+        return as_matrix(self.module, self.module.weight)
 
     def see(self, module: nn.Module, inputs: tuple, output: torch.Tensor) -> torch.Tensor:
         x = inputs[0].detach()
@@ -126,7 +128,7 @@ def sensitivities(
             computes_loss = module is model.head and not model.spec.footprint.holds_logits
             watched.append((_WatchedHead if computes_loss else _Watched)(module, recipe, found))
     predicted = 0
-    with contextlib.ExitStack() as hooks:
+    with calling(each.module for each in watched), contextlib.ExitStack() as hooks:
         for each in watched:
             hooks.enter_context(each.module.register_forward_hook(each.see))
         for ids in windows.split(1 if is_lean else max(1, _BATCH_TOKENS // windows.shape[1])):

@@ -7,7 +7,7 @@ from llm_quant.models.protocol import Place, Spec
 from llm_quant.precision import RECIPES, Recipe
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding
 from llm_quant.precision.patterns import Named
-from llm_quant.precision.recipes.choices import Choice, choose_layers
+from llm_quant.precision.recipes.choices import Choice
 from llm_quant.serving.compressed_tensors.writer import FUSED
 from llm_quant.serving.formats import GGUF
 
@@ -52,7 +52,7 @@ class Layers:
         )
         self.is_tied = self.modules[self.embedding].weight is model.head.weight
         self.base = base if isinstance(base := given.get("decoder"), Recipe) else None
-        keys = choose_layers(given, list(self.modules))
+        keys = found.keys(given)
         self.named = {layer for layer, key in keys.items() if key != "decoder"}
 
     def assignment(self, smallest: bool = False) -> Assignment:

@@ -13,8 +13,9 @@ from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.target import find_target
 from llm_quant.experiments.search.assignment import ALL, Assignment, Pick
 from llm_quant.precision.activations.packing import bytes_per_value
+from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.dtypes import dtype_name
-from llm_quant.precision.layers.apply import QuantizableLayers, is_linear, is_transposed
+from llm_quant.precision.layers.apply import QuantizableLayers, is_linear, weights_met
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.run_setup.check.run import Setup
 from logging_hooks.measure.peaks import GPUS_WITH_PEAKS, peak_tflops
@@ -33,11 +34,12 @@ class Costs(abc.ABC):
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        found = QuantizableLayers(setup.spec.skeleton()).modules
+        model = setup.spec.skeleton()
+        found, self._met = QuantizableLayers(model), weights_met(model)
         self.layers: dict[str, nn.Module] = {
             layer.name: module
-            for layer, module in found.items()
-            if layer.component == "decoder" and is_linear(module)
+            for layer, module in found.modules.items()
+            if layer.component == "decoder" and is_linear(module) and layer not in found.routers
         }
 
     @abc.abstractmethod
@@ -65,11 +67,9 @@ class MatmulTime(Costs):
             "Cost is an estimate: each matmul's FLOPs over the GPU's dense peak in its format. It leaves out "
             "quantizing, norms and the optimizer, so a step gains less, and a narrow model's may not at all."
         )
-        spec, sizes = setup.spec, {name: each.weight.numel() for name, each in self.layers.items()}
+        spec = setup.spec
         head = spec.vocab_size * spec.hidden_size
-        of_experts = sum(size for name, size in sizes.items() if ".experts." in name)
-        active = (spec.multiplied_params - head - sum(sizes.values()) + of_experts) / (of_experts or 1)
-        self._flops = {key: 2 * size * (active if ".experts." in key else 1) for key, size in sizes.items()}
+        self._flops = {name: 2 * self._met[module] for name, module in self.layers.items()}
         self._plain = self._peak_of(spec.decoder_dtype)
         others = spec.flops_per_token(setup.config.seq_length) - 6 * head
         self._total = others / self._plain + 6 * head / self._peak_of(spec.head_dtype)
@@ -137,6 +137,8 @@ class ModelMemory(Costs):
         is_gated = self._setup.spec.footprint.shares_mlp_input or gate in self.layers
         sharing = 3 if layer.endswith(_QKV) else 2 if is_gated and layer.endswith(_GATED) else 1
         freed = module.weight.element_size() / sharing
-        inputs = module.weight.shape[0 if is_transposed(module) else 1]
+        inputs = self._met[module] / len(
+            as_matrix(module, module.weight)
+        )  # of an expert, for an average token
         packed = bytes_per_value(quantizer, max(round(self._tokens), 1))
         return self._tokens * inputs * (freed - packed) / self._total

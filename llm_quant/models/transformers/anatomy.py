@@ -16,8 +16,7 @@ from torch.overrides import TorchFunctionMode
 from llm_quant.compat.transformers_5 import construction_options
 from llm_quant.errors import InputError
 from llm_quant.models.transformers.config import Settings, config_class, one_line
-
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+from llm_quant.precision.mixtures import token_shares
 
 
 class _MarkingEmpty(TorchFunctionMode):
@@ -130,15 +129,9 @@ def _check_is_causal(model: Any) -> None:
 
 
 def _multiplied(model: Any, head: nn.Linear) -> int:
-    config = model.config.get_text_config()
-    experts = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNTS)), 1)
-    chosen = getattr(config, "num_experts_per_tok", experts)
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} - {head.weight}
-    total = 0
-    for name, param in model.named_parameters():
-        is_routed = ".experts." in name or (param.dim() == 3 and len(param) == experts)
-        total += 0 if param in tables else param.numel() * chosen // experts if is_routed else param.numel()
-    return total
+    shares = {param: share for each, share in token_shares(model).items() for param in each.parameters(False)}
+    return round(sum(param.numel() * share for param, share in shares.items() if param not in tables))
 
 
 class _OneRowOfEachMatrix(TorchFunctionMode):

@@ -23,10 +23,10 @@ from llm_quant.models.transformers.config import one_line
 from llm_quant.models.transformers.decoding import decode
 from llm_quant.models.transformers.packing import run_packed
 from llm_quant.models.transformers.spec import TransformersSpec
+from llm_quant.precision.anatomy import is_transposed, weighted_modules
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers import modules as layers
-from llm_quant.precision.layers.apply import is_transposed, weighted_modules
 
 
 class TransformersLM(Model):

@@ -8,7 +8,8 @@ from torch import nn
 
 from llm_quant.precision.formats.dtypes import dtype_name, is_native
 from llm_quant.precision.inspection.names import brief
-from llm_quant.precision.layers.apply import compute_dtype, is_linear, named_layers, weighted_modules
+from llm_quant.precision.layers.apply import compute_dtype, every_layer, is_linear, weights_met
+from llm_quant.precision.layers.experts import Projection
 from llm_quant.precision.layers.learnt_scales import is_scale
 from llm_quant.precision.linear.backends.backend import Backend
 from llm_quant.precision.linear.backends.choose import choose_backends
@@ -48,13 +49,24 @@ def _backends(layer: nn.Module, device_type: str) -> list[Backend]:
     return list(choose_backends(getattr(layer, "recipe", None), compute_dtype(layer), device_type).values())
 
 
+def _own_weights(layer: nn.Module) -> list[torch.Tensor]:
+    """Return a layer's parameters but for learnt scales. A projection counts its holder's biases too."""
+    if not isinstance(layer, Projection):
+        return [param for key, param in layer.named_parameters(recurse=False) if not is_scale(key)]
+    return [layer.weight, *layer.stack.others()]
+
+
 def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
     """Group a model's layers by component and precision, as the table at the start of a run shows them."""
     parts: dict[tuple, Part] = {}
     counted: set[torch.Tensor] = set()
     members = defaultdict(list)
-    for (component, _, name), module in named_layers(model).items():
-        own = [param for key, param in module.named_parameters(recurse=False) if not is_scale(key)]
+    layers = every_layer(model)
+    holders = {each.stack.holder for each in layers.values() if isinstance(each, Projection)}
+    for (component, _, name), module in layers.items():
+        if module in holders:
+            continue
+        own = _own_weights(module)
         dtype, recipe = compute_dtype(module), getattr(module, "recipe", None)
         if is_linear(module):
             backends = _backends(module, device_type)
@@ -81,12 +93,12 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
 def matmul_shares(model: nn.Module, device_type: str, attention_flops: float) -> dict[str, float]:
     """Return the share of a token's FLOPs that runs in each precision, for weighting a device's peak."""
     flops: Counter[str] = Counter()
-    attention = "fp32"
-    for component, _, module in weighted_modules(model):
+    attention, met = "fp32", weights_met(model)
+    for (component, *_), module in every_layer(model).items():
         if not is_linear(module):
             continue
         for backend in _backends(module, device_type):
-            flops[_as_run(backend.precision, device_type)] += 2 * module.weight.numel()
+            flops[_as_run(backend.precision, device_type)] += round(2 * met[module])
         if component == "decoder" and is_native(compute_dtype(module), device_type):
             attention = dtype_name(compute_dtype(module))
     flops[_as_run(attention, device_type)] += int(attention_flops)

@@ -14,7 +14,7 @@ from llm_quant.compat.compiler import uncompiled
 from llm_quant.compat.patching import patched
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import Rounded
-from llm_quant.precision.layers.apply import named_layers
+from llm_quant.precision.layers.apply import every_layer
 from llm_quant.precision.optim.protocol import Optimizer
 
 
@@ -37,7 +37,7 @@ def measuring(
 ) -> Iterator[Sums]:
     """Measure the step inside, without changing it. `components` has that of each optimized tensor."""
     sums: Sums = {}
-    probed = {layer: each for layer, each in named_layers(model).items() if getattr(each, "recipe", None)}
+    probed = {layer: each for layer, each in every_layer(model).items() if getattr(each, "recipe", None)}
     with uncompiled(model) if probed else contextlib.nullcontext(), contextlib.ExitStack() as stack:
         for layer, module in probed.items():
             place = Place(layer.component, "", module.recipe.name, layer.name or "layer")

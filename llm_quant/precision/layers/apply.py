@@ -1,6 +1,7 @@
 """Find the layers of any model, and put recipes on them."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,16 @@ from torch import nn
 from llm_quant.compat.torch_private import has_forward_pre_hook
 from llm_quant.errors import InputError
 from llm_quant.precision.anatomy import OTHER_LINEARS, as_matrix, weighted_modules
-from llm_quant.precision.anatomy import is_transposed as is_transposed
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.layers.experts import Projection, follow_recipes, projections_of, stacks_in
 from llm_quant.precision.layers.learnt_scales import add_scales, learns_scales, served_weight
 from llm_quant.precision.linear.backends.triton_8bit import can_fuse
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.history import AmaxHistory
 from llm_quant.precision.linear.matmuls import LayerState
-from llm_quant.precision.patterns import Named
+from llm_quant.precision.mixtures import routers_in, token_shares
+from llm_quant.precision.patterns import Named, matching
 from llm_quant.precision.recipes.choices import Choice, choose_layers, parse_quantization
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.precision.weights.tensor import cast, is_stored
@@ -40,11 +42,35 @@ def named_layers(model: nn.Module) -> dict[Named, nn.Module]:
     return {Named(part, path, names[path]): module for part, path, module in weighted_modules(model)}
 
 
+def every_layer(model: nn.Module) -> dict[Named, nn.Module]:
+    """Return `named_layers`, and after each module that holds stacks of experts, their projections."""
+    found, stacks = {}, stacks_in(model)
+    for layer, module in named_layers(model).items():
+        found[layer] = module
+        for each in projections_of(stacks.get(layer.path, [])):  # a router's takes its place
+            found[_below(layer, each.label)] = each
+    return found
+
+
+def _below(layer: Named, label: str) -> Named:
+    return Named(layer.component, f"{layer.path}.{label}".strip("."), f"{layer.name}.{label}".strip("."))
+
+
+def weights_met(model: nn.Module) -> dict[nn.Module, float]:
+    """Return how many of each linear layer's weights a token meets. An expert gets only some tokens."""
+    shares = token_shares(model)
+    return {
+        each: each.weight.numel() * shares[each.stack.holder if isinstance(each, Projection) else each]
+        for each in every_layer(model).values()
+        if is_linear(each)
+    }
+
+
 def is_linear(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False  # nn.MultiheadAttention reads its weight and never calls it
     plain = type(module).forward is nn.Linear.forward
-    return plain or isinstance(module, layers.Linear) or type(module).__name__ in OTHER_LINEARS
+    return plain or isinstance(module, layers.Linear | Projection) or type(module).__name__ in OTHER_LINEARS
 
 
 def is_embedding(module: nn.Module) -> bool:
@@ -62,16 +88,42 @@ class QuantizableLayers:
     """A model's linear and embedding layers, found while it is whole, before a parallel layout cuts it."""
 
     def __init__(self, model: nn.Module) -> None:
-        every = named_layers(model)
+        every, routers = every_layer(model), routers_in(model)
         self.modules = {layer: each for layer, each in every.items() if is_linear(each) or is_embedding(each)}
         self._dtypes = {layer: compute_dtype(module) for layer, module in self.modules.items()}
         self.columns = {layer: as_matrix(each, each.weight).shape[1] for layer, each in self.modules.items()}
         self._stored_dtypes = {layer: module.weight.dtype for layer, module in self.modules.items()}
+        holders = {module: layer for layer, module in every.items()}
+        self.routers = {layer for layer, module in every.items() if module in routers}
+        self._stack_names: dict[Named, Named] = {}  # of the parameter that a projection is part of
+        for layer, module in every.items():
+            if isinstance(module, Projection) and module.stack.is_router:
+                self.routers.add(layer)
+            elif isinstance(module, Projection):
+                self._stack_names[layer] = _below(holders[module.stack.holder], module.stack.name)
+
+    def matching(
+        self, pattern: str, others: Sequence[Named] = (), spares_routers: bool = True
+    ) -> list[Named]:
+        """Return the layers that a pattern matches. It reaches routers only if it matches nothing else."""
+        matched = matching(pattern, [*self.modules, *others])
+        if self._stack_names.keys().isdisjoint(matched):  # it may name a stack, as in `*.gate_up_proj`
+            stacks = set(matching(pattern, list(dict.fromkeys(self._stack_names.values()))))
+            matched += [layer for layer, stack in self._stack_names.items() if stack in stacks]
+        return [layer for layer in matched if not (spares_routers and layer in self.routers)] or matched
+
+    def keys(self, choices: dict[str, Choice], others: Sequence[Named] = ()) -> dict[Named, str]:
+        """Return the key of `choices` that decides each layer, and each of the `others` that one matches."""
+        return choose_layers(
+            choices,
+            list(self.modules),
+            lambda key: self.matching(key, others, isinstance(choices[key], Recipe)),
+        )
 
     def choose(self, quantization: Any) -> dict[Named, Recipe | None]:
         """Return the layers that a `quantization` setting reaches, with their recipes."""
         choices, chosen = parse_quantization(quantization), {}
-        for layer, key in choose_layers(choices, list(self.modules)).items():
+        for layer, key in self.keys(choices).items():
             choice = choices[key]
             self._check(key, choice, layer)
             chosen[layer] = choice if isinstance(choice, Recipe) else None
@@ -101,6 +153,9 @@ class QuantizableLayers:
                 f"quantization[{key!r}]: {layer.name} is stored with its scales, so it cannot learn others. "
                 "Drop learn_scales."
             )
+        is_own_router = isinstance(self.modules[layer], Projection) and layer in self.routers
+        if isinstance(choice, Recipe) and choice.learn_scales and is_own_router:
+            raise InputError(f"quantization[{key!r}]: {layer.name} is a router, which cannot learn scales.")
         stored, computed = self._stored_dtypes[layer], self._dtypes[layer]
         is_cast = computed not in (stored, torch.float32)
         if isinstance(choice, Recipe) and choice.server and is_cast and not choice.learn_scales:
@@ -163,6 +218,8 @@ def route_forward(module: nn.Module) -> None:
         vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
         if not has_forward_pre_hook(module, _must_be_called):
             module.register_forward_pre_hook(_must_be_called)
+    if isinstance(module, Projection):
+        follow_recipes(module)
 
 
 def _must_be_called(module: nn.Module, inputs: Any) -> None:

@@ -14,10 +14,10 @@ from torch import nn
 
 from llm_quant.errors import InputError
 from llm_quant.precision.anatomy import is_transposed, weighted_modules
+from llm_quant.precision.mixtures import is_transposed_stack, routers_in, stack_shape, stacks_of
 from llm_quant.precision.optim.splits import Split, split_of
 
 _NO_MATRIX = re.compile(r"bias|emb|(^|_)pos|^w[tp]e$|^A_log$")  # tables that multiply nothing, by their names
-_TRANSPOSED_EXPERTS = ("Llama4TextExperts", "GptOssExperts", "AriaGroupedExpertsGemm")
 
 
 class Matrices(NamedTuple):
@@ -35,14 +35,15 @@ class Matrices(NamedTuple):
 
 
 def matrices_in(model: nn.Module) -> dict[torch.Tensor, Matrices]:
-    """Return those of the model's weights that multiply, other than its embeddings and its head."""
+    """Return those of the model's weights that multiply, other than its embeddings, routers and head."""
     modules, weighted = dict(model.named_modules()), list(weighted_modules(model))
     others = [module for component, _, module in weighted if component != "decoder" or _is_table(module)]
     if not any(component == "head" for component, *_ in weighted):
         others += _unnamed_head(modules)
+    others += [router for router in routers_in(model) if not hasattr(router, "muon_split")]
     excluded = {param for module in others for param in module.parameters(recurse=False)}
     return {
-        param: _matrices(modules, path, name, param)
+        param: matrices_of(modules, path, name)
         for _, path, module in weighted
         for name, param in module.named_parameters(recurse=False)
         if param not in excluded and _multiplies(module, name, param)
@@ -81,8 +82,7 @@ def _is_table(module: nn.Module) -> bool:
 
 
 def _multiplies(module: nn.Module, name: str, param: torch.Tensor) -> bool:
-    is_stack = param.dim() == 3 and "Experts" in type(module).__name__
-    return (param.dim() == 2 or is_stack) and not _NO_MATRIX.search(name)
+    return (param.dim() == 2 or name in stacks_of(module)) and not _NO_MATRIX.search(name)
 
 
 def _unnamed_head(modules: dict[str, nn.Module]) -> list[nn.Module]:
@@ -104,11 +104,12 @@ def _unnamed_head(modules: dict[str, nn.Module]) -> list[nn.Module]:
     return [*(scoring or outer)[-1:]]
 
 
-def _matrices(modules: dict[str, nn.Module], path: str, name: str, param: torch.Tensor) -> Matrices:
+def matrices_of(modules: dict[str, nn.Module], path: str, name: str) -> Matrices:
+    """Return how a parameter divides into matrices. `modules` are the whole model's, by path."""
     module = parent = modules[path]
-    transposed = is_transposed(module) or type(module).__name__ in _TRANSPOSED_EXPERTS
-    count = len(param) if param.dim() == 3 else getattr(module, "moe_num_experts", 1)  # DBRX's lie end to end
-    shape = (count, param.numel() // count // param.shape[-1], param.shape[-1])
+    param, is_stack = getattr(module, name), name in stacks_of(module)
+    transposed = is_transposed_stack(module, name) if is_stack else is_transposed(module)
+    shape = stack_shape(module, param) if is_stack else (1, len(param), param.shape[1])
     outputs, layer = shape[2 if transposed else 1], f"{path}.{name}".strip(".")
     if name == "weight" and path:  # then it is the layer's name that tells. titans and PEFT wrap their layers
         layer = re.sub(r"\.(module|base_layer)$", "", path)

@@ -1,14 +1,14 @@
 """A `quantization` setting: reading it, and which of its entries each layer gets."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from llm_quant.errors import InputError, did_you_mean, parsing, prefixing
 from llm_quant.precision.formats.dtypes import find_dtype
-from llm_quant.precision.patterns import COMPONENTS, Named, matching
+from llm_quant.precision.patterns import COMPONENTS, Named
 from llm_quant.precision.recipes.built_in import recipe
 from llm_quant.precision.recipes.recipe import Recipe
 
@@ -81,11 +81,13 @@ def any_learns_scales(choices: dict[str, Choice]) -> bool:
     return any(isinstance(each, Recipe) and each.learn_scales for each in choices.values())
 
 
-def choose_layers(choices: dict[str, Choice], layers: list[Named]) -> dict[Named, str]:
+def choose_layers(
+    choices: dict[str, Choice], layers: list[Named], match: Callable[[str], list[Named]]
+) -> dict[Named, str]:
     """Return the key that decides each layer. Components apply first, then patterns, and the last wins."""
     winners: dict[Named, str] = {}
     for key in sorted(choices, key=lambda key: key not in COMPONENTS):
-        matched = matching(key, layers)
+        matched = match(key)
         if not matched:
             names = [layer.name for layer in layers]
             raise InputError(

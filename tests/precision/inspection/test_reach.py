@@ -18,8 +18,8 @@ model = dict(type="TransformersLM", config=dict(model_type="granitemoe"), hidden
 @pytest.mark.parametrize(
     ("quantization", "shares"),
     [
-        ("int8", ["20.0%"]),
-        ({"mlp": "int8"}, ["11.1%"]),
+        ("int8", ["11.1%"]),
+        ({"mlp": "int8"}, ["0.0%"]),
         ({"attn": "int8"}, []),
         ({"decoder": "int8", "mlp": None}, []),
     ],
