@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 from llm_quant.checkpoints import generation, stored
+from llm_quant.checkpoints.codes import codes_reader, served_recipes
 from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError, check_format, prefixing
 from llm_quant.models import folders
@@ -18,8 +19,10 @@ from llm_quant.models.mapped import TensorFile
 from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import read_spec, read_transformers
 from llm_quant.precision import QuantizedTensor
+from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.recipes import storage
 from llm_quant.precision.recipes.choices import Choice
+from llm_quant.precision.weights.tensor import StoredWeight, dense
 from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.state import read_state
 from llm_quant.runs.upgrade import stored_data_rules
@@ -56,6 +59,10 @@ class Pretrained:
     # A matrix's very codes and scales, where those are known already; a tied head's by its own name.
     rounded: Callable[[str], Coded | None] = lambda name: None
     own_tokenizer: Tokenizer | None = None  # one that has no folder, as a GGUF file's
+    # Of a run with STORED_WEIGHTS: each stored weight, and the recipes that its layers computed with. Its
+    # `quantization` gives the grids that they are served on.
+    stored: Callable[[str], StoredWeight | None] | None = None
+    computed_with: dict[str, Choice] | None = None
 
     def digest(self) -> str:
         """Hash the weights' values, whichever files hold them."""
@@ -181,11 +188,11 @@ def _from_run(name: str, path: Path) -> Pretrained:
         outcome = f": its run {_TOLD[state]} step {run.step:,}" if state else ""
         step, planned = checkpoint.step, about["schedule"]["steps"]
         logger.warning(f"The weights of {name} are those of step {step:,} of {planned:,}{outcome}.")
-    return Pretrained(
+    source = Pretrained(
         name,
         "run",
         read_spec(about["model"]),
-        checkpoint.weight,
+        lambda name: dense(checkpoint.weight(name)),
         str(folder.tokenizer) if folder.tokenizer.exists() else about["tokenizer"],
         about["seq_length"],
         storage.quantization_from_json(about["quantization"]),
@@ -193,6 +200,17 @@ def _from_run(name: str, path: Path) -> Pretrained:
         state,
         about["optimizer"]["counters"].get("histories", {}),
         about["tokenizer"] if (stored_data_rules(folder) or RULES) < 3 else None,
+    )
+    return source if checkpoint.quantizer is None else _with_stored(source, checkpoint)
+
+
+def _with_stored(source: Pretrained, checkpoint: Any) -> Pretrained:
+    model, read = source.spec.skeleton(), checkpoint.stored_weight
+    store_weights(model, checkpoint.quantizer)
+    recipes = served_recipes(model, source.quantization, checkpoint.quantizer)
+    codes = codes_reader(model, recipes, read)
+    return replace(
+        source, quantization=recipes, rounded=codes, stored=read, computed_with=source.quantization
     )
 
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 import torch
 
 from llm_quant.checkpoints.pretrained import Pretrained
-from llm_quant.models.protocol import Model
+from llm_quant.models.protocol import Model, WeightSource
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
 from llm_quant.precision.anatomy import is_transposed, weighted_modules
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, is_scale, learnt_rounding, load_scales
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice, any_learns_scales
+from llm_quant.precision.weights.tensor import StoredWeight
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,18 @@ class Rounding:
             recipe = Recipe("stored", self.quantizer, forward_rotation=self.rotation)
             rounded = LinearMatmuls(matrix, recipe).rounded_weight()
         return (rounded.T if self.transposed else rounded).contiguous()
+
+    def stored(self, weight: torch.Tensor, quantizer: Quantizer) -> StoredWeight | None:
+        """Return the trained codes and scales as a stored weight, if `quantizer` can hold those very ones."""
+        own, wanted = ((each.format, each.block, each.global_scale) for each in (self.quantizer, quantizer))
+        if self.rotation or own != wanted or not quantizer.is_within_rows:
+            return None
+        rounded = self.rounded(weight)
+        if not quantizer.stored_scales(rounded.scales).equal(rounded.scales):
+            return None
+        stored = StoredWeight.empty(weight.shape, quantizer, torch.float32, "cpu", self.transposed)
+        stored.write_rows(slice(None), rounded)
+        return stored
 
     def latent(self, weight: torch.Tensor) -> torch.Tensor:
         """If `weight` is rounded already, return one that rounds to it. Return any other as it is.
@@ -174,6 +187,21 @@ class _Start:
             logger.warning(f"Warning: {message}")
 
 
+def with_codes(source: Pretrained, quantizer: Quantizer) -> WeightSource:
+    """Return the first weights of a run that stores them. Those on that grid already keep their codes."""
+    rounding, shapes = roundings(source), source.spec.shapes()
+
+    def weight(name: str, shape: torch.Size) -> torch.Tensor:
+        kept = None
+        if shape == shapes[name] and name in rounding:
+            kept = rounding[name].stored(source.read(name), quantizer)
+        if shape == shapes[name] and kept is None and source.stored is not None:
+            kept = source.stored(name)
+        return source.weight(name, shape) if kept is None else kept
+
+    return weight
+
+
 def take_scales(model: Model, source: Pretrained) -> None:
     """Start the scales that a model learns from those of `source`, where that has some on the same grid."""
     earlier, now = roundings(source), _roundings(model, every_recipe=True)
@@ -230,17 +258,25 @@ def stored_weights(
         yield head, source.read(stored_as), rounding.get(head)
 
 
-def final_weights(source: Pretrained, model: Model | None = None) -> dict[str, torch.Tensor]:
-    """Return the weights that `eval` scores and `export` writes, but for what `model` rounds by itself."""
+def final_weights(
+    source: Pretrained, model: Model | None = None, keeps_codes: bool = False
+) -> dict[str, torch.Tensor]:
+    """Return the weights that `eval` scores and `export` writes, but for what `model` rounds by itself.
+
+    With `keeps_codes`, those of a run with STORED_WEIGHTS are stored weights.
+    """
     own = {} if model is None else _roundings(model, every_recipe=True)
-    weights = {
-        name: value if rounding is None or rounding == own.get(name) else rounding.round(value)
-        for name, value, rounding in stored_weights(source, every_recipe=False)
-    }
-    if model is not None:
-        as_latent = _as_latent(model)
-        for name, value in weights.items():
-            weights[name] = as_latent(name, value)
+    as_latent = (lambda name, value: value) if model is None else _as_latent(model)
+    head, stored_as = source.spec.skeleton().head_names()
+    weights: dict[str, torch.Tensor] = {}
+    for name, value, rounding in stored_weights(source, every_recipe=False):
+        rounding, kept = None if rounding == own.get(name) else rounding, None
+        if keeps_codes and source.stored is not None:
+            original = stored_as if name == head else name
+            kept = rounding.stored(value, rounding.quantizer) if rounding else source.stored(original)
+        weights[name] = (
+            as_latent(name, rounding.round(value) if rounding else value) if kept is None else kept
+        )
     return weights
 
 

@@ -16,6 +16,8 @@ from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.world import World, gather
 from llm_quant.errors import InputError, RunError
+from llm_quant.precision.recipes.storage import to_json
+from llm_quant.precision.weights.tensor import StoredWeight, dense
 from llm_quant.runs.folder import RunFolder, sync, write_json
 from llm_quant.serving.folder import save_tensors
 from logging_hooks import strict_json
@@ -82,7 +84,6 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
             continue
         state = optimizer.optim.export_state(shard.values)
         keys = [key for key, value in state.items() if torch.is_tensor(value)]
-        tensors["weights"][shard.name] = shard.values.detach()
         tensors["optimizer"].update({f"{shard.name}/{key}": state[key] for key in keys})
         pieces[shard.name] = {
             "rank": rank,
@@ -91,6 +92,11 @@ def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[
             "state_tensors": keys,
             "frozen": not shard.param.requires_grad,
         }
+        if isinstance(values := shard.values, StoredWeight):
+            pieces[shard.name]["stored"] = to_json(values.quantizer)
+            tensors["weights"].update({f"{shard.name}/{key}": getattr(values, key) for key in stored.PARTS})
+        else:
+            tensors["weights"][shard.name] = values.detach()
     files = {}
     for kind, content in tensors.items() if pieces else ():
         path = partial / stored.file_name(kind, rank)
@@ -163,7 +169,6 @@ def restore_optimizer(checkpoint: Checkpoint, optimizer: QuantOptimizer) -> None
             shard.param.requires_grad_(not frozen)
         if shard.region.size and (state := checkpoint.optimizer_state(shard.name, shard.region, unpack)):
             if "master" not in state and optimizer.optim.keeps_master(shard.values):  # in a branch
-                state["master"] = (
-                    shard.region.take(checkpoint.weight(shard.name)).float().view(shard.values.shape)
-                )
+                exact = shard.region.take(dense(checkpoint.weight(shard.name)))
+                state["master"] = exact.float().view(shard.values.shape)
             optimizer.optim.import_state(shard.values, state)

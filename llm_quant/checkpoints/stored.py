@@ -14,11 +14,15 @@ import torch
 from llm_quant.errors import InputError, check_format
 from llm_quant.models.mapped import TensorFile
 from llm_quant.models.regions import Region
+from llm_quant.precision import Quantizer
+from llm_quant.precision.recipes.storage import quantizer_from_json
+from llm_quant.precision.weights.tensor import StoredWeight
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 3
 MANIFEST = "checkpoint.json"
+PARTS = ("codes", "scales")  # of a stored weight
 
 
 class Damaged(Exception):
@@ -81,8 +85,25 @@ class Checkpoint:
     def _pieces(self, name: str) -> list[tuple[Region, dict[str, Any]]]:
         return [(Region.from_json(piece["region"]), piece) for piece in self.manifest["parameters"][name]]
 
+    @functools.cached_property
+    def quantizer(self) -> Quantizer | None:
+        """The run's `STORED_WEIGHTS`."""
+        pieces = (piece for each in self.manifest["parameters"].values() for piece in each)
+        return next((quantizer_from_json(piece["stored"]) for piece in pieces if "stored" in piece), None)
+
+    def stored_weight(self, name: str) -> StoredWeight | None:
+        """Return a parameter that was saved as codes and scales, to be decoded to fp32; else None."""
+        pieces = sorted(self._pieces(name), key=lambda each: each[0].flat)  # they are ranges of rows
+        if "stored" not in pieces[0][1] or self.quantizer is None:
+            return None
+        files, region = [self._open("weights", piece["rank"]) for _, piece in pieces], pieces[0][0]
+        codes, scales = (_stacked([file.read(f"{name}/{part}") for file in files]) for part in PARTS)
+        return StoredWeight(codes, scales, self.quantizer, region.shape, torch.float32, region.transposed)
+
     def weight(self, name: str, shape: torch.Size | None = None) -> torch.Tensor:
-        """Return a whole parameter, in the dtype it was trained in."""
+        """Return a whole parameter, in the dtype it was trained in, or as its `stored_weight`."""
+        if (stored := self.stored_weight(name)) is not None:
+            return stored
         files = [(region, self._open("weights", piece["rank"])) for region, piece in self._pieces(name)]
         return _joined([(region, file.read(name)) for region, file in files])
 
@@ -112,6 +133,10 @@ class Checkpoint:
         file = self._open("optimizer", piece["rank"])
         tensors = {key: file.read(f"{name}/{key}").clone() for key in piece["state_tensors"]}
         return {**piece["state"], **tensors}
+
+
+def _stacked(rows: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([each.view(torch.uint8) for each in rows]).view(rows[0].dtype)  # fp8 has no `cat`
 
 
 def _joined(parts: list[tuple[Region, torch.Tensor]]) -> torch.Tensor:

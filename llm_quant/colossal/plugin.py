@@ -29,6 +29,7 @@ from llm_quant.colossal.parallel.fully_sharded import FullPartition, shard_fully
 from llm_quant.colossal.parallel.partition import Partition, ReplicaPartition
 from llm_quant.colossal.parallel.pipeline_p2p import RoundedP2P
 from llm_quant.colossal.parallel.quantized_collectives import Exchange
+from llm_quant.colossal.parallel.rows import RowPartition, why_not_in_layout
 from llm_quant.colossal.parallel.shardformer_policy import QuantGPTPolicy
 from llm_quant.colossal.parallel.shards import Shard, assign_owners, whole_shards
 from llm_quant.colossal.parallel.zero import ZeroPartition
@@ -39,7 +40,7 @@ from llm_quant.colossal.titans_layers import locate_titans_shards
 from llm_quant.colossal.world import is_alone
 from llm_quant.compat.cpu_sums import sum_in_fp32_on_cpu
 from llm_quant.compat.patching import patched
-from llm_quant.compat.plugins import checkpoint_io, expect_shapes_of
+from llm_quant.compat.plugins import broadcasting_parts, changed_arguments, checkpoint_io, expect_shapes_of
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Feature, Model, WeightSource
 from llm_quant.precision import LossScaler
@@ -49,17 +50,20 @@ from llm_quant.precision.communication import parse_communication
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
 from llm_quant.precision.layers.learnt_scales import add_gains, is_scale, learning_layers, start_scales
+from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.optim.protocol import parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
+from llm_quant.precision.weights.grid import parse_stored_weights
+from llm_quant.precision.weights.tensor import is_stored, parts_of
 
 
 class QuantPlugin(PipelinePluginBase):
     """Puts recipes on a model's layers, keeps small updates to 16-bit weights, and scales an fp16 loss.
 
     `inner` distributes the model; by default that is DDP when there are several ranks. `quantization`,
-    `weight_update`, `saved_activations`, `step_in_backward` and `communication` are as in a config file, and
-    `loss_scale` holds the arguments of `LossScaler`. The model's dtypes are left as they are. `weights` fills
-    the parameters, which a model on the meta device needs.
+    `stored_weights`, `weight_update`, `saved_activations`, `step_in_backward` and `communication` are as in a
+    config file, and `loss_scale` holds the arguments of `LossScaler`. The model's dtypes are left as they
+    are. `weights` fills the parameters, which a model on the meta device needs.
     """
 
     def __init__(
@@ -73,12 +77,14 @@ class QuantPlugin(PipelinePluginBase):
         saved_activations: Any = None,
         step_in_backward: bool | str = False,
         communication: Any = None,
+        stored_weights: Any = None,
     ) -> None:
         if inner is None and not is_alone():
             inner = inner_plugins.data_parallel()
         inner_plugins.check(inner)
         self.inner = inner
         self.quantization = parse_quantization(quantization)
+        self.stored_weights = parse_stored_weights(stored_weights, "stored_weights")
         self.weight_update = weight_update
         self.loss_scale = inner_plugins.loss_scale(inner, loss_scale or {})
         self.weights = weights
@@ -106,6 +112,9 @@ class QuantPlugin(PipelinePluginBase):
         lr_scheduler: Any = None,
     ) -> tuple[Any, ...]:
         given = set(model.parameters())
+        if self.stored_weights or any(map(is_stored, given)):
+            self._check_stored(model)
+        store_weights(model, self.stored_weights)
         apply_quantization(model, self.quantization)
         warn_of_unreached_weights(model, self.quantization)
         tensor_group = getattr(self.inner, "tp_group", None)
@@ -143,6 +152,20 @@ class QuantPlugin(PipelinePluginBase):
                 raise InputError(f"step_in_backward needs Adam or AdamW, and not {type(optimizer).__name__}.")
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
 
+    def _check_stored(self, model: nn.Module) -> None:
+        inner, (tensor, pipeline, zero) = self.inner, _layout_of(self.inner)
+        if reason := why_not_in_layout(tensor, pipeline, zero, self.communication):
+            raise InputError(f"stored_weights {reason}.")
+        if not isinstance(inner, TorchFSDPPlugin):
+            return
+        if not isinstance(model, Model):
+            raise InputError(
+                "Under TorchFSDPPlugin, stored_weights needs a QuantGPT or a TransformersLM, whose blocks it "
+                "gathers. Use LowLevelZeroPlugin, which takes any model."
+            )
+        for argument in changed_arguments(inner).keys() - {"process_group"}:
+            raise InputError(f"stored_weights does not go through FSDP itself, so leave out its {argument}.")
+
     def _distribute(
         self, model: nn.Module, shards: dict[nn.Parameter, Shard], newly_learning: list[nn.Module]
     ) -> tuple[ModelWrapper, Partition]:
@@ -151,7 +174,10 @@ class QuantPlugin(PipelinePluginBase):
             if not isinstance(model, Model):
                 raise InputError("The model is on the meta device: pass `weights` to QuantPlugin to fill it.")
             source = functools.partial(model.initial_value, seed=0)
-        fills_itself = isinstance(inner, TorchFSDPPlugin | HybridParallelPlugin)
+        by_rows = _layout_of(inner)[2] > 0 and any(map(is_stored, shards))
+        fills_itself = isinstance(inner, TorchFSDPPlugin) or (
+            isinstance(inner, HybridParallelPlugin) and not by_rows
+        )
         device = get_accelerator().get_current_device()
         for param, shard in shards.items():
             needs_value = not fills_itself if param.is_meta else self.weights is not None
@@ -161,9 +187,17 @@ class QuantPlugin(PipelinePluginBase):
             if layer.first_scales.is_meta or (layer in newly_learning and source is not None):
                 start_scales(layer)
 
-        if isinstance(inner, TorchFSDPPlugin):
-            for buffer in model.buffers():  # FSDP wants them beside the parameters that it fills
+        if by_rows and not any(param.is_meta for param in shards):
+            model.to(device)
+        elif isinstance(inner, TorchFSDPPlugin):
+            for buffer in model.buffers():  # beside the parameters that are yet to be filled
                 buffer.data = buffer.data if buffer.is_meta else buffer.data.to(device)
+        if by_rows:
+            stage, group = _layout_of(inner)[2], _zero_group(inner)
+            return ModelWrapper(model), RowPartition(
+                [*shards.values()], exchange, stage, group, model, source
+            )
+        if isinstance(inner, TorchFSDPPlugin):
             wrapped = shard_fully(inner, model, shards, source)
             return wrapped, FullPartition(list(shards.values()), exchange, wrapped)
         if isinstance(inner, HybridParallelPlugin):
@@ -172,7 +206,8 @@ class QuantPlugin(PipelinePluginBase):
                     "Tensor and pipeline parallelism take a QuantGPT. ZeRO and FSDP take any model."
                 )
             inner.custom_policy = QuantGPTPolicy(shards, source)
-        wrapped = ModelWrapper(model.to(device)) if inner is None else inner.configure(model)[0]
+        with broadcasting_parts(parts_of):
+            wrapped = ModelWrapper(model.to(device)) if inner is None else inner.configure(model)[0]
         if isinstance(inner, HybridParallelPlugin):
             inner.custom_policy = None  # the caller may use it again, for another model
         held = [shards[param] for param in model.parameters()]
@@ -188,7 +223,7 @@ class QuantPlugin(PipelinePluginBase):
         with contextlib.ExitStack() as stack:
             if isinstance(self.inner, TorchDDPPlugin):
                 stack.enter_context(self.inner.no_sync(model, optimizer))
-            if isinstance(self.inner, HybridParallelPlugin):
+            if isinstance(self.inner, HybridParallelPlugin) and hasattr(model, "no_sync"):
                 stack.enter_context(model.no_sync())
             if optimizer is not None:
                 stack.enter_context(optimizer.partition.no_sync())
@@ -245,6 +280,8 @@ class QuantPlugin(PipelinePluginBase):
 
         def on_exact_weights(method: Callable, model: ModelWrapper, *args: Any, **kwargs: Any) -> Any:
             partition = self._partitions.get(id(model))
+            if isinstance(partition, RowPartition):  # every rank then has the whole model, as under DDP
+                method = getattr(checkpoint_io(TorchDDPPlugin()), method.__name__)
             with contextlib.nullcontext() if partition is None else partition.exact_weights():
                 return method(model, *args, **kwargs)
 
@@ -268,12 +305,17 @@ def _layout_of(inner: Plugin | None) -> tuple[int, int, int]:
     return 1, 1, 3 if isinstance(inner, TorchFSDPPlugin) else getattr(inner, "stage", 0)
 
 
+def _zero_group(inner: Any) -> Any:
+    if isinstance(inner, LowLevelZeroPlugin):
+        return inner.zero_optim_kwargs.get("dp_process_group")
+    return inner.fsdp_kwargs["process_group"] if isinstance(inner, TorchFSDPPlugin) else inner.dp_group
+
+
 def _partition(
     inner: Plugin | None, wrapped: ModelWrapper, held: list[Shard], exchange: Exchange
 ) -> Partition:
     if isinstance(inner, LowLevelZeroPlugin):
-        options = inner.zero_optim_kwargs
-        return ZeroPartition(held, exchange, inner.stage, options.get("dp_process_group"), options)
+        return ZeroPartition(held, exchange, inner.stage, _zero_group(inner), inner.zero_optim_kwargs)
     trains = any(shard.param.requires_grad for shard in held)  # a pipeline's stage may be all frozen
     if isinstance(inner, HybridParallelPlugin) and inner.zero_stage and trains:
         return ZeroPartition(held, exchange, inner.zero_stage, inner.dp_group, inner.zero_config)

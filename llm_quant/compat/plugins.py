@@ -1,9 +1,12 @@
 """What `QuantPlugin` needs of ColossalAI's plugins and of PyTorch's optimizers, and they do not offer."""
 
+import contextlib
 import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed.utils
 from colossalai.booster.plugin import (
     HybridParallelPlugin,
     LowLevelZeroPlugin,
@@ -13,6 +16,7 @@ from colossalai.booster.plugin import (
 )
 from colossalai.checkpoint_io import CheckpointIO
 
+from llm_quant.compat.patching import patched
 from llm_quant.compat.torch_private import tree_leaves
 from llm_quant.errors import InputError
 
@@ -31,6 +35,19 @@ def expect_shapes_of(batch: Any, schedule: Any) -> None:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Mark an optimizer that ours replaces as stepped, or its scheduler would warn that it never steps."""
     vars(optimizer)["_opt_called"] = True
+
+
+def broadcasting_parts(
+    parts_of: Callable[[torch.Tensor], Iterable[torch.Tensor]],
+) -> contextlib.AbstractContextManager:
+    """Have DDP, as it starts, broadcast the bytes of the tensors that hold each weight, not its values."""
+    plain = torch.distributed.utils._sync_params_and_buffers
+
+    def broadcast(group: Any, states: list[torch.Tensor], *options: Any) -> None:
+        parts = [(state, part) for state in states for part in parts_of(state)]
+        plain(group, [part if part is state else part.view(torch.uint8) for state, part in parts], *options)
+
+    return patched(torch.distributed.utils, "_sync_params_and_buffers", broadcast)
 
 
 def changed_arguments(inner: Plugin) -> dict[str, Any]:

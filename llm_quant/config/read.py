@@ -17,6 +17,7 @@ from llm_quant.precision.optim.choose import read_optimizer
 from llm_quant.precision.optim.protocol import UPDATES, parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
 from llm_quant.precision.recipes.schedule import parse_schedule
+from llm_quant.precision.weights.grid import parse_stored_weights
 from llm_quant.values import Check, non_negative, one_of, positive, refuse, text
 
 
@@ -61,6 +62,7 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
         quantization=parse_quantization(given.get("quantization")),
         quantization_schedule=parse_schedule(given.get("quantization_schedule")),
         saved_activations=read("SAVED_ACTIVATIONS", parse_saved_activations),
+        stored_weights=parse_stored_weights(given.get("STORED_WEIGHTS")),
         weight_update=read("WEIGHT_UPDATE", one_of(*UPDATES)),
         optimizer=optimizer,
         loss=given.get("loss"),

@@ -70,6 +70,9 @@ class RunConfig:
     saved_activations: Quantizer | None = setting(
         "SAVED_ACTIVATIONS", _precision(before=None, recorded_as="SAVED_ACTIVATIONS")
     )
+    stored_weights: Quantizer | None = setting(
+        "STORED_WEIGHTS", _precision(before=None, recorded_as="STORED_WEIGHTS")
+    )
     weight_update: str | None = setting("WEIGHT_UPDATE", _precision())
     optimizer: OptimizerSpec = setting("optimizer", _OPTIMIZER, also=("LEARNING_RATE", "WEIGHT_DECAY"))
     decay_vectors: bool = setting("DECAY_VECTORS", _fixed(before=True), flag, True)

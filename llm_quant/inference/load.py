@@ -38,10 +38,10 @@ def load_model(
         raise InputError(f"--as-trained needs a run folder: {source.name} does not say how it was trained.")
     model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()
     if as_trained:
-        apply_quantization(model, source.quantization)
+        apply_quantization(model, source.computed_with if source.stored else source.quantization)
         load_histories(QuantizableLayers(model).histories(), source.histories)
     elif source.quantization:
         _round_activations_as_served(model, source.quantization)
     apply_quantization(model, quantization)
     warn_of_unreached_weights(model, quantization)
-    return with_final_weights(model, source, _device())
+    return with_final_weights(model, source, _device(), keeps_codes=True)

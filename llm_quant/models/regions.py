@@ -28,7 +28,7 @@ class Region:
     @property
     def box_shape(self) -> tuple[int, ...]:
         sizes = tuple(stop - start for start, stop in self.box)
-        return sizes[::-1] if self.transposed else sizes
+        return (*sizes[:-2], *sizes[:-3:-1]) if self.transposed else sizes
 
     @property
     def size(self) -> int:
@@ -43,7 +43,7 @@ class Region:
 
     def _view(self, whole: torch.Tensor) -> torch.Tensor:
         view = whole[tuple(slice(*bounds) for bounds in self.box)]
-        return view.T if self.transposed else view
+        return view.mT if self.transposed else view
 
     def take(self, whole: torch.Tensor) -> torch.Tensor:
         """The region's values, flat."""

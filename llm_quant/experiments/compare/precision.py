@@ -13,11 +13,17 @@ from llm_quant.runs.metadata import Metadata, Part, all_phases
 from llm_quant.runs.revisions import COMPILING_REVISION, OPTIMIZER_REVISION
 
 _DTYPES = ("fp32", "bf16/fp32", "fp16/fp32", "bf16", "fp16")  # the most precise first
-_FEW_BITS = {"ternary": 2, "e2m1": 4, "fp4": 4, "int4": 4, "4-bit": 4, "e2m3": 6, "e3m2": 6}
+_FEW_BITS = {
+    **dict.fromkeys(("ternary", "tq2_0"), 2),
+    **dict.fromkeys(("e2m1", "fp4", "int4", "4-bit", "q4_0", "iq4_nl", "w4a16"), 4),
+    "q5_0": 5,
+    **dict.fromkeys(("e2m3", "e3m2"), 6),
+}
 _WORDED_APART = (
     "quantization",
     "quantization_schedule",
     "SAVED_ACTIVATIONS",
+    "STORED_WEIGHTS",
     "WEIGHT_UPDATE",
     "TF32",
     "communication",
@@ -66,6 +72,8 @@ def roundings_of(metadata: Metadata, settings: dict[str, Any]) -> Roundings:
 def lossy_settings(settings: dict[str, Any]) -> list[str]:
     """Name what a run rounds beside its dtypes and recipes, also in its earlier steps and in its trunk."""
     found = []
+    if stored := settings.get("STORED_WEIGHTS"):
+        found.append(f"weights stored in {_format_name(stored)}")
     if bits := _moment_bits(settings):
         found.append(f"{bits}-bit moments")
     if saved := settings.get("SAVED_ACTIVATIONS"):

@@ -84,11 +84,11 @@ def _recipe(saved: dict[str, Any]) -> Recipe:
     fields = dict(saved)
     for key, each in saved.items():
         if isinstance(each, dict):
-            fields[key] = Hadamard(**each) if key in ROTATIONS else _quantizer(each)
+            fields[key] = Hadamard(**each) if key in ROTATIONS else quantizer_from_json(each)
     return Recipe(**fields)
 
 
-def _quantizer(saved: dict[str, Any]) -> Quantizer:
+def quantizer_from_json(saved: dict[str, Any]) -> Quantizer:
     number_format, rule = saved["format"], saved["scaling"]
     if isinstance(number_format, dict):
         dtype = number_format["dtype"] and getattr(torch, number_format["dtype"].removeprefix("torch."))

@@ -12,7 +12,7 @@ from torch import nn
 
 from llm_quant import notices
 from llm_quant.checkpoints.loading import with_final_weights
-from llm_quant.checkpoints.rounding import take_scales
+from llm_quant.checkpoints.rounding import take_scales, with_codes
 from llm_quant.checkpoints.saving import restore_optimizer
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal.engine import Engine
@@ -21,9 +21,11 @@ from llm_quant.colossal.parallel.shards import whole_shards
 from llm_quant.colossal.plugin import QuantPlugin
 from llm_quant.colossal.world import World
 from llm_quant.models import parameter_groups
+from llm_quant.models.protocol import WeightSource
 from llm_quant.models.teacher import Teacher
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.layers.learnt_scales import is_scale, load_scales
+from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.recipes.choices import any_learns_scales
 from llm_quant.run_setup.build.compilation import compile_blocks, inductor_options
 from llm_quant.run_setup.check.layout import Layout
@@ -51,10 +53,8 @@ def build_engine(
     """Build the run's engine, with the recipes of that `entry` of the config's `quantizations`."""
     config, layout, spec = setup.config, setup.layout, setup.spec
     model = spec.build()
-    stored = checkpoint or setup.start
-    weights = stored.weight if stored else spec.first_weights(model, config.seed)
-    if checkpoint is not None and setup.trunk is not None:  # its dtypes may be wider than the trunk's
-        weights = checkpoint.exact_weight
+    store_weights(model, config.stored_weights)
+    weights = _first_weights(setup, model, checkpoint)
     learns = any_learns_scales(config.quantization)
     is_whole = learns or not (spec.cuts_itself or layout.is_cut)
     if is_whole:
@@ -106,6 +106,15 @@ def build_engine(
         accumulation=layout.accumulation,
         teacher=None if setup.teacher is None else _build_teacher(setup.teacher, world.device),
     )
+
+
+def _first_weights(setup: Setup, model: nn.Module, checkpoint: Checkpoint | None) -> WeightSource:
+    if checkpoint is not None:  # a branch's dtypes may be wider than its trunk's
+        return checkpoint.weight if setup.trunk is None else checkpoint.exact_weight
+    if setup.start is None:
+        return setup.spec.first_weights(model, setup.config.seed)
+    stored = setup.config.stored_weights
+    return setup.start.weight if stored is None else with_codes(setup.start, stored)
 
 
 def _build_teacher(chosen: ChosenTeacher, device: torch.device) -> Teacher:

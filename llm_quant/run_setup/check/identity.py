@@ -11,6 +11,7 @@ from llm_quant.config.setting import Setting
 from llm_quant.errors import InputError
 from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.recipes.storage import to_json
+from llm_quant.precision.weights.names import grid_name
 from llm_quant.run_setup.check.own_code.digest import code_digest
 from llm_quant.run_setup.check.own_code.objects import is_from_library
 from llm_quant.run_setup.check.run import Setup
@@ -29,11 +30,13 @@ def identity_of(setup: Setup) -> Identity:
         if effect_of(f"model.{key}").may_change != "on resuming"
     }
     built_in = (name for name, quantizer in BUILT_IN.items() if quantizer == config.saved_activations)
+    stored = config.stored_weights
     derived: dict[str, Any] = {
         "model": {"type": model.spec.family, **arguments.pop("config", {}), **arguments},
         "quantization": to_json(config.quantization),
         "quantization_schedule": to_json(config.quantization_schedule),
         "SAVED_ACTIVATIONS": next(built_in, to_json(config.saved_activations)),
+        "STORED_WEIGHTS": stored and (grid_name(stored) or to_json(stored)),
         "optimizer": {"type": config.optimizer.family, **config.optimizer.settings},
         "BRANCH_FROM": setup.trunk_name,
         "TEACHER": setup.teacher and setup.teacher.digest,

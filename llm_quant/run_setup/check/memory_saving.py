@@ -1,19 +1,24 @@
-"""What `SAVED_ACTIVATIONS` and `STEP_IN_BACKWARD` cannot be combined with."""
+"""What `STORED_WEIGHTS`, `SAVED_ACTIVATIONS` and `STEP_IN_BACKWARD` cannot be combined with."""
 
 import logging
 
 import torch
 
+from llm_quant.colossal.parallel.rows import why_not_in_layout
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Spec
 from llm_quant.precision.activations.packing import name_of
+from llm_quant.precision.recipes.choices import any_learns_scales
+from llm_quant.precision.weights.names import as_recipe
 from llm_quant.run_setup.check.layout import Layout
 
 logger = logging.getLogger(__name__)
 
 
 def check_memory_saving(config: RunConfig, layout: Layout) -> None:
+    if config.stored_weights and (reason := why_not_stored(config, layout)):
+        raise InputError(f"STORED_WEIGHTS {reason}.")
     if config.saved_activations and (reason := why_not_packed(layout.spec, layout.spec.checkpoint)):
         raise InputError(f"SAVED_ACTIVATIONS {reason}.")
     if config.step_in_backward and (reason := why_not_in_backward(config, layout)):
@@ -31,9 +36,22 @@ def describe_memory_saving(config: RunConfig) -> list[str]:
     names = ["the step in backward"] if config.step_in_backward else []
     if bits := config.optimizer.sample.moment_bits:
         names.append(f"{bits}-bit {config.optimizer.sample.name}")
+    if config.stored_weights:
+        names.append(f"weights in {as_recipe(config.stored_weights).name}")
     if config.saved_activations:
         names.append(f"activations in {name_of(config.saved_activations)}")
     return names
+
+
+def why_not_stored(config: RunConfig, layout: Layout) -> str | None:
+    parallel = layout.parallel
+    if reason := why_not_in_layout(parallel.tensor, parallel.pipeline, parallel.zero, layout.communication):
+        return reason
+    if layout.spec.cuts_itself:
+        return "needs a QuantGPT or a TransformersLM as model.type, and not titans' own layers"
+    if any_learns_scales(config.quantization):
+        return "keeps scales that follow from the weights, so a recipe cannot learn them. Drop learn_scales"
+    return None
 
 
 def why_not_packed(spec: Spec, is_checkpointed: bool) -> str | None:

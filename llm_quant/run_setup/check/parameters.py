@@ -7,24 +7,17 @@ from torch import nn
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models.protocol import Model, Spec
-from llm_quant.precision import apply_quantization
 from llm_quant.precision.inspection.names import brief
 from llm_quant.precision.layers.apply import is_linear, named_layers
 from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, GAIN, is_scale, learning_layers
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.patterns import COMPONENTS, Named, matching
+from llm_quant.run_setup.check.skeleton import training_skeleton
 
 logger = logging.getLogger(__name__)
 
 _MATRICES = "matrices"  # the pattern for all but norms, biases and learnt scales
 _FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": False}  # among Muon's arguments
-
-
-def _skeleton(config: RunConfig, spec: Spec) -> Model:
-    """Build the model on the meta device, with the parameters of any scales that it learns."""
-    model = spec.skeleton()
-    apply_quantization(model, config.quantization)
-    return model
 
 
 def named_by(key: str, pattern: str, model: Model) -> set[str]:
@@ -50,7 +43,7 @@ def named_by(key: str, pattern: str, model: Model) -> set[str]:
 def frozen_by_pattern(config: RunConfig, spec: Spec, also_frozen: tuple[str, ...]) -> frozenset[str]:
     if not config.freeze:
         return frozenset()
-    model = _skeleton(config, spec)
+    model = training_skeleton(config, spec)
     frozen = frozenset().union(*(named_by("FREEZE", pattern, model) for pattern in config.freeze))
     sizes = {
         name: param.numel() for name, param in model.named_parameters() if not name.endswith(FIRST_SCALES)
@@ -71,7 +64,7 @@ def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
     """Return, by parameter, the last pattern of `optimizer.groups` that matches it."""
     if not config.optimizer.groups:
         return {}
-    model, groups = _skeleton(config, spec), config.optimizer.groups
+    model, groups = training_skeleton(config, spec), config.optimizer.groups
     matched = {pattern: named_by("optimizer.groups", pattern, model) for pattern in groups}
     winners = {name: pattern for pattern, names in matched.items() for name in names}
     for pattern in groups.keys() - winners.values():
@@ -100,7 +93,7 @@ def spared_flops(config: RunConfig, spec: Spec, frozen: frozenset[str]) -> int:
         return 0
     model, seq_length = spec.skeleton(), config.seq_length
     is_frozen = {param for name, param in model.named_parameters() if name in frozen}
-    for path in learning_layers(_skeleton(config, spec)):
+    for path in learning_layers(training_skeleton(config, spec)):
         if f"{path}.{GAIN}" not in frozen:  # its gradient comes from the weight's
             is_frozen.discard(model.get_submodule(path).weight)
     in_blocks = sum(param.numel() for block in model.blocks for param in block.parameters())

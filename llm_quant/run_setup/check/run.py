@@ -18,7 +18,6 @@ from llm_quant.errors import InputError
 from llm_quant.models.choose import Chosen, choose_model
 from llm_quant.models.folders import tokenizer_source
 from llm_quant.models.protocol import COMPONENT_DTYPES, Model, Spec
-from llm_quant.precision import apply_quantization
 from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
 from llm_quant.run_setup.check.branch_from import keep_definitions, open_branch_from, trunk_name
 from llm_quant.run_setup.check.init_from import check_fits, open_init_from
@@ -26,7 +25,8 @@ from llm_quant.run_setup.check.layout import Layout, choose_layout
 from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.run_setup.check.recipes import check_recipes
-from llm_quant.run_setup.check.serving import check_servable
+from llm_quant.run_setup.check.serving import check_servable, warn_if_codes_cannot_be_served
+from llm_quant.run_setup.check.skeleton import training_skeleton
 from llm_quant.run_setup.check.teacher import ChosenTeacher, choose_teacher
 from llm_quant.run_setup.check.user_code import check_user_code
 from llm_quant.runs.branch import Trunk
@@ -63,10 +63,7 @@ class Setup:
         return own + (self.teacher.flops_per_token(length) if self.teacher else 0)
 
     def skeleton(self, entry: int = 0) -> Model:
-        """Build the model on the meta device, with the recipes of one of the config's `quantizations`."""
-        model = self.spec.skeleton()
-        apply_quantization(model, self.config.quantizations[entry])
-        return model
+        return training_skeleton(self.config, self.spec, entry)
 
 
 def check_run(config: RunConfig, world_size: int, out: Path | None = None) -> Setup:
@@ -109,6 +106,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     spec.check_builds()
     check_recipes(config, layout, trunk)
     check_servable(config.quantizations[-1], spec, tokenizer, config.seq_length)
+    warn_if_codes_cannot_be_served(config, spec, tokenizer)
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)
     name, teacher = trunk_name(config, earlier), choose_teacher(config, spec, tokenizer)

@@ -3,11 +3,15 @@
 import dataclasses
 import logging
 
+from llm_quant.checkpoints.codes import served_recipes
+from llm_quant.config import RunConfig
 from llm_quant.data import Tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Spec
 from llm_quant.precision import Recipe
 from llm_quant.precision.recipes.choices import Choice
+from llm_quant.precision.weights.names import as_recipe
+from llm_quant.run_setup.check.skeleton import training_skeleton
 from llm_quant.serving.formats import COMPRESSED_TENSORS
 from llm_quant.serving.refusals import refusal
 from llm_quant.serving.tensors import to_served
@@ -29,6 +33,15 @@ def check_servable(quantization: dict[str, Choice], spec: Spec, tokenizer: Token
         )
     if reasons:
         raise InputError(reasons[0])
+
+
+def warn_if_codes_cannot_be_served(config: RunConfig, spec: Spec, tokenizer: Tokenizer) -> None:
+    """Warn if STORED_WEIGHTS names a server's grid that it could not take. It saves the memory even so."""
+    if config.stored_weights is None or (server := as_recipe(config.stored_weights).server) is None:
+        return
+    recipes = served_recipes(training_skeleton(config, spec), config.quantizations[-1], config.stored_weights)
+    if reason := _refusal(recipes, spec, tokenizer, config.seq_length, server):
+        logger.warning(f"Warning: the codes of STORED_WEIGHTS cannot be exported as {server}: {reason}")
 
 
 def _refusal(
