@@ -11,6 +11,8 @@ import torch
 from safetensors import SafetensorError
 
 from llm_quant.checkpoints import generation, stored
+from llm_quant.checkpoints.adapters import Adapted, with_adapters_merged
+from llm_quant.checkpoints.base import find_base
 from llm_quant.checkpoints.codes import codes_reader, served_recipes
 from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError, check_format, prefixing
@@ -18,7 +20,7 @@ from llm_quant.models import folders
 from llm_quant.models.mapped import TensorFile
 from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import read_spec, read_transformers
-from llm_quant.precision import QuantizedTensor
+from llm_quant.precision import QuantizedTensor, Quantizer
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.recipes import storage
 from llm_quant.precision.recipes.choices import Choice
@@ -63,6 +65,7 @@ class Pretrained:
     # `quantization` gives the grids that they are served on.
     stored: Callable[[str], StoredWeight | None] | None = None
     computed_with: dict[str, Choice] | None = None
+    adapted: Adapted | None = None  # of a run with adapters, whose merged weights `read` gives
 
     def digest(self) -> str:
         """Hash the weights' values, whichever files hold them."""
@@ -201,13 +204,21 @@ def _from_run(name: str, path: Path) -> Pretrained:
         about["optimizer"]["counters"].get("histories", {}),
         about["tokenizer"] if (stored_data_rules(folder) or RULES) < 3 else None,
     )
-    return source if checkpoint.quantizer is None else _with_stored(source, checkpoint)
+    if "lora" in about:
+        base = find_base(checkpoint, source.spec, open_pretrained)
+        frozen = _with_stored(
+            replace(source, read=lambda name: dense(base.held(name))), base.stored, base.codes
+        )
+        return with_adapters_merged(frozen, checkpoint, base)
+    return _with_stored(source, checkpoint.quantizer, checkpoint.stored_weight)
 
 
-def _with_stored(source: Pretrained, checkpoint: Any) -> Pretrained:
-    model, read = source.spec.skeleton(), checkpoint.stored_weight
-    store_weights(model, checkpoint.quantizer)
-    recipes = served_recipes(model, source.quantization, checkpoint.quantizer)
+def _with_stored(source: Pretrained, quantizer: Quantizer | None, read: Callable[[str], Any]) -> Pretrained:
+    if quantizer is None:
+        return source
+    model = source.spec.skeleton()
+    store_weights(model, quantizer)
+    recipes = served_recipes(model, source.quantization, quantizer)
     codes = codes_reader(model, recipes, read)
     return replace(
         source, quantization=recipes, rounded=codes, stored=read, computed_with=source.quantization

@@ -16,6 +16,7 @@ from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.colossal.optimizer import QuantOptimizer
 from llm_quant.colossal.world import World, gather
 from llm_quant.errors import InputError, RunError
+from llm_quant.precision.layers.adapters import is_adapter
 from llm_quant.precision.recipes.storage import to_json
 from llm_quant.precision.weights.tensor import StoredWeight, dense
 from llm_quant.runs.folder import RunFolder, sync, write_json
@@ -47,7 +48,7 @@ def save_checkpoint(
             partial.mkdir(parents=True)
         gather(None)
         try:
-            own: Any = _write_shards(partial, world.rank, optimizer)
+            own: Any = _write_shards(partial, world.rank, optimizer, "lora" in about)
         except (OSError, SafetensorError) as error:
             own = OSError(getattr(error, "strerror", None) or str(error))
         written = gather(own)  # so that no rank still writes when a failed attempt is removed
@@ -74,13 +75,15 @@ def save_checkpoint(
     gather(None)
 
 
-def _write_shards(partial: Path, rank: int, optimizer: QuantOptimizer) -> tuple[dict, dict]:
+def _write_shards(
+    partial: Path, rank: int, optimizer: QuantOptimizer, only_adapters: bool
+) -> tuple[dict, dict]:
     """Write this rank's files, and return their checksums and what they hold of each parameter."""
     tensors: dict[str, dict[str, torch.Tensor]] = {"weights": {}, "optimizer": {}}
     pieces = {}
     optimizer.partition.take_edits()
     for shard in optimizer.partition.shards:
-        if not shard.owned or not shard.region.size:
+        if not shard.owned or not shard.region.size or (only_adapters and not is_adapter(shard.name)):
             continue
         state = optimizer.optim.export_state(shard.values)
         keys = [key for key, value in state.items() if torch.is_tensor(value)]
@@ -164,6 +167,8 @@ def restore_optimizer(checkpoint: Checkpoint, optimizer: QuantOptimizer) -> None
         group.update({key: tuple(each) if key == "betas" else each for key, each in values.items()})
     unpack = optimizer.optim.unpack_state
     for shard in optimizer.partition.shards:
+        if "lora" in checkpoint.manifest and not is_adapter(shard.name):
+            continue
         # A hook may have frozen it, or thawed it, at a step that does not come again.
         if (frozen := checkpoint.manifest["parameters"][shard.name][0].get("frozen")) is not None:
             shard.param.requires_grad_(not frozen)

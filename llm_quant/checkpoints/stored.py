@@ -1,5 +1,6 @@
 """A checkpoint on disk, read for any layout. docs/checkpoints.md gives the format."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -163,6 +164,14 @@ def newest_whole(
             f"{' '.join(damaged.values())} There is no earlier one. Restore a copy, or start a new run."
         )
     return None, []
+
+
+def newest_manifest(trunk: Path | None, run: Path | None) -> Checkpoint | None:
+    """Open the checkpoint that a run goes on from, its trunk's or its own, without verifying its files."""
+    for path in [trunk] if trunk else list_checkpoints(run / "checkpoints") if run else []:
+        with contextlib.suppress(Damaged):
+            return Checkpoint(path)
+    return None
 
 
 def damage_in(path: Path, choose: Callable[[list[str]], Iterable[str]]) -> str | None:

@@ -50,6 +50,7 @@ from llm_quant.precision.communication import parse_communication
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from llm_quant.precision.layers.apply import apply_quantization, compute_dtype, weighted_modules
 from llm_quant.precision.layers.learnt_scales import add_gains, is_scale, learning_layers, start_scales
+from llm_quant.precision.layers.lora import adapted_layers, keeping_adapters
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.optim.protocol import parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
@@ -179,6 +180,7 @@ class QuantPlugin(PipelinePluginBase):
             isinstance(inner, HybridParallelPlugin) and not by_rows
         )
         device = get_accelerator().get_current_device()
+        source = source and keeping_adapters(model, source, device)
         for param, shard in shards.items():
             needs_value = not fills_itself if param.is_meta else self.weights is not None
             if source is not None and needs_value and not is_scale(shard.name):
@@ -205,6 +207,8 @@ class QuantPlugin(PipelinePluginBase):
                 raise InputError(
                     "Tensor and pipeline parallelism take a QuantGPT. ZeRO and FSDP take any model."
                 )
+            if inner.tp_size > 1 and adapted_layers(model):
+                raise InputError("Adapters do not combine with tensor parallelism. Use ZeRO or a pipeline.")
             inner.custom_policy = QuantGPTPolicy(shards, source)
         with broadcasting_parts(parts_of):
             wrapped = ModelWrapper(model.to(device)) if inner is None else inner.configure(model)[0]

@@ -13,6 +13,7 @@ from llm_quant.errors import InputError
 from llm_quant.precision.activations.packing import parse_saved_activations
 from llm_quant.precision.communication import Communication, parse_communication
 from llm_quant.precision.formats.dtypes import parse_dtype
+from llm_quant.precision.layers.lora import parse_lora
 from llm_quant.precision.optim.choose import read_optimizer
 from llm_quant.precision.optim.protocol import UPDATES, parse_step_in_backward
 from llm_quant.precision.recipes.choices import parse_quantization
@@ -65,6 +66,7 @@ def read_config(path: Path, defined: dict[str, Any]) -> RunConfig:
         stored_weights=parse_stored_weights(given.get("STORED_WEIGHTS")),
         weight_update=read("WEIGHT_UPDATE", one_of(*UPDATES)),
         optimizer=optimizer,
+        lora=read("lora", parse_lora),
         loss=given.get("loss"),
         teacher_dtype=read("TEACHER_DTYPE", lambda key, value: parse_dtype(value, key)),
         lr_decay=read("LR_DECAY", read_decay, "cosine"),

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from llm_quant.config.source import Source
     from llm_quant.precision.communication import Communication
     from llm_quant.precision.formats.quantizer import Quantizer
+    from llm_quant.precision.layers.lora import Lora
     from llm_quant.precision.optim.spec import OptimizerSpec
     from llm_quant.precision.recipes.choices import Choice
     from llm_quant.precision.recipes.schedule import QuantizationSchedule
@@ -49,6 +50,7 @@ _OPTIMIZER = _fixed(
         "four_bit": Effect("precision", "never", before=False),
     },
 )
+_LORA = _fixed(before=None, parts=dict.fromkeys(("rank", "alpha", "layers"), _fixed(before=None)))
 _BATCH = _fixed(recorded_as="the global batch")  # how it is divided is in the layout
 _DATA = _fixed(recorded_as="DATA")  # the tokens' fingerprint
 _SCHEDULE = _loss(
@@ -93,6 +95,7 @@ class RunConfig:
     freeze: tuple[str, ...] = setting(
         "FREEZE", _fixed(before=[], recorded_as="the frozen parameters"), texts, ()
     )
+    lora: Lora | None = setting("lora", _LORA)
     data: str | tuple[tuple[str, float], ...] | None = setting("DATA", _DATA, corpora)
     val_data: str | None = setting("VAL_DATA", _DATA, text)
     data_rules: int | None = setting("DATA_RULES", _DATA, whole(1, 3))

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from llm_quant.precision.formats.dtypes import dtype_name, parse_dtype
+from llm_quant.precision.layers.adapters import is_adapter
 from llm_quant.precision.layers.learnt_scales import is_scale, learning_layers, start_scales
 
 COMPONENT_DTYPES = ("embed_dtype", "decoder_dtype", "layernorm_dtype", "head_dtype")
@@ -218,7 +219,7 @@ class Model(nn.Module, abc.ABC):
     def fill(self, source: WeightSource, device: torch.device | str) -> None:
         """Give every parameter memory on `device`, and its value. It stays the same object, so ties hold."""
         for name, param in self.named_parameters():
-            if is_scale(name):
+            if is_scale(name) or is_adapter(name):
                 continue
             value = source(name, param.shape).to(device, param.dtype, copy=True).contiguous()
             torch.utils.swap_tensors(param, nn.Parameter(value, param.requires_grad))

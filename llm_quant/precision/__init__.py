@@ -8,6 +8,7 @@ from llm_quant.precision.formats.rotation import Hadamard
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.inspection.describe import describe_precision
 from llm_quant.precision.layers.apply import apply_quantization
+from llm_quant.precision.layers.lora import add_adapters
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.loss_scale import LossScaler
@@ -29,6 +30,7 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "StoredWeight",
+    "add_adapters",
     "apply_quantization",
     "describe_precision",
     "pack_activations",

@@ -239,6 +239,8 @@ class Run:
             "tokenizer": metadata["data"]["tokenizer"],
             **{key: metadata[key] for key in ("seq_length", "global_batch", "seed", "schedule", "wandb_id")},
         }
+        if config.lora and (base := self.setup.base):
+            about["lora"] = {**config.lora.to_json(), "base": base.to_json(folder.path)}
         optimizer, keep = trainer.engine.optimizer, config.keep_checkpoints
         if trainer.has_failed:  # the error may have been a hook's alarm at the weights, so none goes
             keep = sys.maxsize

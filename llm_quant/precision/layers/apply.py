@@ -12,6 +12,7 @@ from llm_quant.errors import InputError
 from llm_quant.precision.anatomy import OTHER_LINEARS, as_matrix, weighted_modules
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.layers.adapters import adapted_linear, check_takes_adapter, has_adapter
 from llm_quant.precision.layers.experts import Projection, follow_recipes, projections_of, stacks_in
 from llm_quant.precision.layers.learnt_scales import add_scales, learns_scales, served_weight
 from llm_quant.precision.linear.backends.triton_8bit import can_fuse
@@ -156,6 +157,8 @@ class QuantizableLayers:
         is_own_router = isinstance(self.modules[layer], Projection) and layer in self.routers
         if isinstance(choice, Recipe) and choice.learn_scales and is_own_router:
             raise InputError(f"quantization[{key!r}]: {layer.name} is a router, which cannot learn scales.")
+        if isinstance(choice, Recipe) and has_adapter(self.modules[layer]):
+            check_takes_adapter(choice)
         stored, computed = self._stored_dtypes[layer], self._dtypes[layer]
         is_cast = computed not in (stored, torch.float32)
         if isinstance(choice, Recipe) and choice.server and is_cast and not choice.learn_scales:
@@ -208,11 +211,11 @@ def set_recipe(module: nn.Module, chosen: Recipe | None, device: torch.device) -
 
 
 def route_forward(module: nn.Module) -> None:
-    """Have a layer of another class compute by our functions, if it has a recipe or a stored weight."""
+    """Have a layer of another class compute by our functions, if it has a recipe, codes or an adapter."""
     if isinstance(module, layers.Linear | layers.Embedding):
         return
     vars(module).pop("forward", None)
-    if getattr(module, "recipe", None) is not None or is_stored(module.weight):
+    if getattr(module, "recipe", None) is not None or is_stored(module.weight) or has_adapter(module):
         vars(module).update({"recipe": None, "quant_state": None} | vars(module))
         forward: Any = layers.Embedding.forward if is_embedding(module) else _linear_forward
         vars(module)["forward"] = functools.partial(forward, module)  # survives deepcopy and pickle
@@ -233,4 +236,6 @@ def _linear_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
         dtype = torch.get_autocast_dtype(device_type)
         weight, bias = cast(weight, dtype), None if bias is None else bias.to(dtype)
     with torch.autocast(device_type, enabled=False):  # or it would round the emulation's fp32 operands
+        if has_adapter(module):
+            return adapted_linear(module, input, weight, bias)
         return linear(input, weight, bias, module.recipe, module.quant_state)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from llm_quant.precision.layers.adapters import adapted_linear, has_adapter
 from llm_quant.precision.layers.learnt_scales import learns_scales, served_rows, served_weight
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.history import AmaxHistory
@@ -54,6 +55,8 @@ class Linear(nn.Linear):
     quant_state: LayerState | None = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if has_adapter(self):
+            return adapted_linear(self, x, self.weight, self.bias)
         return linear(x, served_weight(self), self.bias, self.recipe, self.quant_state)
 
 

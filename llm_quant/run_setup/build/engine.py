@@ -24,7 +24,9 @@ from llm_quant.models import parameter_groups
 from llm_quant.models.protocol import WeightSource
 from llm_quant.models.teacher import Teacher
 from llm_quant.precision import apply_quantization
+from llm_quant.precision.layers.adapters import is_adapter
 from llm_quant.precision.layers.learnt_scales import is_scale, load_scales
+from llm_quant.precision.layers.lora import load_adapters
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.recipes.choices import any_learns_scales
 from llm_quant.run_setup.build.compilation import compile_blocks, inductor_options
@@ -54,7 +56,7 @@ def build_engine(
     config, layout, spec = setup.config, setup.layout, setup.spec
     model = spec.build()
     store_weights(model, config.stored_weights)
-    weights = _first_weights(setup, model, checkpoint)
+    weights = setup.base.weights if setup.base else _first_weights(setup, model, checkpoint)
     learns = any_learns_scales(config.quantization)
     is_whole = learns or not (spec.cuts_itself or layout.is_cut)
     if is_whole:
@@ -66,6 +68,10 @@ def build_engine(
             load_scales(model, checkpoint.weight)
         elif setup.start is not None:
             take_scales(model, setup.start)
+    if config.lora is not None:
+        config.lora.add_to(model, config.seed)
+        if checkpoint is not None:
+            load_adapters(model, _first_weights(setup, model, checkpoint))
     for shard in whole_shards(model).values():
         # titans' 3D layers send each weight's gradient in any case, and wait for a hook to collect it.
         if shard.name in setup.frozen and layout.parallel.mode != "3d":
@@ -130,6 +136,9 @@ def _build_optimizer(setup: Setup, model: nn.Module, compiled: bool) -> torch.op
     groups = [{"params": list(model.parameters())}]
     if setup.spec.mup_base_width and (settings := chosen.sample.mup_settings):
         groups = parameter_groups(model, **settings)
+    if setup.config.lora is not None:  # so that the base gets no master copy
+        groups = [{**each, "params": [p for p in each["params"] if is_adapter(names[p])]} for each in groups]
+        groups = [group for group in groups if group["params"]]
     if not setup.config.decay_vectors:
         vectors = {param for param in names if param.dim() <= 1}
         groups = _divided(groups, vectors, {"weight_decay": 0.0}, chosen.lr)

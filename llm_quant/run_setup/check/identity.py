@@ -10,6 +10,7 @@ from llm_quant.config.effects import condition_settings, effect_of, identity_set
 from llm_quant.config.setting import Setting
 from llm_quant.errors import InputError
 from llm_quant.precision.activations.packing import BUILT_IN
+from llm_quant.precision.layers.adapters import is_adapter
 from llm_quant.precision.recipes.storage import to_json
 from llm_quant.precision.weights.names import grid_name
 from llm_quant.run_setup.check.own_code.digest import code_digest
@@ -31,6 +32,7 @@ def identity_of(setup: Setup) -> Identity:
     }
     built_in = (name for name, quantizer in BUILT_IN.items() if quantizer == config.saved_activations)
     stored = config.stored_weights
+    frozen = {*model.frozen, *setup.frozen}
     derived: dict[str, Any] = {
         "model": {"type": model.spec.family, **arguments.pop("config", {}), **arguments},
         "quantization": to_json(config.quantization),
@@ -43,7 +45,8 @@ def identity_of(setup: Setup) -> Identity:
         "TEACHER_DTYPE": setup.teacher and setup.teacher.dtype,
         "the global batch": setup.layout.global_batch,
         "TOKENIZER": setup.tokenizer.fingerprint,
-        "the frozen parameters": sorted({*model.frozen, *setup.frozen}),
+        "the frozen parameters": sorted(filter(is_adapter, frozen) if config.lora else frozen),
+        "lora": config.lora.to_json() if config.lora else {},
     }
     identity: Identity = {}
     for each in identity_settings():
@@ -56,7 +59,7 @@ def identity_of(setup: Setup) -> Identity:
     identity = without_defaults(_as_json(identity))
     identity[CODE] = code_digests(setup)
     if setup.start is not None and setup.start.name == config.init_from:  # else they are gone
-        identity[STARTING_WEIGHTS] = setup.start.digest()
+        identity[STARTING_WEIGHTS] = setup.base.digest if setup.base else setup.start.digest()
     return identity
 
 

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from llm_quant.checkpoints.base import find_base
 from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
 from llm_quant.checkpoints.rounding import for_training
-from llm_quant.checkpoints.stored import list_checkpoints
+from llm_quant.checkpoints.stored import list_checkpoints, newest_manifest
 from llm_quant.config import RunConfig
-from llm_quant.errors import InputError
+from llm_quant.errors import InputError, prefixing
 from llm_quant.models.protocol import Spec
-from llm_quant.models.stored import check_family
+from llm_quant.models.stored import check_family, read_spec
 from llm_quant.runs.folder import RunFolder
 
 
@@ -19,9 +20,12 @@ def open_init_from(config: RunConfig, out: Path | None, trunk: Path | None) -> P
     key = "model.pretrained" if "pretrained" in config.model else "INIT_FROM"
     try:
         start = open_pretrained(config.init_from, key, config.model["type"])
-    except InputError:
+    except InputError as error:
         if trunk is None and (out is None or not list_checkpoints(RunFolder(out).checkpoints)):
             raise
+        if (earlier := newest_manifest(trunk, out)) and "lora" in earlier.manifest:  # it lacks its base
+            with prefixing(f"{error} Set {key} to where it is now. As for {trunk or out}"):
+                return find_base(earlier, read_spec(earlier.manifest["model"]), open_pretrained).start
         start = open_pretrained(str(trunk or out), "BRANCH_FROM" if trunk else "--out")
     check_family(f"{key} {start.name}", start.spec, config.model["type"])
     return for_training(start, config.quantization)

@@ -160,6 +160,8 @@ def _conflict(parallel: Parallel, config: RunConfig, spec: Spec) -> str | None:
         return "zero.stage = 2 would reduce gradients in the middle of a pipeline. Use stage 1."
     if config.teacher is not None and parallel.ranks_per_replica > 1:
         return "TEACHER does not combine with tensor or pipeline parallelism. Use data parallelism or ZeRO."
+    if config.lora is not None and parallel.tensor > 1:
+        return "lora does not combine with tensor parallelism. Use data parallelism, ZeRO or a pipeline."
     asked = {
         Feature.TENSOR: parallel.tensor > 1,
         Feature.PIPELINE: parallel.pipeline > 1,

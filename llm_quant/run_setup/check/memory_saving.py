@@ -34,6 +34,8 @@ def check_memory_saving(config: RunConfig, layout: Layout) -> None:
 def describe_memory_saving(config: RunConfig) -> list[str]:
     """Name the config's memory-saving settings, as the start-up lines and `plan` show them."""
     names = ["the step in backward"] if config.step_in_backward else []
+    if config.lora:
+        names.append(f"adapters of rank {config.lora.rank}")
     if bits := config.optimizer.sample.moment_bits:
         names.append(f"{bits}-bit {config.optimizer.sample.name}")
     if config.stored_weights:

@@ -1,6 +1,8 @@
 """The settings that choose parameters by pattern: `FREEZE` and `optimizer.groups`."""
 
 import logging
+import re
+from typing import Any
 
 from torch import nn
 
@@ -8,6 +10,7 @@ from llm_quant.config import RunConfig
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models.protocol import Model, Spec
 from llm_quant.precision.inspection.names import brief
+from llm_quant.precision.layers.adapters import has_adapter, is_adapter, rounds_merged
 from llm_quant.precision.layers.apply import is_linear, named_layers
 from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, GAIN, is_scale, learning_layers
 from llm_quant.precision.optim.matrices import matrices_in
@@ -17,6 +20,7 @@ from llm_quant.run_setup.check.skeleton import training_skeleton
 logger = logging.getLogger(__name__)
 
 _MATRICES = "matrices"  # the pattern for all but norms, biases and learnt scales
+_QKV = re.compile(r"\b([qkv]_proj|qkv_proj|query_key_value|c_attn)$")
 _FOR_MATRICES = {"momentum": True, "nesterov": True, "betas": False, "eps": False}  # among Muon's arguments
 
 
@@ -41,6 +45,8 @@ def named_by(key: str, pattern: str, model: Model) -> set[str]:
 
 
 def frozen_by_pattern(config: RunConfig, spec: Spec, also_frozen: tuple[str, ...]) -> frozenset[str]:
+    if config.lora is not None:
+        return _frozen_beside_adapters(config, spec)
     if not config.freeze:
         return frozenset()
     model = training_skeleton(config, spec)
@@ -60,12 +66,33 @@ def frozen_by_pattern(config: RunConfig, spec: Spec, also_frozen: tuple[str, ...
     return frozen
 
 
+def _frozen_beside_adapters(config: RunConfig, spec: Spec) -> frozenset[str]:
+    """Return the names of the base's parameters, and of the adapters that FREEZE matches."""
+    model = training_skeleton(config, spec)
+    names = [name for name, _ in model.named_parameters()]
+    matched = set().union(*(named_by("FREEZE", pattern, model) for pattern in config.freeze))
+    frozen, trained = (
+        [n for n in names if is_adapter(n) and (n in matched) == each] for each in (True, False)
+    )
+    if not trained:
+        raise InputError("FREEZE freezes every adapter, so there is nothing to train.")
+    if frozen:
+        logger.warning(f"FREEZE holds for these adapters: {brief(frozen, trained)}.")
+    elif matched:
+        logger.warning("FREEZE is not used: it matches no adapter, and `lora` freezes all else.")
+    return frozenset(names) - set(trained)
+
+
 def optimizer_groups(config: RunConfig, spec: Spec) -> dict[str, str]:
     """Return, by parameter, the last pattern of `optimizer.groups` that matches it."""
     if not config.optimizer.groups:
         return {}
     model, groups = training_skeleton(config, spec), config.optimizer.groups
     matched = {pattern: named_by("optimizer.groups", pattern, model) for pattern in groups}
+    for pattern, names in matched.items() if config.lora else ():
+        matched[pattern] = set(filter(is_adapter, names))
+        if not matched[pattern]:
+            raise InputError(f"optimizer.groups[{pattern!r}] matches no adapter, and all else is frozen.")
     winners = {name: pattern for pattern, names in matched.items() for name in names}
     for pattern in groups.keys() - winners.values():
         raise InputError(f"optimizer.groups[{pattern!r}] has no effect: later entries cover it. Remove it.")
@@ -91,12 +118,14 @@ def spared_flops(config: RunConfig, spec: Spec, frozen: frozenset[str]) -> int:
     """Return the FLOPs per token of the backward matmuls that frozen weights do not need."""
     if not frozen:
         return 0
-    model, seq_length = spec.skeleton(), config.seq_length
+    model = training_skeleton(config, spec) if config.lora else spec.skeleton()
+    seq_length = config.seq_length
     is_frozen = {param for name, param in model.named_parameters() if name in frozen}
     for path in learning_layers(training_skeleton(config, spec)):
         if f"{path}.{GAIN}" not in frozen:  # its gradient comes from the weight's
             is_frozen.discard(model.get_submodule(path).weight)
-    in_blocks = sum(param.numel() for block in model.blocks for param in block.parameters())
+    own = (each for block in model.blocks for each in block.named_parameters())
+    in_blocks = sum(param.numel() for name, param in own if not is_adapter(name))
     active = min(1.0, (spec.multiplied_params - model.head.weight.numel()) / in_blocks)  # of experts
 
     def matmul_flops(module: nn.Module) -> float:
@@ -108,7 +137,17 @@ def spared_flops(config: RunConfig, spec: Spec, frozen: frozenset[str]) -> int:
         spared += 2 * model.head.weight.numel()
     for module in (model.embed, *model.blocks):  # no gradient passes below the first weight that trains
         if not is_frozen.issuperset(module.parameters()):
+            if config.lora is not None:  # the norm is frozen, so nothing wants the gradient of its output
+                spared += sum(
+                    matmul_flops(each) for name, each in module.named_modules() if _QKV.search(name)
+                )
             break
         if module is not model.embed:
             spared += matmul_flops(module) + 2 / 3 * spec.attention_flops(seq_length) / spec.depth
-    return round(spared)
+    return round(spared - sum(_adapter_flops(each) for each in model.modules() if has_adapter(each)))
+
+
+def _adapter_flops(layer: Any) -> int:
+    """Return an adapter's FLOPs per token. Merging is not counted: like rounding, it is not per token."""
+    matmuls = 2 if rounds_merged(getattr(layer, "recipe", None)) else 3
+    return 2 * matmuls * (layer.lora_A.numel() + layer.lora_B.numel())

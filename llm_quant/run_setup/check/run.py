@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from llm_quant import notices
+from llm_quant.checkpoints.base import Base
 from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.stored import newest_manifest
 from llm_quant.colossal.titans_spec import choose_titans_model
 from llm_quant.config import RunConfig
 from llm_quant.config.places import placed
@@ -22,6 +24,7 @@ from llm_quant.precision.formats.dtypes import dtype_name, find_dtype
 from llm_quant.run_setup.check.branch_from import keep_definitions, open_branch_from, trunk_name
 from llm_quant.run_setup.check.init_from import check_fits, open_init_from
 from llm_quant.run_setup.check.layout import Layout, choose_layout
+from llm_quant.run_setup.check.lora import choose_base
 from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.run_setup.check.recipes import check_recipes
@@ -46,10 +49,11 @@ class Setup:
     tokenizer: Tokenizer
     start: Pretrained | None  # the weights behind INIT_FROM
     trunk: Trunk | None = None  # where BRANCH_FROM is yet to be taken up
-    frozen: frozenset[str] = frozenset()  # the names of the parameters that FREEZE matches
+    frozen: frozenset[str] = frozenset()  # the names of the parameters that FREEZE or `lora` freezes
     groups: dict[str, str] = field(default_factory=dict)  # by parameter, its pattern in optimizer.groups
     trunk_name: str | None = None  # BRANCH_FROM as it was when the run began
     teacher: ChosenTeacher | None = None
+    base: Base | None = None  # of `lora`
     notices: tuple[str, ...] = ()  # shown once the run starts, since many a check leads to none
 
     @property
@@ -107,10 +111,11 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     check_recipes(config, layout, trunk)
     check_servable(config.quantizations[-1], spec, tokenizer, config.seq_length)
     warn_if_codes_cannot_be_served(config, spec, tokenizer)
+    base = choose_base(config, spec, start, newest_manifest(trunk.checkpoint if trunk else None, out))
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)
     name, teacher = trunk_name(config, earlier), choose_teacher(config, spec, tokenizer)
-    return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, name, teacher)
+    return Setup(config, model, layout, tokenizer, start, trunk, frozen, groups, name, teacher, base)
 
 
 def _with_shared_batch(config: RunConfig, world_size: int) -> RunConfig:
