@@ -52,7 +52,10 @@ def mixtures_in(model: nn.Module) -> Iterator[Mixture]:
             for name, child in children.items()
             if name == "experts" or (stacks_of(child) and "shared" not in name)
         ]
-        if experts:
+        is_outer = any(
+            hasattr(each, "router") for each in experts
+        )  # JetMoE's attention holds a whole mixture
+        if experts and not is_outer:
             inside.update(module for each in experts for module in each.modules())
             yield Mixture(block, [children[name] for name in _ROUTERS if name in children], experts)
 

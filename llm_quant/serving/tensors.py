@@ -19,6 +19,7 @@ from llm_quant.precision.anatomy import is_transposed
 from llm_quant.precision.formats.dtypes import DTYPES, dtype_name
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding
+from llm_quant.precision.layers.expert_weights import ExpertWeights
 from llm_quant.precision.recipes.choices import Choice
 
 
@@ -72,6 +73,7 @@ class Served:
     dtype: torch.dtype | None = None  # that the user chose for what stays wide
     own_dtypes: frozenset[torch.dtype] = frozenset()  # of the model's parameters
     tied_head: tuple[str, Entry] | None = None  # its name and entry, for a format that cannot tie it
+    rounded_stacks: tuple[str, ...] = ()  # experts on a grid, which the files hold only as one wide tensor
 
     def wide_dtype(self, also: Callable[[Coded], torch.Tensor] | None = None) -> torch.dtype:
         """Return the chosen dtype, or else the narrowest of the model's own that loses nothing.
@@ -136,7 +138,8 @@ def to_served(
             return Entry(place.shape, lambda: place.compute(read_wide))
         module, recipe = modules.get(place.parameter), recipes.get(place.parameter)
         is_ours_transposed = module is not None and is_transposed(module)
-        shape = list(model.get_parameter(place.parameter).shape)[:: -1 if is_ours_transposed else 1]
+        whole = model.get_parameter(place.parameter) if module is None else module.weight
+        shape = list(whole.shape)[:: -1 if is_ours_transposed else 1]
         shape[:1] = shape[:1] if place.rows is None else [len(place.rows)]
         layer: Any = None if module is None else "embedding" if is_embedding(module) else "linear"
 
@@ -157,7 +160,10 @@ def to_served(
     their_head = next(name for name, place in places.items() if getattr(place, "parameter", None) == head)
     tied_head = (their_head, tensors.pop(their_head)) if is_tied else None
     config = {**model.transformers_config(), "tie_word_embeddings": is_tied}
-    return Served(config, tensors, tokenizer, window, None, frozenset(spec.dtypes), tied_head)
+    experts, placed = ExpertWeights(model), {getattr(place, "parameter", None) for place in places.values()}
+    unplaced = (name for name in recipes if name in experts.projections and name not in placed)
+    stacks = tuple(dict.fromkeys(map(experts.parameter_of, unplaced)))
+    return Served(config, tensors, tokenizer, window, None, frozenset(spec.dtypes), tied_head, stacks)
 
 
 def _grid(recipe: Recipe | None) -> Any:
@@ -210,14 +216,15 @@ class Codes:
             for name, each in parts.items()
             if all(entry.recipe and entry.recipe == each[0][1].recipe for _, entry in each)
         }
-        self._layers = list(QuantizableLayers(model).modules)
+        self._layers = QuantizableLayers(model)
 
     def quantization(self) -> dict[str, Choice]:
         """Return the recipes as a `quantization` setting: by component where its layers agree."""
         by_component: dict[str, dict[str, Choice]] = {}
-        for layer in self._layers:
+        for layer in self._layers.modules:
             parts = self._parts.get(f"{layer.path}.weight")
-            by_component.setdefault(layer.component, {})[layer.path] = parts[0][1].recipe if parts else None
+            group = layer.path if layer in self._layers.routers else layer.component  # which leaves them out
+            by_component.setdefault(group, {})[layer.path] = parts[0][1].recipe if parts else None
         chosen: dict[str, Choice] = {}
         for component, recipes in by_component.items():
             first, *others = recipes.values()

@@ -18,7 +18,7 @@ from llm_quant.compat.compiler import noting_compiled_calls, running_eagerly, st
 from llm_quant.compat.patching import patched
 from llm_quant.models.head import Head
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.layers.apply import compute_dtype, layer_names, weighted_modules
+from llm_quant.precision.layers.apply import compute_dtype, every_layer, layer_names
 from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.recipes.recipe import PRODUCTS
 
@@ -57,7 +57,7 @@ class SelfCheck:
         self._shards = optimizer.partition.shards
         self._device = self._shards[0].values.device
         self._heads = [module for module in model.modules() if isinstance(module, Head)]
-        self._layers = [each for _, _, each in weighted_modules(model) if getattr(each, "recipe", None)]
+        self._layers = [each for each in every_layer(model).values() if getattr(each, "recipe", None)]
 
     def fast_paths(self, is_compiled: bool) -> list[str]:
         chosen = (

@@ -14,7 +14,7 @@ from llm_quant.compat.autograd import keep_gradient_hooks
 from llm_quant.compat.patching import patched
 from llm_quant.compat.torch_private import tree_map_only
 from llm_quant.precision.anatomy import blocks_of
-from llm_quant.precision.layers.apply import weighted_modules
+from llm_quant.precision.layers.apply import every_layer, weighted_modules
 
 _KEYS = (0x6A09, 0x3B67, 0x510F)  # odd, for multiply-shift hashing
 NUDGES = len(_KEYS)
@@ -26,7 +26,7 @@ def leaving_no_trace(model: nn.Module, device: torch.device, seed: int) -> Itera
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(_rewind, random.get_states(copy=True))
-        for module in model.modules():
+        for module in {*model.modules(), *every_layer(model).values()}:
             _restore_later(stack, module)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
@@ -95,7 +95,7 @@ def nudging(model: nn.Module, which: int) -> Iterator[None]:
     How far that moves the result is the measure of rounding on this model and batch. It can be large: a value
     that crosses to the next 4-bit code moves by a third, and takes others with it.
     """
-    has_recipes = any(getattr(module, "recipe", None) for module in model.modules())
+    has_recipes = any(getattr(module, "recipe", None) for module in every_layer(model).values())
     # In fp32, one bit would cross so few codes that chance decided the measure.
     fp32_bit = 16 if has_recipes else 4
 

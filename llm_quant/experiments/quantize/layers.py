@@ -80,7 +80,7 @@ class Layers:
         groups: dict[tuple[str, ...], list[Named]] = {}
         for layer in layers:
             owner = self.embedding if self.is_tied and layer == self.head else layer
-            parts = theirs[f"{owner.path}.weight"].split(".")
+            parts = theirs.get(f"{owner.path}.weight", owner.path).split(".")
             groups.setdefault(tuple(first.get(part, part) for part in parts), []).append(layer)
         return [tuple(group) for group in groups.values()]
 

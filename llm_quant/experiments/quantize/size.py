@@ -21,6 +21,7 @@ from llm_quant.models.protocol import Model
 from llm_quant.precision import RECIPES, Recipe
 from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.format import INT4_FULL, INT8_FULL
+from llm_quant.precision.layers.apply import QuantizableLayers
 from llm_quant.serving.formats import GGUF
 
 logger = logging.getLogger(__name__)
@@ -88,9 +89,9 @@ class Budget:
         narrowest = {layer: ladder[0] for group, ladder in self._ladders.items() for layer in group}
         measured = sensitivities(model, as_quantization(narrowest), windows, advance, is_lean=True)
         harms = {each.name: each.second_order for each in measured}  # the KL divergence, to second order
-        options = {}
+        options, modules = {}, QuantizableLayers(model).modules
         for group, ladder in self._ladders.items():
-            module = model.get_submodule(group[0].path)
+            module = modules[group[0]]
             matrix, harm = as_matrix(module, module.weight), sum(harms[layer.name] for layer in group)
             errors = [_squared_error(matrix, recipe) for recipe in ladder]
             options[group[0].path] = {

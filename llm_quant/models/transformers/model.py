@@ -27,6 +27,7 @@ from llm_quant.precision.anatomy import is_transposed, weighted_modules
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers import modules as layers
+from llm_quant.precision.layers.expert_weights import ExpertWeights
 
 
 class TransformersLM(Model):
@@ -104,8 +105,9 @@ class TransformersLM(Model):
         return self.spec.saved_config()
 
     def places(self) -> dict[str, Place | Derived]:
-        """Parameters are at most renamed, but those that transformers 5 has fused are split by block."""
+        """Parameters are at most renamed, but those that transformers 5 has fused are split again."""
         blocks: dict[str, Weights] = {}
+        experts = ExpertWeights(self)
         for name in dict.fromkeys([*dict(self.named_parameters()), self.head_names()[0]]):
             inside = name.removeprefix(f"{self.spec.anatomy.blocks}.")
             block = blocks.setdefault("" if inside == name else inside.partition(".")[0], {})
@@ -125,10 +127,14 @@ class TransformersLM(Model):
         found: dict[str, Place | Derived] = {name: kept(buffer) for name, buffer in buffers.items()}
         for block in blocks.values():
             ours = {value: name for name, value in block.items()}
+            view = experts.reader(block.get, as_views=True)
+            matrices = {_place_of(view(each)): each for name in block for each in experts.matrices_of(name)}
             for name, value in in_file_layout(self.wrapped, dict(block)).items():
                 if value in ours:
                     module = self.get_submodule(ours[value].rpartition(".")[0])
                     found[name] = Place(ours[value], transposed=is_transposed(module) and value.dim() == 2)
+                elif _place_of(value) in matrices:
+                    found[name] = Place(matrices[_place_of(value)])
                 else:
                     found[name] = derived(name, value.shape, tuple(block))
         return found
@@ -195,6 +201,10 @@ class TransformersLM(Model):
 
 
 model_of.register(TransformersSpec, TransformersLM)
+
+
+def _place_of(view: torch.Tensor) -> tuple:
+    return view.untyped_storage(), view.storage_offset(), view.shape, view.stride()
 
 
 def _set_dtypes(model: Any, spec: TransformersSpec) -> None:

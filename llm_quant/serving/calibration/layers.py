@@ -21,6 +21,7 @@ from llm_quant.precision import QuantizedTensor, Quantizer, Recipe
 from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.tensor import Rounded
 from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding
+from llm_quant.precision.layers.experts import Projection
 from llm_quant.precision.patterns import Named
 from llm_quant.serving.calibration.fit import fit
 from llm_quant.serving.calibration.gptq import gptq
@@ -104,7 +105,7 @@ class _Sweep:
     def __init__(self, layers: dict[nn.Module, _Layer], windows: torch.Tensor, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._layers, self._windows, self._device = layers, windows, windows.device
-        self._codes: dict[tuple[torch.Tensor, Quantizer], QuantizedTensor] = {}
+        self._codes: dict[tuple[Any, Quantizer], QuantizedTensor] = {}
         self._drift: Any = None  # the first half's residual stream, less the second's
 
     def run(self, model: Model, after_block: Callable[[], None]) -> None:
@@ -123,10 +124,14 @@ class _Sweep:
     def codes_of(self, module: Any) -> tuple[Quantizer, QuantizedTensor]:
         """Return a layer's codes. An embedding has no inputs to go by, so its plain error is made small."""
         quantizer = self._layers[module].quantizer
-        if (module.weight, quantizer) not in self._codes:
+        if self._key(module) not in self._codes:
             matrix = as_matrix(module, module.weight).to(self._device)
             self._keep(module, gptq(matrix, torch.eye(matrix.shape[1], device=self._device), quantizer))
-        return quantizer, self._codes[module.weight, quantizer]
+        return quantizer, self._codes[self._key(module)]
+
+    def _key(self, module: Any) -> tuple[Any, Quantizer]:
+        """Layers that round one weight alike share its codes. A projection's weight is a new view each time."""
+        return module if isinstance(module, Projection) else module.weight, self._layers[module].quantizer
 
     def _before_block(self, block: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         self._drift = torch.sub(*inputs[0].chunk(2)).to(self._dtype)
@@ -169,4 +174,4 @@ class _Sweep:
 
     def _keep(self, module: Any, rounded: Rounded) -> None:
         quantizer = self._layers[module].quantizer
-        self._codes[module.weight, quantizer] = rounded.pack(quantizer.format).to("cpu")
+        self._codes[self._key(module)] = rounded.pack(quantizer.format).to("cpu")

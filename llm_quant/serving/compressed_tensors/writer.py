@@ -44,7 +44,7 @@ def refusal(served: Served) -> str | None:
     if wide_experts and any(map(_scheme, entries.values())):
         return (
             f"{_layer(wide_experts[0])} has no recipe, and transformers 5 gives such an expert random "
-            "weights. Recipes reach experts only under transformers 4."
+            "weights. Give every expert one."
         )
     for names in _fused(entries):
         kinds = {(_scheme(entries[name]), _global_scale(entries[name])) for name in names}
@@ -203,6 +203,11 @@ def _notices(served: Served, schemes: dict[str, Scheme], dtype: torch.dtype) -> 
     for name, entry in served.tensors.items():
         if entry.recipe is not None and name not in schemes:
             yield f"{_layer(name)} is stored wide, as its rounded values: transformers loads no codes for it."
+    if served.rounded_stacks:
+        yield (
+            f"{served.rounded_stacks[0]} and the like are stored wide, as their rounded values, and get "
+            "unrounded activations: this family's files hold its experts as one tensor, which takes no codes."
+        )
     recipes: dict[Any, Scheme] = {served.tensors[name].recipe: scheme for name, scheme in schemes.items()}
     for recipe, scheme in recipes.items():
         if scheme.number.bits > recipe.weights.format.bits:
