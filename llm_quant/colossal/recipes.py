@@ -24,6 +24,7 @@ from llm_quant.precision.layers.learnt_scales import codes_of, learns_scales
 from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
 from llm_quant.precision.patterns import Named
 from llm_quant.precision.recipes.recipe import Recipe
+from llm_quant.precision.weights.tensor import is_stored
 
 _CUT_ALONG_INPUTS = ("attn.dense", "mlp.linear_2")  # by tensor parallelism, which cuts the others' rows
 
@@ -120,7 +121,7 @@ class Recipes:
             if isinstance(each, Projection) or "weight" in dict(each.named_parameters(recurse=False))
         ]
         try:
-            for module in held:
+            for module in (each for each in held if not is_stored(each.weight)):  # those stay in few bytes
                 if learns_scales(module):  # each pass multiplies them by the scales, for the gains' gradient
                     if not is_embedding(module):
                         module.quant_state.step_weights = {"codes": codes_of(module)}

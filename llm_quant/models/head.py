@@ -11,6 +11,7 @@ from llm_quant.precision.layers.learnt_scales import served_weight
 from llm_quant.precision.layers.modules import Linear
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.matmuls import LinearMatmuls
+from llm_quant.precision.weights.tensor import cast
 
 # Logits held at a time. At GPT-2's vocabulary: 512 tokens on a CPU, 2048 on a GPU.
 CHUNK_LOGITS = {"cpu": 512 * 50304, "cuda": 2048 * 50304}
@@ -35,7 +36,7 @@ class Head(Linear):
         return self._cast_to or self.weight.dtype
 
     def multiplied_weight(self) -> torch.Tensor:
-        return served_weight(self).to(self.compute_dtype)
+        return cast(served_weight(self), self.compute_dtype)
 
     def predict(
         self, x: torch.Tensor, labels: torch.Tensor | Targets | None, loss_scale: float | None

@@ -12,14 +12,18 @@ from llm_quant.precision.formats.dtypes import DTYPES
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.layers.apply import is_linear, named_layers, route_forward
 from llm_quant.precision.layers.learnt_scales import learns_scales
+from llm_quant.precision.mixtures import is_transposed_stack, routers_in, stacks_of
 from llm_quant.precision.weights.grid import parse_stored_weights
 from llm_quant.precision.weights.tensor import StoredWeight, is_stored
 
 
 def storable_weights(model: nn.Module) -> dict[nn.Parameter, bool]:
-    """Return the parameters that `store_weights` stores, each with whether it is (in, out)."""
-    found: dict[nn.Parameter, bool] = {}
-    for module in named_layers(model).values():
+    """Return what `store_weights` stores, each with whether it is (in, out). Routers stay wide."""
+    found: dict[Any, bool] = {}
+    routers = routers_in(model)
+    for module in (each for each in named_layers(model).values() if each not in routers):
+        for name, stack in stacks_of(module).items():  # DBRX's are flat, and can only be stored as they lie
+            found[stack] = stack.dim() == 3 and is_transposed_stack(module, name)
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is not None and weight.numel() and (is_linear(module) or isinstance(module, nn.Embedding)):
             found.setdefault(weight, is_transposed(module))

@@ -136,8 +136,6 @@ class LinearMatmuls:
     def reusable_weights(self, is_embedding: bool) -> dict[str, Any]:
         """Return the weight's forms that every micro-batch of a step would compute alike, in few bytes."""
         recipe = self._recipe
-        if is_stored(self._weight):  # any other form of all the weights would undo the saving
-            return {}
         if is_embedding and rounds_rows_alone(recipe) and self._probe is None:
             return {}
         if is_embedding or self._straight_through:

@@ -5,6 +5,7 @@ copies and casts stay stored. Any other operator reads the decoded values, and n
 """
 
 import copy
+import itertools
 import math
 from typing import Any
 
@@ -223,20 +224,41 @@ class StoredWeight(Decodable):
     def _leads_with_rows(self, dim: int = 0) -> bool:
         return dim % self.dim() == 0 and (self.dim() > 2 or not self.is_transposed)
 
-    def _take(self, index: Any) -> "StoredWeight":
-        """Index the first dimension, which must be one of rows. The result keeps at least two."""
-        within = self.rows // self.shape[0]
-        codes, scales = (part.unflatten(0, (self.shape[0], within))[index] for part in self._parts(None))
-        shape = (*codes.shape[:-2], *self.shape[1:])
-        strides = None if torch.is_tensor(index) else self.stride()[-len(shape) :]
+    def _take(self, *index: Any) -> "StoredWeight":
+        """Index dimensions that run over rows. A slice or a number gives a view, and a tensor a copy."""
+        leading = (*self.shape[:-2], self.shape[-1] if self.is_transposed else self.shape[-2])
+        codes, scales = (part.unflatten(0, leading)[index] for part in self._parts(None))
+        *outer, rows, _ = codes.shape
+        shape = (*outer, self.columns, rows) if self.is_transposed else (*outer, rows, self.columns)
+        strides = None if torch.is_tensor(index[0]) else self._outline()[index].stride()
         return self.with_parts(codes.flatten(0, -2), scales.flatten(0, -2), shape=shape, strides=strides)
+
+    def _outline(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride(), device="meta")
+
+    def _view(self, shape: list[int]) -> Any:
+        view = self._outline().view(shape)
+        if view.shape == self.shape:
+            return self._alias()
+        if self.is_transposed or view.dim() < 2 or view.shape[-1] != self.columns:
+            return NotImplemented
+        return self.with_parts(
+            self.codes.detach(), self.scales.detach(), shape=view.shape, strides=view.stride()
+        )
 
     def _slice(self, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
         if step == 1 and not start and (end is None or end >= self.shape[dim]):
             return self._alias()
         return self._take(slice(start, end)) if step == 1 and self._leads_with_rows(dim) else NotImplemented
 
+    def _split(self, sizes: list[int], dim: int = 0) -> Any:
+        if not self._leads_with_rows(dim):
+            return NotImplemented
+        return [self._take(slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
     def _select(self, dim: int, index: int) -> Any:
+        if self.dim() == 3 and dim in (1, -2) and not self.is_transposed:  # as of rows that take turns
+            return self._take(ALL_ROWS, index)
         if not self._leads_with_rows(dim):
             return NotImplemented
         if self.dim() > 2:
@@ -244,9 +266,8 @@ class StoredWeight(Decodable):
         return DecodedView(self._take(slice(index, index + 1 or None)).decoded()[0])
 
     def _unbind(self, dim: int = 0) -> Any:
-        if not self._leads_with_rows(dim):
-            return NotImplemented
-        return [self._select(dim, index) for index in range(self.shape[0])]
+        parts = [self._select(dim, index) for index in range(self.shape[dim])]
+        return NotImplemented if any(each is NotImplemented for each in parts) else parts
 
     def _index(self, indices: list[Any]) -> Any:
         """Decode only the rows that are looked up."""
@@ -320,6 +341,8 @@ _METHODS: dict[Any, Any] = {
     aten.transpose.int: StoredWeight._transpose,
     aten.permute.default: StoredWeight._permute,
     aten.slice.Tensor: StoredWeight._slice,
+    aten.view.default: StoredWeight._view,
+    aten.split_with_sizes.default: StoredWeight._split,
     aten.select.int: StoredWeight._select,
     aten.unbind.int: StoredWeight._unbind,
     aten.index.Tensor: StoredWeight._index,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llm_quant.colossal.recipes import Recipes
-from llm_quant.precision import apply_quantization
+from llm_quant.precision import apply_quantization, store_weights
 from llm_quant.precision.activations.mode import PackingMode
 from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.formats.quantizer import Quantizer
@@ -114,6 +114,16 @@ def test_the_fused_layer_is_the_plain_one(name, dtype, layers, monkeypatch):
     calls = record_calls(monkeypatch, triton_8bit, "_quantize")
     assert_same_products(products(ours), products(plain))
     assert len(calls) == 4  # the input and the gradient once, and the weight for each of its matmuls
+
+
+@pytest.mark.parametrize(("setting", "quantized"), [("int8", 2), ("int4", 4)])
+def test_a_stored_weight_is_quantized_only_off_the_recipes_grid(setting, quantized, layers, monkeypatch):
+    ours, plain = layers("int8")
+    for each in (ours, plain):
+        store_weights(each, setting)
+    calls = record_calls(monkeypatch, triton_8bit, "_quantize")
+    assert_same_products(products(ours), products(plain))
+    assert len(calls) == quantized
 
 
 def test_an_int8_product_of_several_groups_of_tiles(layers):

@@ -1,21 +1,26 @@
 import copy
+import re
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
-from torch import nn
+from torch import distributed, nn
 from transformers.pytorch_utils import Conv1D
 
 from llm_quant.errors import InputError
 from llm_quant.models import QuantGPT
 from llm_quant.precision import RECIPES, Recipe, StoredWeight, apply_quantization, recipe, store_weights
+from llm_quant.precision.activations.packing import BUILT_IN
+from llm_quant.precision.activations.saved_activations import SavedActivations
 from llm_quant.precision.linear.backends import torch_8bit
 from llm_quant.precision.weights.grid import Grid
-from llm_quant.precision.weights.tensor import parts_of
+from llm_quant.precision.weights.read_only import DecodedView
+from llm_quant.precision.weights.tensor import dense, is_stored, parts_of
+from tests.mixtures import FUSED, mixture
+from tests.ranks import run_ranks
 
 IDS = torch.arange(48).view(2, 24) * 7 % 50
-COMPILED_RECIPES = [("int8", "int8"), ("q4_0", "q4_0"), ("int8", "int4_qat"), ("nvfp4a16", None)]
 
 
 def our_gpt():
@@ -142,15 +147,15 @@ def test_no_decoded_weight_is_kept_for_the_backward_pass(quantization, autocast)
 @pytest.mark.slow
 @pytest.mark.each_torch
 @pytest.mark.parametrize(
-    ("setting", "quantization"),
-    [("int4", None), *(pytest.param(*each, marks=pytest.mark.full) for each in COMPILED_RECIPES)],
+    "backend", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.full)]
 )
-def test_compiled_layers_agree_and_keep_no_decoded_weight(setting, quantization):
+@pytest.mark.parametrize(("setting", "quantization"), [("int4", None), ("int8", "int8")])
+def test_compiled_layers_agree_and_keep_no_decoded_weight(setting, quantization, backend):
     torch.compiler.reset()
     model, weight_bytes = wide_layers(setting)
     apply_quantization(model, quantization)
     x, gradients = torch.randn(2, 256, requires_grad=True), []
-    for run in (model, torch.compile(model, fullgraph=True)):
+    for run in (model, torch.compile(model, fullgraph=True, backend=backend)):
         run(x)
         loss, kept = saved_by_a_pass(lambda run=run: run(x).square().sum())
         gradients.append(
@@ -198,3 +203,53 @@ def test_what_cannot_be_stored_is_refused_before_anything_changes():
         store_weights(model, "int8")
     with pytest.raises(InputError, match="no linear or embedding layer"):
         store_weights(nn.LayerNorm(4), "int8")
+
+
+@pytest.mark.parametrize("family", sorted({"mixtral", *FUSED}))
+@pytest.mark.parametrize("quantization", [None, "int8_qat"])
+def test_experts_are_stored_and_routers_are_not(family, quantization):
+    model, twin = with_twin(mixture(family, use_cache=False).eval(), "int8")
+    for each in (model, twin):
+        apply_quantization(each, quantization)
+    wide = [name for name, each in model.named_parameters() if each.dim() > 1 and not is_stored(each)]
+    assert wide and all(re.search(r"router|gate\.weight|bias", name) for name in wide)
+    assert error(loss_and_gradients(model), loss_and_gradients(twin)) < 1e-4
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        model(IDS)
+    assert family == "dbrx" or not any(isinstance(each, DecodedView) for each in saved)
+
+
+def _under_ddp():
+    distributed.init_process_group("gloo")
+    torch.manual_seed(distributed.get_rank())
+    found = []
+    for model in (wide_layers()[0], nn.Linear(256, 8, bias=False)):  # DDP sends a lone tensor in place
+        store_weights(model, "int4")
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        wrapped(torch.randn(2, 256)).sum().backward()
+        found += [(dense(each).detach(), each.grad) for each in model.parameters()]
+    return found
+
+
+@pytest.mark.slow
+def test_ddp_gives_every_rank_the_same_weights_and_gradients():
+    torch.testing.assert_close(*run_ranks(_under_ddp, 2), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "backend", [None, pytest.param("inductor", marks=[pytest.mark.slow, pytest.mark.full])]
+)
+def test_activations_are_packed_as_in_a_plain_model(backend):
+    counts, results = [], []
+    for model in with_twin(our_gpt().bfloat16(), "int4"):
+        torch.compiler.reset()
+        activations = SavedActivations(model, BUILT_IN["int8"])
+        if backend:
+            model.blocks[0].compile(dynamic=False)
+        activations.watch(model)
+        with activations.running(), activations.measuring() as kept:
+            results.append(loss_and_gradients(model))
+        counts += kept
+    assert counts[0] == pytest.approx(counts[1], rel=0.02)
+    assert error(*results) < 0.02

@@ -90,6 +90,9 @@ READS = [
         lambda w: w.double().int(),
     ),
     *(torch.zeros_like, lambda w: torch.empty(w.shape).copy_(w), lambda w: torch.tensor(w.tolist())),
+    lambda w: w.split([1, len(w) - 1])[1],
+    lambda w: w.view(2, -1, 70).unbind(1)[1].T,
+    lambda w: w.mT[-1].unflatten(0, (2, -1))[1],
     lambda w: w.expand(2, *w.shape)[1],
 ]
 
