@@ -22,6 +22,8 @@ from llm_quant.precision.activations.saved_activations import SavedActivations
 from llm_quant.precision.linear.history import load_histories
 from llm_quant.precision.optim.protocol import Optimizer
 from llm_quant.precision.optim.spec import adopt
+from llm_quant.precision.optim.stored_weights import in_row_order
+from llm_quant.precision.weights.tensor import is_stored, parts_of
 from logging_hooks.reading import Reading
 
 
@@ -44,6 +46,9 @@ def optimizer_for_shards(
     if update is not None and update not in optimizer.updates:
         raise InputError(f"{name} takes {' or '.join(map(repr, optimizer.updates))} updates, not {update!r}.")
     optimizer.update = update or optimizer.update
+    trains_stored = any(is_stored(shard.param) and shard.param.requires_grad for shard in shards)
+    if trains_stored and (reason := optimizer.why_not_stored(optimizer.update)):
+        raise InputError(f"stored_weights {reason}.")
     # Ranks that hold the same region must round it alike, or replicas and tied weights drift apart.
     optimizer.labels = {
         shard.values: f"{shard.name}{shard.region.box}{shard.region.flat}" for shard in shards
@@ -55,7 +60,9 @@ def _show_matrices(optimizer: Optimizer, partition: Partition) -> None:
     matrices = [shard for shard in partition.shards if shard.param in optimizer.matrices]
     if any(shard.region.box_shape != shard.region.shape for shard in matrices):
         raise InputError(f"{optimizer.name} needs whole matrices, which tensor parallelism cuts. Use ZeRO.")
-    optimizer.matrices = {shard.values: optimizer.matrices[shard.param] for shard in matrices}
+    optimizer.matrices = {shard.param: optimizer.matrices[shard.param] for shard in matrices}
+    for shard in (each for each in matrices if each.values is not each.param):
+        optimizer.matrices[shard.values] = in_row_order(optimizer.matrices.pop(shard.param), shard.param)
     trained = [shard for shard in matrices if shard.param.requires_grad]
     if trained and partition.sharded_over is not None:
         optimizer.on_whole_matrices = WholeMatrices(trained, partition.sharded_over)
@@ -199,7 +206,9 @@ class QuantOptimizer(OptimizerWrapper):
         held: list[Any] = []
         for shard in self.partition.shards:
             held += [shard.values, shard.values.grad, *self.optim.export_state(shard.values).values()]
-        storages = [tensor.untyped_storage() for tensor in held if torch.is_tensor(tensor)]
+        storages = [
+            part.untyped_storage() for each in held if torch.is_tensor(each) for part in parts_of(each)
+        ]
         distinct = {storage.data_ptr(): storage.nbytes() for storage in storages}
         return sum(distinct.values()) + self.partition.other_bytes()
 

@@ -41,7 +41,8 @@ class StepInBackward(QuantOptimizer):
         self._is_checked = checked
         self._params = [shard.param for shard in self.partition.shards]
         self._device = self._params[0].device
-        self._bucket_bytes = sum(param.nbytes for param in self._params) / BUCKETS
+        self._bucket_bytes = sum(param.numel() * param.element_size() for param in self._params) / BUCKETS
+        self.optim.may_overwrite_gradients = True
         self._most_bytes = 0
         self._updates: list[_Update] = []  # of this step
         self._has_warned = False
@@ -117,7 +118,7 @@ class StepInBackward(QuantOptimizer):
                 param.grad = None
                 return
             bucket.append(param)
-            if sum(each.nbytes for each in bucket) >= self._bucket_bytes:
+            if sum(each.grad.nbytes for each in bucket) >= self._bucket_bytes:
                 empty()
 
         self.partition.zero_grad()

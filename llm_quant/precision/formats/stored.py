@@ -60,14 +60,15 @@ class Coded:
         self, rows: torch.Tensor, codec: Codec, size: int, part: slice = WHOLE, key: str = ""
     ) -> None:
         start, stop, _ = part.indices(size)
-        self.rows = rows[start // codec.width : codec.rows_in(stop)]
+        self.first = start // codec.width
+        self.rows = rows[self.first : codec.rows_in(stop)]
         self.codec, self.size, self.key = codec, stop - start, key
 
     def read(self) -> torch.Tensor:
         return self.codec.decode(self.rows, torch.float32).view(-1)[: self.size]
 
     def write(self, exact: torch.Tensor) -> None:
-        by_row = noise(self.key, len(self.rows), exact.device)
+        by_row = noise(self.key, self.first + len(self.rows), exact.device)[self.first :]
         by_column = noise(f"{self.key}/columns", self.codec.width, exact.device)
         self.codec.encode(self.codec.to_rows([exact]), Dither(by_row, by_column), out=self.rows)
 

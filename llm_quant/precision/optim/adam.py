@@ -1,6 +1,7 @@
 """Adam that does not lose small updates to 16-bit weights."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -13,13 +14,16 @@ from llm_quant.precision.formats.moment_codes import PACKINGS
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.formats.stored import Dense, Mastered, Probed, Stored
 from llm_quant.precision.fusion import fused
-from llm_quant.precision.optim import moments
+from llm_quant.precision.optim import moments, stored_weights
 from llm_quant.precision.optim.formula import Step, formula, update, update_in_one_pass
 from llm_quant.precision.optim.protocol import Optimizer
+from llm_quant.precision.optim.stored_weights import Rounding, Rows
+from llm_quant.precision.weights.tensor import is_stored
 
 # Elements converted to fp32 at a time: what fits a CPU's cache, and what keeps a GPU busy.
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 23}
 _ONE_PASS_CHUNK = 1 << 20  # here only the noise must stay in the cache
+_CHANGES_AT_ONCE = 1 << 26  # values of stored weights whose changes a GPU holds beside their gradients
 
 
 class Adam(Optimizer):
@@ -27,7 +31,8 @@ class Adam(Optimizer):
 
     Each update is computed in fp32 by a fused kernel. `update` says how a 16-bit weight takes it:
     through an fp32 `"master"` copy, or by `"stochastic"` or `"nearest"` rounding, in which case a bf16
-    weight's moments are bf16 and rounded the same way. `eight_bit` and `four_bit` pack the moments.
+    weight's moments are bf16 and rounded the same way. A `StoredWeight` takes either rounding, and its
+    moments lie in the order of its rows. `eight_bit` and `four_bit` pack the moments.
     On a GPU one launch updates all weights of a dtype. On a CPU, `compiled` speeds up the stochastic update
     of bf16 weights, by `torch.compile`.
     """
@@ -70,7 +75,9 @@ class Adam(Optimizer):
         state = self.state[param]
         if state:
             return state
-        rule = self.update_rule(param.dtype, self.update)
+        if is_stored(param) and (reason := self.why_not_stored(self.update)):
+            raise InputError(f"A stored weight {reason}.")
+        rule = self.rule_of(param)
         state["step"] = 0
         if rule == "master":
             state["master"] = param.detach().float().contiguous()
@@ -95,9 +102,10 @@ class Adam(Optimizer):
                     state = self.state_of(param)
                     state["step"] += 1
                     kind = (state["step"], self._has_gpu_kernel(param), param.device, param.dtype)
-                    alike[kind][param] = self.labels.get(param, (group_index, index))
-            for (number, has_kernel, *_), labels in alike.items():
-                run = self._update_on_gpu if has_kernel else self._update
+                    alike[(*kind, is_stored(param))][param] = self.labels.get(param, (group_index, index))
+            for (number, has_kernel, *_, are_stored), labels in alike.items():
+                on_gpu = self._update_stored_on_gpu if are_stored else self._update_on_gpu
+                run = on_gpu if has_kernel else self._update
                 with torch.cuda.device_of(next(iter(labels))):
                     run(Step(group, number, self.decoupled, grad_factor), labels)
         return loss
@@ -107,7 +115,7 @@ class Adam(Optimizer):
         in_place = []
         for param, label in labels.items():
             state = self.state[param]
-            is_plain = not moments.is_packed(state) and _is_in_order(param)
+            is_plain = not moments.is_packed(state) and not is_stored(param) and _is_in_order(param)
             if is_plain and param.dtype == torch.float32:
                 in_place.append((param, param.grad, state["exp_avg"], state["exp_avg_sq"]))
             elif is_plain and self._is_compiled(param):
@@ -118,8 +126,9 @@ class Adam(Optimizer):
             step.apply_to_all(in_place)
 
     def _update_in_parts(self, step: Step, param: Any, label: Any) -> None:
-        state, values, grads = self.state[param], param.contiguous(), param.grad.contiguous().view(-1)
-        for part in _parts(param):
+        state, values = self.state[param], param if is_stored(param) else param.contiguous()
+        grads = flat_gradient(param)
+        for part in weight_parts(param):
             key = f"{self.seed}/{step.number}/{label}/{part.start}"
             if moments.is_packed(state):
                 lasting_key = f"{self.seed}/{label}/{part.start}"
@@ -127,14 +136,14 @@ class Adam(Optimizer):
             else:
                 keys = (f"{key}/mean", f"{key}/square") if self._is_stochastic(param) else (None, None)
                 both = moments.Pair(*map(Dense, moments.tensors(state), (part, part), keys))
-            update(self._stored_weight(param, values, part, key), grads[part], both, step.apply)
+            update(self._stored_weight(param, values, part, key, label), grads[part], both, step.apply)
         if values is not param:
             param.copy_(values)
 
     def _update_in_one_pass(self, step: Step, param: Any, key: str) -> None:
         numbers = torch.tensor([step.grad_factor, *step.coefficients()])
         tensors = [param, *moments.tensors(self.state[param])]
-        for index, part in enumerate(_parts(param, _ONE_PASS_CHUNK)):
+        for index, part in enumerate(weight_parts(param, _ONE_PASS_CHUNK)):
             weight, mean, square = (Dense(each, part, f"{key}/{index}/{n}") for n, each in enumerate(tensors))
             grad = Dense(param.grad, part).values
             if self.probe is not None:  # the compiled pass keeps no exact weight
@@ -145,17 +154,23 @@ class Adam(Optimizer):
                 self.probe(param, before, exact, weight.values)
 
     def _is_stochastic(self, param: torch.Tensor) -> bool:
-        return self.update_rule(param.dtype, self.update) == "stochastic"
+        return self.rule_of(param) == "stochastic"
 
     def _is_compiled(self, param: torch.Tensor) -> bool:
         return self.compiled and param.is_cpu and param.dtype == torch.bfloat16 and self._is_stochastic(param)
 
-    def _stored_weight(self, param: torch.Tensor, values: torch.Tensor, part: slice, key: str) -> Stored:
+    def _rounding(self, param: torch.Tensor, label: Any) -> Rounding:
+        return Rounding(f"{self.seed}/{label}", self.state[param]["step"], self._is_stochastic(param))
+
+    def _stored_weight(self, param: Any, values: torch.Tensor, part: slice, key: str, label: Any) -> Stored:
         """Return a part of the weight. `values` are the parameter's, in contiguous memory."""
         if (master := self.state[param].get("master")) is not None:
             return Mastered(master, values, part)
-        weight = Dense(values, part, key if self._is_stochastic(param) else None)
-        if self.probe is None or param.dtype == torch.float32:
+        if is_stored(param):
+            weight: Stored = Rows(param, part, self._rounding(param, label))
+        else:
+            weight = Dense(values, part, key if self._is_stochastic(param) else None)
+        if self.probe is None or self.rule_of(param) is None:
             return weight
         return Probed(weight, functools.partial(self.probe, param))
 
@@ -170,27 +185,57 @@ class Adam(Optimizer):
     def _with_gradients(self) -> list[torch.Tensor]:
         return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
 
-    def _has_gpu_kernel(self, param: torch.Tensor) -> bool:
-        kind = (param.device.type, param.dtype, self.update, self.moment_bits)
-        return _is_in_order(param) and triton.is_usable("Adam", _kernel_trial, *kind)
+    def _has_gpu_kernel(self, param: Any) -> bool:
+        if is_stored(param):  # Adam's kernel does not see its values, which a coupled decay would need
+            needs_values = not self.decoupled and any(group["weight_decay"] for group in self.param_groups)
+            fits, chosen = not needs_values and stored_weights.has_gpu_kernel(param), self.rule_of(param)
+        else:
+            fits, chosen = _is_in_order(param), self.update
+        kind = (param.device.type, param.dtype, chosen, self.moment_bits)
+        return fits and triton.is_usable("Adam", _kernel_trial, *kind)
+
+    def _launch_arguments(self, step: Step, first: torch.Tensor) -> tuple:
+        """Return what the kernel takes after its batch, for weights like `first`."""
+        rule, factor = self.rule_of(first), step.grad_factor
+        if not torch.is_tensor(factor):
+            factor = first.new_full((), factor, dtype=torch.float32)
+        kind = (rule, moment_dtype(first.dtype, rule), PACKINGS.get(self.moment_bits or 0))
+        return (*kind, factor, step.coefficients(), step.number, seed_of(f"{self.seed}/{step.number}"))
+
+    def _update_stored_on_gpu(self, step: Step, labels: dict[Any, Any]) -> None:
+        """Have Adam's kernel write each weight's change at a rate of 1, and another add that to its codes."""
+        from llm_quant.precision.triton.adam import Operands, launch
+
+        # A decay of 1 wipes out what the kernel takes for the weight, which leaves the change.
+        at_rate_1 = step._replace(group={**step.group, "lr": 1.0, "weight_decay": 1.0}, decoupled=True)
+        shared, lr = self._launch_arguments(at_rate_1, next(iter(labels))), float(step.group["lr"])
+        for batch in [labels] if self.may_overwrite_gradients else _batches(labels):
+            grads = [flat_gradient(param) for param in batch]
+            changes, sizes = grads, [grad.numel() for grad in grads]
+            if not self.may_overwrite_gradients:
+                changes = list(grads[0].new_zeros(sum(sizes)).split(sizes))
+            operands, added = [], {}
+            for param, grad, change in zip(batch, grads, changes, strict=True):
+                held, key = moments.tensors(self.state[param]), _noise_key(labels[param])
+                operands.append(Operands(change, grad, None, held, key))
+                added[param] = (change, self._rounding(param, labels[param]))
+            launch(operands, *shared)
+            stored_weights.add_on_gpu(added, lr, lr * step.group["weight_decay"], shared[3], self.probe)
+            del grads, changes, operands, added, grad, change  # before the next batch takes its own
 
     def _update_on_gpu(self, step: Step, labels: dict[Any, Any]) -> None:
         """Update weights of one dtype by the Triton kernel: in one launch, unless they are probed."""
         from llm_quant.precision.triton.adam import Operands, launch
 
         first = next(iter(labels))
-        rule, factor = self.update_rule(first.dtype, self.update), step.grad_factor
-        if not torch.is_tensor(factor):
-            factor = first.new_full((), factor, dtype=torch.float32)
-        kind = (rule, moment_dtype(first.dtype, rule), PACKINGS.get(self.moment_bits or 0))
-        shared = (*kind, factor, step.coefficients(), step.number, seed_of(f"{self.seed}/{step.number}"))
+        rule, shared = self.rule_of(first), self._launch_arguments(step, first)
         batch = []
         for param, label in labels.items():
             state, key = self.state[param], _noise_key(label)
             if self.probe is None or rule in (None, "master"):
                 batch.append(Operands(param, param.grad, state.get("master"), moments.tensors(state), key))
                 continue
-            for part in _parts(param):
+            for part in weight_parts(param):
                 weight, grad = param.view(-1)[part], param.grad.view(-1)[part]
                 before, exact = weight.float(), weight.float()
                 row = Operands(weight, grad, exact, moments.tensors(state, part), key + part.start)
@@ -214,7 +259,7 @@ class Adam(Optimizer):
         saved = saved if is_alike else moments.expand(saved)
         if moments.is_packed(state) and not is_alike:
             flat = [saved[name].flatten() for name in moments.DENSE]
-            for part in _parts(param):
+            for part in weight_parts(param):
                 exact = (each[part].to(param.device, torch.float32) for each in flat)
                 moments.Packed(state, part, f"import/{part.start}").write(*exact)
         self._copy_state(state, saved)
@@ -240,9 +285,28 @@ class Adam(Optimizer):
                 self.import_state(params[index], state)
 
 
-def _parts(param: torch.Tensor, size: int | None = None) -> list[slice]:
+def flat_gradient(param: Any) -> torch.Tensor:
+    """Return the gradient in the order of the optimizer's state: a stored weight's goes by its rows."""
+    return (param.as_rows(param.grad) if is_stored(param) else param.grad).contiguous().view(-1)
+
+
+def weight_parts(param: Any, size: int | None = None) -> list[slice]:
     size = size or _CHUNK[param.device.type]
+    if is_stored(param):  # a part starts with a row, and with a block of packed moments
+        unit = math.lcm(param.columns, *(packing.block for packing in PACKINGS.values()))
+        size = max(unit, size - size % unit)
     return [slice(start, start + size) for start in range(0, param.numel(), size)]
+
+
+def _batches(params: Iterable[torch.Tensor]) -> list[list[Any]]:
+    batches: list[list[Any]] = []
+    size = _CHANGES_AT_ONCE
+    for param in params:
+        if (size := size + param.numel()) > _CHANGES_AT_ONCE:
+            batches.append([])
+            size = param.numel()
+        batches[-1].append(param)
+    return batches
 
 
 def _is_in_order(param: Any) -> bool:

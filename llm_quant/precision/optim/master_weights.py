@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from llm_quant.precision.optim.protocol import Optimizer
+from llm_quant.precision.weights.tensor import is_stored
 
 _ELEMENTWISE = tuple(
     getattr(torch.optim, name)
@@ -25,7 +26,7 @@ class MasterWeights(Optimizer):
         self.masters: dict[torch.Tensor, torch.Tensor] = {}
         for group in optimizer.param_groups:
             for param in group["params"]:
-                if param.dtype != torch.float32:
+                if param.dtype != torch.float32 and not is_stored(param):  # a stored one is frozen
                     self.masters[param] = param.detach().float().requires_grad_(param.requires_grad)
                     if param in optimizer.state:  # Adagrad creates its state at once
                         optimizer.state[self.masters[param]] = {

@@ -17,9 +17,10 @@ from llm_quant.precision.formats.dtypes import computable
 from llm_quant.precision.formats.format import INT4, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.stored import WHOLE, Coded, Dense, Stored
-from llm_quant.precision.optim import moments
-from llm_quant.precision.optim.adam import Adam, moment_dtype
+from llm_quant.precision.optim import moments, stored_weights
+from llm_quant.precision.optim.adam import Adam, flat_gradient, moment_dtype, weight_parts
 from llm_quant.precision.optim.matrices import matrices_among
+from llm_quant.precision.weights.tensor import is_stored
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _STEPS = 5
@@ -53,12 +54,12 @@ def _newton_schulz(stack: torch.Tensor) -> torch.Tensor:
     return x.mT if is_tall else x
 
 
-def _momentum(state: dict[str, Any], key: str, is_stochastic: bool) -> Stored:
+def _momentum(state: dict[str, Any], key: str, is_stochastic: bool, part: slice = WHOLE) -> Stored:
     if "momentum" in state:
-        return Dense(state["momentum"], key=key if is_stochastic else None)
+        return Dense(state["momentum"], part, key if is_stochastic else None)
     rows = state["momentum_codes"]
     codec = next(each for each in _CODECS.values() if each.row_bytes == rows.shape[1])
-    return Coded(rows, codec, state["size"], key=key)
+    return Coded(rows, codec, state["size"], part, key)
 
 
 def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class Muon(Adam):
 
     name = "Muon"
     revision = 2
-    is_elementwise = steps_in_parts = False
+    is_elementwise = False
     takes_matrices = True
     unpack_state = staticmethod(_unpacked)
 
@@ -134,34 +135,57 @@ class Muon(Adam):
             self._orthogonalize(directions)
         else:
             directions = self.on_whole_matrices(self._orthogonalize, directions)
-        for param, group in groups.items():
-            self._apply(param, group, directions.pop(param))
+        for group in self.param_groups:
+            self._apply(group, {param: directions.pop(param) for param in group["params"] if param in groups})
         return loss
 
     def _orthogonalize(self, wholes: dict[torch.Tensor, torch.Tensor]) -> None:
-        orthogonalize(view for param, whole in wholes.items() for view in self.matrices[param].views(whole))
+        divisions = {param: stored_weights.in_row_order(self.matrices[param], param) for param in wholes}
+        orthogonalize(view for param, whole in wholes.items() for view in divisions[param].views(whole))
+
+    def _label(self, param: torch.Tensor) -> Any:
+        return self.labels.get(param) or next(at for at, each in enumerate(self.matrices) if each is param)
 
     def _key(self, param: torch.Tensor) -> str:
         """Return the key that seeds this step's rounding."""
-        label = self.labels.get(param) or next(at for at, each in enumerate(self.matrices) if each is param)
-        return f"{self.seed}/{self.state[param]['step']}/{label}"
+        return f"{self.seed}/{self.state[param]['step']}/{self._label(param)}"
 
     def _direction(self, param: Any, group: dict[str, Any], grad_factor: float) -> torch.Tensor:
-        state, grad = self.state_of(param), param.grad.reshape(-1).float() * grad_factor
+        """Update the momentum. Return the direction, in bf16 and in the order of `flat_gradient`."""
+        state, grads = self.state_of(param), flat_gradient(param)
         state["step"] += 1
-        stored = _momentum(state, f"{self._key(param)}/momentum", self._is_stochastic(param))
-        momentum = stored.read().lerp_(grad, 1 - group["momentum"])
-        direction = grad.lerp_(momentum, group["momentum"]) if group["nesterov"] else momentum
-        direction = direction.to(torch.bfloat16)
-        stored.write(momentum)
+        key = f"{self._key(param)}/momentum"
+        is_in_place = self.may_overwrite_gradients and grads.dtype == torch.bfloat16
+        direction = grads if is_in_place else torch.empty_like(grads, dtype=torch.bfloat16)
+        for part in weight_parts(param):
+            stored = _momentum(state, key, self._is_stochastic(param), part)
+            grad = grads[part].float() * grad_factor
+            momentum = stored.read().lerp_(grad, 1 - group["momentum"])
+            direction[part] = grad.lerp_(momentum, group["momentum"]) if group["nesterov"] else momentum
+            stored.write(momentum)
         return direction
 
-    def _apply(self, param: torch.Tensor, group: dict[str, Any], direction: torch.Tensor) -> None:
-        values, lr = param.contiguous(), float(group["lr"])
-        weight = self._stored_weight(param, values, WHOLE, self._key(param))
-        weight.write(weight.read().mul_(1 - lr * group["weight_decay"]).add_(direction, alpha=-lr))
-        if values is not param:
-            param.copy_(values)
+    def _apply(self, group: dict[str, Any], directions: dict[Any, torch.Tensor]) -> None:
+        lr, for_kernel = float(group["lr"]), {}
+        for param, direction in directions.items():
+            label, key = self._label(param), self._key(param)
+            if is_stored(param) and stored_weights.has_gpu_kernel(param):
+                for_kernel[param] = (direction, self._rounding(param, label))
+                continue
+            values = param if is_stored(param) else param.contiguous()
+            for part in weight_parts(param):
+                weight = self._stored_weight(param, values, part, key, label)
+                weight.write(
+                    weight.read().mul_(1 - lr * group["weight_decay"]).add_(direction[part], alpha=-lr)
+                )
+            if values is not param:
+                param.copy_(values)
+        if for_kernel:
+            with torch.cuda.device_of(direction):
+                never_skips = direction.new_ones((), dtype=torch.float32)
+                stored_weights.add_on_gpu(
+                    for_kernel, -lr, lr * group["weight_decay"], never_skips, self.probe
+                )
 
     def import_state(self, param: torch.Tensor, saved: dict[str, Any]) -> None:
         """Load a state that either rule saved. Without a second moment, AdamW starts anew."""

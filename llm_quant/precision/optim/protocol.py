@@ -11,6 +11,7 @@ import torch
 
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.optim.matrices import Matrices
+from llm_quant.precision.weights.tensor import is_stored
 
 UPDATES = ("stochastic", "master", "nearest")
 
@@ -42,6 +43,7 @@ class Optimizer(torch.optim.Optimizer):
     compiled = False
     labels: dict[torch.Tensor, str]  # of each tensor: its parameter's name, and the part that it is
     probe: UpdateProbe | None = None
+    may_overwrite_gradients = False  # if they are freed right after the step
     matrices: dict[torch.Tensor, Matrices]  # each with the division of the whole weight
     # If those are sharded: `(function, shards)` gathers them, calls `function`, and returns the new shards.
     on_whole_matrices: Callable[..., dict[torch.Tensor, torch.Tensor]] | None = None
@@ -56,8 +58,22 @@ class Optimizer(torch.optim.Optimizer):
         by_rounding = dtype == torch.bfloat16 and "stochastic" in self.updates
         return chosen or ("stochastic" if by_rounding else "master")
 
+    def rule_of(self, param: torch.Tensor) -> str | None:
+        """Return `update_rule` for this weight. A stored one is always rounded, whatever its dtype."""
+        return (
+            (self.update or "stochastic") if is_stored(param) else self.update_rule(param.dtype, self.update)
+        )
+
+    def why_not_stored(self, chosen: str | None) -> str | None:
+        """Say why this cannot train stored weights by the `chosen` update, to follow the setting's name."""
+        if "stochastic" not in self.updates:
+            return "needs Adam, AdamW or Muon. Any other optimizer runs on an fp32 copy of the weights"
+        if chosen == "master":
+            return 'keeps no other copy of a matrix, so the weight update cannot be "master". Leave it unset'
+        return None
+
     def keeps_master(self, param: torch.Tensor) -> bool:
-        return self.update_rule(param.dtype, self.update) == "master"
+        return self.rule_of(param) == "master"
 
     @property
     def mup_settings(self) -> dict[str, Any] | None:

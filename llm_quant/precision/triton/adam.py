@@ -63,7 +63,7 @@ def launch(
 
 
 @triton.jit
-def _hash(x):
+def hashed(x):
     """Apply MurmurHash3's finalizer: each bit of the result depends on every bit of `x`."""
     x = (x ^ (x >> 16)) * tl.full((1,), 0x85EBCA6B, tl.uint32)
     x = (x ^ (x >> 13)) * tl.full((1,), 0xC2B2AE35, tl.uint32)
@@ -119,7 +119,7 @@ def _kernel(
                 weight = weight - weight * decay - step_size * mean / (tl.sqrt(square) * correction + eps)
 
                 places = (tl.load(row + 1) + start).to(tl.uint32) + tl.arange(0, BLOCK).to(tl.uint32)
-                noise = _hash(places + step_key.to(tl.uint32))
+                noise = hashed(places + step_key.to(tl.uint32))
                 mean_noise, square_noise = (
                     noise << 16 >> 16,
                     noise * tl.full((1,), 0x9E3779B1, tl.uint32) >> 16,
@@ -130,7 +130,7 @@ def _kernel(
                     weight = _round(weight, noise >> 16, weights)
                 write(weights, weight, remaining, BLOCK, WHOLE)
                 if PACKED:
-                    mean_noise = (_hash(places) + step_shift.to(tl.uint32)) << 16 >> 16
+                    mean_noise = (hashed(places) + step_shift.to(tl.uint32)) << 16 >> 16
                     write_packed(
                         row + 5, start, remaining, mean, square, mean_noise, square_noise,
                         BITS, GROUP, BLOCK, WHOLE,

@@ -1,0 +1,111 @@
+"""How an optimizer's update reaches a `StoredWeight`: some rows at a time, or on a GPU by one kernel."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from llm_quant.precision import triton
+from llm_quant.precision.formats.format import padded
+from llm_quant.precision.formats.held_scales import moved, noise_shift
+from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.stochastic import PERIOD, noise, seed_of
+from llm_quant.precision.optim.matrices import Matrices
+from llm_quant.precision.optim.protocol import UpdateProbe
+from llm_quant.precision.weights.tensor import StoredWeight, is_stored
+
+_WIDEST_BLOCK = 1 << 15  # that one program of the kernel holds
+
+
+class Rounding(NamedTuple):
+    """What decides how one weight is rounded in one step. It has no state, so replicas and resumes agree."""
+
+    key: str  # names the weight, at every step alike
+    step: int
+    is_stochastic: bool = True
+
+
+class Rows:
+    """A stored weight's rows as a `Stored`. `part` is of its values in the order of `as_rows`."""
+
+    def __init__(self, weight: StoredWeight, part: slice, rounding: Rounding) -> None:
+        self.weight, self.rounding = weight, rounding
+        self.rows = slice(part.start // weight.columns, part.stop // weight.columns)
+        self.rounded = weight.rounded(self.rows)
+
+    def read(self) -> torch.Tensor:
+        return self.rounded.dequantize().reshape(-1)
+
+    def write(self, exact: torch.Tensor) -> None:
+        values = self.rounded.values
+        change = exact.sub_(self.read()).view(len(values), -1)
+        change = padded(change, values.shape[2]).view_as(values)
+        noises = (each.view_as(values) for each in self._noises(values.numel(), values.device))
+        self.rounded = moved(self.weight.quantizer, self.rounded, change, *noises)
+        self.weight.write_rows(self.rows, self.rounded)
+
+    def _noises(self, size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        key, step, is_stochastic = self.rounding
+        if not is_stochastic:
+            return torch.full((size,), 0.5, device=device), torch.full((size,), PERIOD // 2, device=device)
+        lasting = noise(f"{key}/{self.rows.start}/codes", size, device) * (1 / PERIOD)
+        shifted = lasting.add_((noise_shift(step) + 0.5) / PERIOD).frac_()
+        return shifted, noise(f"{key}/{self.rows.start}/scales/{step}", size, device)
+
+
+def in_row_order(matrices: Matrices, weight: Any) -> Matrices:
+    """Return how a weight divides into matrices once its values are in the order of `as_rows`."""
+    if not is_stored(weight) or not weight.is_transposed:
+        return matrices
+    count, first, second = matrices.shape
+    return matrices._replace(shape=(count, second, first), is_transposed=not matrices.is_transposed)
+
+
+def has_gpu_kernel(weight: StoredWeight) -> bool:
+    """Whether `add_on_gpu` takes this weight: integers of 4, 8 or 12 bits, under scales of 16 or 32."""
+    quantizer, size = weight.quantizer, weight.grid.block_size
+    codes, bits = quantizer.format, quantizer.format.bytes_for(8)
+    if not codes.is_integer or codes.levels or quantizer.scale_format not in ("fp32", "bf16", "fp16"):
+        return False
+    in_whole_bytes = codes.dtype == torch.int8 or (
+        bits in (4, 12) and (size % 2 == 0 or weight.grid.blocks == 1)
+    )
+    is_covered = in_whole_bytes and size <= _WIDEST_BLOCK
+    return is_covered and triton.is_usable("stored weights", _kernel_trial, weight.device.type, quantizer)
+
+
+def add_on_gpu(
+    changes: dict[Any, tuple[torch.Tensor, Rounding]],
+    rate: float,
+    decay: float,
+    factor: torch.Tensor,
+    probe: UpdateProbe | None = None,
+) -> None:
+    """Make each weight `weight × (1 − decay) + change × rate`, unless `factor` is NaN.
+
+    A change is contiguous, in the order of `as_rows`. Weights of one grid share a launch.
+    """
+    from llm_quant.precision.triton.stored_weights import launch
+
+    alike: dict[Any, list] = {}
+    for weight, (change, rounding) in changes.items():
+        kind = (weight.grid, change.dtype, rounding.step, rounding.is_stochastic, probe and id(weight))
+        alike.setdefault(kind, []).append((weight, change, seed_of(rounding.key, size=4)))
+    for (_, _, step, is_stochastic, _), batch in alike.items():
+        weight, change, _ = batch[0]
+        earlier = weight.detach().clone() if probe else weight
+        launch(batch, rate, decay, factor, step, is_stochastic)
+        for rows in weight.row_chunks() if probe else ():
+            before, after = (each.read_rows(rows).view(-1) for each in (earlier, weight))
+            exact = before - before * decay + change.view(weight.rows, -1)[rows].view(-1).float() * rate
+            probe(weight, before, exact, after)  # type: ignore[misc]
+
+
+def _kernel_trial(device_type: str, quantizer: Quantizer) -> bool:
+    """Compare the kernel with `Rows`. Both round to the nearest, as their noises differ."""
+    values = torch.arange(24 * 512, dtype=torch.float32, device=device_type).view(24, 512)
+    ours, plain = (StoredWeight.from_dense(values.sin(), quantizer) for _ in range(2))
+    change, rounding = (values * 3).cos().view(-1), Rounding("", 1, is_stochastic=False)
+    add_on_gpu({ours: (change, rounding)}, 0.3, 0.1, change.new_ones(()))
+    rows = Rows(plain, slice(0, values.numel()), rounding)
+    rows.write(rows.read() * 0.9 + change * 0.3)
+    return bool(((ours.read_rows() - plain.read_rows()).abs() > 1e-5).float().mean() < 0.05)  # rare ties
