@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import wrapt
 
+from llm_quant.compat.subclasses import Wrapper
+
 logger = logging.getLogger(__name__)
 
 # Raise it with each new patch, so that no code that was compiled without that comes out of the cache.
@@ -30,6 +32,21 @@ def _keep_gradients_of_functions(_: Any, trace: Callable, *arguments: Any, **opt
     if "autograd.Function" in arguments[4:5] and options.get("allow_side_effects"):
         options["filter_aliased_intermediates"] = True
     return trace(*arguments, **options)
+
+
+def _admit_wrappers(_: Any, find_values: Callable, inputs: list) -> list:
+    """Let the search for such intermediates pass over a stored weight. It takes only plain tensors."""
+    values = [getattr(each, "meta", {}).get("example_value") for each in inputs]
+    return [
+        value if isinstance(value, Wrapper) else find_values([node])[0]
+        for node, value in zip(inputs, values, strict=True)
+    ]
+
+
+def _find_wrapped_storages(_: Any, find_storages: Callable, tensor: Any) -> set:
+    if not isinstance(tensor, Wrapper):
+        return find_storages(tensor)
+    return {each for name in tensor.__tensor_flatten__()[0] for each in find_storages(getattr(tensor, name))}
 
 
 def _add_up_scattered_rows(
@@ -84,6 +101,8 @@ def _key_the_cache(_: Any, describe: Callable, details: Any, *arguments: Any, **
 # function that it replaces.
 _PATCHES: list[tuple[Callable, int, int, str, str]] = [
     (_keep_gradients_of_functions, 11, 12, _OPERATORS, "speculate_subgraph_with_auto_output_flattening"),
+    (_admit_wrappers, 11, 12, "torch._higher_order_ops.utils", "_collect_fake_inputs"),
+    (_find_wrapped_storages, 11, 12, _OPERATORS, "get_tensor_storages"),
     (_add_up_scattered_rows, 5, 11, _CPP, "CppVecKernel.store"),
     (_restore_unfused_buffers, 5, 11, _CPP, "OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr"),
     (_split_loops_evenly, 5, _UNTRIED, _CPP, "CppScheduling.try_loop_split"),

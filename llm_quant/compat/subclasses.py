@@ -15,6 +15,10 @@ class Wrapper(torch.Tensor):
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        """Return the names of the tensors inside, and what else the compiler needs to build another."""
+        raise NotImplementedError
+
     @classmethod
     def shell(cls, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
         make: Any = getattr(torch.Tensor, "_make_wrapper_subclass")  # noqa: B009
