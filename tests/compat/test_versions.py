@@ -25,7 +25,7 @@ def import_hooks_under(version, monkeypatch):
     ("version", "modules"),
     [
         ("2.5.1+cu124", {"cpp", "lowering", "codecache"}),
-        ("2.11.0", {"cpp", "lowering", "codecache", "higher_order_ops"}),
+        ("2.11.0", {"cpp", "lowering", "codecache", "higher_order_ops", "utils"}),
         ("2.14.1", {"cpp", "codecache"}),
     ],
 )
