@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from llm_quant.data.corpus import Corpus, exact_shares, fingerprint_of
 from llm_quant.data.loaders import TrainLoader, ValidationLoader, permute
+from llm_quant.data.tokens.marked import Chats
 from llm_quant.errors import InputError
 from logging_hooks.redaction import scrub
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    import numpy as np
+
+    from llm_quant.data.loaders import Batch
+    from llm_quant.data.tokens.view import Tokens
 
 
 class Blend:
@@ -87,8 +91,15 @@ class BlendLoader(TrainLoader):
 
     blend: Blend
 
+    @property
+    def has_chats(self) -> bool:
+        return any(isinstance(corpus.train, Chats) for corpus in self.blend.corpora)
+
+    def _corpora(self) -> list[Tokens | np.ndarray]:
+        return [corpus.train for corpus in self.blend.corpora]
+
     def _count_windows(self) -> int:
-        self._windows = [len(corpus.train) // self.seq_length for corpus in self.blend.corpora]
+        self._windows = [len(part) // self.seq_length for part in self.parts]
         for count, corpus in zip(self._windows, self.blend.corpora, strict=True):
             if not count:
                 raise InputError(
@@ -96,13 +107,13 @@ class BlendLoader(TrainLoader):
                 )
         return sum(self._windows)
 
-    def _read(self, epoch: int, index: int) -> tuple[Tensor, Tensor]:
+    def _read(self, epoch: int, index: int) -> Batch:
         places = []
         for row in self._rows(epoch * len(self) + index):
             source, earlier = source_of(row, self.blend.shares)
             repeat, place = divmod(earlier, self._windows[source])
             window = permute(place, self._windows[source], f"{self.seed} {repeat} {source}")
-            places.append((self.blend.corpora[source].train, window * self.seq_length))
+            places.append((self.parts[source], window * self.seq_length))
         return self._batch(places)
 
 
@@ -113,11 +124,16 @@ class BlendedValidation:
         self._parts = parts
         self.windows = sum(part.windows for part in parts)
         self.seq_length = min(part.seq_length for part in parts)
+        self.has_chats = any(part.has_chats for part in parts)
         self.sources: dict[str, tuple[float, ValidationLoader]] = {}
         for part, corpus, about in zip(parts, blend.corpora, blend.sources, strict=True):
             if self.windows and not part.windows:
                 raise InputError(f"DATA {corpus.source} leaves no tokens to validate on. Set VAL_DATA.")
             self.sources[about["name"]] = about["share"], part
+
+    @property
+    def scored(self) -> int:
+        return sum(part.scored for part in self._parts)
 
     def __len__(self) -> int:
         return sum(map(len, self._parts))

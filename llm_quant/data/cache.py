@@ -27,12 +27,17 @@ def cache_entry(key: str, suffix: str = "") -> Path:
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}{suffix}"
 
 
-def cached(files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object], rules: int) -> Stored:
-    """Return the tokens of `files` from the cache. A missing or damaged entry is made by `write(prefix)`."""
+def cached(
+    files: list[Path], tokenizer: Tokenizer, write: Callable[[Path], object], rules: int, chats: str = ""
+) -> Stored:
+    """Return the tokens of `files` from the cache. A missing or damaged entry is made by `write(prefix)`.
+
+    For conversations, `chats` identifies the template.
+    """
     key = f"{FORMAT_VERSION} {tokenizer.fingerprint} {_digest(files, _stored_bytes(files))}"
     if rules >= 3:  # these rules add a BOS, and a file's name affects how they read it
         key += f" {rules} {tokenizer.start_ids} {[(has_sheet_name(file), is_code(file)) for file in files]}"
-    prefix = cache_entry(key)
+    prefix = cache_entry(key + chats)
 
     def make() -> None:
         try:

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from llm_quant.data.chats.encode import encode_chats
+from llm_quant.data.chats.records import holds_chats
 from llm_quant.data.files.find import find, one_kind
 from llm_quant.data.files.splits import locate
 from llm_quant.data.kinds import INDEXED_SUFFIXES, has_sheet_name, name_some
 from llm_quant.data.progress import with_progress
-from llm_quant.data.readers.documents import is_plain_text
+from llm_quant.data.readers.documents import CHAT_FIELDS, OnBadRecord, is_plain_text
 from llm_quant.data.readers.text import read_head
 from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
@@ -42,8 +44,11 @@ def prepare(
     *,
     skip_bad_records: bool = False,
     text_field: str | None = None,
+    chats: bool = False,
 ) -> Prepared:
     """Tokenize `data` into PREFIX.bin and PREFIX.idx, which appear only once complete and replace nothing."""
+    if chats and text_field is not None:
+        raise InputError("--chats reads conversations, and --text-field plain text. Leave one out.")
     names = [data] if isinstance(data, str) else data
     prefix = Path(prefix)
     if prefix.is_dir():
@@ -58,12 +63,14 @@ def prepare(
         )
     files = one_kind(next(iter(splits.values())), data)
     is_arrays = files[0].suffix == ".npy"
-    if files[0].suffix in INDEXED_SUFFIXES or (is_arrays and text_field is not None):
+    if files[0].suffix in INDEXED_SUFFIXES or (is_arrays and (chats or text_field is not None)):
         raise InputError(f"{data} is tokenized already. Give it as DATA, or give `prepare` the text.")
     if text_field is not None and all(is_plain_text(file, text_field) for file in files):
         check_sheets(files, text_field)
         raise InputError(f"--text-field {text_field}: {data} is plain text, and has no fields.")
     try:
+        if chats or (not is_arrays and text_field is None and holds_chats(files)):
+            return tokenize_chats(files, data, tokenizer, prefix, skip_bad_records)
         if not is_arrays and (text_field is not None or not has_ids(files)):
             return tokenize(files, data, tokenizer, prefix, skip_bad_records, text_field or "text")
         if skip_bad_records:
@@ -89,6 +96,29 @@ def tokenize(
     field: str = "text",
     rules: int = RULES,
 ) -> Prepared:
+    counts, count_skipped = _start(files, source, tokenizer)
+    if rules >= 3:
+        check_sheets(files, field)
+    encoded = encode_files(files, tokenizer, count_skipped if skip else None, field, rules)
+    runs = _watched(encoded, source, counts)
+    documents, tokens = write_indexed(prefix, runs, tokenizer.vocab_size, tokenizer.eos_id)
+    logger.info(f"Tokenized {counted(documents, 'document')} into {tokens:,} tokens{_describe(counts)}")
+    return Prepared(documents, tokens, *pair(prefix))
+
+
+def tokenize_chats(
+    files: list[Path], source: str, tokenizer: Tokenizer, prefix: Path, skip: bool = False
+) -> Prepared:
+    counts, count_skipped = _start(files, source, tokenizer)
+    encoded = encode_chats(files, tokenizer, counts, count_skipped if skip else None)
+    runs = _watched(((marked, True) for marked in encoded), source, counts)
+    chats, tokens = write_indexed(prefix, runs, tokenizer.vocab_size, end_id=None, are_chats=True)
+    logger.info(f"Tokenized {counted(chats, 'conversation')} into {tokens:,} tokens{_describe(counts)}")
+    return Prepared(chats, tokens, *pair(prefix))
+
+
+def _start(files: list[Path], source: str, tokenizer: Tokenizer) -> tuple[Counter[str], OnBadRecord]:
+    """Announce the work. Return the counts for its last line, and a function that counts a skipped record."""
     counts: Counter[str] = Counter()
 
     def count_skipped(place: str) -> None:
@@ -98,13 +128,7 @@ def tokenize(
 
     several = f" ({len(files):,} files)" if len(files) > 1 else ""
     logger.info(f"Tokenizing {source}{several} with {tokenizer.name}")
-    if rules >= 3:
-        check_sheets(files, field)
-    encoded = encode_files(files, tokenizer, count_skipped if skip else None, field, rules)
-    runs = _watched(encoded, source, counts)
-    documents, tokens = write_indexed(prefix, runs, tokenizer.vocab_size, tokenizer.eos_id)
-    logger.info(f"Tokenized {counted(documents, 'document')} into {tokens:,} tokens{_describe(counts)}")
-    return Prepared(documents, tokens, *pair(prefix))
+    return counts, count_skipped
 
 
 def check_sheets(files: list[Path], field: str = "text") -> None:
@@ -117,7 +141,7 @@ def check_sheets(files: list[Path], field: str = "text") -> None:
         if len(sheets) == len(files):
             raise InputError(
                 f"{problem}. Name the column so in a header, or give its name to `llm-quant prepare "
-                "--text-field`. To train on the whole file as one text, rename it to .txt."
+                f"--text-field`. To train on the whole file as one text, rename it to .txt. {CHAT_FIELDS}"
             )
         logger.warning(f"Warning: {problem}, and is read as one document, with all its columns.")
 

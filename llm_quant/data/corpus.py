@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -16,21 +17,25 @@ import numpy as np
 
 from llm_quant import notices
 from llm_quant.data.cache import cached
-from llm_quant.data.convert import check_sheets, copy_rows, tokenize
+from llm_quant.data.chats.encode import encode_chats
+from llm_quant.data.chats.records import holds_chats
+from llm_quant.data.chats.template import fingerprint
+from llm_quant.data.convert import check_sheets, copy_rows, tokenize, tokenize_chats
 from llm_quant.data.files.find import find, one_kind, standard_library
 from llm_quant.data.files.first_rules import find_by_first_rules
 from llm_quant.data.files.splits import Splits, training_split, validation_split
-from llm_quant.data.holdout import spread
+from llm_quant.data.holdout import spread, spread_conversations
 from llm_quant.data.kinds import INDEXED_SUFFIXES, TOKEN_SUFFIXES, name_some, unpacked
 from llm_quant.data.leaks import HeldOut, find_copies
 from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.encode import encode_files
 from llm_quant.data.tokens.indexed import Index, Stored, open_indexed, pair
+from llm_quant.data.tokens.marked import Chats, as_documents
 from llm_quant.data.tokens.rows import Rows, has_ids
 from llm_quant.data.tokens.shards import ShardedTokens, open_shards
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
-from llm_quant.errors import InputError, prefixing
+from llm_quant.errors import InputError, counted, prefixing
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +50,7 @@ Shares = Sequence[Fraction]  # where training and validation end, as shares of t
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Token ids on disk: documents back to back, each followed by the end-of-document id."""
+    """Token ids on disk: documents back to back, each followed by the end-of-document id, or `Chats`."""
 
     train: Tokens
     validation: Tokens
@@ -65,13 +70,15 @@ class Corpus:
 
     def held_out(self) -> HeldOut:
         """Return the validation text to search for. It is not kept, since it holds a large index."""
-        return HeldOut(self.validation, self.validation_stored.revision, self.stored.tokenizer)
+        return HeldOut(as_documents(self.validation), self.validation_stored.revision, self.stored.tokenizer)
 
     def without(self, held_out: Sequence[HeldOut], whose: str, least: float = 0.01) -> "Corpus | None":
         """Cut copies of `held_out` from the training text. Return None if under `least` of that is left."""
         if not (held_out := [each for each in held_out if len(each.tokens)]):
             return self
-        train = self.train.without(find_copies(self.train.whole(), self.stored.revision, held_out))
+        whole = self.train.whole()
+        copies = find_copies(as_documents(whole), self.stored.revision, held_out)
+        train = self.train.without(whole.widened(copies) if isinstance(whole, Chats) else copies)
         if len(train) == len(self.train):
             return self
         block = self.stored.block
@@ -80,8 +87,12 @@ class Corpus:
         )
         if len(train := train.whole().joined(list(rows))) < least * len(self.train):
             return None
-        cut = len(self.train) - len(train)
-        logger.warning(f"Left out of {self.source}: {cut:,} tokens that are also in {whose}.")
+        cut = f"{len(self.train) - len(train):,} tokens that are also in"
+        if isinstance(train, Chats) and isinstance(self.train, Chats):
+            cut = (
+                f"{counted(len(self.train.numbers()) - len(train.numbers()), 'conversation')}, for repeating"
+            )
+        logger.warning(f"Left out of {self.source}: {cut} {whose}.")
         return replace(self, train=train, fingerprint=fingerprint_of(self.fingerprint, *train.stretches))
 
 
@@ -181,16 +192,18 @@ def _divide(source: str, stored: Stored, shares: Shares | None, rules: int, apar
     tokens, block, validating = stored.tokens, stored.block, apart or stored
     cuts: Sequence[object]  # what the fingerprint holds of the split
     if apart:
-        end = _cut(shares[0], len(tokens), block) if shares else len(tokens)
+        end = _cut(shares[0], stored) if shares else len(tokens)
         train, validation = tokens.part(0, end), apart.tokens
         cuts = [apart.digest] if end == len(tokens) else [apart.digest, end]
-    elif shares is None and rules > 1 and (stretches := spread(len(tokens), block)):
+    elif (
+        shares is None and (rules > 1 or isinstance(tokens, Chats)) and (stretches := _spread(tokens, block))
+    ):
         train, validation, cuts = tokens.without(stretches), tokens.joined(stretches), stretches
     else:
-        first, second = (_cut(share, len(tokens), block) for share in shares or _LAST_HUNDREDTH)
+        first, second = (_cut(share, stored) for share in shares or _LAST_HUNDREDTH)
         train, validation, cuts = tokens.part(0, first), tokens.part(first, second), [first, second]
     is_too_large = rules >= 3 and len(validation) > MOST_VALIDATION_TOKENS
-    if is_too_large and (sample := spread(len(validation), validating.block, MOST_VALIDATION_TOKENS)):
+    if is_too_large and (sample := _spread(validation, validating.block, MOST_VALIDATION_TOKENS)):
         whole, validation, cuts = len(validation), validation.joined(sample), [*cuts, *sample]
         logger.warning(f"Validating {source} on {len(validation):,} of the {whole:,} held-out tokens.")
     return Corpus(train, validation, fingerprint_of(stored.digest, *cuts), source, stored, validating)
@@ -204,6 +217,8 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
     is_tokens = found[0].suffix in TOKEN_SUFFIXES
     if tokenizer is not None and is_tokens:
         _open(splits[name], data, tokenizer, rules)
+    elif tokenizer is not None and holds_chats(found, rules):
+        next(encode_chats(found, tokenizer, Counter()), None)
     elif tokenizer is not None:
         if rules >= 3:
             check_sheets(found)
@@ -215,9 +230,9 @@ def check_files(data: str, tokenizer: Tokenizer | None, key: str = "DATA", rules
 
 
 def read_tokens(data: str, tokenizer: Tokenizer) -> np.ndarray | Tokens:
-    """Return the ids of `data` for scoring, without a final end-of-document id."""
+    """Return the ids of `data` for scoring, without a final end-of-document id. Chats stay `Chats`."""
     stored = _open(_files_to_score(data, "DATA"), data, tokenizer)
-    if isinstance(stored.tokens, ShardedTokens):
+    if isinstance(stored.tokens, ShardedTokens | Chats):
         return stored.tokens
     tokens = np.memmap(stored.tokens.path, stored.tokens.dtype, mode="r")
     return tokens[:-1] if int(tokens[-1]) == tokenizer.eos_id and stored.block == 1 else tokens
@@ -241,9 +256,18 @@ def exact_shares(weights: Sequence[float]) -> list[Fraction]:
     return [each / sum(exact) for each in exact]
 
 
-def _cut(share: Fraction, count: int, block: int) -> int:
-    position = round(share * count)
-    return position if position == count else position - position % block
+def _spread(tokens: Tokens, block: int, wanted: int | None = None) -> list[range]:
+    if isinstance(tokens, Chats):
+        return spread_conversations(tokens.lengths(), wanted)
+    return spread(len(tokens), block, wanted)
+
+
+def _cut(share: Fraction, stored: Stored) -> int:
+    """Return the position after this share of the tokens, moved so that it divides no row or conversation."""
+    tokens, position = stored.tokens, round(share * len(stored.tokens))
+    if isinstance(tokens, Chats):
+        return int(tokens.bounds[np.abs(tokens.bounds - position).argmin()])
+    return position if position == len(tokens) else position - position % stored.block
 
 
 def _unread(splits: Splits, *read: str) -> str:
@@ -283,8 +307,10 @@ def _open(files: list[Path], source: str, tokenizer: Tokenizer, rules: int = RUL
     found = one_kind(files, source)
     if found[0].suffix == ".idx":
         stored = open_indexed(found[0].with_suffix(""), tokenizer)
+        if isinstance(stored.tokens, Chats):
+            stored.tokens.source = source
         # The format does not name its tokenizer, and this is the one sign of a smaller one.
-        if stored.tokens[-1:].item() != tokenizer.eos_id:
+        elif stored.tokens[-1:].item() != tokenizer.eos_id:
             logger.warning(
                 f"{stored.tokens.path} does not end with id {tokenizer.eos_id}, the end of a document in "
                 f"{tokenizer.name}. Either it was made without such marks, or TOKENIZER is not the right one."
@@ -292,6 +318,12 @@ def _open(files: list[Path], source: str, tokenizer: Tokenizer, rules: int = RUL
         return stored
     if found[0].suffix in TOKEN_SUFFIXES:
         return open_shards(found, tokenizer)
+    if holds_chats(found, rules):
+        template = f" chats {fingerprint(tokenizer)}"
+        stored = cached(found, tokenizer, partial(tokenize_chats, found, source, tokenizer), rules, template)
+        assert isinstance(stored.tokens, Chats)
+        stored.tokens.source = source
+        return replace(stored, revision=stored.tokens.path.name)
     rows = Rows(found, source, tokenizer) if has_ids(found) else None
     write = partial(copy_rows, rows) if rows else partial(tokenize, found, source, tokenizer, rules=rules)
     stored = cached(found, tokenizer, write, rules)

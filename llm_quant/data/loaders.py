@@ -5,19 +5,30 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from llm_quant.data.chats.packing import Packed
 from llm_quant.data.prefetch import map_ahead
 from llm_quant.data.tokens.indexed import first_outside
+from llm_quant.data.tokens.marked import Chats
 from llm_quant.data.tokens.rows import IGNORE_INDEX
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    # The inputs are ids. With chats they are `input_ids` and `position_ids`, which restart at each one.
+    Batch = tuple[Tensor | dict[str, Tensor], Tensor]
+
+Windows = Tokens | np.ndarray | Packed  # window `n` of each starts at `n * seq_length`
+
+
+def windows_of(tokens: Tokens | np.ndarray, seq_length: int, is_trained_on: bool = True) -> Windows:
+    return Packed(tokens, seq_length, is_trained_on) if isinstance(tokens, Chats) else tokens
 
 
 @dataclass(eq=False)
@@ -31,18 +42,26 @@ class _Loader:
     vocab_size: int
     workers: int = 0
 
+    @property
+    def has_chats(self) -> bool:
+        return isinstance(self.tokens, Chats)
+
     def _rows(self, index: int) -> range:
         """Return the numbers of the samples in this rank's batch `index`. The ranks take batches in turn."""
         start = (index * self.world_size + self.rank) * self.batch_size
         return range(start, start + self.batch_size)
 
-    def _batch(self, places: Sequence[tuple[Tokens | np.ndarray, int]]) -> tuple[Tensor, Tensor]:
-        """Read `(input_ids, labels)` for the windows at `places`, each a corpus and a start in it."""
+    def _batch(self, places: Sequence[tuple[Windows, int]]) -> Batch:
+        """Read the windows at `places`, each a corpus and a start in it. Further rows count for nothing."""
         import torch  # here, so that preparing a corpus does not wait for it
 
         ids = np.zeros((self.batch_size, self.seq_length), np.int64)
+        labels, positions = np.full_like(ids, IGNORE_INDEX), np.indices(ids.shape)[1]
         for row, (tokens, start) in enumerate(places):
-            ids[row] = tokens[start : start + self.seq_length]
+            if isinstance(tokens, Packed):
+                ids[row], labels[row], positions[row] = tokens.read(start // self.seq_length)
+            else:
+                ids[row] = labels[row] = tokens[start : start + self.seq_length]
         # Opening a large corpus checks only a sample, and a GPU's assertion on a bad id names nothing.
         if (at := first_outside(ids, self.vocab_size)) is not None:
             tokens, _ = places[at // self.seq_length]
@@ -50,22 +69,24 @@ class _Loader:
                 f"{getattr(tokens, 'path', 'The corpus')} holds id {ids.flat[at]}, outside the "
                 f"vocabulary of {self.vocab_size:,} ids. Set TOKENIZER to the one that made it."
             )
-        labels = ids.copy()
-        labels[len(places) :] = IGNORE_INDEX
-        return torch.from_numpy(ids), torch.from_numpy(labels)
+        inputs = {"input_ids": torch.from_numpy(ids), "position_ids": torch.from_numpy(positions)}
+        return inputs if self.has_chats else inputs["input_ids"], torch.from_numpy(labels)
 
 
 @dataclass(eq=False, kw_only=True)
 class TrainLoader(_Loader):
-    """One rank's micro-batches `(input_ids, labels)`. The labels equal the inputs: the loss shifts them."""
+    """One rank's micro-batches `(inputs, labels)`. A label is its own token's id: the loss shifts them."""
 
     accumulation: int
     seed: int
 
     def __post_init__(self) -> None:
+        self.parts = [windows_of(tokens, self.seq_length) for tokens in self._corpora()]
         self.windows = self._count_windows()
         global_batch = self.batch_size * self.accumulation * self.world_size
-        self.steps_per_epoch = self.windows // global_batch
+        # No conversation is dropped with a last partial batch: empty rows make it up.
+        self._places = self.windows + (-self.windows % global_batch if self.has_chats else 0)
+        self.steps_per_epoch = self._places // global_batch
         if not self.steps_per_epoch:
             raise InputError(
                 f"The corpus has {len(self.tokens):,} training tokens, and one step takes "
@@ -75,8 +96,11 @@ class TrainLoader(_Loader):
             )
         self._position = 0  # in micro-batches, across epochs
 
+    def _corpora(self) -> list[Tokens | np.ndarray]:
+        return [self.tokens]
+
     def _count_windows(self) -> int:
-        return len(self.tokens) // self.seq_length
+        return len(self.parts[0]) // self.seq_length
 
     def __len__(self) -> int:
         return self.steps_per_epoch * self.accumulation
@@ -85,16 +109,18 @@ class TrainLoader(_Loader):
         """Make the next iteration start at this optimizer step, counted from 0 across epochs."""
         self._position = step * self.accumulation
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         """Yield the remaining micro-batches of the current epoch."""
         epoch, first = divmod(self._position, len(self))
         for batch in map_ahead(partial(self._read, epoch), range(first, len(self)), self.workers):
             self._position += 1
             yield batch
 
-    def _read(self, epoch: int, index: int) -> tuple[Tensor, Tensor]:
-        windows = [permute(row, self.windows, f"{self.seed} {epoch}") for row in self._rows(index)]
-        return self._batch([(self.tokens, window * self.seq_length) for window in windows])
+    def _read(self, epoch: int, index: int) -> Batch:
+        windows = [permute(row, self._places, f"{self.seed} {epoch}") for row in self._rows(index)]
+        return self._batch(
+            [(self.parts[0], each * self.seq_length) for each in windows if each < self.windows]
+        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -104,7 +130,10 @@ class ValidationLoader(_Loader):
     max_windows: int | None
 
     def __post_init__(self) -> None:
-        tokens, max_windows = self.tokens, self.max_windows
+        if self.has_chats and len(self.tokens):
+            self.seq_length = min(self.seq_length, len(self.tokens))
+        self._part = tokens = windows_of(self.tokens, self.seq_length, is_trained_on=False)
+        max_windows = self.max_windows
         # Stretches from all over a corpus are of one length. No window joins two, which are unrelated text.
         stretches = len(tokens.stretches) if isinstance(tokens, Tokens) and len(tokens) else 1
         self._stretch = len(tokens) // stretches
@@ -113,17 +142,27 @@ class ValidationLoader(_Loader):
         self._available = stretches * self._in_stretch
         self.windows = self._available if max_windows is None else min(self._available, max_windows)
 
+    @cached_property
+    def scored(self) -> int:
+        """How many tokens all the ranks predict in one pass."""
+        if isinstance(self._part, Packed):
+            return sum(self._part.count(self._start(row) // self.seq_length) for row in range(self.windows))
+        return self.windows * max(0, self.seq_length - 1)
+
     def __len__(self) -> int:
         return -(-self.windows // (self.batch_size * self.world_size))
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Batch]:
         return map_ahead(self._read, range(len(self)), self.workers)
 
-    def _read(self, index: int) -> tuple[Tensor, Tensor]:
-        rows = [row for row in self._rows(index) if row < self.windows]
-        places = [divmod(row * self._available // self.windows, self._in_stretch) for row in rows]
-        starts = [stretch * self._stretch + window * self.seq_length for stretch, window in places]
-        return self._batch([(self.tokens, start) for start in starts])
+    def _read(self, index: int) -> Batch:
+        return self._batch(
+            [(self._part, self._start(row)) for row in self._rows(index) if row < self.windows]
+        )
+
+    def _start(self, row: int) -> int:
+        stretch, window = divmod(row * self._available // self.windows, self._in_stretch)
+        return stretch * self._stretch + window * self.seq_length
 
 
 def permute(index: int, size: int, key: str) -> int:

@@ -17,6 +17,7 @@ from llm_quant.errors import InputError, counted
 
 MAX_RECORD_CHARS = 64_000_000
 MAX_RECORD_VALUES = 2_000_000  # parsed, each takes up to a hundred bytes
+CHAT_FIELDS = 'Chats go in files of their own, with "messages", or with "prompt" and "completion".'
 
 Document = Iterable[str]  # in chunks, so that a text file of any size is never in memory whole
 OnBadRecord = Callable[[str], None]
@@ -34,6 +35,9 @@ _RECORD_START = re.compile(r"""\s*(?:\[\s*)?(\{)\s*["'][^"'\n]*["']\s*:""")
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")  # files joined with `cat` keep their byte-order marks
 _SEVERAL_LINES = re.compile(r"\{([ \t]*\n|.*[,{\[]\n[ \t]+\S)")
 _decode = json.JSONDecoder(parse_int=float).raw_decode  # int() refuses very long numbers
+_decode_exactly = json.JSONDecoder(
+    parse_int=lambda text: (int if len(text) < 999 else float)(text)
+).raw_decode
 
 
 def read_documents(
@@ -49,8 +53,8 @@ def read_documents(
             f"{path} is a WARC crawl archive, with headers between its pages. "
             'Extract their text, as trafilatura or datatrove do, into JSON Lines with a "text" field.'
         )
-    if _is_json(path, head):
-        yield from ([text] for text in _Records(path, on_bad_record, field))
+    if is_json(path, head):
+        yield from ([text] for text in _json_texts(path, on_bad_record, field))
     elif rules >= 3 and (sheet := find_sheet(path, head, field)):
         yield from ([text] for text in _sheet_texts(sheet, on_bad_record, field))
     else:
@@ -61,10 +65,10 @@ def is_plain_text(path: Path, field: str = "text") -> bool:
     if table_format(path):
         return False
     head = read_head(path)
-    return not _is_json(path, head) and not find_sheet(path, head, field)
+    return not is_json(path, head) and not find_sheet(path, head, field)
 
 
-def _is_json(path: Path, head: str) -> bool:
+def is_json(path: Path, head: str) -> bool:
     """Detect JSON by content, then by name. Damaged JSON counts, or it would be trained on as text."""
     if unpacked(path).suffix.lower() in JSON_LINES_SUFFIXES:
         return True
@@ -86,17 +90,26 @@ def _is_json(path: Path, head: str) -> bool:
     return bool(ends_line or re.match(r"[\s,\ufeff]*(\{|\]|$)", head[end:]))
 
 
+def _json_texts(path: Path, on_bad_record: OnBadRecord | None, field: str) -> Iterator[str]:
+    for record in (records := Records(path, on_bad_record)):
+        keys = _keys(record, field) if isinstance(record, dict) else []
+        if problem := _problem(record, field, keys):
+            reject(records.where(), problem, on_bad_record)
+        else:
+            yield record[keys[0]]
+
+
 def _table_texts(path: Path, on_bad_record: OnBadRecord | None, field: str) -> Iterator[str]:
     names = column_names(path)
     if len(keys := _keys(names, field)) != 1:
         raise InputError(
-            f'{path} needs one column named "input_ids" or "{field}", and has {_quoted(names)}. '
-            "Rename one, or name the one with the text with `llm-quant prepare --text-field`."
+            f'{path} needs one column named "input_ids" or "{field}", and has {quoted(names)}. '
+            f"Rename one, or name the one with the text with `llm-quant prepare --text-field`. {CHAT_FIELDS}"
         )
     for first, batch in read_batches(path, keys):
         for row, record in enumerate(batch.to_pylist(), first):
             if problem := _problem(record, field, keys):
-                _reject(f"{path}, row {row}", problem, on_bad_record)
+                reject(f"{path}, row {row}", problem, on_bad_record)
             else:
                 yield record[keys[0]]
 
@@ -105,24 +118,32 @@ def _sheet_texts(sheet: Sheet, on_bad_record: OnBadRecord | None, field: str) ->
     key, *others = _keys(sheet.names, field)
     if others or sheet.names.count(key) > 1:
         raise InputError(f'{sheet.path}, line {sheet.header_line}: several columns are "{field}". Keep one.')
-    column, width = sheet.names.index(key), len(sheet.names)
+    column = sheet.names.index(key)
+    return (cells[column] for _, cells in sheet_rows(sheet, on_bad_record, column))
+
+
+def sheet_rows(
+    sheet: Sheet, on_bad_record: OnBadRecord | None, column: int
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield the file and line of each row with its cells. A row must reach `column` and fit the header."""
+    width = len(sheet.names)
     for line, cells in sheet.rows():
         if column < len(cells) and not any(cells[width:]):
-            yield cells[column]
+            yield f"{sheet.path}, line {line}", cells
         else:
             problem = f"the row has {counted(len(cells), 'cell')}, and the header {width}"
-            _reject(f"{sheet.path}, line {line}", f"{problem}. Put the text in quotes", on_bad_record)
+            reject(f"{sheet.path}, line {line}", f"{problem}. Put the text in quotes", on_bad_record)
 
 
 def _keys(names: Collection[str], field: str) -> list[str]:
     return [field] if field in names else [name for name in names if name.lower() == field.lower()]
 
 
-def _quoted(names: Iterable[str]) -> str:
+def quoted(names: Iterable[str]) -> str:
     return ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in islice(names, 8)) or "none"
 
 
-def _reject(place: str, problem: str, on_bad_record: OnBadRecord | None) -> None:
+def reject(place: str, problem: str, on_bad_record: OnBadRecord | None) -> None:
     if on_bad_record is None:
         way_out = "or leave such records out with `llm-quant prepare --skip-bad-records`"
         raise InputError(f"{place}: {problem}, {way_out}.") from None
@@ -146,8 +167,8 @@ def _problem(record: Any, field: str, keys: list[str]) -> str | None:
         return f'the record is not a JSON object. Write it as {{"{field}": "..."}}'
     if not keys:
         return (
-            f'the record has no "{field}" field (it has {_quoted(record)}). Rename the field with the text '
-            f'to "{field}", or name it with `llm-quant prepare --text-field`'
+            f'the record has no "{field}" field (it has {quoted(record)}). {CHAT_FIELDS} Rename a field with '
+            f'plain text to "{field}", or name it with `llm-quant prepare --text-field`'
         )
     if len(keys) > 1:
         return f'the record has "{field}" in several letter cases. Keep one'
@@ -160,16 +181,17 @@ def _problem(record: Any, field: str, keys: list[str]) -> str | None:
     return None
 
 
-class _Records:
-    """Iterates over the texts of consecutive JSON objects, bare or in an array, in any layout."""
+class Records:
+    """Iterates over consecutive JSON values, bare or in an array, in any layout."""
 
-    def __init__(self, path: Path, on_bad_record: OnBadRecord | None, field: str) -> None:
-        self.path, self.chunks, self.on_bad_record, self.field = path, read_text(path), on_bad_record, field
+    def __init__(self, path: Path, on_bad_record: OnBadRecord | None, keeps_integers: bool = False) -> None:
+        self.path, self.chunks, self.on_bad_record = path, read_text(path), on_bad_record
+        self._decode = _decode_exactly if keeps_integers else _decode
         self.buffer = ""
         self.position = 0  # in the buffer, of the record being read
         self.first_line = 1  # of the buffer
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Any]:
         has_arrays = in_array = has_records = False
         while char := self._skip_to(_NEXT_VALUE):
             has_arrays |= char == "[" and not has_records
@@ -178,24 +200,21 @@ class _Records:
                 self.position += 1
                 continue
             try:
-                record, end = _decode(self.buffer, self.position)
+                record, end = self._decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
                 if not (_ran_out(error) and self._read_more()):
                     self._reject_syntax(error, in_array)
                 continue
             except RecursionError:
-                raise InputError(f"{self._where()}: the record is nested too deeply. Flatten it.") from None
+                raise InputError(f"{self.where()}: the record is nested too deeply. Flatten it.") from None
             has_records = True
-            keys = _keys(record, self.field) if isinstance(record, dict) else []
-            if problem := _problem(record, self.field, keys):
-                _reject(self._where(), problem, self.on_bad_record)
-            else:
-                yield record[keys[0]]
+            yield record
             self.position = end
         if in_array:
-            raise InputError(f"{self._where()}: the array is cut off before its ]. Copy the file again.")
+            raise InputError(f"{self.where()}: the array is cut off before its ]. Copy the file again.")
 
-    def _where(self) -> str:
+    def where(self) -> str:
+        """Name the file and line of the record that is being read."""
         line = self.first_line + self.buffer.count("\n", 0, self.position)
         return f"{self.path}, line {line}"
 
@@ -204,12 +223,12 @@ class _Records:
         rest = self.buffer[self.position :]
         if len(rest) > MAX_RECORD_CHARS:
             raise InputError(
-                f"{self._where()}: the record is longer than {MAX_RECORD_CHARS:,} characters. "
+                f"{self.where()}: the record is longer than {MAX_RECORD_CHARS:,} characters. "
                 "Split it, or give it as a plain text file, which may be of any size."
             )
         if len(rest) > MAX_RECORD_VALUES and _count_values(rest) > MAX_RECORD_VALUES:
             raise InputError(
-                f"{self._where()}: the record holds over {MAX_RECORD_VALUES:,} values. "
+                f"{self.where()}: the record holds over {MAX_RECORD_VALUES:,} values. "
                 "Make each document a record of its own, and remove large fields that are not text."
             )
         parts, size = [rest], len(rest)
@@ -236,6 +255,6 @@ class _Records:
         place = f"line {self.first_line + error.lineno - 1}"
         problem = f"the record is cut off or is not valid JSON ({reason}, {place}). Correct or remove it"
         if in_array or _SEVERAL_LINES.match(self.buffer, self.position):  # the next may start anywhere
-            raise InputError(f"{self._where()}: {problem}.") from None
-        _reject(self._where(), problem, self.on_bad_record)
+            raise InputError(f"{self.where()}: {problem}.") from None
+        reject(self.where(), problem, self.on_bad_record)
         self._skip_to(re.compile("\n"))

@@ -19,7 +19,7 @@ PIECE_CHARS = 1 << 15
 MAX_UNBROKEN_CHARS = 2_000_000  # a tokenizer needs some hundred bytes for each character that it holds
 
 # A few pieces for each core. More are no faster, and leave holes in the heap that add up over a corpus.
-_BATCH_CHARS = 8 * PIECE_CHARS * min(len(os.sched_getaffinity(0)), 16)
+BATCH_CHARS = 8 * PIECE_CHARS * min(len(os.sched_getaffinity(0)), 16)
 _BATCH_PIECES = 4096
 _CONTEXT_CHARS = 128
 # Where tokens usually end, best first: before white space, then at any edge of a word.
@@ -85,7 +85,7 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     for piece in pieces:
         batch.append(piece)
         size += len(piece.text)
-        if size >= _BATCH_CHARS or len(batch) >= _BATCH_PIECES:
+        if size >= BATCH_CHARS or len(batch) >= _BATCH_PIECES:
             yield batch
             batch, size = [], 0
     yield batch

@@ -4,6 +4,8 @@ starts, followed by their count (int64). All of it is little-endian.
 
 Older tools' "lazy" and "cached" index is read too. After its header come int64 columns: where each sequence's
 shape starts and where its ids start (both with a last entry for the end), the shapes, and the documents.
+
+Conversations have marks in their ids, and so a magic of their own, lest another tool take them for text.
 """
 
 import filecmp
@@ -21,6 +23,7 @@ import numpy as np
 
 from llm_quant.data.kinds import name_some
 from llm_quant.data.scratch import scratch_folder
+from llm_quant.data.tokens.marked import Chats
 from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
@@ -30,7 +33,7 @@ SCAN_BLOCKS, SCAN_BLOCK_TOKENS = 256, 1 << 18  # opening reads this much at most
 
 Run = tuple[Sequence[int] | np.ndarray, bool]  # ids, and whether they end a document
 
-_MAGIC, _LAZY_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0"
+_MAGIC, _LAZY_MAGIC, _CHAT_MAGIC = b"MMIDIDX\0\0", b"TNTIDX\0\0", b"LQCHATS\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _LAZY_HEADER = struct.Struct("<8s6Q")  # magic, version, code, width, sequences, shapes, documents + 1
 # Codes 6 and 7 are floats, on whose widths Megatron's versions and GPT-NeoX disagree. No ids use them.
@@ -42,7 +45,9 @@ def pair(prefix: Path) -> tuple[Path, Path]:
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
-def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None) -> tuple[int, int]:
+def write_indexed(
+    prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None, are_chats: bool = False
+) -> tuple[int, int]:
     """Write the runs, with any `end_id` after each document. Return the counts of documents and tokens.
 
     Nothing is overwritten: a file that is there with other content raises `FileExistsError`.
@@ -52,8 +57,9 @@ def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: in
         raise FileExistsError(None, None, idx_path)
     with suppress(FileExistsError):  # a file in the folder's place is reported by the next line
         prefix.parent.mkdir(parents=True)
+    code = 8 if vocab_size < 65500 and not are_chats else 4  # for text, Megatron's own choice
     with scratch_folder(prefix.parent) as scratch:
-        counts = _write(scratch / "new", runs, vocab_size, end_id, bin_path)
+        counts = _write(scratch / "new", runs, _CHAT_MAGIC if are_chats else _MAGIC, code, end_id, bin_path)
         places = dict(zip(pair(scratch / "new"), pair(prefix), strict=True))
         for new, path in places.items():
             if path.exists() and not filecmp.cmp(new, path, shallow=False):
@@ -64,9 +70,10 @@ def write_indexed(prefix: Path, runs: Iterable[Run], vocab_size: int, end_id: in
     return counts
 
 
-def _write(new: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None, old: Path) -> tuple[int, int]:
+def _write(
+    new: Path, runs: Iterable[Run], magic: bytes, code: int, end_id: int | None, old: Path
+) -> tuple[int, int]:
     """Write the pair of files at the prefix `new`. If the .bin `old` exists, the ids must equal its own."""
-    code = 8 if vocab_size < 65500 else 4  # Megatron's own choice
     dtype = np.dtype(_DTYPES[code])
     end_of_document = b"" if end_id is None else np.array(end_id, dtype).tobytes()
     documents = empty = sequences = tokens = length = 0
@@ -109,7 +116,7 @@ def _write(new: Path, runs: Iterable[Run], vocab_size: int, end_id: int | None, 
             column.seek(0)
             shutil.copyfileobj(column, idx_file)
         idx_file.seek(0)
-        idx_file.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + empty + 1))
+        idx_file.write(_HEADER.pack(magic, 1, code, sequences, documents + empty + 1))
         for file in (bin_file, idx_file):
             file.flush()
             os.fsync(file.fileno())
@@ -123,11 +130,21 @@ class Index:
         self.path = path
         with path.open("rb") as file:
             header = file.read(_LAZY_HEADER.size).ljust(_LAZY_HEADER.size, b"\0")
+        self.has_chats = header.startswith(_CHAT_MAGIC)
         self.count = self._read_lazy(header) if header.startswith(_LAZY_MAGIC) else self._read_mapped(header)
 
     def sequence_start(self, sequence: int) -> int:
         """Return the position in the corpus of a sequence's first id."""
         return self._read_index("<i8", self._starts_at + 8 * sequence) // self._steps_per_token
+
+    def bounds(self) -> np.ndarray:
+        """Return where each sequence of an "mmap" index starts, and where the last one ends."""
+        sequences = (self._starts_at - _HEADER.size) // 4
+        lengths = np.fromfile(self.path, "<i4", count=sequences, offset=_HEADER.size)
+        bounds = np.append(0, lengths.cumsum(dtype=np.int64))
+        if bounds[-1] != self.count or lengths.min() < 1 or self.dtype.itemsize != 4:
+            raise InputError(f"{self.path} is damaged. {_REMAKE}")
+        return bounds
 
     def _read_index(self, dtype: str, offset: int) -> int:
         return int(np.fromfile(self.path, dtype, count=1, offset=offset)[0])
@@ -136,7 +153,7 @@ class Index:
         """Parse the header of an "mmap" index, and return the count of tokens."""
         magic, version, code, sequences, documents = _HEADER.unpack_from(header)
         end = _HEADER.size + 12 * sequences + 8 * documents
-        self._check_header(magic == _MAGIC and version == 1, end, code)
+        self._check_header(magic in (_MAGIC, _CHAT_MAGIC) and version == 1, end, code)
         self._starts_at, self._steps_per_token = _HEADER.size + 4 * sequences, self.dtype.itemsize
         # A multimodal index goes on with a byte for each sequence, which is 0 for text.
         if np.fromfile(self.path, "i1", count=SCAN_BLOCK_TOKENS, offset=end).any():
@@ -187,6 +204,9 @@ def open_indexed(prefix: Path, tokenizer: Tokenizer) -> Stored:
             )
         if not size:
             raise InputError(f"{bin_path} holds no tokens. {_REMAKE}")
+        if index.has_chats:
+            chats = Chats(bin_path, index.dtype, index.bounds(), tokenizer.eos_id)
+            return check_and_hash(chats, [bin_path], tokenizer)
         return check_and_hash(Tokens(bin_path, index.dtype, index.count), [bin_path], tokenizer)
     except OSError as error:
         raise InputError(
@@ -203,7 +223,9 @@ def check_and_hash(tokens: Tokens, files: list[Path], tokenizer: Tokenizer, bloc
         start = int(scanned) * SCAN_BLOCK_TOKENS
         ids = tokens[start : start + SCAN_BLOCK_TOKENS]
         check_ids(ids, start, name_some(files, 1), tokenizer)
-        digest.update(ids.data)
+        digest.update(
+            tokens.marked(slice(start, start + len(ids))).data if isinstance(tokens, Chats) else ids.data
+        )
     revision = f"{digest.hexdigest()} {[file.stat().st_mtime_ns for file in files]}"
     return Stored(tokens, tokenizer, digest.hexdigest(), revision, block)
 

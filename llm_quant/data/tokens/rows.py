@@ -27,6 +27,19 @@ def has_ids(files: list[Path]) -> bool:
     return bool(table_format(files[0])) and "input_ids" in column_names(files[0])
 
 
+def has_masks(files: list[Path]) -> bool:
+    """Tell whether the `labels` of the first rows leave out more than padding, as they leave out a prompt."""
+    for _, row in islice(_rows(files), SURVEYED_ROWS):
+        if (labels := row.get("labels")) is None:
+            return False
+        if len(labels) == len(mask := row.get("attention_mask", labels)):
+            start, stop = _extent(mask != 0) if "attention_mask" in row else (0, len(labels))
+            stop = start + _extent(labels[start:stop] != IGNORE_INDEX)[1]
+            if IGNORE_INDEX in labels[start + 1 : stop]:
+                return True
+    return False
+
+
 class Rows:
     """Reads tables of `input_ids`. The first rows show whether they are packed blocks or documents."""
 
@@ -78,48 +91,69 @@ class Rows:
 
     def _read(self) -> Iterator[tuple[np.ndarray, int]]:
         """Yield each row's ids without padding, and how many tokens of padding it had."""
-        for file in self.files:
-            if not has_ids([file]):
-                raise InputError(f"{file} is no table with input_ids, unlike {self.files[0]}. Leave it out.")
-            names = [name for name in _COLUMNS if name in column_names(file)]
-            for first, batch in read_batches(file, names):
-                columns = [_lists(batch[name], name, file, first) for name in names]
-                for index, values in enumerate(zip(*columns, strict=True), first):
-                    try:
-                        yield self._unpadded(dict(zip(names, values, strict=True)))
-                    except InputError as error:
-                        raise InputError(f"{file}, row {index}: {error}") from None
+        for place, row in _rows(self.files):
+            try:
+                yield self._unpadded(row)
+            except InputError as error:
+                raise InputError(f"{place}: {error}") from None
 
     def _unpadded(self, row: dict[str, np.ndarray]) -> tuple[np.ndarray, int]:
         """Strip a row's padding, which changes no loss. Any other mask would change it, and is refused."""
-        input_ids, attention_mask, labels = row["input_ids"], row.get("attention_mask"), row.get("labels")
-        start, stop = 0, len(input_ids)
-        for name, values in row.items():
-            if len(values) != stop:
-                raise InputError(f"{name} has {len(values)} values for {stop} input_ids. Tokenize it again.")
-        if attention_mask is not None:
-            start, stop = _extent(attention_mask != 0)
-            if not (attention_mask[start:stop] == 1).all():
-                raise InputError(
-                    "attention_mask marks more than padding at the ends, and every token here attends to all "
-                    'before it. To train so, drop the column: remove_columns("attention_mask").'
-                )
+        input_ids, labels = row["input_ids"], row.get("labels")
+        start, stop = unmasked_span(row)
         if labels is not None:
             stop = start + _extent(labels[start:stop] != IGNORE_INDEX)[1]
             differs = labels[start + 1 : stop] != input_ids[start + 1 : stop]  # the first is never predicted
             if differs.any():
                 at = start + 1 + int(differs.argmax())
+                fix = f"Make each label its own token's id, unshifted, or {IGNORE_INDEX}"
+                if labels[at] == IGNORE_INDEX:
+                    fix = (
+                        f"The first {SURVEYED_ROWS:,} rows mask no token, so the table was taken for text. "
+                        "Convert it with `llm-quant prepare --chats`"
+                    )
                 raise InputError(
-                    f"labels[{at}] is {labels[at]} and input_ids[{at}] is {input_ids[at]}, but every token "
-                    'but padding is predicted here. To train so, drop the column: remove_columns("labels").'
+                    f"labels[{at}] is {labels[at]} and input_ids[{at}] is {input_ids[at]}. {fix}."
                 )
-        ids, tokenizer = input_ids[start:stop], self.tokenizer
-        if len(ids) and (outside := first_outside(ids, tokenizer.vocab_size)) is not None:
-            raise InputError(
-                f"id {ids[outside]} is outside the vocabulary of {tokenizer.name} "
-                f"({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
-            )
+        check_row_ids(ids := input_ids[start:stop], self.tokenizer)
         return ids, len(input_ids) - len(ids)
+
+
+def unmasked_span(row: dict[str, np.ndarray]) -> tuple[int, int]:
+    """Return the bounds of what a row's `attention_mask` keeps. Refuse columns of different lengths."""
+    count, attention_mask = len(row["input_ids"]), row.get("attention_mask")
+    for name, values in row.items():
+        if len(values) != count:
+            raise InputError(f"{name} has {len(values)} values for {count} input_ids. Tokenize it again.")
+    if attention_mask is None:
+        return 0, count
+    start, stop = _extent(attention_mask != 0)
+    if not (attention_mask[start:stop] == 1).all():
+        raise InputError(
+            "attention_mask marks more than padding at the ends, and every token here attends to all "
+            'before it. To train so, drop the column: remove_columns("attention_mask").'
+        )
+    return start, stop
+
+
+def check_row_ids(ids: np.ndarray, tokenizer: Tokenizer) -> None:
+    if len(ids) and (outside := first_outside(ids, tokenizer.vocab_size)) is not None:
+        raise InputError(
+            f"id {ids[outside]} is outside the vocabulary of {tokenizer.name} "
+            f"({tokenizer.vocab_size:,} ids). Set TOKENIZER to the one that made it."
+        )
+
+
+def _rows(files: list[Path]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+    """Yield each row's file and number, and its columns."""
+    for file in files:
+        if not has_ids([file]):
+            raise InputError(f"{file} is no table with input_ids, unlike {files[0]}. Leave it out.")
+        names = [name for name in _COLUMNS if name in column_names(file)]
+        for first, batch in read_batches(file, names):
+            columns = [_lists(batch[name], name, file, first) for name in names]
+            for index, values in enumerate(zip(*columns, strict=True), first):
+                yield f"{file}, row {index}", dict(zip(names, values, strict=True))
 
 
 def _extent(flags: np.ndarray) -> tuple[int, int]:

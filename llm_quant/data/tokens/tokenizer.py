@@ -38,6 +38,11 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     @property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each token that is matched as a whole, such as the special ones, by its id."""
+        return {index: token.content for index, token in self._backend.get_added_tokens_decoder().items()}
+
+    @property
     def start_ids(self) -> list[int]:
         """The ids that transformers would put before each text: a BOS, or none."""
         return ids_around(self.post_processor)[0]
@@ -74,6 +79,10 @@ class Tokenizer:
     def encode_batch(self, texts: list[str]) -> Iterable[Sequence[int]]:
         """Return the ids of each text, computed on all cores."""
         return (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+
+    def encode_with_offsets(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """Return the ids of each text with the characters that they stand for, computed on all cores."""
+        return self._backend.encode_batch(texts, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of `ids`. Ids that only pad a model's vocabulary are left out."""

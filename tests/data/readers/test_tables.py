@@ -128,7 +128,7 @@ def test_what_looks_like_unmarked_padding_gets_a_warning(as_bytes, parquet):
 @pytest.mark.parametrize(
     ("column", "last_row", "message"),
     [
-        ("labels", [-100, -100, 3], r"labels\[1\] is -100 and input_ids\[1\] is 2.*remove_columns"),
+        ("labels", [-100, -100, 3], r"labels\[1\] is -100 and input_ids\[1\] is 2.*prepare --chats"),
         ("labels", [2, 3, -100], r"labels\[1\] is 3 and input_ids\[1\] is 2"),
         ("labels", [1], "labels has 1 values for 3 input_ids"),
         ("attention_mask", [1, 0, 1], "attention_mask marks more than padding"),
@@ -138,7 +138,10 @@ def test_what_looks_like_unmarked_padding_gets_a_warning(as_bytes, parquet):
         ("input_ids", None, "input_ids holds a null"),
     ],
 )
-def test_a_row_that_would_train_otherwise_is_refused(column, last_row, message, as_bytes, parquet, cache):
+def test_a_row_that_would_train_otherwise_is_refused(
+    column, last_row, message, as_bytes, parquet, cache, monkeypatch
+):
+    monkeypatch.setattr("llm_quant.data.tokens.rows.SURVEYED_ROWS", 4)  # a mask among these means chats
     columns = dict(input_ids=[[1, 2, 3]] * 5, attention_mask=[[1, 1, 1]] * 5, labels=[[-100, 2, 3]] * 5)
     columns[column][4] = last_row
     if column == "input_ids":
