@@ -1,22 +1,26 @@
-"""Write trained weights: for transformers, for a server, or packed."""
+"""Write trained weights: for transformers, for a server, for PEFT, or packed."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from llm_quant.checkpoints.adapters import Adapted
 from llm_quant.checkpoints.generation import completed, names_end_of
 from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained
 from llm_quant.checkpoints.rounding import stored_weights, trained_value
 from llm_quant.data import Tokenizer
 from llm_quant.data.scratch import scratch_folder
-from llm_quant.errors import Diverged, InputError, RunError, writing
-from llm_quant.precision import Recipe
+from llm_quant.errors import Diverged, InputError, RunError, prefixing, writing
+from llm_quant.models.peft_files import to_peft, write_peft
+from llm_quant.precision import Recipe, apply_quantization
+from llm_quant.precision.weights.names import as_recipe
 from llm_quant.runs.folder import write_json
 from llm_quant.serving.compressed_tensors.schemes import served_activations
 from llm_quant.serving.folder import save_tensors, write_plain
@@ -35,12 +39,15 @@ def export(
     packed: bool = False,
     format: str | None = None,
     dtype: torch.dtype | None = None,
+    adapter: bool = False,
 ) -> int:
     """Export a model, and return the bytes of its weights' files. It appears only once it is complete."""
     with writing(path, "Choose another."):
         _check_destination(path, format)
     write: Callable[[Path], None]
-    if packed:
+    if adapter:
+        write = functools.partial(write_peft, *_adapter(source))
+    elif packed:
         write = functools.partial(_write_packed, _packed(source), _tokenizer(source))
         for name in source.spec.shapes():
             _check_finite(source, source.read(name))
@@ -127,6 +134,40 @@ def served_of(source: Pretrained, dtype: torch.dtype | None = None) -> Served:
     # A folder's spec does not know the dtype that its weights were stored in.
     stored = (source.read(name).dtype for name in source.spec.shapes() if source.kind != "run" and not dtype)
     return dataclasses.replace(served, config=config, dtype=dtype, own_dtypes=served.own_dtypes.union(stored))
+
+
+def adapted(source: Pretrained, flag: str) -> Adapted:
+    if source.adapted is None:
+        raise InputError(f"{flag} needs a run that trained adapters, with `lora`, and {source.name} is none.")
+    return source.adapted
+
+
+def _adapter(source: Pretrained) -> Contents:
+    """Return PEFT's config and tensors. The config names the base if transformers can load that."""
+    parts, model = adapted(source, "--adapter"), source.spec.skeleton()
+    apply_quantization(model, source.computed_with if source.stored else source.quantization)
+    with torch.device("meta"):
+        parts.lora.add_to(model)
+    origin = parts.origin
+    is_original = (
+        origin is not None and origin.kind == "transformers" and origin.spec.shapes() == source.spec.shapes()
+    )
+    name = origin.name if origin and is_original else None
+    with prefixing(f"--adapter {source.name}"):
+        config, tensors = to_peft(
+            model, parts.read, str(Path(name).resolve()) if name and Path(name).exists() else name
+        )
+    for value in tensors.values():
+        _check_finite(source, value)
+    remedy = f"`llm-quant export {shlex.quote(source.name)} FOLDER --base` writes the run's own."
+    if parts.stored is not None:
+        logger.warning(
+            f"Warning: these adapters were trained on a base stored in {as_recipe(parts.stored).name}. "
+            f"On the unrounded one, PEFT gives another loss than the run's. {remedy}"
+        )
+    elif not is_original:
+        logger.warning(f"The base of these adapters is no folder that transformers loads. {remedy}")
+    return config, tensors
 
 
 def _write_packed(contents: Contents, tokenizer: Tokenizer, folder: Path) -> None:

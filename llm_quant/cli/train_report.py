@@ -23,7 +23,7 @@ from logging_hooks.redaction import scrub
 
 logger = logging.getLogger(__name__)
 
-_UPDATES = {None: "exact", "master": "fp32 master", "stochastic": "stochastic", "nearest": "nearest"}
+_UPDATES = {None: "exact", "master": "fp32 master"}
 _DEMO_PROMPT = "def "
 _LOG_WIDTH = 120
 
@@ -155,7 +155,7 @@ def precision_table(parts: list[Part]) -> Table:
             Text(printable(part["component"] + names), overflow="fold"),
             f"{part['params']:,}" if part["params"] else "tied",
             part["stored"],
-            _UPDATES[part["update"]],
+            _UPDATES.get(part["update"], part["update"]),
             Text(printable(part["recipe"] or "-")),
             part["computed"],
             Text("native", "green") if part["native"] else Text("emulated", "yellow"),

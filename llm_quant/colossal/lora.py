@@ -1,5 +1,6 @@
 """What `Booster.enable_lora` and `Booster.save_lora_as_pretrained` do under `QuantPlugin`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,13 @@ def enable_lora(model: nn.Module, pretrained_dir: str | None, lora_config: Any, 
     return model
 
 
-def save_lora(inner: Plugin | None, model: ModelWrapper, checkpoint: str, use_safetensors: bool = True) -> None:
+def save_lora(
+    inner: Plugin | None,
+    partitions: Mapping,
+    model: ModelWrapper,
+    checkpoint: str,
+    use_safetensors: bool = True,
+) -> None:
     """Write PEFT's files, always as safetensors. Every rank must call it."""
     if isinstance(inner, TorchFSDPPlugin | HybridParallelPlugin):
         raise InputError(
@@ -35,6 +42,7 @@ def save_lora(inner: Plugin | None, model: ModelWrapper, checkpoint: str, use_sa
             "Use DDP or ZeRO's stage 1 or 2, or train with `llm-quant train`."
         )
     check_stands_alone(model.unwrap())
-    if is_alone() or dist.get_rank() == 0:
-        save_adapters(model.unwrap(), checkpoint)
+    with partitions[id(model)].exact_weights():  # the ranks may have gathered them rounded
+        if is_alone() or dist.get_rank() == 0:
+            save_adapters(model.unwrap(), checkpoint)
     gather(None)

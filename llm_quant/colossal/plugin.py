@@ -23,6 +23,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
+from llm_quant.colossal.lora import enable_lora, save_lora
 from llm_quant.colossal.optimizer import QuantOptimizer, optimizer_for_shards
 from llm_quant.colossal.parallel import inner_plugins
 from llm_quant.colossal.parallel.fully_sharded import FullPartition, shard_fully
@@ -291,13 +292,20 @@ class QuantPlugin(PipelinePluginBase):
 
         io.save_model = functools.partial(on_exact_weights, io.save_model)
         io.load_model = functools.partial(on_exact_weights, io.load_model)
+        io.save_lora_as_pretrained = functools.partial(save_lora, self.inner, self._partitions)
         return io
 
     def support_lora(self) -> bool:
-        return False
+        return True
 
-    def enable_lora(self, *args: Any, **kwargs: Any) -> nn.Module:
-        raise InputError("QuantPlugin does not support LoRA.")
+    def enable_lora(
+        self,
+        model: nn.Module,
+        pretrained_dir: str | None = None,
+        lora_config: Any = None,
+        bnb_quantization_config: Any = None,
+    ) -> nn.Module:
+        return enable_lora(model, pretrained_dir, lora_config, bnb_quantization_config)
 
     def prepare_dataloader(self, dataset: Dataset, batch_size: int, *args: Any, **kwargs: Any) -> DataLoader:
         return (self.inner or TorchDDPPlugin()).prepare_dataloader(dataset, batch_size, *args, **kwargs)

@@ -12,6 +12,7 @@ from llm_quant.colossal.world import is_alone
 from llm_quant.errors import InputError
 from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.scaling import BY_EXTREMES
+from llm_quant.precision.layers.adapters import has_adapter, rounds_merged
 from llm_quant.precision.layers.apply import (
     QuantizableLayers,
     check_same_learnt,
@@ -122,6 +123,8 @@ class Recipes:
         ]
         try:
             for module in (each for each in held if not is_stored(each.weight)):  # those stay in few bytes
+                if has_adapter(module) and rounds_merged(module.recipe):  # each pass merges anew
+                    continue
                 if learns_scales(module):  # each pass multiplies them by the scales, for the gains' gradient
                     if not is_embedding(module):
                         module.quant_state.step_weights = {"codes": codes_of(module)}

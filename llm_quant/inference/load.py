@@ -2,6 +2,7 @@
 
 import torch
 
+from llm_quant.checkpoints.adapters import with_adapters
 from llm_quant.checkpoints.loading import with_final_weights
 from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.errors import InputError
@@ -44,4 +45,6 @@ def load_model(
         _round_activations_as_served(model, source.quantization)
     apply_quantization(model, quantization)
     warn_of_unreached_weights(model, quantization)
+    if as_trained and source.adapted:
+        return with_adapters(with_final_weights(model, source.adapted.base, _device(), True), source.adapted)
     return with_final_weights(model, source, _device(), keeps_codes=True)

@@ -1,7 +1,9 @@
 """Adapters in PEFT's files: `adapter_config.json`, and the tensors by transformers' names for the layers."""
 
 import json
+import logging
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,9 @@ from llm_quant.models.protocol import Model, Place
 from llm_quant.precision.anatomy import is_transposed
 from llm_quant.precision.layers.adapters import rounds_merged
 from llm_quant.precision.layers.lora import Lora, adapted_layers, parse_lora
+from llm_quant.precision.weights.tensor import is_stored
+
+logger = logging.getLogger(__name__)
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -42,10 +47,10 @@ def check_stands_alone(model: nn.Module) -> None:
     """Refuse adapters that PEFT would apply otherwise than training did."""
     layers = adapted_layers(model).values()
     if not layers:
-        raise InputError("it has no adapters.")
+        raise InputError("The model has no adapters.")
     for recipe in filter(rounds_merged, (getattr(module, "recipe", None) for module in layers)):
         raise InputError(
-            f"its adapters were trained inside the rounding of {recipe.name}, and PEFT would add them "
+            f"These adapters were trained inside the rounding of {recipe.name}, and PEFT would add them "
             "outside it, which is another model. Export the merged model, which is the one that was trained."
         )
 
@@ -60,7 +65,9 @@ def to_peft(
     check_stands_alone(model)
     places, tensors = _places(model), {}
     for theirs, place in places.items():
-        a, b = (read(place.parameter.removesuffix("weight") + name).float() for name in ("lora_A", "lora_B"))
+        a, b = (
+            read(place.parameter.removesuffix("weight") + name).float().cpu() for name in ("lora_A", "lora_B")
+        )
         b = b if place.rows is None else b[place.rows]
         b = b if place.factors is None else b * place.factors.view(-1, 1)
         tensors |= {f"{_PREFIX}{theirs}.lora_A.weight": a.clone(), f"{_PREFIX}{theirs}.lora_B.weight": b}
@@ -97,8 +104,23 @@ def _briefly(targets: list[str], model: nn.Module) -> list[str]:
 def write_peft(config: dict[str, Any], tensors: dict[str, torch.Tensor], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    save_file({name: each.cpu().contiguous() for name, each in tensors.items()}, folder / WEIGHTS_FILE)
+    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / WEIGHTS_FILE)
     (folder / WEIGHTS_FILE).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def save_adapters(model: nn.Module, folder: str | os.PathLike) -> None:
+    """Write a model's adapters as PEFT's files."""
+    layers = adapted_layers(model).values()
+    base = getattr(model, "pretrained", None) or getattr(model, "name_or_path", None)
+    contents = to_peft(
+        model, lambda name: model.get_parameter(name).detach(), os.fspath(base) if base else None
+    )
+    if any(is_stored(module.weight) for module in layers):
+        logger.warning(
+            "Warning: these adapters were trained on a base that is stored in few bits. On the unrounded "
+            "one they give another loss."
+        )
+    write_peft(*contents, Path(folder))
 
 
 def lora_of(config: Any) -> Lora:

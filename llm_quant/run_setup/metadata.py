@@ -14,7 +14,7 @@ from llm_quant.colossal.world import gather
 from llm_quant.data import Blend, Corpus, ValidationLoader
 from llm_quant.precision import describe_precision
 from llm_quant.precision.formats.dtypes import is_native, parse_dtype
-from llm_quant.precision.inspection.describe import matmul_shares, uses_tf32
+from llm_quant.precision.inspection.describe import ADAPTERS, matmul_shares, uses_tf32
 from llm_quant.run_setup.check.identity import condition_values, hooks_digest
 from llm_quant.run_setup.check.memory_saving import describe_memory_saving
 from llm_quant.run_setup.check.run import Setup
@@ -50,6 +50,8 @@ def _describe_phase(setup: Setup, schedule: Schedule, first_step: int, devices: 
     for part in precision:
         stored = parse_dtype(part["stored"], "dtype")
         part["update"] = config.optimizer.sample.update_rule(stored, config.weight_update)
+        if config.lora and part["names"] != ADAPTERS:
+            part["update"] = "frozen"
     shares = matmul_shares(model, device_type, setup.spec.attention_flops(config.seq_length))
     if teacher := setup.teacher:
         share = teacher.flops_per_token(config.seq_length) / setup.flops_per_token

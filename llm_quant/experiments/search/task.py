@@ -70,7 +70,7 @@ class Task:
             self.setup: Setup = check_run(load_config(request.config, self._overrides), point.ranks)
             self.windows: torch.Tensor = validation_windows(self.setup)
         if self.setup.frozen:
-            raise InputError("search cannot cost a model with frozen parameters. Unset FREEZE.")
+            raise InputError("search cannot cost a model with frozen parameters. Unset FREEZE and lora.")
         if (steps := point.steps) < 2:
             raise InputError("A run of one step has no room for a branch. Raise MAX_STEPS.")
         self.steps, self.trunk_steps = steps, min(max(round(request.trunk * steps), 1), steps - 1)

@@ -8,6 +8,7 @@ from torch import nn
 
 from llm_quant.precision.formats.dtypes import dtype_name, is_native
 from llm_quant.precision.inspection.names import brief
+from llm_quant.precision.layers.adapters import is_adapter
 from llm_quant.precision.layers.apply import compute_dtype, every_layer, is_linear, weights_met
 from llm_quant.precision.layers.experts import Projection
 from llm_quant.precision.layers.learnt_scales import is_scale
@@ -15,6 +16,8 @@ from llm_quant.precision.linear.backends.backend import Backend
 from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.patterns import COMPONENTS
 from llm_quant.precision.recipes.built_in import shown_name
+
+ADAPTERS = "adapters"  # the `names` of their part
 
 
 @dataclass
@@ -50,9 +53,10 @@ def _backends(layer: nn.Module, device_type: str) -> list[Backend]:
 
 
 def _own_weights(layer: nn.Module) -> list[torch.Tensor]:
-    """Return a layer's parameters but for learnt scales. A projection counts its holder's biases too."""
+    """Return a layer's parameters but for scales and adapters. A projection has its holder's biases too."""
     if not isinstance(layer, Projection):
-        return [param for key, param in layer.named_parameters(recurse=False) if not is_scale(key)]
+        own = layer.named_parameters(recurse=False)
+        return [param for key, param in own if not is_scale(key) and not is_adapter(key)]
     return [layer.weight, *layer.stack.others()]
 
 
@@ -87,6 +91,12 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
         siblings = [each for each in members if each != key and each[0] == part.component]
         if others := [name for each in siblings for name in members[each]]:
             part.names = brief(members[key], others)
+    if adapters := [param for name, param in model.named_parameters() if is_adapter(name)]:
+        native, stored = is_native(adapters[0].dtype, device_type), dtype_name(adapters[0].dtype)
+        computed, count = _as_run(stored if native else "fp32", device_type), sum(map(torch.numel, adapters))
+        parts[ADAPTERS,] = Part(
+            "decoder", stored, computed, None, native, count, len(adapters) // 2, ADAPTERS
+        )
     return sorted(parts.values(), key=lambda part: COMPONENTS.index(part.component))
 
 

@@ -108,6 +108,8 @@ def matrices_of(modules: dict[str, nn.Module], path: str, name: str) -> Matrices
     """Return how a parameter divides into matrices. `modules` are the whole model's, by path."""
     module = parent = modules[path]
     param, is_stack = getattr(module, name), name in stacks_of(module)
+    if name.startswith("lora_"):  # an adapter is one matrix, however its layer's weight is laid out
+        return Matrices((1, len(param), param.shape[1]), (len(param),))
     transposed = is_transposed_stack(module, name) if is_stack else is_transposed(module)
     shape = stack_shape(module, param) if is_stack else (1, len(param), param.shape[1])
     outputs, layer = shape[2 if transposed else 1], f"{path}.{name}".strip(".")
