@@ -5,6 +5,7 @@ from collections.abc import Callable
 from llm_quant.models.protocol import Model
 from llm_quant.precision import Quantizer, Recipe
 from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.layers.expert_weights import ExpertWeights
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.weights.grid import holds
 from llm_quant.precision.weights.names import as_recipe
@@ -32,7 +33,7 @@ def codes_reader(
     model: Model, recipes: dict[str, Choice], read: Callable[[str], StoredWeight | None]
 ) -> Callable[[str], Coded | None]:
     """Return what reads a matrix's stored codes, if its entry in `served_recipes` takes them as they are."""
-    head, stored_as = model.head_names()
+    (head, stored_as), read = model.head_names(), ExpertWeights(model).reader(read)
 
     def codes(name: str) -> Coded | None:
         recipe = recipes.get(name.removesuffix(".weight"))

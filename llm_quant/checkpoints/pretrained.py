@@ -21,6 +21,7 @@ from llm_quant.models.mapped import TensorFile
 from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import read_spec, read_transformers
 from llm_quant.precision import QuantizedTensor, Quantizer
+from llm_quant.precision.layers.expert_weights import ExpertWeights
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.recipes import storage
 from llm_quant.precision.recipes.choices import Choice
@@ -230,6 +231,8 @@ def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
     file = TensorFile(path / PACKED_FILE)
 
     def read(key: str) -> torch.Tensor:
+        if key in experts.stacks and key not in file.names:  # its matrices were rounded one by one
+            return experts.joined(key, read)
         if key not in config["packed"]:
             return file.read(key)
         codes, scales = (file.read(f"{key}/{part}") for part in ("codes", "scales"))
@@ -237,6 +240,7 @@ def _from_packed(name: str, path: Path, config: dict[str, Any]) -> Pretrained:
         return weight.T if config["packed"][key].get("transposed") else weight
 
     spec = read_spec(config["model"])
-    if spec.skeleton().head_names()[0] in {*config["packed"], *file.names}:  # rounded unlike the embedding
+    experts = ExpertWeights(model := spec.skeleton())
+    if model.head_names()[0] in {*config["packed"], *file.names}:  # rounded unlike the embedding
         spec = spec.untied()
     return Pretrained(name, "packed", spec, read, str(path), config["seq_length"])

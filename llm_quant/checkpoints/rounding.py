@@ -13,8 +13,10 @@ import torch
 
 from llm_quant.models.protocol import Model, WeightSource
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
-from llm_quant.precision.anatomy import is_transposed, weighted_modules
+from llm_quant.precision.anatomy import is_transposed
 from llm_quant.precision.formats.tensor import Rounded
+from llm_quant.precision.layers.apply import every_layer
+from llm_quant.precision.layers.expert_weights import ExpertWeights
 from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, is_scale, learnt_rounding, load_scales
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice, any_learns_scales
@@ -99,8 +101,8 @@ def _skeleton(source: Pretrained, quantization: dict[str, Choice]) -> Model:
 def _roundings(model: Model, every_recipe: bool, source: Pretrained | None = None) -> dict[str, Rounding]:
     """Return how the model's recipes round its weights. Those of a `source` keep the scales that it holds."""
     rounding, names = {}, {param: name for name, param in model.named_parameters()}
-    for _, prefix, module in weighted_modules(model):
-        recipe, name = getattr(module, "recipe", None), f"{prefix}.weight"
+    for layer, module in every_layer(model).items():
+        recipe, name = getattr(module, "recipe", None), f"{layer.path}.weight"
         if not (recipe and recipe.weights and recipe.forward and (every_recipe or recipe.straight_through)):
             continue
         nearest = dataclasses.replace(recipe.weights, rounding="nearest")
@@ -136,7 +138,9 @@ def _as_latent(model: Model) -> Callable[[str, torch.Tensor], torch.Tensor]:
     if rounding.get(head) != rounding.get(stored_as):  # one value cannot suit both its uses
         rounding.pop(stored_as, None)
     by_rule = {name: each for name, each in rounding.items() if not each.is_learnt}
-    return lambda name, value: by_rule[name].latent(value) if name in by_rule else value
+    return ExpertWeights(model).by_matrix(
+        lambda name, value: by_rule[name].latent(value) if name in by_rule else value, by_rule
+    )
 
 
 def for_training(source: Pretrained, quantization: dict[str, Choice]) -> Pretrained:
@@ -156,8 +160,9 @@ class _Start:
         self._source, self._as_latent = source, _as_latent(model)
         self._earlier, self._now = roundings(source), _roundings(model, every_recipe=True)
         self._warned: set[str] = set()
+        self.weight = ExpertWeights(model).by_matrix(self._weight, [*self._earlier, *self._now])
 
-    def weight(self, name: str, value: torch.Tensor) -> torch.Tensor:
+    def _weight(self, name: str, value: torch.Tensor) -> torch.Tensor:
         earlier, now = self._earlier.get(name), self._now.get(name)
         if earlier and earlier.is_learnt and earlier != now:  # the latent weight lacks its gains
             value = earlier.round(value)
@@ -195,11 +200,18 @@ class _Start:
 def with_codes(source: Pretrained, quantizer: Quantizer) -> WeightSource:
     """Return the first weights of a run that stores them. Those on that grid already keep their codes."""
     rounding, shapes = roundings(source), source.spec.shapes()
+    experts = ExpertWeights(source.spec.skeleton())
+    read = experts.reader(source.read)
+
+    def on_grid(name: str) -> torch.Tensor | None:
+        if name in rounding:
+            return rounding[name].stored(read(name), quantizer)
+        parts = {each: on_grid(each) for each in experts.matrices_of(name)}
+        has_all = parts and all(each is not None for each in parts.values())
+        return experts.joined(name, parts.__getitem__) if has_all else None
 
     def weight(name: str, shape: torch.Size) -> torch.Tensor:
-        kept = None
-        if shape == shapes[name] and name in rounding:
-            kept = rounding[name].stored(source.read(name), quantizer)
+        kept = on_grid(name) if shape == shapes[name] else None
         if shape == shapes[name] and kept is None and source.stored is not None:
             kept = source.stored(name)
         return source.weight(name, shape) if kept is None else kept
@@ -220,9 +232,11 @@ def take_scales(model: Model, source: Pretrained) -> None:
             return source.read(stored_names[name])
         if kind != FIRST_SCALES:
             return None
-        return theirs.rounded(source.read(stored_names[f"{path}.weight"])).scales.flatten()
+        weight = read_weight(stored_names.get(f"{path}.weight", f"{path}.weight"))
+        return theirs.rounded(weight).scales.flatten()
 
     stored = _skeleton(source, source.quantization)
+    read_weight = ExpertWeights(stored).reader(source.read)
     first = {param: name for name, param in stored.named_parameters()}
     stored_names = {name: first[param] for name, param in stored.named_parameters(remove_duplicate=False)}
     load_scales(model, read)
@@ -232,12 +246,19 @@ def trained_value(source: Pretrained) -> Callable[[str], torch.Tensor | tuple[Qu
     """Return what reads a parameter as it was trained, on its grid if it has one. It takes a tied head."""
     model = _skeleton(source, source.quantization)
     rounding, (head, stored_as) = _roundings(model, False, source), model.head_names()
+    experts = ExpertWeights(model)
+    stacks, read_weight = experts.stacks_with(rounding), experts.reader(source.read)
+
+    def read_wide(name: str) -> torch.Tensor:
+        return rounding[name].round(read_weight(name)) if name in rounding else read_weight(name)
 
     def read(name: str) -> torch.Tensor | tuple[Quantizer, Rounded]:
+        if name in stacks:
+            return experts.joined(name, read_wide)
         own = rounding.get(name)
         if own is not None and (coded := source.rounded(name)):
             return coded
-        value = source.read(stored_as if name == head else name)
+        value = read_weight(stored_as if name == head else name)
         if own is None:
             return value
         return own.round(value) if own.rotation else (own.quantizer, own.rounded(value))
@@ -251,13 +272,16 @@ def stored_weights(
     """Yield each parameter's name and value, with the rounding that belongs to it.
 
     Quantization-aware training means the rounded weights, so theirs always does. With `every_recipe`, so does
-    that of any recipe's forward pass. A head that is rounded unlike the embedding is listed apart from it.
+    that of any recipe's forward pass. A head that is rounded unlike the embedding is listed apart from it,
+    and a stack of experts that has a rounding is listed matrix by matrix.
     """
     model = _skeleton(source, source.quantization)
     rounding = _roundings(model, every_recipe, source)
-    for name, _ in model.named_parameters():
-        if not is_scale(name):
-            yield name, source.read(name), rounding.get(name)
+    experts = ExpertWeights(model)
+    stacks, read = experts.stacks_with(rounding), experts.reader(source.read)
+    for parameter in (name for name, _ in model.named_parameters() if not is_scale(name)):
+        for name in experts.matrices_of(parameter) if parameter in stacks else [parameter]:
+            yield name, read(name), rounding.get(name)
     head, stored_as = model.head_names()
     if rounding.get(head) != rounding.get(stored_as):
         yield head, source.read(stored_as), rounding.get(head)
@@ -272,16 +296,20 @@ def final_weights(
     """
     own = {} if model is None else _roundings(model, every_recipe=True)
     as_latent = (lambda name, value: value) if model is None else _as_latent(model)
-    head, stored_as = source.spec.skeleton().head_names()
+    skeleton = source.spec.skeleton()
+    (head, stored_as), experts = skeleton.head_names(), ExpertWeights(skeleton)
+    read_stored = source.stored and experts.reader(source.stored)
     weights: dict[str, torch.Tensor] = {}
     for name, value, rounding in stored_weights(source, every_recipe=False):
         rounding, kept = None if rounding == own.get(name) else rounding, None
-        if keeps_codes and source.stored is not None:
+        if keeps_codes and read_stored is not None:
             original = stored_as if name == head else name
-            kept = rounding.stored(value, rounding.quantizer) if rounding else source.stored(original)
+            kept = rounding.stored(value, rounding.quantizer) if rounding else read_stored(original)
         weights[name] = (
             as_latent(name, rounding.round(value) if rounding else value) if kept is None else kept
         )
+    for name in experts.stacks_with(weights):
+        weights[name] = experts.joined(name, weights.pop)
     return weights
 
 

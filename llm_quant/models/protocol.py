@@ -94,6 +94,7 @@ class Spec(abc.ABC):
     head_dtype: torch.dtype
     mup_base_width: int | None = None
     skips_layers: bool = False  # a step may leave some parameters without a gradient
+    has_experts: bool = False
 
     takes_mup: ClassVar[bool] = False
     cuts_itself: ClassVar[bool] = False  # its layers shard themselves for tensor parallelism, when built

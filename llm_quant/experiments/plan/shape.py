@@ -8,8 +8,15 @@ import torch
 from torch import nn
 
 from llm_quant.precision.activations.packing import bytes_per_value
-from llm_quant.precision.layers.apply import QuantizableLayers, is_embedding, is_linear
-from llm_quant.precision.layers.learnt_scales import code_dtype, is_scale, learns_scales
+from llm_quant.precision.anatomy import as_matrix
+from llm_quant.precision.layers.apply import (
+    QuantizableLayers,
+    is_embedding,
+    is_linear,
+    parameter_of,
+    weights_met,
+)
+from llm_quant.precision.layers.learnt_scales import code_dtype, learns_scales
 from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.linear.matmuls import rounds_rows_alone, sharing_weights
 from llm_quant.precision.optim.matrices import matrices_in
@@ -85,26 +92,27 @@ class Shape:
             is_matrix, trains = param.dim() > 1, param.requires_grad and name not in setup.frozen
             kind = (is_sharded, is_matrix, is_matrix and param in matrices, trains)
             parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
-        linears = [each.weight.shape for block in blocks for each in block.modules() if is_linear(each)]
-        scales = {param for name, param in model.named_parameters() if is_scale(name)}
-        own_in_blocks = sum(each.numel() for each in in_blocks - scales)
-        # A mixture of experts sends a token through only some of them.
-        active = min(1.0, (spec.multiplied_params - head.numel()) / own_in_blocks)
+        met = weights_met(model)
+        shares = {
+            each: size / each.weight.numel() for each, size in met.items() if parameter_of(each) in in_blocks
+        }
         found = QuantizableLayers(model)
         phases = [
             {layer: recipe for layer, recipe in found.choose(each).items() if recipe}
             for each in setup.config.quantizations
         ]
-        saved = min(_saved_by(found.modules, phase) for phase in phases)
+        saved = min(_saved_by(found.modules, phase, shares) for phase in phases)
         return cls(
             **parts,
             head=Weight(head.numel(), head.dtype, True, trains=model.head_names()[1] not in setup.frozen),
             is_tied=head in in_embedding,
             depth=spec.depth,
-            linear_widths=round(active * sum(map(sum, linears)) / spec.depth)
+            linear_widths=round(
+                sum(sum(each.weight.shape) * share for each, share in shares.items()) / spec.depth
+            )
             - spec.footprint.shares_mlp_input * spec.hidden_size,
-            widest=max(map(max, linears), default=spec.hidden_size),
-            saved_by_recipes=round(active * saved / spec.depth),
+            widest=max((max(each.weight.shape) for each in shares), default=spec.hidden_size),
+            saved_by_recipes=round(saved / spec.depth),
             recipes=frozenset(layer.component for phase in phases for layer in phase),
             shared_weights=max(
                 sum(_shared_bytes(found.modules[layer], recipe) for layer, recipe in phase.items())
@@ -140,12 +148,14 @@ def bytes_of(weights: Counter[Weight]) -> int:
     return sum(count * weight.size * weight.dtype.itemsize for weight, count in weights.items())
 
 
-def _saved_by(modules: dict[Any, nn.Module], recipes: dict[Any, Recipe]) -> float:
+def _saved_by(
+    modules: dict[Any, nn.Module], recipes: dict[Any, Recipe], shares: dict[nn.Module, float]
+) -> float:
     total = 0.0
     for layer, recipe in recipes.items():
         quantizer, module = recipe.operands("grad_weight")[1], modules[layer]
-        if layer.component == "decoder" and is_linear(module) and quantizer and recipe.keeps_packed_input:
-            inputs = getattr(module, "in_features", module.weight.shape[0])
+        if module in shares and quantizer and recipe.keeps_packed_input:
+            inputs = shares[module] * as_matrix(module, module.weight).shape[1]
             total += inputs * (module.weight.element_size() - bytes_per_value(quantizer, _MANY_TOKENS))
     return total
 

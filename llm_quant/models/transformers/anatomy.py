@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from llm_quant.compat.transformers_5 import construction_options
 from llm_quant.errors import InputError
 from llm_quant.models.transformers.config import Settings, config_class, one_line
-from llm_quant.precision.mixtures import token_shares
+from llm_quant.precision.mixtures import mixtures_in, token_shares
 
 
 class _MarkingEmpty(TorchFunctionMode):
@@ -96,7 +96,7 @@ class Anatomy:
         names, blocks = {module: name for name, module in model.named_modules()}, max(lists, key=_size)
         self.blocks, self.head = names[blocks], names[head]
         self.depth, self.vocab_size = len(blocks), len(head.weight)
-        self.params = _size(model)
+        self.params, self.has_experts = _size(model), any(mixtures_in(model))
         self.multiplied = _multiplied(model, head)  # those that a token meets, other than by a look-up
 
 

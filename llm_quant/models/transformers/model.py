@@ -107,7 +107,7 @@ class TransformersLM(Model):
     def places(self) -> dict[str, Place | Derived]:
         """Parameters are at most renamed, but those that transformers 5 has fused are split again."""
         blocks: dict[str, Weights] = {}
-        experts = ExpertWeights(self)
+        matrices = self._experts_in_files()
         for name in dict.fromkeys([*dict(self.named_parameters()), self.head_names()[0]]):
             inside = name.removeprefix(f"{self.spec.anatomy.blocks}.")
             block = blocks.setdefault("" if inside == name else inside.partition(".")[0], {})
@@ -127,17 +127,27 @@ class TransformersLM(Model):
         found: dict[str, Place | Derived] = {name: kept(buffer) for name, buffer in buffers.items()}
         for block in blocks.values():
             ours = {value: name for name, value in block.items()}
-            view = experts.reader(block.get, as_views=True)
-            matrices = {_place_of(view(each)): each for name in block for each in experts.matrices_of(name)}
             for name, value in in_file_layout(self.wrapped, dict(block)).items():
                 if value in ours:
                     module = self.get_submodule(ours[value].rpartition(".")[0])
                     found[name] = Place(ours[value], transposed=is_transposed(module) and value.dim() == 2)
-                elif _place_of(value) in matrices:
-                    found[name] = Place(matrices[_place_of(value)])
+                elif name in matrices:
+                    found[name] = Place(matrices[name])
                 else:
                     found[name] = derived(name, value.shape, tuple(block))
         return found
+
+    def _experts_in_files(self) -> dict[str, str]:
+        """Our names for the experts' matrices that the files hold apart. Small marked stacks show which."""
+        experts = ExpertWeights(self)
+        names = list(experts.projections)
+        marks = dict(
+            zip(names, torch.arange(6 * len(names), device="cpu").view(len(names), 2, 3), strict=True)
+        )
+        stacks = {name: experts.joined(name, marks.__getitem__) for name in experts.stacks}
+        written = in_file_layout(self.wrapped, stacks) if stacks else {}
+        found = {name: names[int(value.min()) // 6] for name, value in written.items()}
+        return {name: ours for name, ours in found.items() if written[name].equal(marks[ours])}
 
     def layer_name(self, module_name: str) -> str:
         """A layer's name as in a `QuantGPT`. Inside a block, only GPT-2's and GPT-NeoX's are renamed."""
@@ -201,10 +211,6 @@ class TransformersLM(Model):
 
 
 model_of.register(TransformersSpec, TransformersLM)
-
-
-def _place_of(view: torch.Tensor) -> tuple:
-    return view.untyped_storage(), view.storage_offset(), view.shape, view.stride()
 
 
 def _set_dtypes(model: Any, spec: TransformersSpec) -> None:

@@ -48,6 +48,7 @@ class TransformersSpec(Spec):
     params = _of_anatomy("params")
     multiplied_params = _of_anatomy("multiplied")  # of a mixture of experts, those that a token is sent to
     skips_layers = _of_anatomy("skips_layers")
+    has_experts = _of_anatomy("has_experts")
 
     @classmethod
     def from_arguments(cls, config: Any = None, dtype: Any = None, **arguments: Any) -> "TransformersSpec":

@@ -21,6 +21,7 @@ from llm_quant.precision.activations.mode import PackingMode
 from llm_quant.precision.activations.recomputation import Restore, recomputed_attention, recomputed_gelu
 from llm_quant.precision.anatomy import blocks_of
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.mixtures import mixtures_in
 from llm_quant.precision.weights.tensor import is_stored, parts_of
 
 
@@ -47,7 +48,9 @@ class SavedActivations:
         """Pack with `quantizer`, if any. Activations `are_reused` if a step may go backward twice."""
         self._model, self.quantizer, self._are_reused = model, quantizer, are_reused
         self._shapes = _shapes_in(model)
-        self._blocks = set(map(autograd.module_called, blocks_of(model, in_any_list=True)))
+        # From a rounded input, a mixture's second pass would choose other experts than its first.
+        blocks = (each for each in blocks_of(model, in_any_list=True) if not any(mixtures_in(each)))
+        self._blocks = set(map(autograd.module_called, blocks))
         self._is_hooked = quantizer is not None or are_reused or self._is_checkpointed
         self._packed = WeakIdKeyDictionary()  # by storage, and then by the place in it
         self._alive: weakref.WeakSet[_Kept] = weakref.WeakSet()

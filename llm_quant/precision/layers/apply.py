@@ -13,7 +13,7 @@ from llm_quant.precision.anatomy import OTHER_LINEARS, as_matrix, weighted_modul
 from llm_quant.precision.formats.dtypes import dtype_name
 from llm_quant.precision.layers import modules as layers
 from llm_quant.precision.layers.adapters import adapted_linear, check_takes_adapter, has_adapter
-from llm_quant.precision.layers.experts import Projection, follow_recipes, projections_of, stacks_in
+from llm_quant.precision.layers.experts import Projection, projections_of, route_through, stacks_in
 from llm_quant.precision.layers.learnt_scales import add_scales, learns_scales, served_weight
 from llm_quant.precision.linear.backends.triton_8bit import can_fuse
 from llm_quant.precision.linear.function import linear
@@ -67,6 +67,11 @@ def weights_met(model: nn.Module) -> dict[nn.Module, float]:
     }
 
 
+def parameter_of(layer: nn.Module) -> torch.Tensor:
+    """Return the parameter that holds a linear layer's weight."""
+    return layer.stack.whole if isinstance(layer, Projection) else layer.weight
+
+
 def is_linear(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False  # nn.MultiheadAttention reads its weight and never calls it
@@ -102,11 +107,14 @@ class QuantizableLayers:
                 self.routers.add(layer)
             elif isinstance(module, Projection):
                 self._stack_names[layer] = _below(holders[module.stack.holder], module.stack.name)
+        self._expert_paths = {layer.path: layer for layer in self._stack_names}
 
     def matching(
         self, pattern: str, others: Sequence[Named] = (), spares_routers: bool = True
     ) -> list[Named]:
         """Return the layers that a pattern matches. It reaches routers only if it matches nothing else."""
+        if pattern in self._expert_paths:  # an export's setting may list each of thousands
+            return [self._expert_paths[pattern]]
         matched = matching(pattern, [*self.modules, *others])
         if self._stack_names.keys().isdisjoint(matched):  # it may name a stack, as in `*.gate_up_proj`
             stacks = set(matching(pattern, list(dict.fromkeys(self._stack_names.values()))))
@@ -222,7 +230,7 @@ def route_forward(module: nn.Module) -> None:
         if not has_forward_pre_hook(module, _must_be_called):
             module.register_forward_pre_hook(_must_be_called)
     if isinstance(module, Projection):
-        follow_recipes(module)
+        route_through(module)
 
 
 def _must_be_called(module: nn.Module, inputs: Any) -> None:

@@ -1,7 +1,7 @@
 """The weights of experts that share a tensor, by the names that they would have as separate layers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ class ExpertWeights:
         """Return the names of a stack's matrices; none for any other parameter."""
         return [self._names[each] for each in self.stacks[name].projections] if name in self.stacks else []
 
-    def reader(self, read: Callable[[str], Any], as_views: bool = False) -> Callable[[str], Any]:
+    def reader(self, read: Callable[[str], Any]) -> Callable[[str], Any]:
         """Extend a reader of parameters to the matrices. It keeps the stacks that it last read."""
         read_stack = functools.lru_cache(3)(read)
 
@@ -41,19 +41,23 @@ class ExpertWeights:
                 return read(name)
             if (whole := read_stack(self.parameter_of(name))) is None:
                 return None
-            matrix = each.stack.matrices(each.expert, whole)[each.part]
-            return matrix if as_views else matrix.contiguous()
+            return each.stack.matrices(each.expert, whole)[each.part].contiguous()
 
         return read_any
 
     def joined(self, name: str, read_matrix: Callable[[str], torch.Tensor]) -> torch.Tensor:
         return self.stacks[name].joined(lambda each: read_matrix(self._names[each]))
 
-    def by_matrix(self, change: Change) -> Change:
-        """Extend a change of layers' weights to stacks, whose matrices each get it alone."""
+    def stacks_with(self, names: Iterable[str]) -> set[str]:
+        """Return the names of the stacks that hold any of these matrices."""
+        return {self.parameter_of(name) for name in names if name in self.projections}
+
+    def by_matrix(self, change: Change, names: Iterable[str]) -> Change:
+        """Extend a change of the weights that have these `names` to the stacks that hold them."""
+        stacks = self.stacks_with(names)
 
         def change_any(name: str, value: torch.Tensor) -> torch.Tensor:
-            if name not in self.stacks:
+            if name not in stacks:
                 return change(name, value)
             read = self.reader(lambda _: value)
             return self.joined(name, lambda each: change(each, read(each)))

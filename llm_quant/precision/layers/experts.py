@@ -7,6 +7,7 @@ each stack, which it indexes as usual, and a matmul by that calls the projection
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from llm_quant.errors import InputError
 from llm_quant.precision.layers.learnt_scales import learns_scales
 from llm_quant.precision.mixtures import routers_in, stacks_of
 from llm_quant.precision.optim.matrices import Matrices, matrices_of
+from llm_quant.precision.weights.tensor import dense, is_stored
 
 _MATMULS = ("linear", "matmul", "__matmul__", "mm", "bmm")
 
@@ -93,20 +95,33 @@ class Stack:
         """Return an expert's matrices as (out, in). They are views of the parameter, or of such a `whole`."""
         if whole is None and self._in_pass is not None:
             return self._in_pass[1](expert)
-        return self._parts((self.whole if whole is None else whole).reshape(self.layout.shape)[expert])
+        return self._parts(self._by_expert(self.whole if whole is None else whole)[expert])
 
     def joined(self, matrix_of: Callable[[Projection], torch.Tensor]) -> torch.Tensor:
-        """Return the parameter's value, given each projection's matrix."""
-        experts = [self._join([matrix_of(each).T for each in expert]) for expert in self.experts]
-        return torch.stack([each if self.layout.is_transposed else each.T for each in experts]).view(
-            self.shape
-        )
+        """Return the parameter's value, given each projection's matrix. Stored ones keep their codes."""
+        matrices: dict[Projection, Any] = {each: matrix_of(each) for each in self.projections}
 
-    def _parts(self, stored: torch.Tensor) -> Sequence[torch.Tensor]:
-        matrix, split = stored.T if self.layout.is_transposed else stored, list(self.layout.split)
-        if sum(split) < len(matrix):  # the rows take turns
-            return matrix.unflatten(0, (-1, len(split))).unbind(1)
-        return matrix.split(split) if len(split) > 1 else [matrix]
+        def rows(of: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+            return torch.stack([self._join([of(matrices[each]).T for each in own]).T for own in self.experts])
+
+        grids = {each.quantizer if is_stored(each) else None for each in matrices.values()}
+        if len(grids) > 1 or None in grids or len(self.shape) < 3:
+            whole = rows(dense).mT.contiguous() if self.layout.is_transposed else rows(dense)
+            return whole.flatten(0, 3 - len(self.shape))
+        codes, scales = (rows(operator.attrgetter(part)).flatten(0, 1) for part in ("codes", "scales"))
+        first = matrices[self.experts[0][0]]
+        return first.with_parts(codes, scales, shape=self.shape, is_transposed=self.layout.is_transposed)
+
+    def _by_expert(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole if whole.dim() == 3 else whole.reshape(self.layout.shape)
+
+    def _parts(self, expert: torch.Tensor) -> Sequence[torch.Tensor]:
+        matrix, (first, *others) = expert.T if self.layout.is_transposed else expert, self.layout.split
+        if not others:
+            return [matrix]
+        if 2 * first < len(matrix):  # gate and up take turns
+            return _alternate_rows(matrix)
+        return (matrix[:first], matrix[first:]) if is_stored(matrix) else matrix.chunk(2)
 
     def _join(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """Put the parts' outputs, which are their last dimension, in the order of the fused matrix."""
@@ -119,7 +134,7 @@ class Stack:
     def standing_in(self) -> Iterator[None]:
         whole, own = self.whole, vars(self.holder)
         # Once for all experts: indexing for each would make a gradient as large as the stack for each.
-        experts, hidden = whole.view(self.layout.shape).unbind(), own.get(self.name)
+        experts, hidden = self._by_expert(whole).unbind(), own.get(self.name)
         self._in_pass = whole, functools.cache(lambda expert: self._parts(experts[expert]))
         own[self.name] = _StandIn(self, torch.empty(self.shape, dtype=whole.dtype, device="meta"))
         try:
@@ -152,6 +167,23 @@ class Stack:
             f"No recipe can reach {type(self.holder).__name__}.{self.name}, since its forward pass {how}. "
             'Exempt it, as in {"decoder": ..., "*.experts": None}.'
         )
+
+
+def _alternate_rows(matrix: torch.Tensor) -> Sequence[torch.Tensor]:
+    return _AlternateCodes.apply(matrix) if is_stored(matrix) else matrix.unflatten(0, (-1, 2)).unbind(1)
+
+
+class _AlternateCodes(torch.autograd.Function):
+    """Copies a stored matrix's even rows and its odd ones. Views of them would be saved decoded."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Any) -> tuple[torch.Tensor, ...]:
+        halves = ([part[at::2].contiguous() for part in (matrix.codes, matrix.scales)] for at in (0, 1))
+        return tuple(matrix.with_parts(*each, shape=(len(matrix) // 2, matrix.columns)) for each in halves)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
+        return torch.stack(grads, 1).flatten(0, 1)
 
 
 class _StandIn:
@@ -225,11 +257,11 @@ def projections_of(stacks: list[Stack]) -> list[Projection]:
     return sorted((each for stack in stacks for each in stack.projections), key=lambda each: each.expert)
 
 
-def follow_recipes(changed: Projection) -> None:
-    """Have the model call the projections of this one's module, for as long as any of them has a recipe."""
+def route_through(changed: Projection) -> None:
+    """Have the model call the projections of this one's module, while any has a recipe or is stored."""
     holder, caller = changed.stack.holder, changed.stack.caller
     others = (each for stack in holder.stacks_for_recipes for each in stack.projections)
-    if changed.recipe or any(each.recipe for each in others):
+    if changed.recipe or is_stored(changed.stack.whole) or any(each.recipe for each in others):
         vars(caller)["forward"] = functools.partial(_forward, caller, holder)  # survives deepcopy and pickle
     else:
         vars(caller).pop("forward", None)

@@ -1,6 +1,7 @@
 """The `lora` setting, and giving a model's layers their adapters."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -15,9 +16,13 @@ from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.layers.adapters import check_takes_adapter, has_adapter, is_adapter
 from llm_quant.precision.layers.apply import QuantizableLayers, is_linear, named_layers, route_forward
+from llm_quant.precision.layers.experts import Projection
 from llm_quant.precision.patterns import Named
 
+logger = logging.getLogger(__name__)
+
 _MOST_RANK = 4096
+_NO_ADAPTER = "experts that share a tensor, and routers that are no linear layers, take no adapter"
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,13 @@ class Lora:
         """Return the layers that get an adapter. A layer's last name, such as `q_proj`, is a pattern too."""
         linears = {layer: module for layer, module in named_layers(model).items() if is_linear(module)}
         chosen: set[Named] = set()
-        find = QuantizableLayers(model).matching  # it spares a mixture's routers
+        found = QuantizableLayers(model)
+        find = found.matching  # it spares a mixture's routers
         for pattern in self.layers:
-            matched = [layer for layer in find(pattern) or find(f"*.{pattern}") if layer in linears]
+            named = find(pattern) or find(f"*.{pattern}")
+            matched = [layer for layer in named if layer in linears]
+            if named and not matched and all(isinstance(found.modules[each], Projection) for each in named):
+                raise InputError(f"lora.layers has {pattern!r}: {_NO_ADAPTER}. Name others, such as q_proj.")
             if not matched:
                 names = [layer.name for layer in linears if layer.component == "decoder"]
                 last = list(dict.fromkeys(name.rpartition(".")[2] for name in names))
@@ -57,6 +66,20 @@ class Lora:
                 )
             chosen.update(matched)
         return {layer: module for layer, module in linears.items() if layer in chosen}
+
+    def warn_of_experts(self, model: nn.Module) -> None:
+        """Say which layers the patterns match that take no adapter."""
+        found = QuantizableLayers(model)
+        named = {
+            layer for each in self.layers for layer in found.matching(each) or found.matching(f"*.{each}")
+        }
+        left = [
+            each for each, module in found.modules.items() if each in named and isinstance(module, Projection)
+        ]
+        if left:
+            logger.warning(
+                f"lora leaves {left[0].name} and {len(left) - 1:,} more as they are: {_NO_ADAPTER}."
+            )
 
     def add_to(self, model: nn.Module, seed: int = 0, dtype: torch.dtype | None = None) -> None:
         """Freeze a model and add the adapters, by default in their layers' dtypes."""
@@ -111,7 +134,9 @@ def add_adapters(
 
     `alpha` defaults to twice the rank. With `dtype=None`, each adapter has its layer's dtype.
     """
-    parse_lora("lora", {"rank": rank, "alpha": alpha, "layers": layers}).add_to(model, seed, dtype)
+    lora = parse_lora("lora", {"rank": rank, "alpha": alpha, "layers": layers})
+    lora.add_to(model, seed, dtype)
+    lora.warn_of_experts(model)
 
 
 def adapted_layers(model: nn.Module) -> dict[Named, Any]:

@@ -10,7 +10,7 @@ from llm_quant.errors import InputError
 from llm_quant.precision.anatomy import is_transposed
 from llm_quant.precision.formats.dtypes import DTYPES
 from llm_quant.precision.formats.quantizer import Quantizer
-from llm_quant.precision.layers.apply import is_linear, named_layers, route_forward
+from llm_quant.precision.layers.apply import every_layer, is_linear, named_layers, route_forward
 from llm_quant.precision.layers.learnt_scales import learns_scales
 from llm_quant.precision.mixtures import is_transposed_stack, routers_in, stacks_of
 from llm_quant.precision.weights.grid import parse_stored_weights
@@ -52,7 +52,7 @@ def store_weights(model: nn.Module, setting: Any) -> None:
         if not is_stored(param):
             stored = StoredWeight.from_dense(param, quantizer, is_transposed=transposed)
             replace_contents(param, stored)
-    for module in model.modules():
+    for module in every_layer(model).values():
         if is_linear(module) and is_stored(module.weight):
             route_forward(module)
     if hasattr(type(model), "save_pretrained"):

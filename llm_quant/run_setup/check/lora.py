@@ -33,6 +33,7 @@ def choose_base(
         f"Adapters of rank {config.lora.rank} on {counted(len(adapted_layers(model)), 'layer')} have "
         f"{count:,} parameters. The model's own {spec.params:,} are frozen, and checkpoints do not hold them."
     )
+    config.lora.warn_of_experts(model)
     if start is None:
         logger.warning("Warning: INIT_FROM is not set, so the adapters' base is random and stays so.")
     base = Base(spec, start, config.seed, config.quantization, config.stored_weights)

@@ -59,7 +59,7 @@ def why_not_stored(config: RunConfig, layout: Layout) -> str | None:
 def why_not_packed(spec: Spec, is_checkpointed: bool) -> str | None:
     if spec.activation_offload:
         return "would have nothing to pack: model.activation_offload moves it all to the host. Keep one"
-    if is_checkpointed and spec.skips_layers:
+    if is_checkpointed and (spec.skips_layers or spec.has_experts):
         return (
             "rounds a checkpointed block's input, from which this model would choose other experts or layers "
             "than in the forward pass. Unset it or model.checkpoint"

@@ -11,7 +11,7 @@ from llm_quant.errors import InputError, did_you_mean
 from llm_quant.models.protocol import Model, Spec
 from llm_quant.precision.inspection.names import brief
 from llm_quant.precision.layers.adapters import has_adapter, is_adapter, rounds_merged
-from llm_quant.precision.layers.apply import is_linear, named_layers
+from llm_quant.precision.layers.apply import every_layer, named_layers, parameter_of, weights_met
 from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, GAIN, is_scale, learning_layers
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.patterns import COMPONENTS, Named, matching
@@ -121,16 +121,14 @@ def spared_flops(config: RunConfig, spec: Spec, frozen: frozenset[str]) -> int:
     model = training_skeleton(config, spec) if config.lora else spec.skeleton()
     seq_length = config.seq_length
     is_frozen = {param for name, param in model.named_parameters() if name in frozen}
+    layers, met = {layer.path: each for layer, each in every_layer(model).items()}, weights_met(model)
     for path in learning_layers(training_skeleton(config, spec)):
         if f"{path}.{GAIN}" not in frozen:  # its gradient comes from the weight's
-            is_frozen.discard(model.get_submodule(path).weight)
-    own = (each for block in model.blocks for each in block.named_parameters())
-    in_blocks = sum(param.numel() for name, param in own if not is_adapter(name))
-    active = min(1.0, (spec.multiplied_params - model.head.weight.numel()) / in_blocks)  # of experts
+            is_frozen.discard(parameter_of(layers[path]))
 
     def matmul_flops(module: nn.Module) -> float:
-        weights = (each.weight for each in module.modules() if is_linear(each))
-        return 2 * active * sum(weight.numel() for weight in weights if weight in is_frozen)
+        inside = (each for each in every_layer(module).values() if each in met)
+        return 2 * sum(met[each] for each in inside if parameter_of(each) in is_frozen)
 
     spared = sum(map(matmul_flops, model.blocks))
     if model.head.weight in is_frozen:
@@ -144,7 +142,10 @@ def spared_flops(config: RunConfig, spec: Spec, frozen: frozenset[str]) -> int:
             break
         if module is not model.embed:
             spared += matmul_flops(module) + 2 / 3 * spec.attention_flops(seq_length) / spec.depth
-    return round(spared - sum(_adapter_flops(each) for each in model.modules() if has_adapter(each)))
+    adapters = (
+        _adapter_flops(each) * size / each.weight.numel() for each, size in met.items() if has_adapter(each)
+    )
+    return round(spared - sum(adapters))
 
 
 def _adapter_flops(layer: Any) -> int:

@@ -130,7 +130,7 @@ class _Sweep:
         return quantizer, self._codes[self._key(module)]
 
     def _key(self, module: Any) -> tuple[Any, Quantizer]:
-        """Layers that round one weight alike share its codes. A projection's weight is a new view each time."""
+        """Layers that round one weight alike share its codes. A projection's weight is always a new view."""
         return module if isinstance(module, Projection) else module.weight, self._layers[module].quantizer
 
     def _before_block(self, block: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:

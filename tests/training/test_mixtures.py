@@ -1,0 +1,134 @@
+"""Whole runs of mixtures whose experts share a tensor, and what reads them afterwards."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from llm_quant.checkpoints.pretrained import open_pretrained
+from llm_quant.cli.main import main
+from llm_quant.compat.transformers_5 import is_transformers_5
+from llm_quant.experiments.compare import compare
+from llm_quant.inference.load import load_model
+from llm_quant.precision import RECIPES
+from tests.mixtures import matrices_of, needs_5, settings
+from tests.train import TEXT, assert_same_weights, train, with_hook, write_config
+
+pytestmark = pytest.mark.slow
+FAMILY = "mixtral" if is_transformers_5() else "granitemoe"
+EXPERT = "blocks.0.mlp.experts.3" if is_transformers_5() else "blocks.0.block_sparse_moe.input_linear.3"
+IDS = torch.tensor([list(TEXT.read_bytes()[100:116])])
+FULL = pytest.mark.full
+
+
+def run(folder, own, family=FAMILY, name="run", **options):
+    model = dict(type="TransformersLM", config=settings(family, vocab_size=256))
+    own = {"model": model, "MAX_STEPS": 4, **own}
+    return train(folder / name, own, **options)
+
+
+@torch.no_grad()
+def logits(name, **options):
+    return load_model(open_pretrained(str(name)), **options)(IDS)
+
+
+def test_a_run_reports_its_experts_and_resumes_with_their_histories(tmp_path, capsys):
+    own = {"quantization": "fp8_delayed", "DIAGNOSTICS_STEPS": 2, "gradient_accumulation": 2}
+    own |= {"optimizer.type": "Muon", "model.checkpoint": True}
+    whole = run(tmp_path, own)
+    assert "reaches only" not in capsys.readouterr().out
+    assert compare(whole.path).baseline.variant.example.precision == "fp8_delayed on fp32"
+    histories = open_pretrained(str(whole.path)).histories
+    assert histories[f"{EXPERT}.up_proj"]["in_use"][0] != histories[f"{EXPERT}.gate_proj"]["in_use"][0]
+    stopping = with_hook(tmp_path, "if step == 2: os.kill(os.getpid(), signal.SIGINT)")
+    run(tmp_path, own, name="parts", config=stopping, code=130)
+    assert_same_weights(run(tmp_path, own, name="parts", config=stopping), whole)
+
+    capsys.readouterr()
+    assert main(["sensitivity", str(whole.path), f"--data={TEXT}", "--quantization=int4_qat", "--json"]) == 0
+    print(capsys.readouterr().out[:300])
+
+
+@pytest.mark.parametrize(
+    ("family", "own"),
+    [
+        (FAMILY, {"quantization": "ternary"}),
+        pytest.param("gpt_oss", {"quantization": "int4_qat"}, marks=[FULL, needs_5]),
+        pytest.param(
+            "llama4_text", {"quantization": dict(type="q4_0", server=None, learn_scales=True)}, marks=FULL
+        ),
+        (FAMILY, {"STORED_WEIGHTS": "int8"}),
+        pytest.param("gpt_oss", {"STORED_WEIGHTS": "int8", "optimizer.type": "Muon"}, marks=[FULL, needs_5]),
+        pytest.param("llama4_text", {"STORED_WEIGHTS": "int8", "quantization": "int8_qat"}, marks=FULL),
+    ],
+    ids=str,
+)
+def test_every_export_is_the_model_that_was_trained(tmp_path, family, own):
+    trained = run(tmp_path, own, family).path
+    expected = logits(trained, as_trained=True)
+    torch.testing.assert_close(logits(trained), expected)
+    for name, flags in {"plain": ["--dtype=fp32"], "packed": ["--packed"]}.items():
+        assert main(["export", str(trained), str(tmp_path / name), *flags]) == 0
+        torch.testing.assert_close(logits(tmp_path / name), expected)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    torch.testing.assert_close(theirs(IDS).logits, expected, rtol=1e-4, atol=1e-4)
+    if own.get("quantization") == "ternary":  # which has one scale a matrix
+        experts = (each for module in theirs.modules() for each in matrices_of(module, torch.Tensor.detach))
+        scales = [matrix.abs().unique().tolist() for matrices in experts for matrix in matrices]
+        assert len({scale for _, scale in scales}) == 4 * 3
+    again = run(
+        tmp_path, {**own, "INIT_FROM": trained, "optimizer.lr": 1e-12, "MAX_STEPS": 1}, family, "again"
+    )
+    torch.testing.assert_close(logits(again.path), expected, rtol=1e-4, atol=1e-4)
+
+
+@needs_5
+@pytest.mark.parametrize("key", ["quantization", pytest.param("STORED_WEIGHTS", marks=FULL)])
+def test_compressed_tensors_hold_the_codes_of_each_expert(tmp_path, key):
+    trained, out = run(tmp_path, {key: "w8a8"}).path, tmp_path / "served"
+    assert main(["export", str(trained), str(out), "--format=compressed-tensors"]) == 0
+    served = open_pretrained(str(out))
+    assert served.rounded("model.layers.0.mlp.experts.3.up_proj.weight").rounded.values.abs().max() == 127
+    torch.testing.assert_close(logits(out), logits(trained))
+    assert (
+        "model.layers.0.block_sparse_moe.gate"
+        in json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    )
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("own", "stage"),
+    [
+        ({"quantization": "fp8_delayed", "optimizer.type": "Muon"}, 3),
+        ({"quantization": dict(type="q4_0", server=None, learn_scales=True), "SEQ_LENGTH": 2}, 2),
+        ({"STORED_WEIGHTS": "int8"}, 3),
+    ],
+    ids=str,
+)
+def test_zero_trains_as_data_parallelism_does(tmp_path, own, stage):
+    """With two tokens on a rank, experts are idle."""
+    own = {**own, "BATCH_SIZE": 1, "model.checkpoint": True}
+    plain, sharded = (
+        run(tmp_path, {**own, **zero}, name=str(len(zero)), ranks=2) for zero in ({}, {"zero.stage": stage})
+    )
+    assert sharded.column("loss") == pytest.approx(plain.column("loss"), rel=5e-3)
+
+
+def test_activations_are_packed_unless_blocks_are_checkpointed(tmp_path, capsys):
+    own = {"quantization": "int8", "SAVED_ACTIVATIONS": "int8", "MAX_STEPS": 2}
+    packed, plain = run(tmp_path, own), run(tmp_path, {**own, "SAVED_ACTIVATIONS": None}, name="plain")
+    print(packed.rows[0], plain.rows[0], packed.summary)
+    assert packed.column("loss") == pytest.approx(plain.column("loss"), rel=1e-2)
+    run(tmp_path, {**own, "model.checkpoint": True}, name="both", code=2)
+    assert "would choose other experts" in capsys.readouterr().err
+
+
+def test_adapters_say_that_they_leave_the_experts(tmp_path, capsys):
+    own = {"lora": dict(rank=2), "STORED_WEIGHTS": "int8", "MAX_STEPS": 2}
+    trained = run(tmp_path, own).path
+    assert "and 11 more as they are: experts that share a tensor" in capsys.readouterr().out
+    torch.testing.assert_close(logits(trained), logits(trained, as_trained=True), rtol=1e-4, atol=1e-4)
+    run(tmp_path, {**own, "lora": dict(layers=["up_proj"])}, name="experts", code=2)
+    assert "take no adapter" in capsys.readouterr().err
