@@ -7,7 +7,7 @@ A block gets a new scale only once a code has moved beyond the format's end, or 
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -37,28 +37,35 @@ def noise_shift(step: int) -> int:
     return step * _SILVER % PERIOD
 
 
-def moved(quantizer: Quantizer, before: Rounded, change: torch.Tensor, *noises: torch.Tensor) -> Rounded:
-    """Add `change`, which has the shape of the values and is overwritten, and round.
+class Noises(NamedTuple):
+    """Integers below `PERIOD`."""
 
-    The first of the `noises` is uniform in (0, 1). The second is of integers below `PERIOD`, and rounds the
-    blocks that get a new scale.
-    """
-    number_format, (noise, bits) = quantizer.format, noises
-    is_zero = before.scales.abs() < TINY
-    held = before._replace(scales=before.scales.masked_fill(is_zero, TINY))
-    values = _round_beyond_ends(number_format, before.values, change.div_(held.whole_scales()), noise)
+    lasting: torch.Tensor  # each value's own, at every step alike
+    shift: torch.Tensor  # this step's `noise_shift`
+    fresh: torch.Tensor  # for blocks that get a new scale
+
+
+def moved(quantizer: Quantizer, before: Rounded, exact: torch.Tensor, noises: Noises) -> Rounded:
+    """Round `exact`, which has the shape of the values and is overwritten, under the scales of `before`."""
+    number_format, is_zero = quantizer.format, before.scales.abs() < TINY
+    held = before.scales.masked_fill(is_zero, TINY)
+    divisors = held if before.tensor_scale is None else held * before.tensor_scale
+    change = exact.sub_(before.values * before.whole_scales()).div_(divisors)
+    noise = noises.lasting.float().add_(noises.shift + 0.5).mul_(1 / PERIOD).frac_()
+    values = _round_beyond_ends(number_format, before.values, change, noise)
     reach = torch.maximum(
         values.amax(2, keepdim=True) / number_format.largest,
         values.amin(2, keepdim=True) / number_format.lowest,
     )
     is_kept = (reach <= 1) & ((reach >= SHRUNK) | (reach == 0) | is_zero)
-    # Few blocks change. A GPU takes them all, since to find those few would make the host wait.
-    chosen: Any = (~is_kept[..., 0]).nonzero(as_tuple=True) if values.is_cpu else ...
-    scales, old, reach = before.scales.clone(), held.scales[chosen], reach[chosen]
-    if old.numel():
-        new = old.where(is_kept[chosen], _rounded_up(quantizer, old * reach))
-        values[chosen] = number_format.round(values[chosen] * (old / new), (bits[chosen] + 0.5) / PERIOD)
-        scales[chosen] = scales[chosen].where(is_kept[chosen], new)
+    if not values.is_cpu or torch.compiler.is_compiling():
+        rescaled, scales = _rescaled(quantizer, values, held, reach, noises.fresh)
+        values, scales = values.where(is_kept, rescaled), before.scales.where(is_kept, scales)
+        return Rounded(values, scales, before.columns, before.tensor_scale)
+    scales, chosen = before.scales.clone(), (~is_kept[..., 0]).nonzero(as_tuple=True)
+    if len(chosen[0]):  # op by op, it pays to pick out the few that change
+        operands = (each[chosen] for each in (values, held, reach, noises.fresh))
+        values[chosen], scales[chosen] = _rescaled(quantizer, *operands)
     return before._replace(values=values, scales=scales)
 
 
@@ -73,9 +80,11 @@ def _round_beyond_ends(
     return number_format.round(exact, noise) + (beyond / spacing + noise).floor_() * spacing
 
 
-def _rounded_up(quantizer: Quantizer, scales: torch.Tensor) -> torch.Tensor:
-    """Round scales away from zero to what they are stored in. Infinity becomes NaN, and so stays in sight."""
-    if (grid := SCALE_GRIDS.get(quantizer.scale_format)) is None:
-        return scales.where(scales.isfinite(), math.nan)
-    rounded = grid.round(scales.abs(), scales.new_zeros(())).copysign(scales)
-    return rounded.where(scales.isfinite(), math.nan)
+def _rescaled(quantizer: Quantizer, *operands: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round blocks again, under the finest storable scales that hold them. An infinite scale becomes NaN."""
+    values, old, reach, bits = operands
+    new = exact = old * reach
+    if (grid := SCALE_GRIDS.get(quantizer.scale_format)) is not None:
+        new = grid.round(exact.abs(), exact.new_zeros(())).copysign(exact)  # without noise, it rounds up
+    new = new.where(exact.isfinite(), math.nan)
+    return quantizer.format.round(values * (old / new), (bits + 0.5) / PERIOD), new

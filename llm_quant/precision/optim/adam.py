@@ -127,8 +127,10 @@ class Adam(Optimizer):
 
     def _update_in_parts(self, step: Step, param: Any, label: Any) -> None:
         state, values = self.state[param], param if is_stored(param) else param.contiguous()
-        grads = flat_gradient(param)
-        for part in weight_parts(param):
+        grads, is_fused = flat_gradient(param), is_stored(param) and self._is_compiled(param)
+        if in_one_pass := is_fused and not moments.is_packed(state):
+            numbers = torch.tensor([step.grad_factor, *step.coefficients()])
+        for part in weight_parts(param, _ONE_PASS_CHUNK if is_fused else None):
             key = f"{self.seed}/{step.number}/{label}/{part.start}"
             if moments.is_packed(state):
                 lasting_key = f"{self.seed}/{label}/{part.start}"
@@ -136,7 +138,13 @@ class Adam(Optimizer):
             else:
                 keys = (f"{key}/mean", f"{key}/square") if self._is_stochastic(param) else (None, None)
                 both = moments.Pair(*map(Dense, moments.tensors(state), (part, part), keys))
-            update(self._stored_weight(param, values, part, key, label), grads[part], both, step.apply)
+            weight = self._stored_weight(param, values, part, key, label)
+            if in_one_pass:
+                exact = Dense(weight.read())
+                fused(update_in_one_pass)(exact, grads[part].detach(), both, numbers)
+                weight.write(exact.values)
+            else:
+                update(weight, grads[part], both, step.apply)
         if values is not param:
             param.copy_(values)
 
@@ -167,7 +175,7 @@ class Adam(Optimizer):
         if (master := self.state[param].get("master")) is not None:
             return Mastered(master, values, part)
         if is_stored(param):
-            weight: Stored = Rows(param, part, self._rounding(param, label))
+            weight: Stored = Rows(param, part, self._rounding(param, label), self._is_compiled(param))
         else:
             weight = Dense(values, part, key if self._is_stochastic(param) else None)
         if self.probe is None or self.rule_of(param) is None:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from llm_quant.precision import triton
-from llm_quant.precision.formats.format import padded
-from llm_quant.precision.formats.held_scales import moved, noise_shift
+from llm_quant.precision.formats.held_scales import Noises, moved, noise_shift
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.stochastic import PERIOD, noise, seed_of
+from llm_quant.precision.fusion import fused_for_format
 from llm_quant.precision.optim.matrices import Matrices
 from llm_quant.precision.optim.protocol import UpdateProbe
 from llm_quant.precision.weights.tensor import StoredWeight, is_stored
@@ -27,8 +27,8 @@ class Rounding(NamedTuple):
 class Rows:
     """A stored weight's rows as a `Stored`. `part` is of its values in the order of `as_rows`."""
 
-    def __init__(self, weight: StoredWeight, part: slice, rounding: Rounding) -> None:
-        self.weight, self.rounding = weight, rounding
+    def __init__(self, weight: StoredWeight, part: slice, rounding: Rounding, compiled: bool = False) -> None:
+        self.weight, self.rounding, self.compiled = weight, rounding, compiled
         self.rows = slice(part.start // weight.columns, part.stop // weight.columns)
         self.rounded = weight.rounded(self.rows)
 
@@ -37,19 +37,26 @@ class Rows:
 
     def write(self, exact: torch.Tensor) -> None:
         values = self.rounded.values
-        change = exact.sub_(self.read()).view(len(values), -1)
-        change = padded(change, values.shape[2]).view_as(values)
-        noises = (each.view_as(values) for each in self._noises(values.numel(), values.device))
-        self.rounded = moved(self.weight.quantizer, self.rounded, change, *noises)
+        if exact.numel() < values.numel():  # the padding of each row's last block stays as it is
+            whole = (values * self.rounded.whole_scales()).flatten(1)
+            whole[:, : self.weight.columns] = exact.view(len(values), -1)
+            exact = whole
+        move = fused_for_format(moved, is_cheap=False) if self.compiled else moved
+        # Detached, or the compiler would look at what they are views of, and compile again.
+        before = self.rounded._replace(values=values.detach(), scales=self.rounded.scales.detach())
+        self.rounded = move(
+            self.weight.quantizer, before, exact.view_as(values).detach(), self._noises(values)
+        )
         self.weight.write_rows(self.rows, self.rounded)
 
-    def _noises(self, size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        key, step, is_stochastic = self.rounding
+    def _noises(self, like: torch.Tensor) -> Noises:
+        (key, step, is_stochastic), first = self.rounding, self.rows.start
         if not is_stochastic:
-            return torch.full((size,), 0.5, device=device), torch.full((size,), PERIOD // 2, device=device)
-        lasting = noise(f"{key}/{self.rows.start}/codes", size, device) * (1 / PERIOD)
-        shifted = lasting.add_((noise_shift(step) + 0.5) / PERIOD).frac_()
-        return shifted, noise(f"{key}/{self.rows.start}/scales/{step}", size, device)
+            halves = torch.full_like(like, PERIOD // 2, dtype=torch.int32)
+            return Noises(halves, like.new_zeros(()), halves)
+        keys = (f"{key}/{first}/codes", f"{key}/{first}/scales/{step}")
+        lasting, fresh = (noise(each, like.numel(), like.device).view_as(like).detach() for each in keys)
+        return Noises(lasting, like.new_full((), noise_shift(step)), fresh)
 
 
 def in_row_order(matrices: Matrices, weight: Any) -> Matrices:
