@@ -1,7 +1,6 @@
 """The recipes of a distributed model: changing them, and what their layers keep within and between steps."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,22 +9,15 @@ from torch import nn
 
 from llm_quant.colossal.world import is_alone
 from llm_quant.errors import InputError
-from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.scaling import BY_EXTREMES
-from llm_quant.precision.layers.adapters import has_adapter, rounds_merged
 from llm_quant.precision.layers.apply import (
     QuantizableLayers,
     check_same_learnt,
-    compute_dtype,
-    is_embedding,
     set_recipe,
 )
-from llm_quant.precision.layers.experts import Projection
-from llm_quant.precision.layers.learnt_scales import codes_of, learns_scales
-from llm_quant.precision.linear.matmuls import LayerState, LinearMatmuls
+from llm_quant.precision.layers.fixed_weights import quantized_once, reusable
 from llm_quant.precision.patterns import Named
 from llm_quant.precision.recipes.recipe import Recipe
-from llm_quant.precision.weights.tensor import is_stored
 
 _CUT_ALONG_INPUTS = ("attn.dense", "mlp.linear_2")  # by tensor parallelism, which cuts the others' rows
 
@@ -71,13 +63,13 @@ class Recipes:
         self._layers, self._device, self._layout = QuantizableLayers(model), device, layout
         self._tensor_group = tensor_group if layout[0] > 1 else None
         check_layout(self._layers.recipes(), *layout, self._layers)
-        self._convert = _reusable
+        self._convert = reusable
         self.switches = 0
         self._set(self._layers.recipes())
 
     def compile(self, options: dict[str, Any]) -> None:
         """Compile the quantizing of shared weights, once for each shape and recipe."""
-        self._convert = torch.compile(_reusable, dynamic=False, options=options)
+        self._convert = torch.compile(reusable, dynamic=False, options=options)
 
     def switch(self, quantization: Any) -> None:
         """Switch recipes between two steps, on every rank. Layers that `quantization` omits lose theirs."""
@@ -112,34 +104,6 @@ class Recipes:
         for history in self.histories.values() if factor != 1 else ():
             history.rescale_gradients(factor)
 
-    @contextlib.contextmanager
-    def weights_quantized_once(self) -> Iterator[None]:
+    def weights_quantized_once(self) -> contextlib.AbstractContextManager:
         """Quantize the weights once for all micro-batches of the step inside, in which none changes."""
-        # Not those of another stage of a pipeline, nor a weight that a hook computes for each pass.
-        held = [
-            each
-            for each in self._with_recipe
-            if isinstance(each, Projection) or "weight" in dict(each.named_parameters(recurse=False))
-        ]
-        try:
-            for module in (each for each in held if not is_stored(each.weight)):  # those stay in few bytes
-                if has_adapter(module) and rounds_merged(module.recipe):  # each pass merges anew
-                    continue
-                if learns_scales(module):  # each pass multiplies them by the scales, for the gains' gradient
-                    if not is_embedding(module):
-                        module.quant_state.step_weights = {"codes": codes_of(module)}
-                    continue
-                state, weight = module.quant_state, module.weight.detach().to(compute_dtype(module))
-                convert = self._convert if state.probe is None else _reusable
-                matrix = as_matrix(module, weight)
-                state.step_weights = {
-                    str(weight.dtype): convert(matrix, module.recipe, state, is_embedding(module))
-                }
-            yield
-        finally:
-            for module in held:
-                module.quant_state.step_weights = {}
-
-
-def _reusable(weight: torch.Tensor, recipe: Recipe, state: LayerState, is_table: bool) -> dict[str, Any]:
-    return LinearMatmuls(weight, recipe, state).reusable_weights(is_table)
+        return quantized_once(self._with_recipe, self._convert)

@@ -100,8 +100,8 @@ def test_a_model_from_scratch_keeps_the_stop_ids_of_its_config(source, tmp_path)
 def test_a_prompt_gets_one_start_and_any_stop_id_ends_the_sample(source):
     pretrained = open_pretrained(str(source))
     model, prompts = load_model(pretrained), []
-    model.register_forward_pre_hook(lambda _, inputs: prompts.append(inputs[0][0].tolist()))
-    model.register_forward_hook(lambda *call: call[2] + 100 * (torch.arange(8) == WORDS.index("<turn>")))
+    model.embed[0].register_forward_pre_hook(lambda _, inputs: prompts.append(inputs[0][0].tolist()))
+    model.head.register_forward_hook(lambda *call: call[2] + 100 * (torch.arange(8) == WORDS.index("<turn>")))
     for prompt in ("the river", "<s>the river", ""):
         assert generate(model, pretrained.tokenizer(), prompt, window=16, max_tokens=5) == ""
     assert prompts == [[1, 5, 6], [1, 5, 6], [1]]

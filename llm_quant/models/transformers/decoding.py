@@ -4,11 +4,20 @@ from typing import Any
 
 import torch
 
+from llm_quant.compat.hybrid_cache import mended_hybrid_cache
 from llm_quant.compat.patching import patched
 from llm_quant.models.protocol import Chooser
 
 
 def decode(model: Any, input_ids: torch.Tensor, count: int, choose: Chooser) -> None:
+    # In transformers 4, Mamba's cache is wrong after a prompt that is shorter than its convolution.
+    while count and input_ids.shape[1] < getattr(model.config, "conv_kernel", 0):
+        input_ids, count = _generate(model, input_ids, 1, choose), count - 1
+    if count:
+        _generate(model, input_ids, count, choose)
+
+
+def _generate(model: Any, input_ids: torch.Tensor, count: int, choose: Chooser) -> torch.Tensor:
     from transformers import GenerationConfig, LogitsProcessorList
 
     def leave_chosen(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -17,10 +26,6 @@ def decode(model: Any, input_ids: torch.Tensor, count: int, choose: Chooser) -> 
     # Not the model's own settings, which may penalize or force tokens, or stop.
     settings = GenerationConfig(max_new_tokens=count, use_cache=True, disable_compile=True)
     settings.cache_implementation = model.generation_config.cache_implementation
-    with patched(model, "generation_config", settings):
-        model.generate(
-            input_ids,
-            settings,
-            LogitsProcessorList([leave_chosen]),  # type: ignore[list-item]
-            attention_mask=torch.ones_like(input_ids),
-        )
+    processors = LogitsProcessorList([leave_chosen])
+    with patched(model, "generation_config", settings), mended_hybrid_cache():
+        return model.generate(input_ids, settings, processors, attention_mask=torch.ones_like(input_ids))
