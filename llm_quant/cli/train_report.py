@@ -3,6 +3,7 @@
 import logging
 import math
 import shlex
+from itertools import zip_longest
 from typing import Any
 
 from rich import box
@@ -62,6 +63,8 @@ class TrainReport:
                 f"{'' if teacher['native'] else ' (emulated)'}, {teacher['flops_per_token']:,} of the FLOPs "
                 "per token. The training loss is the KL divergence from it"
             )
+        if data.get("chats"):
+            lines["chats"] = _chats(metadata)
         if data.get("sources"):
             lines["blend"] = _repeats(metadata)
         if metadata["savers"]:
@@ -128,10 +131,22 @@ class DistillationReport(TrainReport):
 def _repeats(metadata: Metadata) -> str:
     """Say how often the run goes through each corpus of its blend."""
     samples, said = metadata["schedule"]["steps"] * metadata["global_batch"], []
-    for source in metadata["data"]["sources"]:
-        times = source["share"] * samples / (source["train_tokens"] // metadata["seq_length"])
+    for source, chats in zip_longest(metadata["data"]["sources"], metadata["data"].get("chats", ())):
+        windows = chats["windows"] if chats else source["train_tokens"] // metadata["seq_length"]
+        times = source["share"] * samples / windows
         said.append(f"{source['name']} is seen {times:{',.0f' if times >= 100 else '.3g'}} times")
     return ", ".join(said)
+
+
+def _chats(metadata: Metadata) -> str:
+    """Say how each corpus's conversations fill its windows, and how many of their tokens the loss counts."""
+    return "; ".join(
+        f"{source['name'] + ': ' if source else ''}{counted(chats['conversations'], 'conversation')} in "
+        f"{counted(chats['windows'], 'window')} with {chats['padding_share']:.1%} padding. The loss counts "
+        f"{'about ' if chats['is_estimate'] else ''}{chats['counted_share']:.1%} of their tokens"
+        for chats, source in zip_longest(metadata["data"]["chats"], metadata["data"]["sources"])
+        if chats
+    )
 
 
 def _validation(metadata: Metadata) -> str:
@@ -140,7 +155,7 @@ def _validation(metadata: Metadata) -> str:
     if not windows:
         return "no validation tokens"
     source = f"{data['validation_source']}: " if data["validation_source"] else ""
-    scored = f"each validation scores {windows * (length - 1):,}"
+    scored = f"each validation scores {validation.get('scored', windows * (length - 1)):,}"
     if length < metadata["seq_length"]:
         scored += f", in windows of only {length:,}"
     return f"{source}{data['validation_tokens']:,} validation tokens, of which {scored}"

@@ -12,7 +12,7 @@ from llm_quant.data.blend import Blend
 from llm_quant.data.chats.template import ChatTemplate
 from llm_quant.data.convert import prepare
 from llm_quant.data.corpus import Corpus, check_files, open_corpus, read_tokens
-from llm_quant.data.loaders import IGNORE_INDEX, TrainLoader, ValidationLoader
+from llm_quant.data.loaders import IGNORE_INDEX, TrainLoader, ValidationLoader, ids_of
 from llm_quant.data.rules import RULES
 from llm_quant.data.tokens.load import GPT2_TOKENIZER, load_tokenizer
 from llm_quant.data.tokens.marked import Chats
@@ -32,6 +32,7 @@ __all__ = [
     "TrainLoader",
     "ValidationLoader",
     "check_files",
+    "ids_of",
     "load_tokenizer",
     "open_corpus",
     "prepare",

@@ -19,7 +19,7 @@ from llm_quant import notices
 from llm_quant.data.cache import cached
 from llm_quant.data.chats.encode import encode_chats
 from llm_quant.data.chats.records import holds_chats
-from llm_quant.data.chats.template import fingerprint
+from llm_quant.data.chats.template import template_fingerprint
 from llm_quant.data.convert import check_sheets, copy_rows, tokenize, tokenize_chats
 from llm_quant.data.files.find import find, one_kind, standard_library
 from llm_quant.data.files.first_rules import find_by_first_rules
@@ -319,7 +319,7 @@ def _open(files: list[Path], source: str, tokenizer: Tokenizer, rules: int = RUL
     if found[0].suffix in TOKEN_SUFFIXES:
         return open_shards(found, tokenizer)
     if holds_chats(found, rules):
-        template = f" chats {fingerprint(tokenizer)}"
+        template = f" chats {template_fingerprint(tokenizer)}"
         stored = cached(found, tokenizer, partial(tokenize_chats, found, source, tokenizer), rules, template)
         assert isinstance(stored.tokens, Chats)
         stored.tokens.source = source

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from llm_quant.data.prefetch import map_ahead
 from llm_quant.data.tokens.indexed import first_outside
 from llm_quant.data.tokens.marked import Chats
 from llm_quant.data.tokens.rows import IGNORE_INDEX
+from llm_quant.data.tokens.tokenizer import Tokenizer
 from llm_quant.data.tokens.view import Tokens
 from llm_quant.errors import InputError
 
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
     Batch = tuple[Tensor | dict[str, Tensor], Tensor]
 
 Windows = Tokens | np.ndarray | Packed  # window `n` of each starts at `n * seq_length`
+
+
+def ids_of(inputs: Tensor | dict[str, Tensor]) -> Tensor:
+    return inputs["input_ids"] if isinstance(inputs, dict) else inputs
 
 
 def windows_of(tokens: Tokens | np.ndarray, seq_length: int, is_trained_on: bool = True) -> Windows:
@@ -95,6 +100,14 @@ class TrainLoader(_Loader):
                 f"{self.world_size}. Lower BATCH_SIZE or SEQ_LENGTH, or give more DATA."
             )
         self._position = 0  # in micro-batches, across epochs
+
+    def describe_chats(self) -> list[dict[str, Any] | None]:
+        """Return a summary of each corpus's conversations, or None for one of text."""
+        return [part.summary() if isinstance(part, Packed) else None for part in self.parts]
+
+    def show_chats(self, tokenizer: Tokenizer) -> list[str]:
+        """Return lines that show the first conversation of each corpus, and what counts in it."""
+        return [line for part in self.parts if isinstance(part, Packed) for line in part.sample(tokenizer)]
 
     def _corpora(self) -> list[Tokens | np.ndarray]:
         return [self.tokens]

@@ -11,7 +11,7 @@ import torch
 
 import llm_quant
 from llm_quant.colossal.world import gather
-from llm_quant.data import Blend, Corpus, ValidationLoader
+from llm_quant.data import Blend, Corpus, TrainLoader, ValidationLoader
 from llm_quant.precision import describe_precision
 from llm_quant.precision.formats.dtypes import is_native, parse_dtype
 from llm_quant.precision.inspection.describe import ADAPTERS, matmul_shares, uses_tf32
@@ -115,6 +115,8 @@ def describe_run(
         "validation": {"windows": validation.windows, "length": validation.seq_length},
         "steps_per_epoch": steps_per_epoch,
     }
+    if validation.has_chats:
+        metadata["validation"]["scored"] = validation.scored
     if teacher := setup.teacher:
         metadata["teacher"] = {
             "name": scrub(teacher.source.name),
@@ -127,7 +129,7 @@ def describe_run(
     return cast(Metadata, {**conditions, **metadata})
 
 
-def describe_data(setup: Setup, corpus: Corpus | Blend, rules: int) -> Data:
+def describe_data(setup: Setup, corpus: Corpus | Blend, batches: TrainLoader, rules: int) -> Data:
     return {
         "source": scrub(corpus.source),
         "validation_source": setup.config.val_data and scrub(setup.config.val_data),
@@ -138,4 +140,5 @@ def describe_data(setup: Setup, corpus: Corpus | Blend, rules: int) -> Data:
         "validation_tokens": corpus.validation_tokens,
         "rules": rules,
         "sources": corpus.sources,
+        "chats": batches.describe_chats() if batches.has_chats else [],
     }

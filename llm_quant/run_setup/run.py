@@ -128,9 +128,15 @@ class Run:
         checkpoint = find_checkpoint(folder, world)
         start = 0 if checkpoint is None else checkpoint.step
         ended = gather(folder.read_summary())[0] or {}
-        data, per_epoch = describe_data(setup, self.corpus, self.data_rules), self.batches.steps_per_epoch
+        data = describe_data(setup, self.corpus, self.batches, self.data_rules)
         metadata = describe_run(
-            setup, self.identity, self.schedule, world.device, data, self.validation, per_epoch
+            setup,
+            self.identity,
+            self.schedule,
+            world.device,
+            data,
+            self.validation,
+            self.batches.steps_per_epoch,
         )
         return_freed_memory(world.device)
         metadata["compile"] = will_compile(setup, world.device)
@@ -164,6 +170,8 @@ class Run:
             if not resume:
                 setup.tokenizer.save(folder.tokenizer)
         self.report.started(metadata, folder)
+        for line in self.batches.show_chats(setup.tokenizer):
+            logger.info(line)
         self._warn_of_settings(metadata)
         if trunk is not None:
             trunk.announce(metadata)

@@ -65,11 +65,13 @@ class Data(TypedDict):
     validation_tokens: int
     rules: int
     sources: list[dict[str, Any]]  # of a blend
+    chats: list[dict[str, Any] | None]  # for each corpus, and None for one of text. Empty if all are text
 
 
-class Validation(TypedDict):
+class Validation(TypedDict, total=False):
     windows: int
     length: int
+    scored: int  # only with chats. Of text, each window's tokens but the first are scored
 
 
 class StoredBranch(TypedDict):

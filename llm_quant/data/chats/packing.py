@@ -4,6 +4,7 @@ import logging
 from bisect import bisect_left, insort
 from collections import defaultdict
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from llm_quant.errors import InputError, counted
 logger = logging.getLogger(__name__)
 
 _SURVEYED = 4096  # conversations, for the share of counted tokens
-_SHOWN_PARTS, _SHOWN_CHARS = 7, 240
+_SHOWN_LINES, _SHOWN_CHARS = 8, 320
 
 
 class Packed:
@@ -44,10 +45,12 @@ class Packed:
             f"{'is' if len(numbers) == 1 else 'are'} longer than the window of {self.seq_length:,} tokens. "
             f"The first is conversation {numbers[0] + 1:,}, and the longest has {longest:,}"
         )
-        fix = "Raise SEQ_LENGTH (or eval's --window), or shorten them."
         if 2 * len(numbers) > count and self._is_trained_on:
-            raise InputError(f"{problem}. {fix}")
-        logger.warning(f"Warning: {problem}. None is cut, so these are left out. {fix}")
+            raise InputError(f"{problem}. Raise SEQ_LENGTH, or shorten them.")
+        logger.warning(
+            f"Warning: {problem}. None is cut, so these are left out. A longer window (a run's SEQ_LENGTH, "
+            "or eval's --window) would hold them."
+        )
 
     def __len__(self) -> int:
         """The tokens of all windows, with their padding."""
@@ -67,29 +70,29 @@ class Packed:
     def count(self, window: int) -> int:
         return sum(np.count_nonzero(part & COUNTED) for part in self._conversations(window))
 
-    def describe(self) -> str:
-        """Say how the conversations fill the windows, and how many of their tokens count."""
+    def summary(self) -> dict[str, Any]:
+        """Return what a run stores of these windows. In a large corpus, the counted share is an estimate."""
         surveyed = self._numbers[:: -(-len(self._numbers) // _SURVEYED)]
-        sizes = [
-            (np.count_nonzero(each & COUNTED), len(each)) for each in map(self.chats.conversation, surveyed)
-        ]
-        answers, tokens = np.sum(sizes, 0)
-        about = "" if len(surveyed) == len(self._numbers) else "about "
-        return (
-            f"{counted(len(self._numbers), 'conversation')} in {counted(self.windows, 'window')} with "
-            f"{1 - self.tokens / len(self):.1%} padding. The loss counts {about}{answers / tokens:.1%} of "
-            f"their {self.tokens:,} tokens"
-        )
+        marked = map(self.chats.conversation, surveyed)
+        answers, tokens = np.sum([(np.count_nonzero(each & COUNTED), len(each)) for each in marked], 0)
+        return {
+            "conversations": len(self._numbers),
+            "too_long": self.left_out,
+            "windows": self.windows,
+            "padding_share": 1 - self.tokens / len(self),
+            "counted_share": float(answers / tokens),
+            "is_estimate": len(surveyed) < len(self._numbers),
+        }
 
     def sample(self, tokenizer: Tokenizer) -> list[str]:
-        """Return the first conversation as lines, each a quoted stretch that is either counted or not."""
+        """Return the first conversation as lines: a title, and each stretch that is counted or is not."""
         marked = self.chats.conversation(self._numbers.min())
-        lines = []
+        lines = [f"Conversation {self._numbers.min() + 1:,} of {self.chats.source}, as the loss sees it:"]
         for is_counted, tokens in groupby(marked.tolist(), lambda token: bool(token & COUNTED)):
             text, half = tokenizer.decode(token & ID_BITS for token in tokens), _SHOWN_CHARS // 2
             shown = repr(text) if len(text) <= _SHOWN_CHARS else f"{text[:half]!r} ... {text[-half:]!r}"
             lines.append(f"{'counted' if is_counted else 'not counted':>11}  {shown}")
-        return lines if len(lines) <= _SHOWN_PARTS else [*lines[: _SHOWN_PARTS - 1], f"{'...':>11}"]
+        return lines if len(lines) <= _SHOWN_LINES else [*lines[: _SHOWN_LINES - 1], f"{'...':>11}"]
 
 
 def best_fit(lengths: list[int], capacity: int) -> list[int]:

@@ -150,7 +150,7 @@ class ChatTemplate:
         return list(dict.fromkeys(ends or filter(None, [text.partition(last)[2].strip()])))
 
 
-def fingerprint(tokenizer: Tokenizer) -> str:
+def template_fingerprint(tokenizer: Tokenizer) -> str:
     """Hash all that rendering takes from the tokenizer."""
     settings = [tokenizer.settings.get("chat_template"), _special_tokens(tokenizer)]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]

@@ -226,7 +226,7 @@ def _read_metadata(run: Run, metadata: Metadata) -> None:
     run.is_start_known = STARTING_WEIGHTS in identity or not identity.get("INIT_FROM")
     windows, length = (number(metadata["validation"].get(key)) for key in ("windows", "length"))
     if windows is not None and length is not None:
-        run.validated_tokens = windows * (length - 1)
+        run.validated_tokens = number(metadata["validation"].get("scored")) or windows * (length - 1)
         run.settings[VALIDATION] = f"{windows:,} windows of {length:,} tokens"
     run.params = number(metadata.get("params"))
     run.data = visible(f"{data.get('source', UNKNOWN)}, tokenizer {data.get('tokenizer', UNKNOWN)}")

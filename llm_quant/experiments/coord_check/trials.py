@@ -11,7 +11,7 @@ import numpy as np
 
 from llm_quant.colossal.engine import Engine
 from llm_quant.colossal.world import World, reseed
-from llm_quant.data import Blend, Corpus
+from llm_quant.data import Blend, Corpus, ids_of
 from llm_quant.errors import RunError, is_out_of_memory
 from llm_quant.experiments.coord_check.probe import Probe
 from llm_quant.run_setup.build.data import build_loaders
@@ -63,7 +63,7 @@ class Trials:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         engine = build_engine(setup, self.world, None)
         engine.train()
-        probe = Probe(engine.module, next(batches)[0])
+        probe = Probe(engine.module, ids_of(next(batches)[0]))
         measured = [probe.measure()]
         for step in range(1, self.steps + 1):
             reseed(setup.config.seed, step)

@@ -49,8 +49,8 @@ def make_report(task: Task, state: State, assignment: Assignment) -> Report:
         "distillation_tokens": (
             summary.get("steps", 0) * metadata["global_batch"] * metadata["seq_length"] if metadata else 0
         ),
-        "held_out_tokens": held_out[:, 1:].numel(),
-        "held_out_window": held_out.shape[1],
+        "held_out_tokens": held_out.scored,
+        "held_out_window": held_out.seq_length,
         "stages": stages,
         "served": served,
         "file": task.served.name,

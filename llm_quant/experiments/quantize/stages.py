@@ -21,7 +21,7 @@ from llm_quant.errors import RunError
 from llm_quant.experiments.quantize import distil
 from llm_quant.experiments.quantize.layers import Assignment, as_quantization
 from llm_quant.experiments.quantize.task import CALIBRATED, DISTILLED, ROUNDED, Task
-from llm_quant.inference.evaluate import evaluate
+from llm_quant.inference.evaluate import evaluate_batches
 from llm_quant.inference.load import load_model
 from llm_quant.inference.sensitivity import TOKENS
 from llm_quant.models.protocol import Model
@@ -104,14 +104,13 @@ class Stages:
         self.state.once(stage, lambda: self._score(stage))
 
     def _score(self, stage: str) -> dict[str, Any]:
-        windows, path = self.task.text.held_out, self.task.path_of(stage)
+        batches, path = self.task.text.held_out, self.task.path_of(stage)
         size = sum(file.stat().st_size for file in ([path] if path.is_file() else path.glob("*.safetensors")))
         if size > (self.task.request.size or size):
             raise RunError(f"{path} has {size:,} bytes, which is more than --size and than was foreseen.")
-        tokens, length = windows.flatten().numpy(), windows.shape[1]
-        with self._progress(f"Scoring the {stage} model", len(windows)) as advance:
+        with self._progress(f"Scoring the {stage} model", batches.windows) as advance:
             model, reference = _load(self.task.open(stage)), _load(self.task.source)
-            score = evaluate(model, tokens, range(0, len(tokens), length), length, advance, reference)
+            score = evaluate_batches(model, batches, advance, reference)
         logger.info(
             f"Its KL divergence is {score.kl:.3g}, and its top-1 agreement {score.top1_agreement:.1%}"
         )

@@ -102,7 +102,7 @@ class Task:
         return open_pretrained(str(self.path_of(stage)), "the export", distil.model_type(self.source.spec))
 
     def distillation(self, dtype: str) -> distil.Distillation:
-        request, window = self.request, self.text.window
+        request, window = self.request, self.text.sample_length
         return distil.Distillation(
             request.model,
             request.data,

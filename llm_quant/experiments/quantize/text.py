@@ -1,15 +1,23 @@
-"""The user's text, as windows to calibrate on and windows that are held out to score."""
+"""The user's text or chats, as windows to calibrate on and windows that are held out to score."""
 
+import math
+from functools import partial
+
+import numpy as np
 import torch
 
-from llm_quant.data import Tokenizer, TrainLoader, ValidationLoader, open_corpus
+from llm_quant import notices
+from llm_quant.data import Chats, Tokenizer, TrainLoader, ValidationLoader, ids_of, open_corpus
 from llm_quant.errors import InputError
+from llm_quant.inference.evaluate import batch_rows
 from llm_quant.models.protocol import Spec
 
 WINDOW, CALIBRATION_TOKENS, HELD_OUT_TOKENS = 256, 65536, 4096
 _OWN_SHARE = 0.75  # of the tokens to calibrate on, which the model writes itself
 _FEWEST_TOKENS = 4096
 _CALIBRATION_BYTES = 8e9
+_LONG_CHAT = 1024
+_TOKENS_PER_COUNTED = 4  # in chats, of which only the answers are scored
 
 
 def calibration_tokens(spec: Spec) -> int:
@@ -30,14 +38,34 @@ class Text:
                 f"{corpus.validation_tokens:,} to score. Give more text: at least {_FEWEST_TOKENS:,} and a "
                 "twentieth on top, and better 100,000."
             )
-        alone = dict(seq_length=self.window, rank=0, world_size=1, vocab_size=tokenizer.vocab_size)
-        windows = to_calibrate // self.window
+        alone = dict(rank=0, world_size=1, vocab_size=tokenizer.vocab_size)
+        windows, train = to_calibrate // self.window, corpus.train
         self.own_windows = int(_OWN_SHARE * windows)
-        count = min(windows - self.own_windows, corpus.train_tokens // self.window)
-        loader = TrainLoader(corpus.train, batch_size=count, accumulation=1, seed=0, **alone)
-        self.calibration: torch.Tensor = next(iter(loader))[0]
-        length = ValidationLoader(corpus.validation, batch_size=1, max_windows=1, **alone).seq_length
-        held_out = ValidationLoader(
-            corpus.validation, batch_size=1, max_windows=HELD_OUT_TOKENS // length, **alone
-        )
-        self.held_out = torch.cat([ids for ids, _ in held_out])
+        count = min(windows - self.own_windows, len(train) // self.window)
+        self.sample_length, held_out = self.window, HELD_OUT_TOKENS  # to distil on, and to score
+        if isinstance(train, Chats):
+            # Every token passes through the weights, so chats calibrate back to back, with no padding.
+            starts = np.linspace(0, len(train) - self.window, count, dtype=int).tolist()
+            self.calibration = torch.from_numpy(
+                np.stack([train[at : at + self.window] for at in starts])
+            ).long()
+            self.sample_length = min(max(self.window, _length_for(train)), longest)
+            held_out *= _TOKENS_PER_COUNTED
+        else:
+            loader = TrainLoader(
+                train, seq_length=self.window, batch_size=count, accumulation=1, seed=0, **alone
+            )
+            self.calibration = ids_of(next(iter(loader))[0])
+        validation = partial(ValidationLoader, corpus.validation, seq_length=self.sample_length, **alone)
+        with notices.held_back():  # the loader that is kept gives them
+            length = validation(batch_size=1, max_windows=1).seq_length
+        self.held_out = validation(batch_size=batch_rows(length), max_windows=max(1, held_out // length))
+        if not self.held_out.scored:
+            raise InputError(f"--data {data} leaves no conversation to score that fits {length:,} tokens.")
+
+
+def _length_for(chats: Chats) -> int:
+    """Return a window that holds the file's conversations. A few long ones would make for too few steps."""
+    lengths = np.diff(chats.bounds)
+    length = min(lengths.max(), max(_LONG_CHAT, np.percentile(lengths, 95)))
+    return 64 * math.ceil(length / 64)

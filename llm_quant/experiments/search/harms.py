@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from llm_quant.checkpoints.pretrained import open_pretrained
-from llm_quant.data import RULES
+from llm_quant.data import RULES, ids_of
 from llm_quant.errors import InputError
 from llm_quant.experiments.compare.results import FEWEST_VALIDATED_TOKENS
 from llm_quant.experiments.search.assignment import ALL
@@ -21,14 +21,14 @@ from llm_quant.run_setup.check.run import Setup
 def validation_windows(setup: Setup) -> torch.Tensor:
     """Return the first windows of the validation split, as many as a sensitivity is measured on."""
     loader = build_loaders(setup, open_data(setup, RULES), 0)[1]
-    if (count := loader.windows * (loader.seq_length - 1)) < FEWEST_VALIDATED_TOKENS:
+    if (count := loader.scored) < FEWEST_VALIDATED_TOKENS:
         raise InputError(
-            f"The runs would validate on {max(count, 0):,} tokens, and a verdict takes "
+            f"The runs would validate on {count:,} tokens, and a verdict takes "
             f"{FEWEST_VALIDATED_TOKENS:,}. Set VAL_DATA, or raise EVAL_BATCHES or SPLIT's second share."
         )
     windows = []
-    for ids, labels in loader:
-        windows += list(ids[labels[:, 0] >= 0])
+    for inputs, labels in loader:
+        windows += list(ids_of(inputs)[(labels >= 0).any(1)])
         if len(windows) * loader.seq_length >= TOKENS:
             break
     return torch.stack(windows[: -(-TOKENS // loader.seq_length)])

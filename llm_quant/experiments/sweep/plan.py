@@ -12,6 +12,7 @@ from llm_quant.config import load_config
 from llm_quant.config.effects import by_recorded_name, identity_settings, model_conditions
 from llm_quant.config.schema import CHECKPOINTING
 from llm_quant.data import RULES, Blend, Corpus
+from llm_quant.data.chats.template import template_fingerprint
 from llm_quant.errors import InputError, prefixing
 from llm_quant.experiments.slurm.site import Resources, Site, resources_for
 from llm_quant.experiments.sweep.grid import Candidate, as_override
@@ -69,7 +70,8 @@ def make_plan(candidates: Sequence[Candidate], out: Path, site: Site | None) -> 
         config = setup.config
         with prefixing(f"Run {candidate.name}"):
             data = [getattr(config, each.field) for each in identity_settings() if each.name == "DATA"]
-            key = (*data, setup.tokenizer.fingerprint, tuple(setup.tokenizer.start_ids))
+            tokenizer = setup.tokenizer
+            key = (*data, tokenizer.fingerprint, tuple(tokenizer.start_ids), template_fingerprint(tokenizer))
             if key not in corpora:
                 corpora[key] = open_data(setup, rules)
             identity["DATA"] = corpora[key].fingerprint

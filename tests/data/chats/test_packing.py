@@ -122,9 +122,10 @@ def test_the_sample_quotes_what_is_counted_and_what_is_not(plain, write):
     tokens = open_corpus(write(lines(record)), plain, (1, 0, 0)).train
     packed, (marked,) = Packed(tokens, 200, is_trained_on=True), conversations(tokens)
     before = shown(marked, plain).partition("«")[0]
-    assert packed.sample(plain) == [
+    assert packed.sample(plain)[1:] == [
         f"not counted  {before!r}",
         "    counted  'fine<|close|>'",
         "not counted  '\\n'",
     ]
-    assert f"counts {len(plain.encode('fine<|close|>')) / len(marked):.1%} of their" in packed.describe()
+    assert packed.summary()["counted_share"] == len(plain.encode("fine<|close|>")) / len(marked)
+    assert packed.summary()["padding_share"] == 1 - len(marked) / 200

@@ -35,7 +35,8 @@ def whole(tmp_path_factory):
 @torch.no_grad()
 def scores(original, served, model):
     """Return the KL divergence and the agreement on the held-out windows, from whole logits."""
-    windows = Task(Request(str(model), str(TEXT), ["q4_0"], model / "none", 0, None, []), 1).text.held_out
+    batches = Task(Request(str(model), str(TEXT), ["q4_0"], model / "none", 0, None, []), 1).text.held_out
+    windows = torch.cat([ids for ids, _ in batches])[: batches.windows]
     theirs, ours = (each(windows)[:, :-1].log_softmax(-1) for each in (original, served))
     agrees = theirs.argmax(-1) == ours.argmax(-1)
     return {"kl": (theirs.exp() * (theirs - ours)).sum(-1).mean(), "top1_agreement": agrees.float().mean()}
