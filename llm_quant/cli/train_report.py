@@ -169,7 +169,7 @@ def precision_table(parts: list[Part]) -> Table:
         table.add_row(
             Text(printable(part["component"] + names), overflow="fold"),
             f"{part['params']:,}" if part["params"] else "tied",
-            part["stored"],
+            Text(printable(part.get("codes") or part["stored"])),
             _UPDATES.get(part["update"], part["update"]),
             Text(printable(part["recipe"] or "-")),
             part["computed"],

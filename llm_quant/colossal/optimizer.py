@@ -58,7 +58,7 @@ def optimizer_for_shards(
 
 def _show_matrices(optimizer: Optimizer, partition: Partition) -> None:
     matrices = [shard for shard in partition.shards if shard.param in optimizer.matrices]
-    if any(shard.region.box_shape != shard.region.shape for shard in matrices):
+    if any(math.prod(shard.region.box_shape) < math.prod(shard.region.shape) for shard in matrices):
         raise InputError(f"{optimizer.name} needs whole matrices, which tensor parallelism cuts. Use ZeRO.")
     optimizer.matrices = {shard.param: optimizer.matrices[shard.param] for shard in matrices}
     for shard in (each for each in matrices if each.values is not each.param):

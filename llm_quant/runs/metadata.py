@@ -18,6 +18,7 @@ class Part(TypedDict):
     layers: int
     names: str
     update: str | None
+    codes: str | None  # the grid of STORED_WEIGHTS. Older runs lack the key
 
 
 class Phase(TypedDict, total=False):

@@ -94,7 +94,10 @@ def _weights(module: nn.Module) -> list[Tensor]:
 @torch.no_grad()
 def _norms(weights: list[Tensor]) -> Tensor:
     if weights and all(weight.is_cuda for weight in weights):
-        return compat.fused_norms(weights)
+        if all(type(weight) in (Tensor, nn.Parameter) for weight in weights):
+            return compat.fused_norms(weights)
+        # Quantized weights are decoded to be read, so not all at once.
+        return torch.stack([torch.linalg.vector_norm(weight, dtype=torch.float32) for weight in weights])
     squares = [cpu_sum_of_squares(weight.reshape(-1)) for weight in weights]
     return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt()
 

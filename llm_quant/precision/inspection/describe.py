@@ -16,6 +16,8 @@ from llm_quant.precision.linear.backends.backend import Backend
 from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.patterns import COMPONENTS
 from llm_quant.precision.recipes.built_in import shown_name
+from llm_quant.precision.weights.names import as_recipe
+from llm_quant.precision.weights.tensor import StoredWeight
 
 ADAPTERS = "adapters"  # the `names` of their part
 
@@ -32,6 +34,7 @@ class Part:
     params: int = 0
     layers: int = 0
     names: str = "all"  # of the component's layers
+    codes: str | None = None  # the grid of STORED_WEIGHTS, whose values are decoded to `stored`
 
 
 def uses_tf32(device_type: str) -> bool:
@@ -81,8 +84,9 @@ def describe_precision(model: nn.Module, device_type: str) -> list[Part]:
             native = is_native(dtype, device_type) and recipe is None
         if not native and computed == "fp32" and dtype != torch.float32:
             computed += f", rounded to {dtype_name(dtype)}"
-        key = (component, dtype_name(own[0].dtype), computed, recipe and shown_name(recipe), native)
-        part = parts.setdefault(key, Part(*key))
+        codes = next((as_recipe(each.quantizer).name for each in own if isinstance(each, StoredWeight)), None)
+        key = (component, dtype_name(own[0].dtype), computed, recipe and shown_name(recipe), native, codes)
+        part = parts.setdefault(key, Part(*key[:-1], codes=codes))
         part.layers += 1
         part.params += sum(param.numel() for param in own if param not in counted)
         counted.update(own)

@@ -53,7 +53,7 @@ def why_not_stored(config: RunConfig, layout: Layout) -> str | None:
         return "needs a QuantGPT or a TransformersLM as model.type, and not titans' own layers"
     if any_learns_scales(config.quantization):
         return "keeps scales that follow from the weights, so a recipe cannot learn them. Drop learn_scales"
-    return None
+    return None if config.lora else config.optimizer.sample.why_not_stored(config.weight_update)
 
 
 def why_not_packed(spec: Spec, is_checkpointed: bool) -> str | None:
