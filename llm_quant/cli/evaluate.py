@@ -13,7 +13,7 @@ from llm_quant.errors import InputError, prefixing
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--data", required=True, metavar="FILE", help="JSON Lines, text, Arrow, Parquet or a prepared corpus")
+    add("--data", required=True, metavar="FILE", help="text or chats, in any file that DATA takes")
     add("--reference", metavar="MODEL", help="add the KL divergence from this model, and the top-1 agreement")
     add_number(parser, "--max-windows N", "score only the first N windows")
     add_number(parser, "--window N", "tokens in a window (default: the length it was trained on)", least=2)
@@ -30,8 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.checkpoints.rounding import describe_rounding
     from llm_quant.compat.allocator import keep_freed_memory
-    from llm_quant.data import read_tokens
-    from llm_quant.inference.evaluate import evaluate, window_starts
+    from llm_quant.data import Chats, read_tokens
+    from llm_quant.inference.evaluate import evaluate, evaluate_batches, window_starts
     from llm_quant.inference.load import load_model
     from llm_quant.precision.recipes.choices import parse_quantization_flags
     from logging_hooks import strict_json
@@ -52,14 +52,18 @@ def run(arguments: argparse.Namespace) -> int:
     tokens = read_tokens(arguments.data, tokenizer)
     if len(tokens) < 2:
         raise InputError(f"{arguments.data} has fewer than 2 tokens, so there is nothing to predict.")
+    chats = _chat_batches(arguments, tokens, window, source, reference) if isinstance(tokens, Chats) else None
 
     torch.manual_seed(0)  # a recipe may round stochastically
     model = load_model(source, quantization, arguments.as_trained)
     other = None if reference is None else load_model(reference)
     keep_freed_memory(model.head.weight.device)
     starts = window_starts(len(tokens), window, stride)[: arguments.max_windows]
-    with progress_bar("Scoring", len(starts)) as advance:
-        score = evaluate(model, tokens, starts, window, advance, other)
+    with progress_bar("Scoring", len(starts) if chats is None else chats.windows) as advance:
+        if chats is None:
+            score = evaluate(model, tokens, starts, window, advance, other)
+        else:
+            score = evaluate_batches(model, chats, advance, other)
     precision = _precision(model)
     if rounding := describe_rounding(source):
         precision = f"{precision}, with {rounding}"
@@ -74,12 +78,36 @@ def run(arguments: argparse.Namespace) -> int:
         if reference is not None:
             against = f"against {reference.name}"
             say(f"KL divergence {score.kl:.5f}   top-1 agreement {score.top1_agreement:.2%}   {against}")
-        print(f"{score.tokens:,} tokens predicted in {score.windows:,} windows of {window}, stride {stride}")
+        kind, apart = ("tokens", f", stride {stride}") if chats is None else ("tokens of answers", "")
+        print(f"{score.tokens:,} {kind} predicted in {score.windows:,} windows of {score.window}{apart}")
         say(f"computed in: {precision}")
         if source.step is not None:
             state = f" (run {source.run_state})" if source.run_state else ""
             print(f"weights of step {source.step:,}{state}")
     return 0
+
+
+def _chat_batches(arguments: argparse.Namespace, chats: Any, window: int, source: Any, reference: Any) -> Any:
+    from llm_quant.data import ValidationLoader
+    from llm_quant.inference.evaluate import batch_rows
+
+    if arguments.stride not in (None, window):
+        raise InputError(f"--stride would cut the conversations of {arguments.data}. Leave it out.")
+    for each in filter(None, (source, reference)):
+        if reason := each.spec.why_not_packed():
+            raise InputError(f"{each.name}: {reason}")
+    batches = ValidationLoader(
+        chats,
+        seq_length=window,
+        batch_size=batch_rows(window),
+        rank=0,
+        world_size=1,
+        vocab_size=source.spec.vocab_size,
+        max_windows=arguments.max_windows,
+    )
+    if not batches.windows:
+        raise InputError(f"No conversation of {arguments.data} fits in {window} tokens. Raise --window.")
+    return batches
 
 
 def _precision(model: Any) -> str:

@@ -19,8 +19,8 @@ from llm_quant.colossal.world import mean_over_ranks
 from llm_quant.compat.legacy import call_criterion, call_model
 from llm_quant.compat.torch_private import tree_map_only
 from llm_quant.errors import InputError
+from llm_quant.models.chat_batch import ChatBatch
 from llm_quant.models.head import Head
-from llm_quant.models.packed import Packed
 from llm_quant.models.protocol import Model
 from llm_quant.models.targets import NextTokens, next_labels
 from llm_quant.models.teacher import Teacher
@@ -32,20 +32,20 @@ from logging_hooks.timeline import labelled, phase
 class AccumulationSchedule(BaseSchedule):
     """Runs the batches of one step. Gradients cross ranks after the last one only.
 
-    With `takes_packed`, inputs that have `position_ids` are `Packed`, and weigh by their counted tokens.
+    With `takes_chats`, inputs that have `position_ids` are a `ChatBatch`, and weigh by their counted tokens.
     """
 
-    def __init__(self, accumulation: int, takes_packed: bool = False) -> None:
+    def __init__(self, accumulation: int, takes_chats: bool = False) -> None:
         super().__init__()
-        self.accumulation, self._takes_packed = accumulation, takes_packed
+        self.accumulation, self._takes_chats = accumulation, takes_chats
         self.counted_share: float | None = None  # of the last step's tokens on all ranks, if they were packed
         self.batches: list[Any] = []  # the last step's, so that a divergence can be replayed
 
     def load_batch(self, data_iter: Iterator, to_gpu: bool = True) -> Any:
         """Take the next batch to the device. Unlike the stock method, it does not wait for the copy."""
         batch = super().load_batch(data_iter, to_gpu=False)
-        if self._takes_packed and isinstance(batch[0], dict) and "position_ids" in batch[0]:
-            return Packed.of(*batch, send=_send_to_device if to_gpu else torch.Tensor.detach)
+        if self._takes_chats and isinstance(batch[0], dict) and "position_ids" in batch[0]:
+            return ChatBatch.of(*batch, send=_send_to_device if to_gpu else torch.Tensor.detach)
         return tree_map_only(torch.Tensor, _send_to_device, batch) if to_gpu else batch
 
     def forward_backward_step(
@@ -70,7 +70,7 @@ class AccumulationSchedule(BaseSchedule):
 
     def _shares(self) -> list[float]:
         """Return a factor for each batch's mean loss. The ranks' mean of their sums is the step's loss."""
-        if not isinstance(self.batches[0][0], Packed):
+        if not isinstance(self.batches[0][0], ChatBatch):
             return [1 / self.accumulation] * self.accumulation
         counts = [inputs.count for inputs, _ in self.batches]
         with phase("trainer"):
@@ -169,7 +169,9 @@ class Engine(engine.Engine):
         """`share` times the batch's loss, after a backward pass of that if gradients are enabled."""
         if self._stages is not None:
             return self._run_pipeline(inputs, labels, share)
-        named, count = (inputs, inputs.count) if isinstance(inputs, Packed) else ({"input_ids": inputs}, None)
+        named, count = (
+            (inputs, inputs.count) if isinstance(inputs, ChatBatch) else ({"input_ids": inputs}, None)
+        )
         if self.teacher is not None:
             predict = self.teacher.targets if self.training else self.teacher.comparison
             with labelled("teacher"):
@@ -203,7 +205,7 @@ class Engine(engine.Engine):
         counts = torch.stack([(part[:, 1:] != Head.IGNORE).sum() for part in parts])
         # The schedule takes the plain mean of the micro-batches, which may predict unequal numbers of tokens.
         weights = counts * len(parts) / counts.sum().clamp(min=1)
-        known = inputs.counts_by_part(len(parts)) if isinstance(inputs, Packed) else [None] * len(parts)
+        known = inputs.counts_by_part(len(parts)) if isinstance(inputs, ChatBatch) else [None] * len(parts)
         pending = zip(parts, weights, known, strict=True)
 
         def criterion(output: torch.Tensor, _: Any) -> torch.Tensor:
@@ -211,7 +213,7 @@ class Engine(engine.Engine):
             loss = output if self.criterion is None else self._criterion_loss(output, part, count)
             return torch.where(weight > 0, loss * weight * share, 0.0)
 
-        batch: dict[str, Any] = dict(inputs) if isinstance(inputs, Packed) else {"input_ids": inputs}
+        batch: dict[str, Any] = dict(inputs) if isinstance(inputs, ChatBatch) else {"input_ids": inputs}
         if self.criterion is None:
             batch.update(labels=labels, loss_scale=self.optimizer.loss_scale * share / len(parts))
         loss = self._booster.execute_pipeline(iter([batch]), self.model, criterion, self.optimizer)["loss"]

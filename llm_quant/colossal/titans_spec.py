@@ -61,13 +61,17 @@ class TitansSpec(GPTSpec):
         if len(self.dtypes) > 1:
             lacking.append("more than one dtype")
         lacking += [f"model.{key}" for key in self.extensions if key != "init_std" or self.named]
-        if not lacking:
-            return None
+        return self._lacks(lacking[0]) if lacking else None
+
+    def why_not_packed(self) -> str:
+        return self._lacks("chats")
+
+    def _lacks(self, feature: str) -> str:
         what = f"titans' own {self.named}" if self.named else f'tensor mode "{self.grid}"'
         instead = [f"model.type = {_our_twin(self.named)}"] if self.named else []
         if self.grid:
             instead.append('tensor mode "1d"')
-        return f"The layers of {what} do not take {lacking[0]}. Use {' with '.join(instead)}, which does."
+        return f"The layers of {what} do not take {feature}. Use {' with '.join(instead)}, which does."
 
     def why_not_compiled(self, device_type: str) -> str:
         return "titans' layers do not compile"

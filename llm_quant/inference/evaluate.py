@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from llm_quant.data import Tokens
+from llm_quant.models.chat_batch import ChatBatch
 from llm_quant.models.head import Head
-from llm_quant.models.packed import Packed
 from llm_quant.models.protocol import Model
 from llm_quant.models.targets import NextTokens, Targets, next_labels
 from llm_quant.models.teacher import Teacher
@@ -79,7 +79,7 @@ def evaluate_batches(
         labels = labels[is_used]
         if isinstance(inputs, dict):
             used = {name: value[is_used] for name, value in inputs.items()}
-            packed, labels = Packed.of(used, labels, lambda tensor: tensor.to(device))
+            packed, labels = ChatBatch.of(used, labels, lambda tensor: tensor.to(device))
             ids, positions, known = packed["input_ids"], packed["position_ids"], packed.count
         else:
             ids, labels, positions, known = inputs[is_used].to(device), labels.to(device), None, None

@@ -35,7 +35,8 @@ class SpeedHook(BaseHook):
     """Records `step_time_s` and every rate that its arguments determine, and the same for the whole run.
 
     `samples_per_step` is for the whole job; by default, the schedule's batch on every data-parallel rank.
-    `peak_tflops` is one device's.
+    `peak_tflops` is one device's. `head_flops_per_token` is the part of `flops_per_token` that only the
+    record's `counted_share` of the tokens needs.
     """
 
     def __init__(
@@ -44,10 +45,12 @@ class SpeedHook(BaseHook):
         tokens_per_sample: int | None = None,
         flops_per_token: float | None = None,
         peak_tflops: float | None = None,
+        head_flops_per_token: float = 0,
     ) -> None:
         super().__init__(priority=STEP_END)
         self.samples_per_step, self.tokens_per_sample = samples_per_step, tokens_per_sample
         self.flops_per_token, self.peak_tflops = flops_per_token, peak_tflops
+        self.head_flops_per_token = head_flops_per_token
         for name in ("samples_per_step", "tokens_per_sample", "flops_per_token", "peak_tflops"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, not {value!r}")
@@ -78,7 +81,8 @@ class SpeedHook(BaseHook):
         if self._resumed_from:
             record["resumed_from"], self._resumed_from = self._resumed_from, 0
         if began is not None and self._step_began > began:
-            record.update(self._rates(self._step_began - began, self._work(trainer)))
+            spared = self.head_flops_per_token * (1 - record.get("counted_share", 1))
+            record.update(self._rates(self._step_began - began, self._work(trainer), spared))
         self._summary.add(record)
 
     def before_test(self, trainer: Any) -> None:
@@ -100,14 +104,15 @@ class SpeedHook(BaseHook):
         samples = self.samples_per_step or known.samples
         return Work(known.devices, samples, samples * (self.tokens_per_sample or 0) or known.tokens)
 
-    def _rates(self, seconds: float, work: Work) -> Record:
+    def _rates(self, seconds: float, work: Work, spared_flops: float) -> Record:
         rates = {"step_time_s": seconds}
         if work.samples:
             rates["samples_per_sec"] = work.samples / seconds
         if work.tokens:
             rates["tokens_per_sec"] = work.tokens / seconds
             if self.flops_per_token:
-                rates["tflops"] = rates["tokens_per_sec"] * self.flops_per_token / work.devices / 1e12
+                flops = self.flops_per_token - spared_flops
+                rates["tflops"] = rates["tokens_per_sec"] * flops / work.devices / 1e12
             if self.peak_tflops:
                 rates["mfu"] = 100 * rates["tflops"] / self.peak_tflops
         return rates

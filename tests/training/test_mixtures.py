@@ -11,9 +11,8 @@ from llm_quant.cli.main import main
 from llm_quant.compat.transformers_5 import is_transformers_5
 from llm_quant.experiments.compare import compare
 from llm_quant.inference.load import load_model
-from llm_quant.precision import RECIPES
 from tests.mixtures import matrices_of, needs_5, settings
-from tests.train import TEXT, assert_same_weights, train, with_hook, write_config
+from tests.train import TEXT, assert_same_weights, train, with_hook
 
 pytestmark = pytest.mark.slow
 FAMILY = "mixtral" if is_transformers_5() else "granitemoe"

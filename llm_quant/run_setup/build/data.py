@@ -3,6 +3,7 @@
 from typing import Any
 
 from llm_quant.data import RULES, Blend, Corpus, TrainLoader, ValidationLoader, open_corpus
+from llm_quant.errors import InputError
 from llm_quant.run_setup.check.run import Setup
 
 
@@ -33,5 +34,11 @@ def build_loaders(setup: Setup, corpus: Corpus | Blend, rank: int) -> tuple[Trai
     training = dict(common, accumulation=layout.accumulation, seed=config.seed)
     validating = dict(common, max_windows=config.eval_batches * layout.global_batch)
     if isinstance(corpus, Blend):
-        return corpus.loaders(training, validating)
-    return TrainLoader(corpus.train, **training), ValidationLoader(corpus.validation, **validating)
+        loaders = corpus.loaders(training, validating)
+    else:
+        loaders = TrainLoader(corpus.train, **training), ValidationLoader(corpus.validation, **validating)
+    if any(loader.has_chats for loader in loaders):
+        for key, model in (("model", setup), ("TEACHER", setup.teacher)):
+            if model is not None and (reason := model.spec.why_not_packed()):
+                raise InputError(f"{key}: {reason}")
+    return loaders

@@ -66,6 +66,13 @@ class Setup:
         own = self.spec.flops_per_token(length) - spared_flops(self.config, self.spec, self.frozen)
         return own + (self.teacher.flops_per_token(length) if self.teacher else 0)
 
+    @property
+    def head_flops_per_token(self) -> int:
+        """The part of `flops_per_token` that a token needs only if it counts in the loss."""
+        model = self.spec.skeleton()
+        own = (4 if model.head_names()[1] in self.frozen else 6) * model.head.weight.numel()
+        return own + (2 * self.teacher.spec.skeleton().head.weight.numel() if self.teacher else 0)
+
     def skeleton(self, entry: int = 0) -> Model:
         return training_skeleton(self.config, self.spec, entry)
 

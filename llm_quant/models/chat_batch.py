@@ -7,7 +7,7 @@ import torch
 from llm_quant.models.targets import IGNORE
 
 
-class Packed(dict[str, torch.Tensor]):
+class ChatBatch(dict[str, torch.Tensor]):
     """A model's `input_ids` and `position_ids`. Their counts stay on the host, so nobody waits for them."""
 
     counts: list[int]  # of the tokens in each row that count in the loss
@@ -15,7 +15,7 @@ class Packed(dict[str, torch.Tensor]):
     @classmethod
     def of(
         cls, inputs: Mapping[str, torch.Tensor], labels: torch.Tensor, send: Callable
-    ) -> tuple["Packed", torch.Tensor]:
+    ) -> tuple["ChatBatch", torch.Tensor]:
         """Count a loader's batch, and `send` its tensors to the device."""
         labels = labels.masked_fill(inputs["position_ids"] == 0, IGNORE)  # nothing predicts a first token
         packed = cls({name: send(value) for name, value in inputs.items()})
