@@ -11,7 +11,7 @@ from llm_quant.precision.layers.learnt_scales import served_weight
 from llm_quant.precision.layers.modules import Linear
 from llm_quant.precision.linear.function import linear
 from llm_quant.precision.linear.matmuls import LinearMatmuls
-from llm_quant.precision.weights.tensor import cast
+from llm_quant.precision.weights.tensor import cast, is_stored
 
 # Logits held at a time. At GPT-2's vocabulary: 512 tokens on a CPU, 2048 on a GPU.
 CHUNK_LOGITS = {"cpu": 512 * 50304, "cuda": 2048 * 50304}
@@ -123,7 +123,8 @@ def _loss_and_gradients(
     wants_weight: bool,
 ) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
     """Return the mean loss and, given a scale, the gradients of scale * loss for `x` and `weight`."""
-    logits, passes = ChunkedLogits(x, weight, head), Passes(head.group, head.compiled, head.takes_few_rows)
+    takes_few_rows = head.takes_few_rows or is_stored(head.weight)  # stored weights put memory first
+    logits, passes = ChunkedLogits(x, weight, head), Passes(head.group, head.compiled, takes_few_rows)
     x, matmuls = logits.x, logits.matmuls
     loss = x.new_zeros((), dtype=torch.float32)
     size = max(1, CHUNK_LOGITS[x.device.type] // len(weight))

@@ -93,6 +93,7 @@ def _weights(module: nn.Module) -> list[Tensor]:
 
 @torch.no_grad()
 def _norms(weights: list[Tensor]) -> Tensor:
+    weights = list(map(with_same_norm, weights))
     if weights and all(weight.is_cuda for weight in weights):
         if all(type(weight) in (Tensor, nn.Parameter) for weight in weights):
             return compat.fused_norms(weights)
@@ -100,6 +101,11 @@ def _norms(weights: list[Tensor]) -> Tensor:
         return torch.stack([torch.linalg.vector_norm(weight, dtype=torch.float32) for weight in weights])
     squares = [cpu_sum_of_squares(weight.reshape(-1)) for weight in weights]
     return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt()
+
+
+def with_same_norm(weight: Tensor) -> Tensor:
+    """Return a weight, or its `row_norms()` if it is quantized, so that not all are decoded at once."""
+    return weight.row_norms() if hasattr(weight, "row_norms") and weight.numel() else weight
 
 
 def cpu_sum_of_squares(values: Tensor) -> float:

@@ -149,6 +149,12 @@ class StoredWeight(Decodable):
         self.codes[rows], self.scales[rows] = self.grid.encode(rounded)
         torch.autograd.graph.increment_version(self)
 
+    def row_norms(self) -> torch.Tensor:
+        """Return each row's L2 norm in fp32, with only a few rows decoded at a time."""
+        parts = map(self.rounded, self.row_chunks())
+        blocks = (each.values.norm(dim=2, keepdim=True) * each.whole_scales() for each in parts)
+        return torch.cat([each.norm(dim=(1, 2)) for each in blocks])
+
     def dequantize(self) -> torch.Tensor:
         """Return the values as a plain tensor. Its gradient goes to this weight."""
         return ours.decode(self, None).contiguous()

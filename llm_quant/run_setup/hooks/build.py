@@ -41,6 +41,7 @@ def build_hooks(
 ) -> list[BaseHook]:
     config, layout, phases = setup.config, setup.layout, own_phases(metadata)
     # A config that lists one of these changes its arguments, and does not add a second.
+    on_gpu = metadata["devices"][0]["type"] == "cuda"
     defaults: dict[type, dict[str, Any]] = {
         SpeedHook: dict(
             samples_per_step=layout.global_batch,
@@ -50,7 +51,7 @@ def build_hooks(
         ),
         PeakMemoryHook: {},
         SentBytesHook: {},
-        WeightNormHook: dict(every=1),
+        WeightNormHook: dict(every=10 if config.stored_weights and on_gpu else 1),  # decoding takes launches
         TerminalHook: dict(console=console, log_steps=config.log_steps),
         WandBHook: dict(
             config={**config.values, "data_dir": config.data},
@@ -91,7 +92,7 @@ def build_hooks(
     hooks.append(optimizer.ActivationBytesHook(first_steps))
     if layout.is_cut:
         hooks.append(optimizer.ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))
-    if metadata["devices"][0]["type"] == "cuda" and layout.parallel.pipeline == 1 and zero < 3:
+    if on_gpu and layout.parallel.pipeline == 1 and zero < 3:
         hooks.append(HostBoundHook())
     if config.quantization_schedule:
         hooks.append(QuantizationScheduleHook(config, schedule, phases, metadata["peak_tflops"]))
