@@ -44,6 +44,7 @@ def _bytes_per_second(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     from llm_quant.config import load_config
+    from llm_quant.experiments.plan.advice import alternatives
     from llm_quant.experiments.plan.estimate import Planner, check_data, check_without_data
     from llm_quant.experiments.plan.target import find_target
 
@@ -54,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     check_data(config, setup)
     for notice in setup.notices:
         print_notice(notice)
-    plan = Planner(setup, target).summary()
+    planner = Planner(setup, target)
+    plan = planner.summary()
+    plan["alternatives"] = [] if plan["fits"] else alternatives(planner, target.limit)
     if arguments.bandwidth:
         plan["bandwidth_bytes_per_sec"] = arguments.bandwidth
         plan["sending_time_s"] = plan["bytes_sent_per_step"] / arguments.bandwidth
@@ -91,32 +94,44 @@ def _report(plan: dict[str, Any], setup: "Setup") -> list[str]:
     verdict = "fits" if plan["fits"] else "does not fit"
     peak, limit = size(plan["peak_memory_bytes"]), size(plan["limit_bytes"])
     lines += ["", f"It {verdict}: about {peak}, of {limit} a rank."]
+    if plan["within_error"]:
+        lines.append(f"That is within the estimate's error, so it may {'not ' * plan['fits']}fit after all.")
     if not plan["fits"]:
         lines += _suggestions(plan["alternatives"], setup)
     return [*lines, plan["caveat"]] if "caveat" in plan else lines
 
 
 def _suggestions(alternatives: list[dict[str, Any]], setup: "Setup") -> list[str]:
-    layout, lines = setup.layout, []
+    lines = []
     if not alternatives:
         lines.append("No layout fits. Shorten SEQ_LENGTH, shrink the model, or allow more memory.")
     for each in alternatives:
-        heading = "These would fit, at the same global batch:"
-        if each["world_size"] != layout.world_size:
-            heading = f"These would fit on {each['world_size']:,} ranks:"
-            if alternatives[0]["world_size"] != layout.world_size:
-                heading = f"No layout fits on {counted(layout.world_size, 'rank')}. {heading}"
-        elif each["changes_losses"]:
-            heading = "These would fit, and change the losses a little. The least harmful come first:"
-        if heading not in lines:
+        if (heading := _heading(each, alternatives[0], setup)) not in lines:
             lines.append(heading)
-        has_grown = each["global_batch"] != layout.global_batch
-        batch = f", global batch {each['global_batch']:,}" if has_grown else ""
-        flags = " ".join(f"--set {shlex.quote(text)}" for text in each["set"])
-        lines += [f"  {size(each['peak_memory_bytes']):>10}  {each['settings']}{batch}", f"{'':14}{flags}"]
+        notes = [" ".join(f"--set {shlex.quote(text)}" for text in each["set"])]
+        if each["changes"]:
+            notes.append(f"What changes the result: {'; '.join(each['changes'])}.")
+        if each["within_error"]:
+            notes.append("This fit is within the estimate's error.")
+        lines.append(f"  {size(each['peak_memory_bytes']):>10}  {each['settings']}")
+        lines += [f"{'':14}{note}" for note in notes]
     if setup.spec.decoder_dtype.itemsize == 4:
         lines.append("A model in bf16 has half the state and activations, but that changes the losses.")
     return lines
+
+
+def _heading(offer: dict[str, Any], first: dict[str, Any], setup: "Setup") -> str:
+    ranks = setup.layout.world_size
+    if offer["world_size"] != ranks:
+        none_fewer = f"No layout fits on {counted(ranks, 'rank')}. " * (first["world_size"] != ranks)
+        return f"{none_fewer}These would fit on {offer['world_size']:,} ranks:"
+    if offer["trains_adapters"]:
+        return "Adapters on a frozen base would fit. They can tune trained weights, but not pretrain:"
+    if offer["global_batch"] != setup.layout.global_batch:
+        return "These would fit with a smaller batch, which may need another learning rate and more steps:"
+    if offer["changes"]:
+        return "These would fit, and change the losses a little. The least harmful come first:"
+    return "These would fit, at the same global batch:"
 
 
 def fits_here(setup: "Setup") -> bool:
@@ -132,6 +147,7 @@ def advise_on_memory(setup: "Setup") -> str:
     flags = f"--config {shlex.quote(str(setup.config.path))} --world-size {setup.layout.world_size}"
     pointer = f"To size other settings, run `llm-quant plan {flags}` with your --set, and --memory or --gpu."
     try:
+        from llm_quant.experiments.plan.advice import alternatives
         from llm_quant.experiments.plan.estimate import Planner
 
         planner = Planner(setup)
@@ -140,6 +156,6 @@ def advise_on_memory(setup: "Setup") -> str:
         if peak <= limit:
             limit = int(peak * _AFTER_RUNNING_OUT)
             lines.append(f"Either the estimate is low, or the memory is shared. Planning for {size(limit)}:")
-        return "\n".join([*lines, *_suggestions(planner.suggestions(limit), setup), pointer])
+        return "\n".join([*lines, *_suggestions(alternatives(planner, limit), setup), pointer])
     except Exception:
         return pointer

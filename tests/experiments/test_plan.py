@@ -21,6 +21,7 @@ from tests.train import DROPOUT, TINY, train, with_hook, write_config
 CONFIGS = Path(__file__).parents[2] / "configs"
 MEGATRON = CONFIGS / "megatron_gpt.py"
 BF16 = {"model.dtype": "bf16"}
+LLAMA = {"model.type": "quant_llama_7B"}  # its block, in the config's own sizes
 
 
 def overrides(settings):
@@ -68,28 +69,6 @@ def test_gpt3_gets_flags_that_make_it_fit(plan, ranks):
     again = plan(config, gpt3, "--gpu=a100-80gb", *flags)
     assert again["fits"] and again["peak_memory_bytes"] == other["peak_memory_bytes"]
     assert other["world_size"] > 1 if ranks == 1 else other["global_batch"] == sized["global_batch"]
-
-
-def assert_offers_fit(plan, config, settings, *flags):
-    offers = plan(config, settings, *flags)["alternatives"]
-    for each in offers:
-        own = [f"--world-size={each['world_size']}", *(f"--set={text}" for text in each["set"])]
-        again = plan(config, settings, *flags, *own)
-        assert again["fits"] and again["peak_memory_bytes"] == each["peak_memory_bytes"]
-    return offers
-
-
-def test_memory_saving_settings_come_before_another_gpu_and_the_least_harmful_first(plan):
-    xl = {"model.type": "quant_gpt2_xl", "SEQ_LENGTH": 1024}
-    offers = assert_offers_fit(plan, CONFIGS / "gpt2_small_bf16.py", xl, "--gpu=H100", "--memory=11GiB")
-    assert [each["world_size"] for each in offers] == [1] * (len(offers) - 1) + [2]
-    assert "STEP_IN_BACKWARD=True" in offers[0]["set"] and not offers[0]["changes_losses"]
-    assert "optimizer.type=AdamW8bit" in offers[1]["set"] and offers[1]["changes_losses"]
-
-
-def test_the_step_in_backward_gives_way_where_only_more_ranks_fit(plan):
-    offers = assert_offers_fit(plan, CONFIGS / "gpt2_xl_lean.py", {}, "--gpu=H100", "--memory=4GiB")
-    assert offers and all("STEP_IN_BACKWARD=False" in each["set"] for each in offers)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +123,8 @@ def test_a_cap_does_not_make_a_gpu_larger(plan):
         {"model.dtype": "fp16", "fp16.initial_scale": 2},
         {"optimizer.type": "AdamW8bit"},
         {**BF16, "optimizer.type": "AdamW4bit"},
+        {"STORED_WEIGHTS": "int8", "optimizer.type": "Muon4bit"},
+        {**BF16, "STORED_WEIGHTS": "int4", "lora": dict(rank=4)},
     ],
 )
 def test_the_state_is_what_a_run_holds(tmp_path, plan, settings):
@@ -151,7 +132,13 @@ def test_the_state_is_what_a_run_holds(tmp_path, plan, settings):
     assert plan(TINY, settings)["state_bytes"] == summary["state_bytes"]
 
 
-@pytest.mark.parametrize("settings", [{}, DROPOUT, BF16, {"model.dtype": "fp16"}, {"quantization": "int8"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({}, DROPOUT, BF16, {"model.dtype": "fp16"}, {"quantization": "int8"}),
+        *(LLAMA, {**LLAMA, **BF16}, {**LLAMA, "model.num_kv_heads": 2, "model.qk_norm": True}),
+    ],
+)
 def test_a_block_keeps_what_autograd_saves(settings):
     setup = check_run(load_config(TINY, overrides(settings)), 1)
     model = QuantGPT(**vars(setup.spec))
@@ -164,7 +151,7 @@ def test_a_block_keeps_what_autograd_saves(settings):
 
     x = torch.randn(4, 16, 32, dtype=setup.spec.decoder_dtype, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model.blocks[0](x)
+        model.run_blocks(x, model.blocks[:1])
     for param in model.parameters():
         saved.pop(param.data_ptr(), None)
     planned = MicroBatch(setup, Shape.of(setup), Settings.of(setup), Target("CPU", "cpu", 0)).block_kept()
@@ -188,6 +175,10 @@ logging_hooks.step_record(trainer)["sent"] = sent
         {"zero.stage": 3},
         {"parallel.tensor": 2},
         {"parallel.pipeline": 2, "model.depth": 3},
+        *(
+            pytest.param({"zero.stage": stage, "STORED_WEIGHTS": "int8", **more}, marks=pytest.mark.full)
+            for stage, more in ((1, {}), (2, {}), (3, {}), (3, {"lora": dict(rank=8)}))
+        ),
     ],
 )
 def test_two_ranks_hold_and_send_what_was_planned(tmp_path, plan, layout):

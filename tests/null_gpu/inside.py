@@ -39,6 +39,7 @@ def install_stand_ins():
     figures = diagnostics._figures
     diagnostics._figures = lambda kind, sums: figures(kind, torch.ones_like(sums))
     _stand_in_for_the_self_check()
+    _stand_in_for_first_weights()
     # These compare what the ranks have computed.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
     fsdp_order._ExecOrderData._check_order = lambda *_: None
@@ -47,6 +48,16 @@ def install_stand_ins():
     inductor = torch._inductor.config
     inductor.triton.autotune_pointwise = inductor.shape_padding = inductor.dynamic_scale_rblock = False
     inductor.joint_graph_constant_folding = False  # it computes on the device, and would get garbage
+
+
+def _stand_in_for_first_weights():
+    """The host would take a minute to draw a large model's, which the device never reads."""
+    from llm_quant.models import QuantGPT
+
+    draw = QuantGPT.initial_value
+    QuantGPT.initial_value = lambda model, name, shape, seed: (
+        torch.zeros(shape, dtype=torch.bfloat16) if shape.numel() > 2**20 else draw(model, name, shape, seed)
+    )
 
 
 def _stand_in_for_the_self_check():

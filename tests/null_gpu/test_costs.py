@@ -99,6 +99,42 @@ def test_the_plan_is_within_a_tenth_of_the_allocators_peak(name, compiled, null_
     assert json.loads(capsys.readouterr().out)["peak_memory_bytes"] == pytest.approx(measured, rel=0.1)
 
 
+LLAMA_7B = GPT2_SMALL.with_name("llama_7b.py")
+UNSTORED = {"STORED_WEIGHTS": None, "STEP_IN_BACKWARD": False, "optimizer.type": "AdamW"}
+SMOL = {"model.type": "quant_llama_135M", "model.depth": 10, "model.checkpoint": False, "BATCH_SIZE": 8}
+TWO_BLOCKS = {"model.depth": 2}
+PLANNED_LLAMAS = {
+    "grouped heads": {**UNSTORED, **SMOL},
+    "packed": {**UNSTORED, **SMOL, "SAVED_ACTIVATIONS": "int8"},
+    "all heads": {**UNSTORED, **TWO_BLOCKS, "model.checkpoint": False, "BATCH_SIZE": 8},
+    "stored": TWO_BLOCKS,
+    "stored, tied": {**SMOL, "model.depth": 30, "model.checkpoint": True, "BATCH_SIZE": 1},
+    "stored, Muon": {**TWO_BLOCKS, "optimizer.type": "Muon4bit"},
+    "stored, int8 matmuls": {**TWO_BLOCKS, "quantization": "int8"},
+    "stored, ZeRO 3": {**TWO_BLOCKS, "STEP_IN_BACKWARD": False, "zero.stage": 3},
+    "adapters": {**UNSTORED, **SMOL, "lora": dict(rank=16)},
+    "adapters, 4 bits": {**UNSTORED, **TWO_BLOCKS, "STORED_WEIGHTS": "int4", "lora": dict(rank=16)},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [
+        pytest.param(name, compiled, marks=[] if (name, compiled) == ("stored", False) else [full])
+        for name in PLANNED_LLAMAS
+        for compiled in (False, True)
+    ],
+)
+def test_a_llamas_plan_is_within_a_tenth_too(name, compiled, null_gpus, capsys):
+    ranks = 2 if "ZeRO" in name else 1
+    argv = flags(LLAMA_7B, {**PLANNED_LLAMAS[name], "DATA": None, "COMPILE": compiled, "clip_grad_norm": 0})
+    measured = max(
+        step.peak_bytes for steps in null_gpus("H100", ranks).call(count_steps, argv, 3) for step in steps
+    )
+    assert main(["plan", *argv, "--gpu=H100", f"--world-size={ranks}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["peak_memory_bytes"] == pytest.approx(measured, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("name", "compiled"),
     [

@@ -3,7 +3,7 @@
 import torch
 
 from llm_quant.experiments.plan.settings import Settings
-from llm_quant.experiments.plan.shape import Shape
+from llm_quant.experiments.plan.shape import Shape, stored_among
 from llm_quant.experiments.plan.target import Target
 from llm_quant.models.head import CHUNK_LOGITS
 from llm_quant.precision.activations.packing import bytes_per_value
@@ -50,7 +50,8 @@ class MicroBatch:
         else:
             each = self._block_packed() if is_packed else self.block_kept()
         is_offloaded = self.device_type == "cuda" and self.spec.activation_offload
-        return (0 if is_offloaded else blocks * each) + 3 * self.hidden
+        last_norm = self.tokens * self.spec.hidden_size * self.shape.block.rms_bytes  # it is never compiled
+        return (0 if is_offloaded else blocks * each) + 2 * self.hidden + (last_norm or self.hidden)
 
     def _packed(self, values: int) -> int:
         """Bytes that quantized activations take, at this many values per token."""
@@ -59,7 +60,7 @@ class MicroBatch:
 
     def _block_packed(self) -> int:
         """Bytes that a block keeps with packing, which recomputes norms, activation and fused attention."""
-        spec, footprint = self.spec, self._footprint
+        spec, footprint, block = self.spec, self._footprint, self.shape.block
         hidden, size = spec.hidden_size, spec.decoder_dtype.itemsize
         sharded, packed, exact = self.shape.linear_widths - 4 * hidden - spec.mlp_size, 2 * hidden, 0
         if self._recomputes_projections:  # from their exact input, and compiled, attention's output too
@@ -68,7 +69,10 @@ class MicroBatch:
             if self._mode == "compiled":
                 sharded, packed = sharded - hidden, hidden
         else:  # Q and K stay exact
-            sharded, exact = sharded - 2 * hidden, 2 * hidden // self._tensor
+            sharded, exact = sharded + block.repeated_keys - 2 * hidden, 2 * hidden // self._tensor
+        if self._mode == "eager":  # only a compiler recomputes a gate, and what RMS norms keep and return
+            sharded += block.gate
+            packed += (3 if self._recomputes_projections else 4) * hidden if block.rms_bytes else 0
         packed += sharded // self._tensor
         weights = 0
         if footprint.attention in ("eager", "unfused"):  # the softmax stays exact, and its copies do not
@@ -86,13 +90,16 @@ class MicroBatch:
 
     def block_kept(self) -> int:
         """Bytes that a block keeps. Its linears' inputs and outputs cover the norms and attention too."""
-        spec, size = self.spec, self.spec.decoder_dtype.itemsize
+        spec, size, block = self.spec, self.spec.decoder_dtype.itemsize, self.shape.block
         on_cpu = self.device_type == "cpu" and self._mode == "eager"
         norm = FP32 if on_cpu and self._footprint.widens_norms else spec.layernorm_dtype.itemsize
+        if block.rms_bytes and self._mode == "eager":
+            norm = block.rms_bytes
         mask = (size if on_cpu else 1) if self._keeps_masks else 0
         # At the inputs and outputs of attention and the MLP, every tensor-parallel rank holds the full width.
         whole = spec.hidden_size * 2 * (norm + size + mask)
-        sharded = (self.shape.linear_widths - 4 * spec.hidden_size) * size
+        sharded = (self.shape.linear_widths - 4 * spec.hidden_size + self._attention_copies()) * size
+        sharded += block.head_norms * norm + (block.gate * size if self._mode == "eager" else 0)
         sharded += 4 * spec.hidden_size * (self.target.computes_in(spec.decoder_dtype).itemsize - size)
         recomputes = self.device_type == "cpu" and self._mode == "compiled"
         if self._footprint.recomputes_when_compiled and recomputes and "decoder" not in self.shape.recipes:
@@ -104,6 +111,18 @@ class MicroBatch:
         if self.parallel.mode not in (None, "1d"):
             whole //= self._tensor
         return self.tokens * (whole + sharded // self._tensor) + self._scores * self._bytes_per_score()
+
+    def _attention_copies(self) -> int:
+        """Values per token that attention keeps beyond its layers' own inputs and outputs."""
+        spec, repeated = self.spec, self.shape.block.repeated_keys
+        if (
+            not getattr(spec, "rotary_pct", 0)
+            or self._footprint.attention != "chunked"
+            or self._bytes_per_score()
+        ):
+            return repeated
+        # Rotated queries change the output's layout, so it is copied. V keeps its projection, or a copy.
+        return spec.hidden_size + (repeated or 2 * spec.hidden_size)
 
     def _bytes_per_score(self) -> int:
         """Bytes kept for each attention score, or 0 where attention is fused."""
@@ -127,6 +146,9 @@ class MicroBatch:
         linear = 2 * self.tokens * widest * computed.itemsize
         if computed != spec.decoder_dtype:
             linear += 2 * spec.hidden_size * widest * FP32
+        linear += max(
+            (each.size * each.dtype.itemsize for each in stored_among(self.shape.blocks)), default=0
+        )
         if "decoder" in self.shape.recipes:
             linear += (self.tokens + spec.hidden_size) * widest * _QUANTIZING[self._mode]
         per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
@@ -142,19 +164,21 @@ class MicroBatch:
         size, on_gpu = spec.head_dtype.itemsize, self.device_type == "cuda"
         widened = FP32 if self.target.computes_in(spec.head_dtype) != spec.head_dtype else 0
         logits = self.tokens * spec.vocab_size // self._tensor
-        copies = count * ((size if spec.head_dtype != self.shape.head.dtype else 0) + 2 * widened)
+        is_copied = spec.head_dtype != self.shape.head.dtype or self.shape.head.stored_width
+        copies = count * ((size if is_copied else 0) + 2 * widened)
         if self._footprint.holds_logits or has_own_loss(self.config):
             return copies + logits * 4 * FP32  # the loss's input and log-probabilities, and their gradients
         chunk = min(logits, CHUNK_LOGITS[self.device_type])
         if "head" in self.shape.recipes:
             copies += max(count, chunk) * _QUANTIZING[self._mode]
-        if logits > 4 * chunk and size < FP32:  # many chunks add up in fp32
+        trains = self.shape.head.trains
+        if logits > 4 * chunk and size < FP32 and trains:  # many chunks add up in fp32
             copies += count * FP32
         softmax = 0  # compiled, it has no temporaries, and a CPU converts a few rows at once
-        if on_gpu and not self.settings.compile:
+        if on_gpu and not self.settings.compile and not self.shape.head.stored_width:
             softmax = FP32 if size == FP32 else 2 * FP32
         places = _CHUNK_PLACES if logits > chunk and not on_gpu else 1
-        return copies + max(places * chunk * (size + softmax + widened), count * size if on_gpu else 0)
+        return copies + max(places * chunk * (size + softmax + widened), count * size * trains * on_gpu)
 
     def teacher_bytes(self) -> int:
         """Bytes of a teacher's weights, its head's inputs, and its logits or else a block's work."""

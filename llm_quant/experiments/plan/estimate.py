@@ -1,7 +1,6 @@
-"""A run's size under any settings, and the settings that would fit."""
+"""A run's size under any settings."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from llm_quant.data import GPT2_TOKENIZER, RULES, check_files, load_tokenizer
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import MicroBatch
 from llm_quant.experiments.plan.memory import Memory, stage_memory
-from llm_quant.experiments.plan.memory_saving import MemorySaving, allows, combinations
+from llm_quant.experiments.plan.memory_saving import allows
 from llm_quant.experiments.plan.settings import Settings, variations
 from llm_quant.experiments.plan.shape import Shape
 from llm_quant.experiments.plan.target import Target, find_target
@@ -22,9 +21,7 @@ from llm_quant.run_setup.check.memory_saving import describe_memory_saving
 from llm_quant.run_setup.check.run import Setup, check_run
 from llm_quant.runs.schedule import Schedule
 
-_SHOWN = 4
-_MOST_RANKS = 4096
-_NO_HELP = 0.99  # stop doubling the ranks once the lowest peak stays above this share of the last one
+ERROR = 0.1  # of the peak, as a share of it: see docs/planning.md
 # These two rough figures only order the suggestions.
 _FLOPS_PER_BYTE = 2000  # a GPU's FLOPs in the time that it takes to send a byte
 _IDLE_TOKENS = 256  # the overhead of starting a micro-batch, in tokens
@@ -72,12 +69,18 @@ def check_data(config: RunConfig, setup: Setup) -> None:
 class Planner:
     """Estimates for a run on `target`, by default this machine. `own` has the config's own settings."""
 
-    def __init__(self, setup: Setup, target: Target | None = None, shape: Shape | None = None) -> None:
+    def __init__(
+        self, setup: Setup, target: Target | None = None, shapes: dict[Any, Shape] | None = None
+    ) -> None:
         self.setup, self.target = setup, target or find_target(None, None, setup.layout.world_size)
         self.own = Settings.of(setup, self.target.device_type)
-        self._shape = shape or Shape.of(setup)
+        self._shapes, kind = shapes or {}, (setup.config.stored_weights, setup.config.lora)
+        self._shape = self._shapes[kind] = self._shapes.get(kind) or Shape.of(setup)
         self._stages = functools.cache(self._shape.stages)
-        self._flops = setup.flops_per_token
+
+    def with_config(self, config: RunConfig) -> "Planner":
+        """Return a planner for the same model and device, with other memory-saving settings."""
+        return Planner(replace(self.setup, config=config), self.target, self._shapes)
 
     def _by_stage(self, settings: Settings, estimate: Callable) -> list:
         batch = MicroBatch(self.setup, self._shape, settings, self.target)
@@ -98,7 +101,7 @@ class Planner:
         recomputing = 4 / 3 if settings.checkpoint else 1
         bubble = (layout.parallel.pipeline - 1) / settings.passes
         starting = _IDLE_TOKENS / (settings.micro_batch * length)
-        flops = self._flops * layout.global_batch * length / layout.world_size
+        flops = self.setup.flops_per_token * layout.global_batch * length / layout.world_size
         sending = sum(self.traffic(settings).values()) * _FLOPS_PER_BYTE / flops
         return recomputing * (1 + bubble) * (1 + starting) + sending
 
@@ -107,60 +110,15 @@ class Planner:
         every = variations(self.setup, ranks, self.target.device_type, may_grow)
         return [each for each in every if allows(self.setup.config, each)]
 
-    def suggestions(self, limit: int) -> list[dict[str, Any]]:
-        if (found := self._cheapest(limit)) or not self.setup.config.step_in_backward:
-            return found
-        # STEP_IN_BACKWARD rules out accumulation and more ranks, so try without it.
-        plain = replace(self.setup, config=replace(self.setup.config, step_in_backward=False))
-        found = Planner(plain, self.target, self._shape)._cheapest(limit)
-        return [{**each, "set": [*each["set"], "STEP_IN_BACKWARD=False"]} for each in found]
-
-    def _cheapest(self, limit: int) -> list[dict[str, Any]]:
-        """Suggest the fastest fit in each layout. Failing that, try memory-saving settings and more ranks."""
-        ranks = asked = self.own.layout.world_size
-        lowest, found = math.inf, []
-        while True:
-            peaks = {each: self.memory(each).peak for each in self.variations(ranks)}
-            best: dict[tuple, Settings] = {}
-            for settings in sorted((each for each in peaks if peaks[each] <= limit), key=self.cost):
-                best.setdefault(settings.division, settings)
-            if not best and ranks == asked:
-                found = self._with_memory_saving(peaks, limit)
-            earlier, lowest = lowest, min(peaks.values(), default=0)
-            if best or ranks >= _MOST_RANKS or lowest > _NO_HELP * earlier:
-                return found + list(map(self._suggestion, list(best.values())[: 1 if found else _SHOWN]))
-            ranks *= 2
-
-    def _with_memory_saving(self, peaks: dict[Settings, int], limit: int) -> list[dict[str, Any]]:
-        """Suggest the least harmful settings that fit, on the layouts that come nearest to fitting."""
-        nearest = list(dict.fromkeys(each.division for each in sorted(peaks, key=peaks.__getitem__)))[:_SHOWN]
-        candidates = sorted((each for each in peaks if each.division in nearest), key=self.cost)
-        found: dict[MemorySaving, dict[str, Any]] = {}
-        for chosen in combinations(self.setup.config):
-            if len(found) == _SHOWN or any(map(chosen.includes, found)):
-                continue
-            config, flags = chosen.apply(self.setup.config)
-            other = Planner(replace(self.setup, config=config), self.target, self._shape)
-            allowed = (each for each in candidates if allows(config, each))
-            if fitting := next((each for each in allowed if other.memory(each).peak <= limit), None):
-                found[chosen] = other._suggestion(fitting)
-                found[chosen]["set"] += flags
-                found[chosen]["changes_losses"] = bool(chosen.moment_bits or chosen.activation_bits)
-        return list(found.values())
-
-    def _suggestion(self, settings: Settings) -> dict[str, Any]:
-        return {**self._describe(settings), "set": settings.overrides(self.setup), "changes_losses": False}
-
     def summary(self) -> dict[str, Any]:
-        """Return what `plan --json` prints. docs/planning.md explains the keys."""
+        """Return what `plan --json` prints of the run itself. docs/planning.md explains the keys."""
         layout, length = self.own.layout, self.setup.config.seq_length
         memory, traffic = self.memory(self.own), self.traffic(self.own)
-        fits = memory.peak <= self.target.limit
         return {
             "params": self.setup.spec.params,
-            "flops_per_token": self._flops,
-            "flops_per_step": self._flops * layout.global_batch * length,
-            **self._describe(self.own),
+            "flops_per_token": self.setup.flops_per_token,
+            "flops_per_step": self.setup.flops_per_token * layout.global_batch * length,
+            **self.describe(self.own, self.target.limit),
             "seq_length": length,
             "state_bytes": max(each.state for each in self._by_stage(self.own, stage_memory)),
             "memory_bytes": vars(memory),
@@ -168,15 +126,16 @@ class Planner:
             "device": self.target.name,
             "device_type": self.target.device_type,
             "limit_bytes": self.target.limit,
-            "fits": fits,
-            "alternatives": [] if fits else self.suggestions(self.target.limit),
+            "fits": memory.peak <= self.target.limit,
         }
 
-    def _describe(self, settings: Settings) -> dict[str, Any]:
+    def describe(self, settings: Settings, limit: int) -> dict[str, Any]:
+        peak = self.memory(settings).peak
         return {
             "settings": ", ".join([str(settings), *describe_memory_saving(self.setup.config)]),
             "world_size": settings.layout.world_size,
             "global_batch": settings.layout.global_batch,
-            "peak_memory_bytes": self.memory(settings).peak,
+            "peak_memory_bytes": peak,
+            "within_error": (1 - ERROR) * limit < peak < (1 + ERROR) * limit,
             "bytes_sent_per_step": sum(self.traffic(settings).values()),
         }

@@ -1,5 +1,6 @@
 """A rank's memory by kind, at the moment of a step at which it is highest."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from llm_quant.colossal.step_in_backward import BUCKETS
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
-from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of, matrices_among
+from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of, held_by, matrices_among, stored_among
 from llm_quant.precision.optim.sums import FEW_PASSES, FEW_RANKS
 from llm_quant.run_setup.check.memory_saving import goes_backward_twice
 
@@ -58,7 +59,12 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     config, layout, zero = batch.config, batch.layout, batch.parallel.zero
     # ZeRO shards the optimizer's state from stage 1, the gradients from 2, and the weights at 3.
     shards, gradient_shards, weight_shards = (layout.data if zero >= n else 1 for n in (1, 2, 3))
-    weights, gradients = bytes_of(stage.weights) // weight_shards, bytes_of(stage.trained) // gradient_shards
+    weights = held_by(stage.weights) // weight_shards
+    if _is_by_rows(batch):  # gradients are sharded as they arrive, and only the blocks' codes ever are
+        gradient_shards = shards if batch.settings.passes == 1 else gradient_shards
+        sharded = held_by(stored_among(batch.shape.blocks))
+        weights = held_by(stage.weights) - sharded + sharded // weight_shards
+    gradients = bytes_of(stage.trained) // gradient_shards
     if layout.communication.weights and zero < 3:  # the exact copy of the rank's own shard
         weights += bytes_of(matrices_among(stage.trained)) // shards
     optimizer = sum(
@@ -84,12 +90,18 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     )
 
 
+def _is_by_rows(batch: MicroBatch) -> bool:
+    """Whether ZeRO is that of `RowPartition`, which has no buckets."""
+    return bool(batch.parallel.zero and batch.config.stored_weights)
+
+
 def _arriving(batch: MicroBatch, stage: Stage) -> int:
     """Bytes of gradients under STEP_IN_BACKWARD: a bucket and the next to arrive, embeddings aside."""
     shape = batch.shape
-    largest = max(each.size * each.dtype.itemsize for each in shape.blocks)
-    at_once = bytes_of(shape.blocks) // shape.depth if batch.settings.is_compiled else largest
-    return bytes_of(stage.weights) // BUCKETS + at_once
+    trained = Counter({each: count for each, count in shape.blocks.items() if each.trains})
+    largest = max((each.size * each.dtype.itemsize for each in trained), default=0)
+    at_once = bytes_of(trained) // shape.depth if batch.settings.is_compiled else largest
+    return bytes_of(stage.trained) // BUCKETS + at_once
 
 
 def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Held]:
@@ -136,10 +148,9 @@ def _runtime(batch: MicroBatch, stage: Stage, activations: int, freed: int) -> i
 
 
 def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:
+    update = config.weight_update or ("stochastic" if weight.stored_width else None)
     try:
-        return config.optimizer.sample.state_bytes(
-            size, weight.dtype, config.weight_update, weight.is_block_matrix
-        )
+        return config.optimizer.sample.state_bytes(size, weight.dtype, update, weight.is_block_matrix)
     except Exception as error:
         raise InputError(
             f"optimizer.type = {config.optimizer.name} cannot take a step on this CPU, so its state cannot "
@@ -152,6 +163,8 @@ def _gathered(batch: MicroBatch) -> int:
     if batch.parallel.zero < 3:
         return 0
     shape = batch.shape
+    if _is_by_rows(batch):
+        return held_by(stored_among(shape.blocks)) // shape.depth
     return bytes_of(shape.embedding + shape.output) + 3 * bytes_of(shape.blocks) // shape.depth
 
 
@@ -164,6 +177,8 @@ def _shared_weights(batch: MicroBatch) -> int:
 def _bucket(batch: MicroBatch, stage: Stage) -> int:
     """Bytes of the largest bucket that ZeRO passes to a collective."""
     parallel, shape = batch.parallel, batch.shape
+    if _is_by_rows(batch):
+        return max((each.size * each.dtype.itemsize for each in stage.trained), default=0)
     if parallel.zero == 3:
         return max(bytes_of(shape.embedding + shape.output), bytes_of(shape.blocks) // shape.depth)
     largest = max(stage.weights, key=lambda weight: weight.size)

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from llm_quant.experiments.plan.block import Block
 from llm_quant.precision.activations.packing import bytes_per_value
 from llm_quant.precision.anatomy import as_matrix
+from llm_quant.precision.layers.adapters import has_adapter, rounds_merged
 from llm_quant.precision.layers.apply import (
     QuantizableLayers,
     is_embedding,
@@ -21,6 +23,7 @@ from llm_quant.precision.linear.backends.choose import choose_backends
 from llm_quant.precision.linear.matmuls import rounds_rows_alone, sharing_weights
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.recipes.recipe import Recipe
+from llm_quant.precision.weights.tensor import is_stored
 from llm_quant.run_setup.check.run import Setup
 
 # Tensor parallelism shards these biases, and every matrix but the position embedding.
@@ -35,6 +38,11 @@ class Weight(NamedTuple):
     is_matrix: bool = True
     is_block_matrix: bool = False  # Muon updates these, and leaves the others to AdamW
     trains: bool = True
+    stored_width: float = 0  # bytes a value, of its codes and scales, if it is stored
+
+    @property
+    def held(self) -> int:
+        return round(self.size * (self.stored_width or self.dtype.itemsize))
 
     def part(self, tensor: int) -> int:
         return self.size // tensor if self.is_sharded else self.size
@@ -73,6 +81,7 @@ class Shape:
     depth: int
     linear_widths: int  # inputs and outputs of a block's linear layers, summed
     widest: int
+    block: Block
     saved_by_recipes: int  # bytes per token and block that recipes save by keeping wgrad's input packed
     recipes: frozenset[str]  # the components that have a recipe, in any phase of the run
     shared_weights: int  # the bytes of quantized weights that a step's micro-batches share
@@ -90,7 +99,7 @@ class Shape:
             part = "blocks" if param in in_blocks else "embedding" if param in in_embedding else "output"
             is_sharded = name.endswith(_SHARDED_BIASES) or (param.dim() > 1 and "position" not in name)
             is_matrix, trains = param.dim() > 1, param.requires_grad and name not in setup.frozen
-            kind = (is_sharded, is_matrix, is_matrix and param in matrices, trains)
+            kind = (is_sharded, is_matrix, is_matrix and param in matrices, trains, _stored_width(param))
             parts[part][Weight(param.numel(), param.dtype, *kind)] += 1
         met = weights_met(model)
         shares = {
@@ -102,16 +111,19 @@ class Shape:
             for each in setup.config.quantizations
         ]
         saved = min(_saved_by(found.modules, phase, shares) for phase in phases)
+        block = Block.of(blocks[0], spec)
+        table = Weight(head.numel(), head.dtype, True, stored_width=_stored_width(head))
         return cls(
             **parts,
-            head=Weight(head.numel(), head.dtype, True, trains=model.head_names()[1] not in setup.frozen),
+            head=table._replace(trains=head.requires_grad and model.head_names()[1] not in setup.frozen),
             is_tied=head in in_embedding,
             depth=spec.depth,
             linear_widths=round(
                 sum(sum(each.weight.shape) * share for each, share in shares.items()) / spec.depth
             )
-            - spec.footprint.shares_mlp_input * spec.hidden_size,
+            - block.shared_inputs,
             widest=max((max(each.weight.shape) for each in shares), default=spec.hidden_size),
+            block=block,
             saved_by_recipes=round(saved / spec.depth),
             recipes=frozenset(layer.component for phase in phases for layer in phase),
             shared_weights=max(
@@ -144,7 +156,20 @@ def matrices_among(weights: Counter[Weight]) -> Counter[Weight]:
     return Counter({weight: count for weight, count in weights.items() if weight.is_matrix})
 
 
+def held_by(weights: Counter[Weight]) -> int:
+    return sum(count * weight.held for weight, count in weights.items())
+
+
+def stored_among(weights: Counter[Weight]) -> Counter[Weight]:
+    return Counter({weight: count for weight, count in weights.items() if weight.stored_width})
+
+
+def _stored_width(param: torch.Tensor) -> float:
+    return param.nbytes / param.numel() if is_stored(param) else 0
+
+
 def bytes_of(weights: Counter[Weight]) -> int:
+    """Bytes of these weights in their dtypes, as their gradients have. See `held_by` for stored ones."""
     return sum(count * weight.size * weight.dtype.itemsize for weight, count in weights.items())
 
 
@@ -168,6 +193,8 @@ def _served_bytes(module: Any) -> int:
 def _shared_bytes(module: nn.Module, recipe: Recipe) -> int:
     """Bytes of the quantized weights that a layer reuses between micro-batches. Native kernels keep less."""
     size, own = module.weight.numel(), module.weight.element_size()
+    if is_stored(module.weight) or (has_adapter(module) and rounds_merged(recipe)):
+        return 0
     if recipe.learn_scales or (is_embedding(module) and rounds_rows_alone(recipe)):
         return 0
     if recipe.straight_through or is_embedding(module):

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
-from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of, matrices_among
+from llm_quant.experiments.plan.shape import Stage, Weight, bytes_of, held_by, matrices_among, stored_among
 from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.optim.sums import FEW_RANKS, FEW_TENSOR_RANKS, sum_dtype
 from logging_hooks.measure.traffic import sent_by
@@ -16,7 +16,10 @@ def stage_traffic(batch: MicroBatch, stage: Stage) -> dict[str, int]:
     sent: dict[str, float] = {}
     if layout.data > 1:
         reductions = batch.settings.passes if parallel.zero > 1 else 1
-        sent["data"] = reductions * _gradients(batch, stage) + _weights(batch, stage)
+        if parallel.zero and batch.config.stored_weights:
+            sent["data"] = _by_rows(batch, stage, reductions)
+        else:
+            sent["data"] = reductions * _gradients(batch, stage) + _weights(batch, stage)
         if parallel.zero and batch.config.optimizer.sample.takes_matrices:  # Muon: in bf16, both ways
             own = 2 * stage.block_matrices_size / layout.data
             sent["data"] += 2 * _sent(batch, layout.data, "all_to_all", own)
@@ -68,6 +71,21 @@ def _weights(batch: MicroBatch, stage: Stage) -> float:
     if zero == 3:  # the blocks again, for the backward pass
         return batch.settings.passes * (gather(stage.weights) + gather(batch.shape.blocks))
     return gather(stage.trained) if zero else 0
+
+
+def _by_rows(batch: MicroBatch, stage: Stage, reductions: int) -> float:
+    """Bytes that ZeRO sends with stored weights, whose codes it gathers."""
+    ranks, codec = batch.layout.data, batch.layout.communication.gradients
+    gradients, gathered = bytes_of(stage.trained), held_by(stage.trained)
+    if codec is not None:
+        rows = sum(count * codec.rows_in(-(-each.size // ranks)) for each, count in stage.trained.items())
+        gradients = ranks * rows * codec.row_bytes
+    if batch.parallel.zero == 3:  # going backward, the last block is there already
+        freed = stored_among(batch.shape.blocks)
+        gathered = held_by(stage.trained - freed)
+        gathered += int(batch.settings.passes * held_by(freed) * (2 - 1 / batch.shape.depth))
+    send = functools.partial(_sent, batch, ranks)
+    return reductions * send("all_to_all", gradients) + send("all_gather", gathered / ranks)
 
 
 def _own_message(codec: Codec, weights: Counter[Weight], batch: MicroBatch) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llm_quant.config import load_config
 from llm_quant.errors import InputError, counted, writing
+from llm_quant.experiments.plan.advice import alternatives
 from llm_quant.experiments.plan.estimate import Planner
 from llm_quant.experiments.plan.settings import Settings
 from llm_quant.experiments.plan.target import GIB, count_gpus, find_target
@@ -55,7 +56,7 @@ class Tuning:
         self.candidates = [each for each in self.possible if peaks[each] <= self.target.limit * _PLAN_ERROR]
         if not self.candidates:
             offers = [
-                each for each in planner.suggestions(self.target.limit) if each["world_size"] == world_size
+                each for each in alternatives(planner, self.target.limit) if each["world_size"] == world_size
             ]
             flags = " ".join(f"--set {text}" for each in offers[:1] for text in each["set"])
             advice = f"The least harmful way to fit is {flags}. `llm-quant plan` shows others."
