@@ -1,0 +1,165 @@
+"""What stored weights and adapters save and cost, beside torchao and PEFT: see docs/stored-weights.md.
+
+python -m benchmarks.stored_weights [PART]... [--set KEY=VALUE]... [--steps N] [--out DIR]
+
+bytes  the peak for each of GPT-2 XL's parameters, on so few tokens that it is all state
+7b     the shipped 7B configs' peaks, beside `plan`'s estimate and the other libraries
+time   a compiled step at 4 × 1,024 tokens, against the same run with bf16 weights
+loss   against bf16 weights, by stored_loss.py
+real   configs/llama_7b.py trains, saves and resumes on this machine. It needs 16 GiB, and 30 GB of disk
+
+The first two count with PyTorch's CUDA allocator on the tests' null device, so they need no GPU. All parts
+but `real` run by default. `--set` changes the runs, so that a part can be tried on a smaller model.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import savers, stored_peers
+from llm_quant.cli.arguments import add_overrides
+from llm_quant.config import load_config
+from llm_quant.experiments.markdown import print_table
+from llm_quant.experiments.plan.estimate import Planner, check_without_data
+from llm_quant.experiments.plan.target import GIB, find_target
+from tests.null_gpu.processes import NullGPUs
+
+ROOT = Path(__file__).parents[1]
+FULL, ADAPTERS = ROOT / "configs/llama_7b.py", ROOT / "configs/llama_7b_lora.py"
+LEAN = "optimizer.type=AdamW4bit STEP_IN_BACKWARD=True"
+STATES = {
+    "bf16, AdamW4bit": "",
+    "int8, AdamW4bit": "STORED_WEIGHTS=int8",
+    "int8, Muon4bit": "STORED_WEIGHTS=int8 optimizer.type=Muon4bit",
+    "int4, AdamW4bit": "STORED_WEIGHTS=int4",
+}
+LLAMAS = {
+    "all weights, bf16, AdamW4bit": (FULL, "STORED_WEIGHTS=None"),
+    "all weights, int8, AdamW4bit": (FULL, ""),
+    "all weights, int8, Muon4bit": (FULL, "optimizer.type=Muon4bit"),
+    "adapters on int4": (ADAPTERS, ""),
+    "all weights, int8, AdamW4bit, uncompiled": (FULL, "COMPILE=False"),
+    "adapters on int4, uncompiled": (ADAPTERS, "COMPILE=False"),
+}
+PEERS = {
+    "torchao: all weights, int8, its AdamW4bit, uncompiled": stored_peers.with_torchao,
+    "PEFT: adapters on bitsandbytes' NF4, uncompiled": stored_peers.with_peft,
+}
+
+
+def planned(config: Path, overrides: list[str], gpu: str | None) -> int:
+    planner = Planner(check_without_data(load_config(config, overrides), 1), find_target(gpu, None, 1))
+    return planner.memory(planner.own).peak
+
+
+def measured_and_planned(gpu: NullGPUs, config: Path, settings: str) -> tuple[savers.Measured, int]:
+    (measured,) = gpu.call(savers.ours, config, settings)
+    return measured, planned(config, f"{savers.BASE} {settings}".split(), gpu.model)
+
+
+def print_bytes(arguments: argparse.Namespace) -> None:
+    def row(name: str) -> list[str]:
+        settings = " ".join([savers.STATE, STATES[name], *arguments.overrides])
+        run, plan = measured_and_planned(gpu, savers.XL, settings)
+        return [name, *(f"{each / run.params:.2f}" for each in (run.state_bytes, run.peak_bytes, plan))]
+
+    with NullGPUs("H100") as gpu:
+        print_table(
+            ["bytes a parameter, with the step in backward", "state", "peak", "planned"], map(row, STATES)
+        )
+
+
+def print_7b(arguments: argparse.Namespace) -> None:
+    def rows() -> Iterator[list[str]]:
+        for name, (config, settings) in LLAMAS.items():
+            own = f"BATCH_SIZE=1 clip_grad_norm={load_config(config).clip_grad_norm} {settings}"
+            run, plan = measured_and_planned(gpu, config, " ".join([own, *arguments.overrides]))
+            yield [
+                name,
+                f"{run.peak_bytes / GIB:.2f}",
+                f"{plan / GIB:.2f} ({plan / run.peak_bytes - 1:+.1%})",
+            ]
+        for name, prepare in PEERS.items():
+            (peak,) = gpu.call(stored_peers.peak_on_gpu, prepare, FULL, arguments.overrides)
+            yield [name, f"{peak / GIB:.2f}", ""]
+
+    with NullGPUs("H100") as gpu:
+        print_table(["Llama 7B at 1 × 2,048 tokens", "peak, GiB", "planned"], rows())
+
+
+def print_time(arguments: argparse.Namespace) -> None:
+    shared = ["BATCH_SIZE=4", "SEQ_LENGTH=1024", *arguments.overrides]
+    for optimizer in ("optimizer.type=AdamW", LEAN):
+        print(f"GPT-2 small, {optimizer}:", flush=True)
+        flags = [f"--steps={arguments.steps}", *(f"--set={each}" for each in (*optimizer.split(), *shared))]
+        subprocess.run(
+            [sys.executable, ROOT / "benchmarks/slowdown.py", "STORED_WEIGHTS=int8", *flags], check=True
+        )
+    config = load_config(FULL, ["model.type=quant_llama_135M", "model.tie_embeddings=False", *shared])
+    wide, stored = stored_peers.torchao_seconds(config, arguments.steps)
+    ratio = statistics.geometric_mean(own / other for own, other in zip(stored, wide, strict=True))
+    seconds = f"{statistics.median(stored):.3f} s against {statistics.median(wide):.3f} s"
+    print(
+        f"torchao's int8 weights against its bf16, on Llama 135M with its AdamW4bit: {ratio:.2f} ×, {seconds}"
+    )
+
+
+def print_loss(arguments: argparse.Namespace) -> None:
+    flags = [f"--set={each}" for each in arguments.overrides]
+    subprocess.run([sys.executable, "-m", "benchmarks.stored_loss", *flags], check=True, cwd=ROOT)
+
+
+def resident_peak(command: list[str]) -> int:
+    """Run a command, and return the highest of the kernel's counts of its peak resident set."""
+    process, peak = subprocess.Popen(command, stdout=sys.stderr), 0
+    status = Path(f"/proc/{process.pid}/status")
+    while process.poll() is None:  # polled, since a run may restart the count
+        peak = max(peak, 1024 * int((status.read_text().partition("VmHWM:")[2].split() or [0])[0]))
+        time.sleep(0.05)
+    if process.returncode:
+        sys.exit(f"The run ended with code {process.returncode}, at a peak of {peak / GIB:.2f} GiB.")
+    return peak
+
+
+def print_real(arguments: argparse.Namespace) -> None:
+    settings = ["WARMUP_RATIO=0", "LR_DECAY=constant", "EVAL_BATCHES=1", *arguments.overrides]
+
+    def row(name: str, steps: int) -> list[str]:
+        flags = [f"--config={FULL}", f"--out={out}", *(f"--set={each}" for each in settings)]
+        began = time.monotonic()
+        peak = resident_peak([sys.executable, "-m", "llm_quant", "train", *flags, f"--set=MAX_STEPS={steps}"])
+        records = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+        losses = ", ".join(f"{each['loss']:.3f}" for each in records)
+        sizes = [f"{each / GIB:.2f}" for each in (peak, planned(FULL, settings, None))]
+        return [name, losses, f"{(time.monotonic() - began) / 60:.1f}", *sizes]
+
+    with tempfile.TemporaryDirectory(dir=arguments.out) as out:
+        titles = ["run", "losses", "minutes", "peak resident set, GiB", "planned"]
+        print_table(titles, map(row, ["trains 2 steps and saves", "resumes for 1 more"], [2, 3]), (0, 1))
+
+
+PARTS = {"bytes": print_bytes, "7b": print_7b, "time": print_time, "loss": print_loss, "real": print_real}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--steps", type=int, default=6, help="that `time` measures")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where `real` keeps its run until it ends")
+    add_overrides(parser)
+    arguments = parser.parse_args()
+    if not set(arguments.parts) <= PARTS.keys() or arguments.steps < 2:
+        parser.error(f"the parts are {', '.join(PARTS)}, and an interval takes 2 steps or more")
+    for part in arguments.parts or [each for each in PARTS if each != "real"]:
+        PARTS[part](arguments)
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    main()
