@@ -8,7 +8,7 @@ from llm_quant.precision.formats.rotation import Hadamard
 from llm_quant.precision.formats.tensor import QuantizedTensor
 from llm_quant.precision.inspection.describe import describe_precision
 from llm_quant.precision.layers.apply import apply_quantization
-from llm_quant.precision.layers.lora import add_adapters
+from llm_quant.precision.layers.lora import add_adapters, merged_state_dict
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.optim.adam import Adam
 from llm_quant.precision.optim.loss_scale import LossScaler
@@ -33,6 +33,7 @@ __all__ = [
     "add_adapters",
     "apply_quantization",
     "describe_precision",
+    "merged_state_dict",
     "pack_activations",
     "recipe",
     "store_weights",

@@ -14,10 +14,19 @@ from llm_quant import values
 from llm_quant.errors import InputError, did_you_mean
 from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.formats.stochastic import seed_of
-from llm_quant.precision.layers.adapters import check_takes_adapter, has_adapter, is_adapter
+from llm_quant.precision.layers.adapters import (
+    adapter_of,
+    check_takes_adapter,
+    has_adapter,
+    is_adapter,
+    merged_codes,
+    merged_weight,
+    rounds_merged,
+)
 from llm_quant.precision.layers.apply import QuantizableLayers, is_linear, named_layers, route_forward
 from llm_quant.precision.layers.experts import Projection
 from llm_quant.precision.patterns import Named
+from llm_quant.precision.weights.tensor import dense
 
 logger = logging.getLogger(__name__)
 
@@ -141,6 +150,23 @@ def add_adapters(
 
 def adapted_layers(model: nn.Module) -> dict[Named, Any]:
     return {layer: module for layer, module in named_layers(model).items() if has_adapter(module)}
+
+
+@torch.no_grad()
+def merged_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return a `state_dict` on the CPU, in which each adapter is merged as its layer computes it.
+
+    Merged weights are in fp32, since a 16-bit weight would lose much of a small change.
+    """
+    state = {name: value for name, value in model.state_dict().items() if not is_adapter(name)}
+    for layer, module in adapted_layers(model).items():
+        base, recipe = as_matrix(module, module.weight.detach()), getattr(module, "recipe", None)
+        if rounds_merged(recipe) and recipe.weights is not None:
+            merged = merged_codes(base, adapter_of(module), recipe.weights).dequantize()
+        else:
+            merged = merged_weight(base, adapter_of(module), recipe)
+        state[f"{layer.path}.weight".lstrip(".")] = as_matrix(module, merged).contiguous().cpu()
+    return {name: dense(value).cpu() for name, value in state.items()}
 
 
 @torch.no_grad()
