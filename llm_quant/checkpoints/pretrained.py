@@ -14,6 +14,7 @@ from llm_quant.checkpoints import generation, stored
 from llm_quant.checkpoints.adapters import Adapted, with_adapters_merged
 from llm_quant.checkpoints.base import find_base
 from llm_quant.checkpoints.codes import codes_reader, served_recipes
+from llm_quant.checkpoints.earlier_reach import with_earlier_reach
 from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
 from llm_quant.errors import InputError, check_format, prefixing
 from llm_quant.models import folders
@@ -205,6 +206,8 @@ def _from_run(name: str, path: Path) -> Pretrained:
         about["optimizer"]["counters"].get("histories", {}),
         about["tokenizer"] if (stored_data_rules(folder) or RULES) < 3 else None,
     )
+    if about["format"] < 3:
+        source = replace(source, quantization=with_earlier_reach(source.quantization, source.spec))
     if "lora" in about:
         base = find_base(checkpoint, source.spec, open_pretrained)
         frozen = _with_stored(

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 
 from llm_quant.runs.metadata import Metadata, all_phases
 
@@ -10,7 +11,9 @@ logger = logging.getLogger(__name__)
 OPTIMIZER_REVISION = "optimizer.revision"
 PACKING_REVISION = "SAVED_ACTIVATIONS.revision"
 COMPILING_REVISION = "COMPILE.revision"
-REVISIONS = {OPTIMIZER_REVISION: 1, PACKING_REVISION: 1, COMPILING_REVISION: 1}  # where a run names no other
+MIXTURE_REVISION = "mixtures.revision"  # a recipe reached their routers, and no experts that share a tensor
+# Where a run names no other.
+REVISIONS = dict.fromkeys((OPTIMIZER_REVISION, PACKING_REVISION, COMPILING_REVISION, MIXTURE_REVISION), 1)
 
 
 def revisions(metadata: Metadata, step: float = math.inf) -> dict[str, int]:
@@ -20,6 +23,8 @@ def revisions(metadata: Metadata, step: float = math.inf) -> dict[str, int]:
     trunks = metadata["branch"]["before"] if "branch" in metadata else {}
     was_packed = metadata["identity"].get("SAVED_ACTIVATIONS") or trunks.get("SAVED_ACTIVATIONS")
     faults = {PACKING_REVISION: was_packed, COMPILING_REVISION: _lost_gradients(metadata, step)}
+    is_mixture = re.search(r"experts': [1-9]", str(metadata["model"].get("config")))
+    faults[MIXTURE_REVISION] = is_mixture and _had_recipes(metadata, step)
     return REVISIONS | {key: 0 for key in faults if faults[key]}
 
 
@@ -28,8 +33,12 @@ def _lost_gradients(metadata: Metadata, step: float) -> bool:
     if not str(metadata["versions"].get("torch")).startswith("2.11."):
         return False
     was_compiled = metadata["compile"] or any(each.get("COMPILE") for each in metadata["earlier_stages"])
+    return was_compiled and _had_recipes(metadata, step)
+
+
+def _had_recipes(metadata: Metadata, step: float) -> bool:
     begun = (phase for phase in all_phases(metadata) if phase["first_step"] <= step)
-    return was_compiled and any(part["recipe"] for phase in begun for part in phase["precision"])
+    return any(part["recipe"] for phase in begun for part in phase["precision"])
 
 
 def corrected_since(earlier: Metadata, optimizer: str, revision: int, step: float = math.inf) -> str:

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from llm_quant.checkpoints.pretrained import open_pretrained
+from llm_quant.checkpoints.stored import MANIFEST, manifest_digest
 from llm_quant.cli.main import main
 from llm_quant.compat.transformers_5 import is_transformers_5
 from llm_quant.experiments.compare import compare
@@ -40,13 +41,10 @@ def test_a_run_reports_its_experts_and_resumes_with_their_histories(tmp_path, ca
     assert compare(whole.path).baseline.variant.example.precision == "fp8_delayed on fp32"
     histories = open_pretrained(str(whole.path)).histories
     assert histories[f"{EXPERT}.up_proj"]["in_use"][0] != histories[f"{EXPERT}.gate_proj"]["in_use"][0]
-    stopping = with_hook(tmp_path, "if step == 2: os.kill(os.getpid(), signal.SIGINT)")
-    run(tmp_path, own, name="parts", config=stopping, code=130)
+    assert f"{EXPERT}.up_proj" in "".join(file.read_text() for file in whole.path.glob("*.jsonl"))
+    stopping = with_hook(tmp_path, "if step == 1: trainer.ask_to_stop()")
+    assert len(run(tmp_path, own, name="parts", config=stopping, code=75).column("loss")) == 2
     assert_same_weights(run(tmp_path, own, name="parts", config=stopping), whole)
-
-    capsys.readouterr()
-    assert main(["sensitivity", str(whole.path), f"--data={TEXT}", "--quantization=int4_qat", "--json"]) == 0
-    print(capsys.readouterr().out[:300])
 
 
 @pytest.mark.parametrize(
@@ -118,7 +116,7 @@ def test_zero_trains_as_data_parallelism_does(tmp_path, own, stage):
 def test_activations_are_packed_unless_blocks_are_checkpointed(tmp_path, capsys):
     own = {"quantization": "int8", "SAVED_ACTIVATIONS": "int8", "MAX_STEPS": 2}
     packed, plain = run(tmp_path, own), run(tmp_path, {**own, "SAVED_ACTIVATIONS": None}, name="plain")
-    print(packed.rows[0], plain.rows[0], packed.summary)
+    assert packed.summary["activation_bytes"] < 0.8 * plain.summary["activation_bytes"]
     assert packed.column("loss") == pytest.approx(plain.column("loss"), rel=1e-2)
     run(tmp_path, {**own, "model.checkpoint": True}, name="both", code=2)
     assert "would choose other experts" in capsys.readouterr().err
@@ -131,3 +129,17 @@ def test_adapters_say_that_they_leave_the_experts(tmp_path, capsys):
     torch.testing.assert_close(logits(trained), logits(trained, as_trained=True), rtol=1e-4, atol=1e-4)
     run(tmp_path, {**own, "lora": dict(layers=["up_proj"])}, name="experts", code=2)
     assert "take no adapter" in capsys.readouterr().err
+
+
+def test_a_run_of_an_earlier_format_is_scored_as_it_was_trained(tmp_path):
+    """Its recipe rounded Granite's router, where that is a linear layer, and left the experts wide."""
+    then = {"decoder": "int4_qat", "*_moe": None} | ({} if is_transformers_5() else {"*.router": "int4_qat"})
+    trained = run(tmp_path, {"quantization": then}, "granitemoe")
+    assert compare(trained.path).baseline.variant.example.precision == "int4_qat (14% of the decoder) on fp32"
+    expected, file = logits(trained.path), trained.checkpoints[0] / MANIFEST
+    manifest = json.loads(file.read_text())
+    del manifest["sha256"]
+    manifest["quantization"] = {"decoder": manifest["quantization"]["decoder"]}
+    for manifest["format"] in (2, 3):
+        file.write_text(json.dumps({**manifest, "sha256": manifest_digest(manifest)}))
+        assert logits(trained.path).equal(expected) == (manifest["format"] == 2)

@@ -5,13 +5,11 @@ import torch
 from torch import nn
 
 from llm_quant.cli.main import main
-from llm_quant.experiments.compare import compare
 from llm_quant.precision.inspection.reach import warn_of_unreached_weights
 from tests.train import TEXT, train, write_config
 
-MIXTURE = """
-model = dict(type="TransformersLM", config=dict(model_type="granitemoe"), hidden_size=32, depth=1,
-             intermediate_size=64, num_heads=2, num_key_value_heads=2, vocab_size=256)
+MAMBA = """
+model = dict(type="TransformersLM", config=dict(model_type="mamba"), hidden_size=32, depth=1, vocab_size=256)
 """
 
 
@@ -32,14 +30,12 @@ def test_only_the_weights_that_a_key_names_count(caplog, quantization, shares):
 
 
 @pytest.mark.slow
-def test_every_command_gives_the_share_of_a_mixture(tmp_path, capsys):
+def test_every_command_gives_the_share(tmp_path, capsys):
     run = train(
-        tmp_path / "run", {"MAX_STEPS": 1, "quantization": "nvfp4"}, config=write_config(tmp_path, MIXTURE)
+        tmp_path / "run", {"MAX_STEPS": 1, "quantization": "nvfp4"}, config=write_config(tmp_path, MAMBA)
     )
-    # Attention has 4 × 32 × 32 weights, the router 8 × 32, and the experts 8 × 3 × 32 × 64.
-    example = compare(run.path).baseline.variant.example
-    assert example.precision == "nvfp4 (8% of the decoder) on fp32"
-    notice = f"nvfp4 reaches only {example.recipe_share:.1%} of the weights"
+    # Its linear layers have 8,448 weights, its convolution 64 × 4 and its A 64 × 16.
+    notice = "nvfp4 reaches only 86.8% of the weights"
     assert capsys.readouterr().out.count(notice) == 1
     for command in ("eval", "sensitivity"):
         assert (
