@@ -135,7 +135,7 @@ def test_a_run_of_an_earlier_format_is_scored_as_it_was_trained(tmp_path):
     """Its recipe rounded Granite's router, where that is a linear layer, and left the experts wide."""
     then = {"decoder": "int4_qat", "*_moe": None} | ({} if is_transformers_5() else {"*.router": "int4_qat"})
     trained = run(tmp_path, {"quantization": then}, "granitemoe")
-    assert compare(trained.path).baseline.variant.example.precision == "int4_qat (14% of the decoder) on fp32"
+    assert compare(trained.path).baseline.variant.example.recipe_share == pytest.approx(1 / 7, abs=0.005)
     expected, file = logits(trained.path), trained.checkpoints[0] / MANIFEST
     manifest = json.loads(file.read_text())
     del manifest["sha256"]
