@@ -48,6 +48,7 @@ def build_hooks(
             tokens_per_sample=config.seq_length,
             flops_per_token=metadata["flops_per_token"],
             peak_tflops=metadata["peak_tflops"],
+            head_flops_per_token=setup.head_flops_per_token if metadata["data"].get("chats") else 0,
         ),
         PeakMemoryHook: {},
         SentBytesHook: {},
