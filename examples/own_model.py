@@ -44,6 +44,14 @@ class ByteModel(nn.Module):
         return self.head(self.norm(self.blocks(x)))
 
 
+def small_llama() -> nn.Module:
+    """Stands in for `AutoModelForCausalLM.from_pretrained`, with nothing to download."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=2, num_attention_heads=2)
+    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB_SIZE, **shape)).to(torch.bfloat16)
+
+
 def next_byte_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
 

@@ -101,6 +101,25 @@ def test_the_example_of_the_hooks_makes_one_wandb_run(tmp_path, ranks):
     assert run.history[-1].keys() >= {"samples_per_sec", "tokens_per_sec", "peak_memory_bytes"}
 
 
+@pytest.mark.slow
+@pytest.mark.each_torch
+def test_the_plain_loop_learns_without_colossalai(tmp_path):
+    script = "import plain_pytorch, sys; plain_pytorch.main(); print('colossalai' in sys.modules)"
+    output = start(["python", "-c", script], tmp_path, {"PYTHONPATH": f"{ROOT}:{ROOT / 'examples'}"})
+    *losses, has_colossalai = [line.split()[-1] for line in output.splitlines()]
+    assert len(losses) == 4 and float(losses[-1]) < 3 and has_colossalai == "False"
+
+
+@pytest.mark.slow
+@pytest.mark.each_torch
+def test_the_trainer_learns_and_reports_to_wandb(tmp_path):
+    start(["python", str(ROOT / "examples/transformers_trainer.py")], tmp_path)
+    run = read_offline_run(tmp_path)
+    assert [row["step"] for row in run.history] == list(range(1, 41)) and run.history[-1]["loss"] < 3.3
+    assert all(row["tokens_per_sec"] * row["step_time_s"] == pytest.approx(16 * 32) for row in run.history)
+    assert run.summary["peak_memory_bytes"] > 2**26 and run.summary["status"] == "finished"
+
+
 def new_snapshot(folder, name):
     """Return where a download of this model would leave its files."""
     repository = folder / "hub/hub" / f"models/{name}".replace("/", "--")
