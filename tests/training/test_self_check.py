@@ -11,6 +11,7 @@ from tests.train import DROPOUT, TEXT, assert_same_weights, train, write_config
 
 PACKED = {"SAVED_ACTIVATIONS": "int8", "DIAGNOSTICS_STEPS": 0}
 SHIPPED = sorted(path for folder in ("", "gpu") for path in Path(TEXT.parent, "configs", folder).glob("*.py"))
+SHIPPED = [path for path in SHIPPED if "\nINIT_FROM =" not in path.read_text()]  # those cannot be shrunk
 ERROR = "self_check/gradient_error"
 UNCHECKED = """
 from llm_quant.run_setup.hooks.self_check import SelfCheckHook

@@ -100,7 +100,7 @@ class Format:
             codes = magnitude + values.signbit() * 2 ** (width - 1)
         return regroup_bits(codes, width, 8).to(torch.uint8)
 
-    def decode(self, codes: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    def decode(self, codes: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         if self.dtype is not None:
             return codes.float().reshape(shape)
         width = self._width()

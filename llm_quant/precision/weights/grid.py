@@ -114,7 +114,7 @@ class Grid(NamedTuple):
 
     def rounded(self, codes: torch.Tensor, scales: torch.Tensor) -> Rounded:
         is_packed, shape = self.quantizer.format.dtype is None, (codes.shape[0], self.codes_per_row)
-        values = self.quantizer.format.decode(codes.flatten() if is_packed else codes, torch.Size(shape))
+        values = self.quantizer.format.decode(codes.flatten() if is_packed else codes, shape)
         values = values[:, : self.blocks * self.block_size].unflatten(1, (self.blocks, self.block_size))
         scales, tensor_scale = scales.float().unsqueeze(2), None
         if self.scale_dtype == torch.float8_e4m3fn:
