@@ -3,18 +3,14 @@
 import torch
 
 from llm_quant.precision import triton
-from llm_quant.precision.weights.tensor import dense, is_stored
 from logging_hooks.compat import fused_norms
-from logging_hooks.measure.weight_norms import cpu_sum_of_squares
+from logging_hooks.measure.weight_norms import cpu_sum_of_squares, with_same_norm
 
 
 @torch.no_grad()
 def sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """Return the sum of all the tensors' squares, in fp64 and on `device`. Stored ones are decoded singly."""
-    if stored := [sum_of_squares([dense(tensor)], device) for tensor in tensors if is_stored(tensor)]:
-        rest = sum_of_squares([tensor for tensor in tensors if not is_stored(tensor)], device)
-        return torch.stack([*stored, rest]).sum()
-    tensors = [tensor for tensor in tensors if tensor.numel()]
+    """Return the sum of all the tensors' squares, in fp64 and on `device`."""
+    tensors = [with_same_norm(tensor) for tensor in tensors if tensor.numel()]
     dtypes = {tensor.dtype for tensor in tensors}
     if dtypes and all(triton.is_usable("norms", _kernel_trial, device.type, dtype) for dtype in dtypes):
         return _by_kernel([tensor.contiguous() for tensor in tensors])

@@ -95,17 +95,14 @@ def _weights(module: nn.Module) -> list[Tensor]:
 def _norms(weights: list[Tensor]) -> Tensor:
     weights = list(map(with_same_norm, weights))
     if weights and all(weight.is_cuda for weight in weights):
-        if all(type(weight) in (Tensor, nn.Parameter) for weight in weights):
-            return compat.fused_norms(weights)
-        # Quantized weights are decoded to be read, so not all at once.
-        return torch.stack([torch.linalg.vector_norm(weight, dtype=torch.float32) for weight in weights])
+        return compat.fused_norms(weights)
     squares = [cpu_sum_of_squares(weight.reshape(-1)) for weight in weights]
     return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt()
 
 
 def with_same_norm(weight: Tensor) -> Tensor:
     """Return a weight, or its `row_norms()` if it is quantized, so that not all are decoded at once."""
-    return weight.row_norms() if hasattr(weight, "row_norms") and weight.numel() else weight
+    return weight.row_norms() if hasattr(weight, "row_norms") else weight
 
 
 def cpu_sum_of_squares(values: Tensor) -> float:

@@ -39,6 +39,7 @@ def test_the_owner_of_an_rtx_4090_is_offered_it_before_more(plan):
     smaller = [each for each in alone if each["global_batch"] < 16]
     assert smaller and all("STEP_IN_BACKWARD=True" in each["set"] for each in smaller)
     assert all(f"batch of {each['global_batch']}, not 16" in each["changes"][-1] for each in smaller)
+    assert not all(each["within_error"] for each in alone)
     assert not any(each["trains_adapters"] for each in offers)  # nobody pretrains with them
 
 

@@ -149,14 +149,20 @@ class MicroBatch:
         linear += max(
             (each.size * each.dtype.itemsize for each in stored_among(self.shape.blocks)), default=0
         )
-        if "decoder" in self.shape.recipes:
-            linear += (self.tokens + spec.hidden_size) * widest * _QUANTIZING[self._mode]
+        linear += sum(self._quantized("decoder", self.tokens, spec.hidden_size)) * widest
         per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
         attention = self._scores * per_score if self._bytes_per_score() else 0
         recomputed = self.block_kept() if self.settings.checkpoint else 0
         if self.config.saved_activations and not recomputed:  # a layer's input, or attention's weights
             recomputed = max(linear // 2, self._scores * self._bytes_per_score())
         return recomputed + 2 * self.hidden + max(linear, attention)
+
+    def _quantized(self, component: str, activations: int, weights: int) -> tuple[int, int]:
+        """Bytes that a component's recipe takes to quantize so many activations, and so many weights."""
+        rounds_weights = component in self.shape.rounds_weights
+        rounds_any = rounds_weights or component in self.shape.rounds_activations
+        each = _QUANTIZING[self._mode]
+        return activations * each * rounds_any, weights * each * rounds_weights
 
     def head_working(self) -> int:
         """Bytes of the head's temporaries: logits, and copies of its weight and gradient."""
@@ -169,8 +175,7 @@ class MicroBatch:
         if self._footprint.holds_logits or has_own_loss(self.config):
             return copies + logits * 4 * FP32  # the loss's input and log-probabilities, and their gradients
         chunk = min(logits, CHUNK_LOGITS[self.device_type])
-        if "head" in self.shape.recipes:
-            copies += max(count, chunk) * _QUANTIZING[self._mode]
+        copies += max(self._quantized("head", chunk, count))
         trains = self.shape.head.trains
         if logits > 4 * chunk and size < FP32 and trains:  # many chunks add up in fp32
             copies += count * FP32
@@ -200,5 +205,5 @@ class MicroBatch:
 
     def embedding_working(self) -> int:
         """Bytes of the embedding's temporaries. A recipe quantizes the whole table, used or not."""
-        per_element = _QUANTIZING["eager"] if "embed" in self.shape.recipes else 0
+        per_element = _QUANTIZING["eager"] if "embed" in self.shape.rounds_weights else 0
         return self.shape.head.part(self._tensor) * per_element

@@ -1,17 +1,19 @@
 """What would make a run fit: on the ranks at hand, from the least change to the most, then on more."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from llm_quant.errors import InputError
-from llm_quant.experiments.plan.estimate import Planner
+from llm_quant.experiments.plan.estimate import ERROR, Planner
 from llm_quant.experiments.plan.memory_saving import MemorySaving, allows, combinations
 from llm_quant.experiments.plan.settings import Settings
 
 Offer = dict[str, Any]  # docs/planning.md explains the keys
+_Fit = tuple[MemorySaving, Settings]
 
 _SHOWN = 4
 _MOST_RANKS = 4096
@@ -39,7 +41,7 @@ class _Advice:
         for saving in dict.fromkeys([as_given, self._plain]):
             peaks = self._peaks(saving, self._ranks)
             if found := self._by_layout(saving, peaks):
-                return found[:_SHOWN]
+                return found
         found = self._with_memory_saving(peaks)
         return found + self._on_more_ranks(min(peaks.values(), default=0))[: 1 if found else _SHOWN]
 
@@ -72,7 +74,7 @@ class _Advice:
         config = self._own.setup.config
         nearest = list(dict.fromkeys(each.division for each in sorted(peaks, key=peaks.__getitem__)))[:_SHOWN]
         layouts = sorted((each for each in peaks if each.division in nearest), key=self._own.cost)
-        found = self._least_harmful(combinations(config), layouts, 3)
+        found = self._least_harmful(combinations(config), layouts)
 
         # A step in backward cannot accumulate, so its micro-batch is the whole batch.
         smaller = [
@@ -83,32 +85,34 @@ class _Advice:
         milder = [
             each
             for each in [MemorySaving(step_in_backward=True), *combinations(config)]
-            if each.step_in_backward and not any(map(each.includes, found))
+            if each.step_in_backward and not any(each.includes(saving) for saving, _ in found)
         ]
-        found |= self._least_harmful(milder, smaller, 2)
+        found += self._least_harmful(milder, smaller)
 
         if config.init_from or not found:
-            found |= self._least_harmful(combinations(config, adapters=True), layouts, 1)
-        return [self._offer(saving, settings) for saving, settings in found.items()]
+            found += self._least_harmful(combinations(config, adapters=True), layouts)
+        return [self._offer(*each) for each in found]
 
-    def _least_harmful(
-        self, savings: Iterable[MemorySaving], candidates: list[Settings], most: int
-    ) -> dict[MemorySaving, Settings]:
-        """Find the first savings that fit, each with its first candidate, but none that adds to another."""
-        found: dict[MemorySaving, Settings] = {}
-        for saving in savings:
-            if len(found) == most or any(map(saving.includes, found)):
-                continue
-            if fitting := next(filter(self._fits_with(saving), candidates), None):
-                found[saving] = fitting
+    def _least_harmful(self, savings: list[MemorySaving], candidates: list[Settings]) -> list[_Fit]:
+        """Find the first savings that fit. If each is a close call, add the first that fits with room."""
+        found = list(itertools.islice(self._fits(savings, candidates, self._limit), _SHOWN // 2))
+        safe = int((1 - ERROR) * self._limit)
+        if all(self._planner(saving).memory(settings).peak > safe for saving, settings in found):
+            found += itertools.islice(self._fits(savings, candidates, safe), 1 if found else 0)
         return found
 
-    def _fits_with(self, saving: MemorySaving) -> Callable[[Settings], bool]:
-        try:
-            planner = self._planner(saving)
-        except InputError:  # the model or its recipes cannot take stored weights or adapters
-            return lambda _: False
-        return lambda each: allows(planner.setup.config, each) and planner.memory(each).peak <= self._limit
+    def _fits(self, savings: list[MemorySaving], candidates: list[Settings], limit: int) -> Iterator[_Fit]:
+        """Yield each saving with its first candidate that fits, but none that only adds to an earlier one."""
+        found: list[MemorySaving] = []
+        for saving in (each for each in savings if not any(map(each.includes, found))):
+            try:
+                planner = self._planner(saving)
+            except InputError:  # the model or its recipes cannot take stored weights or adapters
+                continue
+            allowed = (each for each in candidates if allows(planner.setup.config, each))
+            if fitting := next((each for each in allowed if planner.memory(each).peak <= limit), None):
+                found.append(saving)
+                yield saving, fitting
 
     def _offer(self, saving: MemorySaving, settings: Settings) -> Offer:
         setup, changes = self._own.setup, saving.changes

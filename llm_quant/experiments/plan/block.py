@@ -20,7 +20,8 @@ class Block(NamedTuple):
 
     @classmethod
     def of(cls, block: nn.Module, spec: Spec) -> "Block":
-        hidden, kv_size = spec.hidden_size, spec.hidden_size * spec.kv_heads // max(spec.num_heads, 1)
+        hidden = spec.hidden_size
+        kv_size = hidden * spec.kv_heads // spec.num_heads if spec.num_heads else hidden
         groups = [[each for each in parent.children() if is_linear(each)] for parent in block.modules()]
         is_gated = any(
             sum(each.weight.numel() for each in group) == 3 * hidden * spec.mlp_size

@@ -22,6 +22,7 @@ _LARGEST_IN_HEAP = 32 * MIB  # under ZeRO: see `keep_freed_memory`
 _CUBLAS = 64 * MIB  # its workspaces come from PyTorch's allocator
 _ZERO_BUCKET = 12 * 2**20  # elements
 _DDP_BUCKET = 25 * MIB
+_NEWTON_SCHULZ = 8  # bytes a value: four copies of a matrix in bf16
 _MESSAGES = 4  # two buckets are under way, each with what it sends and what it receives
 
 
@@ -195,6 +196,10 @@ def _update_working(batch: MicroBatch, stage: Stage) -> int:
     if batch.config.optimizer.sample.takes_matrices:  # Muon's bf16 updates, which ZeRO also sends
         matrices = stage.block_matrices_size
         temporaries = 4 * matrices // layout.data if batch.parallel.zero else 2 * matrices
+        if batch.config.step_in_backward:  # they take the gradients' place
+            temporaries = 0
+        largest = max((each.size for each in stage.trained if each.is_block_matrix), default=0)
+        temporaries += _NEWTON_SCHULZ * largest
     extra = _messages if layout.communication.gradients else _widened
     return max(3 * _bucket(batch, stage) + extra(batch, stage), temporaries)
 

@@ -20,7 +20,7 @@ from llm_quant.precision.layers.apply import (
 )
 from llm_quant.precision.layers.learnt_scales import code_dtype, learns_scales
 from llm_quant.precision.linear.backends.choose import choose_backends
-from llm_quant.precision.linear.matmuls import rounds_rows_alone, sharing_weights
+from llm_quant.precision.linear.matmuls import is_rounded, rounds_rows_alone, sharing_weights
 from llm_quant.precision.optim.matrices import matrices_in
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.precision.weights.tensor import is_stored
@@ -84,6 +84,9 @@ class Shape:
     block: Block
     saved_by_recipes: int  # bytes per token and block that recipes save by keeping wgrad's input packed
     recipes: frozenset[str]  # the components that have a recipe, in any phase of the run
+    # Those whose recipes quantize whole weights, and not only use stored codes or merge a few rows at a time.
+    rounds_weights: frozenset[str]
+    rounds_activations: frozenset[str]
     shared_weights: int  # the bytes of quantized weights that a step's micro-batches share
     served_weights: int  # the bytes of codes and rounded weights that a pass keeps under learnt scales
 
@@ -111,7 +114,7 @@ class Shape:
             for each in setup.config.quantizations
         ]
         saved = min(_saved_by(found.modules, phase, shares) for phase in phases)
-        block = Block.of(blocks[0], spec)
+        block, chosen = Block.of(blocks[0], spec), [pair for phase in phases for pair in phase.items()]
         table = Weight(head.numel(), head.dtype, True, stored_width=_stored_width(head))
         return cls(
             **parts,
@@ -125,7 +128,13 @@ class Shape:
             widest=max((max(each.weight.shape) for each in shares), default=spec.hidden_size),
             block=block,
             saved_by_recipes=round(saved / spec.depth),
-            recipes=frozenset(layer.component for phase in phases for layer in phase),
+            recipes=frozenset(layer.component for layer, _ in chosen),
+            rounds_weights=frozenset(
+                layer.component for layer, recipe in chosen if _rounds_weight(found.modules[layer], recipe)
+            ),
+            rounds_activations=frozenset(
+                layer.component for layer, recipe in chosen if recipe.activations or recipe.gradients
+            ),
             shared_weights=max(
                 sum(_shared_bytes(found.modules[layer], recipe) for layer, recipe in phase.items())
                 for phase in phases
@@ -183,6 +192,10 @@ def _saved_by(
             inputs = shares[module] * as_matrix(module, module.weight).shape[1]
             total += inputs * (module.weight.element_size() - bytes_per_value(quantizer, _MANY_TOKENS))
     return total
+
+
+def _rounds_weight(module: Any, recipe: Recipe) -> bool:
+    return not (is_rounded(module.weight, recipe) or (has_adapter(module) and rounds_merged(recipe)))
 
 
 def _served_bytes(module: Any) -> int:

@@ -162,6 +162,11 @@ class TransformersSpec(Spec):
         return self._setting("decoder_attention_heads", "num_attention_heads") or 0
 
     @property
+    def kv_heads(self) -> int:
+        heads = self._setting("num_key_value_heads")
+        return heads if type(heads) is int else self.num_heads
+
+    @property
     def mlp_size(self) -> int:
         names = ("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "decoder_ffn_dim")
         return self._setting(*names) or 4 * self.hidden_size

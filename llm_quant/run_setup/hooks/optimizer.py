@@ -16,7 +16,6 @@ from llm_quant.compat.allocator import keep_freed_memory
 from llm_quant.precision.inspection import diagnostics
 from llm_quant.precision.layers.learnt_scales import is_scale
 from logging_hooks import WeightNormHook, run_summary, step_record
-from logging_hooks.measure.weight_norms import with_same_norm
 from logging_hooks.reading import Reading
 from logging_hooks.record import MEASURE, STEP_END, Record
 
@@ -143,8 +142,7 @@ class ShardedWeightNormHook(WeightNormHook):
         self._values = [[shard.values for shard in owned if shard.name in part] for part in self.parts]
 
     def ask(self) -> Reading:
-        parts = ([*map(with_same_norm, values)] for values in self._values)
-        return sum_over_ranks(torch.stack([sum_of_squares(part, self._device) for part in parts]))
+        return sum_over_ranks(torch.stack([sum_of_squares(values, self._device) for values in self._values]))
 
     def describe(self, answer: list[float]) -> Record:
         embed, head, *blocks = (total**0.5 for total in answer)
