@@ -152,7 +152,7 @@ def _kernel(
         is_kept = is_within & (is_wide | (reach == 0) | is_zero)
         new = _rounded_up(old * reach, scales)
         noise = _uniform(hashed(keys + step_key.to(tl.uint32)), STOCHASTIC)
-        rescaled = tl.minimum(tl.maximum(tl.floor(values * (old / new) + noise), LOWEST), LARGEST)
+        rescaled = tl.minimum(tl.maximum(tl.ceil(values * (old / new) - noise), LOWEST), LARGEST)
         _write(starts, exists, tl.where(is_kept, values, rescaled), LOWEST, BITS, SIZE, WIDTH)
         tl.debug_barrier()  # every thread has read its block's scale
         tl.store(scales, tl.where(is_kept, before, new).to(scales.dtype.element_ty), mask=exists)
