@@ -14,6 +14,7 @@ from llm_quant.precision.optim.protocol import UpdateProbe
 from llm_quant.precision.weights.tensor import StoredWeight, is_stored
 
 _WIDEST_BLOCK = 1 << 15  # that one program of the kernel holds
+_PROBED_AT_ONCE = 1 << 21  # values. A probe takes several fp32 copies of them
 
 
 class Rounding(NamedTuple):
@@ -98,13 +99,16 @@ def add_on_gpu(
         kind = (weight.grid, change.dtype, rounding.step, rounding.is_stochastic, probe and id(weight))
         alike.setdefault(kind, []).append((weight, change, seed_of(rounding.key, size=4)))
     for (_, _, step, is_stochastic, _), batch in alike.items():
-        weight, change, _ = batch[0]
-        earlier = weight.detach().clone() if probe else weight
+        if probe is None:
+            launch(batch, rate, decay, factor, step, is_stochastic)
+            continue
+        ((weight, change, _),) = batch
+        earlier, count = weight.detach().clone(), max(1, _PROBED_AT_ONCE // weight.columns)
         launch(batch, rate, decay, factor, step, is_stochastic)
-        for rows in weight.row_chunks() if probe else ():
+        for rows in (slice(first, first + count) for first in range(0, weight.rows, count)):
             before, after = (each.read_rows(rows).view(-1) for each in (earlier, weight))
-            exact = before - before * decay + change.view(weight.rows, -1)[rows].view(-1).float() * rate
-            probe(weight, before, exact, after)  # type: ignore[misc]
+            exact = (before * (1 - decay)).add_(change.view(weight.rows, -1)[rows].view(-1), alpha=rate)
+            probe(weight, before, exact, after)
 
 
 def _kernel_trial(device_type: str, quantizer: Quantizer) -> bool:

@@ -145,10 +145,10 @@ def _kernel(
         values += tl.floor(change + _uniform(hashed(keys) + step_shift.to(tl.uint32), STOCHASTIC))
         values = tl.where(is_real, tl.where(values == values, values, float("inf")), 0.0)  # `max` skips NaN
 
-        ends = tl.max(values, 1)[:, None], tl.min(values, 1)[:, None]
-        is_within = (ends[0] <= LARGEST) & (ends[1] >= LOWEST)  # a GPU's division is not exact
-        is_wide = (ends[0] >= SHRUNK * LARGEST) | (ends[1] <= SHRUNK * LOWEST)
-        reach = tl.maximum(ends[0] / LARGEST, ends[1] / LOWEST)
+        top, bottom = tl.max(values, 1)[:, None], tl.min(values, 1)[:, None]
+        is_within = (top <= LARGEST) & (bottom >= LOWEST)  # a GPU's division is not exact
+        is_wide = (top >= SHRUNK * LARGEST) | (bottom <= SHRUNK * LOWEST)
+        reach = tl.maximum(top / LARGEST, bottom / LOWEST)
         is_kept = is_within & (is_wide | (reach == 0) | is_zero)
         new = _rounded_up(old * reach, scales)
         noise = _uniform(hashed(keys + step_key.to(tl.uint32)), STOCHASTIC)
