@@ -133,7 +133,7 @@ class QuantOptimizer(OptimizerWrapper):
 
     def exact_weights(self) -> contextlib.AbstractContextManager:
         """Return a context with exact weights, even if they are gathered rounded. All ranks must enter it."""
-        return self.partition.exact_weights()
+        return self.partition.accessible_weights()
 
     def get_grad_norm(self, norm_type: float = 2.0, **kwargs: Any) -> float | None:
         return self.grad_norm

@@ -287,7 +287,7 @@ class QuantPlugin(PipelinePluginBase):
             partition = self._partitions.get(id(model))
             if isinstance(partition, RowPartition):  # every rank then has the whole model, as under DDP
                 method = getattr(checkpoint_io(TorchDDPPlugin()), method.__name__)
-            with contextlib.nullcontext() if partition is None else partition.exact_weights():
+            with contextlib.nullcontext() if partition is None else partition.accessible_weights():
                 return method(model, *args, **kwargs)
 
         io.save_model = functools.partial(on_exact_weights, io.save_model)

@@ -185,7 +185,8 @@ class Trainer(trainer.Trainer):
             for hook in self.hooks if hooks is None else hooks:
                 if getattr(type(hook), func, None) is not getattr(BaseHook, func) or func in vars(hook):
                     is_saving = isinstance(hook, SaveCheckpointHook) and func == "after_train_epoch"
-                    weights = self.engine.optimizer.exact_weights() if is_saving else contextlib.nullcontext()
+                    partition = self.engine.optimizer.partition
+                    weights = partition.exact_weights() if is_saving else contextlib.nullcontext()
                     with phase(f"hooks/{type(hook).__name__}"), weights:
                         getattr(hook, func)(self, *output)
 
@@ -327,7 +328,7 @@ class Trainer(trainer.Trainer):
     def _measure(self, loader: Any) -> dict[str, float]:
         self.engine.eval()
         self._call_hooks("before_test")
-        with self.engine.optimizer.exact_weights():
+        with self.engine.optimizer.partition.exact_weights():
             totals = self._score(loader)
         self._call_hooks("after_test")
         self._call_timer("reset", "Test-step")

@@ -111,6 +111,10 @@ class Partition:
         yield  # after an error, the other ranks might never join a gather
         self.show_exact_weights(were_exact)
 
+    def accessible_weights(self) -> contextlib.AbstractContextManager:
+        """Return a context in which a user's code may read and write the model's exact weights."""
+        return self.exact_weights()
+
     def other_bytes(self) -> int:
         """Bytes held beside the shards, gradients and state, such as the fp32 sums since `zero_grad`."""
         return self._passes.most_bytes + self._rounds.most_bytes

@@ -146,7 +146,7 @@ class RowPartition(Partition):
         for block in blocks_of(model) if stage == 3 else ():
             for param in filter(is_stored, block.parameters()):
                 block_of[param] = None if param in block_of else block  # a shared one stays whole
-        self.stage, self._gathered = stage, None
+        self.stage, self._gathered, self._holds_all = stage, None, False
         self._by_block: dict[nn.Module | None, list[_Rows]] = {None: []}
         for shard in shards:
             if shard.param.is_meta and source is not None:
@@ -168,7 +168,7 @@ class RowPartition(Partition):
 
     def _hold(self, block: Any, *_: Any) -> None:
         """Gather a block's codes in place of the last one's. Autograd, too, takes one block at a time."""
-        if block is not self._gathered and not self._is_showing_exact:
+        if block is not self._gathered and not self._holds_all:
             for rows in self._by_block.get(self._gathered, ()):
                 rows.free()
             _gather(self._by_block.get(block, []))
@@ -194,19 +194,19 @@ class RowPartition(Partition):
 
     def publish_weights(self) -> None:
         self._hold(None)
-        _gather(self._whole + self._freed * self._is_showing_exact)
+        _gather(self._whole + self._freed * self._holds_all)
 
     @contextlib.contextmanager
-    def exact_weights(self) -> Iterator[None]:
+    def accessible_weights(self) -> Iterator[None]:
         """Gather the codes of all blocks, to be read or written."""
-        if self._is_showing_exact:
+        if self._holds_all:
             yield
             return
         self._hold(None)
         _gather(self._freed)
-        self._is_showing_exact = True
+        self._holds_all = True
         yield
-        self._is_showing_exact = False
+        self._holds_all = False
         for rows in self._freed:
             rows.take_edits()
             rows.free()
