@@ -185,8 +185,7 @@ class Trainer(trainer.Trainer):
             for hook in self.hooks if hooks is None else hooks:
                 if getattr(type(hook), func, None) is not getattr(BaseHook, func) or func in vars(hook):
                     is_saving = isinstance(hook, SaveCheckpointHook) and func == "after_train_epoch"
-                    partition = self.engine.optimizer.partition
-                    weights = partition.exact_weights() if is_saving else contextlib.nullcontext()
+                    weights = self.engine.optimizer.exact_weights() if is_saving else contextlib.nullcontext()
                     with phase(f"hooks/{type(hook).__name__}"), weights:
                         getattr(hook, func)(self, *output)
 
