@@ -1,6 +1,7 @@
 """What a tensor subclass that wraps other tensors needs of PyTorch's private interface."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ def written_by(operator: Any, args: tuple, kwargs: dict) -> list[Any]:
     return [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
 
 
+@functools.cache
 def is_composite(operator: Any) -> bool:
     """Whether an operator is made of others. Only inference mode hands such a one to a subclass."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")

@@ -69,7 +69,8 @@ class Decodable(Wrapper):
 def refusal(change: str) -> InputError:
     return InputError(
         f"{change} would change a stored weight in place, and its codes would lose small changes. "
-        "Train it with llm_quant.precision.Adam or Muon, or overwrite whole rows with copy_()."
+        "Train it with llm_quant.precision.Adam or Muon. Make any other change before store_weights, or "
+        "overwrite whole rows with copy_()."
     )
 
 

@@ -15,6 +15,7 @@ from torch import nn
 from llm_quant.errors import InputError
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.formats.tensor import Rounded
+from llm_quant.precision.recipes.storage import quantizer_from_json, to_json
 from llm_quant.precision.weights import operators
 from llm_quant.precision.weights.grid import Grid, grid_key
 from llm_quant.precision.weights.read_only import Decodable, DecodedView
@@ -304,7 +305,7 @@ class StoredWeight(Decodable):
         return result.requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        options = (self.quantizer, tuple(self.shape), self.dtype, self.is_transposed, self.stride())
+        options = (to_json(self.quantizer), tuple(self.shape), self.dtype, self.is_transposed, self.stride())
         return _unpickle, (
             self.codes,
             self.scales,
@@ -329,9 +330,11 @@ def _rows_of(part: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
 def _unpickle(
     codes: Any, scales: Any, options: tuple, is_parameter: bool, requires_grad: bool
 ) -> torch.Tensor:
-    weight = StoredWeight(codes, scales, *options)
+    weight = StoredWeight(codes, scales, quantizer_from_json(options[0]), *options[1:])
     return nn.Parameter(weight, requires_grad) if is_parameter else weight.requires_grad_(requires_grad)
 
+
+torch.serialization.add_safe_globals([_unpickle])  # files name it, so it must stay here
 
 _METHODS: dict[Any, Any] = {
     ours.decode.default: StoredWeight.decoded,

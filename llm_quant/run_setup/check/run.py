@@ -28,7 +28,11 @@ from llm_quant.run_setup.check.lora import choose_base
 from llm_quant.run_setup.check.memory_saving import check_memory_saving
 from llm_quant.run_setup.check.parameters import frozen_by_pattern, optimizer_groups, spared_flops
 from llm_quant.run_setup.check.recipes import check_recipes
-from llm_quant.run_setup.check.serving import check_servable, warn_if_codes_cannot_be_served
+from llm_quant.run_setup.check.serving import (
+    check_servable,
+    warn_if_codes_cannot_be_served,
+    warn_of_rounding_twice,
+)
 from llm_quant.run_setup.check.skeleton import training_skeleton
 from llm_quant.run_setup.check.teacher import ChosenTeacher, choose_teacher
 from llm_quant.run_setup.check.user_code import check_user_code
@@ -118,6 +122,7 @@ def _check(config: RunConfig, world_size: int, out: Path | None) -> Setup:
     check_recipes(config, layout, trunk)
     check_servable(config.quantizations[-1], spec, tokenizer, config.seq_length)
     warn_if_codes_cannot_be_served(config, spec, tokenizer)
+    warn_of_rounding_twice(config)
     base = choose_base(config, spec, start, newest_manifest(trunk.checkpoint if trunk else None, out))
     frozen = frozen_by_pattern(config, spec, model.frozen)
     groups = optimizer_groups(config, spec)

@@ -10,6 +10,7 @@ from llm_quant.errors import InputError
 from llm_quant.models.protocol import Spec
 from llm_quant.precision import Recipe
 from llm_quant.precision.recipes.choices import Choice
+from llm_quant.precision.weights.grid import holds
 from llm_quant.precision.weights.names import as_recipe
 from llm_quant.run_setup.check.skeleton import training_skeleton
 from llm_quant.serving.formats import COMPRESSED_TENSORS
@@ -42,6 +43,19 @@ def warn_if_codes_cannot_be_served(config: RunConfig, spec: Spec, tokenizer: Tok
     recipes = served_recipes(training_skeleton(config, spec), config.quantizations[-1], config.stored_weights)
     if reason := _refusal(recipes, spec, tokenizer, config.seq_length, server):
         logger.warning(f"Warning: the codes of STORED_WEIGHTS cannot be exported as {server}: {reason}")
+
+
+def warn_of_rounding_twice(config: RunConfig) -> None:
+    """Warn of a serving recipe whose grid is not that of the stored codes."""
+    if config.stored_weights is None:
+        return
+    recipes = (each for entry in config.quantizations for each in entry.values() if isinstance(each, Recipe))
+    others = (each for each in recipes if each.server and not holds(config.stored_weights, each.weights))
+    if (other := next(others, None)) is not None and config.lora is None:  # a merged weight is rounded anyway
+        logger.warning(
+            f"Warning: {other.name} rounds weights again that STORED_WEIGHTS has rounded to "
+            f"{as_recipe(config.stored_weights).name}. To round them once, store them on the recipe's grid."
+        )
 
 
 def _refusal(

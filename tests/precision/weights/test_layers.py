@@ -217,7 +217,7 @@ def test_experts_are_stored_and_routers_are_not(family, quantization):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         model(IDS)
-    assert family == "dbrx" or not any(isinstance(each, DecodedView) for each in saved)
+    assert not any(isinstance(each, DecodedView) for each in saved)
 
 
 def _under_ddp():

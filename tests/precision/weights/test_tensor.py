@@ -163,11 +163,12 @@ def test_a_write_between_the_passes_is_noticed():
         loss.backward()
 
 
-def test_a_parameter_survives_pickling():
-    weight, expected = stored(is_transposed=True)
+@pytest.mark.parametrize("setting", ["int4", "iq4_nl", "fp8_dynamic", "nvfp4a16"])
+def test_torch_loads_a_parameter_safely(setting):
+    weight, expected = stored(setting=setting, is_transposed=True)
     torch.save(nn.Parameter(weight), file := io.BytesIO())
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert isinstance(loaded, nn.Parameter) and loaded.requires_grad and loaded.codes.equal(weight.codes)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert isinstance(loaded, nn.Parameter) and loaded.requires_grad and loaded.quantizer == weight.quantizer
     assert loaded.dequantize().equal(expected)
 
 

@@ -53,3 +53,10 @@ def test_only_what_would_be_exported_counts(settings, capsys):
 def test_gpt_2_trains_on_a_grid_of_compressed_tensors_with_a_warning(tmp_path, capsys):
     assert main(arguments(tmp_path / "run", {"quantization": "w8a8", "MAX_STEPS": 1})) == 0
     assert "cannot be exported as compressed-tensors" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(("stored", "warns"), [("w4a16", False), ("int8", True)])
+def test_rounding_stored_weights_to_another_grid_gets_a_warning(stored, warns, tmp_path, capsys):
+    settings = {"STORED_WEIGHTS": stored, "quantization": "w4a16", "model.hidden_size": 128, "MAX_STEPS": 1}
+    assert main(arguments(tmp_path / "run", settings)) == 0
+    assert ("w4a16 rounds weights again" in " ".join("".join(capsys.readouterr()).split())) == warns
