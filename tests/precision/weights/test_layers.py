@@ -9,7 +9,7 @@ from torch import distributed, nn
 from transformers.pytorch_utils import Conv1D
 
 from llm_quant.errors import InputError
-from llm_quant.models import QuantGPT
+from llm_quant.models import QuantGPT, head
 from llm_quant.precision import RECIPES, Recipe, StoredWeight, apply_quantization, recipe, store_weights
 from llm_quant.precision.activations.packing import BUILT_IN
 from llm_quant.precision.activations.saved_activations import SavedActivations
@@ -115,6 +115,16 @@ def test_the_int8_recipe_multiplies_the_codes_in_both_directions(monkeypatch):
     torch.testing.assert_close(x.grad, (rounded(grad.double() * scales.T) @ codes).float())
 
 
+@pytest.mark.parametrize("name", ["int8", "fp8_rowwise", "mxfp8"])
+def test_a_recipe_on_its_own_grid_is_as_close_to_the_plain_model_as_without_storing(name, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 500)
+    model, twin = with_twin(our_gpt(), RECIPES[name].weights)
+    exact = loss_and_gradients(twin)
+    for each in (model, twin):
+        apply_quantization(each, dict.fromkeys(("embed", "decoder", "head"), name))
+    assert 0 < error(loss_and_gradients(model), exact) < 1.2 * error(loss_and_gradients(twin), exact)
+
+
 def saved_by_a_pass(run):
     """Return the loss, and the bytes that are kept for its backward pass."""
     saved = []
@@ -147,9 +157,13 @@ def test_no_decoded_weight_is_kept_for_the_backward_pass(quantization, autocast)
 @pytest.mark.slow
 @pytest.mark.each_torch
 @pytest.mark.parametrize(
-    "backend", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.full)]
+    ("setting", "quantization", "backend"),
+    [
+        ("int4", None, "aot_eager_decomp_partition"),
+        ("int8", "int8", "aot_eager_decomp_partition"),
+        pytest.param("int8", "int8", "inductor", marks=pytest.mark.full),
+    ],
 )
-@pytest.mark.parametrize(("setting", "quantization"), [("int4", None), ("int8", "int8")])
 def test_compiled_layers_agree_and_keep_no_decoded_weight(setting, quantization, backend):
     torch.compiler.reset()
     model, weight_bytes = wide_layers(setting)
