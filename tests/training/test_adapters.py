@@ -32,7 +32,10 @@ def run(*words, code=0):
 
 
 def exported_base(folder, settings):
-    train(folder / "run", {"PEAK_TFLOPS": 1, **settings})
+    (capitals := folder / "capitals.txt").write_text(
+        TEXT.read_text().upper()
+    )  # leaves adapters much to learn
+    train(folder / "run", {"PEAK_TFLOPS": 1, "DATA": capitals, **settings})
     run("export", folder / "run", folder / "model")
     return folder / "model"
 
@@ -132,7 +135,7 @@ def test_peft_loads_the_adapters_and_predicts_as_we_do(shape, settings, tmp_path
 @pytest.mark.parametrize("stored", [None, "q4_0", "int8"])
 def test_llama_cpp_scores_the_merged_file_as_the_run_does(stored, base, tmp_path, require):
     require(shutil.which("llama-perplexity"), "llama.cpp")
-    settings = {"quantization": "q4_0", "STORED_WEIGHTS": stored, "MAX_STEPS": 30, "SEQ_LENGTH": 32}
+    settings = {"quantization": "q4_0", "STORED_WEIGHTS": stored, "MAX_STEPS": 10, "SEQ_LENGTH": 32}
     settings["model.max_position_embeddings"] = 32
     tuned, path = tune(tmp_path / "tuned", base, settings), tmp_path / "model.gguf"
     run("export", tuned.path, path, "--format", "gguf")
@@ -144,7 +147,7 @@ def test_llama_cpp_scores_the_merged_file_as_the_run_does(stored, base, tmp_path
     gap, untuned = (
         llama_cpp.compare(each, path, TEXT.read_text(), 32, 24) for each in (trained, trained.adapted.base)
     )
-    assert abs(gap.difference) < 0.001 and untuned.difference < -0.005, (gap, untuned)
+    assert abs(gap.difference) < 0.001 and untuned.difference < -0.05, (gap, untuned)
 
 
 def test_a_moved_base_is_found_again_and_a_changed_one_is_refused(base, tmp_path, capsys):
@@ -268,7 +271,7 @@ def test_savers_change_little_or_nothing(precision, base, tmp_path):
         {"optimizer": dict(type="SGD", lr=1.0), "STORED_WEIGHTS": "int4", "model.dtype": "bf16"},
         {"quantization": "int8", "STORED_WEIGHTS": "int8"},
         {"quantization": "q4_0", "model.dtype": "fp16"},
-        {"quantization_schedule": {10: "q4_0"}},
+        {"quantization_schedule": {6: "q4_0"}},
         {"TEACHER": "base", "quantization": "ternary"},
         {"FREEZE": "blocks.0"},
         {**ON_THE_GRID, "COMPILE": True, "model.dtype": "bf16", "SAVED_ACTIVATIONS": "int8"},
@@ -277,13 +280,13 @@ def test_savers_change_little_or_nothing(precision, base, tmp_path):
 )
 def test_adapters_learn_beside_other_settings(settings, base, tmp_path, capsys):
     settings = {key: base if value == "base" else value for key, value in settings.items()}
-    tuned = tune(tmp_path / "tuned", base, {**settings, "MAX_STEPS": 30})
+    tuned = tune(tmp_path / "tuned", base, {**settings, "MAX_STEPS": 12})
     assert "Warning" not in capsys.readouterr().out
     source = open_pretrained(str(tuned.path))
     after, before = (load_model(each, as_trained=True) for each in (source, source.adapted.base))
     loss = validation_loss(after, base, {})
     assert loss == pytest.approx(tuned.summary["val_loss"], abs=5e-3 if "COMPILE" in settings else 1e-5)
-    assert loss < validation_loss(before, base, {}) - 0.005
+    assert loss < validation_loss(before, base, {}) - 0.05
     assert tuned.weights["blocks.0.attn.dense.lora_B"].any() == ("FREEZE" not in settings)
 
 
