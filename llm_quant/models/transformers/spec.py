@@ -112,8 +112,8 @@ class TransformersSpec(Spec):
         if self.packing is not None:
             return None
         return (
-            f"{self.family} cannot keep packed conversations apart: in a trial, one changed the predictions "
-            "for the next. For chats, choose a model whose tokens meet only through masked attention."
+            f"llm-quant cannot keep packed conversations apart in {self.family}, so it takes no chats. "
+            "Choose a family with plain masked attention, such as Llama."
         )
 
     @functools.cached_property
