@@ -1,8 +1,6 @@
 """Number formats of a few bits: how fp32 values round to one, and the codes that stand for them."""
 
-import functools
 import math
-import operator
 from dataclasses import dataclass
 
 import torch
@@ -106,8 +104,7 @@ class Format:
         if self.dtype is not None:
             return codes.float().reshape(shape)
         width = self._width()
-        count = functools.reduce(operator.mul, shape)  # torch 2.5 cannot trace math.prod of a tuple
-        codes = regroup_bits(codes, 8, width)[:count].view(shape)
+        codes = regroup_bits(codes, 8, width)[: math.prod(shape)].view(shape)
         if self.levels:
             return self._levels_on(codes.device)[codes.int()]
         if self.mantissa_bits is None:
