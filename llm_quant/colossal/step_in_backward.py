@@ -42,7 +42,7 @@ class StepInBackward(QuantOptimizer):
         self._params = [shard.param for shard in self.partition.shards]
         self._device = self._params[0].device
         self._bucket_bytes = sum(param.numel() * param.element_size() for param in self._params) / BUCKETS
-        self.optim.may_overwrite_gradients = True
+        self.optim.is_in_backward = True
         self._most_bytes = 0
         self._updates: list[_Update] = []  # of this step
         self._has_warned = False

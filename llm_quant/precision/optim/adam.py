@@ -217,10 +217,10 @@ class Adam(Optimizer):
         # A decay of 1 wipes out what the kernel takes for the weight, which leaves the change.
         at_rate_1 = step._replace(group={**step.group, "lr": 1.0, "weight_decay": 1.0}, decoupled=True)
         shared, lr = self._launch_arguments(at_rate_1, next(iter(labels))), float(step.group["lr"])
-        for batch in [labels] if self.may_overwrite_gradients else _batches(labels):
+        for batch in [labels] if self.is_in_backward else _batches(labels):
             grads = [flat_gradient(param) for param in batch]
             changes, sizes = grads, [grad.numel() for grad in grads]
-            if not self.may_overwrite_gradients:
+            if not self.is_in_backward:
                 changes = list(grads[0].new_zeros(sum(sizes)).split(sizes))
             operands, added = [], {}
             for param, grad, change in zip(batch, grads, changes, strict=True):

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
+from llm_quant.precision import triton
 from llm_quant.precision.formats.codec import Codec
 from llm_quant.precision.formats.dtypes import computable
 from llm_quant.precision.formats.format import INT4, INT8
 from llm_quant.precision.formats.quantizer import Quantizer
+from llm_quant.precision.formats.stochastic import seed_of
 from llm_quant.precision.formats.stored import WHOLE, Coded, Dense, Stored
 from llm_quant.precision.optim import moments, stored_weights
 from llm_quant.precision.optim.adam import Adam, flat_gradient, moment_dtype, weight_parts
@@ -28,26 +30,29 @@ _AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 25}  # values, in matrices of one shape
 _CODECS = {each.bits: Codec(Quantizer(each, 32, rounding="stochastic")) for each in (INT8, INT4)}
 
 
-def orthogonalize(matrices: Iterable[torch.Tensor]) -> None:
+def orthogonalize(matrices: Iterable[torch.Tensor], saves_memory: bool = False) -> None:
     """Replace each matrix, in place, by its update at a learning rate of 1.
 
-    All its dimensions but the last are its rows. Matrices of one shape share their launches.
+    All its dimensions but the last are its rows. Matrices of one shape share their launches, or
+    fewer of them if it `saves_memory`.
     """
     by_shape = defaultdict(list)
     for matrix in matrices:
         by_shape[matrix.shape].append(matrix)
     for shape, alike in by_shape.items():
-        count = max(1, _AT_ONCE[alike[0].device.type] // shape.numel())
+        count = max(1, _AT_ONCE[alike[0].device.type] // (4 if saves_memory else 1) // shape.numel())
         for batch in (alike[start : start + count] for start in range(0, len(alike), count)):
             stack = _newton_schulz(torch.stack(batch).flatten(1, -2))
-            for matrix, result in zip(batch, stack * (0.2 * max(stack.shape[1:]) ** 0.5), strict=True):
+            for matrix, result in zip(batch, stack.mul_(0.2 * max(stack.shape[1:]) ** 0.5), strict=True):
                 matrix.copy_(result.reshape(shape))
+            del stack, result  # before the next batch takes its own
 
 
 def _newton_schulz(stack: torch.Tensor) -> torch.Tensor:
     (a, b, c), is_tall = _COEFFICIENTS, stack.shape[1] > stack.shape[2]
     x = computable(stack.mT if is_tall else stack)
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.div_(x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7))
+    del stack  # so that the first step frees it
     for _ in range(_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -124,24 +129,25 @@ class Muon(Adam):
     @torch.no_grad()
     def step(self, closure: Any = None, grad_factor: Any = 1.0) -> Any:
         loss = super().step(closure, grad_factor)
-        groups = {
-            param: group
+        stepping = [
+            (group, [param for param in group["params"] if param in self.matrices and param.grad is not None])
             for group in self.param_groups
-            for param in group["params"]
-            if param in self.matrices and param.grad is not None
-        }
-        directions = {param: self._direction(param, group, grad_factor) for param, group in groups.items()}
+        ]
+        directions: dict[torch.Tensor, torch.Tensor] = {}
+        for group, params in stepping:
+            directions |= self._directions(group, params, grad_factor)
         if self.on_whole_matrices is None:
             self._orthogonalize(directions)
         else:
             directions = self.on_whole_matrices(self._orthogonalize, directions)
-        for group in self.param_groups:
-            self._apply(group, {param: directions.pop(param) for param in group["params"] if param in groups})
+        for group, params in stepping:
+            self._apply(group, {param: directions.pop(param) for param in params})
         return loss
 
     def _orthogonalize(self, wholes: dict[torch.Tensor, torch.Tensor]) -> None:
         divisions = {param: stored_weights.in_row_order(self.matrices[param], param) for param in wholes}
-        orthogonalize(view for param, whole in wholes.items() for view in divisions[param].views(whole))
+        views = (view for param, whole in wholes.items() for view in divisions[param].views(whole))
+        orthogonalize(views, saves_memory=self.is_in_backward)
 
     def _label(self, param: torch.Tensor) -> Any:
         return self.labels.get(param) or next(at for at, each in enumerate(self.matrices) if each is param)
@@ -150,20 +156,39 @@ class Muon(Adam):
         """Return the key that seeds this step's rounding."""
         return f"{self.seed}/{self.state[param]['step']}/{self._label(param)}"
 
-    def _direction(self, param: Any, group: dict[str, Any], grad_factor: float) -> torch.Tensor:
-        """Update the momentum. Return the direction, in bf16 and in the order of `flat_gradient`."""
-        state, grads = self.state_of(param), flat_gradient(param)
-        state["step"] += 1
-        key = f"{self._key(param)}/momentum"
-        is_in_place = self.may_overwrite_gradients and grads.dtype == torch.bfloat16
-        direction = grads if is_in_place else torch.empty_like(grads, dtype=torch.bfloat16)
-        for part in weight_parts(param):
-            stored = _momentum(state, key, self._is_stochastic(param), part)
-            grad = grads[part].float() * grad_factor
-            momentum = stored.read().lerp_(grad, 1 - group["momentum"])
-            direction[part] = grad.lerp_(momentum, group["momentum"]) if group["nesterov"] else momentum
-            stored.write(momentum)
-        return direction
+    def _directions(self, group: dict[str, Any], params: list[Any], grad_factor: float) -> dict[Any, Any]:
+        """Update the momenta. Return the directions, in bf16 and in the order of `flat_gradient`."""
+        directions, alike = {}, defaultdict(list)
+        for param in params:
+            state, grads = self.state_of(param), flat_gradient(param)
+            state["step"] += 1
+            is_in_place = self.is_in_backward and grads.dtype == torch.bfloat16
+            direction = directions[param] = (
+                grads if is_in_place else torch.empty_like(grads, dtype=torch.bfloat16)
+            )
+            key, is_stochastic = f"{self._key(param)}/momentum", self._is_stochastic(param)
+            if self._has_momentum_kernel(param):
+                held = state["momentum_codes" if self.moment_bits else "momentum"]
+                kind = (param.device, grads.dtype, held.dtype, is_stochastic)
+                alike[kind].append((grads, direction, held, seed_of(key, size=4)))
+                continue
+            for part in weight_parts(param):
+                stored, grad = _momentum(state, key, is_stochastic, part), grads[part].float() * grad_factor
+                momentum = stored.read().lerp_(grad, 1 - group["momentum"])
+                direction[part] = grad.lerp_(momentum, group["momentum"]) if group["nesterov"] else momentum
+                stored.write(momentum)
+        for (*_, is_stochastic), batch in alike.items():
+            from llm_quant.precision.triton.momentum import launch
+
+            with torch.cuda.device_of(batch[0][0]):
+                launch(
+                    batch, self.moment_bits, is_stochastic, grad_factor, group["momentum"], group["nesterov"]
+                )
+        return directions
+
+    def _has_momentum_kernel(self, param: torch.Tensor) -> bool:
+        kind = (param.device.type, param.dtype, self.rule_of(param), self.moment_bits)
+        return triton.is_usable("Muon's momentum", _kernel_trial, *kind)
 
     def _apply(self, group: dict[str, Any], directions: dict[Any, torch.Tensor]) -> None:
         lr, for_kernel = float(group["lr"]), {}
@@ -202,3 +227,18 @@ class Muon(Adam):
         if "momentum_codes" in state and "momentum_codes" not in saved:  # it was resharded
             _momentum(state, "import", True).write(saved["momentum"].to(param.device).flatten())
         self._copy_state(state, saved)
+
+
+def _kernel_trial(device_type: str, dtype: torch.dtype, update: str | None, bits: int | None) -> bool:
+    directions = []
+    for has_kernel in (True, False):
+        weight = (
+            torch.linspace(-0.5, 0.5, 5000, dtype=torch.float32, device=device_type).to(dtype).view(50, 100)
+        )
+        optimizer = Muon([weight], momentum=0.5, update=update, eight_bit=bits == 8, four_bit=bits == 4)
+        vars(optimizer)["_has_momentum_kernel"] = lambda _, has_kernel=has_kernel: has_kernel
+        for weight.grad in [(weight * frequency).cos() for frequency in (30, 70)]:
+            direction = optimizer._directions(optimizer.param_groups[0], [weight], 0.5)[weight]
+        directions.append(direction.float())
+    # A packed momentum is rounded with other noise, which the second step shows.
+    return bool(((directions[0] - directions[1]).abs() < (0.02 if bits == 4 else 0.005)).all())

@@ -43,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
     compiled = False
     labels: dict[torch.Tensor, str]  # of each tensor: its parameter's name, and the part that it is
     probe: UpdateProbe | None = None
-    may_overwrite_gradients = False  # if they are freed right after the step
+    is_in_backward = False  # then memory comes first, and a step may overwrite the gradients
     matrices: dict[torch.Tensor, Matrices]  # each with the division of the whole weight
     # If those are sharded: `(function, shards)` gathers them, calls `function`, and returns the new shards.
     on_whole_matrices: Callable[..., dict[torch.Tensor, torch.Tensor]] | None = None

@@ -71,7 +71,7 @@ def hashed(x):
 
 
 @triton.jit
-def _round(x, noise, places):
+def round_16_bit(x, noise, places):
     """Round `x` up or down to the dtype of `places`, by 16 bits of `noise`."""
     bits = x.to(tl.uint32, bitcast=True)
     if places.dtype.element_ty == tl.bfloat16:  # the upper half of fp32
@@ -127,7 +127,7 @@ def _kernel(
                 if EXACT:
                     write(exacts, weight, remaining, BLOCK, WHOLE)
                 if STOCHASTIC:
-                    weight = _round(weight, noise >> 16, weights)
+                    weight = round_16_bit(weight, noise >> 16, weights)
                 write(weights, weight, remaining, BLOCK, WHOLE)
                 if PACKED:
                     mean_noise = (hashed(places) + step_shift.to(tl.uint32)) << 16 >> 16
@@ -137,6 +137,9 @@ def _kernel(
                     )  # fmt: skip
                 else:
                     if STOCHASTIC:
-                        mean, square = _round(mean, mean_noise, means), _round(square, square_noise, squares)
+                        mean, square = (
+                            round_16_bit(mean, mean_noise, means),
+                            round_16_bit(square, square_noise, squares),
+                        )
                     write(means, mean, remaining, BLOCK, WHOLE)
                     write(squares, square, remaining, BLOCK, WHOLE)

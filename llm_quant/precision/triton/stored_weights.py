@@ -58,7 +58,7 @@ def launch(
 
 
 @triton.jit
-def _read(starts, exists, LOWEST, BITS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+def read_codes(starts, exists, LOWEST, BITS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     """Return the values of the blocks whose bytes begin at `starts`. Two packed codes fill whole bytes."""
     if BITS == 8:
         places = tl.arange(0, WIDTH)[None, :]
@@ -76,7 +76,7 @@ def _read(starts, exists, LOWEST, BITS: tl.constexpr, SIZE: tl.constexpr, WIDTH:
 
 
 @triton.jit
-def _write(starts, exists, values, LOWEST, BITS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+def write_codes(starts, exists, values, LOWEST, BITS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     if BITS == 8:
         places = tl.arange(0, WIDTH)[None, :]
         tl.store(
@@ -92,7 +92,7 @@ def _write(starts, exists, values, LOWEST, BITS: tl.constexpr, SIZE: tl.constexp
 
 
 @triton.jit
-def _uniform(bits, STOCHASTIC: tl.constexpr):
+def uniform(bits, STOCHASTIC: tl.constexpr):
     if STOCHASTIC:
         noise = ((bits << 16 >> 16).to(tl.float32) + 0.5) * (1 / 65536)
     else:
@@ -139,10 +139,10 @@ def _kernel(
         before = tl.load(scales, mask=exists).to(tl.float32)
         is_zero = tl.abs(before) < TINY
         old = tl.where(is_zero, TINY, before)
-        values = _read(starts, exists, LOWEST, BITS, SIZE, WIDTH)
+        values = read_codes(starts, exists, LOWEST, BITS, SIZE, WIDTH)
         change = tl.load(changes + places, mask=is_real).to(tl.float32) * (rate / old) - values * decay
         keys = (tl.load(row + 2) + places).to(tl.uint32)
-        values += tl.floor(change + _uniform(hashed(keys) + step_shift.to(tl.uint32), STOCHASTIC))
+        values += tl.floor(change + uniform(hashed(keys) + step_shift.to(tl.uint32), STOCHASTIC))
         values = tl.where(is_real, tl.where(values == values, values, float("inf")), 0.0)  # `max` skips NaN
 
         top, bottom = tl.max(values, 1)[:, None], tl.min(values, 1)[:, None]
@@ -151,8 +151,8 @@ def _kernel(
         reach = tl.maximum(top / LARGEST, bottom / LOWEST)
         is_kept = is_within & (is_wide | (reach == 0) | is_zero)
         new = _rounded_up(old * reach, scales)
-        noise = _uniform(hashed(keys + step_key.to(tl.uint32)), STOCHASTIC)
+        noise = uniform(hashed(keys + step_key.to(tl.uint32)), STOCHASTIC)
         rescaled = tl.minimum(tl.maximum(tl.ceil(values * (old / new) - noise), LOWEST), LARGEST)
-        _write(starts, exists, tl.where(is_kept, values, rescaled), LOWEST, BITS, SIZE, WIDTH)
-        tl.debug_barrier()  # every thread has read its block's scale
+        tl.debug_barrier()  # every thread has read what the others overwrite
+        write_codes(starts, exists, tl.where(is_kept, values, rescaled), LOWEST, BITS, SIZE, WIDTH)
         tl.store(scales, tl.where(is_kept, before, new).to(scales.dtype.element_ty), mask=exists)

@@ -75,7 +75,7 @@ def test_measuring_batching_and_skipping_change_no_bit(device, monkeypatch):
     (plain, first), (measured, second), (overwritten, third) = make(), make(), make()
     first.step()
     assert plain[0].grad.equal(measured[0].grad)
-    third.may_overwrite_gradients = True
+    third.is_in_backward = True
     third.step()
     monkeypatch.setattr(adam, "_CHANGES_AT_ONCE", 2400)
     second.step(grad_factor=torch.tensor(math.nan, device=device))
