@@ -109,8 +109,10 @@ def test_a_run_keeps_its_saved_activations_and_a_branch_may_change_them(tmp_path
         {**UNCLIPPED, "WEIGHT_UPDATE": "master", "quantization": "fp8_delayed", "SAVED_ACTIVATIONS": "int8"},
         {"clip_grad_norm": 0.1, "quantization": "mxfp4"},
         {**UNCLIPPED, "model.dtype": "fp16", "fp16": dict(initial_scale=2**20)},
+        {**UNCLIPPED, "STORED_WEIGHTS": "int8", "optimizer.type": "AdamW4bit"},
+        {"clip_grad_norm": 0.1, "STORED_WEIGHTS": "int8", "optimizer.type": "Muon4bit"},
     ],
-    ids=["bf16", "fp32", "master", "clipped", "scaled"],
+    ids=["bf16", "fp32", "master", "clipped", "scaled", "stored", "stored, Muon"],
 )
 def test_the_step_in_backward_is_the_ordinary_step(settings, tmp_path, capsys):
     plain, early = (

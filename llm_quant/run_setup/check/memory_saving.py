@@ -78,7 +78,7 @@ def why_not_in_backward(config: RunConfig, layout: Layout) -> str | None:
             "keeps no gradients, so gradient_accumulation has none to add up. Raise BATCH_SIZE in its place"
         )
     if not config.optimizer.sample.steps_in_parts:
-        return f"needs Adam or AdamW. {config.optimizer.name} may need all gradients at once"
+        return f"needs Adam, AdamW or Muon. {config.optimizer.name} may need all gradients at once"
     return None
 
 

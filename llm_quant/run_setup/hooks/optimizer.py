@@ -62,7 +62,7 @@ class DiagnosticsHook(BaseHook):
             if name in self._told or "/" in what:  # a layer's figure
                 continue
             if what == "updates_lost" and is_biased and value > _MUCH_LOST:
-                advice = 'Set WEIGHT_UPDATE to "stochastic" or "master", or keep it in fp32.'
+                advice = 'Set WEIGHT_UPDATE to "stochastic", or leave it unset.'
                 logger.warning(f"Rounding loses {value:.0%} of the {component} component's updates. {advice}")
             elif what.endswith("_snr_db") and value < _POOR_SNR_DB:
                 operand = f"{component} component's {what.removesuffix('_snr_db')}"
