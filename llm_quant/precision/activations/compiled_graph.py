@@ -119,7 +119,7 @@ def _decoding(weight: fx.Node, activations: set[str]) -> set[fx.Node]:
 
 def is_codes(node: fx.Node) -> bool:
     """Whether an input of a graph may be a stored weight's codes, which take a byte each."""
-    value = node.meta.get("val")
+    value: Any = node.meta.get("val")
     is_matrix = node.op == "placeholder" and len(_shape(node)) == 2
     return is_matrix and value.element_size() == 1 and value.dtype != torch.bool
 
