@@ -26,6 +26,15 @@ def keep_freed_memory(device: torch.device, is_sharded: bool = False) -> None:
     _set_allocator(device, {**large, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0})
 
 
+def keep_only_small_blocks(device: torch.device) -> None:
+    """Have glibc keep the blocks that an update works in, and return those of whole matrices.
+
+    The holes that these leave in the heap would grow by a few matrices at every step.
+    """
+    sizes = {_M_MMAP_THRESHOLD: 2**23, _M_TRIM_THRESHOLD: 2**26}
+    _set_allocator(device, {**sizes, _M_MMAP_MAX: 2**16, _M_MXFAST: 0})
+
+
 def restart_peak_memory() -> None:
     """Return freed memory and count the peak from now, so that earlier work does not show as a run's."""
     gc.collect()

@@ -14,7 +14,7 @@ from llm_quant.checkpoints.saving import find_checkpoint, save_checkpoint, verif
 from llm_quant.colossal.placement import Placement
 from llm_quant.colossal.trainer import Trainer
 from llm_quant.colossal.world import World, gather, launch
-from llm_quant.compat.allocator import return_freed_memory
+from llm_quant.compat.allocator import keep_only_small_blocks, return_freed_memory
 from llm_quant.data import RULES, Tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
@@ -138,7 +138,7 @@ class Run:
             self.validation,
             self.batches.steps_per_epoch,
         )
-        return_freed_memory(world.device)
+        (keep_only_small_blocks if setup.returns_large_blocks else return_freed_memory)(world.device)
         metadata["compile"] = will_compile(setup, world.device)
 
         resume = Resume(folder, earlier, metadata, self.schedule, start, ended) if earlier else None

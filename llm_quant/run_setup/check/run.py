@@ -42,6 +42,7 @@ from llm_quant.runs.resume import read_continuable
 
 logger = logging.getLogger(__name__)
 
+_WIDE = 2048
 _tokenizer = functools.cache(load_tokenizer)
 
 
@@ -63,6 +64,11 @@ class Setup:
     @property
     def spec(self) -> Spec:
         return self.layout.spec
+
+    @property
+    def returns_large_blocks(self) -> bool:
+        """Whether a CPU run gives freed matrices back. In a narrow model, clearing them again is slow."""
+        return self.config.stored_weights is not None and self.spec.hidden_size >= _WIDE
 
     @functools.cached_property
     def flops_per_token(self) -> int:

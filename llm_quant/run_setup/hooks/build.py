@@ -89,7 +89,8 @@ def build_hooks(
                 setattr(built, key, value)
 
     zero, first_steps = layout.parallel.zero, [phase["first_step"] for phase in phases]
-    hooks = [optimizer.FirstUpdateHook(zero > 0), SummaryHook(folder), JsonlHook(folder.metrics_file)]
+    first_update = optimizer.FirstUpdateHook(zero > 0, keeps_freed=not setup.returns_large_blocks)
+    hooks = [first_update, SummaryHook(folder), JsonlHook(folder.metrics_file)]
     hooks.append(optimizer.ActivationBytesHook(first_steps))
     if layout.is_cut:
         hooks.append(optimizer.ShardedWeightNormHook(setup.skeleton(), **defaults.pop(WeightNormHook)))

@@ -81,15 +81,16 @@ class FirstUpdateHook(BaseHook):
     weights, gradients and optimizer state on the fullest rank.
     """
 
-    def __init__(self, is_sharded: bool) -> None:
+    def __init__(self, is_sharded: bool, keeps_freed: bool = True) -> None:
         super().__init__(priority=MEASURE)
-        self._is_sharded, self._is_done = is_sharded, False
+        self._is_sharded, self._keeps_freed, self._is_done = is_sharded, keeps_freed, False
 
     def after_train_iter(self, trainer: Any, *outputs: Any) -> None:
         optimizer = trainer.engine.optimizer
         if not self._is_done and not optimizer.skipped:
             run_summary(trainer)["state_bytes"] = max(gather(optimizer.state_bytes()))
-            keep_freed_memory(get_accelerator().get_current_device(), self._is_sharded)
+            if self._keeps_freed:
+                keep_freed_memory(get_accelerator().get_current_device(), self._is_sharded)
             self._is_done = True
 
 
