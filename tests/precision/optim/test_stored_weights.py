@@ -12,6 +12,7 @@ from llm_quant.precision.inspection.diagnostics import measuring, summarize
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.optim import adam
 from llm_quant.precision.optim.spec import adopt
+from llm_quant.precision.optim.stored_weights import Rounding, Rows
 from llm_quant.precision.weights.grid import parse_stored_weights
 from llm_quant.precision.weights.tensor import StoredWeight
 from tests.precision.tools import relative_error
@@ -201,3 +202,30 @@ def test_a_master_copy_and_other_optimizers_are_refused():
         train(Adam([stored()], update="master"), 1)
     assert "needs Adam, AdamW or Muon" in adopt(torch.optim.SGD([stored()], lr=1)).why_not_stored(None)
     assert adopt(torch.optim.AdamW([stored()])).why_not_stored("nearest") is None
+
+
+@pytest.mark.full
+@pytest.mark.each_torch
+@pytest.mark.parametrize("grid", ["int8", "q4_0", "iq4_nl"])
+def test_the_compiled_rounding_is_the_plain_one(grid):
+    torch.compiler.reset()
+    compiled, plain = stored(grid), stored(grid)
+    change = torch.randn(plain.numel())
+    for step, rate in enumerate([0, 1e-3, 0.05], 1):
+        for weight in (compiled, plain):
+            rows = Rows(weight, slice(0, weight.numel()), Rounding("key", step), weight is compiled)
+            rows.write(rows.read() + change * rate)
+        assert (values_of(compiled) != values_of(plain)).float().mean() < (
+            0.01 if rate else 1e-9
+        )  # rare ties
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, dict(four_bit=True)])
+def test_the_compiled_update_is_adamw_up_to_rounding(options, monkeypatch):
+    monkeypatch.setattr(adam, "_ONE_PASS_CHUNK", 2048)
+    torch.compiler.reset()
+    settings = dict(lr=0.02, betas=(0.9, 0.95), weight_decay=0.5)
+    ours = train(Adam([stored()], compiled=True, **settings, **options), 4)
+    theirs = train(torch.optim.AdamW([values_of(stored())], **settings), 4)
+    assert relative_error(ours, theirs) < (0.25 if options else 0.1)
