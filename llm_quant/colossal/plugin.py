@@ -151,7 +151,7 @@ class QuantPlugin(PipelinePluginBase):
             elif stepping.steps_in_parts:
                 optimizer = StepInBackward(*parts, checked=self.step_in_backward == "checked")
             else:
-                raise InputError(f"step_in_backward needs Adam, AdamW or Muon, not {type(optimizer).__name__}.")
+                raise InputError(f"step_in_backward needs Adam or Muon, and not {type(optimizer).__name__}.")
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
 
     def _check_stored(self, model: nn.Module) -> None:
