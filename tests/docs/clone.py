@@ -28,6 +28,7 @@ _APPENDED = {
     "configs/gpt2_small_fp32.py": _SMALL,
     "configs/gpt_tiny.py": _SMALL,
     "configs/gpu/gpt2_small.py": _SMALL,
+    "configs/smollm2_chat.py": "SEQ_LENGTH, NUM_EPOCHS = 128, 1\n",
     "configs/sweeps/ladder.py": 'axes.update(SEED=[1], MAX_STEPS={"short": 2, "long": 4})\n',
     "configs/sweeps/gpu_precision.py": 'settings = {}\naxes["SEED"] = [1]\n',
     "configs/sweeps/precision_base.py": _SMALL,

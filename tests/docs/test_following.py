@@ -130,7 +130,9 @@ def new_snapshot(folder, name):
 
 def cache_small_models(folder):
     """Under the real ones' names."""
-    shutil.copytree(tiny("llama"), new_snapshot(folder, "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    snapshot = shutil.copytree(tiny("llama"), new_snapshot(folder, "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    template = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+    (snapshot / "chat_template.jinja").write_text(template)
     snapshot = new_snapshot(folder, "openai-community/gpt2")
     config = GPT2Config(n_embd=SHAPE["hidden_size"], n_layer=SHAPE["depth"], n_head=SHAPE["num_heads"])
     GPT2LMHeadModel(config).save_pretrained(snapshot)

@@ -71,8 +71,8 @@ def to_chat(shape: tuple[str, ...], fields: dict[str, Any], are_cells: bool) -> 
         given = [{**each, "weight": 0} if isinstance(each, dict) else each for each in prompt]
         given += _turns(fields, answered[0], "assistant", are_cells)
     else:
-        extra = next((name for name in ("input", "context") if fields.get(name)), None)
-        parts = [_text(fields[name], f'"{name}"') for name in (asked, extra) if name]
+        names = [asked, *(name for name in ("input", "context") if fields.get(name) is not None)]
+        parts = [_text(fields[name], f'"{name}"') for name in names]
         pairs = [*listed(fields, "history"), ["\n\n".join(filter(str.strip, parts)), fields[answered[0]]]]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise InputError('"history" is not a list of [question, answer] pairs. Correct it.')
