@@ -35,6 +35,7 @@ FAMILIES = {
     "aria_text": dict(moe_num_experts=4, moe_topk=2, head_dim=16, intermediate_size=32),
     "dbrx": dict(
         d_model=32,
+        **dict.fromkeys(("num_key_value_heads", "intermediate_size", "num_experts_per_tok")),
         attn_config=dict(kv_n_heads=2, rope_theta=1e4, clip_qkv=8.0),
         ffn_config=dict(ffn_hidden_size=32, moe_num_experts=4, moe_top_k=2),
     ),
@@ -46,7 +47,8 @@ needs_5 = pytest.mark.skipif(not is_transformers_5(), reason="needs transformers
 def settings(family, **changes):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a later transformers")
-    return dict(model_type=family, **SMALL | FAMILIES[family] | changes)
+    given = dict(model_type=family, **SMALL | FAMILIES[family] | changes)
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def mixture(family, **changes):

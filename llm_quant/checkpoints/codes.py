@@ -40,7 +40,7 @@ def codes_reader(
         if not isinstance(recipe, Recipe) or recipe.weights is None or recipe.forward_rotation:
             return None
         weight = read(stored_as if name == head else name)
-        if weight is None or not holds(weight.quantizer, recipe.weights):
+        if not isinstance(weight, StoredWeight) or not holds(weight.quantizer, recipe.weights):
             return None
         return Coded(recipe.weights, weight.rounded())
 

@@ -56,6 +56,7 @@ def test_a_run_reports_its_experts_and_resumes_with_their_histories(tmp_path, ca
             "llama4_text", {"quantization": dict(type="q4_0", server=None, learn_scales=True)}, marks=FULL
         ),
         (FAMILY, {"STORED_WEIGHTS": "int8"}),
+        pytest.param("dbrx", {"STORED_WEIGHTS": "int8", "quantization": "int8_qat"}, marks=FULL),
         pytest.param("gpt_oss", {"STORED_WEIGHTS": "int8", "optimizer.type": "Muon"}, marks=[FULL, needs_5]),
         pytest.param("llama4_text", {"STORED_WEIGHTS": "int8", "quantization": "int8_qat"}, marks=FULL),
     ],

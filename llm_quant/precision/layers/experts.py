@@ -25,6 +25,7 @@ from llm_quant.precision.optim.matrices import Matrices, matrices_of
 from llm_quant.precision.weights.tensor import dense, is_stored
 
 _MATMULS = ("linear", "matmul", "__matmul__", "mm", "bmm")
+_CASTS = ("to", "type", "type_as", "float", "contiguous")
 
 
 class Projection(nn.Module):
@@ -59,22 +60,13 @@ class Stack:
         self, holder: Any, caller: nn.Module, name: str, layout: Matrices, is_router: bool = False
     ) -> None:
         """`holder` has the parameter of this `name`, and the forward pass of `caller` indexes it."""
-        self.holder, self.caller, self.name, self.layout, self.is_router = (
-            holder,
-            caller,
-            name,
-            layout,
-            is_router,
-        )
+        self.holder, self.caller, self.name = holder, caller, name
+        self.layout, self.is_router = layout, is_router
         self.shape = self.whole.shape  # ZeRO 3 flattens it between passes
-        labels = (
-            [".gate_proj", ".up_proj"] if len(layout.split) == 2 else [f".{name}".removesuffix(".weight")]
-        )
+        own = "" if name == "weight" else f".{name}"
+        parts = [".gate_proj", ".up_proj"] if len(layout.split) == 2 else [own]
         self.experts = [
-            [
-                Projection(self, at, part, "" if is_router else f"{at}{each}")
-                for part, each in enumerate(labels)
-            ]
+            [Projection(self, at, part, "" if is_router else f"{at}{end}") for part, end in enumerate(parts)]
             for at in range(layout.shape[0])
         ]
 
@@ -105,17 +97,23 @@ class Stack:
             return torch.stack([self._join([of(matrices[each]).T for each in own]).T for own in self.experts])
 
         grids = {each.quantizer if is_stored(each) else None for each in matrices.values()}
-        if len(grids) > 1 or None in grids or len(self.shape) < 3:
+        if len(grids) > 1 or None in grids or self._is_stored_by_inputs:
             whole = rows(dense).mT.contiguous() if self.layout.is_transposed else rows(dense)
             return whole.flatten(0, 3 - len(self.shape))
         codes, scales = (rows(operator.attrgetter(part)).flatten(0, 1) for part in ("codes", "scales"))
         first = matrices[self.experts[0][0]]
         return first.with_parts(codes, scales, shape=self.shape, is_transposed=self.layout.is_transposed)
 
+    @property
+    def _is_stored_by_inputs(self) -> bool:
+        """Whether a stored weight's rows would be the inputs, as in DBRX's `w2`. No layer has such codes."""
+        return len(self.shape) < 3 and self.layout.is_transposed
+
     def _by_expert(self, whole: torch.Tensor) -> torch.Tensor:
         return whole if whole.dim() == 3 else whole.reshape(self.layout.shape)
 
     def _parts(self, expert: torch.Tensor) -> Sequence[torch.Tensor]:
+        expert = dense(expert) if self._is_stored_by_inputs else expert
         matrix, (first, *others) = expert.T if self.layout.is_transposed else expert, self.layout.split
         if not others:
             return [matrix]
@@ -195,23 +193,25 @@ class _StandIn:
     def _wrap(self, result: Any) -> Any:
         if type(result) in (tuple, list):
             return [self._wrap(each) for each in result]
-        return _StandIn(self._stack, result) if torch.is_tensor(result) else result
+        if not torch.is_tensor(result):
+            return result
+        if result.untyped_storage() is not self._view.untyped_storage():
+            raise self._stack.unreached("copies the matrices that it multiplies by")
+        return _StandIn(self._stack, result)
 
     def __getitem__(self, index: Any) -> Any:
-        if torch.is_tensor(index) and index.dim():
-            raise self._stack.unreached("copies the matrices that it multiplies by")
-        return self._wrap(self._view[int(index) if torch.is_tensor(index) else index])
+        return self._wrap(self._view[int(index) if torch.is_tensor(index) and not index.dim() else index])
 
     def __len__(self) -> int:
         return len(self._view)
 
     def __getattr__(self, name: str) -> Any:
+        if name in _CASTS:  # a projection computes in its weight's dtype
+            return lambda *args, **kwargs: self
         found = self._stack.whole.device if name == "device" else getattr(self._view, name)
-        return (
-            (lambda *args, **kwargs: self._wrap(found(*args, **kwargs)))
-            if callable(found)
-            else self._wrap(found)
-        )
+        if not callable(found):
+            return self._wrap(found)
+        return lambda *args, **kwargs: self._wrap(found(*args, **kwargs))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -231,23 +231,21 @@ def stacks_in(model: nn.Module) -> dict[str, list[Stack]]:
     """
     modules, routers = dict(model.named_modules()), routers_in(model)
     for path, module in modules.items():
-        if "stacks_for_recipes" not in vars(module) and (
-            own := _new_stacks(modules, path, module in routers)
-        ):
+        is_known = "stacks_for_recipes" in vars(module)
+        if not is_known and (own := _new_stacks(modules, path, module in routers)):
             vars(module)["stacks_for_recipes"] = own
     return {path: own for path, each in modules.items() if (own := vars(each).get("stacks_for_recipes"))}
 
 
 def _new_stacks(modules: dict[str, nn.Module], path: str, is_router: bool) -> list[Stack]:
     module = modules[path]
-    is_known = any(each.__module__.startswith("transformers.") for each in type(module).__mro__)
-    if not (is_known or hasattr(module, "is_transposed")):  # or a square matrix could lie either way
+    is_theirs = any(each.__module__.startswith("transformers.") for each in type(module).__mro__)
+    if not (is_theirs or hasattr(module, "is_transposed")):  # or a square matrix could lie either way
         return []
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if is_router and weight is not None and weight.dim() == 2:  # it multiplies by that itself
-        return [
-            Stack(module, module, "weight", Matrices((1, len(weight), weight.shape[1]), (len(weight),)), True)
-        ]
+        layout = Matrices((1, len(weight), weight.shape[1]), (len(weight),))
+        return [Stack(module, module, "weight", layout, is_router=True)]
     caller = modules[path.rpartition(".")[0]] if hasattr(module, "moe_num_experts") else module  # as in DBRX
     return [Stack(module, caller, name, matrices_of(modules, path, name)) for name in stacks_of(module)]
 

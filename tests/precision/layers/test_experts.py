@@ -194,6 +194,7 @@ class OwnExperts(nn.Module):
         (lambda x, stack: torch.einsum("ti,eoi->eto", x, stack), "gives it to einsum"),
         (lambda x, stack: F.linear(x, stack[1, :4]), r"multiplies by a part of shape \[4, 16\]"),
         (lambda x, stack: x @ stack[torch.tensor([1, 0])].mT, "copies the matrices"),
+        (lambda x, stack: F.linear(x, stack[1].mul(2)), "copies the matrices"),
     ],
 )
 def test_a_use_of_a_stack_that_no_recipe_reaches_is_refused_by_name(multiply, reason):
@@ -201,3 +202,10 @@ def test_a_use_of_a_stack_that_no_recipe_reaches_is_refused_by_name(multiply, re
     with pytest.raises(InputError, match=f"OwnExperts.stack, since its forward pass {reason}"):
         experts(torch.randn(3, 16))
     assert isinstance(experts.stack, nn.Parameter)
+
+
+def test_experts_of_your_own_take_a_recipe():
+    experts, x = OwnExperts(lambda x, stack: x @ stack[1].float().T), torch.randn(3, 16)
+    apply_quantization(experts, "ternary")
+    rounded = RECIPES["ternary"].weights.round(experts.stack[1].detach()).dequantize()
+    torch.testing.assert_close(experts(x), x @ rounded.T)
