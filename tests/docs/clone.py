@@ -28,7 +28,7 @@ _APPENDED = {
     "configs/gpt2_small_fp32.py": _SMALL,
     "configs/gpt_tiny.py": _SMALL,
     "configs/gpu/gpt2_small.py": _SMALL,
-    "configs/smollm2_chat.py": "SEQ_LENGTH, NUM_EPOCHS = 128, 1\n",
+    "configs/smollm2_chat.py": "SEQ_LENGTH, NUM_EPOCHS = 64, 1\n",
     "configs/sweeps/ladder.py": 'axes.update(SEED=[1], MAX_STEPS={"short": 2, "long": 4})\n',
     "configs/sweeps/gpu_precision.py": 'settings = {}\naxes["SEED"] = [1]\n',
     "configs/sweeps/precision_base.py": _SMALL,
@@ -41,6 +41,10 @@ _SHORTER = {
 }
 
 
+def _chats(numbers):
+    return "".join(json.dumps({"prompt": f"Twice {n}?", "completion": f"{2 * n}"}) + "\n" for n in numbers)
+
+
 def make_clone(folder, page):
     for name in ("configs", "examples", "slurm"):
         shutil.copytree(ROOT / name, folder / name)
@@ -50,6 +54,8 @@ def make_clone(folder, page):
         "my_config.py": fences("docs/configs.md", "python")[0],
         **dict.fromkeys(["corpus.jsonl", "shards/0.jsonl"], corpus),
         **dict.fromkeys(["test.txt", "tinyshakespeare.txt"], TEXT),
+        "examples/facts.jsonl": _chats(range(24)),  # short enough for the stand-in model
+        "examples/facts_reworded.jsonl": _chats(range(24, 32)),
         **named_files(page),
     }
     (folder / "shards").mkdir()
