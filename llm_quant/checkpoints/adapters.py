@@ -22,7 +22,6 @@ from llm_quant.precision.layers.adapters import (
 )
 from llm_quant.precision.layers.apply import QuantizableLayers
 from llm_quant.precision.layers.lora import Lora, load_adapters, noise_of, parse_lora
-from llm_quant.precision.weights.tensor import cast
 from llm_quant.serving.tensors import Coded
 
 if TYPE_CHECKING:
@@ -50,8 +49,7 @@ def with_adapters_merged(frozen: Pretrained, checkpoint: Checkpoint, base: Base)
         layer, module = layers[name]
         a, b = (checkpoint.weight(f"{layer.path}.lora_{each}") for each in "AB")
         adapter = Adapter(a, b, lora.scale, noise_of(layer.name, len(b) + a.shape[1]))
-        weight, recipe = as_matrix(module, base.held(name)), recipes.get(layer.path)
-        return cast(weight, module.weight.dtype) if rounds_merged(recipe) else weight, adapter, recipe
+        return as_matrix(module, base.held(name)), adapter, recipes.get(layer.path)
 
     def read(name: str) -> torch.Tensor:
         if name not in layers:

@@ -24,7 +24,7 @@ from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.recipe import Recipe
 from llm_quant.precision.weights.grid import Grid, holds
 from llm_quant.precision.weights.operators import decode, stored_parts
-from llm_quant.precision.weights.tensor import dense, is_stored
+from llm_quant.precision.weights.tensor import cast, dense, is_stored
 
 ADAPTER_NAMES = ("lora_A", "lora_B")
 _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 23}  # weights that are merged at a time, in fp32
@@ -147,7 +147,8 @@ def _merged_rows(
             merged = change + first.dequantize() if wants_exact else None
             yield rows, merged, _moved_codes(first, change, quantizer, adapter.noise, rows)
         else:
-            merged = change.add_(decode(part, after) if is_stored(base) else part)
+            # In fp32, since compiled code would leave out a rounding to 16 bits.
+            merged = change.add_(decode(cast(part, torch.float32), after) if is_stored(base) else part)
             yield rows, merged, None if quantizer is None else quantizer.round(merged)
 
 
@@ -185,8 +186,9 @@ def _moved_codes(
 
     scales, by_column = base.whole_scales(), noise[len(noise) - base.columns :]
     thresholds = ((noise[rows, None] + by_column) & 0xFFFF).float().add_(0.5).mul_(2.0**-16)
-    moved = (in_blocks(change) * torch.where(scales == 0, 0, 1 / scales)).add_(base.values)
-    return base._replace(values=quantizer.format.round(moved, in_blocks(thresholds)))
+    moved = (in_blocks(change) / torch.where(scales == 0, math.inf, scales)).add_(base.values)
+    values = quantizer.format.round(moved, in_blocks(thresholds))
+    return Rounded(values, base.scales, base.columns, base.tensor_scale)
 
 
 @torch.no_grad()
@@ -202,7 +204,7 @@ def merged_weight(base: Any, adapter: Adapter, recipe: Recipe | None) -> torch.T
     """Return the (out, in) fp32 weight that stands for a base and its adapter, before a recipe rounds it."""
     if recipe is None or not rounds_merged(recipe):
         change = adapter.b.double() @ adapter.a.double()  # whose last bits, which vary, are then rounded off
-        return change.mul_(adapter.scale).add_(dense(base)).float()
+        return change.mul_(adapter.scale).add_(dense(cast(base, torch.float32))).float()
     if recipe.weights is not None and keeps_scales(base, recipe.weights):
         return merged_codes(base, adapter, recipe.weights).dequantize()
     return torch.cat([merged for _, merged, _ in _merged_rows(base, adapter, None, True)])

@@ -6,7 +6,8 @@
 No block spans two rows, so any range of rows can be read, written, saved and sharded alone.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -70,7 +71,8 @@ def stored_bytes(quantizer: Quantizer, rows: int, columns: int) -> int:
     return rows * Grid(quantizer, columns).bytes_per_row
 
 
-class Grid(NamedTuple):
+@dataclass(frozen=True)  # torch 2.5 cannot trace a named tuple's properties
+class Grid:
     """The layout of rows of `columns` values. Its methods take any number of rows, and can be compiled."""
 
     quantizer: Quantizer
