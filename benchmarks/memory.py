@@ -25,6 +25,9 @@ NO_DROPOUT = "model.dropout=0.0 model.attention_dropout=0.0 model.embedding_drop
 # WIDE's memory is mostly state, and LONG's mostly activations.
 WIDE = "model.depth=4 SEQ_LENGTH=64 model.checkpoint=False"
 LONG = "model.depth=6 model.hidden_size=256 model.num_heads=4 VOCAB_SIZE=512 model.checkpoint=False"
+LLAMA = "model.type=quant_llama_135M model.depth=8 SEQ_LENGTH=1024"
+WIDE_LLAMA = "model.type=quant_llama_1B model.depth=2 model.vocab_size=32000 SEQ_LENGTH=1024"
+UNSAVED = "STORED_WEIGHTS=None STEP_IN_BACKWARD=False optimizer.type=AdamW model.checkpoint=False"
 
 
 class Case(NamedTuple):
@@ -74,6 +77,10 @@ CASES = (
     Case(
         "GPT-NeoX, batch 2", "BATCH_SIZE=2 COMPILE=False fp16.initial_scale=256", "neox_mup", was_fitted=True
     ),
+    Case("Llama, bf16", f"{LLAMA} {UNSAVED}", "llama_7b"),
+    Case("Llama, int8 weights, Muon in backward", f"{LLAMA} optimizer.type=Muon4bit", "llama_7b"),
+    Case("Llama, wide, int8 weights", WIDE_LLAMA, "llama_7b"),
+    Case("Llama, wide, adapters on 4 bits", WIDE_LLAMA, "llama_7b_lora"),
 )
 
 

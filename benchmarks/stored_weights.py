@@ -2,7 +2,7 @@
 
 python -m benchmarks.stored_weights [PART]... [--set KEY=VALUE]... [--steps N] [--out DIR]
 
-bytes  the peak for each of GPT-2 XL's parameters, on so few tokens that it is all state
+bytes  the peak for each parameter of GPT-2 XL and of Llama 7B, on so few tokens that it is all state
 7b     the shipped 7B configs' peaks, beside `plan`'s estimate and the other libraries
 time   a compiled step at 4 × 1,024 tokens, against the same run with bf16 weights
 loss   against bf16 weights, by stored_loss.py
@@ -13,6 +13,7 @@ but `real` run by default. `--set` changes the runs, so that a part can be tried
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -33,8 +34,9 @@ from tests.null_gpu.processes import NullGPUs
 ROOT = Path(__file__).parents[1]
 FULL, ADAPTERS = ROOT / "configs/llama_7b.py", ROOT / "configs/llama_7b_lora.py"
 LEAN = "optimizer.type=AdamW4bit STEP_IN_BACKWARD=True"
+MODELS = {"GPT-2 XL": savers.XL, "Llama 7B": FULL}
 STATES = {
-    "bf16, AdamW4bit": "",
+    "bf16, AdamW4bit": "STORED_WEIGHTS=None",
     "int8, AdamW4bit": "STORED_WEIGHTS=int8",
     "int8, Muon4bit": "STORED_WEIGHTS=int8 optimizer.type=Muon4bit",
     "int4, AdamW4bit": "STORED_WEIGHTS=int4",
@@ -64,15 +66,13 @@ def measured_and_planned(gpu: NullGPUs, config: Path, settings: str) -> tuple[sa
 
 
 def print_bytes(arguments: argparse.Namespace) -> None:
-    def row(name: str) -> list[str]:
-        settings = " ".join([savers.STATE, STATES[name], *arguments.overrides])
-        run, plan = measured_and_planned(gpu, savers.XL, settings)
-        return [name, *(f"{each / run.params:.2f}" for each in (run.state_bytes, run.peak_bytes, plan))]
+    def rows() -> Iterator[list[str]]:
+        for (model, config), (name, own) in itertools.product(MODELS.items(), STATES.items()):
+            run, plan = measured_and_planned(gpu, config, " ".join([savers.STATE, own, *arguments.overrides]))
+            yield [model, name, *(f"{each / run.params:.3f}" for each in (run.peak_bytes, plan))]
 
     with NullGPUs("H100") as gpu:
-        print_table(
-            ["bytes a parameter, with the step in backward", "state", "peak", "planned"], map(row, STATES)
-        )
+        print_table(["model", "weights and optimizer", "peak, bytes a parameter", "planned"], rows(), (0, 1))
 
 
 def print_7b(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def retains_graph() -> bool:
+    """Whether the running backward pass leaves its saved tensors for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def has_gradient_hooks(param: nn.Parameter) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
 

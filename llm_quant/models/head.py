@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from llm_quant.compat.torch_private import retains_graph
 from llm_quant.models.targets import IGNORE, Part, Passes, Targets, as_targets, shifted
 from llm_quant.precision.activations.mode import as_weight_gradient
 from llm_quant.precision.layers.learnt_scales import served_weight
@@ -110,7 +111,8 @@ class _ChunkedLoss(torch.autograd.Function):
             gradients = ctx.saved_tensors
             # A GPU multiplies sooner than it could be asked whether there is any need to.
             if grad.is_cuda or grad != ctx.scale:
-                gradients = tuple(each * (grad / ctx.scale) for each in gradients)
+                times = torch.Tensor.mul if retains_graph() else torch.Tensor.mul_
+                gradients = tuple(times(each, grad / ctx.scale) for each in gradients)
         return *gradients, *[None] * (5 - len(gradients))
 
 
@@ -142,7 +144,9 @@ def _loss_and_gradients(
             logits, part, passes, targets.shares[part] * scale, sets_apart
         )
         loss += targets.share_of_mean(losses, part)
-        grad_rows, grad_weight = matmuls.backward(grad, x[part], wants=wants, add_to=grad_weight)
+        grad_rows, grad_weight = matmuls.backward(
+            grad, x[part], wants=wants, add_to=grad_weight, is_last=part is parts[-1]
+        )
         grad_x[part] = grad_rows if isinstance(part, slice) else grad_rows.to(x.dtype)
         for ids, values in apart:
             grad_x[part] += values * weight[ids[:, 0]]

@@ -26,7 +26,7 @@ class MicroBatch:
         self.config, self.spec, self.shape, self.settings = setup.config, setup.spec, shape, settings
         self.layout, self.parallel = settings.layout, settings.layout.parallel
         self.target, self.device_type = target, target.device_type
-        self._teacher = setup.teacher
+        self._teacher, self.returns_large_blocks = setup.teacher, setup.returns_large_blocks
         self._tensor, self._footprint = self.parallel.tensor, self.layout.spec.footprint
 
         self.tokens = settings.micro_batch * self.config.seq_length
@@ -170,20 +170,21 @@ class MicroBatch:
         size, on_gpu = spec.head_dtype.itemsize, self.device_type == "cuda"
         widened = FP32 if self.target.computes_in(spec.head_dtype) != spec.head_dtype else 0
         logits = self.tokens * spec.vocab_size // self._tensor
-        is_copied = spec.head_dtype != self.shape.head.dtype or self.shape.head.stored_width
+        trains, chunk = self.shape.head.trains, min(logits, CHUNK_LOGITS[self.device_type])
+        # A decoded weight is freed before the last chunk's gradient.
+        is_decoded = self.shape.head.stored_width and (logits > chunk or not trains)
+        is_copied = spec.head_dtype != self.shape.head.dtype or is_decoded
         copies = count * ((size if is_copied else 0) + 2 * widened)
         if self._footprint.holds_logits or has_own_loss(self.config):
             return copies + logits * 4 * FP32  # the loss's input and log-probabilities, and their gradients
-        chunk = min(logits, CHUNK_LOGITS[self.device_type])
         copies += max(self._quantized("head", chunk, count))
-        trains = self.shape.head.trains
         if logits > 4 * chunk and size < FP32 and trains:  # many chunks add up in fp32
             copies += count * FP32
         softmax = 0  # compiled, it has no temporaries, and a CPU converts a few rows at once
         if on_gpu and not self.settings.compile and not self.shape.head.stored_width:
             softmax = FP32 if size == FP32 else 2 * FP32
-        places = _CHUNK_PLACES if logits > chunk and not on_gpu else 1
-        return copies + max(places * chunk * (size + softmax + widened), count * size * trains * on_gpu)
+        places = _CHUNK_PLACES if logits > chunk and not on_gpu and not self.returns_large_blocks else 1
+        return copies + places * chunk * (size + softmax + widened)
 
     def teacher_bytes(self) -> int:
         """Bytes of a teacher's weights, its head's inputs, and its logits or else a block's work."""

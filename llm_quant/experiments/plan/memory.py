@@ -22,7 +22,7 @@ _LARGEST_IN_HEAP = 32 * MIB  # under ZeRO: see `keep_freed_memory`
 _CUBLAS = 64 * MIB  # its workspaces come from PyTorch's allocator
 _ZERO_BUCKET = 12 * 2**20  # elements
 _DDP_BUCKET = 25 * MIB
-_NEWTON_SCHULZ = 8  # bytes a value: four copies of a matrix in bf16
+_NEWTON_SCHULZ = 6  # bytes a value: three copies of a matrix in bf16
 _MESSAGES = 4  # two buckets are under way, each with what it sends and what it receives
 
 
@@ -128,9 +128,11 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
     copies *= all(weight.trains for weight in batch.shape.embedding)
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
     gathered, block = _gathered(batch) + _shared_weights(batch), batch.block_working()
+    # A step in backward has by then used the head's gradient, unless that waits.
+    in_last, of_head = (after, waiting) if config.step_in_backward else (before, head)
     return [
         _Held(before, others + kept, gathered + head + loss),  # the loss
-        _Held(before, others + kept, gathered + head + block),  # backward, through the last block
+        _Held(in_last, others + kept, gathered + of_head + block),  # backward, through the last block
         _Held(after, others + batch.kept(1), gathered + waiting + block),  # through the first
         _Held(after, others, gathered + waiting + lookup),  # through the embedding
         _Held(after - sums, 0, _update_working(batch, stage)),
@@ -140,12 +142,15 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
 def _runtime(batch: MicroBatch, stage: Stage, activations: int, freed: int) -> int:
     if batch.device_type == "cuda":
         return _CUBLAS
+    process = _PROCESS + (_COMPILER if batch.settings.compile else 0)
+    if batch.returns_large_blocks:
+        return process
     holes = int(_HEAP_HOLES * (activations + batch.block_working()))
     if batch.parallel.zero:  # its large buffers lie outside the heap, so they reuse nothing in it
         holes += freed + _BUCKET_HOLES * min(_bucket(batch, stage), _LARGEST_IN_HEAP)
     if batch.parallel.pipeline > 1 and (stage.index == 0 or stage.is_last):
         holes += batch.table
-    return _PROCESS + (_COMPILER if batch.settings.compile else 0) + holes
+    return process + holes
 
 
 def _optimizer_bytes(config: RunConfig, weight: Weight, size: int) -> int:

@@ -102,6 +102,7 @@ class LinearMatmuls:
         *packed: Any,
         wants: tuple[bool, bool],
         add_to: torch.Tensor | None = None,
+        is_last: bool = True,  # of the chunks of tokens
     ) -> tuple[Any, Any]:
         """Return the gradients of `x` and of the weight, or None for one that nobody `wants`."""
         self._grad = grad.detach() if is_stored(self._weight) and torch.compiler.is_compiling() else None
@@ -112,6 +113,9 @@ class LinearMatmuls:
                 backend.quantize_backward(self._recipe, self._known, grad, x, weight, weight_amaxes, fuses)
         rows, clipped = self._retrace(0, x) if self._retraces else (x, None)
         grad_x = self._dgrad(grad, clipped) if wants[0] else None
+        if is_last and is_stored(self._weight) and self._history is None:  # room for its gradient
+            for form in ("decoded", "rounded", "plain", "weights_for_forward", "weights_for_grad_input"):
+                self._known.pop(form, None)
         grad_weight = self._wgrad(grad, rows, packed, add_to) if wants[1] else None
         if self._history is not None:
             self.amaxes.append(self._history.measure(self._dense(), x, grad))
