@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -206,9 +206,10 @@ def with_codes(source: Pretrained, quantizer: Quantizer) -> WeightSource:
     def on_grid(name: str) -> torch.Tensor | None:
         if name in rounding:
             return rounding[name].stored(read(name), quantizer)
-        parts = {each: on_grid(each) for each in experts.matrices_of(name)}
+        parts: dict[str, Any] = {each: on_grid(each) for each in experts.matrices_of(name)}
         has_all = parts and all(each is not None for each in parts.values())
-        return experts.joined(name, parts.__getitem__) if has_all else None
+        whole = experts.joined(name, parts.__getitem__) if has_all else None
+        return whole if isinstance(whole, StoredWeight) else None
 
     def weight(name: str, shape: torch.Size) -> torch.Tensor:
         kept = on_grid(name) if shape == shapes[name] else None

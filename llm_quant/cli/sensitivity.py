@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import json
+import re
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from rich.table import Table
@@ -93,7 +95,10 @@ def _map(layers: list["Sensitivity"]) -> Table | None:
     """The costs by block and kind of layer. Shades follow their square root, so that small ones show."""
     from llm_quant.precision.inspection.names import place_of
 
-    places = {place: each.cost for each in layers if (place := place_of(each.name))}
+    places: dict[tuple[int, str], float] = defaultdict(float)
+    for each in layers:
+        if place := place_of(each.name):  # a column for each of a hundred experts would not fit
+            places[place[0], re.sub(r"\.\d+(?=\.|$)", ".*", place[1])] += each.cost
     if not places:
         return None
     kinds, worst = sorted({kind for _, kind in places}), max(*places.values(), 1e-30)

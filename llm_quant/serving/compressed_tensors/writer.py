@@ -12,6 +12,7 @@ import torch
 
 from llm_quant.errors import counted
 from llm_quant.precision.formats.dtypes import dtype_name
+from llm_quant.precision.formats.format import E4M3
 from llm_quant.serving.compressed_tensors.schemes import (
     NVFP4,
     PACKED,
@@ -217,6 +218,12 @@ def _notices(served: Served, schemes: dict[str, Scheme], dtype: torch.dtype) -> 
     layouts = {scheme.layout for scheme in schemes.values()}
     if len(layouts) > 1:
         yield "transformers 4 cannot load this mix of schemes. It takes transformers 5, or vLLM."
+    of_experts = {scheme for name, scheme in schemes.items() if _EXPERT.search(name)}
+    if len(of_experts) > 1 or any(each.layout != PACKED and each.number != E4M3 for each in of_experts):
+        yield (
+            "transformers 5 cannot load these experts, and gives NVFP4's wrong values without an error. It "
+            "needs them all in one scheme, such as w4a16 or fp8_dynamic."
+        )
     if NVFP4 in layouts and dtype != torch.bfloat16:
         yield f"NVFP4 is decoded to bf16, so config.json asks for that. The file keeps {dtype_name(dtype)}."
     rows = {name: entry.shape[0] for name, entry in served.tensors.items() if name in schemes}

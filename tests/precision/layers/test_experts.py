@@ -15,6 +15,7 @@ from llm_quant.precision.layers.apply import QuantizableLayers
 from tests.mixtures import FUSED, by_matrix, mixture, needs_5, with_separate_experts
 
 IDS = torch.randint(1, 64, (2, 24), generator=torch.Generator().manual_seed(0))
+QUICK = (FUSED[0], "gpt_oss", "granitemoe")
 LEARNING = recipe("q4_0", learn_scales=True)
 
 
@@ -54,7 +55,7 @@ def test_a_recipe_gives_what_it_gives_on_separate_layers(family):
     [
         pytest.param(family, name, marks=[] if (family, name) == (FUSED[0], "nvfp4") else [pytest.mark.full])
         for family in FUSED
-        if family in (FUSED[0], "gpt_oss", "granitemoe")
+        if family in QUICK
         for name in RECIPES
     ],
 )
@@ -81,7 +82,9 @@ def test_learnt_scales_get_the_gradients_of_separate_layers():
     torch.testing.assert_close(*gains)
 
 
-@pytest.mark.parametrize("family", FUSED)
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[] if each in QUICK else [pytest.mark.full]) for each in FUSED]
+)
 def test_muon_steps_as_on_separate_layers(family):
     model, moved = mixture(family), []
     for each in (with_separate_experts(model), model):
