@@ -150,6 +150,28 @@ def test_llama_cpp_scores_the_merged_file_as_the_run_does(stored, base, tmp_path
     assert abs(gap.difference) < 0.001 and untuned.difference < -0.05, (gap, untuned)
 
 
+@pytest.mark.full
+def test_a_calibrated_file_keeps_its_codes_as_a_base(base, tmp_path):
+    run(
+        "quantize", base, "--data", TEXT, "--quantization", "q4_0", "--tokens", 0, "--out", tmp_path / "small"
+    )
+    file = tmp_path / "small/model.gguf"
+    tuned = tune(tmp_path / "tuned", file, ON_THE_GRID)
+    before, after = open_pretrained(str(file), "", "QuantGPT"), open_pretrained(str(tuned.path))
+    old, new = (each.rounded("blocks.1.mlp.linear_2.weight").rounded for each in (before, after))
+    assert old.scales.equal(new.scales) and 0 < (old.values != new.values).float().mean() < 0.9
+    assert after.adapted.base.rounded("blocks.1.mlp.linear_2.weight").rounded.values.equal(old.values)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stored", [None, "int4", "w8a8"])
+def test_a_run_for_vllm_exports_what_it_trained(stored, base, tmp_path):
+    tuned = tune(tmp_path / "tuned", base, {"quantization": "w8a8", "STORED_WEIGHTS": stored})
+    run("export", tuned.path, tmp_path / "served", "--format", "compressed-tensors")
+    served = load_model(open_pretrained(str(tmp_path / "served")))
+    assert validation_loss(served, base, {}) == pytest.approx(tuned.summary["val_loss"], abs=1e-5)
+
+
 def test_a_moved_base_is_found_again_and_a_changed_one_is_refused(base, tmp_path, capsys):
     first, moved, out = tmp_path / "first", tmp_path / "moved", tmp_path / "run"
     shutil.copytree(base, first)
@@ -187,7 +209,7 @@ def test_a_base_may_be_a_seed_or_a_run_that_goes_on(tmp_path, capsys):
     tune(second.path, drawn.path, {"MAX_STEPS": 6}, code=2)
     assert f"{drawn.path} at step 4" in capsys.readouterr().err
     train(drawn.path, {**LORA, **DROPOUT, "STORED_WEIGHTS": "int4", "lora.rank": 2, "SEED": 1}, code=2)
-    assert all(each in capsys.readouterr().err for each in ["lora.rank was 4, and is now 2"])
+    assert "lora.rank was 4, and is now 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -273,7 +295,7 @@ def test_savers_change_little_or_nothing(precision, base, tmp_path):
         {"quantization": "q4_0", "model.dtype": "fp16"},
         {"quantization_schedule": {6: "q4_0"}},
         {"TEACHER": "base", "quantization": "ternary"},
-        {"FREEZE": "blocks.0"},
+        {"FREEZE": "blocks.0", "optimizer.groups": {"*.lora_B": dict(lr=0.02)}},
         {**ON_THE_GRID, "COMPILE": True, "model.dtype": "bf16", "SAVED_ACTIVATIONS": "int8"},
     ],
     ids=str,
