@@ -34,6 +34,8 @@ class MicroBatch:
         # The residual stream between two blocks, and this rank's shard of the head's weight or its gradient.
         self.hidden = self.tokens * self.spec.hidden_size * self.spec.decoder_dtype.itemsize
         self.table = shape.head.part(self._tensor) * shape.head.dtype.itemsize
+        # What an RMS norm after the blocks, which is never compiled, keeps beyond its input.
+        self.last_norm = max(0, self.tokens * self.spec.hidden_size * shape.block.rms_bytes - self.hidden)
 
         # A step that measures a recipe's rounding runs uncompiled.
         is_probed = shape.recipes and self.config.diagnostics_steps
@@ -50,8 +52,7 @@ class MicroBatch:
         else:
             each = self._block_packed() if is_packed else self.block_kept()
         is_offloaded = self.device_type == "cuda" and self.spec.activation_offload
-        last_norm = self.tokens * self.spec.hidden_size * self.shape.block.rms_bytes  # it is never compiled
-        return (0 if is_offloaded else blocks * each) + 2 * self.hidden + (last_norm or self.hidden)
+        return (0 if is_offloaded else blocks * each) + 3 * self.hidden + self.last_norm
 
     def _packed(self, values: int) -> int:
         """Bytes that quantized activations take, at this many values per token."""
@@ -146,9 +147,10 @@ class MicroBatch:
         linear = 2 * self.tokens * widest * computed.itemsize
         if computed != spec.decoder_dtype:
             linear += 2 * spec.hidden_size * widest * FP32
-        linear += max(
-            (each.size * each.dtype.itemsize for each in stored_among(self.shape.blocks)), default=0
-        )
+        # A decoded weight is freed before its gradient is made, which a step in backward counts already.
+        stored = stored_among(self.shape.blocks)
+        decoded = [each for each in stored if not (each.trains and self.config.step_in_backward)]
+        linear += max((each.size * each.dtype.itemsize for each in decoded), default=0)
         linear += sum(self._quantized("decoder", self.tokens, spec.hidden_size)) * widest
         per_score = _ATTENTION_BACKWARD[self._mode] if self._footprint.attention == "chunked" else 2 * FP32
         attention = self._scores * per_score if self._bytes_per_score() else 0

@@ -98,11 +98,15 @@ def _is_by_rows(batch: MicroBatch) -> bool:
 
 def _arriving(batch: MicroBatch, stage: Stage) -> int:
     """Bytes of gradients under STEP_IN_BACKWARD: a bucket and the next to arrive, embeddings aside."""
+    return bytes_of(stage.trained) // BUCKETS + _block_gradients(batch)
+
+
+def _block_gradients(batch: MicroBatch) -> int:
+    """Bytes of the gradients that arrive at once: a compiled block's, or else a layer's."""
     shape = batch.shape
     trained = Counter({each: count for each, count in shape.blocks.items() if each.trains})
     largest = max((each.size * each.dtype.itemsize for each in trained), default=0)
-    at_once = bytes_of(trained) // shape.depth if batch.settings.is_compiled else largest
-    return bytes_of(stage.trained) // BUCKETS + at_once
+    return bytes_of(trained) // shape.depth if batch.settings.is_compiled else largest
 
 
 def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) -> list[_Held]:
@@ -128,8 +132,10 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
     copies *= all(weight.trains for weight in batch.shape.embedding)
     lookup = max(batch.table * copies, batch.embedding_working()) if stage.index == 0 else 0
     gathered, block = _gathered(batch) + _shared_weights(batch), batch.block_working()
-    # A step in backward has by then used the head's gradient, unless that waits.
-    in_last, of_head = (after, waiting) if config.step_in_backward else (before, head)
+    if config.step_in_backward and settings.is_compiled:  # its gradients replace its activations
+        block -= min(batch.block_kept(), _block_gradients(batch))
+    block -= batch.last_norm  # which is freed by then
+    in_last, of_head = after if config.step_in_backward else before, waiting if is_extra else head
     return [
         _Held(before, others + kept, gathered + head + loss),  # the loss
         _Held(in_last, others + kept, gathered + of_head + block),  # backward, through the last block
