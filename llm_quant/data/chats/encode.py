@@ -97,7 +97,7 @@ def _token_row(fields: dict[str, Any], tokenizer: Tokenizer) -> list[np.ndarray]
             f"labels[{start + at}] is {labels[at]} and input_ids[{start + at}] is {ids[at]}. "
             f"Make each label its own token's id, unshifted, or {IGNORE_INDEX}."
         )
-    cuts = np.flatnonzero(row["position_ids"][start:stop] == 0) if "position_ids" in row else []
+    cuts = np.flatnonzero(row.get("position_ids", np.ones(0))[start:stop] == 0)
     found = []
     for part, counts in zip(np.split(ids, cuts), np.split(is_counted, cuts), strict=True):
         if counts[1:].any():

@@ -68,13 +68,13 @@ class Packed:
         return ids, np.where(marked & COUNTED, ids, IGNORE_INDEX), positions
 
     def count(self, window: int) -> int:
-        return sum(np.count_nonzero(part & COUNTED) for part in self._conversations(window))
+        return sum(map(_count, self._conversations(window)))
 
     def summary(self) -> dict[str, Any]:
         """Return what a run stores of these windows. In a large corpus, the counted share is an estimate."""
         surveyed = self._numbers[:: -(-len(self._numbers) // _SURVEYED)]
         marked = map(self.chats.conversation, surveyed)
-        answers, tokens = np.sum([(np.count_nonzero(each & COUNTED), len(each)) for each in marked], 0)
+        answers, tokens = np.sum([(_count(each), len(each)) for each in marked], 0)
         return {
             "conversations": len(self._numbers),
             "too_long": self.left_out,
@@ -93,6 +93,10 @@ class Packed:
             shown = repr(text) if len(text) <= _SHOWN_CHARS else f"{text[:half]!r} ... {text[-half:]!r}"
             lines.append(f"{'counted' if is_counted else 'not counted':>11}  {shown}")
         return lines if len(lines) <= _SHOWN_LINES else [*lines[: _SHOWN_LINES - 1], f"{'...':>11}"]
+
+
+def _count(marked: np.ndarray) -> int:
+    return int(np.count_nonzero(marked & COUNTED))
 
 
 def best_fit(lengths: list[int], capacity: int) -> list[int]:
