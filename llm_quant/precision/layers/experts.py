@@ -215,9 +215,10 @@ class _StandIn:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        x, weight, bias, *_ = (*args, *(kwargs or {}).values(), None, None)
+        given: list[Any] = [*args, *(kwargs or {}).values(), None, None]
+        x, weight, bias = given[:3]
         if func.__name__ not in _MATMULS or not isinstance(weight, cls):
-            own = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
+            own = next(each for each in tree_leaves(given) if isinstance(each, cls))
             raise own._stack.unreached(f"gives it to {func.__name__}")
         is_linear = func.__name__ == "linear"
         y = weight._stack.multiply(x, weight._view if is_linear else weight._view.mT)
