@@ -53,11 +53,10 @@ def moved(quantizer: Quantizer, before: Rounded, exact: torch.Tensor, noises: No
     change = exact.sub_(before.values * before.whole_scales()).div_(divisors)
     noise = noises.lasting.float().add_(noises.shift + 0.5).mul_(1 / PERIOD).frac_()
     values = _round_beyond_ends(number_format, before.values, change, noise)
-    reach = torch.maximum(
-        values.amax(2, keepdim=True) / number_format.largest,
-        values.amin(2, keepdim=True) / number_format.lowest,
-    )
-    is_kept = (reach <= 1) & ((reach >= SHRUNK) | (reach == 0) | is_zero)
+    top, bottom = values.amax(2, keepdim=True), values.amin(2, keepdim=True)
+    reach = torch.maximum(top / number_format.largest, bottom / number_format.lowest)
+    is_within = (top <= number_format.largest) & (bottom >= number_format.lowest)  # `reach` is not exact
+    is_kept = is_within & ((reach >= SHRUNK) | (reach == 0) | is_zero)
     if not values.is_cpu or torch.compiler.is_compiling():
         rescaled, scales = _rescaled(quantizer, values, held, reach, noises.fresh)
         values, scales = values.where(is_kept, rescaled), before.scales.where(is_kept, scales)

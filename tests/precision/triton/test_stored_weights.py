@@ -14,6 +14,8 @@ from tests.precision.optim.test_stored_weights import INT12, same_codes, stored,
 from tests.precision.tools import relative_error
 from tests.precision.triton.test_adam import hashed_noise
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (64, 72)
 
 
