@@ -16,6 +16,7 @@ import torch
 
 from llm_quant.cli.arguments import add_overrides
 from llm_quant.cli.main import main as llm_quant
+from llm_quant.errors import Diverged
 from llm_quant.experiments.compare import compare
 from llm_quant.experiments.markdown import print_table
 
@@ -42,6 +43,8 @@ def train(folder: Path, overrides: list[str]) -> None:
             ["train", f"--config={CONFIG}", f"--out={folder}", *(f"--set={each}" for each in overrides)]
         )
     print(f"{folder}: exit code {code}", file=sys.stderr, flush=True)
+    if code not in (0, Diverged.exit_code):  # a divergence is a result
+        sys.exit(code)
 
 
 def rows(
