@@ -65,7 +65,7 @@ def validation_loss(model, base, settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
+        pytest.param({}, marks=pytest.mark.slow),
         ON_THE_GRID,
         pytest.param({"quantization": "q4_0"}, marks=pytest.mark.slow),
         pytest.param({"STORED_WEIGHTS": "int4"}, marks=pytest.mark.slow),
@@ -132,7 +132,7 @@ def test_peft_loads_the_adapters_and_predicts_as_we_do(shape, settings, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stored", [None, "q4_0", "int8"])
+@pytest.mark.parametrize("stored", [None, "q4_0", pytest.param("int8", marks=pytest.mark.full)])
 def test_llama_cpp_scores_the_merged_file_as_the_run_does(stored, base, tmp_path, require):
     require(shutil.which("llama-perplexity"), "llama.cpp")
     settings = {"quantization": "q4_0", "STORED_WEIGHTS": stored, "MAX_STEPS": 10, "SEQ_LENGTH": 32}
@@ -227,6 +227,7 @@ def test_what_does_not_combine_is_refused(settings, ranks, message):
         check_run(load_config(TINY, overrides), ranks)
 
 
+@pytest.mark.slow
 def test_adapters_that_were_trained_inside_a_rounding_are_not_exported_alone(base, tmp_path, capsys):
     tuned = tune(tmp_path / "tuned", base, {"quantization": "q4_0", "MAX_STEPS": 1})
     run("export", tuned.path, tmp_path / "adapter", "--adapter", code=2)
@@ -272,7 +273,7 @@ def test_each_layout_trains_as_one_process_does_and_resumes(layout, precision, b
     assert_same_weights(resumed, whole)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("precision", [{"STORED_WEIGHTS": "int4"}, ON_THE_GRID], ids=["plain", "q4_0"])
 def test_savers_change_little_or_nothing(precision, base, tmp_path):
     plain = tune(tmp_path / "plain", base, precision)
