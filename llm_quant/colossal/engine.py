@@ -45,7 +45,7 @@ class AccumulationSchedule(BaseSchedule):
         """Take the next batch to the device. Unlike the stock method, it does not wait for the copy."""
         batch = super().load_batch(data_iter, to_gpu=False)
         if self._takes_chats and isinstance(batch[0], dict) and "position_ids" in batch[0]:
-            return ChatBatch.of(*batch, send=_send_to_device if to_gpu else torch.Tensor.detach)
+            return ChatBatch.of(batch[0], batch[1], _send_to_device if to_gpu else torch.Tensor.detach)
         return tree_map_only(torch.Tensor, _send_to_device, batch) if to_gpu else batch
 
     def forward_backward_step(

@@ -57,8 +57,8 @@ class KeyValues:
 
 def attend_from_last(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """Attend from one token to all. Heads that share keys count as queries of one head, so none is copied."""
-    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
-    return scaled_dot_product_attention(*map(computable, (grouped, k, v))).reshape(q.shape).to(q.dtype)
+    grouped = computable(q).reshape(*k.shape[:2], -1, q.shape[-1])
+    return scaled_dot_product_attention(grouped, computable(k), computable(v)).reshape(q.shape).to(q.dtype)
 
 
 def holds_weights(dtype: torch.dtype, length: int, dropout: float) -> bool:
