@@ -70,7 +70,7 @@ def test_every_export_is_the_model_that_was_trained(tmp_path, family, own):
         assert main(["export", str(trained), str(tmp_path / name), *flags]) == 0
         torch.testing.assert_close(logits(tmp_path / name), expected)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
-    torch.testing.assert_close(theirs(IDS).logits, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(theirs(IDS, use_cache=False).logits, expected, rtol=1e-4, atol=1e-4)
     if own.get("quantization") == "ternary":  # which has one scale a matrix
         experts = (each for module in theirs.modules() for each in matrices_of(module, torch.Tensor.detach))
         scales = [matrix.abs().unique().tolist() for matrices in experts for matrix in matrices]
