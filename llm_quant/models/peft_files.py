@@ -48,7 +48,7 @@ def check_stands_alone(model: nn.Module) -> None:
     layers = adapted_layers(model).values()
     if not layers:
         raise InputError("The model has no adapters.")
-    for recipe in filter(rounds_merged, (getattr(module, "recipe", None) for module in layers)):
+    for recipe in (each.recipe for each in layers if rounds_merged(getattr(each, "recipe", None))):
         raise InputError(
             f"These adapters were trained inside the rounding of {recipe.name}, and PEFT would add them "
             "outside it, which is another model. Export the merged model, which is the one that was trained."
@@ -63,7 +63,8 @@ def to_peft(
     Where we fuse queries, keys and values, each gets a copy of A and its own rows of B.
     """
     check_stands_alone(model)
-    places, tensors = _places(model), {}
+    places = _places(model)
+    tensors: dict[str, torch.Tensor] = {}
     for theirs, place in places.items():
         a, b = (
             read(place.parameter.removesuffix("weight") + name).float().cpu() for name in ("lora_A", "lora_B")

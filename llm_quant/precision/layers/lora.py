@@ -161,7 +161,7 @@ def merged_state_dict(model: nn.Module) -> dict[str, torch.Tensor]:
     state = {name: value for name, value in model.state_dict().items() if not is_adapter(name)}
     for layer, module in adapted_layers(model).items():
         base, recipe = as_matrix(module, module.weight.detach()), getattr(module, "recipe", None)
-        if rounds_merged(recipe) and recipe.weights is not None:
+        if recipe and rounds_merged(recipe) and recipe.weights:
             merged = merged_codes(base, adapter_of(module), recipe.weights).dequantize()
         else:
             merged = merged_weight(base, adapter_of(module), recipe)
