@@ -15,7 +15,7 @@ from tests.data.conftest import load_trained, prose
 def _small_pieces(monkeypatch):
     monkeypatch.setattr(text, "PIECE_BYTES", 1000)
     monkeypatch.setattr(encode, "PIECE_CHARS", 300)
-    monkeypatch.setattr(encode, "_BATCH_CHARS", 5000)
+    monkeypatch.setattr(encode, "BATCH_CHARS", 5000)
 
 
 @pytest.mark.parametrize("family", ["bytes", "gpt2", "prefix-space", "llama"])
