@@ -83,7 +83,7 @@ class TransformersCallback(TrainerCallback):
         loop, self._loop = self._loop, None
         if loop is not None:
             self._counter.handle.remove()
-            loop.__exit__(error and type(error), error, None)
+            loop.__exit__(None if error is None else type(error), error, None)
 
 
 class _InputCounter:
@@ -98,8 +98,10 @@ class _InputCounter:
             inputs = next(filter(torch.is_tensor, given), None)
             if inputs is not None and module.training and torch.is_grad_enabled():
                 mask, shape = kwargs.get("attention_mask"), inputs.shape[:2]
-                is_padded = isinstance(mask, torch.Tensor) and mask.shape == shape
-                self._passes.append((shape[0], mask.count_nonzero() if is_padded else shape.numel()))
+                tokens: Any = shape.numel()
+                if isinstance(mask, torch.Tensor) and mask.shape == shape:
+                    tokens = mask.count_nonzero()
+                self._passes.append((shape[0], tokens))
 
         self.handle = model.register_forward_pre_hook(count, with_kwargs=True)
 
