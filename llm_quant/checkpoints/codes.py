@@ -1,10 +1,11 @@
 """The weights of a run with `STORED_WEIGHTS`, as `eval`, `export` and later runs see them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from llm_quant.models.protocol import Model
 from llm_quant.precision import Quantizer, Recipe
-from llm_quant.precision.layers.apply import QuantizableLayers
+from llm_quant.precision.layers.apply import QuantizableLayers, compute_dtype
 from llm_quant.precision.layers.expert_weights import ExpertWeights
 from llm_quant.precision.recipes.choices import Choice
 from llm_quant.precision.weights.grid import holds
@@ -25,7 +26,9 @@ def served_recipes(model: Model, quantization: dict[str, Choice], stored: Quanti
         if (recipe := trained.get(layer)) and recipe.weights and recipe.straight_through:
             chosen[layer.path] = recipe
         elif isinstance(module.weight, StoredWeight):
-            chosen[layer.path] = own
+            # A server's recipe refuses a tied head of another dtype, though stored codes suit any.
+            is_cast = compute_dtype(module) != module.weight.dtype
+            chosen[layer.path] = replace(own, server=None) if is_cast else own
     return chosen
 
 

@@ -29,6 +29,7 @@ LEANEST = {"model.dtype": "bf16", "model.hidden_size": 64, "optimizer.type": "Ad
 ZERO = {stage: {"zero": dict(stage=stage)} for stage in (1, 2, 3)}
 NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
 CONV_1D = {"model": {"type": "TransformersLM", "config": FAMILIES["gpt2"], **SMALL, **NO_DROPOUT}}
+OVERFLOWING = {"model.dtype": "fp16", "fp16": dict(initial_scale=2**20), "MAX_STEPS": 8}
 Q4_0 = {**BASE, "STORED_WEIGHTS": "q4_0"}
 
 
@@ -61,6 +62,7 @@ def on_q4_0(tmp_path_factory):
         pytest.param({**ZERO[3], "optimizer.type": "Muon"}, 2, id="Muon, zero 3", marks=full),
         pytest.param({"parallel.pipeline": 2, "STORED_WEIGHTS": "nvfp4a16"}, 2, id="pipeline", marks=full),
         pytest.param({"model.dtype": "fp16", "STORED_WEIGHTS": "fp8_dynamic"}, 1, id="fp16", marks=full),
+        pytest.param({**OVERFLOWING, **ZERO[3]}, 2, id="skipped steps, zero 3", marks=full),
         pytest.param({"quantization_schedule": {2: "int8"}}, 1, id="schedule", marks=full),
         pytest.param({"model.mup_base_width": 16, "FREEZE": ["embed"]}, 1, id="muP, frozen", marks=full),
     ],
@@ -148,7 +150,7 @@ def test_the_run_is_described_as_it_is_and_resumes_only_as_itself(on_q4_0, tmp_p
     assert plain.summary["state_bytes"] - on_q4_0.summary["state_bytes"] == matrices * (4 - 18 / 32)
     assert {part.get("codes") for part in on_q4_0.config["precision"]} == {"q4_0", None}
     assert on_q4_0.config["savers"] == ["weights in q4_0"]
-    described = {variant.example.precision for variant in compare(plain.path, on_q4_0.path).variants}
+    described = {each.variant.example.precision for each in compare(plain.path, on_q4_0.path).results}
     assert described == {"fp32", "fp32, with weights stored in q4_0"}
     train(on_q4_0.path, {**Q4_0, "STORED_WEIGHTS": "int8", "MAX_STEPS": 6}, code=2)
     assert "STORED_WEIGHTS was q4_0, and is now int8" in capsys.readouterr().err
@@ -184,11 +186,18 @@ def test_eval_scores_the_codes_without_decoding_the_model(on_q4_0, tmp_path, cap
         assert main(["export", str(on_q4_0.path), str(tmp_path / name), *options]) == 0
         assert score(tmp_path / name, capsys) == pytest.approx(score(on_q4_0.path, capsys), abs=1e-6)
     assert main(["generate", str(on_q4_0.path), "--prompt=The", "--max-tokens=3"]) == 0
+    assert (
+        main(["sensitivity", str(on_q4_0.path), f"--data={TEXT}", "--max-windows=1", "--quantization=int8"])
+        == 0
+    )
 
 
 @slow
 def test_training_for_another_grid_is_served_on_that(tmp_path):
-    run = train(tmp_path / "run", {**BASE, "quantization": "q4_0"})
+    run = train(
+        tmp_path / "run",
+        {**BASE, "STORED_WEIGHTS": "q8_0", "quantization": "q4_0", "model.head_dtype": "bf16"},
+    )
     source = open_pretrained(str(run.path))
     read, model = trained_value(source), load_model(source)
     for name, bits in {"blocks.0.mlp.linear_1.weight": 4, "embed.word_embeddings.weight": 8}.items():
@@ -243,12 +252,12 @@ def peaks(folder, sizes):
 
 @full
 def test_no_command_holds_a_wide_copy_of_200_million_weights(tmp_path):
-    """A copy in bf16 would add 2 bytes for each, as would a checkpoint or a source that stayed mapped."""
+    """A copy in bf16 would add 2 bytes for each, and a file that stayed mapped at least 1."""
     small = peaks(tmp_path / "small", {})
     large = peaks(tmp_path / "large", {"model.hidden_size": 2048, "model.depth": 8, "model.mlp_ratio": 1})
     params = Folder(tmp_path / "large/run").config["params"]
     shutil.rmtree(tmp_path / "large")
     added = {name: round((large[name] - small[name]) / params, 2) for name in large}
     print(f"Bytes for each of {params:,} parameters, beyond a tiny model's peak: {added}")
-    needed = {"train": 2.1, "resume": 2.1, "eval": 1, "export": 0, "INIT_FROM": 1}
-    assert params > 2e8 and all(added[name] < needed[name] + 1.7 for name in added), added
+    most = {"train": 2.9, "resume": 2.9, "eval": 2.5, "export": 1.8, "INIT_FROM": 2}
+    assert params > 2e8 and all(added[name] < most[name] for name in added), added
