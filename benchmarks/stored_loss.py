@@ -1,6 +1,7 @@
-"""What stored weights cost in loss against bf16 weights, over paired seeds: a table in docs/stored-weights.md.
+"""What stored weights cost in loss against bf16 weights, over paired seeds, for docs/stored-weights.md.
 
-python -m benchmarks.stored_loss [--out DIR] [--task NAME]... [--weights NAME]... [--seeds N] [--set KEY=VALUE]...
+python -m benchmarks.stored_loss [--out DIR] [--task NAME]... [--weights NAME]... [--seeds N]
+    [--set KEY=VALUE]...
 
 Every run has 4-bit Adam and steps in backward, on the built-in corpus. The tuning downloads SmolLM2-135M.
 It takes about 30 minutes of one core. Running it again does only what is unfinished.
@@ -22,15 +23,16 @@ from llm_quant.experiments.markdown import print_table
 
 CONFIG = Path(__file__).parents[1] / "configs/gpt_tiny.py"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LEAN = "DATA=None optimizer.type=AdamW4bit STEP_IN_BACKWARD=True clip_grad_norm=0 COMPILE=True EVAL_STEPS=0"
+LEAN = "DATA=None optimizer.type=AdamW4bit STEP_IN_BACKWARD=True COMPILE=True EVAL_STEPS=0"
 TASKS = {
-    "scratch": "model.hidden_size=96 model.depth=2 EVAL_BATCHES=128".split(),
+    "scratch": ["model.depth=2", "EVAL_BATCHES=128"],
     "tuning": [
         "model=dict(type='quant_llama_135M', dtype='bf16')",
         *f"INIT_FROM={SMOLLM2} TOKENIZER={SMOLLM2} BATCH_SIZE=2 SEQ_LENGTH=128 EVAL_BATCHES=32".split(),
-        *"MAX_STEPS=60 optimizer.lr=2e-4 optimizer.betas=(0.9,0.99)".split(),
+        *("MAX_STEPS=60", "optimizer.lr=2e-4", "optimizer.betas=(0.9,0.99)", "clip_grad_norm=0"),
     ],
 }
+SEEDS = {"scratch": 6, "tuning": 3}  # the first is cheaper, and varies more
 WEIGHTS = ("int8", "int4")
 TITLES = ["task", "weights", "seeds", "loss", "gap to bf16", "its 95% interval"]
 
@@ -51,12 +53,12 @@ def rows(
     out: Path,
     tasks: Sequence[str] = tuple(TASKS),
     weights: Sequence[str] = WEIGHTS,
-    seeds: int = 3,
+    seeds: int | None = None,
     overrides: Sequence[str] = (),
 ) -> Iterator[list[object]]:
     """Train what is missing under `out`, and yield the table's rows, which have the columns of `TITLES`."""
     for task in tasks:
-        for seed in range(1, seeds + 1):
+        for seed in range(1, (seeds or SEEDS[task]) + 1):
             for name in ("bf16", *weights):
                 own = [f"SEED={seed}", f"STORED_WEIGHTS={None if name == 'bf16' else name}"]
                 train(out / task / f"{name}-seed{seed}", [*LEAN.split(), *TASKS[task], *own, *overrides])
@@ -81,7 +83,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/stored_loss"))
     parser.add_argument("--task", action="append", choices=TASKS)
     parser.add_argument("--weights", action="append", metavar="NAME", help="a value of STORED_WEIGHTS")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int)
     add_overrides(parser)
     given = parser.parse_args()
     found = rows(
