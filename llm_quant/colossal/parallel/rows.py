@@ -6,6 +6,7 @@ cannot be a part of.
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -156,7 +157,9 @@ class RowPartition(Partition):
                 rows = _Rows(shard, group, is_freed=owner is not None)
                 self._by_block.setdefault(owner, []).append(rows)
                 if shard.param.requires_grad:
-                    shard.param.register_post_accumulate_grad_hook(functools.partial(self._arrive, rows))
+                    # Weakly: Python cannot collect a cycle through this hook, so the model would never go.
+                    arrive = functools.partial(RowPartition._arrive, weakref.proxy(self), weakref.proxy(rows))
+                    shard.param.register_post_accumulate_grad_hook(arrive)
         super().__init__(shards, exchange)
         self.sharded_over = group or dist.group.WORLD
         self._whole = self._by_block.pop(None)

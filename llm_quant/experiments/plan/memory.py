@@ -62,7 +62,7 @@ def stage_memory(batch: MicroBatch, stage: Stage) -> Memory:
     shards, gradient_shards, weight_shards = (layout.data if zero >= n else 1 for n in (1, 2, 3))
     weights = held_by(stage.weights) // weight_shards
     if _is_by_rows(batch):  # gradients are sharded as they arrive, and only the blocks' codes ever are
-        gradient_shards = shards if batch.settings.passes == 1 else gradient_shards
+        gradient_shards = shards
         sharded = held_by(stored_among(batch.shape.blocks))
         weights = held_by(stage.weights) - sharded + sharded // weight_shards
     gradients = bytes_of(stage.trained) // gradient_shards
@@ -117,6 +117,8 @@ def _possible_peaks(batch: MicroBatch, stage: Stage, gradients: int, sums: int) 
     # DDP's buckets are never freed, but gradients move into them only in the pass that reduces them.
     buckets = gradients if layout.data > 1 and not parallel.zero and parallel.pipeline == 1 else 0
     before = buckets + (gradients if settings.passes > 1 else 0) + sums
+    if _is_by_rows(batch) and parallel.zero == 1 and settings.passes > 1:  # whole until the last pass
+        before = bytes_of(stage.trained) + sums
     after = before or gradients
 
     # The loss computes the head's gradient at once.
