@@ -78,7 +78,7 @@ def _extend(model: Model, ids: list[int], count: int, window: int, choose: Choos
 
 def _draw(logits: torch.Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
     logits = logits.float().cpu()
-    if not logits.isfinite().all():
+    if not logits.sum().isfinite():  # sooner than asking each
         raise Diverged(
             "The model's predictions are not finite, so there is nothing to sample. "
             "If its run diverged, give an earlier checkpoint."
