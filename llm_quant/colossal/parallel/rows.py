@@ -164,7 +164,7 @@ class RowPartition(Partition):
         self.sharded_over = group or dist.group.WORLD
         self._whole = self._by_block.pop(None)
         self._freed = [rows for each in self._by_block.values() for rows in each]
-        for block in self._by_block:
+        for block in filter(None, self._by_block):
             block.register_forward_pre_hook(torch.compiler.disable(self._hold))
             block.register_forward_hook(torch.compiler.disable(self._hold_in_backward))
         self.publish_weights()
