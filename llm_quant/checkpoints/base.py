@@ -91,7 +91,7 @@ class Base:
         if self.start is not None:
             path = Path(self.start.name).expanduser()
             # The relative path holds when both are moved together.
-            local = [str(path.resolve()), os.path.relpath(path.resolve(), run.resolve())]
+            local = [str(_resolved(path)), os.path.relpath(_resolved(path), run.resolve())]
             places = local if path.exists() else [self.start.name]
         found_by = {"digest": self.digest, "places": places, "step": self.start and self.start.step}
         return {**found_by, "recipes": to_json(self.quantization), "stored": to_json(self.stored)}
@@ -154,11 +154,15 @@ def _places(checkpoint: stored.Checkpoint) -> list[str]:
     """Return the places where the base may be. Of a run, which may have gone on, that is a checkpoint."""
     about, run = checkpoint.manifest["lora"]["base"], _run_of(checkpoint)
     on_hub = [] if Path(about["places"][0]).is_absolute() else about["places"]
-    paths = [(run / each).resolve() for each in (LINK, *about["places"]) if each not in on_hub]
+    paths = [_resolved(run / each) for each in (LINK, *about["places"]) if each not in on_hub]
     step = Path("checkpoints", stored.folder_name(about["step"] or 0))
     found = (path / step if (path / step).exists() else path for path in paths if path.exists())
-    own = (run, checkpoint.path.resolve())
-    return [
-        *dict.fromkeys(str(path) for path in found if path not in own and path.parent != own[1].parent),
-        *on_hub,
-    ]
+    others = (path for path in found if path != run and path.parent != run / "checkpoints")  # not itself
+    return [*dict.fromkeys(map(str, others)), *on_hub]
+
+
+def _resolved(path: Path) -> Path:
+    """Follow links, but not past a GGUF file's name, which the hub's cache links to a nameless blob."""
+    while path.suffix.lower() != ".gguf" and path.is_symlink() and path.exists():
+        path = path.parent / path.readlink()
+    return path.parent.resolve() / path.name if path.is_symlink() else path.resolve()

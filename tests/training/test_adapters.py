@@ -155,7 +155,7 @@ def test_a_calibrated_file_keeps_its_codes_as_a_base(base, tmp_path):
     run(
         "quantize", base, "--data", TEXT, "--quantization", "q4_0", "--tokens", 0, "--out", tmp_path / "small"
     )
-    file = tmp_path / "small/model.gguf"
+    (file := tmp_path / "linked.gguf").symlink_to((tmp_path / "small/model.gguf").rename(tmp_path / "blob"))
     tuned = tune(tmp_path / "tuned", file, ON_THE_GRID)
     before, after = open_pretrained(str(file), "", "QuantGPT"), open_pretrained(str(tuned.path))
     old, new = (each.rounded("blocks.1.mlp.linear_2.weight").rounded for each in (before, after))

@@ -27,7 +27,7 @@ from llm_quant.precision.weights.operators import decode, stored_parts
 from llm_quant.precision.weights.tensor import cast, dense, is_stored
 
 ADAPTER_NAMES = ("lora_A", "lora_B")
-_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 23}  # weights that are merged at a time, in fp32
+_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 22}  # weights that are merged at a time, in fp32
 
 
 class Adapter(NamedTuple):
