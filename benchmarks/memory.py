@@ -80,7 +80,7 @@ CASES = (
     Case("Llama, bf16", f"{LLAMA} {UNSAVED}", "llama_7b"),
     Case("Llama, int8 weights, Muon in backward", f"{LLAMA} optimizer.type=Muon4bit", "llama_7b"),
     Case("Llama, wide, int8 weights", WIDE_LLAMA, "llama_7b"),
-    Case("Llama, wide, adapters on 4 bits", WIDE_LLAMA, "llama_7b_lora"),
+    Case("Llama, wide, adapters on 4 bits", WIDE_LLAMA, "llama_7b_lora", was_fitted=True),
 )
 
 

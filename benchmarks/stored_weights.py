@@ -68,11 +68,12 @@ def measured_and_planned(gpu: NullGPUs, config: Path, settings: str) -> tuple[sa
 def print_bytes(arguments: argparse.Namespace) -> None:
     def rows() -> Iterator[list[str]]:
         for (model, config), (name, own) in itertools.product(MODELS.items(), STATES.items()):
-            run, plan = measured_and_planned(gpu, config, " ".join([savers.STATE, own, *arguments.overrides]))
+            settings = " ".join([savers.STATE, own, *arguments.overrides])
+            with NullGPUs("H100") as gpu:  # a new one, since an earlier run leaves some MiB of caches
+                run, plan = measured_and_planned(gpu, config, settings)
             yield [model, name, *(f"{each / run.params:.3f}" for each in (run.peak_bytes, plan))]
 
-    with NullGPUs("H100") as gpu:
-        print_table(["model", "weights and optimizer", "peak, bytes a parameter", "planned"], rows(), (0, 1))
+    print_table(["model", "weights and optimizer", "peak, bytes a parameter", "planned"], rows(), (0, 1))
 
 
 def print_7b(arguments: argparse.Namespace) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
+SMALL_BLOCK = 2**23  # bytes: see `keep_only_small_blocks`
 
 
 def return_freed_memory(device: torch.device) -> None:
@@ -31,7 +32,7 @@ def keep_only_small_blocks(device: torch.device) -> None:
 
     The holes that these leave in the heap would grow by a few matrices at every step.
     """
-    sizes = {_M_MMAP_THRESHOLD: 2**23, _M_TRIM_THRESHOLD: 2**26}
+    sizes = {_M_MMAP_THRESHOLD: SMALL_BLOCK, _M_TRIM_THRESHOLD: 2**26}
     _set_allocator(device, {**sizes, _M_MMAP_MAX: 2**16, _M_MXFAST: 0})
 
 

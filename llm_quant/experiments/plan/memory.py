@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from llm_quant.colossal.step_in_backward import BUCKETS
+from llm_quant.compat.allocator import SMALL_BLOCK
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError
 from llm_quant.experiments.plan.activations import FP32, MicroBatch
@@ -151,9 +152,9 @@ def _runtime(batch: MicroBatch, stage: Stage, activations: int, freed: int) -> i
     if batch.device_type == "cuda":
         return _CUBLAS
     process = _PROCESS + (_COMPILER if batch.settings.compile else 0)
-    if batch.returns_large_blocks:
-        return process
     holes = int(_HEAP_HOLES * (activations + batch.block_working()))
+    if batch.returns_large_blocks:  # small activations stay in the heap, where no large block can reuse them
+        return process + (holes + batch.block_kept() if batch.hidden < SMALL_BLOCK else 0)
     if batch.parallel.zero:  # its large buffers lie outside the heap, so they reuse nothing in it
         holes += freed + _BUCKET_HOLES * min(_bucket(batch, stage), _LARGEST_IN_HEAP)
     if batch.parallel.pipeline > 1 and (stage.index == 0 or stage.is_last):
