@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.checkpoints.rounding import describe_rounding
     from llm_quant.compat.allocator import keep_freed_memory
     from llm_quant.data import Chats, read_tokens
-    from llm_quant.inference.evaluate import evaluate, evaluate_batches, window_starts
+    from llm_quant.inference.evaluate import chat_batches, evaluate, evaluate_batches, window_starts
     from llm_quant.inference.load import load_model
     from llm_quant.precision.recipes.choices import parse_quantization_flags
     from logging_hooks import strict_json
@@ -52,7 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
     tokens = read_tokens(arguments.data, tokenizer)
     if len(tokens) < 2:
         raise InputError(f"{arguments.data} has fewer than 2 tokens, so there is nothing to predict.")
-    chats = _chat_batches(arguments, tokens, window, source, reference) if isinstance(tokens, Chats) else None
+    chats = None
+    if isinstance(tokens, Chats):
+        if stride != window:
+            raise InputError(f"--stride would cut the conversations of {arguments.data}. Leave it out.")
+        chats = chat_batches(tokens, window, arguments.max_windows, *filter(None, (source, reference)))
 
     torch.manual_seed(0)  # a recipe may round stochastically
     model = load_model(source, quantization, arguments.as_trained)
@@ -85,29 +89,6 @@ def run(arguments: argparse.Namespace) -> int:
             state = f" (run {source.run_state})" if source.run_state else ""
             print(f"weights of step {source.step:,}{state}")
     return 0
-
-
-def _chat_batches(arguments: argparse.Namespace, chats: Any, window: int, source: Any, reference: Any) -> Any:
-    from llm_quant.data import ValidationLoader
-    from llm_quant.inference.evaluate import batch_rows
-
-    if arguments.stride not in (None, window):
-        raise InputError(f"--stride would cut the conversations of {arguments.data}. Leave it out.")
-    for each in filter(None, (source, reference)):
-        if reason := each.spec.why_not_packed():
-            raise InputError(f"{each.name}: {reason}")
-    batches = ValidationLoader(
-        chats,
-        seq_length=window,
-        batch_size=batch_rows(window),
-        rank=0,
-        world_size=1,
-        vocab_size=source.spec.vocab_size,
-        max_windows=arguments.max_windows,
-    )
-    if not batches.windows:
-        raise InputError(f"No conversation of {arguments.data} fits in {window} tokens. Raise --window.")
-    return batches
 
 
 def _precision(model: Any) -> str:

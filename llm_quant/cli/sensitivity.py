@@ -24,7 +24,7 @@ _SHADES = " ░▒▓█"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--data", required=True, metavar="FILE", help="JSON Lines, text, Arrow, Parquet or a prepared corpus")
+    add("--data", required=True, metavar="FILE", help="text or chats, in any file that DATA takes")
     add_quantization(parser, "the recipe to try")
     add_number(parser, "--max-windows N", "use the first N windows (default: as many as hold 4,096 tokens)")
     add_number(parser, "--window N", "tokens in a window (default: the length it was trained on)", least=2)
@@ -36,9 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     from llm_quant.checkpoints.pretrained import open_pretrained
     from llm_quant.compat.allocator import keep_freed_memory
-    from llm_quant.data import read_tokens
+    from llm_quant.data import Chats, read_tokens
+    from llm_quant.inference.evaluate import chat_batches
     from llm_quant.inference.load import load_model
-    from llm_quant.inference.sensitivity import TOKENS, sensitivities
+    from llm_quant.inference.sensitivity import TOKENS, Windows, first_windows, sensitivities
     from llm_quant.precision.inspection.reach import warn_of_unreached_weights
     from llm_quant.precision.layers.apply import QuantizableLayers
     from llm_quant.precision.recipes.choices import parse_quantization_flags
@@ -54,24 +55,30 @@ def run(arguments: argparse.Namespace) -> int:
     if len(tokens) < 2:
         raise InputError(f"{arguments.data} has fewer than 2 tokens, so there is nothing to predict.")
     window = min(window, len(tokens))
-    count = min(arguments.max_windows or -(-TOKENS // window), len(tokens) // window)
-    windows = torch.from_numpy(tokens[: count * window].astype("int64")).view(count, window)
+    most = arguments.max_windows or -(-TOKENS // window)
+    if isinstance(tokens, Chats):
+        windows = first_windows(chat_batches(tokens, window, most, source), most)
+    else:
+        ids = torch.from_numpy(tokens[: min(most, len(tokens) // window) * window].astype("int64"))
+        windows = Windows(ids.view(-1, window), ids.view(-1, window))
+    count = len(windows.ids)
 
     torch.manual_seed(0)  # for the tokens that are drawn, and stochastic rounding
     model = load_model(source)
     warn_of_unreached_weights(model, quantization)
     keep_freed_memory(model.head.weight.device)
     with progress_bar("Measuring", count) as advance:
-        layers = sensitivities(model, quantization, windows, advance)
-    about = {"tokens": count * (window - 1), "windows": count, "window": window}
+        layers = sensitivities(model, quantization, [windows], advance)
+    about = {"tokens": windows.scored, "windows": count, "window": window}
     if arguments.json:
         print(json.dumps(strict_json({"layers": [dataclasses.asdict(each) for each in layers], **about})))
         return 0
     console, total = new_console(), sum(each.cost for each in layers)
+    kind = "tokens of answers" if isinstance(tokens, Chats) else "tokens"
     console.print(_worst(layers), *filter(None, [_map(layers)]))
     console.print(
         f"A cost is an estimate, in nats a token, for the recipe on that layer's forward matmul alone. "
-        f"All {len(layers):,} add up to {total:+.4f}, over {about['tokens']:,} tokens.",
+        f"All {len(layers):,} add up to {total:+.4f}, over {about['tokens']:,} {kind}.",
         soft_wrap=True,
     )
     return 0

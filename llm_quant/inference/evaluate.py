@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from llm_quant.data import Tokens
+from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.data import Chats, Tokens, ValidationLoader
+from llm_quant.errors import InputError
 from llm_quant.models.chat_batch import ChatBatch
 from llm_quant.models.head import Head
 from llm_quant.models.protocol import Model
@@ -39,6 +41,25 @@ def window_starts(tokens: int, window: int, stride: int) -> range:
 
 def batch_rows(window: int) -> int:
     return max(1, _BATCH_TOKENS // window)
+
+
+def chat_batches(chats: Chats, window: int, max_windows: int | None, *models: Pretrained) -> ValidationLoader:
+    """Pack conversations for a command that takes `--window`. Refuse models that cannot keep them apart."""
+    for each in models:
+        if reason := each.spec.why_not_packed():
+            raise InputError(f"{each.name}: {reason}")
+    batches = ValidationLoader(
+        chats,
+        seq_length=window,
+        batch_size=batch_rows(window),
+        rank=0,
+        world_size=1,
+        vocab_size=models[0].spec.vocab_size,
+        max_windows=max_windows,
+    )
+    if not batches.windows:
+        raise InputError(f"No conversation of {chats.source} fits in {window} tokens. Raise --window.")
+    return batches
 
 
 def evaluate(

@@ -11,7 +11,7 @@ every layer, and another ĝ. Squaring position by position leaves far less noise
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from llm_quant.data import ValidationLoader, ids_of
 from llm_quant.models.head import CHUNK_LOGITS, Head
 from llm_quant.models.protocol import Model
 from llm_quant.models.targets import next_labels
@@ -43,6 +44,35 @@ class Sensitivity:
     # The backward matmuls' relative errors: the norm of the error, over that of the exact result.
     grad_input_error: float | None = None
     grad_weight_error: float | None = None
+
+
+class Windows(NamedTuple):
+    """Rows to measure on. Of chats, only some `labels` count, and `position_ids` keep them apart."""
+
+    ids: torch.Tensor
+    labels: torch.Tensor
+    position_ids: torch.Tensor | None = None
+
+    @property
+    def scored(self) -> int:
+        return int((self.labels[:, 1:] != Head.IGNORE).sum())
+
+    def batches(self, rows: int, device: torch.device) -> Iterator["Windows"]:
+        for at in range(0, len(self.ids), rows):
+            yield Windows._make(None if each is None else each[at : at + rows].to(device) for each in self)
+
+
+def first_windows(loader: ValidationLoader, count: int) -> Windows:
+    """Return the first `count` windows of a loader, or all that it has."""
+    ids, labels, positions = [], [], []
+    for inputs, own_labels in loader:
+        ids += ids_of(inputs).unbind()
+        labels += own_labels.unbind()
+        positions += inputs["position_ids"].unbind() if isinstance(inputs, dict) else ()
+        if len(ids) >= count:
+            break
+    used = slice(min(count, loader.windows))  # the rest only fill a batch
+    return Windows._make(torch.stack(rows[used]) if rows else None for rows in (ids, labels, positions))
 
 
 class _Call(NamedTuple):
@@ -111,14 +141,14 @@ class _WatchedHead(_Watched):
 def sensitivities(
     model: Model,
     quantization: dict[str, Choice],
-    windows: torch.Tensor,
+    windows: torch.Tensor | list[Windows],
     advance: Callable[[int], None],
     is_lean: bool = False,
 ) -> list[Sensitivity]:
     """Estimate each layer's cost under its recipe, worst first. The model must have no recipe of its own.
 
-    Each row of `windows` is a text's ids. The backward matmuls' errors are those of the first batch only.
-    `is_lean` leaves those out, and takes one window at a time.
+    `windows` are those of each corpus, or a tensor whose rows are a text's ids. The backward matmuls' errors
+    are those of the first batch only. `is_lean` leaves those out, and takes one window at a time.
     """
     layers = QuantizableLayers(model.requires_grad_(False))
     watched = []
@@ -131,20 +161,21 @@ def sensitivities(
     with calling(each.module for each in watched), contextlib.ExitStack() as hooks:
         for each in watched:
             hooks.enter_context(each.module.register_forward_hook(each.see))
-        for ids in windows.split(1 if is_lean else max(1, _BATCH_TOKENS // windows.shape[1])):
-            _add_costs(
-                model, watched, ids.to(model.head.weight.device), with_backward=not (predicted or is_lean)
-            )
-            predicted += ids[:, 1:].numel()
-            advance(len(ids))
+        for corpus in windows if isinstance(windows, list) else [Windows(windows, windows)]:
+            rows = 1 if is_lean else max(1, _BATCH_TOKENS // corpus.ids.shape[1])
+            for batch in corpus.batches(rows, model.head.weight.device):
+                _add_costs(model, watched, batch, with_backward=not (predicted or is_lean))
+                predicted += batch.scored
+                advance(len(batch.ids))
     for each in watched:
         each.found.second_order /= predicted
         each.found.cost = each.found.cost / predicted + each.found.second_order
     return sorted((each.found for each in watched), key=lambda each: -each.cost)
 
 
-def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_backward: bool) -> None:
-    logits, targets = model(ids).flatten(0, 1).float(), next_labels(ids).flatten()
+def _add_costs(model: Model, watched: list[_Watched], batch: Windows, with_backward: bool) -> None:
+    logits = model(batch.ids, position_ids=batch.position_ids).flatten(0, 1).float()
+    targets, scored = next_labels(batch.labels).flatten(), batch.scored
     drawn = _drawn(logits.detach()).masked_fill(targets == Head.IGNORE, Head.IGNORE)
     calls = [(each, call) for each in watched for call in each.calls]
     gradients = functools.partial(
@@ -154,7 +185,7 @@ def _add_costs(model: Model, watched: list[_Watched], ids: torch.Tensor, with_ba
     for (each, call), grad in zip(calls, real, strict=True):
         each.found.cost += float((grad * call.change).sum())
         if with_backward and grad.numel() and not is_embedding(each.module):
-            each.measure_backward(call.x, grad / ids[:, 1:].numel(), targets)
+            each.measure_backward(call.x, grad / scored, targets)
     del real
     sampled = gradients(F.cross_entropy(logits, drawn, reduction="sum"))
     for (each, call), grad in zip(calls, sampled, strict=True):

@@ -12,10 +12,11 @@ from benchmarks.sensitivity import one_at_a_time
 from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.cli.main import main
 from llm_quant.inference.load import load_model
-from llm_quant.inference.sensitivity import sensitivities
+from llm_quant.inference.sensitivity import Windows, sensitivities
 from llm_quant.models.head import CHUNK_LOGITS
 from llm_quant.precision import apply_quantization
 from llm_quant.precision.recipes.built_in import recipe
+from tests.data.chats.conftest import lines
 from tests.train import TEXT, train
 
 
@@ -46,6 +47,25 @@ def test_costs_agree_with_scoring_one_layer_at_a_time(run, layers, recipe, error
     costs = [each["cost"] for each in found]
     assert len(found) == 8 and costs == sorted(costs, reverse=True)
     assert math.dist(costs, scored) < error * math.hypot(*scored)
+
+
+def test_of_chats_only_the_answers_count_and_none_sees_another(run, tmp_path, capsys):
+    text, data = TEXT.read_bytes(), tmp_path / "chats.jsonl"
+    rows = [list(text[at : at + 5 + at % 3]) for at in range(1000, 1400, 20)]
+    data.write_text(lines(*(dict(input_ids=ids, labels=[-100] * 3 + ids[3:]) for ids in rows)))
+    capsys.readouterr()
+    assert main(["sensitivity", str(run), f"--data={data}", "--json", "--quantization=w4a16"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["tokens"] == sum(len(ids) - 3 for ids in rows) and found["windows"] < len(rows)
+
+    labels = [torch.tensor([[-100] * 3 + ids[3:]]) for ids in rows]
+    alone = [Windows(torch.tensor([ids]), each) for ids, each in zip(rows, labels, strict=True)]
+    model = load_model(open_pretrained(str(run)))
+    expected = sensitivities(model, {"decoder": recipe("w4a16")}, alone, lambda _: None)
+    first_order = {each["name"]: each["cost"] - each["second_order"] for each in found["layers"]}
+    assert first_order == pytest.approx(
+        {each.name: each.cost - each.second_order for each in expected}, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("block", [0, 1])

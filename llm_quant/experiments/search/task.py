@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from llm_quant import notices
 from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
@@ -68,7 +66,7 @@ class Task:
             # A search keeps the rules by which its first runs read the data, also in the folder of its check.
             self._overrides += [each for each in point.overrides if each.startswith("DATA_RULES=")]
             self.setup: Setup = check_run(load_config(request.config, self._overrides), point.ranks)
-            self.windows: torch.Tensor = validation_windows(self.setup)
+            self.windows = validation_windows(self.setup)
         if self.setup.frozen:
             raise InputError("search cannot cost a model with frozen parameters. Unset FREEZE and lora.")
         if (steps := point.steps) < 2:

@@ -12,6 +12,7 @@ from llm_quant.errors import Diverged
 from llm_quant.experiments.search import report
 from llm_quant.experiments.search import search as module
 from llm_quant.experiments.search.assignment import ALL
+from llm_quant.experiments.search.harms import measure_harms
 from llm_quant.experiments.search.search import Search
 from llm_quant.experiments.search.task import Request, Task
 from llm_quant.experiments.sweep.manifest import Manifest
@@ -19,6 +20,7 @@ from llm_quant.precision.layers.apply import QuantizableLayers
 from tests.experiments.compare.folders import write_run
 from tests.experiments.sweeps import SECRET, logs, states
 from tests.train import TEXT, TINY, Folder, train, with_hook
+from tests.training.test_chat_runs import masked_rows
 
 # The cheapest runs that are long enough for a verdict: 50 steps, and a token for each of 5,664 parameters.
 OVERRIDES = [f"DATA={TEXT}", "SPLIT=8,2", "EVAL_BATCHES=10", "model.dtype=bf16", "model.depth=4"]
@@ -59,6 +61,19 @@ def made_up_search(out, monkeypatch, scale=1, task=None, diverges=lambda candida
     search = Search(task, train, print)
     search.run()
     return search, gaps
+
+
+def test_harms_are_measured_on_each_corpus_of_a_blend_with_chats(tmp_path):
+    blend = {str(TEXT): 3, str(masked_rows(tmp_path)): 1}
+    overrides = [*OVERRIDES, f"DATA={blend}", "EVAL_BATCHES=6"]
+    task = Task(
+        Request(TINY, overrides, ["nvfp4"], 0.02, tmp_path / "out", "time", "B200", 48, 0.2, None), None
+    )
+    text, chats = task.windows
+    assert text.position_ids is None and text.scored == 48 * 15
+    assert (chats.position_ids[:, 1:] == 0).any() and 0 < chats.scored < 0.7 * chats.ids.numel()
+    harms = measure_harms([train(tmp_path / "run", {"MAX_STEPS": 1}).path], ["int8"], task.windows)["int8"]
+    assert len(harms) == 8 and all(each > 0 for layer in harms.values() for each in layer.values())
 
 
 def test_it_beats_the_rule_of_thumb_and_checks_on_new_seeds(tmp_path, monkeypatch):
