@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from llm_quant.precision.weights.tensor import StoredWeight
 
 if TYPE_CHECKING:
     from llm_quant.checkpoints.pretrained import Pretrained
+
+logger = logging.getLogger(__name__)
 
 LINK = "base"  # in a run's folder: the user's link to a base that has moved
 
@@ -84,6 +87,24 @@ class Base:
         for value in values:
             digest.update(value.float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
+
+    def protect(self) -> None:
+        """Keep the run that the base is a checkpoint of from deleting it as it goes on."""
+        if self.start is None or self.start.step is None:
+            return
+        path = Path(self.start.name).resolve()
+        if not (path / stored.MANIFEST).exists():
+            path = path / "checkpoints" / stored.folder_name(self.start.step)
+        is_final = self.start.run_state == "finished" and [path] == stored.list_checkpoints(path.parent)[:1]
+        if is_final or path.parent.name != "checkpoints":  # neither is ever deleted
+            return
+        try:
+            (path / stored.IS_A_BASE).open("a").close()
+        except OSError as error:
+            logger.warning(
+                f"Warning: {path} cannot be marked as the adapters' base ({error.strerror}). If its run goes "
+                "on, it will delete it, and the adapters are useless without it. Keep a copy."
+            )
 
     def to_json(self, run: Path) -> dict[str, Any]:
         """Describe it for a checkpoint of that run, with every place to look for it."""

@@ -37,7 +37,7 @@ def save_checkpoint(
 ) -> None:
     """Save a checkpoint, which appears by one rename once it is on the disk, and then delete older ones.
 
-    Those of the `spared` steps stay, and do not count towards `keep`.
+    Those of the `spared` steps stay, as do the bases of adapters. They do not count towards `keep`.
     """
     # A name for each step: over NFS, another host may still take an old name for the folder it became.
     partial = folder.checkpoints / f"{_PARTIAL}-{step}"
@@ -70,7 +70,7 @@ def save_checkpoint(
     if world.rank == 0:
         names = {stored.folder_name(each) for each in spared}
         others = [path for path in stored.list_checkpoints(folder.checkpoints) if path.name not in names]
-        for old in others[keep:]:
+        for old in [path for path in others if not (path / stored.IS_A_BASE).exists()][keep:]:
             shutil.rmtree(old.rename(partial))  # never half there under its own name
     gather(None)
 

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 3
 MANIFEST = "checkpoint.json"
+IS_A_BASE = "base-of-adapters"  # an empty file, which keeps the run from deleting this checkpoint
 PARTS = ("codes", "scales")  # of a stored weight
 
 

@@ -169,6 +169,8 @@ class Run:
             folder.write_metadata(metadata)
             if not resume:
                 setup.tokenizer.save(folder.tokenizer)
+            if setup.base is not None:
+                setup.base.protect()
         self.report.started(metadata, folder)
         for line in self.batches.show_chats(setup.tokenizer):
             logger.info(line)

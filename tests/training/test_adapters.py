@@ -212,6 +212,17 @@ def test_a_base_may_be_a_seed_or_a_run_that_goes_on(tmp_path, capsys):
     assert "lora.rank was 4, and is now 2" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_run_that_goes_on_keeps_the_checkpoint_that_adapters_need(tmp_path):
+    settings = {"LR_DECAY": "constant", "SAVE_STEPS": 1, "PEAK_TFLOPS": 1}
+    trunk = train(tmp_path / "trunk", {**settings, "MAX_STEPS": 2})
+    early, final = (tune(tmp_path / each.name, each, {"MAX_STEPS": 1}) for each in trunk.checkpoints[::-1])
+    assert [(each / "base-of-adapters").exists() for each in trunk.checkpoints] == [False, True]
+    train(trunk.path, {**settings, "MAX_STEPS": 6})
+    assert [int(each.name[-1]) for each in trunk.checkpoints] == [6, 5, 2, 1]
+    assert [open_pretrained(str(each.path)).adapted.origin.step for each in (early, final)] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("settings", "ranks", "message"),
     [
