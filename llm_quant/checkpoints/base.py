@@ -88,6 +88,17 @@ class Base:
             digest.update(value.float().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
+    @functools.cached_property
+    def keeps_codes(self) -> bool:
+        """Whether the run takes its first block's codes from the files as they are, and does not round."""
+        if self.start is None or self.stored is None:
+            return False
+        model = self.spec.skeleton()
+        first = {param for param in model.blocks[0].parameters() if param.dim() > 1}
+        name, param = next((name, param) for name, param in model.named_parameters() if param in first)
+        weight = self.weights(name, param.shape)
+        return isinstance(weight, StoredWeight) and weight.quantizer == self.stored
+
     def protect(self) -> None:
         """Keep the run that the base is a checkpoint of from deleting it as it goes on."""
         if self.start is None or self.start.step is None:
@@ -115,7 +126,8 @@ class Base:
             local = [str(_resolved(path)), os.path.relpath(_resolved(path), run.resolve())]
             places = local if path.exists() else [self.start.name]
         found_by = {"digest": self.digest, "places": places, "step": self.start and self.start.step}
-        return {**found_by, "recipes": to_json(self.quantization), "stored": to_json(self.stored)}
+        grid = {"stored": to_json(self.stored), "keeps_codes": self.keeps_codes}
+        return {**found_by, "recipes": to_json(self.quantization), **grid}
 
 
 def find_base(checkpoint: stored.Checkpoint, spec: Spec, open_pretrained: Callable[..., Pretrained]) -> Base:
@@ -137,6 +149,7 @@ def find_base(checkpoint: stored.Checkpoint, spec: Spec, open_pretrained: Callab
             problems.append(str(error).removeprefix("base "))
             continue
         if (base := made(start)).digest == about["digest"]:
+            _warn_of_lost_codes(base, about)
             return base
         problems.append(f"{place} holds other weights.")
     raise InputError(
@@ -149,6 +162,7 @@ def find_base(checkpoint: stored.Checkpoint, spec: Spec, open_pretrained: Callab
 def check_same_base(base: Base, checkpoint: stored.Checkpoint) -> None:
     about = checkpoint.manifest["lora"]["base"]
     if base.digest == about["digest"]:
+        _warn_of_lost_codes(base, about)
         return
     if base.start is None:
         raise InputError(
@@ -159,6 +173,16 @@ def check_same_base(base: Base, checkpoint: stored.Checkpoint) -> None:
         f"INIT_FROM {base.start.name} holds other weights than the base of the adapters in "
         f"{checkpoint.path}, which is {_named(about)}. Name that where it is now, or start a new run."
     )
+
+
+def _warn_of_lost_codes(base: Base, about: dict[str, Any]) -> None:
+    """The digest is of values, and rounding those again may give other scales than training or `quantize`."""
+    had_codes = about.get("keeps_codes") and base.stored == quantizer_from_json(about["stored"])
+    if had_codes and base.start is not None and not base.keeps_codes:
+        logger.warning(
+            f"Warning: {base.start.name} has the values of the adapters' base, but not its codes. They are "
+            f"rounded again, so the model may differ from the one that was trained on {_named(about)}."
+        )
 
 
 def _named(about: dict[str, Any]) -> str:

@@ -223,6 +223,21 @@ def test_a_run_that_goes_on_keeps_the_checkpoint_that_adapters_need(tmp_path):
     assert [open_pretrained(str(each.path)).adapted.origin.step for each in (early, final)] == [1, 2]
 
 
+@pytest.mark.slow
+def test_a_base_that_has_lost_its_codes_is_warned_of(tmp_path, capsys):
+    stored = {"STORED_WEIGHTS": "int8", "MAX_STEPS": 1, "PEAK_TFLOPS": 1}
+    first, decoded = train(tmp_path / "first", stored).path, tmp_path / "decoded"
+    out = tune(tmp_path / "tuned", first, stored).path
+    run("export", first, decoded)
+    run("export", out, tmp_path / "exact")
+    assert "not its codes" not in capsys.readouterr().err
+    (out / "base").symlink_to(decoded)
+    run("export", out, tmp_path / "close")
+    assert "not its codes" in capsys.readouterr().err
+    tune(out, decoded, {**stored, "MAX_STEPS": 2})
+    assert "not its codes" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("settings", "ranks", "message"),
     [
