@@ -41,8 +41,9 @@ class Adapted(NamedTuple):
 def with_adapters_merged(frozen: Pretrained, checkpoint: Checkpoint, base: Base) -> Pretrained:
     """Return the model that was trained. `frozen` is the run without its adapters."""
     lora = parse_lora("lora", {key: checkpoint.manifest["lora"][key] for key in Lora().to_json()})
-    model, trained = frozen.spec.skeleton(), frozen.computed_with if frozen.stored else frozen.quantization
-    recipes = {layer.path: each for layer, each in QuantizableLayers(model).choose(trained).items() if each}
+    model = frozen.spec.skeleton()
+    trained = QuantizableLayers(model).choose(frozen.trained_with)
+    recipes = {layer.path: each for layer, each in trained.items() if each}
     layers = {f"{layer.path}.weight": (layer, module) for layer, module in lora.choose(model).items()}
 
     def parts(name: str) -> tuple[torch.Tensor, Adapter, Any]:

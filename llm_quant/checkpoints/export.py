@@ -145,7 +145,7 @@ def adapted(source: Pretrained, flag: str) -> Adapted:
 def _adapter(source: Pretrained) -> Contents:
     """Return PEFT's config and tensors. The config names the base if transformers can load that."""
     parts, model = adapted(source, "--adapter"), source.spec.skeleton()
-    apply_quantization(model, source.computed_with if source.stored else source.quantization)
+    apply_quantization(model, source.trained_with)
     with torch.device("meta"):
         parts.lora.add_to(model)
     origin = parts.origin

@@ -69,6 +69,11 @@ class Pretrained:
     computed_with: dict[str, Choice] | None = None
     adapted: Adapted | None = None  # of a run with adapters, whose merged weights `read` gives
 
+    @property
+    def trained_with(self) -> dict[str, Choice]:
+        """The recipes that the run's layers computed with."""
+        return self.quantization if self.computed_with is None else self.computed_with
+
     def digest(self) -> str:
         """Hash the weights' values, whichever files hold them."""
         digest = hashlib.sha256()

@@ -39,7 +39,7 @@ def load_model(
         raise InputError(f"--as-trained needs a run folder: {source.name} does not say how it was trained.")
     model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()
     if as_trained:
-        apply_quantization(model, source.computed_with if source.stored else source.quantization)
+        apply_quantization(model, source.trained_with)
         load_histories(QuantizableLayers(model).histories(), source.histories)
     elif source.quantization:
         _round_activations_as_served(model, source.quantization)

@@ -25,11 +25,15 @@ NAMED_GRIDS = {
 _CODES_IN_WHOLE_BYTES = 8  # whatever their width
 
 
+def every_named_grid() -> dict[str, Quantizer | None]:
+    return {**NAMED_GRIDS, **{name: each.weights for name, each in RECIPES.items() if each.server}}
+
+
 def parse_stored_weights(setting: Any, key: str = "STORED_WEIGHTS") -> Quantizer | None:
     """Return the quantizer that "int8", "int4", a serving recipe, its name or a `Quantizer` stands for."""
     if setting is None:
         return None
-    named = {**NAMED_GRIDS, **{name: each.weights for name, each in RECIPES.items() if each.server}}
+    named = every_named_grid()
     quantizer = named.get(setting.lower()) if isinstance(setting, str) else setting
     if isinstance(setting, Recipe) and setting.server and not setting.learn_scales:
         quantizer = setting.weights

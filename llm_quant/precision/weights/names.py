@@ -3,13 +3,12 @@
 from llm_quant.precision.formats.quantizer import Quantizer
 from llm_quant.precision.recipes.built_in import RECIPES
 from llm_quant.precision.recipes.recipe import Recipe
-from llm_quant.precision.weights.grid import NAMED_GRIDS
+from llm_quant.precision.weights.grid import every_named_grid
 
 
 def grid_name(quantizer: Quantizer) -> str | None:
     """Return the name that `STORED_WEIGHTS` has for a quantizer; None for one of the user's own."""
-    named = {**NAMED_GRIDS, **{name: each.weights for name, each in RECIPES.items() if each.server}}
-    return next((name for name, each in named.items() if each == quantizer), None)
+    return next((name for name, each in every_named_grid().items() if each == quantizer), None)
 
 
 def as_recipe(quantizer: Quantizer) -> Recipe:
