@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     tokenizer = source.tokenizer()
     prompt = _chat_prompt(arguments, tokenizer) if arguments.chat else arguments.prompt
     options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "seed")}
-    model, stop_ids = load_model(source), _ends_of_turn(tokenizer)
+    model, stop_ids = load_model(source, may_keep_adapters=True), _ends_of_turn(tokenizer)
     _write("" if arguments.chat else arguments.prompt)
     try:
         generate(model, tokenizer, prompt, window=source.window, stop_ids=stop_ids, write=_write, **options)

@@ -31,10 +31,22 @@ def _round_activations_as_served(model: Model, quantization: dict[str, Choice]) 
             set_recipe(layers.modules[layer], only_inputs, torch.device("cpu"))
 
 
+def _merges_wide(source: Pretrained) -> bool:
+    """Whether merging a run's adapters decodes its stored base, and no recipe rounds the result."""
+    recipes = (each for each in source.trained_with.values() if isinstance(each, Recipe))
+    return source.stored is not None and not any(each.straight_through for each in recipes)
+
+
 def load_model(
-    source: Pretrained, quantization: dict[str, Choice] | None = None, as_trained: bool = False
+    source: Pretrained,
+    quantization: dict[str, Choice] | None = None,
+    as_trained: bool = False,
+    may_keep_adapters: bool = False,
 ) -> Model:
-    """Load a model in fp32, as a server would run it, or as it was trained. Apply `quantization` on top."""
+    """Load a model in fp32, as a server would run it, or as it was trained. Apply `quantization` on top.
+
+    With `may_keep_adapters`, they stay beside a stored base if merging would only make that wide.
+    """
     if as_trained and source.kind != "run":
         raise InputError(f"--as-trained needs a run folder: {source.name} does not say how it was trained.")
     model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()
@@ -45,6 +57,6 @@ def load_model(
         _round_activations_as_served(model, source.quantization)
     apply_quantization(model, quantization)
     warn_of_unreached_weights(model, quantization)
-    if as_trained and source.adapted:
+    if source.adapted and (as_trained or (may_keep_adapters and not quantization and _merges_wide(source))):
         return with_adapters(with_final_weights(model, source.adapted.base, _device(), True), source.adapted)
     return with_final_weights(model, source, _device(), keeps_codes=True)

@@ -14,6 +14,7 @@ from llm_quant.errors import InputError
 from llm_quant.inference.load import load_model
 from llm_quant.precision import add_adapters
 from llm_quant.precision.layers.adapters import is_adapter
+from llm_quant.precision.weights.tensor import is_stored
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.check.run import check_run
 from tests.serving.gguf import llama_cpp
@@ -236,6 +237,16 @@ def test_a_base_that_has_lost_its_codes_is_warned_of(tmp_path, capsys):
     assert "not its codes" in capsys.readouterr().err
     tune(out, decoded, {**stored, "MAX_STEPS": 2})
     assert "not its codes" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [None, "int8", "q4_0"])
+def test_a_stored_base_is_scored_as_the_merged_model_and_never_wide(recipe, base, tmp_path):
+    settings = {"STORED_WEIGHTS": "int4", "quantization": recipe, "model.dtype": "bf16", "MAX_STEPS": 2}
+    source = open_pretrained(str(tune(tmp_path, base, settings).path))
+    lean = load_model(source, may_keep_adapters=True)
+    assert all(is_stored(p) for name, p in lean.named_parameters() if p.dim() > 1 and not is_adapter(name))
+    torch.testing.assert_close(lean(IDS), load_model(source)(IDS), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
