@@ -50,10 +50,10 @@ def failures(out, parametrization):
 @pytest.mark.slow
 def test_mup_passes_and_the_standard_parametrization_fails(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    assert check(tmp_path, {"model.dtype": "fp16"}, "--seeds=2", "--steps=3") == 0
+    assert check(tmp_path, {"model.dtype": "fp16", "lora.rank": 2}, "--seeds=2", "--steps=3") == 0
     printed = capsys.readouterr()
     assert "μP: passes." in printed.out and "standard: FAILS" in printed.out
-    assert "Not used: zero, COMPILE" in printed.err
+    assert "Not used: zero, COMPILE, lora" in printed.err
     assert not failures(tmp_path, "mup")
     assert failures(tmp_path, "standard")["blocks.0.mlp.linear_1", "start"] == pytest.approx(0.5, abs=0.05)
 

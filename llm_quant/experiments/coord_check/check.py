@@ -32,6 +32,7 @@ _UNUSED: dict[str, Any] = {
     "COMPILE": False,
     "INIT_FROM": None,
     "BRANCH_FROM": None,
+    "lora": None,
     "quantization_schedule": {},
     "hooks": (),
 }
