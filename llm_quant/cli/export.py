@@ -43,5 +43,6 @@ def run(arguments: argparse.Namespace) -> int:
     written = export(source, arguments.out, arguments.packed, arguments.format, dtype, arguments.adapter)
     what = "adapters" if arguments.adapter else describe_rounding(source) or "weights"
     when = "" if source.step is None else f", from step {source.step:,}"
+    when = ", without the adapters" if arguments.base else when
     say(f"Wrote {arguments.out}, with {size(written)} of {what}{when}.")
     return 0

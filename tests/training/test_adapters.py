@@ -123,6 +123,7 @@ def test_peft_loads_the_adapters_and_predicts_as_we_do(shape, settings, tmp_path
     assert ("PEFT gives another loss" in capsys.readouterr().err) == ("STORED_WEIGHTS" in settings)
     if "STORED_WEIGHTS" in settings:
         run("export", tuned.path, base := tmp_path / "rounded", "--base")
+        assert "without the adapters" in capsys.readouterr().out
     theirs = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter"
     ).eval()
