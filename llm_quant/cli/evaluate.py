@@ -59,8 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         chats = chat_batches(tokens, window, arguments.max_windows, *filter(None, (source, reference)))
 
     torch.manual_seed(0)  # a recipe may round stochastically
-    model = load_model(source, quantization, arguments.as_trained)
-    other = None if reference is None else load_model(reference)
+    model = load_model(source, quantization, arguments.as_trained, may_keep_adapters=True)
+    other = None if reference is None else load_model(reference, may_keep_adapters=True)
     keep_freed_memory(model.head.weight.device)
     starts = window_starts(len(tokens), window, stride)[: arguments.max_windows]
     with progress_bar("Scoring", len(starts) if chats is None else chats.windows) as advance:
