@@ -189,13 +189,14 @@ class Run:
                 folder.mark_failed(ended, steps=start, params=metadata["params"])
 
         watchdog.abort = abort
+        base = setup.base.to_json(folder.path) if setup.base else None  # now, since it reads the base's files
         engine = build_engine(setup, world, checkpoint, metadata["compile"], self.schedule.entry(start))
         engine.validation_criterion = setup.spec.criterion()  # the cross-entropy, whatever the config's loss
         trainer = Trainer(
             engine,
             lr_factor=self.schedule.factor,
             eval_steps=config.eval_steps,
-            save=functools.partial(self._save, world, folder, metadata),
+            save=functools.partial(self._save, world, folder, metadata, base),
             save_steps=config.save_steps,
             save_also=self.schedule.last_stable_steps,
             seed=config.seed,
@@ -241,7 +242,14 @@ class Run:
         if not len(self.validation):
             logger.warning("There is no validation loss: SPLIT leaves no tokens for it.")
 
-    def _save(self, world: World, folder: RunFolder, metadata: Metadata, trainer: Trainer) -> None:
+    def _save(
+        self,
+        world: World,
+        folder: RunFolder,
+        metadata: Metadata,
+        base: dict[str, Any] | None,
+        trainer: Trainer,
+    ) -> None:
         config = self.setup.config
         about = {
             "model": self.setup.spec.to_arguments(),
@@ -249,8 +257,8 @@ class Run:
             "tokenizer": metadata["data"]["tokenizer"],
             **{key: metadata[key] for key in ("seq_length", "global_batch", "seed", "schedule", "wandb_id")},
         }
-        if config.lora and (base := self.setup.base):
-            about["lora"] = {**config.lora.to_json(), "base": base.to_json(folder.path)}
+        if config.lora:
+            about["lora"] = {**config.lora.to_json(), "base": base}
         optimizer, keep = trainer.engine.optimizer, config.keep_checkpoints
         if trainer.has_failed:  # the error may have been a hook's alarm at the weights, so none goes
             keep = sys.maxsize

@@ -18,7 +18,7 @@ from llm_quant.precision.weights.tensor import is_stored
 from llm_quant.run_setup.build.data import build_loaders, open_data
 from llm_quant.run_setup.check.run import check_run
 from tests.serving.gguf import llama_cpp
-from tests.train import DROPOUT, TEXT, TINY, assert_same_weights, train
+from tests.train import DROPOUT, TEXT, TINY, assert_same_weights, train, with_hook
 
 LORA = {"lora": dict(rank=4), "MAX_STEPS": 4, "LR_DECAY": "constant", "PEAK_TFLOPS": 1}
 LLAMA_BLOCK = dict(norm="rms", gated_mlp=True, rotary_pct=1, activation="silu", num_kv_heads=2, bias=False)
@@ -223,6 +223,15 @@ def test_a_run_that_goes_on_keeps_the_checkpoint_that_adapters_need(tmp_path):
     train(trunk.path, {**settings, "MAX_STEPS": 6})
     assert [int(each.name[-1]) for each in trunk.checkpoints] == [6, 5, 2, 1]
     assert [open_pretrained(str(each.path)).adapted.origin.step for each in (early, final)] == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_base_that_moves_during_the_run_is_still_named_by_its_first_place(base, tmp_path):
+    first, moved = shutil.copytree(base, tmp_path / "first"), tmp_path / "moved"
+    config = with_hook(tmp_path, f"os.rename({str(first)!r}, {str(moved)!r})")
+    tuned = tune(tmp_path / "tuned", first, {"MAX_STEPS": 1, "STORED_WEIGHTS": "int8"}, config=config)
+    about = json.loads((tuned.checkpoints[0] / "checkpoint.json").read_text())
+    assert about["lora"]["base"]["places"] == [str(first), "../first"]
 
 
 @pytest.mark.slow
