@@ -49,6 +49,11 @@ def load_model(
     """
     if as_trained and source.kind != "run":
         raise InputError(f"--as-trained needs a run folder: {source.name} does not say how it was trained.")
+    if as_trained and quantization and source.adapted:
+        raise InputError(
+            f"--as-trained keeps the adapters of {source.name} beside their base, and --quantization is for "
+            "the merged model. Give one of them."
+        )
     model = (source.spec if as_trained else source.spec.in_fp32()).skeleton()
     if as_trained:
         apply_quantization(model, source.trained_with)

@@ -282,6 +282,8 @@ def test_adapters_that_were_trained_inside_a_rounding_are_not_exported_alone(bas
     run("export", base, tmp_path / "adapter", "--adapter", code=2)
     assert "needs a run that trained adapters" in capsys.readouterr().err
     assert not (tmp_path / "adapter").exists()
+    run("eval", tuned.path, "--data", TEXT, "--as-trained", "--quantization", "int8", code=2)
+    assert "--quantization is for the merged model" in capsys.readouterr().err
 
 
 def test_the_flops_are_those_that_pytorch_counts():
