@@ -3,7 +3,6 @@
 Each gets the memory-saving settings of our run, as far as it has them.
 """
 
-import gc
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -71,8 +70,6 @@ def with_peft(model: Any) -> Step:
 
 def peak_on_gpu(prepare: Callable[[Any], Step], config: Path, overrides: list[str]) -> int:
     """Return the allocator's peak in the second step, uncompiled and checkpointed."""
-    gc.collect()
-    torch.compiler.reset()
     run = load_config(config, overrides)
     model = llama(run, "cuda")
     model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -20,8 +20,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks import savers, stored_peers
 from llm_quant.cli.arguments import add_overrides
@@ -33,6 +34,7 @@ from tests.null_gpu.processes import NullGPUs
 
 ROOT = Path(__file__).parents[1]
 FULL, ADAPTERS = ROOT / "configs/llama_7b.py", ROOT / "configs/llama_7b_lora.py"
+GPU = "H100"
 LEAN = "optimizer.type=AdamW4bit STEP_IN_BACKWARD=True"
 MODELS = {"GPT-2 XL": savers.XL, "Llama 7B": FULL}
 STATES = {
@@ -60,17 +62,21 @@ def planned(config: Path, overrides: list[str], gpu: str | None) -> int:
     return planner.memory(planner.own).peak
 
 
-def measured_and_planned(gpu: NullGPUs, config: Path, settings: str) -> tuple[savers.Measured, int]:
-    (measured,) = gpu.call(savers.ours, config, settings)
-    return measured, planned(config, f"{savers.BASE} {settings}".split(), gpu.model)
+def on_null_gpu(function: Callable, *arguments: Any) -> Any:
+    """Call it in a new process, since an earlier run may leave caches, or all its tensors."""
+    with NullGPUs(GPU) as gpu:
+        return gpu.call(function, *arguments)[0]
+
+
+def measured_and_planned(config: Path, settings: list[str]) -> tuple[savers.Measured, int]:
+    text = " ".join(settings)
+    return on_null_gpu(savers.ours, config, text), planned(config, f"{savers.BASE} {text}".split(), GPU)
 
 
 def print_bytes(arguments: argparse.Namespace) -> None:
     def rows() -> Iterator[list[str]]:
         for (model, config), (name, own) in itertools.product(MODELS.items(), STATES.items()):
-            settings = " ".join([savers.STATE, own, *arguments.overrides])
-            with NullGPUs("H100") as gpu:  # a new one, since an earlier run leaves some MiB of caches
-                run, plan = measured_and_planned(gpu, config, settings)
+            run, plan = measured_and_planned(config, [savers.STATE, own, *arguments.overrides])
             yield [model, name, *(f"{each / run.params:.3f}" for each in (run.peak_bytes, plan))]
 
     print_table(["model", "weights and optimizer", "peak, bytes a parameter", "planned"], rows(), (0, 1))
@@ -79,19 +85,14 @@ def print_bytes(arguments: argparse.Namespace) -> None:
 def print_7b(arguments: argparse.Namespace) -> None:
     def rows() -> Iterator[list[str]]:
         for name, (config, settings) in LLAMAS.items():
-            own = f"BATCH_SIZE=1 clip_grad_norm={load_config(config).clip_grad_norm} {settings}"
-            run, plan = measured_and_planned(gpu, config, " ".join([own, *arguments.overrides]))
-            yield [
-                name,
-                f"{run.peak_bytes / GIB:.2f}",
-                f"{plan / GIB:.2f} ({plan / run.peak_bytes - 1:+.1%})",
-            ]
+            as_shipped = f"BATCH_SIZE=1 clip_grad_norm={load_config(config).clip_grad_norm}"
+            (peak, *_), plan = measured_and_planned(config, [as_shipped, settings, *arguments.overrides])
+            yield [name, f"{peak / GIB:.2f}", f"{plan / GIB:.2f} ({plan / peak - 1:+.1%})"]
         for name, prepare in PEERS.items():
-            (peak,) = gpu.call(stored_peers.peak_on_gpu, prepare, FULL, arguments.overrides)
+            peak = on_null_gpu(stored_peers.peak_on_gpu, prepare, FULL, arguments.overrides)
             yield [name, f"{peak / GIB:.2f}", ""]
 
-    with NullGPUs("H100") as gpu:
-        print_table(["Llama 7B at 1 × 2,048 tokens", "peak, GiB", "planned"], rows())
+    print_table(["Llama 7B at 1 × 2,048 tokens", "peak, GiB", "planned"], rows())
 
 
 def print_time(arguments: argparse.Namespace) -> None:
