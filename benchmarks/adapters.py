@@ -20,7 +20,8 @@ import torch
 import torch.nn.functional as F
 
 from llm_quant.checkpoints.export import export
-from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
+from llm_quant.checkpoints.pretrained import open_pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.config import load_config
 from llm_quant.experiments.markdown import print_table
 from llm_quant.inference.load import load_model

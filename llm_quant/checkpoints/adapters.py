@@ -1,17 +1,14 @@
 """Read a run that trained adapters: as one merged model, or as its base and its adapters."""
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 
 from llm_quant.checkpoints.base import Base
+from llm_quant.checkpoints.source import Adapted, Pretrained
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.models.protocol import Model
-from llm_quant.precision import Quantizer
 from llm_quant.precision.anatomy import as_matrix
 from llm_quant.precision.layers.adapters import (
     Adapter,
@@ -23,19 +20,6 @@ from llm_quant.precision.layers.adapters import (
 from llm_quant.precision.layers.apply import QuantizableLayers
 from llm_quant.precision.layers.lora import Lora, load_adapters, noise_of, parse_lora
 from llm_quant.serving.tensors import Coded
-
-if TYPE_CHECKING:
-    from llm_quant.checkpoints.pretrained import Pretrained
-
-
-class Adapted(NamedTuple):
-    """The two parts of a run with adapters."""
-
-    lora: Lora
-    read: Callable[..., torch.Tensor]  # an adapter's parameter
-    base: Pretrained  # as the run held it, in its dtypes and on any stored grid
-    origin: Pretrained | None  # what INIT_FROM named
-    stored: Quantizer | None  # STORED_WEIGHTS
 
 
 def with_adapters_merged(frozen: Pretrained, checkpoint: Checkpoint, base: Base) -> Pretrained:

@@ -1,7 +1,5 @@
 """The frozen base of a run with adapters. Its checkpoints lack it, and say how to find it by its content."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import logging
@@ -9,22 +7,20 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from llm_quant import notices
 from llm_quant.checkpoints import stored
 from llm_quant.checkpoints.rounding import for_training, stored_weights, with_codes
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Spec, WeightSource
 from llm_quant.precision import Quantizer, store_weights
 from llm_quant.precision.recipes.choices import Choice, any_learns_scales
 from llm_quant.precision.recipes.storage import quantization_from_json, quantizer_from_json, to_json
 from llm_quant.precision.weights.tensor import StoredWeight
-
-if TYPE_CHECKING:
-    from llm_quant.checkpoints.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from llm_quant.checkpoints.adapters import Adapted
 from llm_quant.checkpoints.generation import completed, names_end_of
-from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT, Pretrained
+from llm_quant.checkpoints.pretrained import PACKED_FILE, PACKED_FORMAT
 from llm_quant.checkpoints.rounding import stored_weights, trained_value
+from llm_quant.checkpoints.source import Adapted, Pretrained
 from llm_quant.data import Tokenizer
 from llm_quant.data.scratch import scratch_folder
 from llm_quant.errors import Diverged, InputError, RunError, prefixing, writing

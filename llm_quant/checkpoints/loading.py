@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from llm_quant.checkpoints.pretrained import Pretrained
 from llm_quant.checkpoints.rounding import final_weights, take_scales
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.models.protocol import Model
 from llm_quant.precision.layers.learnt_scales import learning_layers
 

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 
-from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.data import Tokenizer
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Spec

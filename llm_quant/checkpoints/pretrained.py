@@ -1,37 +1,35 @@
-"""Trained weights, from a run, a checkpoint, a Hugging Face folder, an export or the hub."""
+"""Open trained weights, from a run, a checkpoint, a Hugging Face folder, an export or the hub."""
 
-import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
-from llm_quant.checkpoints import generation, stored
-from llm_quant.checkpoints.adapters import Adapted, with_adapters_merged
+from llm_quant.checkpoints import stored
+from llm_quant.checkpoints.adapters import with_adapters_merged
 from llm_quant.checkpoints.base import find_base
 from llm_quant.checkpoints.codes import codes_reader, served_recipes
 from llm_quant.checkpoints.earlier_reach import with_earlier_reach
-from llm_quant.data import GPT2_TOKENIZER, RULES, Tokenizer, load_tokenizer
+from llm_quant.checkpoints.source import Pretrained
+from llm_quant.data import RULES
 from llm_quant.errors import InputError, check_format, prefixing
 from llm_quant.models import folders
 from llm_quant.models.mapped import TensorFile
-from llm_quant.models.protocol import Spec
 from llm_quant.models.stored import read_spec, read_transformers
 from llm_quant.precision import QuantizedTensor, Quantizer
 from llm_quant.precision.layers.expert_weights import ExpertWeights
 from llm_quant.precision.layers.store import store_weights
 from llm_quant.precision.recipes import storage
-from llm_quant.precision.recipes.choices import Choice
-from llm_quant.precision.weights.tensor import StoredWeight, dense
+from llm_quant.precision.weights.tensor import dense
 from llm_quant.runs.folder import RunFolder
 from llm_quant.runs.state import read_state
 from llm_quant.runs.upgrade import stored_data_rules
 from llm_quant.serving.formats import COMPRESSED_TENSORS, GGUF, serving_format
-from llm_quant.serving.tensors import Coded, Codes, check_shapes, wide_readers
+from llm_quant.serving.tensors import Codes, check_shapes, wide_readers
 
 logger = logging.getLogger(__name__)
 
@@ -44,77 +42,6 @@ _TOLD = {
     "killed": "was killed after",
     "running": "is still going, at",
 }
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    name: str
-    kind: Literal["run", "packed", "served", "transformers"]
-    spec: Spec
-    read: folders.Reader
-    tokenizer_source: str | None  # None: it came without one
-    window: int  # the longest sequence it was trained on
-    quantization: dict[str, Choice] = field(default_factory=dict)
-    step: int | None = None  # of a run's checkpoint
-    run_state: str | None = None  # what became of that run, if its folder is there
-    histories: dict[str, Any] = field(default_factory=dict)  # of delayed scaling, by layer
-    older_tokenizer: str | None = None  # TOKENIZER of a run whose DATA_RULES add no BOS
-    as_latent: Callable[[str, torch.Tensor], torch.Tensor] | None = None  # see `rounding.for_training`
-    # A matrix's very codes and scales, where those are known already; a tied head's by its own name.
-    rounded: Callable[[str], Coded | None] = lambda name: None
-    own_tokenizer: Tokenizer | None = None  # one that has no folder, as a GGUF file's
-    # Of a run with STORED_WEIGHTS: each stored weight, and the recipes that its layers computed with. Its
-    # `quantization` gives the grids that they are served on.
-    stored: Callable[[str], StoredWeight | None] | None = None
-    computed_with: dict[str, Choice] | None = None
-    adapted: Adapted | None = None  # of a run with adapters, whose merged weights `read` gives
-
-    @property
-    def trained_with(self) -> dict[str, Choice]:
-        """The recipes that the run's layers computed with."""
-        return self.quantization if self.computed_with is None else self.computed_with
-
-    def digest(self) -> str:
-        """Hash the weights' values, whichever files hold them."""
-        digest = hashlib.sha256()
-        for name in sorted(self.spec.shapes()):
-            digest.update(self.read(name).float().contiguous().numpy().data)
-        return digest.hexdigest()[:16]
-
-    def tokenizer(self, chosen: Tokenizer | None = None) -> Tokenizer:
-        """Return the `chosen` tokenizer, or else the model's own, with the model's generation settings."""
-        if self.own_tokenizer is not None:
-            settings = self.own_tokenizer.generation
-        elif self.kind in ("transformers", "served"):  # first, since it fetches a hub model's chat template
-            settings = generation.of_model(self.name)
-        else:  # the tokenizer was saved with them
-            settings = generation.read(Path(self.tokenizer_source or ""))
-        if chosen is not None:
-            return chosen.with_generation(generation.for_other_tokenizer(settings, chosen, self.spec))
-        tokenizer = self.own_tokenizer or load_tokenizer(self.tokenizer_source or GPT2_TOKENIZER)
-        if tokenizer.vocab_size > self.spec.vocab_size:
-            raise InputError(
-                f"{self.name} has {self.spec.vocab_size:,} token ids, and the tokenizer {tokenizer.name} has "
-                f"{tokenizer.vocab_size:,}. Save the model's own tokenizer into its folder."
-            )
-        if self.tokenizer_source is None and self.own_tokenizer is None:
-            logger.warning(f"{self.name} holds no tokenizer, so GPT-2's is used.")
-            settings = generation.for_other_tokenizer(settings, tokenizer, self.spec)
-        if self.older_tokenizer is not None:
-            tokenizer, settings = generation.restored(tokenizer, settings, self.older_tokenizer)
-        if not settings:  # a transformers model that was trained from scratch has only its config
-            in_config = generation.from_config(self.spec.inherited_arguments().get("config", {}))
-            settings = generation.for_other_tokenizer(in_config, tokenizer, self.spec)
-        return tokenizer.with_generation(settings)
-
-    def weight(self, name: str, shape: torch.Size) -> torch.Tensor:
-        """Return a parameter, resized for a model with a larger vocabulary or fewer positions."""
-        value = self.read(name) if self.as_latent is None else self.as_latent(name, self.read(name))
-        if value.shape == shape or len(value) > shape[0]:
-            return value[tuple(map(slice, shape))]
-        # GPT-2's logits lie near -100, so rows of zeros would take all the probability.
-        mean = value.float().mean(0).to(value.dtype)
-        return torch.cat([value, mean.expand(shape[0] - len(value), *shape[1:])])
 
 
 def open_pretrained(name: str, key: str = "MODEL", model_type: Any = None) -> Pretrained:

@@ -1,7 +1,5 @@
 """Stored weights with the rounding that they were trained under: what `eval` scores and `export` writes."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import logging
@@ -23,7 +21,7 @@ from llm_quant.precision.recipes.choices import Choice, any_learns_scales
 from llm_quant.precision.weights.tensor import StoredWeight
 
 if TYPE_CHECKING:  # which imports this module, to rebuild the base of adapters
-    from llm_quant.checkpoints.pretrained import Pretrained
+    from llm_quant.checkpoints.source import Pretrained
 
 logger = logging.getLogger(__name__)
 

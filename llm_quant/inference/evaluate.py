@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.data import Chats, Tokens, ValidationLoader
 from llm_quant.errors import InputError
 from llm_quant.models.chat_batch import ChatBatch

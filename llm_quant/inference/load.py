@@ -4,7 +4,7 @@ import torch
 
 from llm_quant.checkpoints.adapters import with_adapters
 from llm_quant.checkpoints.loading import with_final_weights
-from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Model
 from llm_quant.precision import Recipe, apply_quantization

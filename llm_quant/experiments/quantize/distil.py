@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from llm_quant import config as configs
-from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.config import RunConfig, load_config
 from llm_quant.config.overrides import Override
 from llm_quant.errors import InputError

@@ -12,7 +12,8 @@ import torch
 
 from llm_quant.checkpoints.export import export
 from llm_quant.checkpoints.loading import with_final_weights
-from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
+from llm_quant.checkpoints.pretrained import open_pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.colossal.devices import choose_device
 from llm_quant.compat.allocator import keep_freed_memory
 from llm_quant.config import RunConfig

@@ -9,8 +9,9 @@ import torch
 
 from llm_quant.checkpoints.export import served_of
 from llm_quant.checkpoints.pairing import predicting_settings
-from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
+from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.checkpoints.rounding import roundings
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.data.corpus import fingerprint_of
 from llm_quant.errors import InputError
 from llm_quant.experiments.quantize import distil

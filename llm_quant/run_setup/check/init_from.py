@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from llm_quant.checkpoints.base import find_base
-from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
+from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.checkpoints.rounding import for_training
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.checkpoints.stored import list_checkpoints, newest_manifest
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError, prefixing

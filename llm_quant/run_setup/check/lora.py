@@ -3,7 +3,7 @@
 import logging
 
 from llm_quant.checkpoints.base import Base, check_same_base
-from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.checkpoints.stored import Checkpoint
 from llm_quant.config import RunConfig
 from llm_quant.errors import InputError, counted

@@ -10,7 +10,7 @@ import torch
 
 from llm_quant import notices
 from llm_quant.checkpoints.base import Base
-from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.checkpoints.stored import newest_manifest
 from llm_quant.colossal.titans_spec import choose_titans_model
 from llm_quant.config import RunConfig

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from llm_quant.checkpoints.pairing import check_predicts, predicting_settings
-from llm_quant.checkpoints.pretrained import Pretrained, open_pretrained
+from llm_quant.checkpoints.pretrained import open_pretrained
 from llm_quant.checkpoints.rounding import roundings, stored_weights
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.config import RunConfig
 from llm_quant.data import Tokenizer
 from llm_quant.errors import InputError, prefixing

@@ -10,7 +10,7 @@ import torch
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from llm_quant.checkpoints.export import export
-from llm_quant.checkpoints.pretrained import Pretrained
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.data import load_tokenizer
 from llm_quant.data.tokens.tokenizer import ByteTokenizer
 from llm_quant.models.gpt.families import QKV
