@@ -56,6 +56,7 @@ def main() -> None:
     losses: list[torch.Tensor] = []
     for _ in steps_to_time(accumulation * batch_size * length, seconds, lambda: losses[-1].item()):
         for ids, _ in itertools.islice(batches, accumulation):
+            assert isinstance(ids, torch.Tensor), "the built-in corpus holds no chats"
             if DEVICE == "cuda":
                 ids = ids.pin_memory().cuda(non_blocking=True)
             with torch.autocast(DEVICE, torch.bfloat16):

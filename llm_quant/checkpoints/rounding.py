@@ -5,10 +5,11 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from llm_quant.checkpoints.source import Pretrained
 from llm_quant.models.protocol import Model, WeightSource
 from llm_quant.precision import Hadamard, Quantizer, Recipe, apply_quantization
 from llm_quant.precision.anatomy import is_transposed
@@ -19,9 +20,6 @@ from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, is_scale, lea
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice, any_learns_scales
 from llm_quant.precision.weights.tensor import StoredWeight
-
-if TYPE_CHECKING:  # which imports this module, to rebuild the base of adapters
-    from llm_quant.checkpoints.source import Pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +79,7 @@ class Rounding:
         # Row by row, since a weight that was never rounded shows that in its first.
         return levels < blocks.shape[1] and all(len(row.float().unique()) <= levels for row in blocks)
 
-    def has_grid_of(self, other: Rounding) -> bool:
+    def has_grid_of(self, other: "Rounding") -> bool:
         """Whether both hold the same codes and scales, by whatever rule they choose them."""
         return self.quantizer == dataclasses.replace(other.quantizer, scaling=self.quantizer.scaling)
 
