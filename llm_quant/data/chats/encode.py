@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from llm_quant.data.chats.messages import TOKEN_ROW, Chat, fields_of, listed, parsed, to_chat
+from llm_quant.data.chats.messages import TOKEN_ROW, Chat, fields_of, listed, parsed, to_chat, unread_fields
 from llm_quant.data.chats.records import read_records
 from llm_quant.data.chats.template import ChatTemplate, NoTemplate
 from llm_quant.data.prefetch import map_ahead
@@ -37,6 +37,9 @@ def encode_chats(
                     yield from _token_row(fields, tokenizer)
                 else:
                     yield _render(to_chat(shape, fields, record.are_cells), template(), counts)
+                    counts.update(
+                        f'records whose "{name}" is not read' for name in unread_fields(shape, fields)
+                    )
             except NoTemplate as error:  # skipping records is no way out of this
                 raise InputError(f"{record.where()}: {error}") from None
             except InputError as error:

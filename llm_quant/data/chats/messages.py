@@ -63,6 +63,8 @@ def fields_of(record: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
 def to_chat(shape: tuple[str, ...], fields: dict[str, Any], are_cells: bool) -> Chat:
     """Convert the fields of a record. If they `are_cells` of a CSV file, a list is there as its text."""
     asked, *answered = shape
+    if str(fields.get("label")).lower() == "false":  # as in data for KTO
+        raise InputError('its "label" is false, which marks an answer to avoid. Remove the record.')
     if not answered:
         given = listed(fields, asked)
     elif asked == "prompt":
@@ -81,13 +83,21 @@ def to_chat(shape: tuple[str, ...], fields: dict[str, Any], are_cells: bool) -> 
             dict(role=role, content=text) for pair in pairs for role, text in zip(roles, pair, strict=True)
         ]
     messages = [_message(each, number) for number, each in enumerate(given, 1)]
-    if (system := fields.get("system")) and not (messages and messages[0]["role"] == "system"):
+    system = fields.get("system") or fields.get("system_prompt")
+    if system and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": _text(system, '"system"')})
     counted = [at for at, each in enumerate(messages) if _pop_weight(each) and each["role"] == "assistant"]
     if not any(messages[at]["content"].strip() or "tool_calls" in messages[at] for at in counted):
         raise InputError("the conversation has no answer to learn from. Add a message from the assistant.")
     variables = parsed(fields.get("chat_template_kwargs") or {}, '"chat_template_kwargs"', dict)
     return Chat(messages, counted, listed(fields, "tools") or None, variables)
+
+
+def unread_fields(shape: tuple[str, ...], fields: dict[str, Any]) -> list[str]:
+    """Return the fields that only Alpaca's shape reads. Beside a prompt, they may or may not be within it."""
+    return [
+        name for name in ("input", "context", "history") if fields.get(name) and "instruction" not in shape
+    ]
 
 
 def listed(fields: dict[str, Any], name: str) -> list[Any]:

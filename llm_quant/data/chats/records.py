@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _SURVEYED_RECORDS = 16  # the first few may be bad ones
 _OTHER_FIELDS = (
-    *("system", "input", "context", "history", "tools", "chat_template_kwargs"),
+    *("system", "system_prompt", "input", "context", "history", "label", "tools", "chat_template_kwargs"),
     *("attention_mask", "position_ids"),
 )
 

@@ -100,6 +100,16 @@ def test_answers_in_a_prompt_or_of_no_weight_do_not_count(plain, write):
     assert answers(first) == ["d<|close|>"]
 
 
+@pytest.mark.parametrize("name", ["c.jsonl", "c.csv", "c.parquet"])
+def test_no_field_that_changes_an_answer_is_lost_in_silence(name, plain, write, caplog):
+    good = {"system_prompt": "Be kind", "context": "c", "prompt": "q", "completion": "a", "label": True}
+    with caplog.at_level("INFO", "llm_quant"):
+        (text,) = read(write(CONTAINERS[name]([good]), name), plain)
+    assert "Be kind" in text and 'records whose "context" is not read: 1' in caplog.text
+    with pytest.raises(InputError, match='"label" is false'):
+        read(write(CONTAINERS[name]([good, {**good, "label": False}]), name), plain)
+
+
 def test_a_table_adds_no_nulls_to_tool_calls(with_template, write):
     def record(arguments):
         call = {"function": {"name": "f", "arguments": arguments}}
