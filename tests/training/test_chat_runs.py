@@ -12,7 +12,7 @@ from llm_quant.cli.main import main
 from tests.data.chats.conftest import lines, plain, talk, with_template  # noqa: F401
 from tests.models.test_packed import ROWS, build, chats, loss_alone
 from tests.models.tools import NEOX, all_gradients, tiny_gpt
-from tests.train import train, write_config
+from tests.train import DROPOUT, TEXT, assert_same_weights, train, with_hook, write_config
 
 ANSWERS = {"the river": "is long", "a hill": "is very steep", "the sea": "no"}
 MISTRAL = """
@@ -85,6 +85,20 @@ def test_flops_leave_out_the_head_for_tokens_that_do_not_count(tmp_path, capsys)
         (["--system=a"], "no effect without --chat"),
     ]:
         assert message in printed(capsys, "generate", run.path, *options, code=2)
+
+
+@pytest.mark.parametrize("has_text", [False, True], ids=["chats", "blend"])
+def test_a_stopped_run_resumes_bit_for_bit(tmp_path, has_text):
+    rows = str(masked_rows(tmp_path, count=60))  # an epoch is 4 steps, with empty rows
+    data = {rows: 2, str(TEXT): 1} if has_text else rows
+    settings = {"DATA": data, "gradient_accumulation": 2, **DROPOUT}
+    whole = train(tmp_path / "whole", settings)
+    config = with_hook(tmp_path, "if step == 6:\n    os.kill(os.getpid(), signal.SIGTERM)")
+    train(tmp_path / "run", settings, config=config, code=75)
+    resumed = train(tmp_path / "run", settings, config=config)
+    assert resumed.column("resumed_from") and resumed.results == whole.results
+    assert resumed.summary["val_loss"] == whole.summary["val_loss"]
+    assert_same_weights(resumed, whole)
 
 
 def test_titans_layers_refuse_chats(tmp_path, capsys):
