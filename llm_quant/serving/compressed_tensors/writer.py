@@ -221,8 +221,8 @@ def _notices(served: Served, schemes: dict[str, Scheme], dtype: torch.dtype) -> 
     of_experts = {scheme for name, scheme in schemes.items() if _EXPERT.search(name)}
     if len(of_experts) > 1 or any(each.layout != PACKED and each.number != E4M3 for each in of_experts):
         yield (
-            "transformers 5 cannot load these experts, and gives NVFP4's wrong values without an error. It "
-            "needs them all in one scheme, such as w4a16 or fp8_dynamic."
+            "Warning: transformers 5 cannot load these experts. In NVFP4 it raises no error, and computes "
+            "with wrong weights. For transformers, give all experts w4a16, or all fp8_dynamic."
         )
     if NVFP4 in layouts and dtype != torch.bfloat16:
         yield f"NVFP4 is decoded to bf16, so config.json asks for that. The file keeps {dtype_name(dtype)}."
