@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from llm_quant.errors import InputError
+
 MODEL_HELP = "a run folder, one of its checkpoints, a Hugging Face model folder or a hub name"
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -35,6 +37,17 @@ def add_number(
     name, metavar = flag.split()
     text += "" if default is None else f" (default: {default})"
     parser.add_argument(name, type=at_least(least), default=default, metavar=metavar, help=text)
+
+
+def add_window(parser: argparse.ArgumentParser) -> None:
+    add_number(parser, "--window N", "tokens in a window (default: the length it was trained on)", least=2)
+
+
+def chosen_window(arguments: argparse.Namespace, source: Any) -> int:
+    """Return `--window`, or else the length that `source`, a `Pretrained`, was trained on."""
+    if (window := arguments.window or source.window) > (positions := source.spec.max_position_embeddings):
+        raise InputError(f"--window {window}: the model has only {positions} positions.")
+    return window
 
 
 def spellings(name: str) -> list[str]:

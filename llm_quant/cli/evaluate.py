@@ -5,7 +5,7 @@ import dataclasses
 import json
 from typing import Any
 
-from llm_quant.cli.arguments import MODEL_HELP, add_number, add_quantization
+from llm_quant.cli.arguments import MODEL_HELP, add_number, add_quantization, add_window, chosen_window
 from llm_quant.cli.output import progress_bar, say
 from llm_quant.errors import InputError, prefixing
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE", help="text or chats, in any file that DATA takes")
     add("--reference", metavar="MODEL", help="add the KL divergence from this model, and the top-1 agreement")
     add_number(parser, "--max-windows N", "score only the first N windows")
-    add_number(parser, "--window N", "tokens in a window (default: the length it was trained on)", least=2)
+    add_window(parser)
     add_number(parser, "--stride N", "tokens from one window's start to the next (default: no overlap)")
     add_quantization(parser, "score under a recipe")
     add("--as-trained", action="store_true", help="compute in the run's dtypes and recipes, not fp32")
@@ -38,10 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     quantization = parse_quantization_flags(arguments.quantization)
     source = open_pretrained(arguments.model)
-    window = arguments.window or source.window
+    window = chosen_window(arguments, source)
     stride = arguments.stride or window
-    if window > (positions := source.spec.max_position_embeddings):
-        raise InputError(f"--window {window}: the model has only {positions} positions.")
     if stride > window:
         raise InputError(f"--stride {stride} would skip text. It can be at most the window, {window}.")
     tokenizer, reference = source.tokenizer(), None

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from typing import Any
 
-from llm_quant.cli.arguments import MODEL_HELP, add_number
+from llm_quant.cli.arguments import MODEL_HELP, add_number, add_window, chosen_window
 from llm_quant.cli.output import printable
 from llm_quant.errors import InputError, prefixing
 
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--system", metavar="TEXT", help="with --chat, a system message (default: the template's)")
     add_number(parser, "--max-tokens N", "the most tokens to add", 100)
+    add_window(parser)
     add_number(parser, "--temperature T", "0 always takes the likeliest token", 0.8, least=0.0)
     add_number(parser, "--top-k K", "sample among the K likeliest tokens", 40)
     add_number(parser, "--seed N", "the same seed gives the same text", 0, least=0)
@@ -30,13 +31,13 @@ def run(arguments: argparse.Namespace) -> int:
     from llm_quant.inference.load import load_model
 
     source = open_pretrained(arguments.model)
-    tokenizer = source.tokenizer()
+    tokenizer, window = source.tokenizer(), chosen_window(arguments, source)
     prompt = _chat_prompt(arguments, tokenizer) if arguments.chat else arguments.prompt
     options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_k", "seed")}
     model, stop_ids = load_model(source, may_keep_adapters=True), _ends_of_turn(tokenizer)
     _write("" if arguments.chat else arguments.prompt)
     try:
-        generate(model, tokenizer, prompt, window=source.window, stop_ids=stop_ids, write=_write, **options)
+        generate(model, tokenizer, prompt, window=window, stop_ids=stop_ids, write=_write, **options)
     finally:
         _write("\n")
     return 0

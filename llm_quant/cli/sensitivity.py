@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 from rich.text import Text
 
-from llm_quant.cli.arguments import MODEL_HELP, add_number, add_quantization
+from llm_quant.cli.arguments import MODEL_HELP, add_number, add_quantization, add_window, chosen_window
 from llm_quant.cli.output import new_console, new_table, printable, progress_bar
 from llm_quant.errors import InputError
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FILE", help="text or chats, in any file that DATA takes")
     add_quantization(parser, "the recipe to try")
     add_number(parser, "--max-windows N", "use the first N windows (default: as many as hold 4,096 tokens)")
-    add_number(parser, "--window N", "tokens in a window (default: the length it was trained on)", least=2)
+    add_window(parser)
     add("--json", action="store_true", help="print one JSON object, with every layer")
 
 
@@ -49,8 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     source = open_pretrained(arguments.model)
     if not any(QuantizableLayers(source.spec.in_fp32().skeleton()).choose(quantization).values()):
         raise InputError("There is no recipe to try. Give one, as in --quantization nvfp4.")
-    if (window := arguments.window or source.window) > (positions := source.spec.max_position_embeddings):
-        raise InputError(f"--window {window}: the model has only {positions} positions.")
+    window = chosen_window(arguments, source)
     tokens = read_tokens(arguments.data, source.tokenizer())
     if len(tokens) < 2:
         raise InputError(f"{arguments.data} has fewer than 2 tokens, so there is nothing to predict.")

@@ -1,6 +1,7 @@
 """Sample text from a model."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Collection
 
 import torch
@@ -9,6 +10,8 @@ from llm_quant.data import Tokenizer
 from llm_quant.errors import Diverged
 from llm_quant.models.protocol import Chooser, Model
 from llm_quant.precision.layers.fixed_weights import for_decoding
+
+logger = logging.getLogger(__name__)
 
 _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
@@ -36,6 +39,11 @@ def generate(
     """
     generator, stops = torch.Generator().manual_seed(seed % 2**64), {*tokenizer.stop_ids, *stop_ids}
     ids = _encode(tokenizer, prompt) if isinstance(prompt, str) else list(prompt)
+    if len(ids) > window and not isinstance(prompt, str):
+        logger.warning(
+            f"Warning: the chat has {len(ids):,} tokens, and the model sees only the last {window:,}. "
+            "Shorten it, or raise --window."
+        )
     # A text is decoded with its prompt, since some tokenizers drop the space before a first word.
     first = 0 if prompt and isinstance(prompt, str) else len(ids)
     given = written = len(tokenizer.decode(ids[first:]))

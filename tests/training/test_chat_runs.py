@@ -63,6 +63,8 @@ def test_a_run_learns_answers_that_eval_scores_and_generate_gives(tmp_path, plai
         )
         own = plain.encode(f"{question}<|close|>")
         alone.append((torch.tensor(prompt + own), torch.tensor([-100] * len(prompt) + own)))
+    assert main(["generate", str(run.path), *options, "--window=8", "--max-tokens=1"]) == 0
+    assert "sees only the last 8" in capsys.readouterr().err
     score = json.loads(printed(capsys, "eval", run.path, "--data", data, "--reference", exported, "--json"))
     assert score["tokens"] == 4 * sum((labels != -100).sum() for _, labels in alone)
     assert score["loss"] == pytest.approx(loss_alone(reference, alone).item(), rel=1e-5)
@@ -83,6 +85,7 @@ def test_flops_leave_out_the_head_for_tokens_that_do_not_count(tmp_path, capsys)
         (["--chat", "--prompt=a"], "--chat: the tokenizer"),
         (["--chat"], "needs a message"),
         (["--system=a"], "no effect without --chat"),
+        (["--window=17"], "has only 16 positions"),
     ]:
         assert message in printed(capsys, "generate", run.path, *options, code=2)
 
