@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import pickle
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -27,6 +28,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise InputError(f"its config.json is not JSON, at line {error.lineno}: {error.msg}.") from None
     except (OSError, ValueError, TypeError):
+        if os.path.exists(folder / "adapter_config.json"):
+            raise InputError(
+                "it holds only PEFT's adapters. Give the run that trained them, or their merged model."
+            ) from None
         raise InputError("it has no readable config.json. Give a run folder or a model folder.") from None
 
 

@@ -124,6 +124,8 @@ def test_peft_loads_the_adapters_and_predicts_as_we_do(shape, settings, tmp_path
     if "STORED_WEIGHTS" in settings:
         run("export", tuned.path, base := tmp_path / "rounded", "--base")
         assert "without the adapters" in capsys.readouterr().out
+    run("generate", tmp_path / "adapter", code=2)
+    assert "only PEFT's adapters" in capsys.readouterr().err
     theirs = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter"
     ).eval()
