@@ -19,6 +19,7 @@ from llm_quant.precision.layers.expert_weights import ExpertWeights
 from llm_quant.precision.layers.learnt_scales import FIRST_SCALES, is_scale, learnt_rounding, load_scales
 from llm_quant.precision.linear.matmuls import LinearMatmuls
 from llm_quant.precision.recipes.choices import Choice, any_learns_scales
+from llm_quant.precision.weights.names import as_recipe
 from llm_quant.precision.weights.tensor import StoredWeight
 
 logger = logging.getLogger(__name__)
@@ -315,5 +316,7 @@ def describe_rounding(source: Pretrained) -> str | None:
     if source.kind == "packed":
         return "weights rounded as they were packed"
     recipes = dict.fromkeys(each.recipe.name for each in roundings(source).values() if each.recipe)
+    if not recipes and source.adapted and source.adapted.stored:
+        return f"weights of a base in {as_recipe(source.adapted.stored).name}, plus adapters"
     how = "as they were exported" if source.kind == "served" else "as in training"
     return f"weights rounded by {' and '.join(recipes)}, {how}" if recipes else None

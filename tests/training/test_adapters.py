@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from llm_quant.checkpoints.pretrained import open_pretrained
+from llm_quant.checkpoints.rounding import describe_rounding
 from llm_quant.cli.main import main
 from llm_quant.config import load_config
 from llm_quant.errors import InputError
@@ -256,6 +257,7 @@ def test_a_base_that_has_lost_its_codes_is_warned_of(tmp_path, capsys):
 def test_a_stored_base_is_scored_as_the_merged_model_and_never_wide(recipe, base, tmp_path):
     settings = {"STORED_WEIGHTS": "int4", "quantization": recipe, "model.dtype": "bf16", "MAX_STEPS": 2}
     source = open_pretrained(str(tune(tmp_path, base, settings).path))
+    assert ("a base in int4" in describe_rounding(source)) == (recipe != "q4_0")
     lean = load_model(source, may_keep_adapters=True)
     assert all(is_stored(p) for name, p in lean.named_parameters() if p.dim() > 1 and not is_adapter(name))
     torch.testing.assert_close(lean(IDS), load_model(source)(IDS), atol=1e-5, rtol=0)
