@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import pickle
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -28,7 +27,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise InputError(f"its config.json is not JSON, at line {error.lineno}: {error.msg}.") from None
     except (OSError, ValueError, TypeError):
-        if os.path.exists(folder / "adapter_config.json"):
+        if any(folder.glob("adapter_config.json")):
             raise InputError(
                 "it holds only PEFT's adapters. Give the run that trained them, or their merged model."
             ) from None
