@@ -64,7 +64,8 @@ class Windows(NamedTuple):
 
 def first_windows(loader: ValidationLoader, count: int) -> Windows:
     """Return the first `count` windows of a loader, or all that it has."""
-    ids, labels, positions = [], [], []
+    rows: tuple[list[torch.Tensor], ...] = [], [], []
+    ids, labels, positions = rows
     for inputs, own_labels in loader:
         ids += ids_of(inputs).unbind()
         labels += own_labels.unbind()
@@ -72,7 +73,7 @@ def first_windows(loader: ValidationLoader, count: int) -> Windows:
         if len(ids) >= count:
             break
     used = slice(min(count, loader.windows))  # the rest only fill a batch
-    return Windows._make(torch.stack(rows[used]) if rows else None for rows in (ids, labels, positions))
+    return Windows._make(torch.stack(each[used]) if each else None for each in rows)
 
 
 class _Call(NamedTuple):
