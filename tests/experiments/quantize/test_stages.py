@@ -144,7 +144,7 @@ def end_at(moment, number, argv):
 )
 def test_it_resumes_from_any_stage_to_the_same_file(whole, tmp_path, number, code):
     argv = arguments(tiny(), tmp_path, TOKENS, "--set=SAVE_STEPS=4")
-    for moment in [("evaluate", 1), ("calibrate", 1), ("export", 1), ("step", 6), ("export", 1)]:
+    for moment in [("evaluate_batches", 1), ("calibrate", 1), ("export", 1), ("step", 6), ("export", 1)]:
         job = Ranks(end_at, 1, moment, number, argv, env={"WANDB_MODE": "disabled"})
         assert job.wait() == [code], job.output
         assert not (tmp_path / "model.gguf").exists()
