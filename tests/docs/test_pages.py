@@ -57,6 +57,7 @@ def test_the_readme_repeats_rows_of_the_one_loss_table():
         "docs/communication.md",
         "docs/compare.md",
         "docs/recipes.md",
+        "docs/stored-weights.md",
     ]
     assert losses("README.md") <= losses("docs/recipes.md")
 
