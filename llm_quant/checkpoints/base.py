@@ -1,7 +1,6 @@
 """The frozen base of a run with adapters. Its checkpoints lack it, and say how to find it by its content."""
 
 import functools
-import hashlib
 import logging
 import os
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import torch
 from llm_quant import notices
 from llm_quant.checkpoints import stored
 from llm_quant.checkpoints.rounding import for_training, stored_weights, with_codes
-from llm_quant.checkpoints.source import Pretrained
+from llm_quant.checkpoints.source import Pretrained, digest_of
 from llm_quant.errors import InputError
 from llm_quant.models.protocol import Spec, WeightSource
 from llm_quant.precision import Quantizer, store_weights
@@ -79,10 +78,7 @@ class Base:
             model = self.spec.skeleton()
             first = set(model.blocks[0].parameters())
             values = (self.weights(name, p.shape) for name, p in model.named_parameters() if p in first)
-        digest = hashlib.sha256()
-        for value in values:
-            digest.update(value.float().contiguous().numpy().data)
-        return digest.hexdigest()[:16]
+        return digest_of(values)
 
     @functools.cached_property
     def keeps_codes(self) -> bool:

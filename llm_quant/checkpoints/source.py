@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,6 +23,14 @@ from llm_quant.precision.weights.tensor import StoredWeight
 from llm_quant.serving.tensors import Coded
 
 logger = logging.getLogger(__name__)
+
+
+def digest_of(weights: Iterable[torch.Tensor]) -> str:
+    """Hash the weights' values in fp32, one at a time."""
+    digest = hashlib.sha256()
+    for weight in weights:
+        digest.update(weight.float().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,7 @@ class Pretrained:
 
     def digest(self) -> str:
         """Hash the weights' values, whichever files hold them."""
-        digest = hashlib.sha256()
-        for name in sorted(self.spec.shapes()):
-            digest.update(self.read(name).float().contiguous().numpy().data)
-        return digest.hexdigest()[:16]
+        return digest_of(map(self.read, sorted(self.spec.shapes())))
 
     def tokenizer(self, chosen: Tokenizer | None = None) -> Tokenizer:
         """Return the `chosen` tokenizer, or else the model's own, with the model's generation settings."""

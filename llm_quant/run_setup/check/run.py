@@ -199,9 +199,8 @@ def _check_optimizer(config: RunConfig, spec: Spec) -> None:
         )
     if update is None:
         return
-    if {param.dtype for param in spec.skeleton().parameters()} == {
-        torch.float32
-    } and not config.stored_weights:
+    dtypes = {param.dtype for param in spec.skeleton().parameters()}
+    if dtypes == {torch.float32} and not config.stored_weights:
         logger.warning("WEIGHT_UPDATE is not used: every weight is fp32, and takes its updates exactly.")
     elif update not in optimizer.sample.updates:
         raise InputError(
